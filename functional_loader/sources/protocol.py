@@ -1,0 +1,28 @@
+"""What a pipeline asks of the data that it reads."""
+
+from typing import Any, Protocol, runtime_checkable
+
+
+@runtime_checkable
+class Source(Protocol):
+    """Records by index. The same index must give the same record every time.
+
+    `__len__` and `__getitem__` are all that a source needs. A pipeline also uses these where it
+    finds them:
+
+    | member | meaning |
+    |---|---|
+    | `__getitems__(indices)` | The records at a list of indices, in one read: a list, or an array whose rows they are. |
+    | `blocks` | How storage groups the records: the size of each block in order, or one integer when all but the last are equal. `shuffle(blocks=)` needs it. |
+    | `read_block(start, stop)` | For compressed storage: records `start` to `stop`, decoded together, as anything picklable with `__len__` and `__getitem__`. A host calls it once per block and shares the result among its workers. |
+    | `lengths` | The length of each record, for `pack(lengths=)` and `bucket(lengths=)`. |
+    | `identity` | A string that changes when the records or their order do, and not when the data moves. It enters the fingerprint. |
+    | `record_name(index)` | What errors and `explain` call a record, such as its file's name. |
+    | `remote` | True when reads wait on a network, so that `workers="auto"` starts more workers than there are cores. |
+    """  # noqa: E501
+
+    def __len__(self) -> int:
+        """The number of records."""
+
+    def __getitem__(self, index: int, /) -> Any:
+        """The record at `index`, from 0 to `len(self) - 1`."""
