@@ -1,0 +1,147 @@
+"""Turns the values of one Arrow array into Python values, one at a time.
+
+Lists of numbers become NumPy arrays, at any depth. Everything else is what pyarrow's `as_py`
+gives. No value shares memory with the Arrow array. Offsets are checked as they are used, so that a
+damaged file raises `ValueError` without a whole mapped batch being read to validate it.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from functional_loader.tensors import Array
+
+Getter: TypeAlias = Callable[[int], Any]
+
+_DTYPES: dict[str, str] = {
+    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
+    "halffloat": "float16",
+    "float": "float32",
+    "double": "float64",
+    "bool": "bool",
+}
+_TEXT_OFFSETS = {"string": "i4", "large_string": "i8", "binary": "i4", "large_binary": "i8"}
+
+
+def getter(pa: Any, array: Any) -> Getter:
+    """A function from an index in `array` to the value there."""
+    if isinstance(array.type, pa.BaseExtensionType):
+        return _extension(pa, array)
+    name, valid = str(array.type), _valid(array)
+    if name in _DTYPES:
+        get: Getter = _numbers(array).item
+    elif name in _TEXT_OFFSETS:
+        get = _text(array, name)
+    elif type(array.type) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType):
+        get = _lists(pa, array)
+    elif isinstance(array.type, pa.StructType):
+        get = record_getter(pa, array.type, [array.field(i) for i in range(array.type.num_fields)])
+    else:
+        return _as_py(array)
+    return get if valid is None else lambda i: get(i) if valid[i] else None
+
+
+def record_getter(pa: Any, fields: Any, arrays: list[Any]) -> Getter:
+    """A function from an index to the dict of the values that `arrays` have there."""
+    getters = [(field.name, getter(pa, array)) for field, array in zip(fields, arrays, strict=True)]
+    return lambda i: {name: get(i) for name, get in getters}
+
+
+def _as_py(array: Any) -> Getter:
+    array.validate(full=True)
+    return lambda i: array[i].as_py()
+
+
+def _extension(pa: Any, array: Any) -> Getter:
+    kind = array.type
+    if isinstance(kind, pa.FixedShapeTensorType):
+        flat, shape, axes = getter(pa, array.storage), kind.shape, kind.permutation
+
+        def tensor(i: int) -> Any:
+            value = flat(i)
+            return value.reshape(shape).transpose(axes) if isinstance(value, np.ndarray) else value
+
+        return tensor
+    # Another library's type exists only in a process that imported it. Its storage is everywhere.
+    built_in = not isinstance(kind, pa.ExtensionType)
+    return _as_py(array) if built_in else getter(pa, array.storage)
+
+
+# These read the buffers themselves because pyarrow's `to_numpy` imports pandas in every worker.
+def _view(array: Any, dtype: str, count: int) -> Array:
+    if not len(array):
+        return np.zeros(count, dtype)
+    return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
+
+
+def _bits(array: Any, buffer: int) -> Array:
+    first, skipped = divmod(array.offset, 8)
+    packed = np.frombuffer(array.buffers()[buffer] or b"", np.uint8)[first:]
+    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
+
+
+def _valid(array: Any) -> Array | None:
+    return _bits(array, 0) if array.null_count and array.buffers()[0] is not None else None
+
+
+def _numbers(array: Any) -> Array:
+    dtype = _DTYPES[str(array.type)]
+    return _bits(array, 1) if dtype == "bool" else _view(array, dtype, len(array))
+
+
+def _spans(array: Any, dtype: str, limit: int) -> Callable[[int], tuple[int, int]]:
+    offset = _view(array, dtype, len(array) + 1).item
+
+    def span(i: int) -> tuple[int, int]:
+        start, stop = offset(i), offset(i + 1)
+        if not 0 <= start <= stop <= limit:
+            raise ValueError(f"a value spans {start} to {stop} in a buffer of {limit}")
+        return start, stop
+
+    return span
+
+
+def _text(array: Any, name: str) -> Getter:
+    data = memoryview(array.buffers()[2] or b"")
+    span, decode = _spans(array, _TEXT_OFFSETS[name], len(data)), name.endswith("string")
+
+    def get(i: int) -> str | bytes:
+        start, stop = span(i)
+        return str(data[start:stop], "utf-8") if decode else bytes(data[start:stop])
+
+    return get
+
+
+def _lists(pa: Any, array: Any) -> Getter:
+    values, kind = array.values, array.type
+    if isinstance(kind, pa.FixedSizeListType):
+        size, first = kind.list_size, array.offset
+
+        def span(i: int, /) -> tuple[int, int]:
+            return (first + i) * size, (first + i + 1) * size
+    else:
+        span = _spans(array, "i8" if isinstance(kind, pa.LargeListType) else "i4", len(values))
+    item = getter(pa, values)
+
+    def items(i: int) -> Any:
+        return _stacked([item(j) for j in range(*span(i))])
+
+    if str(values.type) not in _DTYPES:
+        return items
+    numbers, valid = _numbers(values), _valid(values)
+
+    def get(i: int) -> Any:
+        start, stop = span(i)
+        if valid is None or valid[start:stop].all():
+            return numbers[start:stop].copy()
+        return items(i)  # An array has no place for a null.
+
+    return get
+
+
+def _stacked(items: list[Any]) -> Any:
+    """One array where `items` are arrays of one shape."""
+    if items and all(type(item) is np.ndarray and item.shape == items[0].shape for item in items):
+        return np.array(items)
+    return items
