@@ -1,1 +1,56 @@
 """Readers for the files that people already have. Each is a `Source`: pass it to `fl.source`."""
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from functional_loader.sources.array_record import ArrayRecord
+    from functional_loader.sources.arrow import Arrow
+    from functional_loader.sources.documents import Documents
+    from functional_loader.sources.files import Files
+    from functional_loader.sources.image_folder import ImageFolder
+    from functional_loader.sources.json_lines import JsonLines, read_json_lines
+    from functional_loader.sources.parquet import Parquet
+    from functional_loader.sources.tar import Tar, read_tar
+    from functional_loader.sources.tensorstore import TensorStore
+    from functional_loader.sources.tfrecord import TFRecord
+    from functional_loader.sources.time_windows import TimeWindows
+    from functional_loader.sources.tokens import Tokens
+
+__all__ = [
+    "ArrayRecord",
+    "Arrow",
+    "Documents",
+    "Files",
+    "ImageFolder",
+    "JsonLines",
+    "Parquet",
+    "TFRecord",
+    "Tar",
+    "TensorStore",
+    "TimeWindows",
+    "Tokens",
+    "read_json_lines",
+    "read_tar",
+]
+
+_MODULES = {
+    "ArrayRecord": "array_record",
+    "ImageFolder": "image_folder",
+    "JsonLines": "json_lines",
+    "TimeWindows": "time_windows",
+    "read_json_lines": "json_lines",
+    "read_tar": "tar",
+}
+
+if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept misspelt names.
+
+    def __getattr__(name):
+        """Imports a reader when it is first used, so that a program pays only for its own."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name.lower())}")
+        return getattr(module, name)
+
+    def __dir__():
+        return sorted({*globals(), *__all__})

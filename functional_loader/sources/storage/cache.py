@@ -1,0 +1,120 @@
+"""A folder that keeps byte ranges of remote files, within a size limit.
+
+Any number of processes may share it. An entry appears by rename and carries a checksum, so a kill
+or a power cut leaves at worst an entry that is fetched again. A cache that cannot be written
+costs speed, never a record.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import os
+import re
+import warnings
+import zlib
+from dataclasses import dataclass
+
+from functional_loader.errors import PipelineError
+from functional_loader.sources.storage.locations import is_url, normalise
+from functional_loader.sources.storage.strings import encode
+
+DEFAULT_LIMIT = 10 * 2**30
+_FORMAT = "ranges-v1"
+_ENTRY = re.compile(r"[0-9a-f]{40}")
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Cache:
+    folder: str
+    limit: int
+
+    @staticmethod
+    def optional(folder: str | os.PathLike[str] | None, limit: int) -> "Cache | None":
+        """The cache that a reader's `cache` and `cache_limit` ask for."""
+        if isinstance(limit, bool) or not isinstance(limit, int | float) or not 1 <= limit < 2**63:
+            raise PipelineError(f"cache_limit must be a positive number of bytes, not {limit!r}.")
+        if folder is None:
+            return None
+        if not isinstance(folder, str | os.PathLike) or is_url(path := normalise(folder)):
+            raise PipelineError("cache must be the path of a local folder.")
+        try:
+            os.makedirs(os.path.join(path, _FORMAT), exist_ok=True)
+        except OSError as error:
+            raise PipelineError(
+                f"Cannot use {path} as a cache: {error.strerror}. Name a folder that you can write."
+            ) from error
+        return Cache(os.path.join(path, _FORMAT), int(limit))
+
+    def get(self, key: str) -> bytes | None:
+        path = self._path(key)
+        try:
+            with open(path, "rb", buffering=0) as file:
+                checksum, data = file.read(4), file.readall()
+        except OSError:
+            return None
+        with contextlib.suppress(OSError):
+            os.utime(path)
+        return data if checksum == _checksum(data) else None
+
+    def put(self, key: str, data: bytes) -> None:
+        cost = _cost(len(data) + 4)
+        if cost + _PAGE > self.limit:
+            return
+        try:
+            os.makedirs(self.folder, exist_ok=True)
+            ledger = os.open(os.path.join(self.folder, "used"), os.O_RDWR | os.O_CREAT, 0o666)
+            try:
+                fcntl.flock(ledger, fcntl.LOCK_EX)
+                self._add(ledger, self._path(key), data, cost)
+            finally:
+                os.close(ledger)
+        except OSError as error:
+            warnings.warn(
+                f"Cannot write to the cache {self.folder}: {error.strerror}. Going on without it.",
+                stacklevel=1,
+            )
+
+    def _add(self, ledger: int, path: str, data: bytes, cost: int) -> None:
+        written = os.pread(ledger, 20, 0)
+        used = int(written) if written.isdigit() else self.limit
+        if used + cost > self.limit:
+            used = self._evict(min(self.limit - cost, self.limit * 9 // 10))
+        # Counted before it is written: a kill can only make the count too high.
+        os.pwrite(ledger, b"%020d" % (used + cost), 0)
+        partial = os.path.join(self.folder, "partial")
+        with open(partial, "wb") as file:
+            file.write(_checksum(data))
+            file.write(data)
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        os.replace(partial, path)
+
+    def _evict(self, target: int) -> int:
+        """Removes the least recently used entries down to `target` bytes; returns what is left."""
+        entries = []
+        for folder, _, names in os.walk(self.folder):
+            for name in filter(_ENTRY.fullmatch, names):
+                with contextlib.suppress(FileNotFoundError):
+                    found = os.stat(path := os.path.join(folder, name))
+                    entries.append((found.st_mtime_ns, _cost(found.st_size), path))
+        used = _PAGE + sum(cost for _, cost, _ in entries)
+        for _, cost, path in sorted(entries):
+            if used <= target:
+                break
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(path)
+            used -= cost
+        return used
+
+    def _path(self, key: str) -> str:
+        digest = hashlib.sha256(encode(key)).hexdigest()[:40]
+        return os.path.join(self.folder, digest[:2], digest)
+
+
+def _checksum(data: bytes) -> bytes:
+    return zlib.crc32(data).to_bytes(4, "little")
+
+
+def _cost(size: int) -> int:
+    """What a file takes on a disk."""
+    return -(-size // _PAGE) * _PAGE

@@ -1,0 +1,102 @@
+"""Which file or block holds a record, and what all readers of files have in common."""
+
+import operator
+from collections.abc import Sequence
+
+import numpy as np
+
+from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.strings import bounds_of
+from functional_loader.tensors import Array
+
+
+def checked_index(index: int, length: int) -> int:
+    """`index` as a number from 0; a negative one counts from the end."""
+    index = operator.index(index)
+    if not -length <= index < length:
+        raise IndexError(f"Record {index} is out of range: the source has {length} records.")
+    return index % length
+
+
+def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
+    array = np.asarray(indices)
+    if not array.size:
+        return np.zeros(0, np.int64)
+    if array.dtype.kind not in "iu":
+        raise TypeError(f"Records' indices must be integers, not {array.dtype}.")
+    array = array.astype(np.int64, copy=False)
+    if array.view(np.uint64).max() >= length:  # One pass finds the negative ones too.
+        checked_index(int(array.min()), length)
+        checked_index(int(array.max()), length)
+        return array % length
+    return array
+
+
+class Layout:
+    """Records laid end to end in parts, some of which may be empty.
+
+    Attributes:
+        counts: The number of records in each part.
+        bounds: Each part's first record, and then the total.
+    """
+
+    def __init__(self, counts: Sequence[int] | Array) -> None:
+        self.counts = np.asarray(counts, np.int64)
+        self.bounds = bounds_of(self.counts)
+
+    def __len__(self) -> int:
+        return int(self.bounds[-1])
+
+    @property
+    def blocks(self) -> Array:
+        return self.counts[self.counts > 0]
+
+    def locate(self, index: int) -> tuple[int, int]:
+        """The part that holds a record, and the record's place in it."""
+        index = checked_index(index, len(self))
+        part = int(self.bounds.searchsorted(index, "right")) - 1
+        return part, index - int(self.bounds[part])
+
+    def locate_all(self, indices: Sequence[int] | Array) -> tuple[Array, Array]:
+        array = checked_indices(indices, len(self))
+        parts = self.bounds.searchsorted(array, "right") - 1
+        return parts, array - self.bounds[parts]
+
+
+class FileSource:
+    """The base of a reader whose files each hold some records."""
+
+    def __init__(self, files: FileSet, counts: Sequence[int] | Array) -> None:
+        self._files = files
+        self._layout = Layout(counts)
+
+    def __len__(self) -> int:
+        return len(self._layout)
+
+    def __repr__(self) -> str:
+        return describe(self, self._files, len(self))
+
+    @property
+    def blocks(self) -> Array | int:
+        """The number of records in each file that has any."""
+        return self._layout.blocks
+
+    @property
+    def identity(self) -> str:
+        """A digest of the files' relative names and record counts."""
+        return self._files.identity(self._layout.counts)
+
+    @property
+    def remote(self) -> bool:
+        """Whether reads wait on a network."""
+        return self._files.remote
+
+    def record_name(self, index: int) -> str:
+        """The record's file, and its place there."""
+        file, place = self._layout.locate(index)
+        return f"{self._files.name(file)}, record {place}"
+
+
+def describe(source: object, files: FileSet, records: int) -> str:
+    where = files.shown(0) if len(files) == 1 else files.root
+    return f"{type(source).__name__}({where!r}, files={len(files)}, records={records})"

@@ -1,0 +1,105 @@
+"""Files on this machine. No descriptor outlives a call, so any number of files can be in use."""
+
+import errno
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+
+from functional_loader.errors import SourceError
+from functional_loader.sources.storage.locations import Stat, is_hidden, shown
+
+
+def unreadable(path: str, error: OSError) -> SourceError:
+    if isinstance(error, FileNotFoundError):
+        what = "is a link to nothing" if os.path.islink(path) else "does not exist"
+        return SourceError(f"{path} {what}. Check the path, or restore the file.")
+    return SourceError(f"Cannot read {path}: {error.strerror or error}.")
+
+
+def changed(location: str, how: str) -> SourceError:
+    """The error for a file that is no longer what was listed, which `on_error` must not skip."""
+    error = SourceError(
+        f"{shown(location)} has changed since the source was opened: {how}. "
+        "Restore the file, or open the source again."
+    )
+    error.__cause__ = OSError(errno.ESTALE, "the file has changed")
+    return error
+
+
+def check_size(location: str, listed: int, found: int) -> None:
+    if found != listed:
+        raise changed(location, f"it had {listed} bytes and now has {found}")
+
+
+def stat(path: str) -> Stat:
+    try:
+        found = os.stat(path)
+    except OSError as error:
+        raise unreadable(path, error) from error
+    # The change time notices a rewrite that kept the size and put the modification time back.
+    return Stat(found.st_size, f"{found.st_mtime_ns}:{found.st_ctime_ns}")
+
+
+def walk(root: str, enter: Callable[[str], bool]) -> Iterator[str]:
+    """The visible files' paths relative to `root`, in no order, from folders that `enter` accepts.
+
+    Links are followed, except to a folder that holds the link. A broken link counts as a file,
+    so that it is an error when read and not a record that went missing in silence.
+    """
+    folder = root
+    try:
+        pending = [("", frozenset(map(_node, Path(root).resolve().parents)))]
+        while pending:
+            prefix, above = pending.pop()
+            folder = os.path.join(root, prefix)
+            node = _node(folder)
+            if prefix and node in above:
+                continue
+            with os.scandir(folder) as entries:
+                for entry in entries:
+                    if is_hidden(entry.name):
+                        continue
+                    name, link = prefix + entry.name, entry.is_symlink()
+                    if os.path.isdir(entry) if link else entry.is_dir():
+                        if enter(name):
+                            pending.append((name + "/", above | {node}))
+                    elif link or entry.is_file():
+                        yield name
+    except OSError as error:
+        raise unreadable(folder, error) from error
+
+
+def _node(folder: str | Path) -> tuple[int, int]:
+    found = os.stat(folder)
+    return found.st_dev, found.st_ino
+
+
+def read_whole(path: str) -> bytes:
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def read_ranges(path: str, size: int, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+    """The bytes of each (start, stop) in a file that must still have `size` bytes."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            check_size(path, size, os.fstat(descriptor).st_size)
+            return [_read(descriptor, path, start, stop) for start, stop in ranges]
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        raise unreadable(path, error) from error
+
+
+def _read(descriptor: int, path: str, start: int, stop: int) -> bytes:
+    data = os.pread(descriptor, stop - start, start)
+    while len(data) < stop - start:  # One call returns at most 2 GB.
+        more = os.pread(descriptor, stop - start - len(data), start + len(data))
+        if not more:
+            raise changed(path, f"it now ends at byte {start + len(data)}")
+        data += more
+    return data

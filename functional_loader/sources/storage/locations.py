@@ -1,0 +1,66 @@
+"""A location is an absolute path or a URL. `shown` gives the only form that a message may hold."""
+
+import os
+import re
+from typing import NamedTuple
+from urllib.parse import unquote
+
+from functional_loader.errors import SourceError
+
+_SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
+_REMOTE = ("s3://", "gs://", "http://", "https://")
+_HIDDEN = re.compile(
+    r"\.|__MACOSX$|__pycache__$|_SUCCESS$|_(common_)?metadata$|_temporary$|_(started|committed)_"
+    r"|.*(\.crc|_\$folder\$)$|(?i:thumbs\.db|desktop\.ini)$"
+)
+
+
+class Stat(NamedTuple):
+    """A file's size, and a string that changes when the file does (empty if nothing tells)."""
+
+    size: int
+    version: str
+
+
+def normalise(path: str | os.PathLike[str]) -> str:
+    """The location that `path` means now, whatever the working directory becomes."""
+    text = os.fsdecode(path)
+    if not text:
+        raise SourceError("The path is an empty string. Name a file, a folder, a glob or a URL.")
+    if re.match(r"(s3|gs|https?):/(?!/)", text):  # What `Path` makes of a URL.
+        text = text.replace(":/", "://", 1)
+    scheme = _SCHEME.match(text)
+    if scheme is None:
+        return os.path.abspath(os.path.expanduser(text))
+    prefix, rest = scheme[0].lower(), text[scheme.end() :]
+    if prefix == "file://":
+        return os.path.abspath(unquote(rest.removeprefix("localhost")))
+    if prefix not in _REMOTE:
+        raise SourceError(f"Cannot read {prefix} URLs. Use a path or one of {', '.join(_REMOTE)}.")
+    return prefix + rest
+
+
+def is_url(location: str) -> bool:
+    return location.startswith(_REMOTE)
+
+
+def is_http(location: str) -> bool:
+    return location.startswith(("http://", "https://"))
+
+
+def shown(location: str) -> str:
+    """The location without the password or signature that a URL may carry."""
+    if not is_url(location):
+        return location
+    location = re.sub(r"[?#].*" if is_http(location) else r"\?.*=.*", "", location, flags=re.S)
+    return re.sub(r"://[^/]*@|://[^/:@]*:(?!\d+/)[^@]*@", "://", location, count=1)
+
+
+def plain(location: str) -> str:
+    """The shown location without percent escapes, from which files' names are cut."""
+    return unquote(shown(location)) if is_http(location) else shown(location)
+
+
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder of this name is hidden, or is a marker that a tool left behind."""
+    return _HIDDEN.match(name) is not None
