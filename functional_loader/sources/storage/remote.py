@@ -15,3 +15,7 @@ class Request(NamedTuple):
 
 def concurrently(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
     return [function(item) for item in items]
+
+
+def stat(url: str) -> Stat:
+    raise NotImplementedError

@@ -1,0 +1,33 @@
+"""Memory maps of local files, within a budget: each of Python's maps holds a descriptor."""
+
+import mmap
+import os
+import threading
+import weakref
+
+from functional_loader.sources.storage import local
+
+_budget = threading.Semaphore(32)
+
+
+def try_map(path: str, size: int) -> mmap.mmap | None:
+    """A read-only map, or None when the process has enough or the file system offers none."""
+    if not _budget.acquire(blocking=False):
+        return None
+    try:
+        with open(path, "rb", buffering=0) as file:
+            mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+    except (OSError, ValueError):  # Reading by range then works, or says what is wrong.
+        _budget.release()
+        return None
+    weakref.finalize(mapped, _budget.release)
+    return mapped
+
+
+def check_mapped(path: str, size: int) -> None:
+    """Call before each read: touching a map past its file's new end kills the process."""
+    try:
+        found = os.stat(path).st_size
+    except OSError as error:
+        raise local.unreadable(path, error) from error
+    local.check_size(path, size, found)
