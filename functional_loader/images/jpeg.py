@@ -1,0 +1,71 @@
+"""Decodes a JPEG down to a given row and no further, with Pillow's decoder.
+
+The decoder stops at the height in the frame header, so a copy of the file with a lower height
+costs only the rows that a crop needs. Pillow does not say where that header is, hence the walk
+over the segments here. A cut-off file is refused however few rows are wanted.
+"""
+
+import functools
+import re
+import struct
+
+from functional_loader.images.stored import CUT_OFF, PillowImage, Stored, check_size, pillow
+
+# Like libjpeg, this passes over padding, stray bytes and the markers that have no segment. The
+# two must find the same frame header, since Pillow sizes its buffers by the width given to it.
+_MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
+_START, _END = b"\xff\xd8", b"\xff\xd9"
+_FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc2")  # baseline, extended, progressive
+_SCAN, _EXIF = b"\xff\xda", b"\xff\xe1"
+_FRAME = struct.Struct(">BHHB")  # bits, height, width, channels
+_MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}  # in memory, in the file
+
+# Colour is interpolated between rows, so the last rows decoded differ from the whole image's.
+_SPARE_ROWS = 2
+
+
+def open_jpeg(data: bytes) -> Stored | None:
+    """Reads the header alone. Returns None for all but the common kinds of 8-bit JPEG."""
+    if not data.startswith(_START):
+        return None
+    frame, exif, scan = _find_segments(data)
+    # The search begins at the scan because a thumbnail has an end marker of its own.
+    if data.rfind(_END, scan) < 0:
+        raise OSError(CUT_OFF)
+    if frame is None or frame + _FRAME.size > scan:
+        return None
+    bits, height, width, channels = _FRAME.unpack_from(data, frame)
+    if bits != 8 or channels not in _MODES:
+        return None
+    check_size(width, height)
+    return Stored((width, height), exif, functools.partial(_top_rows, data, frame))
+
+
+def _find_segments(data: bytes) -> tuple[int | None, bytes, int]:
+    """Returns the frame header's offset, the EXIF block, and the offset at which pixels begin."""
+    frame, exif, offset = None, b"", len(_START)
+    while match := _MARKER.search(data, offset):
+        marker, body = match[0], match.end() + 2
+        if marker == _END:
+            return None, exif, match.start()
+        offset = match.end() + int.from_bytes(data[match.end() : body])
+        if marker == _SCAN:
+            return frame, exif, offset
+        if marker in _FRAMES and frame is None:
+            frame = body
+        elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", body):
+            exif = data[body:offset]
+    raise OSError(CUT_OFF)
+
+
+def _top_rows(data: bytes, frame: int, rows: int) -> PillowImage:
+    bits, height, width, channels = _FRAME.unpack_from(data, frame)
+    height = min(height, rows + _SPARE_ROWS)
+    lowered = bytearray(data)
+    _FRAME.pack_into(lowered, frame, bits, height, width, channels)
+    mode, file_mode = _MODES[channels]
+    try:
+        image = pillow().frombytes(mode, (width, height), lowered, "jpeg", file_mode, "")
+    except ValueError as error:
+        raise OSError(f"image file is damaged: {error}. Copy or download it again.") from error
+    return image.convert("RGB") if mode == "CMYK" else image
