@@ -1,0 +1,125 @@
+"""A shuffle that reads storage a few blocks at a time.
+
+The blocks are permuted and laid end to end. That line is cut into one stretch per lane, each
+stretch into groups of blocks, and the records of each group are permuted among themselves.
+"""
+
+from functools import cached_property, lru_cache
+
+import numpy as np
+
+from functional_loader.hashing import Key, fold, split
+from functional_loader.order.arithmetic import Arithmetic, Integers
+from functional_loader.order.blocks import Blocks
+from functional_loader.order.orders import Lanes, Order, Ranges, Reorder
+from functional_loader.order.permutation import permute
+
+
+class _Line:
+    """One epoch's permuted blocks. A *slot* is a block's place, an *offset* a record's."""
+
+    def __init__(self, key: Key, blocks: Blocks) -> None:
+        self._key, self._blocks, self.count = key, blocks, blocks.count
+        # The outer blocks may be short. They go to slots known beforehand, so that offsets among
+        # equal blocks follow from arithmetic, with no table.
+        self._outer = [0, self.count - 1][: self.count]
+        self._outer_slots = permute(fold(key, 0), self.count, np.arange(len(self._outer)))
+        self._offsets = None
+        if blocks.edges is not None:
+            sizes = np.diff(blocks.edges)[self.block(np.arange(self.count))]
+            self._offsets = np.concatenate([[0], sizes.cumsum()])
+        outer = np.array(self._outer)
+        self._lacking = blocks.size - (blocks.start(outer + 1) - blocks.start(outer))
+
+    def block(self, slots: Integers) -> Integers:
+        blocks = np.zeros_like(slots)
+        if (inner := self.count - 2) > 0:
+            ranks = slots - (slots[:, None] > self._outer_slots).sum(axis=1)
+            blocks = 1 + permute(fold(self._key, 1), inner, np.minimum(ranks, inner - 1))
+        for block, slot in zip(self._outer, self._outer_slots, strict=True):
+            blocks[slots == slot] = block
+        return blocks
+
+    def offset(self, slots: Integers) -> Integers:
+        if self._offsets is not None:
+            return self._offsets[slots]
+        return slots * self._blocks.size - (slots[:, None] > self._outer_slots) @ self._lacking
+
+    def slot(self, offsets: Integers) -> Integers:
+        if self._offsets is not None:
+            return self._offsets.searchsorted(offsets, "right") - 1
+        passed = offsets[:, None] >= self.offset(self._outer_slots + 1)
+        return (offsets + passed @ self._lacking) // self._blocks.size
+
+
+class _Group:
+    """The records at offsets `start` to `stop` of a line, which are mixed together."""
+
+    def __init__(self, key: Key, line: _Line, blocks: Blocks, start: int, stop: int) -> None:
+        first, last = line.slot(np.array([start, stop - 1]))
+        edges = line.offset(np.arange(first, last + 2))
+        self.start, self.stop = start, stop
+        self._key = fold(key, 2, *split(start))
+        self._shifts = blocks.start(line.block(np.arange(first, last + 1))) - edges[:-1]
+        self._edges = edges.clip(start, stop)
+        starts, stops = self._edges[:-1] + self._shifts, self._edges[1:] + self._shifts
+        self.ranges: Ranges = list(zip(starts.tolist(), stops.tolist(), strict=True))
+
+    def pick(self, offsets: Integers) -> Integers:
+        mixed = self.start + permute(self._key, self.stop - self.start, offsets - self.start)
+        return mixed + self._shifts[self._edges.searchsorted(mixed, "right") - 1]
+
+
+class BlockShuffled(Reorder):
+    def __init__(self, above: Order, salt: int, stored: Blocks, group: int, lanes: int) -> None:
+        super().__init__(above, above.length, seeded=True)
+        self._salt, self._stored, self._size, self.lanes = split(salt), stored, group, lanes
+        self._line = lru_cache(2)(lambda key: _Line(fold(key, *self._salt), stored))
+        self._group = lru_cache(4 * lanes)(self._make_group)
+        self._latest: dict[int, tuple[Key, _Group]] = {}
+
+    def _lane_start(self, lane: int) -> int:
+        each, longer = divmod(self.length, self.lanes)
+        return lane * each + min(lane, longer)
+
+    def _make_group(self, key: Key, lane: int, slot: int) -> _Group:
+        line = self._line(key)
+        start, stop = line.offset(np.array([slot, min(slot + self._size, line.count)])).tolist()
+        start, stop = max(start, self._lane_start(lane)), min(stop, self._lane_start(lane + 1))
+        return _Group(fold(key, *self._salt), line, self._stored, start, stop)
+
+    def _group_at(self, key: Key, lane: int, offset: int) -> _Group:
+        known, group = self._latest.get(lane, (None, None))
+        if group is None or known != key or not group.start <= offset < group.stop:
+            first, slot = self._line(key).slot(np.array([self._lane_start(lane), offset])).tolist()
+            group = self._group(key, lane, slot - (slot - first) % self._size)
+            self._latest[lane] = key, group
+        return group
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        turns, lanes = np.divmod(positions, self.lanes)
+        each, longer = divmod(self.length, self.lanes)
+        offsets = lanes * each + np.minimum(lanes, longer) + turns
+        by_offset = offsets.argsort(kind="stable")
+        offsets, picked, done = offsets[by_offset], np.empty_like(positions), 0
+        while done < len(offsets):
+            group = self._group_at(key, int(lanes[by_offset[done]]), int(offsets[done]))
+            until = int(offsets.searchsorted(group.stop))
+            picked[by_offset[done:until]] = group.pick(offsets[done:until])
+            done = until
+        return picked
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        ranges: Ranges = []
+        for lane in range(self.lanes) if lanes is None else lanes:
+            offset, end = (self._lane_start(lane) - (lane - p) // self.lanes for p in (start, stop))
+            while offset < end:
+                group = self._group_at(key, lane, offset)
+                for first, last in group.ranges:
+                    ranges += self.above.neighbourhood(key, first, last, None)
+                offset = group.stop
+        return ranges
+
+    @cached_property
+    def reach(self) -> int:
+        return self.length // max(self._stored.count, 1) * self._size * self.lanes

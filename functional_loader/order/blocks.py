@@ -1,0 +1,68 @@
+"""How storage groups records. Equal blocks cost no memory, however many there are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+from math import lcm
+
+import numpy as np
+
+from functional_loader.order.arithmetic import Integers
+from functional_loader.tensors import Array
+
+
+@dataclass(frozen=True, eq=False)
+class Blocks:
+    """Cuts `range(length)` at `edges`, or else wherever `index + shift` divides by `size`."""
+
+    length: int
+    size: int = 0
+    shift: int = 0
+    edges: Array | None = None
+
+    @staticmethod
+    def at(edges: Array) -> "Blocks":
+        """Blocks between these edges, which include 0 and the length. Empty ones are left out."""
+        edges = np.unique(edges)
+        return Blocks(int(edges[-1]), edges=edges)
+
+    @property
+    def count(self) -> int:
+        return int(self.containing(self.length - 1)) + 1 if self.length else 0
+
+    def containing(self, records: Integers) -> Integers:
+        if self.edges is None:
+            return (records + self.shift) // self.size
+        return self.edges.searchsorted(records, "right") - 1
+
+    def start(self, blocks: Integers) -> Integers:
+        """Each block's first record. The block after the last starts at `length`."""
+        if self.edges is None:
+            return np.minimum(np.maximum(blocks * self.size - self.shift, 0), self.length)
+        return self.edges[blocks]
+
+    def all_edges(self) -> Array:
+        return np.asarray(self.start(np.arange(self.count + 1)))
+
+    def between(self, start: int, stop: int) -> "Blocks":
+        if self.edges is None:
+            return Blocks(stop - start, self.size, (start + self.shift) % self.size)
+        return Blocks.at(self.edges.clip(start, stop) - start)
+
+    def covering(self, start: int, stop: int) -> list[tuple[int, int]]:
+        """The ranges of the whole blocks that hold records `start` to `stop`."""
+        first, last = self.containing(start), self.containing(stop - 1)
+        edges = self.start(np.arange(first, last + 2)).tolist()
+        return list(zip(edges, edges[1:], strict=False))
+
+
+def end_to_end(parts: Sequence[Blocks]) -> Blocks:
+    offsets = np.cumsum([0] + [part.length for part in parts])
+    return Blocks.at(np.concatenate([p.all_edges() + offsets[i] for i, p in enumerate(parts)]))
+
+
+def side_by_side(parts: Sequence[Blocks]) -> Blocks:
+    """The smallest blocks that cut no block of any part."""
+    if all(part.edges is None and not part.shift for part in parts):
+        return Blocks(parts[0].length, lcm(*(part.size for part in parts)))
+    return Blocks.at(reduce(np.intersect1d, (part.all_edges() for part in parts)))

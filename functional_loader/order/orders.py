@@ -1,0 +1,201 @@
+"""Orders: pure functions from a position in an epoch to the number of a record.
+
+They nest, one for each ordering stage. Records are numbered across all the sources beneath.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+from typing import TypeAlias
+
+import numpy as np
+
+from functional_loader.hashing import Key, fold, key_of, split
+from functional_loader.order.arithmetic import Arithmetic, Integers
+from functional_loader.order.blocks import Blocks, end_to_end
+from functional_loader.order.permutation import permute
+from functional_loader.tensors import Array
+
+Ranges: TypeAlias = list[tuple[int, int]]
+Lanes: TypeAlias = tuple[int, ...] | None
+"""The lanes that a host reads, or `None` for all."""
+
+
+class Order:
+    """The defaults describe an order that scatters its reads, as a full shuffle does."""
+
+    length: int
+    seeded: bool
+    """Whether the order changes with the seed and the epoch."""
+
+    def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        """The record at each position, in the epoch that `key` names."""
+        raise NotImplementedError
+
+    @property
+    def blocks(self) -> Blocks | None:
+        """The storage blocks, in positions, while they are still whole and in place."""
+        return None
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        """The records worth having at hand while positions `start` to `stop` are read."""
+        return []
+
+    @property
+    def reach(self) -> int:
+        """About how many positions share one neighbourhood."""
+        return 0
+
+
+@dataclass(frozen=True, eq=False)
+class InPlace(Order):
+    length: int
+    stored: Blocks | None = None
+    seeded = False
+
+    def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return positions
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return self.stored
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        return [(start, stop)]
+
+    @cached_property
+    def reach(self) -> int:
+        return self.length // max(self.stored.count, 1) if self.stored else 0
+
+
+class Reorder(Order):
+    """An order that picks positions of the order `above` it."""
+
+    def __init__(self, above: Order, length: int, *, seeded: bool = False) -> None:
+        self.above, self.length, self.seeded = above, length, seeded or above.seeded
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        raise NotImplementedError
+
+    def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return self.above.locate(key, self.pick(key, positions, on), on)
+
+
+class Shuffled(Reorder):
+    def __init__(self, above: Order, salt: int) -> None:
+        super().__init__(above, above.length, seeded=True)
+        self._salt = split(salt)
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return permute(fold(key, *on.words(self._salt)), self.length, positions, on)
+
+
+class Dealt(Reorder):
+    """A stretch of a permutation that is the same for every seed and epoch."""
+
+    def __init__(self, above: Order, salt: int, start: int, stop: int) -> None:
+        super().__init__(above, stop - start)
+        self._key, self._start = key_of(*split(salt)), start
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        first, second = on.words(self._key)
+        return permute((first, second), self.above.length, positions + self._start, on)
+
+
+class Sliced(Reorder):
+    def __init__(self, above: Order, picked: range) -> None:
+        super().__init__(above, len(picked))
+        self._picked = picked
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return positions * self._picked.step + self._picked.start
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        blocks, picked = self.above.blocks, self._picked
+        if blocks is None or picked.step < 0:
+            return None
+        blocks = blocks.between(picked.start, max(picked.start, picked.stop))
+        return blocks if picked.step == 1 else Blocks.at(-(-blocks.all_edges() // picked.step))
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        if abs(self._picked.step) > self.above.reach:  # Most of the blocks between are not read.
+            return []
+        first, last = sorted((self._picked[start], self._picked[stop - 1]))
+        return self.above.neighbourhood(key, first, last + 1, lanes)
+
+    @property
+    def reach(self) -> int:
+        return self.above.reach // abs(self._picked.step)
+
+
+class Listed(Reorder):
+    def __init__(self, above: Order, picked: Array) -> None:
+        super().__init__(above, len(picked))
+        self._picked = picked
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return on.table(self._picked)[positions]
+
+
+class Repeated(Reorder):
+    def __init__(self, above: Order, times: int) -> None:
+        super().__init__(above, above.length * times)
+        self._times = times
+
+    def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return positions // self._times
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        blocks = self.above.blocks
+        return blocks and Blocks.at(blocks.all_edges() * self._times)
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        return self.above.neighbourhood(key, start // self._times, -(-stop // self._times), lanes)
+
+    @property
+    def reach(self) -> int:
+        return self.above.reach * self._times
+
+
+class Joined(Order):
+    """`parts` end to end. `records` says how many records each has beneath it."""
+
+    def __init__(self, parts: Sequence[Order], records: Sequence[int]) -> None:
+        starts = list(accumulate((part.length for part in parts), initial=0))
+        firsts = accumulate(records, initial=0)
+        self._parts = [p for p in zip(parts, starts, firsts, strict=False) if p[0].length]
+        self._starts = np.array([start for _, start, _ in self._parts], np.int64)
+        self._shifts = np.array([first - start for _, start, first in self._parts], np.int64)
+        self._moving = [p for p in self._parts if type(p[0]) is not InPlace]
+        self.length, self.seeded = starts[-1], any(part.seeded for part in parts)
+
+    def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        xp = on.xp
+        owners = xp.searchsorted(on.table(self._starts), positions, side="right") - 1
+        records = positions + on.table(self._shifts)[owners]
+        for part, start, first in self._moving:
+            inside = (positions >= start) & (positions < start + part.length)
+            records = on.update(
+                records, inside, positions - start, lambda p, o=part, f=first: o.locate(key, p, on) + f
+            )
+        return records
+
+    @cached_property
+    def blocks(self) -> Blocks | None:
+        found = [part.blocks for part, _, _ in self._parts]
+        return end_to_end([b for b in found if b]) if found and all(found) else None
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        low, high = self._starts.searchsorted([start, stop - 1], "right")
+        return [
+            (a + first, b + first)
+            for part, at, first in self._parts[low - 1 : high]
+            for a, b in part.neighbourhood(key, max(start - at, 0), min(stop - at, part.length), None)
+        ]
+
+    @cached_property
+    def reach(self) -> int:
+        return max((part.reach for part, _, _ in self._parts), default=0)

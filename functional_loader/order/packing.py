@@ -1,0 +1,79 @@
+"""Lays a window's documents out in rows or in buckets, from their lengths alone."""
+
+from bisect import bisect_left, insort
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from functional_loader.tensors import Array
+
+Piece: TypeAlias = Sequence[int]
+"""A document's number in its window, and the start and the stop of a run of its tokens."""
+
+
+class Rows(NamedTuple):
+    """The pieces of all rows in order, and where each row's pieces begin."""
+
+    pieces: Array
+    edges: Array
+
+    @staticmethod
+    def of(rows: Sequence[Sequence[Piece]]) -> "Rows":
+        pieces = np.array([piece for row in rows for piece in row], np.int64).reshape(-1, 3)
+        return Rows(pieces, np.cumsum([0, *map(len, rows)]))
+
+    @property
+    def size(self) -> int:
+        return len(self.edges) - 1
+
+    def row(self, number: int) -> list[Piece]:
+        pieces: list[Piece] = self.pieces[self.edges[number] : self.edges[number + 1]].tolist()
+        return pieces
+
+
+def cut_rows(lengths: Sequence[int], width: int) -> Rows:
+    """Documents end to end, cut wherever a row is full."""
+    edges = np.cumsum([0, *lengths])
+    row_starts = np.arange(0, edges[-1], width)
+    cuts = np.union1d(edges, row_starts)
+    documents = edges.searchsorted(cuts[:-1], "right") - 1
+    pieces = np.stack([documents, cuts[:-1] - edges[documents], cuts[1:] - edges[documents]], 1)
+    return Rows(pieces, np.append(cuts.searchsorted(row_starts), len(pieces)))
+
+
+def fitted_rows(lengths: Sequence[int], width: int) -> Rows:
+    """Whole documents, longest first, each in the fullest row that has room for it.
+
+    Rows come in the order of the documents that opened them, so that a window does not run from
+    long documents to short ones. Within a row, documents keep their order.
+    """
+    rows: list[list[int]] = []
+    room: list[tuple[int, int]] = []  # Free tokens and row number, sorted.
+    for document in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+        if not (length := lengths[document]):
+            break
+        if (found := bisect_left(room, (length, 0))) < len(room):
+            free, row = room.pop(found)
+            rows[row].append(document)
+        else:
+            free, row = width, len(rows)
+            rows.append([document])
+        if free > length:
+            insort(room, (free - length, row))
+    return Rows.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])
+
+
+def bucketed(
+    lengths: Sequence[int], boundaries: Sequence[int], sizes: Sequence[int]
+) -> list[tuple[int, list[int]]]:
+    """Each batch's bucket and documents: full batches as they fill, then the rest by bucket."""
+    waiting: list[list[int]] = [[] for _ in boundaries]
+    batches = []
+    for document, length in enumerate(lengths):
+        bucket = min(bisect_left(boundaries, length), len(boundaries) - 1)
+        waiting[bucket].append(document)
+        if len(waiting[bucket]) == sizes[bucket]:
+            batches.append((bucket, waiting[bucket]))
+            waiting[bucket] = []
+    return batches + [(bucket, rest) for bucket, rest in enumerate(waiting) if rest]

@@ -1,0 +1,123 @@
+"""A place in a pipeline's stream, and its stored form."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from functional_loader.errors import StateError
+
+FORMAT = 1
+
+Carry: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
+
+_NUMBERS = ("seed", "epoch", "cursor", "fingerprint")
+
+
+@dataclass(frozen=True, repr=False)
+class State:
+    """All that a resume needs. `Pipeline.init` makes the first one, and `step` each next one.
+
+    Attributes:
+        seed: Decides every order and every draw.
+        epoch: Counts from 0.
+        cursor: How many items of the global stream have entered `batch` in this epoch.
+        carry: A few integers for each mix part, window and stream, sorted by name.
+        fingerprint: Stands for the data and the ordering. 0 fits any pipeline.
+
+    >>> state = State(seed=7, epoch=2, cursor=640)
+    >>> State.from_dict(state.to_dict()) == state
+    True
+    """
+
+    # Factories, since plain defaults would be class attributes and hide `__getattr__`.
+    seed: int
+    epoch: int = field(default_factory=int)
+    cursor: int = field(default_factory=int)
+    carry: Carry = field(default_factory=tuple)
+    fingerprint: int = field(default_factory=int)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data, which `from_dict` of this and every later release reads."""
+        return {
+            "format": FORMAT,
+            "seed": self.seed,
+            "epoch": self.epoch,
+            "cursor": self.cursor,
+            "carry": {name: list(numbers) for name, numbers in self.carry},
+            "fingerprint": self.fingerprint,
+        }
+
+    @classmethod
+    def from_dict(cls, data: Mapping[str, Any]) -> "State":
+        """Reads what `to_dict` gave.
+
+        Raises:
+            StateError: The data is damaged, or in a newer format.
+        """
+        if not isinstance(data, Mapping):
+            raise damaged(f"it is a {type(data).__name__}, not the dict that to_dict() gives")
+        if "format" in data:
+            check_format(_number("format", data["format"]))
+        expected = {"format", "carry", *_NUMBERS}
+        if missing := expected - data.keys():
+            raise damaged(f"it has no {min(missing)!r}")
+        if unknown := data.keys() - expected:
+            raise damaged(f"it has the unknown key {min(map(str, unknown))!r}")
+        numbers = {name: _number(name, data[name]) for name in _NUMBERS}
+        return cls(carry=_carry(data["carry"]), **numbers)
+
+    def __repr__(self) -> str:
+        if "_leaf" in vars(self) and "seed" not in vars(self):
+            try:
+                _ = self.seed
+            except (TypeError, StateError):  # A tracer, a shape or a sharding.
+                return f"State({vars(self)['_leaf']!r})"
+        carry = f", carry={dict(self.carry)}" if self.carry else ""
+        return f"State(seed={self.seed}, epoch={self.epoch}, cursor={self.cursor}{carry})"
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            held = vars(self)
+            if "_leaf" not in held or name not in self.__dataclass_fields__:
+                raise AttributeError(f"'State' object has no attribute {name!r}")
+            held.update(vars(held["_decode"](held["_leaf"])))
+            return held[name]
+
+
+def deferred(leaf: Any, decode: Callable[[Any], State]) -> State:
+    """A state whose fields come from `decode(leaf)` when first read, as a pytree node needs."""
+    state = object.__new__(State)
+    vars(state).update(_leaf=leaf, _decode=decode)
+    return state
+
+
+def damaged(why: str) -> StateError:
+    return StateError(f"The state is damaged: {why}. Resume from another checkpoint.")
+
+
+def check_format(number: int) -> None:
+    if number > FORMAT:
+        raise StateError(
+            f"The state has the newer format {number}, and this release of functional_loader "
+            f"reads format {FORMAT}. Upgrade the package."
+        )
+    if number < 1:
+        raise damaged(f"there is no format {number}")
+
+
+def _number(name: str, value: Any) -> int:
+    # Checkpoint libraries hand integers back as NumPy scalars or as tensors of no dimensions.
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if type(number) is not int or not 0 <= number < 2**64:
+        raise damaged(f"{name!r} is {value!r:.60}, not an integer from 0 to 2**64 - 1")
+    return number
+
+
+def _carry(data: Any) -> Carry:
+    if not isinstance(data, Mapping):
+        raise damaged(f"'carry' is a {type(data).__name__}, not a dict")
+    for name, numbers in data.items():
+        if not isinstance(name, str) or not isinstance(numbers, list | tuple):
+            raise damaged(f"the carry's entry {name!r} is not a named list of integers")
+    return tuple((name, tuple(_number(name, n) for n in data[name])) for name in sorted(data))
