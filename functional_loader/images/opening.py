@@ -1,7 +1,7 @@
 """Opens encoded bytes, a Pillow image or an array as 8-bit RGB or grey.
 
 A bad file is an `OSError` with no errno, which marks it as the record's fault and not the
-machine's. No Pillow global is changed, and none makes a cut-off file pass.
+machine's. No Pillow global is changed, and none lets a cut-off file of a common format pass.
 """
 
 import io
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 
 from functional_loader.images.jpeg import open_jpeg
 from functional_loader.images.stored import CUT_OFF, PillowImage, Stored, check_size, pillow
+
+# Pillow's decoders that never ask for more than a whole file holds. Others read until its end.
+_EXACT_DECODERS = ("zip", "gif", "raw", "jpeg", "tga_rle", "pcx")
 
 
 def open_image(image: Any) -> Stored:
@@ -65,7 +68,8 @@ def _load_file(data: bytes) -> PillowImage:
     if image.format == "EPS":
         raise OSError("image file is PostScript, a program, and is not run. Store it as a PNG.")
     check_size(*image.size)
-    file.strict = True  # Only now: telling the format apart reads past the end of small files.
+    # Only now: telling the format apart reads past the end of small files.
+    file.strict = any(tile[0] in _EXACT_DECODERS for tile in image.tile)
     try:
         image.load()
     except MemoryError:

@@ -31,6 +31,10 @@ def test_encoded_bytes_come_in_any_container(wrap, kind):
     assert_array_equal(decode(wrap(FILES[kind])), by_pillow(FILES[kind]))
 
 
+def test_a_file_that_is_read_to_its_very_end_is_not_taken_for_cut_off():
+    assert decode(b"P2 2 1 255 0 255")[..., 0].tolist() == [[0, 255]]
+
+
 def test_a_cmyk_jpeg_is_not_inverted():
     red = encode(Image.new("CMYK", (8, 8), (0, 255, 255, 0)), quality=100)
     assert decode(red)[0, 0].tolist() == [255, 0, 0]
