@@ -83,7 +83,7 @@ def find(paths: Paths, suffixes: Sequence[str] = ()) -> Found:
             stats.update(found.stats)
     if not locations:
         raise SourceError("paths is an empty list. Name at least one file.")
-    common = os.path.commonprefix(list(roots))
+    common = os.path.commonprefix(list(roots))  # noqa: RUF071 (commonpath would mangle a URL)
     return Found(common[: common.rfind("/") + 1], locations, stats)
 
 
@@ -98,7 +98,7 @@ def find_below(root: str, pattern: str = "") -> Found:
     root, glob = root.rstrip("/") + "/", Glob(pattern)
     stats = {}
     if is_url(root):
-        for name, stat in remote.walk(root, glob.enters if pattern else None):
+        for name, stat in remote.walk(root, glob):
             if glob.selects(name) and not any(map(is_hidden, name.split("/"))):
                 stats[root + name] = stat
         return Found(root, sorted(stats), stats)
@@ -108,7 +108,7 @@ def find_below(root: str, pattern: str = "") -> Found:
 
 def _find_entry(entry: str, suffixes: Sequence[str], listed: bool) -> Found:
     parent = shown(entry).rpartition("/")[0] + "/"
-    is_pattern = is_glob(entry) and not is_http(entry) and not os.path.lexists(entry)
+    is_pattern = is_glob(entry) and not _is_literal(entry)
     if is_pattern:
         found = find_below(*_split_glob(entry))
     elif _is_folder(entry, suffixes if listed else None):
@@ -125,13 +125,20 @@ def _find_entry(entry: str, suffixes: Sequence[str], listed: bool) -> Found:
     return found
 
 
+def _is_literal(entry: str) -> bool:
+    """Whether what looks like a glob is just a name."""
+    if is_url(entry):
+        return is_http(entry) or ("*" not in entry and remote.is_file(entry))
+    return os.path.lexists(entry)
+
+
 def _is_folder(entry: str, file_suffixes: Sequence[str] | None) -> bool:
     if not is_url(entry):
         if not os.path.isdir(entry):
             local.stat(entry)
         return os.path.isdir(entry)
     if is_http(entry):
-        return shown(entry).endswith("/")
+        return shown(entry).endswith("/") or "*" in shown(entry)
     if entry.endswith("/") or entry.count("/") == 2:
         return True
     if file_suffixes is not None and "." in entry.rpartition("/")[2]:

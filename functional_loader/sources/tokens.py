@@ -101,7 +101,7 @@ class Tokens(FileSource):
 
     def _map(self, file: int) -> tuple[str, int, Array] | None:
         path, size = self._files.location(file), self._files.size(file)
-        buffer = None if self.remote else maps.try_map(path, size)
+        buffer = None if self.remote else maps.try_map_path(path, size)
         if buffer is None:
             return None
         tokens = np.frombuffer(buffer, self._stored, offset=self._starts[file])

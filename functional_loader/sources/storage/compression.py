@@ -23,24 +23,35 @@ def compression_of(head: bytes) -> str | None:
     return found.lastgroup if found else None
 
 
-def buffered(files: FileSet, file: int) -> io.BufferedReader:
-    """The file's own bytes, fetched in pieces large enough to hide a request's delay."""
-    return io.BufferedReader(files.open(file), 2**23 if files.remote else 2**18)
+def refuse_compressed(head: bytes, where: str, reader: str, function: str) -> None:
+    if (kind := compression_of(head)) == "zip":
+        raise SourceError(f"{where} is a zip archive. Unpack it first.")
+    if kind:
+        raise SourceError(
+            f"{where} is compressed with {kind}, so {reader} cannot read it by offset. "
+            f"Use fl.stream(paths, sources.{function}), or decompress it."
+        )
+
+
+def buffered(raw: io.RawIOBase, remote: bool) -> io.BufferedReader:
+    """Reads in pieces that are large enough to hide the cost of each."""
+    return io.BufferedReader(raw, 2**23 if remote else 2**16)
 
 
 @contextlib.contextmanager
 def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
     """The file's content, decompressed if need be. A cut-off or damaged stream is an error."""
-    raw, where = buffered(files, file), files.shown(file)
+    raw, where = buffered(files.open(file), files.remote), files.shown(file)
     kind = compression_of(raw.peek(16))
     if kind is None:
         yield raw
         return
-    stream, errors = _decompressor(kind, raw, where)
+    stream, own_errors = _decompressor(kind, raw, where)
+    errors: tuple[type[Exception], ...] = (EOFError, OSError, *own_errors)
     with stream:
         try:
             yield stream
-        except (EOFError, OSError, *errors) as error:
+        except errors as error:
             raise SourceError(f"{where} is cut off or damaged: {kind}: {error}") from error
 
 

@@ -4,6 +4,7 @@ It holds arrays and no handle, so it pickles cheaply and any thread may use it. 
 exactly the bytes asked for, or raises a `SourceError` that names the file.
 """
 
+import copy
 import hashlib
 import io
 from collections import defaultdict
@@ -116,13 +117,18 @@ class FileSet:
             return self.read_ranges(files, [0] * len(files), map(self.size, files))
         return [local.read_whole(self.location(file)) for file in files]
 
+    def uncached(self) -> "FileSet":
+        other = copy.copy(self)
+        other._cache = None
+        return other
+
     def open(self, file: int) -> "RangeFile":
         """A seekable binary file with no buffer and no descriptor: each `read` is one range."""
         return RangeFile(self, file)
 
 
 def _integers(values: Iterable[int]) -> Iterable[int]:
-    return values.tolist() if isinstance(values, np.ndarray) else values  # type: ignore[no-any-return]
+    return values.tolist() if isinstance(values, np.ndarray) else values
 
 
 class RangeFile(io.RawIOBase):

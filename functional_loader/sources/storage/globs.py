@@ -35,6 +35,9 @@ class Glob:
     def __init__(self, pattern: str) -> None:
         self._parts = [part for part in pattern.split("/") if part]
 
+    def __bool__(self) -> bool:
+        return bool(self._parts)
+
     def selects(self, name: str) -> bool:
         """Whether the pattern matches this file, or a folder above it."""
         return not self._parts or _matches(self._parts, name.split("/"), partly=False)

@@ -28,7 +28,7 @@ def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
     if array.view(np.uint64).max() >= length:  # One pass finds the negative ones too.
         checked_index(int(array.min()), length)
         checked_index(int(array.max()), length)
-        return array % length
+        array = array % length
     return array
 
 

@@ -40,6 +40,10 @@ def stat(path: str) -> Stat:
     return Stat(found.st_size, f"{found.st_mtime_ns}:{found.st_ctime_ns}")
 
 
+def changed_at(found: Stat) -> float:
+    return int(found.version.partition(":")[2]) / 1e9
+
+
 def walk(root: str, enter: Callable[[str], bool]) -> Iterator[str]:
     """The visible files' paths relative to `root`, in no order, from folders that `enter` accepts.
 

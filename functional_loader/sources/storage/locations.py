@@ -9,6 +9,11 @@ from functional_loader.errors import SourceError
 
 _SCHEME = re.compile(r"([a-zA-Z][a-zA-Z0-9+.-]+)://")
 _REMOTE = ("s3://", "gs://", "http://", "https://")
+_SIGNATURE = re.compile(
+    r"$|x-amz-|x-goog-"
+    r"|(signature|expires|policy|key-pair-id|awsaccesskeyid|googleaccessid|sig|s[et]|sk[et])=",
+    re.IGNORECASE,
+)
 _HIDDEN = re.compile(
     r"\.|__MACOSX$|__pycache__$|_SUCCESS$|_(common_)?metadata$|_temporary$|_(started|committed)_"
     r"|.*(\.crc|_\$folder\$)$|(?i:thumbs\.db|desktop\.ini)$"
@@ -54,6 +59,14 @@ def shown(location: str) -> str:
         return location
     location = re.sub(r"[?#].*" if is_http(location) else r"\?.*=.*", "", location, flags=re.S)
     return re.sub(r"://[^/]*@|://[^/:@]*:(?!\d+/)[^@]*@", "://", location, count=1)
+
+
+def unsigned(location: str) -> str:
+    """What a cache knows a file by: a new signature names the same file, another query does not."""
+    if not is_http(location):
+        return location
+    query = location.partition("#")[0].partition("?")[2].split("&")
+    return "?".join([shown(location), *(part for part in query if not _SIGNATURE.match(part))])
 
 
 def plain(location: str) -> str:

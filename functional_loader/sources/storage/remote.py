@@ -1,9 +1,26 @@
-"""Files in object stores and on web servers."""
+"""Files in object stores and on web servers: sizes, listings and concurrent ranged reads.
 
+Neighbouring ranges share a request, and a long range is split among several.
+"""
+
+import functools
+import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from functional_loader.sources.storage.locations import Stat
+from functional_loader.errors import SourceError
+from functional_loader.sources.storage import clients, local
+from functional_loader.sources.storage.cache import Cache
+from functional_loader.sources.storage.globs import Glob
+from functional_loader.sources.storage.locations import Stat, is_http, shown, unsigned
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+_GAP = 2**14
+_PIECE = 2**23
+_thread = threading.local()
 
 
 class Request(NamedTuple):
@@ -12,10 +29,168 @@ class Request(NamedTuple):
     start: int
     stop: int
 
+    def key(self) -> str:
+        return repr((unsigned(self.url), *self.stat, self.start, self.stop))
 
-def concurrently(function: Callable[[Any], Any], items: Sequence[Any]) -> list[Any]:
-    return [function(item) for item in items]
+
+def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`function` of each item, on threads that the process's sources share."""
+    # A thread of the pool that waited for the pool could wait for ever.
+    if len(items) < 2 or hasattr(_thread, "pooled"):
+        return [function(item) for item in items]
+    return list(_pool(os.getpid()).map(function, items))
+
+
+@functools.cache
+def _pool(process: int) -> Any:
+    from concurrent.futures import ThreadPoolExecutor
+
+    mark = functools.partial(setattr, _thread, "pooled", True)
+    return ThreadPoolExecutor(clients.CONCURRENCY, "functional_loader.read", mark)
 
 
 def stat(url: str) -> Stat:
-    raise NotImplementedError
+    return _stat(clients.call(url, _probe if is_http(url) else lambda store, key: store.head(key)))
+
+
+def _probe(store: Any, key: str) -> Any:
+    """Asks for one byte, since a URL that was signed for GET refuses HEAD."""
+    try:
+        return store.get(key, options={"range": (0, 1)}).meta
+    except Exception as error:
+        if clients.status_of(error) != 416 and type(error).__name__ != "NotSupportedError":
+            raise
+    return store.get(key).meta  # An empty file, or a server that knows no ranges.
+
+
+def _stat(meta: dict[str, Any]) -> Stat:
+    tag, modified = (meta["e_tag"] or "").strip('"'), int(meta["last_modified"].timestamp())
+    return Stat(meta["size"], f"tag {tag}" if tag else f"time {modified}" if modified else "")
+
+
+def is_file(url: str) -> bool:
+    """False for a missing object, and for the empty one that some tools make of a folder."""
+    try:
+        return stat(url).size > 0 or not clients.call(url, _has_children)
+    except SourceError as error:
+        # Keys that only allow a prefix to be read get 403 for the prefix's own name.
+        if isinstance(error.__cause__, FileNotFoundError | PermissionError):
+            return False
+        raise
+
+
+def _has_children(store: Any, key: str) -> bool:
+    return any(meta["path"] != key for meta in next(iter(store.list(key, chunk_size=2)), ()))
+
+
+def walk(root: str, glob: Glob) -> Iterator[tuple[str, Stat]]:
+    """The objects below `root`, with their relative names, from folders that `glob` enters."""
+    if is_http(root):
+        raise SourceError(
+            f"Cannot list {shown(root)}: a web server has no listings. Pass a list of URLs, "
+            "or a range such as part-{000..099}.tar."
+        )
+
+    def listing(store: Any, key: str) -> dict[str, Stat]:
+        return {meta["path"][len(key) :]: _stat(meta) for meta in _objects(store, key, glob)}
+
+    stats = clients.call(root, listing)
+    # A folder's marker is an empty object, which is listed without its final slash.
+    folders = {name[:end] for name in stats for end in _slashes(name)} | {""}
+    return ((name, stat) for name, stat in stats.items() if stat.size or name not in folders)
+
+
+def _objects(store: Any, key: str, glob: Glob) -> Iterator[dict[str, Any]]:
+    folders = [key]
+    if glob:  # Spares the listing of folders that the pattern rules out.
+        top = store.list_with_delimiter(key or None)
+        yield from top["objects"]
+        folders = [folder for folder in top["common_prefixes"] if glob.enters(folder[len(key) :])]
+        if len(folders) == len(top["common_prefixes"]) > 1:
+            folders = [key]
+    for folder in folders:
+        for page in store.list(folder or None, chunk_size=1000):
+            yield from page
+
+
+def _slashes(name: str) -> Iterator[int]:
+    end = name.find("/")
+    while end >= 0:
+        yield end
+        end = name.find("/", end + 1)
+
+
+def read_ranges(requests: Sequence[Request], cache: Cache | None) -> list[bytes]:
+    results = {request: b"" for request in requests if request.start == request.stop}
+    wanted = sorted(set(requests) - set(results))
+    # Without a version, nothing would tell a cached range from that of a changed file.
+    keys = {request: request.key() for request in wanted if cache and request.stat.version}
+    for request, key in keys.items():
+        if cache and (data := cache.get(key)):
+            results[request] = data
+    spans = _spans([request for request in wanted if request not in results])
+    pieces = [_pieces(span) for span, _ in spans]
+    fetched = iter(concurrently(_fetch, [piece for some in pieces for piece in some]))
+    for (span, members), some in zip(spans, pieces, strict=True):
+        data = b"".join([next(fetched) for _ in some])
+        for request in members:
+            results[request] = data[request.start - span.start : request.stop - span.start]
+            if cache and request in keys:
+                cache.put(keys[request], results[request])
+    return [results[request] for request in requests]
+
+
+def _spans(requests: list[Request]) -> list[tuple[Request, list[Request]]]:
+    """Joins sorted requests that nearly touch. Gives each joint request with its members."""
+    spans: list[tuple[Request, list[Request]]] = []
+    for request in requests:
+        if (
+            spans
+            and (last := spans[-1][0])[:2] == request[:2]
+            and request.start <= last.stop + _GAP
+        ):
+            spans[-1] = last._replace(stop=max(last.stop, request.stop)), spans[-1][1]
+        else:
+            spans.append((request, []))
+        spans[-1][1].append(request)
+    return spans
+
+
+def _pieces(span: Request) -> list[Request]:
+    starts = range(span.start, span.stop, _PIECE)
+    return [span._replace(start=start, stop=min(start + _PIECE, span.stop)) for start in starts]
+
+
+def _fetch(request: Request) -> bytes:
+    return clients.call(request.url, functools.partial(_get, request))
+
+
+def _get(request: Request, store: Any, key: str) -> bytes:
+    url, listed, start, stop = request
+    options = {} if stop - start == listed.size else {"range": (start, stop)}
+    retries = clients.RETRIES
+    while True:
+        try:
+            reply = store.get(key, options=options)
+        except Exception as error:
+            if clients.status_of(error) != 416:
+                raise
+            break
+        meta = reply.meta
+        _check_unchanged(url, listed, _stat(meta))
+        try:
+            return bytes(reply.bytes())
+        except Exception:
+            # obstore itself resumes a reply that breaks off, but only one with an ETag.
+            if meta["e_tag"] or not retries:
+                raise
+            retries -= 1
+    raise local.changed(url, f"it now ends before byte {start}")
+
+
+def _check_unchanged(url: str, listed: Stat, found: Stat) -> None:
+    local.check_size(url, listed.size, found.size)
+    # The mirrors behind one web address may give equal files different tags.
+    tagged = listed.version.startswith("tag") and found.version.startswith("tag")
+    if tagged and listed.version != found.version and not is_http(url):
+        raise local.changed(url, "its ETag differs")

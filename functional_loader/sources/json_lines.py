@@ -1,0 +1,147 @@
+"""JSON Lines. Only a line feed ends a line; blank lines and byte order marks are passed over."""
+
+import codecs
+import io
+import json
+from array import array
+from collections.abc import Iterator, Sequence
+from typing import IO, Any
+
+import numpy as np
+
+from functional_loader.errors import SourceError
+from functional_loader.sources.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage import local
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT
+from functional_loader.sources.storage.compression import decompressed, refuse_compressed
+from functional_loader.sources.storage.index_files import Index
+from functional_loader.sources.storage.indexes import index_of
+from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
+
+_LINE_LIMIT = 2**27
+_DEPTH_LIMIT = 100
+_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
+_BLANK = b" \t\r\n" + codecs.BOM_UTF8
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+
+
+class JsonLines(FileSource):
+    """Uncompressed UTF-8 JSON Lines files. A record is a parsed line.
+
+    The first use scans the files for line ends, and caches what it finds. A line may have up to
+    128 MiB and 100 levels of nesting. For compressed files, see `read_json_lines`.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them; paths or URLs.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+    """
+
+    def __init__(
+        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
+    ) -> None:
+        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
+        index = index_of(files, "jsonl", _scan)
+        self._rows = index.rows
+        super().__init__(files, index.counts)
+
+    def __getitem__(self, index: int) -> Any:
+        return self.__getitems__([checked_index(index, len(self))])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        chosen = checked_indices(indices, len(self))
+        files, _ = self._layout.locate_all(chosen)
+        starts, stops, numbers = self._rows[chosen].T.tolist()
+        lines = self._files.read_ranges(files, starts, stops)
+        names = {file: self._files.shown(file) for file in set(files.tolist())}
+        records = []
+        for file, line, stop, number in zip(files.tolist(), lines, stops, numbers, strict=True):
+            if not line.endswith(b"\n") and stop != self._files.size(file):
+                raise local.changed(names[file], f"line {number} has moved")
+            records.append(_parse(line, names[file], number))
+        return records
+
+    def record_name(self, index: int) -> str:
+        """The record's file and line."""
+        file, _ = self._layout.locate(index)
+        return f"{self._files.name(file)}, line {self._rows[index, 2]}"
+
+
+def read_json_lines(path: PathLike) -> Iterator[Any]:
+    """Yields the parsed lines of a file, for `fl.stream(paths, read_json_lines)`.
+
+    The file may be compressed with gzip, bzip2 or xz, or with zstd or lz4 if pyarrow is installed.
+    """
+    files = list_files(path, suffixes=_SUFFIXES)
+    for file in range(len(files)):
+        where = files.shown(file)
+        with decompressed(files, file) as stream:
+            for line, _, number in _lines(stream, where):
+                yield _parse(line, where, number)
+
+
+def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
+    """A row is a line's first byte, the byte after its end, and its number."""
+    refuse_compressed(stream.peek(16), where, "JsonLines", "read_json_lines")
+    rows, line, number = array("q"), b"\n", 0
+    for line, start, number in _lines(stream, where):
+        rows.extend((start, start + len(line), number))
+    if not line.endswith(b"\n"):
+        _parse(line, where, number)  # A file that was cut off must not pass for a shorter one.
+    return Index.of_file(rows, 3)
+
+
+def _lines(stream: IO[bytes], where: str) -> Iterator[tuple[bytes, int, int]]:
+    """Each line that is not blank, with its offset and its number."""
+    start, number, first = 0, 0, True
+    while line := stream.readline(_LINE_LIMIT + 1):
+        number += 1
+        filled = line.lstrip(_BLANK)
+        if first and filled:
+            _check_first(line, where)
+            first = False
+        if len(line) > _LINE_LIMIT:
+            raise SourceError(
+                f"{where}, line {number} is longer than the limit of {_LINE_LIMIT:,} bytes. "
+                "Write one record on each line."
+            )
+        if filled:
+            yield line, start, number
+        start += len(line)
+
+
+def _check_first(line: bytes, where: str) -> None:
+    """Names the cause where a whole file was saved in another way."""
+    encoding, text = json.detect_encoding(line[:4].ljust(4)), line[:4096].strip(_BLANK)
+    if not encoding.startswith("utf-8") and line[:4].strip(b"\0"):
+        raise SourceError(f"{where} is encoded as {encoding[:6].upper()}. Save it as UTF-8.")
+    if text in (b"[", b"{", b"[{"):
+        raise SourceError(
+            f"{where} is one JSON document spread over many lines, not JSON Lines. "
+            "Write one record on each line, for example with: jq -c '.[]'"
+        )
+    if b"}\r{" in line or b"]\r[" in line:
+        raise SourceError(f"{where} ends its lines with CR alone. Save it with LF or CRLF.")
+
+
+def _parse(line: bytes, where: str, number: int) -> Any:
+    if line.count(b"[") + line.count(b"{") > _DEPTH_LIMIT and _depth(line) > _DEPTH_LIMIT:
+        raise SourceError(f"{where}, line {number} is nested more than {_DEPTH_LIMIT} levels deep.")
+    try:
+        return json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
+    except UnicodeDecodeError as error:
+        problem = f"byte {error.start + 1} is not UTF-8. Save the file as UTF-8"
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
+    except ValueError as error:
+        problem = str(error)
+    ending = "" if line.endswith(b"\n") else " The file ends there, so it may be cut off."
+    raise SourceError(f"{where}, line {number} is not valid JSON: {problem}.{ending}")
+
+
+def _depth(line: bytes) -> int:
+    """Measured before parsing, whose own limit depends on the caller's stack."""
+    outside_strings = line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
+    steps = b"".join(outside_strings).translate(_STEPS, _NOT_BRACKETS)
+    return int(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0))

@@ -1,0 +1,140 @@
+"""Where each record lies in files that have no index of their own, found once and then cached.
+
+Each file's index is kept alone, so a new or changed file costs one scan. A set's indexes are also
+kept joined, so reopening the set maps one file. Nothing is ever written beside the data.
+"""
+
+import contextlib
+import fcntl
+import hashlib
+import io
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from functional_loader.progress import progress_bar
+from functional_loader.sources.storage import index_files, local, remote
+from functional_loader.sources.storage.compression import buffered
+from functional_loader.sources.storage.file_set import FileSet, RangeFile
+from functional_loader.sources.storage.index_files import Index
+from functional_loader.sources.storage.locations import is_url, unsigned
+
+# Takes a file's content, its name for messages, and its size.
+Scan = Callable[[io.BufferedReader, str, int], Index]
+
+_REMOTE_SCANS = 16
+_CLOCK_TICK = 0.02
+
+
+def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
+    """The index of all the files. `kind` names the format that `scan` reads."""
+    folder = _folder()
+    whole = _Entry(folder, kind, files, range(len(files)))
+    if (index := whole.load(mapped=True)) is not None:
+        return index
+    with _turn(whole.path):
+        if (index := whole.load(mapped=True)) is None:
+            index = _join(_each_file(folder, files, kind, scan))
+            if len(files) > 1:
+                whole.save(index)
+    return index
+
+
+def _folder() -> str:
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.environ.get("FUNCTIONAL_LOADER_CACHE") or os.path.join(home, "functional_loader")
+    return os.path.join(os.path.expanduser(root), "indexes")
+
+
+class _Entry:
+    """The cached index of some files: named for where they are, stamped with their versions."""
+
+    def __init__(self, folder: str, kind: str, files: FileSet, chosen: Sequence[int]) -> None:
+        stats = [tuple(files.stat(file)) for file in chosen]
+        name = _digest([unsigned(files.location(file)) for file in chosen]).hex()[:40]
+        self.path = os.path.join(folder, f"{kind}-{name}.v{index_files.VERSION}")
+        self._stamp = _digest(stats)
+        self._versioned = all(version for _, version in stats)
+
+    def load(self, mapped: bool) -> Index | None:
+        return index_files.read(self.path, self._stamp, mapped) if self._versioned else None
+
+    def save(self, index: Index) -> None:
+        try:
+            if self._versioned:
+                index_files.write(self.path, self._stamp, index)
+        except OSError as error:
+            warnings.warn(
+                f"Cannot keep indexes in {os.path.dirname(self.path)}: {error.strerror}. The next "
+                "run will scan the files again. Set FUNCTIONAL_LOADER_CACHE to a writable folder.",
+                stacklevel=1,
+            )
+
+
+def _digest(values: list[Any]) -> bytes:
+    return hashlib.sha256(json.dumps(values).encode()).digest()
+
+
+@contextlib.contextmanager
+def _turn(path: str) -> Iterator[None]:
+    """Lets one rank scan while the others wait. Without a lock all scan, which is only slower."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            os.makedirs(os.path.dirname(path), exist_ok=True)
+            fcntl.flock(stack.enter_context(open(path + ".lock", "ab")), fcntl.LOCK_EX)
+        yield
+
+
+def _each_file(folder: str, files: FileSet, kind: str, scan: Scan) -> list[Index]:
+    def one(file: int) -> Index:
+        entry, reader = _Entry(folder, kind, files, [file]), _Watched(files, file, bar.update)
+        if (index := entry.load(mapped=False)) is None:
+            _settle(files, file)
+            index = scan(buffered(reader, files.remote), files.shown(file), files.size(file))
+            entry.save(index)
+        reader.reach(files.size(file))
+        return index
+
+    with progress_bar(f"Indexing {kind} files", int(files.sizes.sum()), "B") as bar:
+        every = range(len(files))
+        if not files.remote:
+            return [one(file) for file in every]
+        # Each scan holds a large buffer, so only a few run at a time.
+        groups = (every[first : first + _REMOTE_SCANS] for first in every[::_REMOTE_SCANS])
+        return [index for group in groups for index in remote.concurrently(one, group)]
+
+
+def _settle(files: FileSet, file: int) -> None:
+    """Waits until a further write would give a file that was just written a new version."""
+    if not is_url(files.location(file)):
+        age = time.time() - local.changed_at(files.stat(file))
+        if abs(age) < _CLOCK_TICK:
+            time.sleep(_CLOCK_TICK)
+
+
+class _Watched(RangeFile):
+    """Reports its progress, and goes around the cache of ranges, which a scan would only flush."""
+
+    def __init__(self, files: FileSet, file: int, advance: Callable[[int], object]) -> None:
+        super().__init__(files.uncached(), file)
+        self._advance, self._reached = advance, 0
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = super().readinto(buffer)
+        self.reach(self.tell())
+        return count
+
+    def reach(self, position: int) -> None:
+        self._advance(position - self._reached)
+        self._reached = position
+
+
+def _join(indexes: list[Index]) -> Index:
+    if len(indexes) == 1:
+        return indexes[0]
+    return Index(*(np.concatenate(parts) for parts in zip(*indexes, strict=True)))
