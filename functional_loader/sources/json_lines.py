@@ -53,11 +53,13 @@ class JsonLines(FileSource):
         chosen = checked_indices(indices, len(self))
         files, _ = self._layout.locate_all(chosen)
         starts, stops, numbers = self._rows[chosen].T.tolist()
-        lines = self._files.read_ranges(files, starts, stops)
+        # With the line feed before each, to see that the line is still where it was.
+        stored = self._files.read_ranges(files, [max(start - 1, 0) for start in starts], stops)
         names = {file: self._files.shown(file) for file in set(files.tolist())}
         records = []
-        for file, line, stop, number in zip(files.tolist(), lines, stops, numbers, strict=True):
-            if not line.endswith(b"\n") and stop != self._files.size(file):
+        for file, data, stop, number in zip(files.tolist(), stored, stops, numbers, strict=True):
+            before, line = (data[:1], data[1:]) if number > 1 else (b"\n", data)
+            if before != b"\n" or not (line.endswith(b"\n") or stop == self._files.size(file)):
                 raise local.changed(names[file], f"line {number} has moved")
             records.append(_parse(line, names[file], number))
         return records

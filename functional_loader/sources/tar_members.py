@@ -54,7 +54,7 @@ class Archive:
                 fields |= self._metadata(info)
             else:
                 name = _clean(fields.get("path", info.name))
-                if info.issparse() or any(field.startswith("GNU.sparse") for field in fields):
+                if info.type == tarfile.GNUTYPE_SPARSE or any("sparse" in key for key in fields):
                     raise SourceError(f"{self._where}: {name} is sparse. Pack it without --sparse.")
                 if info.islnk() or info.issym():
                     folder = posixpath.dirname(name) if info.issym() else ""

@@ -23,6 +23,8 @@ class Server(ThreadingHTTPServer):
         self.requests = []
         self.faults = []
         self.delay = 0
+        self.tags = True
+        self.range_status = 206
         self.query = None  # When set, a request with any other query is refused.
         self.barrier = None  # When set, a request waits there for the others.
         self.connections = []
@@ -68,7 +70,9 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, path, wanted, cut):
         stat = path.stat()
-        headers = {"ETag": f'"{stat.st_mtime_ns}-{stat.st_size}"', "Accept-Ranges": "bytes"}
+        headers = {"Accept-Ranges": "bytes"}
+        if self.server.tags:
+            headers["ETag"] = f'"{stat.st_mtime_ns}-{stat.st_size}"'
         start, stop = 0, stat.st_size
         if wanted:
             first, last = re.fullmatch(r"bytes=(\d*)-(\d*)", wanted).groups()
@@ -80,7 +84,9 @@ class Handler(BaseHTTPRequestHandler):
             headers["Content-Range"] = f"bytes {start}-{stop - 1}/{stat.st_size}"
         with path.open("rb") as file:
             file.seek(start)
-            self.reply(206 if wanted else 200, file.read(stop - start), headers, cut)
+            self.reply(
+                self.server.range_status if wanted else 200, file.read(stop - start), headers, cut
+            )
 
     def reply(self, status, body, headers=None, cut=False):
         self.send_response(status)

@@ -31,10 +31,10 @@ _KEYS = (
 _lock = threading.Lock()
 
 
-def call(url: str, action: Callable[[Any, str], T]) -> T:
-    """`action(store, key)` for the object or prefix at `url`."""
+def call(url: str, action: Callable[[Any, str], T], headers: dict[str, str] | None = None) -> T:
+    """`action(store, key)` for the object or prefix at `url`. `headers` cost a new client."""
     try:
-        return action(*_connect(url))
+        return action(*_connect(url, headers))
     except (MissingExtra, MemoryError, SourceError):
         raise
     except Exception as error:
@@ -45,6 +45,10 @@ def call(url: str, action: Callable[[Any, str], T]) -> T:
 def status_of(error: Exception) -> int | None:
     found = re.search(r"status code: (\d{3})", str(error))
     return int(found[1]) if found else None
+
+
+def is_not_partial(error: Exception) -> bool:
+    return re.search(r"source: (NotPartial|RangeNotSupported)", str(error)) is not None
 
 
 def _diagnose(url: str, error: Exception) -> tuple[OSError, str]:
@@ -58,9 +62,6 @@ def _diagnose(url: str, error: Exception) -> tuple[OSError, str]:
     if status in (401, 403):
         advice = "Check the URL, whose signature may have expired." if is_http(url) else _KEYS
         return PermissionError(errno.EACCES, reply), advice
-    if kind == "NotSupportedError":
-        reason = "the server does not support range requests"
-        return OSError(errno.ENOTSUP, reason), "Download the file, or use another server."
     if "BareRedirect" in text:
         return OSError(errno.EINVAL, "the bucket is in another region"), "Set AWS_REGION."
     if status is not None:
@@ -80,11 +81,11 @@ def _diagnose(url: str, error: Exception) -> tuple[OSError, str]:
     return ConnectionError(errno.EIO, reason), "Check the URL, the network and the server."
 
 
-def _connect(url: str) -> tuple[Any, str]:
+def _connect(url: str, headers: dict[str, str] | None) -> tuple[Any, str]:
     if is_http(url):
         parts = urlsplit(url)
         if parts.query or re.search(r"//|%2f|/\.\.?/", parts.path, re.I):
-            return _exact_store(url, os.getpid()), ""
+            return _store(url, 0, headers) if headers else _exact_store(url, os.getpid()), ""
         base, key, settings = f"{parts.scheme}://{parts.netloc}", unquote(parts.path[1:]), {}
     else:
         scheme, _, bucket, key = (url + "/" * (url.count("/") == 2)).split("/", 3)
@@ -92,6 +93,8 @@ def _connect(url: str) -> tuple[Any, str]:
             raise SourceError(f"{scheme}// URLs cannot hold keys. Put them in the environment.")
         base = f"{scheme}//{bucket}"
         settings = {name: os.environ[name] for name in os.environ if name.startswith(_SETTINGS)}
+    if headers:
+        return _store(base, 0, headers), key
     with _lock:  # Or each thread of a first batch would make a client of its own.
         return _shared_store(base, os.getpid(), frozenset(settings.items())), key
 
@@ -108,7 +111,7 @@ def _exact_store(url: str, process: int) -> Any:
     return _store(url, 0)
 
 
-def _store(url: str, idle_connections: int) -> Any:
+def _store(url: str, idle_connections: int, headers: dict[str, str] | None = None) -> Any:
     stores = require("obstore.store", "remote", f"Reading {url.partition(':')[0]}:// URLs")
     kind = (
         stores.HTTPStore if is_http(url) else stores.S3Store if url[0] == "s" else stores.GCSStore
@@ -117,6 +120,7 @@ def _store(url: str, idle_connections: int) -> Any:
         url,
         client_options={
             "allow_http": not url.startswith("https"),
+            "default_headers": headers or {},
             "pool_max_idle_per_host": str(idle_connections),
             "pool_idle_timeout": timedelta(seconds=15),
             "timeout": timedelta(seconds=60),

@@ -16,6 +16,7 @@ import numpy as np
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import local, remote
 from functional_loader.sources.storage.cache import Cache
+from functional_loader.sources.storage.fetching import Request
 from functional_loader.sources.storage.locations import Stat, is_url, plain, shown
 from functional_loader.sources.storage.strings import Strings
 from functional_loader.tensors import Array
@@ -90,7 +91,7 @@ class FileSet:
         for row, file in enumerate(_integers(files)):
             rows_of[file].append(row)
         results = [b""] * len(ranges)
-        requests: dict[int, remote.Request] = {}
+        requests: dict[int, Request] = {}
         for file, rows in rows_of.items():
             location, size = self.location(file), self.size(file)
             wanted = [ranges[row] for row in rows]
@@ -102,7 +103,7 @@ class FileSet:
                     )
             if is_url(location):
                 stat = self.stat(file)
-                requests |= {row: remote.Request(location, stat, *ranges[row]) for row in rows}
+                requests |= {row: Request(location, stat, *ranges[row]) for row in rows}
             else:
                 for row, data in zip(rows, local.read_ranges(location, size, wanted), strict=True):
                     results[row] = data

@@ -7,13 +7,14 @@ import functools
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.storage import clients, local
+from functional_loader.sources.storage import clients
 from functional_loader.sources.storage.cache import Cache
+from functional_loader.sources.storage.fetching import Request, fetch, stat_of
 from functional_loader.sources.storage.globs import Glob
-from functional_loader.sources.storage.locations import Stat, is_http, shown, unsigned
+from functional_loader.sources.storage.locations import Stat, is_http, shown
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -21,16 +22,6 @@ R = TypeVar("R")
 _GAP = 2**14
 _PIECE = 2**23
 _thread = threading.local()
-
-
-class Request(NamedTuple):
-    url: str
-    stat: Stat
-    start: int
-    stop: int
-
-    def key(self) -> str:
-        return repr((unsigned(self.url), *self.stat, self.start, self.stop))
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -50,7 +41,9 @@ def _pool(process: int) -> Any:
 
 
 def stat(url: str) -> Stat:
-    return _stat(clients.call(url, _probe if is_http(url) else lambda store, key: store.head(key)))
+    return stat_of(
+        clients.call(url, _probe if is_http(url) else lambda store, key: store.head(key))
+    )
 
 
 def _probe(store: Any, key: str) -> Any:
@@ -58,14 +51,9 @@ def _probe(store: Any, key: str) -> Any:
     try:
         return store.get(key, options={"range": (0, 1)}).meta
     except Exception as error:
-        if clients.status_of(error) != 416 and type(error).__name__ != "NotSupportedError":
+        if clients.status_of(error) != 416 and not clients.is_not_partial(error):
             raise
     return store.get(key).meta  # An empty file, or a server that knows no ranges.
-
-
-def _stat(meta: dict[str, Any]) -> Stat:
-    tag, modified = (meta["e_tag"] or "").strip('"'), int(meta["last_modified"].timestamp())
-    return Stat(meta["size"], f"tag {tag}" if tag else f"time {modified}" if modified else "")
 
 
 def is_file(url: str) -> bool:
@@ -92,7 +80,7 @@ def walk(root: str, glob: Glob) -> Iterator[tuple[str, Stat]]:
         )
 
     def listing(store: Any, key: str) -> dict[str, Stat]:
-        return {meta["path"][len(key) :]: _stat(meta) for meta in _objects(store, key, glob)}
+        return {meta["path"][len(key) :]: stat_of(meta) for meta in _objects(store, key, glob)}
 
     stats = clients.call(root, listing)
     # A folder's marker is an empty object, which is listed without its final slash.
@@ -130,7 +118,7 @@ def read_ranges(requests: Sequence[Request], cache: Cache | None) -> list[bytes]
             results[request] = data
     spans = _spans([request for request in wanted if request not in results])
     pieces = [_pieces(span) for span, _ in spans]
-    fetched = iter(concurrently(_fetch, [piece for some in pieces for piece in some]))
+    fetched = iter(concurrently(fetch, [piece for some in pieces for piece in some]))
     for (span, members), some in zip(spans, pieces, strict=True):
         data = b"".join([next(fetched) for _ in some])
         for request in members:
@@ -159,38 +147,3 @@ def _spans(requests: list[Request]) -> list[tuple[Request, list[Request]]]:
 def _pieces(span: Request) -> list[Request]:
     starts = range(span.start, span.stop, _PIECE)
     return [span._replace(start=start, stop=min(start + _PIECE, span.stop)) for start in starts]
-
-
-def _fetch(request: Request) -> bytes:
-    return clients.call(request.url, functools.partial(_get, request))
-
-
-def _get(request: Request, store: Any, key: str) -> bytes:
-    url, listed, start, stop = request
-    options = {} if stop - start == listed.size else {"range": (start, stop)}
-    retries = clients.RETRIES
-    while True:
-        try:
-            reply = store.get(key, options=options)
-        except Exception as error:
-            if clients.status_of(error) != 416:
-                raise
-            break
-        meta = reply.meta
-        _check_unchanged(url, listed, _stat(meta))
-        try:
-            return bytes(reply.bytes())
-        except Exception:
-            # obstore itself resumes a reply that breaks off, but only one with an ETag.
-            if meta["e_tag"] or not retries:
-                raise
-            retries -= 1
-    raise local.changed(url, f"it now ends before byte {start}")
-
-
-def _check_unchanged(url: str, listed: Stat, found: Stat) -> None:
-    local.check_size(url, listed.size, found.size)
-    # The mirrors behind one web address may give equal files different tags.
-    tagged = listed.version.startswith("tag") and found.version.startswith("tag")
-    if tagged and listed.version != found.version and not is_http(url):
-        raise local.changed(url, "its ETag differs")

@@ -1,0 +1,114 @@
+import json
+
+import pytest
+
+from functional_loader.errors import SourceError
+from functional_loader.sources import JsonLines, json_lines, read_json_lines
+from tests.sources.writers import COMPRESSORS, is_skippable, mutations, write
+
+RECORDS = [{"text": "a\u2028b\x85é\n", "x": 1}, {"text": "", "x": 0.5}, [1, None], "s", 0]
+TEXT = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)
+both_readers = pytest.mark.parametrize("reader", [JsonLines, read_json_lines])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.jsonl"
+
+
+@both_readers
+@pytest.mark.parametrize(
+    "text",
+    [
+        TEXT,
+        TEXT[:-1],
+        TEXT.replace("\n", "\r\n"),
+        "\n" + TEXT.replace("\n", " \n\n \t\r\n") + " ",
+        "\ufeff" + TEXT,
+        "\ufeff\n" + TEXT.replace("\n", "\n\ufeff"),
+    ],
+)
+def test_files_as_people_save_them_give_the_clean_result(path, reader, text):
+    records = list(reader(write(path, text.encode())))
+    assert records == RECORDS
+    assert [type(record["x"]) for record in records[:2]] == [int, float]
+
+
+@both_readers
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (TEXT.encode("utf-16"), "UTF-16"),
+        (TEXT.encode("utf-16-be"), "UTF-16"),
+        (("\n" + TEXT).encode("utf-16-le"), "UTF-16"),
+        (TEXT.encode("utf-32"), "UTF-32"),
+        ('1\n"é"\n'.encode("latin-1"), "line 2 .* byte 2 is not UTF-8"),
+        (TEXT.replace("\n", "\r").encode(), "CR alone"),
+        (json.dumps(RECORDS, indent=2).encode(), "one JSON document"),
+        (b'1\n\n{"a": }\n', "line 3 is not valid JSON: Expecting value at column 7"),
+        (b"1" * 5000 + b"\n", "line 1 is not valid JSON"),
+        (b"[" * 101 + b"]" * 101, "nested more than 100"),
+        (b'{"a":' * 100_000 + b"\n", "nested more than 100"),
+    ],
+    ids=range(11),
+)
+def test_other_files_name_their_cause(path, reader, data, message):
+    with pytest.raises(SourceError, match=rf"x\.jsonl.*{message}"):
+        list(reader(write(path, data)))
+
+
+def test_only_real_nesting_counts_towards_the_limit(path):
+    deepest = json.loads("[" * 100 + "]" * 100)
+    records = [deepest, [[1]] * 200, ["\\", '"' + "[{" * 200]]
+    assert list(JsonLines(write(path, "\n".join(map(json.dumps, records)).encode()))) == records
+
+
+@both_readers
+def test_a_line_past_the_limit_is_refused(path, reader, monkeypatch):
+    monkeypatch.setattr(json_lines, "_LINE_LIMIT", 10)
+    with pytest.raises(SourceError, match="line 2 is longer than the limit of 10 bytes"):
+        list(reader(write(path, b"123456789\n1234567890\n")))
+
+
+def test_a_cut_off_file_is_refused_as_it_opens(path):
+    with pytest.raises(SourceError, match=r"line 2 .* may be cut off"):
+        JsonLines(write(path, b'{"a": 1}\n{"a": "b'))
+
+
+def test_a_bad_line_spoils_only_its_own_record(path):
+    source = JsonLines(write(path, b"1\n\noops\n3\n"))
+    assert source.__getitems__([2, 0]) == [3, 1]
+    assert source.record_name(1) == "x.jsonl, line 3"
+    with pytest.raises(SourceError) as caught:
+        source[1]
+    assert is_skippable(caught.value)
+
+
+def test_lines_that_moved_under_an_open_source_are_noticed(path):
+    source = JsonLines(write(path, b"12\n3456\n"))
+    write(path, b"1234\n56\n")
+    for index in range(2):
+        with pytest.raises(SourceError, match="has changed"):
+            source[index]
+
+
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_a_compressed_file_streams_and_json_lines_says_so(path, kind):
+    data = COMPRESSORS[kind](TEXT.encode())
+    assert list(read_json_lines(write(path, data + data))) == RECORDS * 2
+    with pytest.raises(SourceError, match=rf"{kind}.*sources\.read_json_lines"):
+        JsonLines(path)
+    with pytest.raises(SourceError, match=r"x\.jsonl is cut off"):
+        list(read_json_lines(write(path, data[:-3])))
+
+
+def test_a_mutated_file_reads_as_the_json_module_reads_it(path):
+    for number, data in enumerate(mutations(TEXT.encode(), 300)):
+        reader = read_json_lines if number % 3 else JsonLines
+        try:
+            expected = [json.loads(line.decode()) for line in data.split(b"\n") if line.strip()]
+        except ValueError:
+            with pytest.raises(SourceError, match=r"x\.jsonl"):
+                list(reader(write(path, data)))
+        else:
+            assert list(reader(write(path, data))) == expected

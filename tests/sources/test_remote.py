@@ -1,0 +1,159 @@
+import pickle
+import sys
+import threading
+from urllib.parse import quote
+
+import numpy as np
+import pytest
+
+from functional_loader.errors import MissingExtra, SourceError
+from functional_loader.sources import Files, ImageFolder, JsonLines, Tokens, read_json_lines
+from functional_loader.sources.storage import clients, remote
+from tests.sources import formats
+from tests.sources.formats import plain
+from tests.sources.http_server import serve
+from tests.sources.writers import COMPRESSORS, chain, is_skippable, write
+
+DATA = np.random.default_rng(0).bytes(2**20)
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setattr(clients, "RETRIES", 2)
+    write(tmp_path / "a.bin", DATA)
+    with serve(tmp_path) as server:
+        yield server
+
+
+def open_tokens(server, url=None):
+    source = Tokens(url or f"{server.url}/a.bin", 1024, "u1")
+    server.requests.clear()
+    return source
+
+
+@pytest.mark.parametrize("make", formats.WITHOUT_LISTING)
+@pytest.mark.parametrize("query", ["", "X-Amz-Signature=a%2Fb"])
+def test_a_remote_source_equals_the_local_one(server, tmp_path, make, query):
+    example, server.query = make(tmp_path / "data"), query
+    source = example.open([f"{server.url}/data/{quote(name)}?{query}" for name in example.names])
+    assert source.remote
+    assert plain(pickle.loads(pickle.dumps(source)).__getitems__(range(5))) == example.records
+    assert source.identity == example.open([tmp_path / "data" / n for n in example.names]).identity
+    assert "Signature" not in repr(source) + source.record_name(0)
+
+
+@pytest.mark.parametrize("kind", ["gzip", "zstd"])
+def test_a_stream_reads_a_url_and_reports_its_failures(server, tmp_path, kind):
+    write(tmp_path / "a", COMPRESSORS[kind](b"1\n2\n"))
+    assert list(read_json_lines(f"{server.url}/a")) == [1, 2]
+    server.faults = [None, 404]
+    with pytest.raises(SourceError) as caught:
+        list(read_json_lines(f"{server.url}/a"))
+    assert not is_skippable(caught.value)
+
+
+def test_a_batch_waits_for_all_its_ranges_at_once(server):
+    source, indices = open_tokens(server), range(0, 1024, 32)
+    server.barrier = threading.Barrier(len(indices))
+    assert source.__getitems__(indices).tobytes() == b"".join(
+        DATA[1024 * index :][:1024] for index in indices
+    )
+    assert len(server.requests) == len(indices)
+
+
+def test_neighbours_share_a_request_and_long_ranges_are_split(server, monkeypatch):
+    source = open_tokens(server)
+    monkeypatch.setattr(remote, "_PIECE", 3000)
+    rows = source.__getitems__([3, 0, 1, 0, 900])
+    assert list(map(bytes, rows)) == [DATA[1024 * index :][:1024] for index in (3, 0, 1, 0, 900)]
+    ranges = sorted(wanted for _, _, wanted in server.requests)
+    assert ranges == ["bytes=0-2999", "bytes=3000-4095", "bytes=921600-922623"]
+
+
+def test_reopening_downloads_nothing_until_the_file_changes(server, tmp_path):
+    write(tmp_path / "a", b"1\n234\n")
+    JsonLines(f"{server.url}/a?Signature=old")
+    server.requests.clear()
+    assert len(JsonLines(f"{server.url}/a?Signature=new")) == 2
+    assert server.requests == [("GET", "/a", "bytes=0-0")]
+    write(tmp_path / "a", b"1\n2\n3\n")
+    assert list(JsonLines(f"{server.url}/a")) == [1, 2, 3]
+
+
+@pytest.mark.parametrize("tags", [True, False])
+@pytest.mark.parametrize("faults", [[500, 503], [429], ["drop"], ["cut"], ["cut", "cut"]])
+def test_passing_faults_are_retried(server, faults, tags):
+    server.tags = tags
+    source = open_tokens(server)
+    server.faults, server.delay = list(faults), 0.01
+    assert bytes(source[1]) == DATA[1024:2048]
+    assert len(server.requests) == len(faults) + 1
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (503, "answered 503"),
+        (403, "answered 403.*signature may have expired"),
+        (404, "does not exist"),
+        ("drop", "connection broke"),
+        ("cut", "connection broke"),
+        ("whole", "does not support range requests"),
+    ],
+)
+def test_a_lasting_fault_names_its_cause_and_no_secret(server, fault, message):
+    source = open_tokens(server, server.url.replace("//", "//me:SECRET@") + "/a.bin?sig=SECRET")
+    server.faults = [fault] * 20
+    with pytest.raises(SourceError, match=f"{server.url}/a.bin: .*{message}") as caught:
+        source[1]
+    assert not is_skippable(caught.value)
+    assert "SECRET" not in repr(chain(caught.value))
+
+
+def test_a_server_that_has_gone_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(clients, "RETRIES", 0)
+    write(tmp_path / "a", b"a")
+    with serve(tmp_path) as server:
+        source = Files(f"{server.url}/a?sig=1")
+    with pytest.raises(SourceError, match="no connection could be made"):
+        source[0]
+
+
+def test_a_range_sent_with_status_200_is_accepted_but_never_misplaced(server):
+    server.range_status = 200
+    source = open_tokens(server)
+    assert bytes(source[5]) == DATA[5120:6144]
+    server.faults = [None, "cut"]
+    with pytest.raises(SourceError, match=r"a\.bin"):
+        source[5]
+
+
+def test_whole_files_need_no_ranges(server):
+    server.faults = ["whole"] * 3
+    assert Files(f"{server.url}/a.bin")[0] == {"path": "a.bin", "data": DATA}
+
+
+@pytest.mark.parametrize("index", [0, 1000])
+def test_a_file_that_shrinks_under_an_open_source_is_noticed(server, tmp_path, index):
+    source = open_tokens(server)
+    write(tmp_path / "a.bin", DATA[:5000])
+    with pytest.raises(SourceError, match="has changed"):
+        source[index]
+
+
+def test_a_web_server_cannot_be_listed(server):
+    for reader, path in ((Files, "/"), (Files, "/*.bin"), (ImageFolder, "/train")):
+        with pytest.raises(SourceError, match="Pass a list of URLs"):
+            reader(server.url + path)
+
+
+def test_keys_in_a_buckets_url_are_refused_and_not_shown():
+    with pytest.raises(SourceError, match="environment") as caught:
+        Files("s3://KEY:SEC/RET@bucket/a")
+    assert "RET" not in repr(chain(caught.value))
+
+
+def test_a_missing_extra_is_named(server, monkeypatch):
+    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    with pytest.raises(MissingExtra, match=r"functional-loader\[remote\]"):
+        Files(f"{server.url}/a.bin?unseen")

@@ -1,0 +1,146 @@
+import gzip
+import tarfile
+import tracemalloc
+
+import pytest
+
+from functional_loader.errors import SourceError
+from functional_loader.sources import Tar, read_tar
+from tests.sources.writers import COMPRESSORS, mutations, tar_bytes, write
+
+MEMBERS = [("a.jpg", b"A" * 700), ("a.cls", b"1"), ("b.jpg", b"B" * 512), ("b.cls", b"")]
+SAMPLES = [
+    {"__key__": "a", "jpg": b"A" * 700, "cls": b"1"},
+    {"__key__": "b", "jpg": b"B" * 512, "cls": b""},
+]
+both_readers = pytest.mark.parametrize("reader", [Tar, read_tar])
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "x.tar"
+
+
+@both_readers
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_key_ends_at_the_base_names_first_dot(path, reader, format):
+    long = "d" * 90 + "/é" + "n" * 80
+    members = [("./v1.2", tarfile.DIRTYPE, ""), ("./v1.2/a.seg.png", b"1"), ("v1.2/a.JPG", b"2")]
+    write(path, tar_bytes([*members, (long + ".txt", b"3"), ("../up.txt", b"4")], format))
+    assert list(reader(path)) == [
+        {"__key__": "v1.2/a", "seg.png": b"1", "jpg": b"2"},
+        {"__key__": long, "txt": b"3"},
+        {"__key__": "../up", "txt": b"4"},
+    ]
+
+
+@both_readers
+def test_clutter_makes_no_sample(path, reader):
+    clutter = [(name, b"x") for name in ("._a.jpg", ".DS_Store", "__MACOSX/a.jpg", "LICENSE")]
+    members = [MEMBERS[0], *clutter, ("pipe.txt", tarfile.FIFOTYPE, ""), *MEMBERS[1:]]
+    assert list(reader(write(path, tar_bytes(members)))) == SAMPLES
+
+
+@both_readers
+def test_archives_joined_end_to_end_are_read_whole(path, reader):
+    assert list(reader(write(path, tar_bytes(MEMBERS[:2]) + tar_bytes(MEMBERS[2:])))) == SAMPLES
+
+
+def test_scattered_members_are_joined_or_named(path):
+    write(path, tar_bytes([MEMBERS[index] for index in (0, 2, 3, 1)]))
+    assert list(Tar(path)) == SAMPLES
+    with pytest.raises(SourceError, match="sample a are not adjacent"):
+        list(read_tar(path))
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_links_within_the_archive_are_followed_or_named(path, format):
+    long = "n" * 200
+    links = [("d/a.txt", tarfile.SYMTYPE, "../b.txt"), ("b.txt", tarfile.LNKTYPE, "./" + long)]
+    write(path, tar_bytes([(long, b"data"), *links], format))
+    assert list(Tar(path)) == [{"__key__": key, "txt": b"data"} for key in ("d/a", "b")]
+    with pytest.raises(SourceError, match=r"d/a\.txt is a link"):
+        list(read_tar(path))
+
+
+@pytest.mark.parametrize("target", ["beside.txt", "a.txt"])
+def test_a_link_never_leaves_the_archive(path, target):
+    write(path.with_name("beside.txt"), b"outside")
+    with pytest.raises(SourceError, match="not a file in the archive"):
+        Tar(write(path, tar_bytes([("a.txt", tarfile.SYMTYPE, target)])))
+
+
+@pytest.mark.parametrize("kind", COMPRESSORS)
+def test_a_compressed_archive_streams_and_tar_says_so(path, kind):
+    data = COMPRESSORS[kind](tar_bytes(MEMBERS))
+    assert list(read_tar(write(path, data))) == SAMPLES
+    with pytest.raises(SourceError, match=rf"{kind}.*fl\.stream\(paths, sources\.read_tar\)"):
+        Tar(path)
+    with pytest.raises(SourceError, match=r"x\.tar is cut off"):
+        list(read_tar(write(path, data[:-3])))
+
+
+@both_readers
+@pytest.mark.parametrize(
+    ("edit", "message"),
+    [
+        (lambda data: b"", "cut off, or is not a tar archive"),
+        (lambda data: b"text " * 200, "not a tar archive"),
+        (lambda data: b"PK\3\4" + data, "zip archive"),
+        (lambda data: data[:1000], r"cut off: it ends at offset 1000, in the member a\.jpg"),
+        (lambda data: data[:2560], "cut off: it ends at offset 2560"),
+        (lambda data: data[:2560] + b"?" + data[2561:], "bad header at offset 2560"),
+        (lambda data: data[:1536] + bytes(1024) + data[2560:], "bad header at offset 1536"),
+        (lambda data: data[:2560] + bytes(2**23), "zeros before the end"),
+        (lambda data: tar_bytes([("a.x", b""), ("a.X", b"")]), "a second 'x' field"),
+        (lambda data: tar_bytes([("a.x", tarfile.GNUTYPE_SPARSE, "")]), "sparse"),
+    ],
+)
+def test_a_damaged_archive_is_never_a_shorter_one(path, reader, edit, message):
+    with pytest.raises(SourceError, match=rf"x\.tar.*{message}"):
+        list(reader(write(path, edit(tar_bytes(MEMBERS)))))
+
+
+@both_readers
+@pytest.mark.parametrize("size", [2**30, 2**60, -1024])
+@pytest.mark.parametrize("kind", [tarfile.REGTYPE, tarfile.GNUTYPE_LONGNAME, tarfile.XHDTYPE])
+def test_a_false_size_allocates_nothing(path, reader, size, kind):
+    info = tarfile.TarInfo("a.jpg")
+    info.size, info.type = size, kind
+    write(path, info.tobuf(tarfile.GNU_FORMAT) + bytes(2048))
+    tracemalloc.start()
+    try:
+        with pytest.raises(SourceError, match=r"x\.tar"):
+            list(reader(path))
+        assert tracemalloc.get_traced_memory()[1] < 2**24
+    finally:
+        tracemalloc.stop()
+
+
+def test_an_archive_rewritten_at_the_same_size_is_noticed_by_an_open_source(path):
+    source = Tar(write(path, tar_bytes(MEMBERS)))
+    write(path, tar_bytes(MEMBERS[::-1]))
+    with pytest.raises(SourceError, match="has changed"):
+        source[0]
+
+
+@pytest.mark.parametrize("format", [tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+def test_a_mutated_archive_keeps_every_member_or_is_an_error(path, format):
+    whole = tar_bytes([*MEMBERS, ("n" * 120 + ".txt", b"long")], format)
+    for number, data in enumerate(mutations(whole, 300)):
+        try:
+            samples = list((read_tar if number % 3 else Tar)(write(path, data)))
+        except SourceError as error:
+            assert "x.tar" in str(error)
+        else:  # Tar has no checksum for data or for long names, only for headers.
+            assert [sample.keys() for sample in samples[:2]] == [s.keys() for s in SAMPLES]
+
+
+def test_a_mutated_gzip_stream_is_right_or_an_error(path):
+    for data in mutations(gzip.compress(tar_bytes(MEMBERS), mtime=0), 300):
+        try:
+            samples = list(read_tar(write(path, data)))
+        except SourceError as error:
+            assert "x.tar" in str(error)
+        else:
+            assert samples == SAMPLES

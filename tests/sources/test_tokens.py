@@ -1,0 +1,134 @@
+import gzip
+
+import numpy as np
+import pytest
+
+from functional_loader.errors import LoaderError, PipelineError, SourceError
+from functional_loader.sources import Documents, Tokens
+from tests.sources.writers import mutations, write, write_megatron
+
+DOCUMENTS = [[[1, 2], [3]], [[]], [[40000, 5, 6, 7]], []]
+
+
+@pytest.mark.parametrize("stride", [None, 1, 3, 7])
+@pytest.mark.parametrize("sizes", [[23], [9, 0, 3, 4, 17], range(2, 14)])
+def test_windows_stay_within_their_file(tmp_path, sizes, stride):
+    expected = []
+    for number, size in enumerate(sizes):
+        tokens = list(range(1000 * number, 1000 * number + size))
+        np.array(tokens, np.uint16).tofile(tmp_path / f"{number:02}.bin")
+        expected += [tokens[start : start + 4] for start in range(0, size - 3, stride or 4)]
+    source = Tokens(tmp_path, 4, "uint16", stride)
+    order = np.random.default_rng(0).integers(len(expected), size=50).tolist()
+    batch = source.__getitems__(order)
+    assert (len(source), batch.dtype) == (len(expected), np.uint16)
+    assert batch.tolist() == [expected[index] for index in order]
+    assert source.lengths.tolist() == [4] * len(expected)
+
+
+@pytest.mark.parametrize("dtype", ["u1", "<u2", ">u4", "<i8"])
+@pytest.mark.parametrize("version", [(1, 0), (2, 0), (3, 0)])
+def test_a_npy_file_states_its_own_type(tmp_path, dtype, version):
+    with open(tmp_path / "a.npy", "wb") as file:
+        np.lib.format.write_array(file, np.arange(7).astype(dtype), version)
+    source = Tokens(tmp_path, 3)
+    assert [window.tolist() for window in source] == [[0, 1, 2], [3, 4, 5]]
+    assert source[0].dtype == np.dtype(dtype).newbyteorder("=")
+
+
+def test_raw_tokens_may_be_named_npy_or_look_compressed(tmp_path):
+    np.arange(2, dtype="u2").tofile(tmp_path / "a.npy")
+    np.array([0x8B1F, 8], "<u2").tofile(tmp_path / "b.bin")
+    assert Tokens(tmp_path, 2, "<u2").__getitems__([0, 1]).tolist() == [[0, 1], [0x8B1F, 8]]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((4,), PipelineError, 'dtype="uint16"'),
+        ((0, "u2"), PipelineError, "length must be a positive integer"),
+        ((2.0, "u2"), PipelineError, "length must be a positive integer"),
+        ((2, "u2", -1), PipelineError, "stride must be a positive integer"),
+        ((2, "float32"), PipelineError, "integer type"),
+        ((2, "tokens"), PipelineError, "integer type"),
+        ((2, "u4"), SourceError, "10 bytes, which is not a whole number of uint32"),
+        ((6, "u2"), SourceError, r"a\.bin, has 5"),
+    ],
+)
+def test_arguments_that_do_not_fit_are_refused(tmp_path, arguments, error, message):
+    with pytest.raises(error, match=message):
+        Tokens(write(tmp_path / "a.bin", bytes(10)), *arguments)
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.zeros((4, 4), "u2"), r"shape \(4, 4\)"),
+        (np.zeros(4, "f4"), "float32"),
+        (np.array([{}, {}]), "object"),
+        (np.zeros(4, "u4"), r"b\.npy holds uint32 tokens, but .*a\.npy holds uint16"),
+    ],
+)
+def test_other_arrays_are_refused(tmp_path, array, message):
+    np.save(tmp_path / "a.npy", np.zeros(4, "u2"))
+    np.save(tmp_path / "b.npy", array)
+    with pytest.raises(SourceError, match=message):
+        Tokens(tmp_path, 2)
+
+
+def test_compressed_tokens_are_refused(tmp_path):
+    write(tmp_path / "a.bin.gz", gzip.compress(bytes(100)))
+    with pytest.raises(SourceError, match="compressed with gzip"):
+        Tokens(tmp_path, 2, "u1")
+
+
+def test_a_mutated_npy_file_is_whole_or_an_error(tmp_path):
+    np.save(path := tmp_path / "a.npy", np.arange(1, 13, dtype="u2"))
+    for data in mutations(path.read_bytes(), 300):
+        try:
+            source = Tokens(write(path, data), 4)
+        except LoaderError as error:
+            assert "a.npy" in str(error)
+        else:
+            assert source.__getitems__(range(len(source))).shape == (3, 4)
+
+
+@pytest.mark.parametrize(("dtype", "code"), [("<u2", 8), ("<i4", 4), ("<i8", 5)])
+@pytest.mark.parametrize("name", ["web.v1", "web.v1.bin", "web.v1.idx"])
+def test_documents_come_whole_with_their_lengths(tmp_path, dtype, code, name):
+    write_megatron(tmp_path / "web.v1", DOCUMENTS, dtype, code)
+    source = Documents(tmp_path / name)
+    assert [document.tolist() for document in source] == [[1, 2, 3], [], [40000, 5, 6, 7], []]
+    assert source.lengths.tolist() == [3, 0, 4, 0]
+    assert source[0].dtype == dtype
+
+
+@pytest.mark.parametrize(
+    ("extension", "edit", "message"),
+    [
+        ("bin", lambda data: data[:-2], r"a\.bin has 12 bytes, but .* describes 14"),
+        ("idx", lambda data: data[:-8], r"a\.idx is cut off"),
+        ("idx", lambda data: b"TNTIDX" + data[6:], "not a Megatron index"),
+        ("idx", lambda data: data[:9] + b"\2" + data[10:], "version 2"),
+        ("idx", lambda data: data[:17] + b"\7" + data[18:], "type code 7"),
+        ("idx", lambda data: data[:18] + b"\xff" * 8 + data[26:], "its header says 2213"),
+        ("idx", lambda data: data[:34] + b"\1" + data[35:], "sequence 1"),
+    ],
+)
+def test_a_damaged_pair_is_refused_as_it_opens(tmp_path, extension, edit, message):
+    prefix, path = write_megatron(tmp_path / "a", DOCUMENTS), tmp_path / f"a.{extension}"
+    write(path, edit(path.read_bytes()))
+    with pytest.raises(SourceError, match=message):
+        Documents(prefix)
+
+
+def test_a_mutated_index_loses_no_token(tmp_path):
+    prefix, path = write_megatron(tmp_path / "a", DOCUMENTS), tmp_path / "a.idx"
+    for data in mutations(path.read_bytes(), 400):
+        write(path, data)
+        try:
+            documents = list(Documents(prefix))
+        except SourceError as error:
+            assert "a.idx" in str(error)
+        else:
+            assert b"".join(map(bytes, documents)) == (tmp_path / "a.bin").read_bytes()
