@@ -13,6 +13,8 @@ import numpy as np
 from functional_loader.tensors import Array
 
 Getter: TypeAlias = Callable[[int], Any]
+# None where the range holds a null or lists of unequal lengths, for which an array has no place.
+Dense: TypeAlias = Callable[[int, int], Array | None]
 
 _DTYPES: dict[str, str] = {
     **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
@@ -33,7 +35,7 @@ def getter(pa: Any, array: Any) -> Getter:
         get: Getter = _numbers(array).item
     elif name in _TEXT_OFFSETS:
         get = _text(array, name)
-    elif type(array.type) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType):
+    elif _is_list(pa, array):
         get = _lists(pa, array)
     elif isinstance(array.type, pa.StructType):
         get = record_getter(pa, array.type, [array.field(i) for i in range(array.type.num_fields)])
@@ -113,35 +115,64 @@ def _text(array: Any, name: str) -> Getter:
     return get
 
 
+def _is_list(pa: Any, array: Any) -> bool:
+    return type(array.type) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
+
+
+def _offset_dtype(pa: Any, array: Any) -> str:
+    return "i8" if isinstance(array.type, pa.LargeListType) else "i4"
+
+
 def _lists(pa: Any, array: Any) -> Getter:
-    values, kind = array.values, array.type
-    if isinstance(kind, pa.FixedSizeListType):
-        size, first = kind.list_size, array.offset
+    if isinstance(array.type, pa.FixedSizeListType):
+        size, first = array.type.list_size, array.offset
 
         def span(i: int, /) -> tuple[int, int]:
             return (first + i) * size, (first + i + 1) * size
     else:
-        span = _spans(array, "i8" if isinstance(kind, pa.LargeListType) else "i4", len(values))
-    item = getter(pa, values)
-
-    def items(i: int) -> Any:
-        return _stacked([item(j) for j in range(*span(i))])
-
-    if str(values.type) not in _DTYPES:
-        return items
-    numbers, valid = _numbers(values), _valid(values)
+        span = _spans(array, _offset_dtype(pa, array), len(array.values))
+    item, dense = getter(pa, array.values), _dense(pa, array.values)
 
     def get(i: int) -> Any:
         start, stop = span(i)
-        if valid is None or valid[start:stop].all():
-            return numbers[start:stop].copy()
-        return items(i)  # An array has no place for a null.
+        if dense is not None and (numbers := dense(start, stop)) is not None:
+            return numbers.copy()
+        return [item(j) for j in range(start, stop)]
 
     return get
 
 
-def _stacked(items: list[Any]) -> Any:
-    """One array where `items` are arrays of one shape."""
-    if items and all(type(item) is np.ndarray and item.shape == items[0].shape for item in items):
-        return np.array(items)
-    return items
+def _dense(pa: Any, array: Any) -> Dense | None:
+    """For numbers, or lists of them at any depth: a range of values as one array."""
+    if str(array.type) in _DTYPES:
+        numbers = _numbers(array)
+
+        def view(start: int, stop: int, /) -> Array | None:
+            return numbers[start:stop]
+    elif _is_list(pa, array) and (inner := _dense(pa, array.values)) is not None:
+        view = _dense_lists(pa, array, inner)
+    else:
+        return None
+    valid = _valid(array)
+    if valid is None:
+        return view
+    return lambda start, stop: view(start, stop) if valid[start:stop].all() else None
+
+
+def _dense_lists(pa: Any, array: Any, inner: Dense) -> Dense:
+    fixed, limit = isinstance(array.type, pa.FixedSizeListType), len(array.values)
+    offsets = None if fixed else _view(array, _offset_dtype(pa, array), len(array) + 1)
+    fixed_size, skipped = array.type.list_size if fixed else 0, array.offset
+
+    def view(start: int, stop: int) -> Array | None:
+        size, first = fixed_size, (skipped + start) * fixed_size
+        if offsets is not None and start < stop:
+            first, sizes = offsets.item(start), offsets[start + 1 : stop + 1] - offsets[start:stop]
+            size = sizes.item(0)
+            if (sizes != size).any():
+                return None
+        last = first + size * (stop - start)
+        flat = inner(first, last) if 0 <= first <= last <= limit else None
+        return None if flat is None else flat.reshape(stop - start, size, *flat.shape[1:])
+
+    return view

@@ -1,0 +1,142 @@
+"""ArrayRecord files, read by their own library, which verifies each chunk's checksums."""
+
+import contextlib
+import os
+import re
+import resource
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from functional_loader.extras import require
+from functional_loader.pickled import SharedList
+from functional_loader.sources.array_record_mirror import Mirror
+from functional_loader.sources.block_reads import as_blocks, blaming, gather, pieces, survey
+from functional_loader.sources.listing import PathLike, Paths, list_files
+from functional_loader.sources.protocol import Source
+from functional_loader.sources.recent import Recent
+from functional_loader.sources.storage import local, maps, remote
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT
+from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.layout import FileSource
+from functional_loader.sources.storage.locations import is_url
+from functional_loader.tensors import Array
+
+_SUFFIXES = (".array_record", ".arrayrecord", ".array-record")
+# A reader holds its file's whole index, which is slow to load again, and one or two descriptors.
+_DESCRIPTORS = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+_readers: Recent[Any] = Recent(_DESCRIPTORS // 16 + 1 if 0 < _DESCRIPTORS < 2**14 else 1024)
+
+
+class ArrayRecord(FileSource):
+    """The records of ArrayRecord files, as bytes.
+
+    A block is a group of records that were compressed together, or a whole file if all files were
+    written with `group_size:1`.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them; paths or URLs.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+    """
+
+    def __init__(
+        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
+    ) -> None:
+        _library()
+        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
+        counts, groups = zip(*survey(files, _contents), strict=True)
+        super().__init__(files, counts)
+        self._groups = np.array(groups, np.int64)
+        self._grouped = bool((self._groups > 1).any())
+
+    def __getitem__(self, index: int) -> bytes:
+        file, place = self._layout.locate(index)
+        return self._read(file, [place])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
+        return gather(
+            self._layout, indices, self._read, remote.concurrently if self.remote else map
+        )
+
+    @property
+    def blocks(self) -> Array | int:
+        """The number of records in each block."""
+        if not self._grouped:
+            return super().blocks
+        counts, groups = self._layout.counts, self._groups
+        if (groups == groups[0]).all() and not (counts[:-1] % groups[0]).any():
+            return int(groups[0])
+        sizes = [np.diff(np.r_[0:n:group, n]) for n, group in zip(counts, groups, strict=True)]
+        return as_blocks(np.concatenate(sizes))
+
+    @property
+    def read_block(self) -> Callable[[int, int], Source]:
+        """Decodes records `start` to `stop` together. Only files with groups have it."""
+        if not self._grouped:
+            raise AttributeError("These ArrayRecord files hold each record by itself.")
+        return self._read_block
+
+    def _read_block(self, start: int, stop: int) -> SharedList:
+        records = []
+        for file, first, last in pieces(self._layout, start, stop):
+            records += self._read(file, range(first, last))
+        return SharedList(records)
+
+    def _read(self, file: int, places: Sequence[int]) -> list[bytes]:
+        files, group = self._files, int(self._groups[file])
+        chunks = defaultdict(list)
+        for place in places:
+            chunks[place // group].append(place)
+        with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
+            opened = _open(files, file)
+        reading: contextlib.AbstractContextManager[None]
+        if isinstance(opened, Mirror):
+            reader, reading = opened.reader, opened.holding(files, file, sorted(chunks))
+        else:
+            maps.check_mapped(files.location(file), files.size(file))
+            reader, reading = opened, contextlib.nullcontext()
+        found: dict[int, bytes] = {}
+        with reading, blaming(lambda: f"{files.shown(file)} is damaged at record {some[0]}"):
+            # Given several chunks at once, the library hands them to its threads, which is slower.
+            for some in chunks.values():
+                records = reader.read(some) if len(some) > 1 else reader.read(some[0], some[0] + 1)
+                found.update(zip(some, records, strict=True))
+        return [found[place] for place in places]
+
+
+def _library() -> Any:
+    return require("array_record.python.array_record_module", "array-record", "sources.ArrayRecord")
+
+
+def _open_path(path: str) -> Any:
+    try:  # The library's own errors do not tell a file that it cannot open from a damaged one.
+        os.close(os.open(path, os.O_RDONLY))
+    except OSError as error:
+        raise local.unreadable(path, error) from error
+    options = "readahead_buffer_size:0,max_parallelism:0"
+    reader = _library().ArrayRecordReader(path, options, file_reader_buffer_size=2**15)
+    if not reader.ok():  # It raises nothing, and would report no records.
+        raise ValueError("the index at its end cannot be read")
+    return reader
+
+
+def _open(files: FileSet, file: int) -> Any:
+    location = files.location(file)
+    key = location, files.stat(file)
+    if is_url(location):
+        return _readers.get(key, lambda: Mirror(files, file, _open_path))
+    return _readers.get(key, lambda: _open_path(location))
+
+
+def _contents(files: FileSet, file: int) -> tuple[int, int]:
+    """A file's number of records, and how many of them make a group."""
+    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not an ArrayRecord file"):
+        opened = _open(files, file)
+        if isinstance(opened, Mirror):
+            return opened.reader.num_records(), opened.group
+        noted = re.search(r"group_size:(\d+)", opened.writer_options_string() or "")
+        group = int(noted[1]) if noted else Mirror(files, file, _open_path).group
+        return opened.num_records(), group

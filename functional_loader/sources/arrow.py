@@ -1,0 +1,160 @@
+"""Arrow IPC files and streams. Opening reads only headers; uncompressed local data is mapped."""
+
+import io
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from functional_loader.extras import require
+from functional_loader.sources import arrow_messages as ipc
+from functional_loader.sources.arrow_messages import KIND, NUMBER, START, STOP
+from functional_loader.sources.block_reads import blaming, survey
+from functional_loader.sources.listing import PathLike, Paths, list_files
+from functional_loader.sources.protocol import Source
+from functional_loader.sources.recent import Recent
+from functional_loader.sources.saved_dataset import MANIFEST, SPLITS, data_files
+from functional_loader.sources.storage import local, maps
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT, Cache
+from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.strings import bounds_of
+from functional_loader.sources.table_files import TableFiles, checked_columns
+from functional_loader.tensors import Array
+
+_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)
+_KEPT = 1024  # Maps, and views of batches in them, cost no descriptor and little memory.
+
+
+class Arrow(TableFiles):
+    """The rows of Arrow IPC files or streams, as dicts. Lists of numbers come as NumPy arrays.
+
+    It reads Feather 2 files too, and the folder of a Hugging Face data set's `save_to_disk`.
+    A block is a record batch.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them; paths or URLs.
+        columns: The names of the columns to read. By default, all of them.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+    """
+
+    _BLOCK = "record batch"
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        _library()
+        wanted = checked_columns(columns)
+        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
+        if (chosen := data_files(files)) != list(range(len(files))):
+            locations, stats = list(map(files.location, chosen)), list(map(files.stat, chosen))
+            files = FileSet(files.root, locations, stats, Cache.optional(cache, cache_limit))
+        names, batches, others = zip(*survey(files, _contents), strict=True)
+        self._batches, self._others = np.concatenate(batches), np.concatenate(others)
+        self._other_bounds = bounds_of(np.array(list(map(len, others))))
+        self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
+        rows = [found[:, NUMBER] for found in batches]
+        super().__init__(files, names, rows, wanted, kept=_KEPT if self._mapped else 1)
+        self._heads: Recent[tuple[bytes, Any]] = Recent(64)
+        self._maps: Recent[Any] = Recent(_KEPT)
+
+    @property
+    def read_block(self) -> Callable[[int, int], Source]:
+        """Decodes records `start` to `stop` together. Only compressed or remote data has it."""
+        if self._mapped:
+            raise AttributeError("Uncompressed Arrow files on a disk are read in place, by row.")
+        return self._read_block
+
+    def _records(self, block: int, places: list[int]) -> list[Any]:
+        if self._mapped:
+            file, _ = self._file_blocks.locate(block)
+            maps.check_mapped(self._files.location(file), self._files.size(file))
+        return super()._records(block, places)
+
+    def _decode(self, file: int, number: int) -> Any:
+        """Hands pyarrow a stream of just the schema, this batch's dictionaries and this batch."""
+        batch = self._batches[self._file_blocks.bounds[file] + number]
+        others = self._others[self._other_bounds[file] : self._other_bounds[file + 1]]
+        schema, options = self._heads.get(file, partial(self._head, file, others[0]))
+        messages = np.array([*_dictionaries(others, batch), batch])
+        starts, stops = messages[:, START].tolist(), messages[:, STOP].tolist()
+        if self._mapped:
+            data = self._maps.get(file, partial(_map, self._files, file))
+            parts = [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        else:
+            parts = self._files.read_ranges([file] * len(starts), starts, stops)
+        decoded = _library().ipc.open_stream(_Parts([schema, *parts]), options=options)
+        table = decoded.read_next_batch()
+        table.validate(full=not self._mapped)  # To share a batch, pyarrow follows its offsets.
+        return table
+
+    def _head(self, file: int, message: Array) -> tuple[bytes, Any]:
+        schema, names = _schema(self._files, file, message)
+        wanted = set(self._columns)
+        fields = [number for number, name in enumerate(names) if name in wanted]
+        return schema, _library().ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+
+
+class _Parts(io.RawIOBase):
+    """Whole messages as one stream, without copying them."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts = [memoryview(part) for part in reversed(parts)]
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> Any:
+        if not self._parts or not size:
+            return b""
+        part = self._parts.pop()
+        if size < len(part):
+            self._parts.append(part[size:])
+        return part[:size]
+
+
+def _library() -> Any:
+    return require("pyarrow", "arrow", "sources.Arrow")
+
+
+def _contents(files: FileSet, file: int) -> tuple[list[str], Array, Array]:
+    """A file's column names, its batches' messages, and its other messages."""
+    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not an Arrow IPC file"):
+        messages = ipc.find_messages(files, file)
+        is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
+        return _schema(files, file, messages[0])[1], messages[is_batch], messages[~is_batch]
+
+
+def _schema(files: FileSet, file: int, message: Array) -> tuple[bytes, list[str]]:
+    kind, start, stop, _ = message.tolist()
+    data = ipc.schema_message(kind, files.read(file, start, stop))
+    return data, _library().ipc.open_stream(data).schema.names
+
+
+def _dictionaries(others: Array, batch: Array) -> Array:
+    """The messages that make up the dictionaries in force at a batch."""
+    found: Array = others[1:]
+    if not len(found) or others[0, KIND] == ipc.FOOTER:
+        return found
+    found = found[found[:, START] < batch[START]]
+    needed = np.ones(len(found), bool)
+    for number in np.unique(found[:, NUMBER]):
+        same = found[:, NUMBER] == number
+        replaced = np.flatnonzero(same & (found[:, KIND] == ipc.DICTIONARY)).max(initial=0)
+        needed[:replaced] &= ~same[:replaced]
+    return found.compress(needed, axis=0)
+
+
+def _map(files: FileSet, file: int) -> Any:
+    """The file's bytes. Unlike one of Python's, pyarrow's map outlives its descriptor."""
+    try:
+        with _library().memory_map(files.location(file)) as mapped:
+            return memoryview(mapped.read_buffer())
+    except OSError as error:
+        raise local.unreadable(files.shown(file), error) from error

@@ -1,0 +1,107 @@
+"""Parquet files. Opening reads only footers, and a read only a row group's wanted columns."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from functional_loader.extras import require
+from functional_loader.sources.block_reads import blaming, survey
+from functional_loader.sources.listing import PathLike, Paths, list_files
+from functional_loader.sources.protocol import Source
+from functional_loader.sources.recent import Recent
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT
+from functional_loader.sources.storage.file_set import FileSet, RangeFile
+from functional_loader.sources.table_files import TableFiles, checked_columns
+from functional_loader.tensors import Array
+
+
+class Parquet(TableFiles):
+    """The rows of Parquet files, as dicts. Lists of numbers come as NumPy arrays.
+
+    A block is a row group. Shuffle with `blocks=`, or each row costs the decoding of its group.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them; paths or URLs.
+        columns: The names of the columns to read. By default, all of them.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+    """
+
+    _BLOCK = "row group"
+
+    def __init__(
+        self,
+        paths: Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        _library()
+        wanted = checked_columns(columns)
+        suffixes = (".parquet", ".parq", ".pq")
+        files = list_files(paths, suffixes=suffixes, cache=cache, cache_limit=cache_limit)
+        names, rows = zip(*survey(files, _contents), strict=True)
+        super().__init__(files, names, rows, wanted)
+        self._footers: Recent[Any] = Recent(16)
+
+    def read_block(self, start: int, stop: int) -> Source:
+        """Records `start` to `stop`, decoded together."""
+        return self._read_block(start, stop)
+
+    def _decode(self, file: int, number: int) -> Any:
+        footer = self._footers.get(file, lambda: _open(self._files.open(file)).metadata)
+        ranges = self._ranges(footer.row_group(number)) if self._files.remote else []
+        reader = _open(_Prefetched(self._files, file, ranges), footer)
+        return reader.read_row_group(number, self._columns, use_threads=False)
+
+    def _ranges(self, group: Any) -> list[tuple[int, int]]:
+        """Where the wanted columns of a row group lie."""
+        prefixes, ranges = tuple(f"{name}." for name in self._columns), []
+        for chunk in map(group.column, range(group.num_columns)):
+            if f"{chunk.path_in_schema}.".startswith(prefixes):
+                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or 2**63)
+                ranges.append((start, start + chunk.total_compressed_size))
+        return ranges
+
+
+class _Prefetched(RangeFile):
+    """A file whose `ranges` are fetched side by side. pyarrow would ask for each in turn."""
+
+    def __init__(self, files: FileSet, file: int, ranges: list[tuple[int, int]]) -> None:
+        super().__init__(files, file)
+        starts, stops = [start for start, _ in ranges], [stop for _, stop in ranges]
+        fetched = files.read_ranges([file] * len(ranges), starts, stops)
+        self._fetched = dict(zip(ranges, fetched, strict=True))
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        data = self._fetched.pop((self._position, self._position + (size or 0)), None)
+        if data is None:
+            return super().read(size)
+        self._position += len(data)
+        return data
+
+
+def _library() -> Any:
+    return require("pyarrow.parquet", "parquet", "sources.Parquet")
+
+
+def _open(file: RangeFile, footer: Any = None) -> Any:
+    # No buffering ahead: that calls Python from pyarrow's threads, which can hang the exit.
+    return _library().ParquetFile(
+        file, metadata=footer, pre_buffer=False, page_checksum_verification=True
+    )
+
+
+def _contents(files: FileSet, file: int) -> tuple[list[str], Array]:
+    """A file's column names, and the number of rows in each of its row groups."""
+    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not a Parquet file"):
+        reader = _open(files.open(file))
+        footer = reader.metadata
+        rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        if min(rows, default=0) < 0 or sum(rows) != footer.num_rows:
+            raise ValueError(
+                f"its row groups do not add up to the {footer.num_rows} rows it claims"
+            )
+        return reader.schema_arrow.names, np.array(rows, np.int64)

@@ -1,0 +1,35 @@
+"""A few values that were costly to make. Threads may share it, and a pickled copy is empty."""
+
+import threading
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, TypeVar
+
+Value = TypeVar("Value")
+
+
+class Recent(Generic[Value]):
+    """Keeps the `limit` values that were used last. A value is only dropped, never closed."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._values: dict[Hashable, Value] = {}
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
+        with self._lock:
+            if key in self._values:
+                self._values[key] = self._values.pop(key)
+                return self._values[key]
+            self._trim(self._limit - 1)  # Before `make`, so that both are never in memory.
+        value = make()
+        with self._lock:
+            self._values[key] = value
+            self._trim(self._limit)
+        return value
+
+    def _trim(self, count: int) -> None:
+        while len(self._values) > count:
+            del self._values[next(iter(self._values))]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Recent, (self._limit,)

@@ -1,0 +1,195 @@
+"""Opens a TensorStore for reading only, and reports its failures without its secrets.
+
+The library's messages quote whole specs, signed URLs and servers' replies, so none of its errors
+is ever chained to one of ours.
+"""
+
+import errno
+import glob
+import os
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from functional_loader.errors import PipelineError, SourceError
+from functional_loader.extras import require
+from functional_loader.sources.storage import local
+from functional_loader.sources.storage.clients import RETRIES
+from functional_loader.sources.storage.locations import is_url, normalise, shown
+
+_DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "attributes.json": "n5"}
+_OUTAGES = {
+    "NOT_FOUND": errno.ENOENT,
+    "PERMISSION_DENIED": errno.EACCES,
+    "UNAUTHENTICATED": errno.EACCES,
+    "DEADLINE_EXCEEDED": errno.ETIMEDOUT,
+    "RESOURCE_EXHAUSTED": errno.ENOMEM,
+    **dict.fromkeys(("UNAVAILABLE", "ABORTED", "CANCELLED", "UNKNOWN"), errno.EIO),
+}
+
+
+def library() -> Any:
+    return require("tensorstore", "tensorstore", "sources.TensorStore")
+
+
+def open_store(given: Any) -> Any:
+    """The store that a spec, a path or a URL names."""
+    ts = library()
+    if isinstance(given, ts.Future):
+        given = attempt(given.result, lambda: "Cannot open the TensorStore")
+    if isinstance(given, ts.TensorStore):
+        return given
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and "|" not in given):
+        return _open_location(normalise(given))
+    if not isinstance(given, str | dict | ts.Spec):
+        raise PipelineError(
+            f"TensorStore takes a path, a URL, a spec or an open store, not {type(given).__name__}."
+        )
+    return _open(given, "the TensorStore spec")
+
+
+def _open(spec: Any, name: str) -> Any:
+    ts = library()
+    # The mode overrides the spec's own, which may be the one that created, or deletes, the array.
+    options = {"read": True, "open": True, "create": False, "delete_existing": False}
+    return attempt(
+        lambda: ts.open(spec, context=_context(), **options).result(), lambda: f"Cannot open {name}"
+    )
+
+
+def _open_location(location: str) -> Any:
+    ts, name = library(), shown(location)
+    if not is_url(location):
+        local.stat(location)
+    kvstore = _kvstore(location)
+
+    def marker() -> tuple[str, bytes]:
+        files = ts.KvStore.open(kvstore, context=_context()).result()
+        for name in _DRIVERS:
+            if (found := files.read(name).result()).state == "value":
+                return name, found.value
+        return "", b""
+
+    found, content = attempt(marker, lambda: f"Cannot open {name}")
+    describes_array = re.search(rb'"(shape|dimensions)"', content) and b'"group"' not in content
+    if not describes_array and (members := _members(location)):
+        raise SourceError(f"{name} is a group, not an array. Name one of its members: {members}.")
+    if not found:
+        raise SourceError(
+            f"{name} is not a zarr or N5 array: it has none of {', '.join(_DRIVERS)}. "
+            "Name the folder of one array."
+        )
+    return _open({"driver": _DRIVERS[found], "kvstore": kvstore}, name)
+
+
+def _members(folder: str) -> list[str]:
+    found = (path for name in _DRIVERS for path in glob.glob(f"*/{name}", root_dir=folder))
+    return sorted(map(os.path.dirname, found))
+
+
+def _kvstore(location: str) -> dict[str, Any]:
+    """The spec of a folder. S3 takes the same settings from the environment as other readers."""
+    if not is_url(location):
+        return {"driver": "file", "path": location + "/"}
+    if location.startswith("http"):
+        base, mark, query = location.partition("?")
+        return {"driver": "http", "base_url": f"{base.rstrip('/')}/{mark}{query}"}
+    scheme, _, bucket, path = (location.rstrip("/") + "/").split("/", 3)
+    if scheme == "gs:":
+        return {"driver": "gcs", "bucket": bucket, "path": path}
+    setting = os.environ.get
+    anonymous = setting("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1")
+    extras = {
+        "endpoint": setting("AWS_ENDPOINT_URL") or setting("AWS_ENDPOINT"),
+        "aws_region": setting("AWS_REGION") or setting("AWS_DEFAULT_REGION"),
+        "aws_credentials": anonymous and {"type": "anonymous"},
+    }
+    given = {key: value for key, value in extras.items() if value}
+    return {"driver": "s3", "bucket": bucket, "path": path, **given}
+
+
+def _context() -> Any:
+    """What a spec gets unless it says otherwise. The library alone would retry for 15 minutes."""
+    retries = {"max_retries": RETRIES, "initial_delay": "100ms", "max_delay": "3s"}
+    resources = {f"{kind}_request_retries": retries for kind in ("http", "s3", "gcs")}
+    threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
+    if threads.isdecimal() and int(threads):
+        resources["data_copy_concurrency"] = {"limit": int(threads)}
+        resources["file_io_concurrency"] = {"limit": max(4, int(threads))}  # These only wait.
+    return library().Context(resources)
+
+
+def anchored(store: Any) -> Any:
+    """The store on absolute paths. With a relative one, it reads as empty from another folder."""
+    files = [] if store.kvstore is None else _objects(store.kvstore.spec().to_json())
+    relative = any(node["driver"] == "file" and node.get("path", "")[:1] != "/" for node in files)
+    return open_store(portable(store)) if relative and store.transaction is None else store
+
+
+def portable(store: Any) -> Any:
+    """What `open_store` needs in another process, or None if the data is in this one's memory."""
+    if store.transaction is not None:
+        raise PipelineError(
+            "A TensorStore in a transaction cannot be sent to worker processes. Commit it and "
+            'pass store.with_transaction(None), or use executor="thread".'
+        )
+    layout = store.chunk_layout
+    if store.kvstore is None and layout.inner_order and not any(layout.read_chunk.shape or ()):
+        return None  # What `tensorstore.array` makes.
+    try:
+        spec = store.spec(minimal_spec=True, unbind_context=True).to_json()
+    except (ValueError, NotImplementedError):  # A virtual array pickles, but has no JSON form.
+        return store
+    for node in _objects(spec):
+        if node.get("driver") == "memory":
+            return None
+        if node.get("driver") == "file":
+            node["path"] = os.path.join(os.getcwd(), node.get("path", ""))
+        # A resource that the user did not set is empty here, and would hide that of `_context`.
+        for resources in (node, node.get("context", {})):
+            for key in [key for key, value in resources.items() if value == {}]:
+                if key.endswith(("_concurrency", "_retries")):
+                    del resources[key]
+    return spec
+
+
+def _objects(spec: Any) -> Iterator[dict[str, Any]]:
+    if isinstance(spec, dict):
+        yield spec
+        for key in ("base", "kvstore", "layers"):
+            yield from _objects(spec.get(key))
+    elif isinstance(spec, list):
+        for layer in spec:
+            yield from _objects(layer)
+
+
+def locations_of(store: Any) -> list[str]:
+    """The folders and URLs, without secrets, that hold a store's data."""
+    spec = portable(store.with_transaction(None)) if store.kvstore is None else None
+    found = []
+    for node in _objects(spec if store.kvstore is None else store.kvstore.spec().to_json()):
+        driver, path = node.get("driver"), node.get("path", "")
+        if driver == "file":
+            found.append(os.path.abspath(path))
+        elif driver == "http":
+            found.append(shown(node["base_url"]).rstrip("/") + path)
+        elif "bucket" in node:
+            found.append(f"{'s3' if driver == 's3' else 'gs'}://{node['bucket']}/{path}")
+    return [location.rstrip("/") for location in found]
+
+
+def attempt(action: Callable[[], Any], what: Callable[[], str]) -> Any:
+    """Calls the library. What is not damage gets an `OSError` as its cause: it is never skipped."""
+    try:
+        return action()
+    except (ValueError, IndexError, OSError, RuntimeError) as error:
+        text = str(error)
+    status = text.partition(":")[0]
+    reason = re.sub(r" ?\[[\w ]+='.*", "", text, flags=re.S)
+    reason = re.sub(r"https?://[^\s\"]+", lambda url: shown(url[0]), reason)
+    code = _OUTAGES.get(status)
+    if answer := re.search(r"http_response_code='(\d+)'", text):
+        reason, code = f"the server answered {answer[1]}", code or errno.EIO
+    elif "curl_code" in text or "os_error_code" in text:
+        code = code or errno.EIO
+    raise SourceError(f"{what()}: {reason}") from (OSError(code, status) if code else None)
