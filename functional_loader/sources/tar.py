@@ -7,6 +7,8 @@ from array import array
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
 from functional_loader.errors import SourceError
 from functional_loader.sources.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage import local
@@ -51,20 +53,19 @@ class Tar(FileSource):
         return self.__getitems__([checked_index(index, len(self))])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        samples, fields, files, starts, stops = [], [], [], [], []
+        samples, fields, ranges = [], [], []
         for file, key, members in self._described(indices):
             samples.append({_KEY: key})
             for extension, (start, size, checksum) in members.items():
-                fields.append((samples[-1], extension, checksum))
-                files.append(file)
-                starts.append(start - BLOCK)  # With its header, which shows that it is still there.
-                stops.append(start + size)
-        stored = self._files.read_ranges(files, starts, stops)
-        for file, (sample, extension, checksum), data in zip(files, fields, stored, strict=True):
-            if zlib.crc32(data[:BLOCK]) != checksum:
+                fields.append((file, samples[-1], extension, checksum))
+                # The header shows that the member is still there. Read apart, it spares a copy.
+                ranges += [(file, start - BLOCK, start), (file, start, start + size)]
+        stored = iter(self._files.read_ranges(*np.array(ranges, np.int64).reshape(-1, 3).T))
+        for file, sample, extension, checksum in fields:
+            if zlib.crc32(next(stored)) != checksum:
                 how = f"the header of {sample[_KEY]}.{extension} differs"
                 raise local.changed(self._files.location(file), how)
-            sample[extension] = data[BLOCK:]
+            sample[extension] = next(stored)
         return samples
 
     def record_name(self, index: int) -> str:

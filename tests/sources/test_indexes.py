@@ -5,10 +5,12 @@ import sys
 import tracemalloc
 import zlib
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from functional_loader.sources import JsonLines, Tar, json_lines
+from functional_loader.sources.storage import indexes
 from tests.sources.writers import mutations, tar_bytes, write
 
 
@@ -32,6 +34,14 @@ def test_only_new_and_changed_files_are_scanned(tmp_path, scanned):
     assert list(JsonLines(tmp_path)) == [1, 2, 3, 4]
     assert scanned == ["a", "b", "b", "c"]
     assert sorted(os.listdir(tmp_path)) == ["a", "b", "c"]
+
+
+def test_the_progress_bar_moves_within_a_file_and_ends_full(tmp_path, monkeypatch):
+    bar = mock.MagicMock()
+    monkeypatch.setattr(indexes, "progress_bar", bar)
+    Tar(path := write(tmp_path / "a", tar_bytes([(f"{n}.x", bytes(10**5)) for n in range(5)])))
+    steps = [call.args[0] for call in bar.return_value.__enter__.return_value.update.call_args_list]
+    assert max(steps) < sum(steps) == bar.call_args.args[1] == path.stat().st_size
 
 
 def test_a_rewrite_that_keeps_size_and_time_is_noticed(tmp_path):

@@ -1,3 +1,4 @@
+import os
 import pickle
 import sys
 import threading
@@ -7,12 +8,13 @@ import numpy as np
 import pytest
 
 from functional_loader.errors import MissingExtra, SourceError
-from functional_loader.sources import Files, ImageFolder, JsonLines, Tokens, read_json_lines
+from functional_loader.sources import Files, ImageFolder, JsonLines, Tar, Tokens, read_json_lines
+from functional_loader.sources.listing import expand
 from functional_loader.sources.storage import clients, remote
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.http_server import serve
-from tests.sources.writers import COMPRESSORS, chain, is_skippable, write
+from tests.sources.writers import COMPRESSORS, chain, is_skippable, tar_bytes, write
 
 DATA = np.random.default_rng(0).bytes(2**20)
 
@@ -145,6 +147,31 @@ def test_a_web_server_cannot_be_listed(server):
     for reader, path in ((Files, "/"), (Files, "/*.bin"), (ImageFolder, "/train")):
         with pytest.raises(SourceError, match="Pass a list of URLs"):
             reader(server.url + path)
+
+
+def test_the_objects_that_mark_a_buckets_folders_are_no_records(server, tmp_path, monkeypatch):
+    sizes = {"d/": 0, "d/empty": 0, "d/sub/": 0, "d/sub/a": 1, "d/old_$folder$": 0}
+    objects = "".join(
+        f"<Contents><Key>{key}</Key><Size>{size}</Size>"
+        "<LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
+        for key, size in sizes.items()
+    )
+    write(tmp_path / "bucket", f"<ListBucketResult>{objects}</ListBucketResult>".encode())
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "TESTKEY")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "TESTSECRET")
+    assert [name for _, name in expand("s3://bucket/d/")] == ["empty", "sub/a"]
+
+
+def test_a_batch_of_tar_samples_takes_one_request_each(server, tmp_path):
+    members = [(f"{n}.{field}", DATA[:20_000]) for n in range(6) for field in ("jpg", "cls")]
+    write(tmp_path / "a.tar", tar_bytes(members))
+    source = Tar(f"{server.url}/a.tar")
+    server.requests.clear()
+    assert [sample["__key__"] for sample in source.__getitems__([4, 0, 2])] == ["4", "0", "2"]
+    assert len(server.requests) == 3
 
 
 def test_keys_in_a_buckets_url_are_refused_and_not_shown():
