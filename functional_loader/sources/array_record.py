@@ -5,7 +5,7 @@ import os
 import re
 import resource
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from functional_loader.pickled import SharedList
 from functional_loader.sources.array_record_mirror import Mirror
 from functional_loader.sources.block_reads import as_blocks, blaming, gather, pieces, survey
 from functional_loader.sources.listing import PathLike, Paths, list_files
-from functional_loader.sources.protocol import Source
 from functional_loader.sources.recent import Recent
 from functional_loader.sources.storage import local, maps, remote
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
@@ -51,6 +50,8 @@ class ArrayRecord(FileSource):
         super().__init__(files, counts)
         self._groups = np.array(groups, np.int64)
         self._grouped = bool((self._groups > 1).any())
+        if self._grouped:
+            self.read_block = self._read_block
 
     def __getitem__(self, index: int) -> bytes:
         file, place = self._layout.locate(index)
@@ -71,13 +72,6 @@ class ArrayRecord(FileSource):
             return int(groups[0])
         sizes = [np.diff(np.r_[0:n:group, n]) for n, group in zip(counts, groups, strict=True)]
         return as_blocks(np.concatenate(sizes))
-
-    @property
-    def read_block(self) -> Callable[[int, int], Source]:
-        """Decodes records `start` to `stop` together. Only files with groups have it."""
-        if not self._grouped:
-            raise AttributeError("These ArrayRecord files hold each record by itself.")
-        return self._read_block
 
     def _read_block(self, start: int, stop: int) -> SharedList:
         records = []

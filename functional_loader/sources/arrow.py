@@ -1,7 +1,7 @@
 """Arrow IPC files and streams. Opening reads only headers; uncompressed local data is mapped."""
 
 import io
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,7 +12,6 @@ from functional_loader.sources import arrow_messages as ipc
 from functional_loader.sources.arrow_messages import KIND, NUMBER, START, STOP
 from functional_loader.sources.block_reads import blaming, survey
 from functional_loader.sources.listing import PathLike, Paths, list_files
-from functional_loader.sources.protocol import Source
 from functional_loader.sources.recent import Recent
 from functional_loader.sources.saved_dataset import MANIFEST, SPLITS, data_files
 from functional_loader.sources.storage import local, maps
@@ -23,7 +22,8 @@ from functional_loader.sources.table_files import TableFiles, checked_columns
 from functional_loader.tensors import Array
 
 _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)
-_KEPT = 1024  # Maps, and views of batches in them, cost no descriptor and little memory.
+# A map costs no descriptor, and the view of one column of a batch in it about 2 KB.
+_MAPS, _VIEWS = 1024, 2**14
 
 
 class Arrow(TableFiles):
@@ -60,16 +60,13 @@ class Arrow(TableFiles):
         self._other_bounds = bounds_of(np.array(list(map(len, others))))
         self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
         rows = [found[:, NUMBER] for found in batches]
-        super().__init__(files, names, rows, wanted, kept=_KEPT if self._mapped else 1)
-        self._heads: Recent[tuple[bytes, Any]] = Recent(64)
-        self._maps: Recent[Any] = Recent(_KEPT)
-
-    @property
-    def read_block(self) -> Callable[[int, int], Source]:
-        """Decodes records `start` to `stop` together. Only compressed or remote data has it."""
+        super().__init__(files, names, rows, wanted)
         if self._mapped:
-            raise AttributeError("Uncompressed Arrow files on a disk are read in place, by row.")
-        return self._read_block
+            self._decoded = Recent(1 + _VIEWS // max(len(self._columns), 1))
+        else:
+            self.read_block = self._read_block
+        self._heads: Recent[tuple[bytes, Any]] = Recent(64)
+        self._maps: Recent[Any] = Recent(_MAPS)
 
     def _records(self, block: int, places: list[int]) -> list[Any]:
         if self._mapped:
@@ -148,7 +145,7 @@ def _dictionaries(others: Array, batch: Array) -> Array:
         same = found[:, NUMBER] == number
         replaced = np.flatnonzero(same & (found[:, KIND] == ipc.DICTIONARY)).max(initial=0)
         needed[:replaced] &= ~same[:replaced]
-    return found.compress(needed, axis=0)
+    return np.asarray(found[needed])
 
 
 def _map(files: FileSet, file: int) -> Any:

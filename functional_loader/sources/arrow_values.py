@@ -58,7 +58,8 @@ def _as_py(array: Any) -> Getter:
 def _extension(pa: Any, array: Any) -> Getter:
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
-        flat, shape, axes = getter(pa, array.storage), kind.shape, kind.permutation
+        flat, shape = getter(pa, array.storage), kind.shape
+        axes = kind.permutation or list(range(len(shape)))
 
         def tensor(i: int) -> Any:
             value = flat(i)

@@ -8,6 +8,7 @@ import numpy as np
 from functional_loader.extras import require
 from functional_loader.sources.block_reads import blaming, survey
 from functional_loader.sources.listing import PathLike, Paths, list_files
+from functional_loader.sources.partitions import partition_types, partition_values
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.recent import Recent
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
@@ -18,6 +19,8 @@ from functional_loader.tensors import Array
 
 class Parquet(TableFiles):
     """The rows of Parquet files, as dicts. Lists of numbers come as NumPy arrays.
+
+    Folders named `key=value` below `paths` add the column `key`.
 
     A block is a row group. Shuffle with `blocks=`, or each row costs the decoding of its group.
 
@@ -43,7 +46,9 @@ class Parquet(TableFiles):
         suffixes = (".parquet", ".parq", ".pq")
         files = list_files(paths, suffixes=suffixes, cache=cache, cache_limit=cache_limit)
         names, rows = zip(*survey(files, _contents), strict=True)
-        super().__init__(files, names, rows, wanted)
+        self._partitions = partition_types(files)
+        every = [[*own, *(key for key in self._partitions if key not in own)] for own in names]
+        super().__init__(files, every, rows, wanted)
         self._footers: Recent[Any] = Recent(16)
 
     def read_block(self, start: int, stop: int) -> Source:
@@ -54,7 +59,13 @@ class Parquet(TableFiles):
         footer = self._footers.get(file, lambda: _open(self._files.open(file)).metadata)
         ranges = self._ranges(footer.row_group(number)) if self._files.remote else []
         reader = _open(_Prefetched(self._files, file, ranges), footer)
-        return reader.read_row_group(number, self._columns, use_threads=False)
+        table = reader.read_row_group(number, self._columns, use_threads=False)
+        for key, value in partition_values(self._files.name(file), self._partitions).items():
+            if key in self._columns and key not in table.schema.names:
+                import pyarrow as pa
+
+                table = table.append_column(key, pa.repeat(value, table.num_rows))
+        return table
 
     def _ranges(self, group: Any) -> list[tuple[int, int]]:
         """Where the wanted columns of a row group lie."""

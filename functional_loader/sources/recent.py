@@ -1,6 +1,7 @@
 """A few values that were costly to make. Threads may share it, and a pickled copy is empty."""
 
 import threading
+from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from typing import Any, Generic, TypeVar
 
@@ -12,13 +13,13 @@ class Recent(Generic[Value]):
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self._values: dict[Hashable, Value] = {}
+        self._values: OrderedDict[Hashable, Value] = OrderedDict()
         self._lock = threading.Lock()
 
     def get(self, key: Hashable, make: Callable[[], Value]) -> Value:
         with self._lock:
             if key in self._values:
-                self._values[key] = self._values.pop(key)
+                self._values.move_to_end(key)
                 return self._values[key]
             self._trim(self._limit - 1)  # Before `make`, so that both are never in memory.
         value = make()
@@ -29,7 +30,7 @@ class Recent(Generic[Value]):
 
     def _trim(self, count: int) -> None:
         while len(self._values) > count:
-            del self._values[next(iter(self._values))]
+            self._values.popitem(last=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Recent, (self._limit,)

@@ -24,7 +24,6 @@ class TableFiles(FileSource):
         names: Each file's column names.
         rows: For each file, the number of rows in each of its blocks.
         wanted: The user's `columns`, from `checked_columns`.
-        kept: How many decoded blocks to keep for `__getitem__`.
     """
 
     _BLOCK: str
@@ -35,13 +34,12 @@ class TableFiles(FileSource):
         names: Sequence[Sequence[str]],
         rows: Sequence[Array],
         wanted: list[str] | None,
-        kept: int = 1,
     ) -> None:
         super().__init__(files, [counts.sum() for counts in rows])
         self._columns = _common_columns(files, names, self._layout.counts, wanted)
         self._block_rows = Layout(np.concatenate(rows))
         self._file_blocks = Layout([len(counts) for counts in rows])
-        self._decoded: Recent[ArrowRows] = Recent(kept)
+        self._decoded: Recent[ArrowRows] = Recent(1)  # For a loop over the rows in order.
 
     def __getitem__(self, index: int) -> Any:
         block, place = self._block_rows.locate(index)

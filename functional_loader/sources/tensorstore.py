@@ -39,6 +39,8 @@ class TensorStore:
         layout = store.chunk_layout
         self._chunk: int = (layout.read_chunk.shape or [None])[0] or 0
         self._first_edge: int = (layout.grid_origin or [None])[0] or 0
+        if self._chunk:
+            self.read_block = self._read_block
 
     def __len__(self) -> int:
         return int(self._shape[0])
@@ -68,13 +70,6 @@ class TensorStore:
         if not (first := self._first_edge % self._chunk):
             return self._chunk
         return np.diff(np.arange(first, len(self), self._chunk), prepend=0, append=len(self))
-
-    @property
-    def read_block(self) -> Callable[[int, int], Array]:
-        """Decodes records `start` to `stop` together. Only an array with chunks has this."""
-        if not self._chunk:
-            raise AttributeError("This TensorStore has no chunks along its axis.")
-        return self._read_block
 
     @property
     def identity(self) -> str:

@@ -1,6 +1,7 @@
 """Windows of neighbouring rows, which never cross an episode. Memory grows only with episodes."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from inspect import getattr_static
 from typing import Any, Literal
 
 import numpy as np
@@ -8,10 +9,9 @@ import numpy as np
 from functional_loader import hashing, trees
 from functional_loader.errors import PipelineError
 from functional_loader.sources.adapt import as_source
-from functional_loader.sources.arrays import ArrayRows, Columns, read_many
+from functional_loader.sources.arrays import ArrayRows, Columns
 from functional_loader.sources.block_reads import as_blocks, check_range
 from functional_loader.sources.episodes import check_fields, episode_bounds
-from functional_loader.sources.protocol import Source
 from functional_loader.sources.storage.layout import Layout, checked_index
 from functional_loader.sources.window_rows import Excerpt, WindowRows
 from functional_loader.tensors import Array
@@ -58,6 +58,10 @@ class TimeWindows:
                 f"No window fits: the offsets span {np.ptp(reach) + 1} rows, and the longest "
                 f'episode has {lengths.max()}. Use nearer offsets, or edge="pad".'
             )
+        others = [column for column in self._columns() if not _is_compressed(column)]
+        small = (isinstance(c, ArrayRows) and c.array[:1].nbytes <= _SMALL_ROW for c in others)
+        if len(others) < len(self._columns()) and all(small):
+            self.read_block = self._read_block
 
     def __len__(self) -> int:
         return len(self._layout)
@@ -74,12 +78,12 @@ class TimeWindows:
     @property
     def blocks(self) -> Array | int:
         """How many windows have their own row in each of the source's blocks, if it has any."""
-        columns = [c for c in self._columns() if getattr(c, "blocks", None) is not None]
-        decoded = [column for column in columns if hasattr(column, "read_block")]
+        rows = len(self._source)
+        columns = [column for column in self._columns() if _has_blocks(column)]
+        decoded = list(filter(_is_compressed, columns))
         if not columns:
             raise AttributeError("The source of these windows has no blocks.")
         # The finest blocks: those of a column of small rows could hold gigabytes of another.
-        rows = len(self._source)
         size = max((c.blocks for c in decoded or columns), key=lambda b: _count(b, rows))
         if np.ndim(size) == 0 and (size == 1 or len(self) == rows):
             return int(size)
@@ -90,19 +94,10 @@ class TimeWindows:
         return as_blocks(np.diff(before, append=len(self)))
 
     @property
-    def read_block(self) -> Callable[[int, int], Source]:
-        """Reads the rows of windows `start` to `stop` together, if the source is compressed."""
-        others = [column for column in self._columns() if not hasattr(column, "read_block")]
-        small = (isinstance(c, ArrayRows) and c.array[:1].nbytes <= _SMALL_ROW for c in others)
-        if len(others) == len(self._columns()) or not all(small):
-            raise AttributeError("The source of these windows is not read in blocks.")
-        return self._read_block
-
-    @property
     def identity(self) -> str:
         """A digest of the source's identity, the episodes, the offsets and the edge."""
         found = (getattr(column, "identity", None) for column in self._columns())
-        sources = sorted(str(identity) for identity in found if identity is not None)
+        sources = sorted(identity for identity in found if isinstance(identity, str))
         offsets = sorted((str(name), at.tolist()) for name, at in self._offsets.items())
         bounds = hashing.digest_bytes(np.unique(self._bounds).astype("<i8").tobytes())
         return f"{hashing.digest(sources, offsets, bounds, self._edge):016x}"
@@ -135,10 +130,10 @@ class TimeWindows:
         def excerpt(column: Any, offsets: Any) -> Excerpt:
             first = int(np.clip(places[0, 0] + np.min(offsets), *places[0, 1:]))
             last = int(np.clip(places[-1, 0] + np.max(offsets), *places[-1, 1:]))
-            if hasattr(column, "read_block"):
-                rows = column.read_block(first, last + 1)
+            if isinstance(column, ArrayRows):
+                rows: Any = column.array[first : last + 1].copy()
             else:
-                rows = read_many(column, list(range(first, last + 1)))
+                rows = column.read_block(first, last + 1)
             return Excerpt(ArrayRows(rows) if isinstance(rows, np.ndarray) else rows, first)
 
         if not isinstance(self._source, Columns):
@@ -150,6 +145,22 @@ class TimeWindows:
             for _, column in trees.leaves(branch)
         ]
         return self._windows(Columns(trees.with_leaves(self._source.tree, excerpts)), places)
+
+
+def _has_blocks(column: Any) -> bool:
+    """Another library's `blocks` may mean something else."""
+    blocks = getattr(column, "blocks", None)
+    if not isinstance(blocks, int | np.integer | list | tuple | np.ndarray):
+        return False
+    sizes = np.asarray(blocks)
+    return sizes.dtype.kind in "iu" and bool(
+        sizes.sum() == len(column) if sizes.ndim else sizes > 0
+    )
+
+
+def _is_compressed(column: Any) -> bool:
+    # Not `hasattr`: a wrapper that forwards attributes would have its own indexing bypassed.
+    return getattr_static(column, "read_block", None) is not None and _has_blocks(column)
 
 
 def _count(blocks: Any, rows: int) -> float:

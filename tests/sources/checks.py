@@ -6,13 +6,14 @@ import subprocess
 import sys
 import traceback
 
+import cloudpickle
 import numpy as np
 
 
 def shipped(value):
     """A copy such as a worker gets: its arrays travel out of band and are read-only."""
     buffers = []
-    data = pickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    data = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
     return pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
 
 

@@ -60,12 +60,13 @@ def test_lists_of_numbers_are_arrays_of_their_own_dtype():
     assert [type(first[name]) for name in ("int", "float", "bool")] == [int, float, bool]
 
 
-@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 2, 3, 1)])
-def test_a_tensor_column_keeps_its_shape(axes):
-    values = np.arange(48, dtype=np.float32).reshape(2, 2, 3, 4).transpose(axes)
-    table = pa.table({"x": pa.FixedShapeTensorArray.from_numpy_ndarray(values)})
-    expected = table["x"].chunk(0).to_numpy_ndarray().tolist()
-    checks.assert_every_way_reads(ArrowRows(table), [{"x": row} for row in expected])
+@pytest.mark.parametrize("axes", [None, [2, 0, 1]])
+def test_a_tensor_column_has_its_logical_shape(axes):
+    stored = np.arange(48, dtype=np.int8).reshape(2, 2, 3, 4)
+    kind = pa.fixed_shape_tensor(pa.int8(), [2, 3, 4], permutation=axes)
+    column = kind.wrap_array(pa.array(stored.reshape(2, 24).tolist(), kind.storage_type))
+    expected = [{"x": row.transpose(axes or [0, 1, 2]).tolist()} for row in stored]
+    checks.assert_every_way_reads(ArrowRows(pa.table({"x": column})), expected)
 
 
 def test_another_librarys_type_is_its_storage_in_every_process():

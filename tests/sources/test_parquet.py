@@ -18,6 +18,18 @@ def test_values_are_those_that_pyarrow_reads(tmp_path, compression):
     assert Parquet(path)[0]["tokens"].dtype == np.uint16
 
 
+def test_partition_folders_give_their_columns_back(tmp_path):
+    rows = [
+        {"x": 0, "year": -5, "place": "7"},
+        {"x": 1, "year": 2020, "place": "a/b c"},
+        {"x": 2, "year": None, "place": "7"},
+    ]
+    pq.write_to_dataset(pa.Table.from_pylist(rows), tmp_path, ["year", "place"])
+    checks.assert_every_way_reads(Parquet(tmp_path), rows)
+    assert list(Parquet(tmp_path, ["year"])) == [{"year": row["year"]} for row in rows]
+    assert list(Parquet(tmp_path / "year=2020")) == [{"x": 1, "place": "a/b c"}]
+
+
 def test_a_failed_checksum_names_its_row_group_and_spares_the_others(tmp_path):
     path, table = tmp_path / "a.parquet", pa.table({"x": ["one", "two", "three", "four"]})
     options = {"compression": "none", "write_statistics": False, "write_page_checksum": True}
