@@ -24,7 +24,7 @@ def stat_of(meta: dict[str, Any]) -> Stat:
     return Stat(meta["size"], f"tag {tag}" if tag else f"time {modified}" if modified else "")
 
 
-def fetch(request: Request) -> bytes:
+def fetch(request: Request) -> memoryview:
     data = clients.call(request.url, functools.partial(_get, request))
     if data is None:
         # Some servers, rclone's S3 among them, send the right bytes with status 200, which obstore
@@ -34,7 +34,7 @@ def fetch(request: Request) -> bytes:
     return data
 
 
-def _get(request: Request, store: Any, key: str) -> bytes | None:
+def _get(request: Request, store: Any, key: str) -> memoryview | None:
     """None when the server's status does not say that it sent a range."""
     url, listed, start, stop = request
     options = {} if stop - start == listed.size else {"range": (start, stop)}
@@ -53,7 +53,7 @@ def _get(request: Request, store: Any, key: str) -> bytes | None:
         if not is_http(url):  # The mirrors behind one address may tag equal files differently.
             _check_tag(request, stat_of(meta))
         try:
-            return bytes(reply.bytes())
+            return memoryview(reply.bytes())
         except Exception:
             # obstore itself resumes a reply that breaks off, but only one with an ETag.
             if meta["e_tag"] or not retries:
@@ -62,7 +62,7 @@ def _get(request: Request, store: Any, key: str) -> bytes | None:
     raise local.changed(url, f"it now ends before byte {start}")
 
 
-def _get_by_header(request: Request, store: Any, key: str) -> bytes:
+def _get_by_header(request: Request, store: Any, key: str) -> memoryview:
     reply = store.get(key)
     found = stat_of(reply.meta)
     _check_tag(request, found)
@@ -71,7 +71,7 @@ def _get_by_header(request: Request, store: Any, key: str) -> bytes:
             f"Cannot read {shown(request.url)}: the server does not support range requests. "
             "Download the file, or use another server."
         ) from OSError(errno.ENOTSUP, "no range requests")
-    return bytes(reply.bytes())
+    return memoryview(reply.bytes())
 
 
 def _check_tag(request: Request, found: Stat) -> None:

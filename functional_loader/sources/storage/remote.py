@@ -114,15 +114,16 @@ def read_ranges(requests: Sequence[Request], cache: Cache | None) -> list[bytes]
     # Without a version, nothing would tell a cached range from that of a changed file.
     keys = {request: request.key() for request in wanted if cache and request.stat.version}
     for request, key in keys.items():
-        if cache and (data := cache.get(key)):
-            results[request] = data
+        if cache and (kept := cache.get(key)):
+            results[request] = kept
     spans = _spans([request for request in wanted if request not in results])
     pieces = [_pieces(span) for span, _ in spans]
     fetched = iter(concurrently(fetch, [piece for some in pieces for piece in some]))
     for (span, members), some in zip(spans, pieces, strict=True):
-        data = b"".join([next(fetched) for _ in some])
+        parts = [next(fetched) for _ in some]
+        data = parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
         for request in members:
-            results[request] = data[request.start - span.start : request.stop - span.start]
+            results[request] = bytes(data[request.start - span.start : request.stop - span.start])
             if cache and request in keys:
                 cache.put(keys[request], results[request])
     return [results[request] for request in requests]
