@@ -1,0 +1,78 @@
+"""A data loader whose whole state is a few integers."""
+
+from typing import TYPE_CHECKING, Any
+
+from functional_loader.errors import (
+    LoaderError,
+    PipelineError,
+    SampleError,
+    SourceError,
+    StateError,
+    StateMismatch,
+    WorkerError,
+)
+from functional_loader.seeds import Seeds
+from functional_loader.sources.protocol import Source
+from functional_loader.state import State
+
+if TYPE_CHECKING:
+    from functional_loader.pipeline.begin import concat, mix, source, stream, zip
+    from functional_loader.pipeline.collate import Padded
+    from functional_loader.pipeline.draws import Context
+    from functional_loader.pipeline.padding import PadToLongest
+    from functional_loader.pipeline.pipeline import Pipeline
+    from functional_loader.runtime.loader import Loader
+    from functional_loader.runtime.preemption import Preemption
+    from functional_loader.runtime.settings import WorkerInfo
+
+__all__ = [
+    "Context",
+    "Loader",
+    "LoaderError",
+    "PadToLongest",
+    "Padded",
+    "Pipeline",
+    "PipelineError",
+    "Preemption",
+    "SampleError",
+    "Seeds",
+    "Source",
+    "SourceError",
+    "State",
+    "StateError",
+    "StateMismatch",
+    "WorkerError",
+    "WorkerInfo",
+    "concat",
+    "mix",
+    "source",
+    "stream",
+    "zip",
+]
+
+# Imported on first use: a worker process then starts with only the modules that it needs.
+_HOMES = {
+    **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.begin"),
+    "Context": "pipeline.draws",
+    "Loader": "runtime.loader",
+    "PadToLongest": "pipeline.padding",
+    "Padded": "pipeline.collate",
+    "Pipeline": "pipeline.pipeline",
+    "Preemption": "runtime.preemption",
+    "WorkerInfo": "runtime.settings",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        from importlib import import_module
+
+        if name in ("images", "jax", "tools", "torch"):
+            return import_module(f"{__name__}.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted(__all__)

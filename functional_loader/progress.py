@@ -11,5 +11,11 @@ def progress_bar(description: str, total: int | None, unit: str) -> Any:
         monitor_interval = 0  # tqdm's monitor is a thread that would outlive the bar.
 
     return Bar(
-        desc=description, total=total, unit=unit, unit_scale=True, delay=1, leave=False, disable=None
+        desc=description,
+        total=total,
+        unit=unit,
+        unit_scale=True,
+        delay=1,
+        leave=False,
+        disable=None,
     )

@@ -76,6 +76,7 @@ class BlockShuffled(Reorder):
         self._salt, self._stored, self._size, self.lanes = split(salt), stored, group, lanes
         self._line = lru_cache(2)(lambda key: _Line(fold(key, *self._salt), stored))
         self._group = lru_cache(4 * lanes)(self._make_group)
+        self._border = lru_cache(2 * lanes)(self._make_border)
         self._latest: dict[int, tuple[Key, _Group]] = {}
 
     def _lane_start(self, lane: int) -> int:
@@ -87,6 +88,14 @@ class BlockShuffled(Reorder):
         start, stop = line.offset(np.array([slot, min(slot + self._size, line.count)])).tolist()
         start, stop = max(start, self._lane_start(lane)), min(stop, self._lane_start(lane + 1))
         return _Group(fold(key, *self._salt), line, self._stored, start, stop)
+
+    def _make_border(self, key: Key, lane: int) -> Ranges:
+        """A block that two lanes share is read as an epoch begins and as it ends, so it stays."""
+        line, start = self._line(key), self._lane_start(lane)
+        if start == self.length or line.offset(line.slot(np.array([start])))[0] == start:
+            return []
+        ((first, last),) = _Group(key, line, self._stored, start, start + 1).ranges
+        return self.above.neighbourhood(key, first, last, None)
 
     def _group_at(self, key: Key, lane: int, offset: int) -> _Group:
         known, group = self._latest.get(lane, (None, None))
@@ -111,7 +120,10 @@ class BlockShuffled(Reorder):
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         ranges: Ranges = []
-        for lane in range(self.lanes) if lanes is None else lanes:
+        own = range(self.lanes) if lanes is None else lanes
+        for lane in own:
+            if lane - 1 in own:
+                ranges += self._border(key, lane)
             offset, end = (self._lane_start(lane) - (lane - p) // self.lanes for p in (start, stop))
             while offset < end:
                 group = self._group_at(key, lane, offset)

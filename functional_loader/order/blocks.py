@@ -1,5 +1,6 @@
 """How storage groups records. Equal blocks cost no memory, however many there are."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -53,7 +54,7 @@ class Blocks:
         """The ranges of the whole blocks that hold records `start` to `stop`."""
         first, last = self.containing(start), self.containing(stop - 1)
         edges = self.start(np.arange(first, last + 2)).tolist()
-        return list(zip(edges, edges[1:], strict=False))
+        return list(itertools.pairwise(edges))
 
 
 def end_to_end(parts: Sequence[Blocks]) -> Blocks:

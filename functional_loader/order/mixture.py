@@ -8,7 +8,7 @@ shuffled rounds, so that no row of a batch, and hence no host, follows a pattern
 
 from collections.abc import Sequence
 from fractions import Fraction
-from itertools import accumulate
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -25,7 +25,7 @@ def shares(weights: Sequence[float]) -> tuple[int, ...]:
     """How many tickets each weight gets, by exact arithmetic."""
     running = list(accumulate(map(Fraction, weights), initial=Fraction(0)))
     ends = [total * TICKETS // running[-1] for total in running]
-    return tuple(b - a for a, b in zip(ends, ends[1:], strict=False))
+    return tuple(b - a for a, b in pairwise(ends))
 
 
 def tickets(key: Key, start: int, stop: int) -> Array:

@@ -179,7 +179,10 @@ class Joined(Order):
         for part, start, first in self._moving:
             inside = (positions >= start) & (positions < start + part.length)
             records = on.update(
-                records, inside, positions - start, lambda p, o=part, f=first: o.locate(key, p, on) + f
+                records,
+                inside,
+                positions - start,
+                lambda p, o=part, f=first: o.locate(key, p, on) + f,
             )
         return records
 
@@ -193,7 +196,9 @@ class Joined(Order):
         return [
             (a + first, b + first)
             for part, at, first in self._parts[low - 1 : high]
-            for a, b in part.neighbourhood(key, max(start - at, 0), min(stop - at, part.length), None)
+            for a, b in part.neighbourhood(
+                key, max(start - at, 0), min(stop - at, part.length), None
+            )
         ]
 
     @cached_property

@@ -1,0 +1,1 @@
+"""Descriptions of pipelines, and the two halves of a step: plan and load."""

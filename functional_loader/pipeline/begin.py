@@ -1,0 +1,118 @@
+"""The functions that begin a pipeline."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.mix import Mix, schedule_of
+from functional_loader.pipeline.origins import Concat, FromSource, Zip
+from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.site import function, integer, optional_integer
+from functional_loader.pipeline.stage import Stages
+from functional_loader.pipeline.streams import FromStream
+from functional_loader.sources.adapt import as_source, derives_from
+
+
+def source(data: Any, *, seed_globals: bool | None = None, name: str | None = None) -> Pipeline:
+    """A pipeline of the records of `data`, in their order.
+
+    Args:
+        data: An array or memmap; a dict or tuple of columns; a data frame or Arrow table; or any
+            `Source`, such as a list, a torch or Hugging Face dataset, or a class of `sources`.
+        seed_globals: Seed the global generators of `random`, NumPy and torch for each record, for
+            datasets that augment as they read. By default, on for torch datasets.
+        name: What errors and `explain` call this source.
+    """
+    if seed_globals is None:
+        seed_globals = derives_from(data, "torch", "Dataset")
+    if isinstance(data, Pipeline):
+        raise PipelineError("This is a pipeline already, and needs no fl.source around it.")
+    return Pipeline((FromSource(as_source(data), bool(seed_globals), name=name),))
+
+
+def stream(
+    parts: Iterable[Any] | str | os.PathLike[str],
+    read: Callable[[Any], Iterable[Any]],
+    interleave: int = 1,
+    *,
+    window: int | None = None,
+    seed_globals: bool = False,
+    name: str | None = None,
+) -> Pipeline:
+    """A pipeline of data that has no index.
+
+    Args:
+        parts: A list of anything that `read` takes, or a file, folder or glob.
+        read: Yields a part's samples, the same each time. A resume reads the open parts again.
+        interleave: How many parts are open at once, each giving a sample in turn.
+        window: Samples read at a time, within which `shuffle` mixes. By default 1,024.
+        seed_globals: Seed the global generators for each sample that `read` yields.
+        name: What errors and `explain` call this stream.
+    """
+    function("stream's read", read)
+    names = None
+    if isinstance(parts, str | os.PathLike):
+        from functional_loader.sources.listing import expand
+
+        files = expand(parts)
+        parts, names = [path for path, _ in files], [relative for _, relative in files]
+    if isinstance(parts, set | frozenset) or not isinstance(parts, Iterable):
+        raise PipelineError(
+            f"stream's parts must have an order, as a list has, not be {parts!r:.60}."
+        )
+    if not (listed := list(parts)):
+        raise PipelineError("stream has no parts to read.")
+    settings = integer("interleave", interleave), optional_integer("window", window)
+    return Pipeline((FromStream(listed, read, *settings, seed_globals, names, name=name),))
+
+
+def concat(parts: Sequence[Pipeline], *, name: str | None = None) -> Pipeline:
+    """Finite indexed pipelines, end to end."""
+    if not isinstance(parts, Iterable) or isinstance(parts, Pipeline | Mapping):
+        raise PipelineError("concat takes a list of pipelines.")
+    return Pipeline((Concat(_stages_of("concat", dict(enumerate(parts))), name=name),))
+
+
+def zip(parts: Mapping[Any, Pipeline], *, name: str | None = None) -> Pipeline:
+    """Equally long indexed pipelines, side by side: each sample is a dict with the same keys."""
+    return Pipeline((Zip(_stages_of("zip", parts), tuple(parts), name=name),))
+
+
+def mix(
+    parts: Mapping[str, Pipeline],
+    weights: Mapping[str, float] | Mapping[int, Mapping[str, float]],
+    length: int | None = None,
+    *,
+    name: str | None = None,
+) -> Pipeline:
+    """Samples drawn from several pipelines, each of which cycles through its own epochs.
+
+    A state keeps each part's place by name, so weights may change and parts be added at a resume.
+
+    Args:
+        parts: Pipelines without `batch`, by name.
+        weights: Each part's relative weight, or a schedule of such dicts, keyed by the number of
+            samples drawn since `init` at which each takes over.
+        length: Samples in an epoch. Without it, the mix is endless.
+        name: What errors call this stage.
+    """
+    _stages_of("mix", parts)
+    if not parts or not all(isinstance(key, str) and key for key in parts):
+        raise PipelineError(f"mix needs parts with strings for names, and has {list(parts)}.")
+    names = sorted(parts)
+    stages = {key: parts[key]._stages for key in names}
+    length = optional_integer("mix's length", length)
+    return Pipeline((Mix(stages, schedule_of(names, weights), length, name=name),))
+
+
+def _stages_of(verb: str, parts: Mapping[Any, Pipeline]) -> tuple[Stages, ...]:
+    if not isinstance(parts, Mapping):
+        raise PipelineError(f"{verb} takes a dict of pipelines, not a {type(parts).__name__}.")
+    for key, part in parts.items():
+        if not isinstance(part, Pipeline):
+            raise PipelineError(
+                f"{verb}'s part {key!r} is a {type(part).__name__}, not a pipeline. "
+                "Wrap it in fl.source."
+            )
+    return tuple(part._stages for part in parts.values())

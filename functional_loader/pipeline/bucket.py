@@ -1,0 +1,100 @@
+"""Batches of samples of like length, each in one of a few fixed shapes."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+from functional_loader import trees
+from functional_loader.order.packing import Piece, Rows, bucketed
+from functional_loader.pipeline.batches import Batches
+from functional_loader.pipeline.grouping import Grouping
+from functional_loader.pipeline.load import Load, Unfit, Visit
+from functional_loader.pipeline.node import Node, Stream
+from functional_loader.pipeline.padding import collate_padded
+from functional_loader.pipeline.site import Site
+from functional_loader.pipeline.stage import Stage
+from functional_loader.pipeline.tasks import Span
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bucket(Stage):
+    table: dict[int, int]
+    """Batch sizes by boundary, sorted."""
+    field: tuple[Any, ...] | None = None
+    pad: Any = 0
+    lengths: Any = None
+    window: int | None = None
+    verb = "bucket"
+
+    def build(self, above: Node, site: Site) -> Node:
+        return _Buckets(site, above.as_stream(site).through(_Sorting(self, site)), self)
+
+    def ordering(self) -> Any:
+        return ["bucket", list(self.table.items())]
+
+
+class _Sorting(Grouping):
+    makes_batches = True
+
+    def __init__(self, stage: Bucket, site: Site) -> None:
+        self._stage, self.site = stage, site
+        self.window, self.lengths = stage.window, stage.lengths
+        self._longest = max(stage.table)
+        # Each bucket ends a window with half a batch of filler on average.
+        self.default_window = max(32 * sum(stage.table.values()), 1024)
+
+    def measure(self, document: Visit) -> int:
+        document.sample = trees.fresh(document.sample)
+        leaves = dict(trees.leaves(document.sample))
+        names = [str(field) for field in self._stage.field or leaves]
+        if unknown := [name for name in names if name not in leaves]:
+            raise Unfit(f"there is no field {unknown[0]!r}: the sample has {list(leaves)}.")
+        lengths = [len(leaves[name]) for name in names if _is_sequence(leaves[name])]
+        if not lengths or (self._stage.field and len(lengths) < len(names)):
+            raise Unfit(f"it needs arrays or lists of numbers to pad, and looked at {names}.")
+        return max(lengths)
+
+    def usable(self, length: int) -> int:
+        if not 0 <= length <= self._longest:
+            raise Unfit(
+                f"its length, {length}, fits no bucket: the last boundary is {self._longest}. "
+                "Add a boundary, or shorten or filter the samples above."
+            )
+        return length
+
+    def arrange(self, lengths: Sequence[int]) -> tuple[Rows, list[tuple[int, int]]]:
+        table = self._stage.table
+        batches = bucketed(lengths, list(table), list(table.values()))
+        rows = Rows.of([[(n, 0, lengths[n])] for _, members in batches for n in members])
+        ends = accumulate(len(members) for _, members in batches)
+        return rows, [(end, bucket) for end, (bucket, _) in zip(ends, batches, strict=True)]
+
+    def assemble(
+        self, documents: list[Visit], pieces: list[Piece], offset: int, load: Load
+    ) -> Visit:
+        return replace(documents[0])
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, list):
+        return not value or not isinstance(value[0], str | bytes | dict)
+    return bool(getattr(value, "ndim", 0))
+
+
+class _Buckets(Batches):
+    what = "bucket, since it acts on samples. Put it above."
+
+    def __init__(self, site: Site, stream: Stream, stage: Bucket) -> None:
+        super().__init__(site, stream, 1, "pad", collate=list)
+        self._stage, self._table = stage, list(stage.table.items())
+
+    def sizes(self) -> Iterable[int]:
+        return self._stage.table.values()
+
+    def _full_size(self, spans: list[Span]) -> int:
+        return self._table[spans[0].detail[2]][1]
+
+    def _collator(self, spans: list[Span]) -> Callable[[list[Any]], Any]:
+        stage, boundary = self._stage, self._table[spans[0].detail[2]][0]
+        return lambda samples: collate_padded(samples, stage.field, stage.pad, lambda _: boundary)

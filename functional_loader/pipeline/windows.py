@@ -1,0 +1,221 @@
+"""The one mechanism behind every data-dependent stage.
+
+What feeds it is cut into windows that never cross an epoch. A window becomes its outputs by a pure
+task. The carry names the open window, in the feed's entry, and how many outputs it has given.
+"""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from math import ceil
+from time import perf_counter
+from typing import Any, NamedTuple
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.load import Load, Visit, run_each
+from functional_loader.pipeline.node import Node, Rows, Stream, entry
+from functional_loader.pipeline.outputs import DEFAULT_WINDOW, Maps, Outputs, Summary, WindowStep
+from functional_loader.pipeline.site import WHOLE, Shard, Site
+from functional_loader.pipeline.tasks import Entries, Planning, Results, Span, Task, Walk
+
+_BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
+
+
+class Cut(NamedTuple):
+    """One window's input."""
+
+    id: tuple[int, ...]
+    args: Any
+    needs: tuple[Task, ...]
+    after: Any = None
+
+
+class Shape(NamedTuple):
+    """How windows are cut: their size, and which of their samples are this partition's."""
+
+    size: int
+    own: Shard
+
+    def rows(self, start: int, count: int) -> range:
+        return range((self.own.index - start) % self.own.count, count, self.own.count)
+
+
+class Feed:
+    window: int | None = None
+    default_window = 0
+    endless = False
+    partition = WHOLE
+
+    def admit(self, carry: Entries, cursor: int, shape: Shape, begun: bool, adopt: bool) -> bool:
+        """Checks or mends the feed's entries. Returns whether the open window still stands."""
+        raise NotImplementedError
+
+    def restart(self, carry: Entries) -> None:
+        raise NotImplementedError
+
+    def open(self, seed: int, carry: Entries, epoch: int, shape: Shape, begun: bool) -> Cut | None:
+        """The window that the carry names, or `None` after the epoch's last."""
+        raise NotImplementedError
+
+    def close(self, carry: Entries, cut: Cut, summary: Summary) -> None:
+        raise NotImplementedError
+
+    def following(self, seed: int, carry: Entries, cut: Cut, shape: Shape, count: int) -> list[Cut]:
+        raise NotImplementedError
+
+    def load(self, args: Any, shape: Shape, load: Load) -> tuple[Iterator[Visit], tuple[int, ...]]:
+        """A window's samples, and the place that `close` will want."""
+        raise NotImplementedError
+
+    def members(self) -> Iterator[Any]:
+        raise NotImplementedError
+
+    def shuffled(self, site: Site, blocks: int | None) -> "Feed | None":
+        return None
+
+    def planned(self, windows: "Windows", step: WindowStep) -> "Windows":
+        raise step.site.refuse("cannot use lengths= on a stream, whose records have no index.")
+
+
+class Windows(Stream):
+    what = "a stream or a data-dependent stage, whose samples have no index. Move it above."
+    has_needs = True
+    window: int
+    steps: tuple[WindowStep, ...] = ()
+
+    def __init__(self, site: Site, feed: Feed) -> None:
+        self.id, self.feed = site.entry("offset"), feed
+        self.endless, self.partition = feed.endless, feed.partition
+        self.uneven = feed.partition.count > 1
+        self.window = feed.window or feed.default_window or DEFAULT_WINDOW
+        self.shape = Shape(self.window, WHOLE)
+
+    @property
+    def _stages(self) -> list[WindowStep]:
+        return [step for step in self.steps if not isinstance(step, Maps)]
+
+    def through(self, step: WindowStep) -> "Windows":
+        sharing: list[Any] = [self.feed, *self._stages, step]
+        asked = sorted({each.window for each in sharing if each.window})
+        if len(asked) > 1:
+            raise step.site.refuse(
+                f"shares one window with the data-dependent stages above it, which cannot be both "
+                f"{asked[0]} and {asked[1]}. Give window= once."
+            )
+        size = asked[0] if asked else max(each.default_window for each in sharing)
+        steps = (*self.steps, *([Maps(self.ops)] if self.ops else []), step)
+        other = self.but(steps=steps, ops=(), window=size, shape=Shape(size, self.shape.own))
+        if step.lengths is None:
+            return other
+        if self._stages:
+            raise step.site.refuse(
+                f"cannot use lengths= below {self._stages[-1].site.label}: the plan cannot tell "
+                "which samples reach it. Select the records with a subset, or leave out lengths=."
+            )
+        return self.feed.planned(other, step)
+
+    def partitioned(self, site: Site, partition: Shard) -> "Windows":
+        if self._stages:
+            raise site.refuse(
+                f"would leave {self._stages[0].site.label} to run on every host. Move it above."
+            )
+        shape = Shape(self.window, partition)
+        return self.but(shape=shape, partition=partition, uneven=partition.count > 1)
+
+    def shuffled(self, site: Site, blocks: int | None, lanes: int) -> Node:
+        feed = None if self.steps or self.uneven else self.feed.shuffled(site, blocks)
+        return super().shuffled(site, blocks, lanes) if feed is None else self.but(feed=feed)
+
+    def members(self) -> Iterator[Any]:
+        yield self
+        yield from self.feed.members()
+
+    def why_empty(self) -> str:
+        labels = " or ".join(repr(step.site.label) for step in self._stages)
+        return f"stage {labels} keeps nothing" if labels else "its parts yield no samples"
+
+    def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
+        (offset,) = entry(carry, self.id, (0,), adopt)
+        if not self.feed.admit(carry, cursor, self.shape, offset > 0, adopt):
+            carry[self.id] = (0,)
+        return cursor
+
+    def restart(self, carry: Entries) -> None:
+        carry[self.id] = (0,)
+        self.feed.restart(carry)
+
+    def _task(self, seed: int, cut: Cut) -> Task:
+        if not self.steps and self.shape.own == WHOLE and cut.needs and cut.needs[0].pinned:
+            return cut.needs[0]  # What the reader gives needs no more work.
+        return Task((self.id, *cut.id), self.id, seed, cut.args, cut.needs)
+
+    def take(self, walk: Walk, epoch: int, cursor: int, count: int) -> Planning[list[Span]]:
+        carry, spans, barren = walk.carry, [], 0
+        while count > 0:
+            (offset,) = carry[self.id]
+            if (cut := self.feed.open(walk.seed, carry, epoch, self.shape, offset > 0)) is None:
+                break
+            task = self._task(walk.seed, cut)
+            summary = walk.results.summary(task)
+            walk.results.expect(self.id, task.key, lambda n, cut=cut: self._following(walk, cut, n))  # type: ignore[misc]
+            while summary is None:
+                yield [task]
+                summary = walk.results.summary(task)
+
+            stop, bucket = min(offset + count, summary.size), None
+            if summary.groups and offset < summary.size:
+                stop, bucket = summary.groups[bisect_right(summary.groups, (offset, 2**62))]
+                count = 0  # A bucket's batch is taken whole, and alone.
+            if stop > offset:
+                if walk.strict and (failed := [n for n in summary.failures if offset <= n < stop]):
+                    raise summary.failures[min(failed)]
+                detail = task, offset, bucket, self._shared(task, summary, offset, stop)
+                spans.append(Span(epoch, cursor, stop - offset, detail))
+                cursor, count, barren = cursor + stop - offset, count - (stop - offset), 0
+            elif (barren := barren + 1) >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
+                raise PipelineError(
+                    f"Giving up after {barren * self.window:,} samples in a row: {self.why_empty()}"
+                    ". If that is as it should be, leave those records out with a subset."
+                )
+            carry[self.id] = (stop if stop < summary.size else 0,)
+            if stop >= summary.size:
+                self.feed.close(carry, cut, summary)
+        return spans
+
+    def _following(self, walk: Walk, cut: Cut, count: int) -> Sequence[Task]:
+        cuts = self.feed.following(walk.seed, walk.carry, cut, self.shape, ceil(count * walk.share))
+        return [self._task(walk.seed, later) for later in cuts]
+
+    def _shared(self, task: Task, summary: Summary, start: int, stop: int) -> Any:
+        """More tasks that these outputs may need."""
+
+    def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
+        return (span.detail[0],)
+
+    def compute(self, task: Task, load: Load) -> tuple[Any, Summary]:
+        started = perf_counter()
+        visits, place = self.feed.load(task.args, self.shape, load)
+        for step in self.steps[:-1]:
+            visits = step.apply(visits, load)
+        outputs = self.steps[-1].collect(visits, load) if self.steps else Outputs.of(visits)
+        outputs.place, outputs.seconds = place, (perf_counter() - started) / max(outputs.size, 1)
+        return outputs, outputs.summary()
+
+    @property
+    def _last(self) -> WindowStep:
+        return self.steps[-1] if self.steps else WindowStep()
+
+    def _load(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
+        return run_each(self.ops, self._outputs(span, rows, load), load)
+
+    def _outputs(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
+        task, offset = span.detail[:2]
+        outputs, last = load.inputs[task.key], self._last
+        for row in rows:
+            visit = last.output(outputs, offset + row, load)
+            if visit.records:
+                load.host.mark(visit.records[0])
+            yield visit
+
+    def _survey(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
+        task, offset = span.detail[:2]
+        return (self._last.records(load.inputs[task.key], offset + row) for row in rows)
