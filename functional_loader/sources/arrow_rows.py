@@ -60,7 +60,7 @@ class ArrowRows:
         number = bisect_right(self._starts, index) - 1
         try:
             return (self._getters[number] or self._getter(number))(index - self._starts[number])
-        except (ValueError, IndexError, OverflowError) as error:
+        except (ValueError, LookupError, ArithmeticError, NotImplementedError) as error:
             file, first = self._origin
             raise SourceError(
                 f"{file} has a damaged or unreadable value in row {first + index}: {error}"

@@ -13,8 +13,11 @@ from tests.sources.http_server import serve
 DATA = np.arange(1, 1 + 23 * 6, dtype=np.uint16).reshape(23, 6)
 FORMATS = {
     "zarr2": {"driver": "zarr"},
-    "zarr3": {"driver": "zarr3", "metadata": {"codecs": [{"name": "zstd"}]}},
-    "sharded": {"driver": "zarr3", "schema": {"chunk_layout": {"write_chunk": {"shape": [8, 6]}}}},
+    "zarr3": {
+        "driver": "zarr3",
+        "schema": {"codec": {"driver": "zarr3", "codecs": [{"name": "zstd"}]}},
+    },
+    "sharded": {"driver": "zarr3"},
     "n5": {"driver": "n5"},
 }
 
@@ -26,7 +29,10 @@ def write(where, kind="zarr3", data=DATA, **options):
         create=True,
         dtype=data.dtype,
         shape=data.shape,
-        chunk_layout=ts.ChunkLayout(read_chunk_shape=[4, 3][: data.ndim]),
+        chunk_layout=ts.ChunkLayout(
+            read_chunk_shape=[4, 3][: data.ndim],
+            write_chunk_shape=[8, 6] if kind == "sharded" else [4, 3][: data.ndim],
+        ),
         **options,
     ).result()
     store.write(data).result()
