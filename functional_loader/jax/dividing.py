@@ -1,0 +1,114 @@
+"""Gives a process the rows that its devices hold, or refuses before anything is loaded."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+
+from functional_loader.errors import PipelineError
+from functional_loader.jax.shardings import row_runs, runs_by_process
+from functional_loader.pipeline.batches import Batches, ShardRows, Singles
+from functional_loader.pipeline.padding import PadToLongest
+from functional_loader.pipeline.pipeline import Pipeline
+
+
+class Share(NamedTuple):
+    """Of `count` equal runs of the arrays' rows, this process loads those numbered `own`."""
+
+    own: tuple[int, ...] = (0,)
+    count: int = 1  # type: ignore[assignment]
+
+
+def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
+    batches, processes = pipeline._program.batches, jax.process_count()
+    partitioned = batches.partition.count > 1
+    runs = math.lcm(*map(row_runs, shardings))
+    if all(sharding.is_fully_addressable for sharding in shardings):
+        if processes > 1 and not batches.shard and not partitioned:
+            raise PipelineError(
+                f"Nothing shards this pipeline, so all {processes} processes would load the same "
+                "rows. Pass a sharding over all their devices, or add .shard(index, count) after "
+                "batch. With .shard(0, 1), every process gets every row."
+            )
+        _check_divides(batches, runs * (batches.shard.count if batches.shard else 1))
+        return pipeline, Share()
+
+    if type(batches) is Singles:
+        raise PipelineError("A sharding across processes divides batches. Add .batch(size).")
+    if not all(sharding.addressable_devices for sharding in shardings):
+        raise PipelineError(
+            f"Process {jax.process_index()} has no device in the sharding, so it has nothing to "
+            "load. Make the loader only in the processes of the mesh."
+        )
+    held, count = runs_by_process(shardings)
+    share = Share(held[jax.process_index()], count)
+    if partitioned:
+        _check_partition(batches, share, list(held.values()))
+        _check_divides(batches, runs * len(share.own) // count)
+    else:
+        _check_divides(batches, runs)
+        if batches.shard and batches.shard.count == 1:
+            return pipeline, Share()
+        pipeline = _sharded(pipeline, share)
+    if count > 1 and isinstance(batches.collate, PadToLongest):
+        raise uneven_shapes("PadToLongest pads to the longest row that a process has")
+    return pipeline, share
+
+
+def uneven_shapes(why: str) -> PipelineError:
+    return PipelineError(
+        f"{why}, so the processes' parts of a batch would differ in shape. Use bucket or pack, or "
+        "pad each sample to a fixed length in a map."
+    )
+
+
+def _check_divides(batches: Batches, runs: int) -> None:
+    if type(batches) is Singles or runs == 1:
+        return
+    for size in batches.sizes():
+        if over := size % runs:
+            near = " or ".join(str(n) for n in (size - over, size - over + runs) if n)
+            raise PipelineError(
+                f"The sharding cuts a batch into {runs} runs of rows, and {size} is not a multiple "
+                f"of {runs}. Use a batch size of {near}."
+            )
+    length = batches.stream.length
+    divides = batches.stream.endless or (length is not None and not length % runs)
+    if batches.remainder == "keep" and not divides:
+        raise PipelineError(
+            f"The sharding cuts a batch into {runs} runs of rows, which an epoch's last batch may "
+            'not allow. Use remainder="drop", "wrap" or "pad".'
+        )
+
+
+def _check_partition(batches: Batches, share: Share, held: list[tuple[int, ...]]) -> None:
+    groups, (index, count) = sorted(set(held)), batches.partition
+    needed = groups.index(share.own)
+    even = all(len(group) * len(groups) == share.count for group in groups)
+    # Processes that hold the same rows must read the same stream.
+    if not even or count != len(groups) or (len(groups) < len(held) and index != needed):
+        advice = f"Use partition({needed}, {len(groups)}) here, or none." if even else "Use none."
+        raise PipelineError(
+            f"partition({index}, {count}) does not match the rows that the sharding gives process "
+            f"{jax.process_index()}. {advice}"
+        )
+    short = batches.remainder == "keep" and not batches.stream.endless
+    if short or type(batches) is not Batches:
+        raise PipelineError(
+            "Below partition, each process cuts batches of its own, and these may differ in shape. "
+            'Use batch with remainder="drop", "wrap" or "pad".'
+        )
+
+
+def _sharded(pipeline: Pipeline, share: Share) -> Pipeline:
+    stages, wanted = pipeline._stages, ShardRows(*share)
+    given = next((stage for stage in stages if isinstance(stage, ShardRows)), None)
+    if given is None:
+        below = pipeline._program.batches.site.number + 1
+        return Pipeline((*stages[:below], wanted, *stages[below:]))
+    if (given.own, given.count) != share:
+        raise PipelineError(
+            f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "
+            f"rows of {wanted}. Leave out shard: the loader adds the right one."
+        )
+    return pipeline

@@ -1,0 +1,127 @@
+"""The plan half of a step in `jax.numpy`: the host's records and states, on 32-bit words alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from functional_loader.hashing import Words, key_of, split
+from functional_loader.jax.pytree import CARRY, CURSOR, EPOCH, FINGERPRINT, SEED, Refusal
+from functional_loader.order.arithmetic import Arithmetic, Integers
+from functional_loader.order.orders import Order
+from functional_loader.state import FORMAT
+from functional_loader.tensors import Array
+
+
+class Traced(Arithmetic):
+    xp = jnp
+
+    def __init__(self, find: Callable[[Array], Any]) -> None:
+        self._find = find
+
+    def table(self, array: Array) -> Any:
+        return self._find(array)
+
+    def words(self, numbers: tuple[int, ...]) -> tuple[Words, ...]:
+        return tuple(map(jnp.uint32, numbers))
+
+    def update(
+        self, into: Integers, where: Any, values: Integers, fn: Callable[..., Integers]
+    ) -> Integers:
+        return jnp.where(where, fn(jnp.where(where, values, 0)), into)
+
+    def walk(self, step: Callable[[Integers], Integers], values: Integers, limit: int) -> Integers:
+        return jax.lax.while_loop(
+            lambda now: (now >= limit).any(),
+            lambda now: jnp.where(now >= limit, step(now), now),
+            step(values),
+        )
+
+
+def in_32_bits(table: Array) -> Array:
+    return table.astype(np.int32) if table.dtype == np.int64 else table
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """All of a traceable step that is fixed when it compiles."""
+
+    order: Order
+    size: int
+    remainder: str
+    rows: Array
+    """This host's rows of the batch: one number where there is no `batch`."""
+    fingerprint: int
+
+    @cached_property
+    def tables(self) -> list[Array]:
+        """The arrays that the order looks things up in, found by tracing it once."""
+        found: dict[int, Array] = {}
+
+        def note(table: Array) -> Any:
+            found[id(table)] = table
+            return jnp.zeros(table.shape, in_32_bits(table[:0]).dtype)
+
+        jax.eval_shape(lambda words: self._step(words, Traced(note)), np.zeros(CARRY, np.uint32))
+        return list(found.values())
+
+    def step(self, words: Any, tables: list[Any]) -> tuple[Any, Any, Any]:
+        """The record in each row, whether the row is valid, and the next state's leaf."""
+        given = dict(zip(map(id, self.tables), tables, strict=True))
+        return self._step(words, Traced(lambda table: jnp.asarray(given[id(table)])))
+
+    def _step(self, words: Any, on: Traced) -> tuple[Any, Any, Any]:
+        length, size = self.order.length, self.size
+        rows = jnp.asarray(self.rows.reshape(-1), jnp.int32)
+        # Clamped, since a permutation's walk from a position outside it need not end.
+        start = jnp.minimum(words[CURSOR], length).astype(jnp.int32)
+
+        def locate(epochs: Any, positions: Any) -> Any:
+            key = key_of(words[SEED], words[SEED + 1], *_epoch_after(words, epochs))
+            return self.order.locate(key, positions, on)
+
+        if self.remainder == "wrap":
+            count, (epochs, cursor) = size, jnp.divmod(start + size, length)
+            ahead, positions = jnp.divmod(start + rows, length)
+            touched = jnp.arange((length + size - 1) // length + 1)
+            each = jax.vmap(locate, (0, None))
+            if size <= length:
+                records = each(touched, positions)[ahead, jnp.arange(len(rows))]
+            else:
+                records = each(touched, jnp.arange(length, dtype=jnp.int32))[ahead, positions]
+        else:
+            last = length - (size if self.remainder == "drop" else 1)
+            spent = start > last
+            start = jnp.where(spent, 0, start)
+            count = jnp.minimum(size, length - start)
+            records = locate(spent, start + jnp.where(rows < count, rows, 0))
+            over = start + count > last
+            epochs = spent.astype(jnp.int32) + over.astype(jnp.int32)
+            cursor = jnp.where(over, 0, start + count)
+
+        moved = *_epoch_after(words, epochs), cursor.astype(jnp.uint32), jnp.uint32(0)
+        after = words.at[EPOCH:CARRY].set(jnp.stack([*moved, *on.words(split(self.fingerprint))]))
+        short = (count < size) & (self.remainder == "keep")
+        return records.reshape(self.rows.shape), rows < count, self._judged(words, after, short)
+
+    def _judged(self, words: Any, after: Any, short: Any) -> Any:
+        """`after`, unless `words` is unfit: then a leaf that raises when read, for ever after."""
+        expected = jnp.asarray(np.array(split(self.fingerprint), np.uint32))
+        found = words[FINGERPRINT:CARRY]
+        foreign = (found != expected).any() & found.any()
+        beyond = (words[CURSOR] > self.order.length) | (words[CURSOR + 1] > 0)
+        why = jnp.where(beyond, Refusal.CURSOR.value, Refusal.SHORT_BATCH.value)
+        why = jnp.where(foreign, Refusal.FINGERPRINT.value, why).astype(jnp.uint32)
+        refused = words.at[0].set(why).at[SEED:EPOCH].set(expected)
+        return jnp.where(
+            words[0] == FORMAT, jnp.where(foreign | beyond | short, refused, after), words
+        )
+
+
+def _epoch_after(words: Any, epochs: Any) -> tuple[Any, Any]:
+    low = words[EPOCH] + epochs.astype(jnp.uint32)
+    return low, words[EPOCH + 1] + (low < words[EPOCH]).astype(jnp.uint32)

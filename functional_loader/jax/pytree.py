@@ -1,0 +1,114 @@
+"""`State` as a pytree of one `uint32` leaf. Checkpoints hold this leaf, so it is a format.
+
+The leaf describes itself, so every state has one tree structure and a template lends a restored
+state nothing. Its words are the format; the seed, the epoch, the cursor and the fingerprint, low
+word first; and for each entry of the carry the bytes in its name, the count of its integers, the
+name in UTF-8 padded to whole words, and the integers.
+"""
+
+import struct
+from enum import IntEnum
+from typing import Any
+
+import jax
+import numpy as np
+
+from functional_loader.errors import StateError, StateMismatch
+from functional_loader.pipeline.stage import difference
+from functional_loader.state import FORMAT, State, check_format, damaged, deferred
+from functional_loader.tensors import Array
+
+SEED, EPOCH, CURSOR, FINGERPRINT, CARRY = 1, 3, 5, 7, 9
+"""Where each field begins in the leaf."""
+
+_HEAD, _ENTRY = struct.Struct("<I4Q"), struct.Struct("<II")
+_KEY = jax.tree_util.GetAttrKey("words")
+
+
+class Refusal(IntEnum):
+    """Stands in the format's place once traced code, which cannot raise, has met an unfit state.
+
+    The seed's place then holds the fingerprint that was expected.
+    """
+
+    FINGERPRINT = 0x7FFFFFF0
+    CURSOR = 0x7FFFFFF1
+    SHORT_BATCH = 0x7FFFFFF2
+
+
+def leaf_of(state: State) -> Any:
+    held = vars(state)
+    return held["_leaf"] if "_leaf" in held else _encode(State.from_dict(state.to_dict()))
+
+
+def state_of(leaf: Any) -> State:
+    return deferred(leaf, decode)
+
+
+def _encode(state: State) -> Array:
+    data = bytearray(_HEAD.pack(FORMAT, state.seed, state.epoch, state.cursor, state.fingerprint))
+    for name, numbers in state.carry:
+        text = name.encode("utf-8", "surrogatepass")
+        data += _ENTRY.pack(len(text), len(numbers)) + text + bytes(-len(text) % 4)
+        data += struct.pack(f"<{len(numbers)}Q", *numbers)
+    return np.frombuffer(data, "<u4").astype(np.uint32)
+
+
+def check_shape(leaf: Any) -> None:
+    if leaf.dtype != np.uint32 or leaf.ndim != 1 or leaf.size < CARRY:
+        raise StateError(
+            f"The state's leaf is {leaf.dtype}{list(leaf.shape)}, not a row of at least {CARRY} "
+            "uint32. Leave the state out when you cast, stack or replicate a tree's leaves."
+        )
+
+
+def decode(leaf: Any) -> State:
+    if isinstance(leaf, jax.core.Tracer):
+        raise TypeError(
+            "A state's fields are Python integers, so traced code cannot read them. Read them "
+            "outside jit, and step inside it with functional_loader.jax.traceable(pipeline)."
+        )
+    if not isinstance(leaf, np.ndarray | jax.Array):
+        raise TypeError(f"This state has no fields: its leaf is a {type(leaf).__name__}.")
+    check_shape(leaf)
+    data = np.asarray(leaf).astype("<u4").tobytes()
+    version, seed, epoch, cursor, fingerprint = _HEAD.unpack_from(data)
+    if version in list(Refusal):
+        raise _refused(Refusal(version), cursor, fingerprint, expected=seed)
+    check_format(version)
+    carry, at = {}, _HEAD.size
+    try:
+        while at < len(data):
+            size, count = _ENTRY.unpack_from(data, at)
+            at += _ENTRY.size
+            name = data[at : at + size].decode("utf-8", "surrogatepass")
+            at += size + -size % 4
+            carry[name] = struct.unpack_from(f"<{count}Q", data, at)
+            at += 8 * count
+    except (struct.error, UnicodeDecodeError):
+        raise damaged("its leaf's carry is cut off or garbled") from None
+    if "" in carry:
+        raise damaged("its leaf was padded with zeros")
+    return State(seed, epoch, cursor, tuple(sorted(carry.items())), fingerprint)
+
+
+def _refused(why: Refusal, cursor: int, fingerprint: int, expected: int) -> StateError:
+    if why is Refusal.FINGERPRINT:
+        return StateMismatch(
+            f"A traceable step was given a state from {difference(fingerprint, expected)}, so its "
+            "batches are void. To go on from that state all the same, use pipeline.adopt(state)."
+        )
+    if why is Refusal.CURSOR:
+        return damaged(f"a traceable step found its cursor, {cursor}, past the end of an epoch")
+    return StateError(
+        f"From cursor {cursor} the epoch's last batch is short, and a traceable step has one "
+        'shape, so its batches from there on are void. Use another remainder than "keep".'
+    )
+
+
+jax.tree_util.register_pytree_with_keys(
+    State,
+    lambda state: ([(_KEY, leaf_of(state))], None),
+    lambda _, leaves: state_of(*leaves),
+    lambda state: ([leaf_of(state)], None),
+)

@@ -1,0 +1,104 @@
+"""Decides whether a pipeline can run on a device, and lays out its records as whole columns."""
+
+from typing import Any
+
+import numpy as np
+
+from functional_loader import trees
+from functional_loader.errors import PipelineError
+from functional_loader.jax.dtypes import field, is_numeric
+from functional_loader.pipeline.indexed import Indexed
+from functional_loader.pipeline.origins import FromSource
+from functional_loader.pipeline.stage import Stage, Stages, site_of
+from functional_loader.pipeline.zipped import Zipped
+from functional_loader.sources.arrays import ArrayRows, Columns
+
+LONGEST = 2**30
+"""Positions are int32 on the device, and an order may add two of them."""
+
+_ORDERING = {"shuffle", "subset", "split", "sample", "repeat_each", "partition"}
+_TRACEABLE = {"source", "concat", "zip", "batch", "shard", *_ORDERING}
+
+
+def check_stages(stages: Stages, branch: str = "") -> None:
+    node: Any = None
+    for number, stage in enumerate(stages):
+        site = site_of(stages[:number], stage, node, branch)
+        if why := _obstacle(stage):
+            raise refusal(site.label, why)
+        for below, part in stage.parts(branch).items():
+            check_stages(part, below)
+        node = stage.build(node, site)
+        if isinstance(node, Indexed) and max(node.length, node.firsts[-1]) > LONGEST:
+            raise refusal(site.label, "has over 2**30 samples. Use functional_loader.jax.Loader.")
+
+
+def refusal(label: str, why: str) -> PipelineError:
+    return PipelineError(f"Stage {label!r} cannot be traced: it {why}")
+
+
+def _obstacle(stage: Stage) -> str | None:
+    if isinstance(stage, FromSource):
+        return _unfit(stage.source, "")
+    if stage.runs_user_code:
+        return (
+            "calls Python for each step. Do that work on the batch in your jitted function, or "
+            "use functional_loader.jax.Loader."
+        )
+    if stage.verb not in _TRACEABLE:
+        return (
+            "runs on the host. A traceable pipeline has only arrays, concat, zip, ordering "
+            "stages, batch and shard. Use functional_loader.jax.Loader."
+        )
+    return None
+
+
+def _unfit(source: Any, path: str) -> str | None:
+    if isinstance(source, Columns):
+        columns = trees.leaves(source.tree, path)
+        return next(filter(None, (_unfit(column, at) for at, column in columns)), None)
+    where = f" in {field(path)}" if path else ""
+    if isinstance(source, ArrayRows):
+        dtype = source.array.dtype
+        return None if is_numeric(dtype) else f"has {dtype}{where}, which no device can hold."
+    if isinstance(source, range):
+        return None
+    return (
+        f"has no array{where}. Read the records into arrays, or use functional_loader.jax.Loader."
+    )
+
+
+def columns_of(stream: Indexed) -> Any:
+    """Every record beneath `stream`, by its number: a tree of arrays with a row for each."""
+    parts = [_records(leaf.reader) for leaf in stream.leaves if leaf.reader.size]
+    if len(parts) == 1:
+        return parts[0]
+    flat = [dict(trees.leaves(part)) for part in parts]
+    kinds = [{p: f"{a.dtype}{list(a.shape[1:])}" for p, a in part.items()} for part in flat]
+    for other in kinds:
+        if other != kinds[0]:
+            raise refusal(
+                "concat",
+                f"joins records that differ: {kinds[0].get('', kinds[0])} and "
+                f"{other.get('', other)}. Give all parts the same fields, types and shapes.",
+            )
+    return trees.with_leaves(parts[0], [np.concatenate([f[p] for f in flat]) for p in flat[0]])
+
+
+def _records(reader: Any) -> Any:
+    if isinstance(reader, Zipped):
+        return trees.with_leaves(reader.tree, map(_in_order, reader.parts))
+    return _arrays(reader.source)
+
+
+def _in_order(part: Indexed) -> Any:
+    records = part.locate(0, 0, np.arange(part.length))
+    return trees.map_leaves(lambda column: column[records], columns_of(part))
+
+
+def _arrays(source: Any) -> Any:
+    if isinstance(source, Columns):
+        return trees.map_leaves(_arrays, source.tree)
+    if isinstance(source, range):
+        return np.arange(source.start, source.stop, source.step)
+    return source.array

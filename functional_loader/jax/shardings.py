@@ -1,0 +1,88 @@
+"""The `sharding` argument: which sharding a field gets, and which rows each process needs."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+
+from functional_loader import trees
+from functional_loader.errors import PipelineError
+from functional_loader.jax.dtypes import field
+from functional_loader.pipeline.collate import Padded
+
+
+class _Default:
+    def __repr__(self) -> str:
+        return "<the default device>"
+
+
+DEFAULT = _Default()
+
+
+def checked(tree: Any) -> Any:
+    """`tree`, in which each leaf is a sharding, `None` or `DEFAULT`."""
+    if isinstance(tree, jax.Device):
+        return SingleDeviceSharding(tree)
+    if tree is None or tree is DEFAULT or isinstance(tree, SingleDeviceSharding):
+        return tree
+    if isinstance(tree, NamedSharding) and isinstance(tree.mesh, jax.sharding.Mesh):
+        return tree
+    branches = None if isinstance(tree, PartitionSpec) else trees.children(tree)
+    if branches is None:
+        raise PipelineError(
+            "sharding= takes a NamedSharding(mesh, spec) over real devices, a device, None, or a "
+            f"dict or tuple of those shaped like the batch. It has {tree!r:.80}."
+        )
+    return trees.rebuild(tree, {key: checked(branch) for key, branch in branches.items()})
+
+
+def given_in(tree: Any) -> list[Any]:
+    return [leaf for _, leaf in trees.leaves(tree) if isinstance(leaf, jax.sharding.Sharding)]
+
+
+def matched(batch: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf of `batch` with its path and its sharding. A leaf of `tree` covers a subtree."""
+    wanted, branches = trees.children(tree), trees.children(batch)
+    if wanted is None:
+        yield from ((at, leaf, tree) for at, leaf in trees.leaves(batch, path))
+    elif type(batch) is Padded and set(wanted) != set(Padded._fields):
+        yield from matched(batch.data, tree, path)
+        finest = max(given_in(tree), key=row_runs, default=None)
+        yield trees.join(path, "valid"), batch.valid, finest
+    elif branches is None or set(branches) != set(wanted):
+        has = "no fields" if branches is None else list(branches)
+        raise PipelineError(
+            f"sharding= names {list(wanted)}, but {field(path)} has {has}. Name each field, with "
+            "None for one that stays on the host."
+        )
+    else:
+        for key, branch in branches.items():
+            yield from matched(branch, wanted[key], trees.join(path, key))
+
+
+def for_rank(sharding: Any, rank: int) -> Any:
+    """`sharding` without the axes that an array lacks, so that one can serve every field."""
+    if not isinstance(sharding, NamedSharding) or len(sharding.spec) <= rank:
+        return sharding
+    spec = PartitionSpec(*tuple(sharding.spec)[:rank])
+    return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
+
+
+def row_runs(sharding: Any) -> int:
+    """Into how many runs of rows `sharding` cuts a batch."""
+    devices = len(sharding.device_set)
+    return int(devices // for_rank(sharding, 1).shard_shape((devices,))[0])
+
+
+def runs_by_process(shardings: list[Any]) -> tuple[dict[int, tuple[int, ...]], int]:
+    """The runs of rows that each process's devices hold, and their count, as low as it can be."""
+    count = math.lcm(*map(row_runs, shardings))
+    held: dict[int, set[int]] = {}
+    for sharding in shardings:
+        for device, (rows,) in for_rank(sharding, 1).devices_indices_map((count,)).items():
+            held.setdefault(device.process_index, set()).update(range(count)[rows])
+    edges = {edge for runs in held.values() for edge in runs ^ {run + 1 for run in runs}}
+    each = math.gcd(count, *edges)
+    return {p: tuple(sorted({run // each for run in held[p]})) for p in held}, count // each
