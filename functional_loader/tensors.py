@@ -28,7 +28,7 @@ def to_numpy(value: Any) -> Array:
         return np.asarray(value.numpy(force=True))
     dtype = getattr(require("ml_dtypes", "torch", f"A {name} tensor"), name)
     bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
-    return np.asarray(value.detach().view(bits).numpy(force=True)).view(dtype)
+    return np.asarray(value.detach().view(bits).numpy(force=True).view(dtype))
 
 
 def to_tensor(array: Array) -> Any:

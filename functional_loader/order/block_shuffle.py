@@ -132,6 +132,9 @@ class BlockShuffled(Reorder):
                 offset = group.stop
         return ranges
 
+    def layouts(self) -> list[int]:
+        return [self._stored.digest()]
+
     @cached_property
     def reach(self) -> int:
         return self.length // max(self._stored.count, 1) * self._size * self.lanes

@@ -3,13 +3,15 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 from math import lcm
 
 import numpy as np
 
+from functional_loader.hashing import digest_bytes
 from functional_loader.order.arithmetic import Integers
 from functional_loader.tensors import Array
+
+_MOST_GROWTH = 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +47,14 @@ class Blocks:
     def all_edges(self) -> Array:
         return np.asarray(self.start(np.arange(self.count + 1)))
 
+    def digest(self) -> int:
+        """Stands for the sizes: each run of equal blocks, as its first one's number and size."""
+        numbers = np.arange(self.count) if self.edges is not None else np.array([0, 1, -1])
+        numbers = np.unique(numbers % self.count) if self.count else numbers[:0]
+        sizes = self.start(numbers + 1) - self.start(numbers)
+        runs = np.stack([numbers, sizes], axis=1)[np.diff(sizes, prepend=0) != 0]
+        return digest_bytes(runs.astype("<i8").tobytes())
+
     def between(self, start: int, stop: int) -> "Blocks":
         if self.edges is None:
             return Blocks(stop - start, self.size, (start + self.shift) % self.size)
@@ -63,7 +73,19 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
 
 
 def side_by_side(parts: Sequence[Blocks]) -> Blocks:
-    """The smallest blocks that cut no block of any part."""
-    if all(part.edges is None and not part.shift for part in parts):
-        return Blocks(parts[0].length, lcm(*(part.size for part in parts)))
-    return Blocks.at(reduce(np.intersect1d, (part.all_edges() for part in parts)))
+    """The smallest blocks that cut no block of any part, unless that would make them huge.
+
+    Labels in one chunk beside images in thousands must not turn all the images into one block.
+    """
+    joined, *others = sorted(parts, key=lambda part: -part.count)
+    most = joined.count
+    for other in others:
+        if (common := _common(joined, other)).count * _MOST_GROWTH >= most:
+            joined = common
+    return joined
+
+
+def _common(a: Blocks, b: Blocks) -> Blocks:
+    if a.edges is None and b.edges is None and not a.shift and not b.shift:
+        return Blocks(a.length, min(lcm(a.size, b.size), max(a.length, 1)))
+    return Blocks.at(np.intersect1d(a.all_edges(), b.all_edges()))

@@ -47,6 +47,10 @@ class Order:
         """About how many positions share one neighbourhood."""
         return 0
 
+    def layouts(self) -> list[int]:
+        """The digest of the blocks of each block shuffle within."""
+        return []
+
 
 @dataclass(frozen=True, eq=False)
 class InPlace(Order):
@@ -80,6 +84,9 @@ class Reorder(Order):
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return self.above.locate(key, self.pick(key, positions, on), on)
+
+    def layouts(self) -> list[int]:
+        return self.above.layouts()
 
 
 class Shuffled(Reorder):
@@ -204,3 +211,6 @@ class Joined(Order):
     @cached_property
     def reach(self) -> int:
         return max((part.reach for part, _, _ in self._parts), default=0)
+
+    def layouts(self) -> list[int]:
+        return [layout for part, _, _ in self._parts for layout in part.layouts()]

@@ -1,6 +1,6 @@
 """Batches of samples of like length, each in one of a few fixed shapes."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
@@ -8,6 +8,7 @@ from typing import Any
 from functional_loader import trees
 from functional_loader.order.packing import Piece, Rows, bucketed
 from functional_loader.pipeline.batches import Batches
+from functional_loader.pipeline.collator import Collate
 from functional_loader.pipeline.grouping import Grouping
 from functional_loader.pipeline.load import Load, Unfit, Visit
 from functional_loader.pipeline.node import Node, Stream
@@ -92,9 +93,14 @@ class _Buckets(Batches):
     def sizes(self) -> Iterable[int]:
         return self._stage.table.values()
 
-    def _full_size(self, spans: list[Span]) -> int:
-        return self._table[spans[0].detail[2]][1]
+    def _bucket_of(self, spans: list[Span]) -> tuple[int, int]:
+        """The boundary and the batch size."""
+        number: int = spans[0].detail[2]
+        return self._table[number]
 
-    def _collator(self, spans: list[Span]) -> Callable[[list[Any]], Any]:
-        stage, boundary = self._stage, self._table[spans[0].detail[2]][0]
+    def _full_size(self, spans: list[Span]) -> int:
+        return self._bucket_of(spans)[1]
+
+    def _collator(self, spans: list[Span], seed: int) -> Collate:
+        stage, boundary = self._stage, self._bucket_of(spans)[0]
         return lambda samples: collate_padded(samples, stage.field, stage.pad, lambda _: boundary)

@@ -117,8 +117,9 @@ class _Values:
         kinds = set(map(type, values))
         if kinds <= _TEXT:
             return values
-        if len(kinds) == 1 and issubclass(kind := type(values[0]), np.number):
-            if kind is not np.timedelta64:
+        kind = type(values[0])
+        if len(kinds) == 1 and issubclass(kind, np.number):
+            if not isinstance(values[0], np.timedelta64):  # Their units may differ.
                 return np.array(values)
         elif kinds == {int, float} or (len(kinds) == 1 and kinds <= _PYTHON_NUMBERS.keys()):
             try:
@@ -146,7 +147,7 @@ def _stack(path: str, values: list[Any], arrays: list[Any], lead: int) -> Array:
     return np.array(arrays, dtype or arrays[lead].dtype)
 
 
-def common_dtype(values: Sequence[Any], arrays: Sequence[Array | None]) -> Any:
+def common_dtype(values: Sequence[Any], arrays: Sequence[Any]) -> Any:
     """float64 where Python's ints stand beside its floats. NumPy's dtypes are never promoted."""
     pairs = [(v, a) for v, a in zip(values, arrays, strict=True) if not _is_empty_list(v)]
     if all(a is not None and type(_innermost(v)) in (int, float) for v, a in pairs):

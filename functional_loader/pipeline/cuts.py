@@ -28,6 +28,9 @@ class Cuts(Feed):
     def members(self) -> Iterator[Any]:
         return self._above.members()
 
+    def layouts(self) -> list[int]:
+        return self._above.layouts()
+
     def planned(self, windows: Windows, step: WindowStep) -> Windows:
         return PlannedWindows(windows, self._above.measured(step.site, step.lengths))
 

@@ -15,6 +15,7 @@ from functional_loader.pipeline.outputs import Outputs, Samples, WindowStep
 class Grouping(WindowStep):
     splits = False
     """Whether a document may lie in several outputs."""
+    makes_batches = False
 
     def measure(self, document: Visit) -> int:
         """The document's length. May put its sample into the form that `assemble` wants."""
@@ -61,8 +62,6 @@ class Grouping(WindowStep):
             groups = alone + [(end + lead, bucket) for end, bucket in groups]
         return Outputs(None, dict(enumerate(failures)), rows, groups), numbers
 
-    makes_batches = False
-
     def measured(self, document: Visit, load: Load) -> int:
         if document.error is None:
             try:
@@ -72,12 +71,16 @@ class Grouping(WindowStep):
         return 0
 
     def collect(self, visits: Iterable[Visit], load: Load) -> Outputs:
-        documents = list(visits)
-        started = perf_counter()
-        outputs, numbers = self.lay_out([(d, self.measured(d, load)) for d in documents], load)
-        outputs.samples = self.store([documents[number] for number in numbers])
+        measured, own = [], 0.0
+        for document in visits:  # Measuring copies it, before a map can reuse its memory.
+            started = perf_counter()
+            measured.append((document, self.measured(document, load)))
+            own += perf_counter() - started
+        started = perf_counter() - own
+        outputs, numbers = self.lay_out(measured, load)
+        outputs.samples = self.store([measured[number][0] for number in numbers])
         if load.timed:
-            load.clock(self.site, started, None, len(documents))
+            load.clock(self.site, started, None, len(measured))
         return outputs
 
     def apply(self, visits: Iterable[Visit], load: Load) -> Iterator[Visit]:

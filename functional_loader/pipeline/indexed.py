@@ -106,7 +106,7 @@ class Indexed(Stream):
 
     def measured(self, site: Site, lengths: Any) -> "Indexed":
         if lengths is True:
-            offered = [getattr(leaf.reader, "lengths", None) for leaf in self.leaves]
+            offered: list[Any] = [getattr(leaf.reader, "lengths", None) for leaf in self.leaves]
             if any(found is None for found in offered):
                 raise site.refuse("has lengths=True, but a source above it offers no `lengths`.")
             lengths = offered[0] if len(offered) == 1 else np.concatenate(offered)
@@ -122,6 +122,9 @@ class Indexed(Stream):
         for leaf in self.leaves:
             yield from leaf.reader.members()
 
+    def layouts(self) -> list[int]:
+        return self.order.layouts()
+
     def take(self, walk: Walk, epoch: int, cursor: int, count: int) -> Planning[list[Span]]:
         count = min(count, self.length - cursor)
         return [Span(epoch, cursor, count)] if count > 0 else []
@@ -131,7 +134,7 @@ class Indexed(Stream):
         if not self.has_needs or not rows:
             return ()
         key, stop, lanes = _epoch_key(seed, span.epoch), span.start + span.size, None
-        if self.lanes > 1 and len(rows) < span.size:
+        if self.lanes > 1 and len(set(rows)) < span.size:
             lanes = tuple(sorted({(span.start + row) % self.lanes for row in rows}))
         tasks = self.block_tasks(key, span.start, stop, lanes, self._track)
 
@@ -177,7 +180,7 @@ class Indexed(Stream):
         start -= first
         if type(rows) is range:
             return records[start + rows.start : start + rows.stop : rows.step]
-        return records[start:][rows]  # type: ignore[index]
+        return records[start:][rows]
 
     def _positions(self, span: Span, rows: Rows) -> Sequence[int]:
         index, count = self._stride

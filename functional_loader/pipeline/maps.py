@@ -144,8 +144,9 @@ class _Substitute(Op):
             visit.seconds += other.seconds
             if visit.error is None:
                 return
-        why = f"stage {self.site.label!r} tried {self._limit} substitutes, and they failed too"
-        visit.error = gave_up(why, first)
+        if is_about_the_record(visit.error):
+            why = f"stage {self.site.label!r} tried {self._limit} substitutes, and they failed too"
+            visit.error = gave_up(why, first)
 
 
 def passed_over(visit: Visit, how: str, load: Load) -> None:

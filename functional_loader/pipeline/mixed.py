@@ -46,6 +46,7 @@ class Mixed(Stream):
         self.length, self.endless = length, length is None
         self.has_needs = any(part.stream.has_needs for part in parts)
         self.plannable = all(part.stream.plannable for part in parts)
+        self.scheduled = len(schedule) > 1 or any(part.stream.scheduled for part in parts)
         partitions = {part.stream.partition for part in parts} - {WHOLE}
         self.partition = min(partitions, default=WHOLE)
         self._dealt: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint32)
@@ -72,6 +73,11 @@ class Mixed(Stream):
                 raise site.refuse(
                     f"cannot follow a mix whose part {part.name!r} is data-dependent or a stream. "
                     "Move it into the parts."
+                )
+            if part.stream.scheduled:
+                raise site.refuse(
+                    f"cannot follow a mix whose part {part.name!r} has a schedule of its own. "
+                    "Move it into the parts, or give the schedule to the outer mix."
                 )
         streams = [part.stream.under_windows(site) for part in self._parts]
         return self._with_streams(streams, _pinned=True)

@@ -62,6 +62,10 @@ class Node:
         """Everything beneath this node that computes tasks or names records."""
         raise NotImplementedError
 
+    def layouts(self) -> list[int]:
+        """A digest of the storage blocks of each block shuffle, since they decide its order."""
+        return []
+
 
 class Stream(Node):
     """Samples, epoch after epoch. Its owner keeps the epoch and the cursor; it keeps the carry."""
@@ -77,6 +81,8 @@ class Stream(Node):
     """Whether `jump` works although an epoch never ends."""
     plannable = False
     """Whether `take` never waits, so that windows can be cut from it."""
+    scheduled = False
+    """Whether it is, or holds, a mix whose weights change on the way."""
 
     def take(self, walk: Walk, epoch: int, cursor: int, count: int) -> Planning[list[Span]]:
         """The next `count` items, or fewer where the epoch ends."""

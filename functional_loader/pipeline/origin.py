@@ -117,15 +117,16 @@ class Origin(Reader):
             if self.compressed and load.inputs:
                 return self._from_blocks(indices, load, empty)
             records = self.source.__getitems__(indices) if self._bulk else None
-            usable = records is not None and not isinstance(records, dict | tuple)
-            return records if usable and len(records) == len(indices) else None
+            if records is None or isinstance(records, dict | tuple):
+                return None
+            return records if len(records) == len(indices) else None
         except FAILURES:
             return None
 
     def _from_blocks(self, indices: list[int], load: Load, empty: Any) -> Any:
         assert self.blocks is not None
         starts = self.blocks.start(self.blocks.containing(np.array(indices))).tolist()
-        blocks = {start: load.inputs.get((self.id, start)) for start in set(starts)}
+        blocks: dict[int, Any] = {start: load.inputs.get((self.id, start)) for start in set(starts)}
         first = blocks[starts[0]]
         if all(type(block) is np.ndarray for block in blocks.values()) and stacks(first):
             rows = [blocks[s][index - s] for s, index in zip(starts, indices, strict=True)]

@@ -98,5 +98,5 @@ def _pad(path: str, values: list[Any], pad: Any, width: Callable[[int], int]) ->
     named = {str(key): value for key, value in pad.items()} if isinstance(pad, Mapping) else pad
     batch = np.full((len(values), width(length), *rest), pad_value(named, path, dtype), dtype)
     for row in rows:
-        batch[(row, *map(slice, arrays[row].shape))] = arrays[row]
+        batch[row][tuple(slice(size) for size in arrays[row].shape)] = arrays[row]
     return batch

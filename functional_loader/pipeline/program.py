@@ -54,6 +54,10 @@ class Program:
 
     def adopt(self, state: State) -> State:
         cursor, carry = self._admit(state, adopt=True)
+        own: Entries = {}
+        self.batches.stream.admit(own, 0, adopt=True)
+        # A part that is gone keeps its place. A window that is gone would only grow stale.
+        carry = {name: carry[name] for name in carry if name in own or name.startswith("/")}
         return self._state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:
@@ -96,8 +100,8 @@ class Program:
     def plan(self, state: State, results: Results) -> Planning[Step]:
         walk, epoch, cursor = self._start(state, results)
         spans, epoch, cursor = yield from self.batches.plan(walk, epoch, cursor)
-        stream, needs = self.batches.stream, ()
-        if stream.has_needs:
+        needs: tuple[Task, ...] = ()
+        if (stream := self.batches.stream).has_needs:
             needs = stream.needs(walk.seed, spans, self.batches.layout(spans).rows, results)
         after = self._state(walk.seed, epoch, cursor, walk.carry)
         return Step(

@@ -78,7 +78,8 @@ def brief(value: Any) -> str:
         return f"{value.dtype}{list(value.shape)}"
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
-    if type(value).__repr__ is object.__repr__ or "\n" in (text := _SHORT.repr(value)):
+    kind: Any = type(value)
+    if kind.__repr__ is object.__repr__ or "\n" in (text := _SHORT.repr(value)):
         return type(value).__name__
     return text
 
@@ -128,8 +129,8 @@ def orderings(stages: Stages) -> list[Any]:
 
 
 def fingerprint(stages: Stages, node: Node) -> int:
-    halves = digest(identities(stages)), digest(orderings(stages), node.window)
-    data, order = (half % (2**_HALF - 1) + 1 for half in halves)
+    halves = digest(identities(stages)), digest(orderings(stages), node.window, node.layouts())
+    data, order = (half % ((1 << _HALF) - 1) + 1 for half in halves)
     return data << _HALF | order
 
 
@@ -137,5 +138,5 @@ def difference(found: int, expected: int) -> str:
     """What two fingerprints disagree about."""
     data, order = divmod(found ^ expected, 2**_HALF)
     other_data = "other data (a source's length or names differ)"
-    other_order = "another ordering (an ordering stage or its settings differ)"
+    other_order = "another ordering (an ordering stage, its settings or its blocks differ)"
     return " and ".join([other_data] * bool(data) + [other_order] * bool(order))

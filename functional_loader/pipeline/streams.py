@@ -134,7 +134,7 @@ class Parts(Feed):
         (_, seed, epoch, number), (place, size) = task.key, task.args
         started = perf_counter()
         # Taken out while in use, so that threads never share one. A forked child opens its own.
-        reader = self._readers.pop((os.getpid(), seed, epoch, number), None)
+        reader = self._readers.pop((os.getpid(), seed, epoch, size, number), None)
         if reader is None or (place[0] == number and reader.place != place):
             reader = PartReader(self, epoch, place)
         while reader.place[0] < number:
@@ -142,7 +142,7 @@ class Parts(Feed):
         visits = reader.window(size, load)
         for stale in list(self._readers)[:-1]:
             self._readers.pop(stale, None)
-        self._readers[os.getpid(), seed, epoch, number + 1] = reader
+        self._readers[os.getpid(), seed, epoch, size, number + 1] = reader
 
         if self.salts and visits:
             order = self.order(
@@ -152,10 +152,8 @@ class Parts(Feed):
         for offset, visit in enumerate(visits):
             visit.position = number * size + offset
         outputs = Outputs.of(visits)
-        outputs.place, outputs.seconds = (
-            reader.place,
-            (perf_counter() - started) / max(len(visits), 1),
-        )
+        outputs.place = reader.place
+        outputs.seconds = (perf_counter() - started) / max(len(visits), 1)
         if load.timed:
             load.clock(self.site, started, [visit.sample for visit in visits], len(visits))
         return outputs, outputs.summary()

@@ -75,10 +75,7 @@ class Walk:
     share: float = 1.0
     """The part of the pipeline's samples that the stream in hand provides."""
     strict: bool = True
-    """Whether reaching a failed sample raises. Looking ahead must not."""
-
-    def peek(self) -> "Walk":
-        return Walk(self.seed, dict(self.carry), self.results, self.share, strict=False)
+    """Whether reaching a failed sample raises."""
 
 
 def together(plans: dict[int, Planning[T]]) -> Planning[dict[int, T]]:

@@ -69,6 +69,9 @@ class Feed:
     def members(self) -> Iterator[Any]:
         raise NotImplementedError
 
+    def layouts(self) -> list[int]:
+        return []
+
     def shuffled(self, site: Site, blocks: int | None) -> "Feed | None":
         return None
 
@@ -129,6 +132,9 @@ class Windows(Stream):
         yield self
         yield from self.feed.members()
 
+    def layouts(self) -> list[int]:
+        return self.feed.layouts()
+
     def why_empty(self) -> str:
         labels = " or ".join(repr(step.site.label) for step in self._stages)
         return f"stage {labels} keeps nothing" if labels else "its parts yield no samples"
@@ -165,9 +171,10 @@ class Windows(Stream):
             if summary.groups and offset < summary.size:
                 stop, bucket = summary.groups[bisect_right(summary.groups, (offset, 2**62))]
                 count = 0  # A bucket's batch is taken whole, and alone.
+            # A failure before the offset counts too: it is new, and has shifted what follows.
+            if walk.strict and summary.failures and min(summary.failures) < stop:
+                raise summary.failures[min(summary.failures)]
             if stop > offset:
-                if walk.strict and (failed := [n for n in summary.failures if offset <= n < stop]):
-                    raise summary.failures[min(failed)]
                 detail = task, offset, bucket, self._shared(task, summary, offset, stop)
                 spans.append(Span(epoch, cursor, stop - offset, detail))
                 cursor, count, barren = cursor + stop - offset, count - (stop - offset), 0
