@@ -6,7 +6,7 @@ Only what this package has just pickled itself is ever unpickled here.
 import io
 import pickle
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from types import FunctionType
 from typing import Any
 
@@ -15,9 +15,9 @@ import numpy as np
 from functional_loader.tensors import Array, is_tensor
 
 
-def is_importable(definition: Any) -> bool:
+def is_importable(value: Any) -> bool:
     """Whether another process can find this class or function by its name."""
-    return definition.__module__ != "__main__" and "<" not in definition.__qualname__
+    return value.__module__ != "__main__" and "<" not in value.__qualname__
 
 
 class SharedList:
@@ -52,13 +52,17 @@ class _PickledItems:
         return len(self._ends) - 1
 
     def __getitem__(self, index: int) -> Any:
-        item = self._data.data[self._ends[index] : self._ends[index + 1]]
-        if not self._definitions:
-            return pickle.loads(item)
-        return _ItemUnpickler(item, self._definitions.__getitem__).load()
+        return loads(self._data.data[self._ends[index] : self._ends[index + 1]], self._definitions)
 
 
-def _definition(number: int) -> Any:
+def loads(data: Any, definitions: Sequence[Any], buffers: Iterable[Any] = ()) -> Any:
+    """Unpickles `data`, in which `definition(n)` stands for `definitions[n]`."""
+    if not definitions:
+        return pickle.loads(data, buffers=buffers)
+    return _Unpickler(data, definitions.__getitem__, buffers).load()
+
+
+def definition(number: int) -> Any:
     """The name under which an item refers to a class or function that travels beside it."""
     raise pickle.UnpicklingError(f"definition {number} was left behind")
 
@@ -70,17 +74,17 @@ class _ItemPickler(pickle.Pickler):
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type | FunctionType) and not is_importable(value):
-            return _definition, (self.definitions.setdefault(value, len(self.definitions)),)
+            return definition, (self.definitions.setdefault(value, len(self.definitions)),)
         if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
             return value.clone().__reduce_ex__(5)  # A view would bring all of its storage.
         return NotImplemented
 
 
-class _ItemUnpickler(pickle.Unpickler):
-    def __init__(self, item: memoryview, lookup: Callable[[int], Any]) -> None:
-        super().__init__(io.BytesIO(item))
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, data: Any, lookup: Callable[[int], Any], buffers: Iterable[Any]) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
         self._lookup = lookup
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._lookup if found is _definition else found
+        return self._lookup if found is definition else found

@@ -1,6 +1,7 @@
 """Views torch tensors as NumPy arrays and back, without copying or importing torch unasked."""
 
 import sys
+from importlib.util import find_spec
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -13,6 +14,17 @@ Array: TypeAlias = np.ndarray[Any, Any]
 def is_tensor(value: object) -> bool:
     tensor = getattr(sys.modules.get("torch"), "Tensor", None)
     return tensor is not None and isinstance(value, tensor)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    """Whether `to_tensor(to_numpy(value))` gives `value` back."""
+    torch: Any = sys.modules.get("torch")
+    if type(value) is not getattr(torch, "Tensor", None) or value.requires_grad or vars(value):
+        return False
+    name = str(value.dtype).removeprefix("torch.")
+    if not (name in np.sctypeDict or (_numpy_lacks(name) and find_spec("ml_dtypes"))):
+        return False
+    return bool(value.is_cpu and value.layout is torch.strided and not value.is_nested)
 
 
 def _numpy_lacks(dtype_name: str) -> bool:

@@ -1,0 +1,1 @@
+"""Runs plans ahead of time, on workers that own nothing. It sees only opaque work and results."""

@@ -1,0 +1,72 @@
+"""How much of this machine one loader may use, by rule and never by timing."""
+
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+
+_RANKS = (
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+)
+
+
+def cores() -> int:
+    """This rank's part of the cores that the affinity mask and the cgroup's quota allow."""
+    machine = os.cpu_count() or 1
+    mask = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
+    job = min(machine, _number("SLURM_CPUS_ON_NODE") or machine, *_quotas())
+    # torchrun's ranks share one mask. Slurm and MPI may have given each a mask of its own.
+    return max(min(mask // (_number("LOCAL_WORLD_SIZE") or 1), job // _ranks()), 1)
+
+
+def memory() -> int:
+    """This rank's part of the bytes that the machine and the cgroup allow."""
+    limits = [16 << 30]
+    with suppress(AttributeError, ValueError, OSError):
+        limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
+    for folder in _cgroups("memory"):
+        limits += _integers(folder / "memory.max") + _integers(folder / "memory.limit_in_bytes")
+    return min(limits) // _ranks()
+
+
+def _ranks() -> int:
+    return next(filter(None, map(_number, _RANKS)), 1)
+
+
+def _number(variable: str) -> int:
+    found = re.match(r"\d+", os.environ.get(variable, ""))  # Slurm writes "4(x2),3".
+    return int(found[0]) if found else 0
+
+
+def _quotas() -> Iterator[int]:
+    for folder in _cgroups("cpu"):
+        first = _integers(folder / "cpu.cfs_quota_us") + _integers(folder / "cpu.cfs_period_us")
+        if len(pair := _integers(folder / "cpu.max") or first) == 2:
+            yield math.ceil(pair[0] / pair[1])
+
+
+def _cgroups(controller: str) -> Iterator[Path]:
+    """This process's cgroup and those above it, any of which may hold a limit."""
+    for line in _text(_OWN_CGROUPS).splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            own = Path(path.lstrip("/"))
+            yield from (_CGROUPS / controllers / folder for folder in (own, *own.parents))
+
+
+def _integers(path: Path) -> list[int]:
+    return [int(word) for word in _text(path).split() if word.isdigit()]
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

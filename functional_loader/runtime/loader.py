@@ -1,0 +1,200 @@
+"""`Loader`: a pipeline's steps, computed ahead of time."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping
+from importlib import import_module
+from time import perf_counter
+from typing import Any, Literal, NoReturn, Self
+
+from functional_loader.errors import LoaderError, PipelineError
+from functional_loader.pipeline.inline import Horizon, Inline, iterate
+from functional_loader.pipeline.load import Tally
+from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.program import Step
+from functional_loader.runtime.scheduler import Scheduler
+from functional_loader.runtime.settings import Settings, WorkerInfo
+from functional_loader.runtime.stats import Meter
+from functional_loader.state import State
+
+_EXECUTORS = {
+    "process": ("process.pool", "Processes"),
+    "thread": ("threads", "Threads"),
+    "ray": ("ray.actors", "Actors"),
+}
+
+
+class Loader:
+    """Gives the same bytes as `Pipeline.step`, from workers that run ahead of the caller.
+
+    No argument changes a batch. The workers start at once and last until `close`, until the
+    loader is dropped, or until the program ends.
+
+    Args:
+        pipeline: What to load.
+        workers: How many, or 0 to load in the calling thread. `"auto"` takes this rank's part of
+            the cores, up to 32, and 0 for array sources with no user function.
+        executor: `"process"`, `"thread"` or `"ray"`. By default processes, and threads on Windows.
+        prefetch: The most batches to compute ahead. By default two for each worker, and more
+            where they are cheap or one is slow.
+        memory_limit: Bytes of shared buffers to stay within. By default a quarter of this rank's
+            part of the memory.
+        timeout: Seconds that a worker may spend on one record before the step fails.
+        worker_init: Called with a `WorkerInfo` in each worker as it starts.
+        worker_env: Environment variables for the workers. `None` unsets one.
+        ray_options: Options for each Ray actor, such as `num_cpus` or `runtime_env`.
+
+    >>> import functional_loader as fl
+    >>> pipeline = fl.source(range(6)).map(lambda n: n * n).batch(3)
+    >>> with fl.Loader(pipeline, workers=2) as loader:
+    ...     [batch.tolist() for batch, _ in loader.iterate(pipeline.init(), epochs=1)]
+    [[0, 1, 4], [9, 16, 25]]
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        workers: int | Literal["auto"] = "auto",
+        executor: Literal["process", "thread", "ray"] | None = None,
+        *,
+        prefetch: int | None = None,
+        memory_limit: int | None = None,
+        timeout: float | None = None,
+        worker_init: Callable[[WorkerInfo], object] | None = None,
+        worker_env: Mapping[str, str | None] | None = None,
+        ray_options: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(pipeline, Pipeline):
+            raise PipelineError(
+                f"Loader takes a pipeline, not a {type(pipeline).__name__}. "
+                "Begin one with fl.source(data)."
+            )
+        self._program = pipeline._program
+        limits = prefetch, memory_limit, timeout
+        self._settings = Settings.of(
+            self._program, workers, executor, *limits, worker_init, worker_env, ray_options
+        )
+        self._meter, self._closed = Meter(self._program.sites), False
+        self._begin_in_this_process()
+        if self._settings.workers:
+            self._restart()
+
+    def _begin_in_this_process(self) -> None:
+        self._pid, self._lock = os.getpid(), threading.RLock()
+        self._inline = Inline(self._program)
+        self._scheduler: Scheduler | None = None
+        self._stop: Callable[[], object] = lambda: None
+
+    def _restart(self) -> Scheduler:
+        self._stop()
+        self._scheduler = None
+        module, name = _EXECUTORS[self._settings.executor]
+        kind = getattr(import_module(f"{__package__}.{module}"), name)
+        executor = kind(self._program, self._settings, self._meter)
+        self._stop = weakref.finalize(self, _close_if_own, executor, self._pid)
+        try:
+            executor.start()
+        except BaseException:
+            self._stop()
+            raise
+        self._scheduler = Scheduler(self._program, executor)
+        return self._scheduler
+
+    def step(self, state: State) -> tuple[Any, State]:
+        """The batch that `state` stands for, and the state after it. Any state will do at any time.
+
+        Raises:
+            StateError: The state is damaged or belongs to another pipeline.
+            SampleError: A record of this batch failed. The state can be used again.
+            WorkerError: A worker cannot start, hung, or died three times on one record.
+        """
+        batch, step = self._step(state)
+        return batch, step.after
+
+    def iterate(
+        self, state: State, epochs: int | None = None, steps: int | None = None
+    ) -> Iterator[tuple[Any, State]]:
+        """Yields each batch with the state after it, as `Pipeline.iterate` does."""
+        return iterate(self._program, self._step, state, epochs, steps)
+
+    def _step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        started, meter = perf_counter(), self._meter
+        if self._pid != os.getpid():  # A forked child starts workers of its own.
+            self._begin_in_this_process()
+        with self._lock:
+            if self._closed:
+                raise LoaderError("This loader is closed. Make a new one.")
+            if not self._settings.workers:
+                batch, step = self._inline.step(state)
+                if (host := self._inline.host).tally:
+                    meter.add(0.0, host.tally)
+                    host.tally = Tally()
+            elif (scheduler := self._scheduler) and scheduler.sound:
+                batch, step = scheduler.step(state, horizon)
+            else:
+                batch, step = self._restart().step(state, horizon)
+            meter.began, meter.ended = meter.began or started, perf_counter()
+            meter.waited += meter.ended - started
+            meter.steps += 1
+            meter.samples += step.rows
+        return batch, step
+
+    def _ready(self, state: State) -> bool:
+        """Whether `_step(state)` would return without waiting. For adapters that run ahead."""
+        if self._pid != os.getpid():
+            return False
+        with self._lock:
+            scheduler = self._scheduler
+            try:
+                return scheduler is not None and scheduler.sound and scheduler.ready(state)
+            except LoaderError:
+                return False  # The step that is asked for will meet it again.
+
+    def stats(self) -> dict[str, float]:
+        """Figures from the first step to the latest, as a flat dict that prints as a table.
+
+        | key | meaning |
+        |---|---|
+        | `steps`, `samples`, `seconds`, `samples_per_second` | What this host was given |
+        | `wait_share` | The part of that time that the caller spent in `step` |
+        | `workers`, `worker_busy_share` | How many, and the part of their time spent loading |
+        | `buffer_bytes` | Shared memory now taken for batches, windows and blocks |
+        | `restarts` | Workers that were replaced |
+        | `replaced`, `skipped` | Records that `on_error` passed over, in prefetched batches too |
+        | `profile/<label>/...` | `measurements`, and their `mean_seconds`, `last_seconds` and `max_seconds` |
+        """  # noqa: E501
+        scheduler = self._scheduler
+        taken = scheduler.executor.buffer_bytes if scheduler else 0
+        return self._meter.stats(self._settings.workers, taken)
+
+    def close(self) -> None:
+        """Ends the workers. Batches that the caller holds stay as they are."""
+        self._closed = True
+        if (scheduler := self._scheduler) is None or self._pid != os.getpid():
+            return
+        scheduler.closed = True  # Wakes a step that another thread is waiting in.
+        with self._lock:
+            self._scheduler = None
+            self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A loader has no place of its own: use loader.iterate(pipeline.init()).")
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("A loader cannot be pickled. Save its state, or send its pipeline.")
+
+    def __repr__(self) -> str:
+        closed = ", closed" if self._closed else ""
+        return f"Loader(workers={self._settings.workers}, executor={self._settings.executor!r}{closed})"
+
+
+def _close_if_own(executor: Any, pid: int) -> None:
+    if pid == os.getpid():
+        executor.close()

@@ -1,0 +1,49 @@
+"""How much to send at once and how far to run ahead. It steers time and memory, never a byte."""
+
+from functional_loader.runtime.executor import JOBS_EACH
+from functional_loader.runtime.jobs import Job, Report
+from functional_loader.runtime.settings import Settings
+
+STEPS = ""
+"""The track of the jobs that load batches."""
+
+# A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
+_JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.004, 4 << 20, 64
+_DEEPEST = 1024
+
+
+class Pace:
+    """
+    Attributes:
+        runs: By track, how many items go in one job.
+        depth: How many steps are planned ahead of the caller.
+        deepest: How far to go on while one slow batch holds the caller up.
+        tasks_ahead: How many windows are computed before a step needs them.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings, self._jobs = settings, JOBS_EACH * settings.workers
+        self._costs: dict[str, tuple[float, float]] = {}
+        self.runs = {STEPS: 1}
+        self.tasks_ahead = 0 if settings.prefetch == 0 else settings.workers + 2
+        # Until a batch's size is known, only one is sure to respect a stated limit.
+        ahead = self._jobs if settings.prefetch is None else settings.prefetch
+        self.depth = self.deepest = 0 if settings.stated_limit else ahead
+
+    def learn(self, job: Job, report: Report) -> None:
+        if not report.seconds:
+            return
+        seconds, size = report.seconds / len(job.items), report.size / len(job.items) + 1
+        before = self._costs.get(job.track, (seconds, size))
+        # One cheap item must not make a long run of dear ones, so costs fall slowly and rise fast.
+        seconds, size = max(seconds, (seconds + before[0]) / 2), max(size, (size + before[1]) / 2)
+        self._costs[job.track] = seconds, size
+        run = int(min(_JOB_SECONDS / seconds, _JOB_BYTES / size, _LONGEST_RUN)) or 1
+        if job.track == STEPS:
+            # The other half is for what the caller holds.
+            fits, prefetch = int(self._settings.memory_limit / 2 / size), self._settings.prefetch
+            self.depth = min(self._jobs * run if prefetch is None else prefetch, fits)
+            spare = min(fits // 2, _DEEPEST) if prefetch is None else 0
+            self.deepest = max(self.depth, spare)
+            run = min(run, self.depth // self._jobs) or 1
+        self.runs[job.track] = run

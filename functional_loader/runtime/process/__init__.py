@@ -1,0 +1,1 @@
+"""The process executor: fresh interpreters that write batches into shared memory."""

@@ -1,0 +1,108 @@
+"""The trainer's books on the slots. One is used again only when no view of it is left."""
+
+import os
+import weakref
+from collections import deque
+from dataclasses import dataclass
+
+from functional_loader.runtime import memory
+from functional_loader.runtime.process.slots import Maps, stride_for
+from functional_loader.tensors import Array
+
+_MOST_LENT = 512
+_SPARE_BYTES = 256 << 20
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    number: int
+    worker: int = 0
+    """A slot stays with one worker, which then has its pages mapped and cached."""
+    size: int = 0
+    lease: "weakref.ref[Array] | None" = None
+
+
+class Arena:
+    def __init__(self, workers: int, limit: int) -> None:
+        self.file = memory.nameless_file()
+        self.maps, self._limit = Maps(self.file, stride_for(self.file)), limit
+        self.size = self._free_size = self._lent_size = 0
+        self._slots: list[Slot] = []
+        self._bare: list[Slot] = []
+        self._free: list[list[Slot]] = [[] for _ in range(workers)]
+        self._leased: dict[int, Slot] = {}
+        self._lent: set[Slot] = set()
+        # A view may die in any thread, or within the garbage collector: it only adds to this.
+        self._returned: deque[weakref.ref[Array]] = deque()
+
+    def take(self, worker: int) -> Slot:
+        self._reclaim()
+        if self._free[worker]:
+            slot = self._free[worker].pop()
+            self._free_size -= slot.size
+        elif self._bare:
+            slot = self._bare.pop()
+        else:
+            self._slots.append(slot := Slot(len(self._slots)))
+        slot.worker = worker
+        if self._free_size and (self.size > self._limit or self._free_size > _SPARE_BYTES):
+            self._trim(slot.size)
+        return slot
+
+    def lease(self, slot: Slot, size: int, used: int) -> Array:
+        """What a worker has written. The slot is free again when this array has died."""
+        self.size += size - slot.size
+        slot.size = size
+        view = self.maps.view(slot.number, used)
+        lease = weakref.ref(view, self._returned.append)
+        self._leased[id(lease)], slot.lease = slot, lease
+        return view
+
+    def lend(self, slot: Slot) -> bool:
+        """Whether the caller may have views of this slot, or holds so much that it gets copies."""
+        if slot not in self._lent:
+            self._reclaim()
+            too_much = self._lent_size + slot.size > self._limit / 2
+            if self._lent and (too_much or len(self._lent) >= _MOST_LENT):
+                return False
+            self._lent.add(slot)
+            self._lent_size += slot.size
+        return True
+
+    def lent(self) -> list[Array]:
+        views = (slot.lease() for slot in list(self._lent) if slot.lease)
+        return [view for view in views if view is not None]
+
+    def _reclaim(self) -> None:
+        while self._returned:
+            slot = self._leased.pop(id(self._returned.popleft()))
+            slot.lease = None
+            if slot in self._lent:
+                self._lent.remove(slot)
+                self._lent_size -= slot.size
+            self._free[slot.worker].append(slot)
+            self._free_size += slot.size
+
+    def _trim(self, usual: int) -> None:
+        spare = max(_SPARE_BYTES, 2 * len(self._free) * usual)
+        while self._free_size and (self.size > self._limit or self._free_size > spare):
+            slot = max(self._free, key=len).pop(0)
+            self._free_size -= slot.size
+            self.discard(slot)
+
+    def discard(self, slot: Slot) -> None:
+        """Empties a slot that nobody reads or writes."""
+        if memory.release(self.file, slot.number * self.maps.stride, self.maps.stride):
+            self.size -= slot.size
+            slot.size = 0
+        self.maps.forget(slot.number)
+        self._bare.append(slot)
+
+    def close(self) -> None:
+        """The file lasts while a batch refers to it, so all else in it is given back now."""
+        self._reclaim()
+        for slot in self._slots:
+            if slot not in self._lent:
+                self.discard(slot)
+            self.maps.forget(slot.number)
+        os.close(self.file)

@@ -1,0 +1,37 @@
+"""What signals and exit statuses mean to a worker."""
+
+import faulthandler
+import os
+import signal
+import threading
+
+TRAINERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+"""Slurm sends these to every process of a job. The trainer decides what they mean."""
+
+SHOW_STACK = signal.SIGURG
+CANNOT_START = 86
+
+
+def settle(notes: int, lifeline: int) -> None:
+    # Handlers, since programs that user code starts would inherit SIG_IGN.
+    for number in TRAINERS:
+        signal.signal(number, lambda *_: None)
+        signal.siginterrupt(number, False)
+    os.register_at_fork(after_in_child=_restore)
+    faulthandler.enable(notes, all_threads=False)
+    faulthandler.register(SHOW_STACK, notes, all_threads=False)
+    # Started while the signals are still blocked, so that they all go to the main thread.
+    signal.pthread_sigmask(signal.SIG_BLOCK, [SHOW_STACK])
+    threading.Thread(target=_watch, args=[lifeline], daemon=True).start()
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _restore() -> None:
+    for number in TRAINERS:
+        signal.signal(number, signal.SIG_DFL)
+
+
+def _watch(lifeline: int) -> None:
+    """For systems whose pipes send no signal."""
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)

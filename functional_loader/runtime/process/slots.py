@@ -1,0 +1,101 @@
+"""The buffers: far-apart stretches of one sparse file, so that any number cost one descriptor.
+
+The trainer lends a slot to each job, and the worker grows it as the results need.
+"""
+
+import errno
+import os
+import resource
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from functional_loader.runtime import memory
+from functional_loader.tensors import Array
+
+_GRAIN, _ALIGNMENT = 1 << 16, 64
+
+Packed: TypeAlias = tuple[slice, list[slice], bool]
+"""Where a result's pickle and its buffers lie in a slot, and whether it needs the definitions."""
+
+
+def stride_for(file: int) -> int:
+    """How far apart slots lie, which is the most that one can hold."""
+    stride = 1 << 33  # A file on ext4 ends at 16 TB.
+    with suppress(OSError):
+        if "memfd:" in os.readlink(f"/proc/self/fd/{file}"):
+            stride = 1 << 38
+    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+    return stride if limit < 0 else min(stride, max(limit // 256 // _GRAIN, 1) * _GRAIN)
+
+
+class Maps:
+    """One process's view of the slots."""
+
+    def __init__(self, file: int, stride: int) -> None:
+        self.file, self.stride = file, stride
+        self._pages: dict[int, Any] = {}
+
+    def view(self, slot: int, size: int) -> Array:
+        """A new array each time, which all views of it refer to: its life shows theirs."""
+        pages = self._pages.get(slot)
+        if pages is None or len(pages) < size:
+            room = max(1 << (size - 1).bit_length(), _GRAIN)
+            try:
+                pages = memory.mapped(self.file, slot * self.stride, room).data
+            except OSError as error:
+                raise memory.refusal(f"a buffer of {size:,} bytes", error) from None
+            self._pages[slot] = pages
+        return np.frombuffer(pages, np.uint8, size)
+
+    def forget(self, slot: int) -> None:
+        self._pages.pop(slot, None)
+
+
+class Writer:
+    """Fills one slot from its start."""
+
+    def __init__(self, maps: Maps, slot: int, reserved: int) -> None:
+        self._maps, self._slot, self.reserved, self.used = maps, slot, reserved, 0
+        self._given: list[tuple[int, Array, int]] = []
+
+    def empty(self, size: int) -> Array:
+        start = -(-self.used // _ALIGNMENT) * _ALIGNMENT
+        if start + size > self.reserved:
+            self._grow(-(-(start + size) // _GRAIN) * _GRAIN)
+        piece = self._maps.view(self._slot, start + size)[start:]
+        self.used = start + size
+        self._given.append((_address(piece), piece, start))
+        return piece
+
+    def _grow(self, size: int) -> None:
+        maps = self._maps
+        try:
+            if size > maps.stride:
+                raise OSError(errno.EFBIG, f"one buffer holds {maps.stride:,} bytes at most")
+            memory.reserve(
+                maps.file, self._slot * maps.stride + self.reserved, size - self.reserved
+            )
+        except OSError as error:
+            raise memory.refusal(f"a buffer of {size:,} bytes", error) from None
+        self.reserved = size
+
+    def place(self, data: Any) -> slice:
+        """Where `data` lies in the slot. It is copied there unless it came from `empty`."""
+        raw = np.frombuffer(data, np.uint8)
+        address = _address(raw)
+        for first, piece, start in self._given:
+            if first <= address and address + len(raw) <= first + len(piece):
+                return slice(start + address - first, start + address - first + len(raw))
+        self.empty(len(raw))[:] = raw
+        self._given.pop()
+        return slice(self.used - len(raw), self.used)
+
+    def seal(self) -> None:
+        """Ends a result. If the next refers to its memory, it gets a copy."""
+        self._given.clear()
+
+
+def _address(array: Array) -> int:
+    return array.__array_interface__["data"][0]  # type: ignore[no-any-return]

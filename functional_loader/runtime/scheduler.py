@@ -1,0 +1,209 @@
+"""Guesses that each state will be followed by the next, and has those steps computed early.
+
+It has no thread: the workers hold their next jobs already, and it moves on within `step`. What it
+plans is what `Pipeline.step` would, and each key runs once, by the same cache.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+from functional_loader.errors import LoaderError
+from functional_loader.pipeline.cache import Cache, Entry
+from functional_loader.pipeline.inline import Horizon
+from functional_loader.pipeline.program import Program, Step
+from functional_loader.pipeline.tasks import Planning
+from functional_loader.runtime.executor import PATIENCE, Executor
+from functional_loader.runtime.jobs import Job
+from functional_loader.runtime.pace import STEPS, Pace
+from functional_loader.state import State
+
+_NO_HORIZON = Horizon()
+
+
+class _Pending:
+    """A step that has been planned, or that failed to be."""
+
+    __slots__ = ("done", "error", "inputs", "result", "started", "state", "step", "task")
+
+    def __init__(self, state: State, step: Any, inputs: list[Entry]) -> None:
+        self.state, self.step, self.task, self.inputs = state, step, step and step.work, inputs
+        self.started = self.done = False
+
+    def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
+        self.result, self.error, self.inputs, self.done = result, error, [], True
+
+
+class Scheduler:
+    sound = True
+    """False while its books are half kept. If an interrupt leaves it so, it must be replaced."""
+    closed = False
+
+    def __init__(self, program: Program, executor: Executor) -> None:
+        self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
+        self._cache = Cache(self._pace.tasks_ahead)
+        self._spoiled = False
+        self._queue: deque[_Pending] = deque()
+        self._unsent: list[_Pending] = []
+        self._next: State | None = None
+        self._plan: Planning[Step] | None = None
+        self._awaited: list[Entry] = []
+        self._missing: dict[Entry, None] = {}
+        self._last_epoch: int | None = None
+        self._steps_left: int | None = None
+
+    def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        if not isinstance(state, State):
+            self._program.check(state)
+        self.sound = False
+        queue = self._queue
+        self._last_epoch, self._steps_left = horizon or _NO_HORIZON
+        if not queue or queue[0].state is not state:
+            self._seek(state)
+        if not (queue and queue[0].done):
+            self._await_first()
+        first = queue.popleft()
+        if self._steps_left:
+            self._steps_left -= 1
+        if len(queue) + self._pace.runs[STEPS] <= self._pace.depth or self._unsent:
+            self._advance()
+        if first.error is not None:
+            self._spoiled = self.sound = True
+            raise first.error
+        batch = self.executor.open(first.result)
+        self.sound = True
+        return batch, first.step
+
+    def ready(self, state: State) -> bool:
+        queue = self._queue
+        if not (queue and queue[0].done):
+            self.sound = False
+            self._advance()
+            self.sound = True
+        return bool(queue) and queue[0].done and queue[0].state == state
+
+    def _seek(self, state: State) -> None:
+        queue = self._queue
+        while queue and queue[0].state != state:
+            queue.popleft().done = True
+        if queue or (self._next is not None and self._next == state):
+            return
+        if self._spoiled:  # The failure may not recur, so a retry must not find it cached.
+            self._cache, self._spoiled = Cache(self._pace.tasks_ahead), False
+        self._next, self._plan, self._awaited = state, None, []
+        self.executor.turn_away()
+
+    def _await_first(self) -> None:
+        queue, waited = self._queue, False
+        while True:
+            self._advance(blocked=True, waited=waited)
+            if queue and queue[0].done:
+                return
+            self.sound = waited = True
+            self.executor.wait(PATIENCE)
+            if self.closed:
+                raise LoaderError("The loader was closed while it waited for a batch.")
+            self.sound = False
+
+    def _advance(self, blocked: bool = False, waited: bool = False) -> None:
+        executor, pace, queue = self.executor, self._pace, self._queue
+        for job, report in executor.collect(waited):
+            for receiver, outcome in zip(job.receivers, report.outcomes, strict=True):
+                receiver.finish(*outcome)
+            pace.learn(job, report)
+            executor.meter.add(report.seconds, report.tally)
+
+        run = pace.runs[STEPS]
+        room = pace.depth + blocked - len(queue)
+        self._plan_more(room - room % run if queue else room, needed=blocked and not queue)
+        self._send()
+        # One slow batch must not idle the other workers.
+        while blocked and queue and not queue[0].done and len(queue) < pace.deepest:
+            worker = executor.free()
+            if worker is None or worker.jobs or self._unsent or not self._plan_more(run):
+                break
+            self._send()
+
+    def _plan_more(self, count: int, needed: bool = False) -> bool:
+        """Plans up to `count` steps, as far as the tasks done so far allow. True if it did any."""
+        queue, before, left, last = (
+            self._queue,
+            len(self._queue),
+            self._steps_left,
+            self._last_epoch,
+        )
+        stop = before + count if left is None else max(min(before + count, left), needed)
+        while len(queue) < stop and (state := self._next) is not None:
+            if self._plan is None:
+                if last is not None and state.epoch >= last and (queue or not needed):
+                    break
+                self._plan = self._program.plan(state, self._cache)
+            elif not any(entry.done for entry in self._awaited):
+                break
+            try:
+                self._awaited = [self._cache.entry(task) for task in next(self._plan)]
+                continue
+            except StopIteration as end:
+                step = end.value
+                pending = _Pending(state, step, self._cache.claim(step.needs))
+                self._unsent.append(pending)
+                self._next = step.after
+            except LoaderError as error:  # It belongs to a step that nobody may ever ask for.
+                pending = _Pending(state, None, [])
+                pending.finish(None, None, error)
+                self._next = None
+            queue.append(pending)
+            self._plan, self._awaited = None, []
+        return len(queue) > before
+
+    def _send(self) -> None:
+        """Starts what can start: the nearest steps first, and what is merely expected last."""
+        if self._unsent:
+            runnable = [pending for pending in self._unsent if self._can_start(pending)]
+            self._submit(STEPS, runnable, self._pace.runs[STEPS], pinned=False)
+            self._unsent = [p for p in self._unsent if not (p.started or p.done)]
+            self._send_missing()
+        if self._awaited:
+            self._send_tasks(self._awaited)
+        if self._cache.expected and self.executor.free():
+            self._send_tasks(e for _, entries in self._cache.expected.values() for e in entries)
+
+    def _can_start(self, receiver: _Pending | Entry) -> bool:
+        """Whether its inputs are there. If they are not, they are asked for."""
+        if receiver.started or receiver.done:
+            return False
+        for entry in receiver.inputs:
+            if not entry.done:
+                self._missing.update(dict.fromkeys(receiver.inputs))
+                return False
+            if entry.error is not None:
+                receiver.finish(None, None, entry.error)
+                return False
+        return True
+
+    def _send_tasks(self, entries: Iterable[Entry]) -> None:
+        tracks: dict[tuple[str, bool], list[Entry]] = {}
+        for entry in entries:
+            if not entry.started and self._can_start(entry):
+                tracks.setdefault((entry.task.track, entry.task.pinned), []).append(entry)
+        for (track, pinned), own in tracks.items():
+            share = len(own) // len(self.executor.workers) or 1
+            self._submit(track, own, min(self._pace.runs.get(track, 1), share), pinned)
+        self._send_missing()
+
+    def _send_missing(self) -> None:
+        if self._missing:
+            missing, self._missing = self._missing, {}
+            self._send_tasks(missing)
+
+    def _submit(self, track: str, receivers: list[Any], run: int, pinned: bool) -> None:
+        for start in range(0, len(receivers), run):
+            if (worker := self.executor.free()) is None and not pinned:
+                return
+            group, inputs, latest = receivers[start : start + run], {}, None
+            for receiver in group:
+                receiver.started = True
+                if receiver.inputs and receiver.inputs is not latest:
+                    latest = receiver.inputs
+                    inputs.update({entry.task.key: entry.result for entry in latest})
+            self.executor.submit(Job(track, [r.task for r in group], group, inputs, pinned), worker)

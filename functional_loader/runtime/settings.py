@@ -1,0 +1,123 @@
+"""A loader's arguments, checked, with the defaults worked out."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.site import Shard, function, integer, one_of, optional_integer
+from functional_loader.runtime import capacity
+
+_MOST_AUTOMATIC = 32
+"""Each worker holds its own imports, so more than this should be asked for."""
+
+_PASSES_DESCRIPTORS = os.name == "posix"
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    """What `worker_init` is told.
+
+    Attributes:
+        id: From 0 to `count - 1`. A replacement has the id of the worker that it replaces.
+        count: How many workers the loader has.
+        shard: `index` and `count` of the pipeline's shard or partition, or `(0, 1)`.
+    """
+
+    id: int
+    count: int
+    shard: Shard
+
+
+@dataclass(frozen=True)
+class Settings:
+    workers: int
+    executor: str
+    prefetch: int | None
+    memory_limit: int
+    stated_limit: bool
+    timeout: float | None
+    worker_init: Callable[[WorkerInfo], object] | None
+    worker_env: Mapping[str, str | None]
+    ray_options: Mapping[str, Any]
+    shard: Shard
+
+    @staticmethod
+    def of(
+        program: Program,
+        workers: int | str,
+        executor: str | None,
+        prefetch: int | None,
+        memory_limit: int | None,
+        timeout: float | None,
+        worker_init: Callable[[WorkerInfo], object] | None,
+        worker_env: Mapping[str, str | None] | None,
+        ray_options: Mapping[str, Any] | None,
+    ) -> "Settings":
+        executor = _executor(executor)
+        if worker_init is not None:
+            function("worker_init", worker_init)
+        if ray_options is not None and executor != "ray":
+            raise PipelineError('ray_options has no effect without executor="ray".')
+        if worker_env and executor == "thread":
+            raise PipelineError("worker_env has no effect on threads, which share the trainer's.")
+        limit = _positive("memory_limit", memory_limit, "bytes")
+        return Settings(
+            _workers(program, workers, executor),
+            executor,
+            optional_integer("prefetch", prefetch, 0),
+            int(min(limit or capacity.memory() // 4, 2**62)),
+            limit is not None,
+            _positive("timeout", timeout, "seconds"),
+            worker_init,
+            _environment(worker_env or {}),
+            dict(ray_options or {}),
+            program.batches.shard or program.batches.partition,
+        )
+
+    def info(self, worker: int) -> WorkerInfo:
+        return WorkerInfo(worker, self.workers, self.shard)
+
+
+def _executor(name: str | None) -> str:
+    if name is None:
+        return "process" if _PASSES_DESCRIPTORS else "thread"
+    one_of("executor", name, "process", "thread", "ray")
+    if name == "process" and not _PASSES_DESCRIPTORS:
+        raise PipelineError(
+            'This system cannot pass descriptors to workers. Use executor="thread".'
+        )
+    return name
+
+
+def _workers(program: Program, workers: int | str, executor: str) -> int:
+    stages = program.sites.values()
+    if workers != "auto":
+        count = integer('workers, unless "auto",', workers, 0)
+    elif any(stage.runs_user_code for stage in stages):
+        waits = any(getattr(member, "remote", False) for member in program.members.values())
+        count = min(capacity.cores() * (2 if waits else 1), _MOST_AUTOMATIC)
+    else:
+        count = 0  # A gather costs less than the message that would ask a worker for it.
+    # Threads would seed each other's global generators.
+    return 0 if executor == "thread" and any(stage.uses_globals for stage in stages) else count
+
+
+def _positive(name: str, value: Any, unit: str) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
+        raise PipelineError(f"{name} must be a positive number of {unit} or None, not {value!r}.")
+    return float(value)
+
+
+def _environment(given: Mapping[str, str | None]) -> dict[str, str | None]:
+    if not isinstance(given, Mapping):
+        raise PipelineError(f"worker_env must be a dict, not a {type(given).__name__}.")
+    for name, value in given.items():
+        if not isinstance(name, str) or not isinstance(value, str | None):
+            raise PipelineError(f"worker_env[{name!r}] must be a string, or None to unset it.")
+    return dict(given)

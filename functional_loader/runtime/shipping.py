@@ -1,0 +1,154 @@
+"""A pipeline on its way to the workers: one pickle, with the large arrays beside it.
+
+Only what the trainer has just pickled is ever unpickled here.
+"""
+
+import io
+import mmap
+import os
+import pickle
+import warnings
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+
+import cloudpickle
+import numpy as np
+
+from functional_loader.errors import PipelineError, SourceError
+from functional_loader.pipeline.program import Program
+from functional_loader.runtime import memory
+from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
+
+_LEAST_SHARED = 4096
+_HUGE = 64 << 20
+
+
+class Shipment(NamedTuple):
+    pickled: bytes
+    buffers: list[memoryview]
+    definitions: list[Any]
+    """The classes and functions that travel by value. Results refer to them by number."""
+
+
+def pack(program: Program, worker_init: Any) -> Shipment:
+    file, buffers = io.BytesIO(), list[memoryview]()
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= _LEAST_SHARED:
+            buffers.append(raw)
+        return raw.nbytes < _LEAST_SHARED
+
+    # Stage by stage, so that a fault has a name. The memo keeps anything from going twice.
+    pickler = _Pickler(file, 5, in_band)
+    named = [(f"stage {s.name or s.label!r}", s) for s in program.sites.values()]
+    for name, part in [*named, ("worker_init", worker_init)]:
+        before = file.tell()
+        try:
+            pickler.dump(part)
+        except Exception as error:
+            raise PipelineError(
+                f"{name} cannot be sent to the workers: {type(error).__name__}: {error}. Open "
+                'files, locks and connections on first use, or use executor="thread".'
+            ) from error
+        if (size := file.tell() - before) > _HUGE:
+            warnings.warn(
+                f"{name} pickles to {size / 1e6:,.0f} MB, of which each worker holds a copy. Keep "
+                "its data in NumPy arrays, or give a list to fl.source: workers share those.",
+                stacklevel=5,
+            )
+    definitions = list(pickler.definitions)
+    pickler.dump((program, worker_init, definitions))
+    return Shipment(file.getvalue(), buffers, definitions)
+
+
+def unpack(pickled: Any, buffers: Iterable[Any]) -> tuple[Program, Any, list[Any]]:
+    """The program, `worker_init` and the definitions."""
+    file = io.BytesIO(pickled)
+    unpickler = pickle.Unpickler(file, buffers=buffers)
+    while file.tell() < len(pickled):
+        last = unpickler.load()
+    return last  # type: ignore[no-any-return]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.definitions: dict[Any, None] = {}
+        self._deleted = cache(_deleted_maps)
+
+    def _by_path(self, array: Array) -> Any:
+        """The `np.memmap` that `array` is a view of, if its path still leads to the same bytes."""
+        path = getattr(mapped := _memmap_beneath(array), "filename", None)
+        found = path and os.path.isfile(path) and os.path.realpath(path) not in self._deleted()
+        return mapped if found else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) in (np.ndarray, np.memmap):
+            if value.nbytes >= _LEAST_SHARED and not value.dtype.hasobject:
+                return _reduce_array(value, self._by_path(value))
+        elif is_plain_tensor(value):
+            return to_tensor, (to_numpy(value),)
+        reduced = super().reducer_override(value)
+        if reduced is not NotImplemented and isinstance(value, type | FunctionType):
+            self.definitions[value] = None
+        return reduced
+
+
+def _reduce_array(array: Array, mapped: Any) -> tuple[Any, ...]:
+    """A memmap's view goes as a path. Any other goes as the memory beneath it, if that is less."""
+    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
+    below, span = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + array.itemsize
+    if mapped is not None:
+        offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
+        place = str(mapped.filename), array.flags.writeable, offset - below + span, offset
+        return _from_file, (*place, array.shape, array.dtype, array.strides)
+    if span > array.nbytes:
+        array, below, span = np.ascontiguousarray(array), 0, array.nbytes
+    raw = np.asarray(_Memory(array, array.ctypes.data - below, span))
+    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(raw), below, array.strides)
+
+
+class _Memory:
+    """The bytes beneath a strided, broadcast or overlapping view."""
+
+    def __init__(self, array: Array, start: int, size: int) -> None:
+        self._array, data = array, (start, not array.flags.writeable)
+        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+
+
+def _memmap_beneath(array: Any) -> Any:
+    while array is not None and not isinstance(base := getattr(array, "base", None), mmap.mmap):
+        array = base
+    return array if isinstance(array, np.memmap) and array.mode != "c" else None
+
+
+def _deleted_maps() -> set[str]:
+    """The paths that no longer lead to the file that this process mapped. Only Linux can tell."""
+    with suppress(OSError):
+        lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+        ending = " (deleted)"
+        return {n.split(None, 5)[5].removesuffix(ending) for n in lines if n.endswith(ending)}
+    return set()
+
+
+def _from_file(path: str, writable: bool, end: int, offset: int, *layout: Any) -> Array:
+    shape, dtype, strides = layout
+    if len(whole := _mapped(path, writable)) < end:
+        raise SourceError(f"{path} is shorter than when the trainer mapped it.")
+    return np.ndarray(shape, dtype, whole, offset, strides)
+
+
+@cache
+def _mapped(path: str, writable: bool) -> Array:
+    try:
+        with open(path, "r+b" if writable else "rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            return memory.mapped(file.fileno(), 0, size, writable=writable)
+    except OSError as error:
+        raise SourceError(
+            f"A worker cannot map {path}: {error.strerror}. Every worker must see it at that path."
+        ) from None

@@ -1,0 +1,104 @@
+"""The thread executor: nothing is pickled or copied, and only code that frees the GIL gains."""
+
+import sys
+import threading
+import traceback
+from collections import deque
+from contextlib import suppress
+from queue import SimpleQueue
+from time import monotonic
+
+from functional_loader.pipeline.load import bytes_in
+from functional_loader.pipeline.program import Program
+from functional_loader.runtime.executor import Executor, Worker
+from functional_loader.runtime.jobs import Job, Progress, Report, WorkerHost, perform, progress_of
+from functional_loader.runtime.pace import STEPS
+from functional_loader.runtime.settings import Settings
+from functional_loader.runtime.stats import Meter
+
+_GRACE = 0.5
+
+
+class Threads(Executor):
+    def __init__(self, program: Program, settings: Settings, meter: Meter) -> None:
+        super().__init__(program, settings, meter)
+        self.news: deque[tuple[_Thread, Report | str | None]] = deque()
+        self.bell = threading.Lock()
+        """Unlocked when there is news. Unlike an Event, Ctrl-C cannot leave it half set."""
+
+    def _start(self, number: int) -> Worker:
+        return _Thread(number, self)
+
+    def wait(self, seconds: float) -> None:
+        if not self.news:
+            self.bell.acquire(timeout=seconds)
+
+    def _receive(self) -> None:
+        while self.news:
+            worker, news = self.news.popleft()
+            if worker.stopped:
+                continue
+            if isinstance(news, str):
+                raise self._cannot_start(worker, news)
+            if news is None:
+                worker.ready = True
+            else:
+                self._report(worker, news)
+
+    def close(self) -> None:
+        threads = [worker.thread for worker in self.workers if isinstance(worker, _Thread)]
+        super().close()
+        deadline = monotonic() + _GRACE
+        for thread in threads:
+            if thread is not threading.current_thread():
+                thread.join(max(deadline - monotonic(), 0))
+
+
+class _Thread(Worker):
+    def __init__(self, number: int, executor: Threads) -> None:
+        super().__init__(number)
+        self._executor, self._host, self.stopped = executor, WorkerHost(), False
+        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        name = f"functional_loader worker {number}"
+        self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
+        self.thread.start()
+
+    def send(self, job: Job) -> None:
+        self._inbox.put(job)
+
+    def progress(self) -> Progress:
+        return progress_of(self._host.words)
+
+    def stack(self) -> str:
+        frame = sys._current_frames().get(self.thread.ident or 0)
+        return "".join(traceback.format_stack(frame)) if frame else ""
+
+    def stop(self) -> None:
+        """A thread cannot be killed. One that hangs is left behind, and ends if its call does."""
+        self.stopped = True
+        self._inbox.put(None)
+
+    def _serve(self) -> None:
+        settings = self._executor.settings
+        try:
+            if settings.worker_init:
+                settings.worker_init(settings.info(self.number))
+        except BaseException:
+            self._tell(traceback.format_exc())
+            return
+        self._tell(None)
+        while (job := self._inbox.get()) and not self.stopped:
+            self._tell(self._do(job))
+            del job
+
+    def _do(self, job: Job) -> Report:
+        self._host.careful = bool(job.accidents)
+        report = perform(self._executor.program, job.items, job.inputs, self._host, lambda r: r)
+        if job.track != STEPS:
+            return report
+        return report._replace(size=bytes_in(report.outcomes[0][0]) * len(job.items))
+
+    def _tell(self, news: Report | str | None) -> None:
+        self._executor.news.append((self, news))
+        with suppress(RuntimeError):  # It has been rung already.
+            self._executor.bell.release()
