@@ -79,7 +79,7 @@ def mapped(file: int, offset: int, size: int, writable: bool = True, shared: boo
     pages = (ctypes.c_char * size).from_address(address)
     unmap = weakref.finalize(pages, _libc().munmap, ctypes.c_void_p(address), ctypes.c_size_t(size))
     unmap.atexit = False  # A batch may be used until the very end.
-    array = np.frombuffer(pages, np.uint8)
+    array: Array = np.frombuffer(memoryview(pages), np.uint8)
     array.flags.writeable = writable
     return array
 

@@ -60,7 +60,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             # NumPy's own way takes the trainer three times as long to unpickle.
             dtype, flags = value.dtype, value.flags
             dense = value if flags.c_contiguous and flags.writeable else np.array(value, order="C")
-            raw = pickle.PickleBuffer(dense.reshape(-1).view(np.uint8))
+            raw = pickle.PickleBuffer(dense.reshape(-1).view(np.uint8).data)
             plain = dtype.kind in "biufc" and dtype.isbuiltin == 1
             return np.ndarray, (value.shape, dtype.char if plain else dtype, raw)
         if value is np.ndarray:

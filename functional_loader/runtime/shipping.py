@@ -109,7 +109,13 @@ def _reduce_array(array: Array, mapped: Any) -> tuple[Any, ...]:
     if span > array.nbytes:
         array, below, span = np.ascontiguousarray(array), 0, array.nbytes
     raw = np.asarray(_Memory(array, array.ctypes.data - below, span))
-    return np.ndarray, (array.shape, array.dtype, pickle.PickleBuffer(raw), below, array.strides)
+    return np.ndarray, (
+        array.shape,
+        array.dtype,
+        pickle.PickleBuffer(raw.data),
+        below,
+        array.strides,
+    )
 
 
 class _Memory:
