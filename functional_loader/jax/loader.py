@@ -1,8 +1,7 @@
-"""`fl.Loader`, with its batches on the devices. Transfers run ahead, and never make a step wait."""
+"""`fl.Loader`, with its batches on the devices. A step never waits for a later step's workers."""
 
 from collections import deque
-from collections.abc import Iterator
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import jax
 
@@ -13,9 +12,10 @@ from functional_loader.jax.dividing import divided, uneven_shapes
 from functional_loader.jax.placing import placed
 from functional_loader.jax.processes import same_everywhere
 from functional_loader.jax.shardings import DEFAULT, checked, given_in
-from functional_loader.pipeline.inline import Horizon, iterate
+from functional_loader.pipeline.inline import Horizon
 from functional_loader.pipeline.pipeline import Pipeline
 from functional_loader.pipeline.program import Step
+from functional_loader.runtime.loader import Loader as HostLoader
 from functional_loader.state import State
 
 _AHEAD = 2
@@ -28,7 +28,7 @@ class _Sent(NamedTuple):
     outcome: tuple[Any, Step] | Exception
 
 
-class Loader:
+class Loader(HostLoader):
     """A `fl.Loader` whose batches hold `jax.Array`s. A process loads only its devices' rows.
 
     Args:
@@ -50,82 +50,61 @@ class Loader:
     """
 
     def __init__(self, pipeline: Pipeline, sharding: Any = DEFAULT, **options: Any) -> None:
-        from functional_loader.runtime.loader import Loader as HostLoader
-
         if not isinstance(pipeline, Pipeline):
             raise PipelineError(f"Loader takes a pipeline, not a {type(pipeline).__name__}.")
         self._sharding = checked(sharding)
         shardings = given_in(self._sharding)
         pipeline, self._share = divided(pipeline, shardings)
-        self._program = pipeline._program
+        super().__init__(pipeline, **options)
         self._sent: deque[_Sent] = deque()
 
+        # Without workers nothing is ever ready, but a gather is cheap and nobody can observe it.
+        inline = not self._settings.workers and self._settings.prefetch != 0
+        self._gathers = inline and not any(s.runs_user_code for s in self._program.sites.values())
+
         below = pipeline._stages[self._program.batches.site.number :]
-        processes = {device.process_index for s in shardings for device in s.device_set}
         may_differ = self._share.count > 1 and any(stage.runs_user_code for stage in below)
-        comparable = len(processes) == jax.process_count()
-        self._to_compare = _SHAPES_COMPARED if may_differ and comparable else 0
-        self._host = HostLoader(pipeline, **options)
-
-    def step(self, state: State) -> tuple[Any, State]:
-        """The batch that `state` stands for, and the state after it."""
-        batch, step = self._step(state, Horizon())
-        return batch, step.after
-
-    def iterate(
-        self, state: State, epochs: int | None = None, steps: int | None = None
-    ) -> Iterator[tuple[Any, State]]:
-        """Yields each batch with the state after it, as `Pipeline.iterate` does."""
-        return iterate(self._program, self._step, state, epochs, steps)
-
-    def stats(self) -> Any:
-        """As `fl.Loader.stats`. A batch counts as taken when its transfer starts."""
-        return self._host.stats()
+        processes = {device.process_index for s in shardings for device in s.device_set}
+        comparable = may_differ and len(processes) == jax.process_count()
+        self._to_compare = _SHAPES_COMPARED if comparable else 0
 
     def close(self) -> None:
-        """Ends the workers. Batches that were handed out stay valid."""
-        self._sent.clear()
-        self._host.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def _step(self, state: State, horizon: Horizon) -> tuple[Any, Step]:
-        if self._sent and self._sent[0].state == state:
-            outcome = self._sent.popleft().outcome
-            if isinstance(outcome, Exception):
-                raise outcome
-        else:
+        """Ends the workers. Batches that the caller holds stay as they are."""
+        super().close()
+        with self._lock:
             self._sent.clear()
-            outcome = self._send(state, horizon)
-        if self._to_compare:
-            self._compare_shapes(outcome[0])
-        self._send_ahead(outcome[1].after, horizon)
-        return outcome
 
-    def _send(self, state: State, horizon: Horizon) -> tuple[Any, Step]:
-        batch, step = self._host._step(state, horizon)
+    def _step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        with self._lock:
+            if self._sent and self._sent[0].state == state:
+                outcome = self._sent.popleft().outcome
+                if isinstance(outcome, Exception):
+                    raise outcome
+            else:
+                self._sent.clear()
+                outcome = self._send(state, horizon)
+            if self._to_compare:
+                self._compare_shapes(outcome[0])
+            self._send_ahead(outcome, *horizon or Horizon())
+            return outcome
+
+    def _send(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
+        batch, step = super()._step(state, horizon)
         return placed(batch, self._sharding, self._share, step.rows), step
 
-    def _send_ahead(self, state: State, horizon: Horizon) -> None:
-        for distance in range(1, _AHEAD + 1):
-            if distance > len(self._sent):
-                left = None if horizon.steps is None else horizon.steps - distance
-                if left == 0 or (horizon.epoch is not None and state.epoch >= horizon.epoch):
-                    return
-                try:
-                    if not self._host._ready(state):
-                        return
-                    self._sent.append(_Sent(state, self._send(state, Horizon(horizon.epoch, left))))
-                except Exception as error:  # It belongs to a step that may never be asked for.
-                    self._sent.append(_Sent(state, error))
-            outcome = self._sent[distance - 1].outcome
-            if isinstance(outcome, Exception) or horizon.steps == distance:
+    def _send_ahead(self, taken: tuple[Any, Step], end: int | None, steps: int | None) -> None:
+        while len(self._sent) < _AHEAD:
+            last = self._sent[-1].outcome if self._sent else taken
+            if isinstance(last, Exception):
                 return
-            state = outcome[1].after
+            state, left = last[1].after, None if steps is None else steps - 1 - len(self._sent)
+            wanted = (left is None or left > 0) and (end is None or state.epoch < end)
+            try:
+                if not wanted or not (self._gathers or self._ready(state)):
+                    return
+                self._sent.append(_Sent(state, self._send(state, Horizon(end, left))))
+            except Exception as error:  # It belongs to a step that may never be asked for.
+                self._sent.append(_Sent(state, error))
 
     def _compare_shapes(self, batch: Any) -> None:
         shapes = {

@@ -16,6 +16,8 @@ from functional_loader.order.orders import Order
 from functional_loader.state import FORMAT
 from functional_loader.tensors import Array
 
+_FEW_RANKS = 256
+
 
 class Traced(Arithmetic):
     xp = jnp
@@ -28,6 +30,13 @@ class Traced(Arithmetic):
 
     def words(self, numbers: tuple[int, ...]) -> tuple[Words, ...]:
         return tuple(map(jnp.uint32, numbers))
+
+    def ranked(self, hashes: Words, ranks: Integers) -> Integers:
+        if ranks.size > _FEW_RANKS:
+            return jnp.argsort(hashes)[ranks]
+        # XLA sorts bare values ten times as fast as it sorts values with their indices.
+        wanted = jax.lax.sort(hashes, is_stable=False)[ranks]
+        return jnp.where(wanted[:, None] == hashes[None], jnp.arange(len(hashes))[None], 0).sum(1)
 
     def update(
         self, into: Integers, where: Any, values: Integers, fn: Callable[..., Integers]

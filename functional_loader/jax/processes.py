@@ -1,18 +1,14 @@
 """What the processes of one run must agree on. Every process calls these at the same point."""
 
-from typing import TYPE_CHECKING
-
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
 from functional_loader.hashing import split
-
-if TYPE_CHECKING:
-    from functional_loader.runtime.preemption import Preemption
+from functional_loader.runtime.preemption import Preemption
 
 
-def should_stop(stop: "Preemption") -> bool:
+def should_stop(stop: Preemption) -> bool:
     """Whether any process has been asked to stop. All processes get the same answer.
 
     Every process must call it at the same steps. With several, it waits for the devices, so

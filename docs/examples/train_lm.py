@@ -1,0 +1,108 @@
+"""Trains a tiny transformer on text files, which it mixes in equal shares and packs into rows.
+
+Blank lines separate a file's documents. Attention never crosses from one document to another.
+"""
+
+import argparse
+import re
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from tqdm import tqdm
+
+import functional_loader as fl
+from functional_loader.jax import Loader
+
+LENGTH, WIDTH, HEADS, LAYERS = 128, 64, 4, 2
+OPTIMIZER = optax.adam(3e-3)
+
+
+def tokenizer(name):
+    """A function from text to tokens, and the size of its vocabulary."""
+    if name is None:
+        return lambda text: np.frombuffer(text.encode(), np.uint8).astype(np.int32), 256
+    from tokenizers import Tokenizer
+
+    loaded = Tokenizer.from_file(name) if Path(name).is_file() else Tokenizer.from_pretrained(name)
+    return lambda text: np.array(loaded.encode(text).ids, np.int32), loaded.get_vocab_size()
+
+
+def documents(path):
+    text = path.read_text(encoding="utf-8-sig")
+    return [part.strip() + "\n" for part in re.split(r"\n\s*\n", text) if part.strip()]
+
+
+def packed_batches(paths, tokenize):
+    """Batches of `tokens`, `segment_ids` and `positions`. `tokenize` runs in the workers."""
+    parts = {str(path): fl.source(documents(path)).shuffle() for path in paths}
+    mixed = fl.mix(parts, weights=dict.fromkeys(parts, 1))
+    return mixed.map(tokenize).pack(LENGTH, split=True).batch(8)
+
+
+def initial_params(key, vocabulary):
+    keys = iter(jax.random.split(key, 2 + 4 * LAYERS))
+
+    def draw(*shape):
+        return 0.02 * jax.random.normal(next(keys), shape)
+
+    sizes = [(WIDTH, 3 * WIDTH), (WIDTH, WIDTH), (WIDTH, 4 * WIDTH), (4 * WIDTH, WIDTH)]
+    layers = [[draw(*size) for size in sizes] for _ in range(LAYERS)]
+    return {"tokens": draw(vocabulary, WIDTH), "positions": draw(LENGTH, WIDTH), "layers": layers}
+
+
+def predict(params, batch):
+    segments = batch["segment_ids"]
+    same_document = segments[:, None, :, None] == segments[:, None, None, :]
+    x = params["tokens"][batch["tokens"]] + params["positions"][batch["positions"]]
+    for project, merge, widen, narrow in params["layers"]:
+        heads = (jax.nn.standardize(x) @ project).reshape(*segments.shape, 3 * HEADS, -1)
+        seen = jax.nn.dot_product_attention(
+            *jnp.split(heads, 3, axis=2), mask=same_document, is_causal=True
+        )
+        x += seen.reshape(x.shape) @ merge
+        x += jax.nn.gelu(jax.nn.standardize(x) @ widen) @ narrow
+    return jax.nn.standardize(x) @ params["tokens"].T
+
+
+def loss_of(params, batch):
+    """Counts a prediction only where the next token is in the same document. Segment 0 pads."""
+    segments, logits = batch["segment_ids"], predict(params, batch)[:, :-1]
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
+    counted = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
+    return (losses * counted).sum() / jnp.maximum(counted.sum(), 1)
+
+
+@jax.jit
+def update(params, moments, batch):
+    loss, gradients = jax.value_and_grad(loss_of)(params, batch)
+    changes, moments = OPTIMIZER.update(gradients, moments)
+    return optax.apply_updates(params, changes), moments, loss
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("files", type=Path, nargs="+", help="text in UTF-8")
+    parser.add_argument("--tokenizer", help="a Hugging Face name or file; by default, bytes")
+    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--workers", type=int, help="by default, as many as suit the machine")
+    args = parser.parse_args()
+
+    tokenize, vocabulary = tokenizer(args.tokenizer)
+    pipeline = packed_batches(args.files, tokenize)
+    params = initial_params(jax.random.key(0), vocabulary)
+    moments, losses = OPTIMIZER.init(params), []
+
+    with Loader(pipeline, workers="auto" if args.workers is None else args.workers) as loader:
+        bar = tqdm(loader.iterate(pipeline.init(seed=0), steps=args.steps), total=args.steps)
+        for batch, _ in bar:
+            params, moments, loss = update(params, moments, batch)
+            losses.append(float(loss))
+            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+    print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,161 @@
+"""One process of a distributed run. It writes what it saw to a JSON file, and judges nothing."""
+
+import functools
+import json
+import signal
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import functional_loader as fl
+from functional_loader.jax import Loader, should_stop
+
+STEPS, SIGNALLED_AT = 12, 5
+ROWS = np.arange(20 * 4).reshape(20, 4)
+
+# The order of the four devices, the mesh's shape, and the spec.
+LAYOUTS = {
+    "data": ([0, 1, 2, 3], (4, 1), ("a",)),
+    "both axes": ([0, 1, 2, 3], (2, 2), (("a", "b"),)),
+    "data by model": ([0, 1, 2, 3], (2, 2), ("a",)),
+    "model by data": ([0, 1, 2, 3], (2, 2), ("b",)),
+    "interleaved": ([0, 2, 3, 1], (4, 1), ("a",)),
+    "data and sequence": ([0, 1, 2, 3], (2, 2), ("a", "b")),
+    "sequence": ([0, 1, 2, 3], (4, 1), (None, "a")),
+    "replicated": ([0, 1, 2, 3], (4, 1), ()),
+}
+
+
+def sharding_of(name):
+    order, shape, spec = LAYOUTS[name]
+    mesh = Mesh(np.array(jax.devices())[order].reshape(shape), ("a", "b"))
+    return NamedSharding(mesh, P(*spec))
+
+
+def whole(tree):
+    return jax.tree.map(np.ndarray.tolist, multihost_utils.process_allgather(tree, tiled=True))
+
+
+def training_pipeline():
+    def noisy(n, rng):
+        return {"x": rng.normal(n, size=4).astype(np.float32) / 40, "id": n}
+
+    return (
+        fl.source(range(44))
+        .shuffle()
+        .random_map(noisy)
+        .filter(lambda s: s["id"] % 7)
+        .batch(8, "wrap")
+    )
+
+
+def ragged():
+    return fl.source([[n] * (1 + n % 7) for n in range(16)])
+
+
+def bucketed():
+    return ragged().bucket({4: 8, 8: 4})
+
+
+@jax.jit
+def update(weights, batch):
+    return weights - 0.1 * jax.grad(lambda w: ((batch["x"] @ w - 1) ** 2).mean())(weights)
+
+
+def train(folder):
+    """Goes on from the folder's checkpoint, or else runs until a signal and writes one."""
+    import orbax.checkpoint as ocp
+
+    pipeline, sharding, ids = training_pipeline(), sharding_of("data"), []
+    weights = jax.device_put(np.zeros(4, np.float32), sharding_of("replicated"))
+    run, path = {"step": 0, "weights": weights, "data": pipeline.init(seed=5)}, folder / "saved"
+    with ocp.StandardCheckpointer() as checkpointer:
+        if resumed := path.exists():
+            run = checkpointer.restore(path, run)
+        workers = 1 if jax.process_count() < 4 else 0
+        with Loader(pipeline, sharding, workers=workers) as loader, fl.Preemption() as stop:
+            while run["step"] < STEPS and not should_stop(stop):
+                batch, run["data"] = loader.step(run["data"])
+                run["weights"] = update(run["weights"], batch)
+                run["step"] += 1
+                ids.append(whole(batch["id"]))
+                if not resumed and run["step"] == SIGNALLED_AT and jax.process_index() == 1:
+                    signal.raise_signal(signal.SIGTERM)
+        if not resumed:
+            checkpointer.save(path, run)
+    return {"ids": ids, "weights": run["weights"].tolist(), "state": run["data"].to_dict()}
+
+
+def epoch(pipeline, *sharding):
+    try:
+        with Loader(pipeline, *sharding, workers=0) as loader:
+            batches = [batch for batch, _ in loader.iterate(pipeline.init(), epochs=1)]
+    except fl.PipelineError as error:
+        return str(error)
+    return whole(batches) if sharding else [batch.tolist() for batch in batches]
+
+
+def layouts(_):
+    found = {}
+    for name in LAYOUTS:
+        read = []
+        noting = fl.source(range(20)).map(lambda n, read=read: read.append(n) or ROWS[n])
+        found[name] = {"batches": epoch(noting.batch(8, "pad"), sharding_of(name)), "read": read}
+    return found
+
+
+def cases(_):
+    data, index, count = sharding_of("data"), jax.process_index(), jax.process_count()
+    numbers, pad = fl.source(range(16)), fl.PadToLongest()
+    pairs = fl.source({"a": range(16), "b": range(16)}).batch(8)
+    return {
+        "bucket": epoch(bucketed(), data),
+        "map below batch": epoch(numbers.batch(8).map(np.negative), data),
+        "tree": epoch(pairs, {"a": data, "b": sharding_of("replicated")}),
+        "own shard": epoch(numbers.batch(8).shard(index, count), data),
+        "local arrays": epoch(numbers.batch(8).shard(index, count)),
+        "everything": epoch(ragged().batch(8, collate=pad).shard(0, 1), data),
+        "partition": epoch(numbers.partition(index, count).batch(4, "drop"), data),
+        "shared partition": epoch(
+            numbers.partition(index, count).batch(4, "drop"), sharding_of("data by model")
+        ),
+        "nothing shards": epoch(numbers.batch(8)),
+        "wrong shard": epoch(numbers.batch(8).shard((index + 1) % count, count), data),
+        "longest": epoch(ragged().batch(8, collate=pad), data),
+        "own collator": epoch(ragged().batch(8, collate=lambda rows: pad(rows)), data),
+        "total": epoch(numbers.batch(8).map(lambda rows: {"total": rows.sum()}), data),
+        "no batch": epoch(numbers, data),
+    }
+
+
+def join(port, index, count):
+    from jax._src.lib import xla_client
+
+    # Gloo would listen on the address of the machine's name, and JAX has no setting for it.
+    native = xla_client._xla
+    native.make_gloo_tcp_collectives = functools.partial(
+        native.make_gloo_tcp_collectives, hostname="127.0.0.1"
+    )
+    address = f"127.0.0.1:{port}"
+    jax.distributed.initialize(
+        address,
+        count,
+        index,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+    )
+
+
+if __name__ == "__main__":
+    folder, (port, index, count) = Path(sys.argv[1]), map(int, sys.argv[2:5])
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", 4 // count)
+    if count > 1:
+        join(port, index, count)
+    seen = {job: globals()[job](folder) for job in sys.argv[5:]}
+    (folder / f"{index}-of-{count}.json").write_text(json.dumps(seen))
