@@ -1,0 +1,79 @@
+"""Runs the benchmarks, and prints their tables."""
+
+import argparse
+import importlib
+import json
+import os
+import tempfile
+from pathlib import Path
+
+from bench import data, report
+from bench.race import race
+
+RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
+OTHERS = ["trainer", "start", "scan", "scaling"]
+
+
+def arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(RACES + OTHERS)}")
+    parser.add_argument("--images", type=Path, help="a folder of class folders of JPEGs")
+    parser.add_argument("--text", type=Path, help="a text with blank lines between documents")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=3.0, help="of each timed run")
+    parser.add_argument("--only", default="", help="ours, and contenders with this in their name")
+    parser.add_argument("--json", type=Path, help="where to write all figures")
+    parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
+    options = parser.parse_args()
+    options.names = options.names or RACES + OTHERS
+    if unknown := set(options.names) - {*RACES, *OTHERS}:
+        parser.error(f"there is no benchmark {min(unknown)!r}")
+    if options.images and not data.image_paths(options.images):
+        parser.error(f"{options.images} has no JPEGs in class folders")
+    if options.text and not options.text.is_file():
+        parser.error(f"{options.text} is not a file")
+    return options
+
+
+def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
+    names, files = set(options.names), {}
+    if names & {"images", "variants"}:
+        files["images"] = options.images or data.photos(folder / "photos")
+    if "variants" in names:
+        files["archives"] = data.archives(files["images"], folder / "archives")
+    if "tokens" in names:
+        files["tokens"] = data.token_file(folder / "tokens.bin")
+    if "zarr" in names:
+        files["zarr"] = data.zarr(folder / "rows.zarr")
+    if names & {"packing", "packing_2048"}:
+        files["documents"] = data.documents(folder / "documents.npz", options.text)
+    os.sync()  # Or the first contenders would share the machine with the disk's writing.
+    return {name: str(path.resolve()) for name, path in files.items()}
+
+
+def main() -> None:
+    options, results, units = arguments(), {}, {}
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # Imports are timed as users have them.
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["FUNCTIONAL_LOADER_CACHE"] = folder
+        files = files_for(options, Path(folder))
+        for name in options.names:
+            module = importlib.import_module(f"bench.{'workloads.' * (name in RACES)}{name}")
+            print(f"\n## {name}\n\n{module.__doc__}\n", flush=True)
+            if name in RACES:
+                results[name] = race(name, files, options.rounds, options.seconds, options.only)
+                units[name] = module.UNIT
+                print(report.race_table(results[name], module.UNIT))
+            else:
+                results[name] = module.run()
+                print(report.figures_table(results[name]))
+            if hasattr(module, "mixing"):
+                print(f"\n{report.figures_table(module.mixing())}")
+            if options.json:
+                options.json.write_text(json.dumps(results, indent=1))
+    if options.chart:
+        report.chart({name: results[name] for name in units}, units, options.chart)
+
+
+if __name__ == "__main__":
+    main()

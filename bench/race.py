@@ -1,0 +1,51 @@
+"""Runs a workload's contenders in turn, round after round, each in processes of its own."""
+
+import importlib
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from bench.contenders import Contender
+
+_LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+_WARM_UP = 1.0
+
+
+def race(name: str, data: dict[str, str], rounds: int, seconds: float, only: str) -> list[Any]:
+    """For each contender: its name and role, and each figure's median, least and greatest."""
+    contenders = importlib.import_module(f"bench.workloads.{name}").CONTENDERS
+    chosen = [n for n, each in enumerate(contenders) if not n or only in each.name]
+    runs: dict[int, list[dict[str, float]]] = {number: [] for number in chosen}
+    for number in tqdm(chosen * rounds, name, leave=False, disable=None):
+        runs[number].append(_run(name, number, contenders[number], data, seconds))
+    return [
+        {"name": contenders[number].name, "role": contenders[number].role}
+        | {figure: spread([run[figure] for run in own]) for figure in own[0]}
+        for number, own in runs.items()
+    ]
+
+
+def spread(values: list[float]) -> list[float]:
+    return [statistics.median(values), min(values), max(values)]
+
+
+def _run(name: str, number: int, who: Contender, data: Any, seconds: float) -> dict[str, float]:
+    order = json.dumps([name, number, data, time.monotonic(), _WARM_UP, seconds])
+    command = [*(_LOOPBACK_ONLY if who.isolated else []), sys.executable, "-m", "bench.contend"]
+    pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    root = Path(__file__).parents[1]
+    copies = [subprocess.Popen([*command, order], cwd=root, **pipes) for _ in range(who.copies)]
+    results = []
+    for copy in copies:
+        output, errors = copy.communicate()
+        lines = [line for line in output.splitlines() if line.startswith('{"rate"')]
+        if not lines:
+            raise RuntimeError(f"{who.name} failed on {name}:\n{errors}")
+        results.append(json.loads(lines[0]))
+    return {**results[0], "rate": sum(result["rate"] for result in results)}

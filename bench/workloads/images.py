@@ -1,0 +1,120 @@
+"""JPEGs through a random resized crop to 224 with antialiasing and a flip, as uint8, 64 a batch."""
+
+import io
+import itertools
+import math
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from bench.contenders import CORES, Contender, grain_loader, ours, torch_loader, touch
+from bench.data import image_paths
+
+SIZE, BATCH = 224, 64
+UNIT = "images"
+consume = touch
+
+
+def cropped(source, field="image"):
+    import functional_loader as fl
+    from functional_loader.images import RandomResizedCrop
+
+    crop = RandomResizedCrop(SIZE, flip=True)
+    return fl.source(source).shuffle().random_map(crop, field=field)
+
+
+def from_folder(data, **options):
+    from functional_loader.sources import ImageFolder
+
+    return ours(cropped(ImageFolder(data["images"])).batch(BATCH, "wrap"), **options)
+
+
+class TorchImages:
+    def __init__(self, folder):
+        from torchvision.transforms import v2
+
+        self.paths = image_paths(folder)
+        self.crop = v2.Compose([v2.RandomResizedCrop(SIZE), v2.RandomHorizontalFlip()])
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        from torchvision.io import decode_image
+
+        return {"image": self.crop(decode_image(self.paths[index], "RGB")), "label": index}
+
+
+def with_torch(data):
+    return torch_loader(TorchImages(data["images"]), BATCH, CORES)
+
+
+def opencv_crop(path, rng):
+    import cv2
+
+    cv2.setNumThreads(0)
+    image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
+    height, width = image.shape[:2]
+    for _ in range(10):
+        area = height * width * rng.uniform(0.08, 1)
+        ratio = math.exp(rng.uniform(math.log(3 / 4), math.log(4 / 3)))
+        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < w <= width and 0 < h <= height:
+            left, top = rng.integers(width - w + 1), rng.integers(height - h + 1)
+            image = image[top : top + h, left : left + w]
+            break
+    # INTER_AREA is OpenCV's antialiasing. An enlargement needs none.
+    how = cv2.INTER_AREA if max(image.shape[:2]) > SIZE else cv2.INTER_LINEAR
+    image = cv2.resize(image, (SIZE, SIZE), interpolation=how)
+    return {"image": cv2.flip(image, 1) if rng.random() < 0.5 else image, "label": 0}
+
+
+def with_grain(data, how):
+    return grain_loader(image_paths(data["images"]), BATCH, how, opencv_crop)
+
+
+def with_dali(data):
+    from nvidia.dali import fn, pipeline_def
+
+    @pipeline_def(batch_size=BATCH, num_threads=CORES, device_id=None, seed=0)
+    def graph():
+        paths = image_paths(data["images"])
+        encoded, labels = fn.readers.file(files=paths, shuffle_after_epoch=True)
+        crops = fn.decoders.image_random_crop(encoded, random_area=[0.08, 1], num_attempts=10)
+        resized = fn.resize(crops, size=[SIZE, SIZE], antialias=True)
+        return fn.flip(resized, horizontal=fn.random.coin_flip()), labels
+
+    pipeline = graph()
+    while True:
+        yield pipeline.run()[0].as_array()
+
+
+def decoding_alone(data, library):
+    if library == "Pillow":
+        from PIL import Image
+
+        def decode(content):
+            Image.open(io.BytesIO(content)).load()
+    else:
+        import cv2
+
+        cv2.setNumThreads(0)
+
+        def decode(content):
+            cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
+
+    for content in itertools.cycle(Path(path).read_bytes() for path in image_paths(data["images"])):
+        decode(content)
+        yield np.zeros(1)
+
+
+CONTENDERS = [
+    Contender("functional_loader", "ours", from_folder),
+    Contender("torch, workers", "peer", with_torch),
+    Contender("Grain, processes", "peer", partial(with_grain, how="processes")),
+    Contender("Grain, threads", "peer", partial(with_grain, how="threads")),
+    Contender("DALI", "peer", with_dali),
+    Contender("decoding alone, Pillow", "limit", partial(decoding_alone, library="Pillow"), CORES),
+    Contender("decoding alone, OpenCV", "limit", partial(decoding_alone, library="OpenCV"), CORES),
+]
