@@ -63,6 +63,7 @@ class Tokens(FileSource):
             )
         super().__init__(files, np.maximum((tokens - self._length) // self._stride + 1, 0))
         self._mapped: dict[int, tuple[str, int, Array]] = {}
+        self._is_array = not self.remote
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_mapped": {}}
