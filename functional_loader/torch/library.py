@@ -1,0 +1,5 @@
+"""torch itself, or an error that names its extra."""
+
+from functional_loader.extras import require
+
+torch = require("torch", "torch", "functional_loader.torch")

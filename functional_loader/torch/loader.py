@@ -1,0 +1,188 @@
+"""`DataLoader`: a pipeline, its workers and its place, in the form that torch programs expect."""
+
+import inspect
+import operator
+import warnings
+from collections.abc import Mapping
+from typing import Any, Literal, Self
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.site import integer, optional_integer
+from functional_loader.runtime.loader import Loader
+from functional_loader.state import State
+from functional_loader.torch import stand_ins
+from functional_loader.torch.bookmark import Batches, Bookmark
+from functional_loader.torch.epochs import epochs_of
+from functional_loader.torch.library import torch
+from functional_loader.torch.ranks import check_sharded
+from functional_loader.torch.transfer import transfer_for
+
+_INSTEAD = {
+    "batch_size": "Add .batch(size) to the pipeline.",
+    "shuffle": "Add .shuffle() to the pipeline.",
+    "drop_last": 'Use .batch(size, remainder="drop").',
+    "collate_fn": "Use .batch(size, collate=fn).",
+    "sampler": "Order the pipeline with shuffle, sample or a list of indices, and shard it.",
+    "batch_sampler": "Use the pipeline's batch or bucket.",
+    "generator": "Use seed=.",
+    "num_workers": "Use workers=.",
+    "prefetch_factor": "Use prefetch=.",
+    "worker_init_fn": "Use worker_init=.",
+    "persistent_workers": "Workers always stay between epochs.",
+}
+
+
+class DataLoader:
+    """Yields a pipeline's batches as tensors, one epoch for each `iter`.
+
+    An abandoned epoch starts again, except straight after `load_state_dict` or on an endless
+    pipeline, where it continues. The workers stay until `close`.
+
+    Args:
+        pipeline: Under several ranks, it must have a `shard` or a `partition`.
+        seed: Decides every order and every draw. Give all ranks the same.
+        workers: As in `fl.Loader`.
+        steps_per_epoch: End an epoch after this many batches, wherever the pipeline's own end.
+            It gives a `len` to a loader that would have none.
+        pin_memory: Yield tensors in pinned memory.
+        device: Yield tensors on this device. A GPU's are copied ahead, through pinned memory.
+        **options: Further arguments of `fl.Loader`, such as `prefetch` and `timeout`.
+
+    >>> import functional_loader as fl
+    >>> loader = DataLoader(fl.source(range(5)).batch(3), workers=0)
+    >>> list(loader), loader.state
+    ([tensor([0, 1, 2]), tensor([3, 4])], State(seed=0, epoch=1, cursor=0))
+    """
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        *,
+        seed: int = 0,
+        workers: int | Literal["auto"] = "auto",
+        steps_per_epoch: int | None = None,
+        pin_memory: bool = False,
+        device: Any = None,
+        **options: Any,
+    ) -> None:
+        _check_arguments(pipeline, options)
+        check_sharded(pipeline)
+        epochs = epochs_of(pipeline, optional_integer("steps_per_epoch", steps_per_epoch))
+        self._bookmark = Bookmark(epochs, pipeline.init(seed))
+        self._under_trainer = False
+        self._transfer = transfer_for(pin_memory, device)
+        self._loader = Loader(pipeline, workers, **options)
+
+    def __iter__(self) -> Batches:
+        check_sharded(self._bookmark.epochs.pipeline)  # The ranks may have met only by now.
+        return Batches(self._bookmark, self._step)
+
+    def _step(self, state: State) -> tuple[Any, Step]:
+        return self._transfer.step(self._loader, state)
+
+    def __len__(self) -> int:
+        """The steps in the whole of the current epoch, also after a resume in its middle."""
+        if (length := self._bookmark.epochs.length(self.epoch)) is None:
+            raise TypeError(
+                "This DataLoader has no len, since its pipeline is endless or only the data can "
+                "tell where an epoch ends. Give it steps_per_epoch= if it needs one."
+            )
+        return length
+
+    def __bool__(self) -> bool:
+        return True
+
+    @property
+    def state(self) -> State:
+        """The pipeline's state after the last batch handed out."""
+        return self._bookmark.place.state
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the next batch belongs to."""
+        return self._bookmark.epoch
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch handed out, as plain JSON data."""
+        if self._under_trainer and not self._bookmark.epochs.regular:
+            warnings.warn(
+                "This DataLoader's epochs have no fixed number of steps, so a trainer that calls "
+                "set_epoch may lose or repeat batches at a resume. Give it steps_per_epoch=. "
+                "In a loop of your own, leave set_epoch out instead.",
+                stacklevel=2,
+            )
+        return self._bookmark.save()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any] | State) -> None:
+        """Goes to a place from `state_dict`, a `State` or its `to_dict`, and takes over its seed.
+
+        Raises:
+            StateError: The state is damaged or belongs to another pipeline.
+        """
+        self._bookmark.load(state_dict)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Makes the next batches those of `epoch`. Trainers call it; a loop of your own need not.
+
+        Straight after `load_state_dict`, the state's epoch keeps its place and earlier ones are
+        empty. An endless pipeline without `steps_per_epoch` ignores it.
+        """
+        self._bookmark.set_epoch(integer("set_epoch's epoch", epoch, 0))
+        self._under_trainer = True
+
+    def stats(self) -> dict[str, float]:
+        """As `fl.Loader.stats`."""
+        return self._loader.stats()
+
+    def close(self) -> None:
+        """Ends the workers. Batches and the state stay valid."""
+        self._transfer.close()
+        self._loader.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    # What other code reads from a loader. Each is made anew, so that there is no cycle and a
+    # loader that is dropped ends its workers at once.
+
+    @property
+    def dataset(self) -> stand_ins.Dataset:
+        """Has a `len`: the samples in an epoch, over all shards."""
+        return stand_ins.Dataset(self._bookmark.epochs.samples)
+
+    @property
+    def sampler(self) -> stand_ins.Sampler:
+        """Has `set_epoch`."""
+        return stand_ins.Sampler(self)
+
+    @property
+    def batch_sampler(self) -> stand_ins.BatchSampler:
+        """For Accelerate's `skip_first_batches`, as are the attributes below."""
+        return stand_ins.BatchSampler(self)
+
+    collate_fn = operator.itemgetter(0)
+    prefetch_factor = None
+
+    @property
+    def generator(self) -> Any:
+        # Without one, torch's loader would draw from the model's generator and change its dropout.
+        return torch.Generator()
+
+
+def _check_arguments(pipeline: Any, options: Mapping[str, Any]) -> None:
+    if not isinstance(pipeline, Pipeline):
+        iterable = isinstance(pipeline, torch.utils.data.IterableDataset)
+        begin = "fl.stream(parts, read)" if iterable else "fl.source(dataset).shuffle()"
+        raise PipelineError(
+            f"DataLoader takes a pipeline, not a {type(pipeline).__name__}. "
+            f"Make one with {begin}.batch(size)."
+        )
+    for name in options:
+        if name not in inspect.signature(Loader).parameters:
+            advice = _INSTEAD.get(name, "It takes those of fl.Loader besides its own.")
+            raise TypeError(f"DataLoader has no argument {name!r}. {advice}")

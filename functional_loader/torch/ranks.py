@@ -1,0 +1,44 @@
+"""All that the adapter knows of other processes."""
+
+from typing import TYPE_CHECKING, Any
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.torch.library import torch
+
+if TYPE_CHECKING:
+    from functional_loader.runtime.preemption import Preemption
+
+
+def _world_size(group: Any = None) -> int:
+    joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+    return int(torch.distributed.get_world_size(group)) if joined else 1
+
+
+def check_sharded(pipeline: Pipeline) -> None:
+    if (count := _world_size()) == 1:
+        return
+    if not any(stage.verb in ("shard", "partition") for stage in pipeline._program.sites.values()):
+        raise PipelineError(
+            f"Nothing shards this pipeline, so all {count} ranks would load the same rows. "
+            f"Add .shard(rank, {count}) after batch, or .shard(0, 1) if each rank should get "
+            "everything. Neither accelerator.prepare nor a trainer does that for you."
+        )
+
+
+def should_stop(stop: "Preemption", group: Any = None) -> bool:
+    """Whether any rank has been told to stop. Every rank must ask on the same steps.
+
+    Args:
+        stop: This rank's `fl.Preemption`.
+        group: The process group to ask, by default the world. Under NCCL the answer waits for
+            the GPU, which a gloo group avoids.
+    """
+    if _world_size(group) <= 1:
+        return bool(stop.requested)
+    backends = torch.distributed.get_backend_config(group).split(",")  # As in "cuda:nccl".
+    devices = [backend.partition(":")[0] for backend in backends]
+    device = "cpu" if "cpu" in devices else devices[0]
+    asked = torch.tensor([int(stop.requested)], dtype=torch.int32, device=device)
+    torch.distributed.all_reduce(asked, torch.distributed.ReduceOp.MAX, group)
+    return bool(asked.item())

@@ -1,0 +1,116 @@
+"""Hands batches over as tensors, pinned or on a device, with the next copy already under way.
+
+A tensor is safe to use on the stream that is current when it is handed over. Whatever goes wrong
+with a batch that was fetched early is raised when that batch is asked for, or never.
+"""
+
+import warnings
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from functional_loader.pipeline.program import Step
+from functional_loader.state import State
+from functional_loader.torch.convert import as_tensors, map_batch, moves_itself
+from functional_loader.torch.library import torch
+
+if TYPE_CHECKING:
+    from functional_loader.runtime.loader import Loader
+
+
+class Transfer:
+    """For where nothing can overlap: the CPU, and devices without streams."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+
+    def step(self, loader: "Loader", state: State) -> tuple[Any, Step]:
+        batch, step = loader._step(state)
+        batch = as_tensors(batch)
+        return (batch if self._device is None else map_batch(self._move, batch)), step
+
+    def _move(self, leaf: Any) -> Any:
+        movable = isinstance(leaf, torch.Tensor) or moves_itself(leaf)
+        return leaf.to(self._device) if movable else leaf
+
+    def close(self) -> None:
+        pass
+
+
+class Overlapped(Transfer):
+    """A thread pins each batch, and copies it on a stream of its own."""
+
+    def __init__(self, device: Any, backend: Any) -> None:
+        super().__init__(device)
+        self._backend = backend
+        self._stream = None if device is None else backend.Stream(device)
+        self._thread = ThreadPoolExecutor(1, "functional_loader-transfer")
+        self._ahead: dict[State, Future[tuple[Any, Any, Step]]] = {}
+
+    def step(self, loader: "Loader", state: State) -> tuple[Any, Step]:
+        early, self._ahead = self._ahead.get(state), {}
+        batch, copied, step = (early or self._begin(loader, state)).result()
+        try:
+            if loader._ready(step.after):
+                self._ahead[step.after] = self._begin(loader, step.after)
+        except Exception as error:
+            self._ahead[step.after] = Future()
+            self._ahead[step.after].set_exception(error)
+        if copied is not None:
+            current = self._backend.current_stream(self._device)
+            current.wait_event(copied)
+            batch = map_batch(partial(self._claim, current), batch)
+        return batch, step
+
+    def _begin(self, loader: "Loader", state: State) -> Future[tuple[Any, Any, Step]]:
+        index = self._backend.current_device() if self._device is None else self._device.index
+        return self._thread.submit(self._copy, index, *loader._step(state))
+
+    def _copy(self, index: int, batch: Any, step: Step) -> tuple[Any, Any, Step]:
+        self._backend.set_device(index)  # Or pinning would open a context on device 0.
+        batch = map_batch(_pin, as_tensors(batch))
+        if self._stream is None:
+            return batch, None, step
+        # The copies read pinned memory, which torch keeps until they end. The loader's is free.
+        with self._backend.stream(self._stream):
+            batch = map_batch(self._send, batch)
+        return batch, self._stream.record_event(), step
+
+    def _send(self, leaf: Any) -> Any:
+        return leaf.to(self._device, non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf
+
+    def _claim(self, current: Any, leaf: Any) -> Any:
+        if not isinstance(leaf, torch.Tensor):
+            return self._move(leaf)  # Only now, since its tensors are out of record_stream's reach.
+        leaf.record_stream(current)  # Or its memory could go to the next copy while still in use.
+        return leaf
+
+    def close(self) -> None:
+        self._ahead = {}
+        self._thread.shutdown()
+
+
+def _pin(leaf: Any) -> Any:
+    return leaf.pin_memory() if hasattr(type(leaf), "pin_memory") else leaf
+
+
+def _backend(kind: str) -> Any:
+    """The module, such as `torch.cuda`, of a usable kind of device that has streams."""
+    module: Any = None if kind == "cpu" else getattr(torch, kind, None)
+    return module if hasattr(module, "Stream") and module.is_available() else None
+
+
+def transfer_for(pin_memory: bool, device: Any) -> Transfer:
+    if device is not None:
+        # Fails now, as torch does, if there is no such device; and gives "cuda" its index.
+        device = torch.empty(0, device=device).device
+        if backend := _backend(device.type):
+            return Overlapped(device, backend)
+        if device.type == "cpu":
+            device = None
+    if pin_memory:
+        if device is None and (backend := _backend("cuda") or _backend("xpu")):
+            return Overlapped(None, backend)
+        message = "pin_memory=True has no effect: there is no accelerator to pin memory for."
+        warnings.warn(message, stacklevel=3)
+    return Transfer(device)

@@ -1,0 +1,250 @@
+"""The loader's epochs and state, against `pipeline.iterate`."""
+
+import io
+import itertools
+import json
+
+import pytest
+import torch
+
+import functional_loader as fl
+from functional_loader.torch import DataLoader
+
+
+def numbers(start=0, stop=11):
+    return fl.source(range(start, stop)).shuffle()
+
+
+def mixed(length=None):
+    parts = {"a": numbers(), "b": numbers(100, 107).filter(lambda n: n != 103)}
+    return fl.mix(parts, {"a": 2, "b": 1}, length)
+
+
+FINITE = {
+    "keep": numbers().batch(3),
+    "exact": numbers(0, 12).batch(3),
+    "drop": numbers().batch(3, "drop"),
+    "wrap": numbers().batch(3, "wrap"),
+    "filter": numbers(0, 20).filter(lambda n: n % 3, window=4).batch(3),
+    "stream": fl.stream([0, 10, 20], lambda n: range(n, n + 4), window=3).shuffle().batch(3),
+    "mix": mixed(10).batch(3),
+    "mix, drop": mixed(11).batch(3, "drop"),
+    "mix, filter": fl.mix({"a": numbers(), "b": numbers(100, 107)}, {"a": 1, "b": 1}, 16)
+    .filter(lambda n: n % 4, window=4)
+    .batch(3),
+}
+ENDLESS = mixed().batch(3)
+finite = pytest.mark.parametrize("pipeline", FINITE.values(), ids=FINITE)
+
+
+def load(pipeline, seed=5, **options):
+    return DataLoader(pipeline, seed=seed, workers=0, **options)
+
+
+def take(batches, count=None):
+    return [batch.tolist() for batch in itertools.islice(batches, count)]
+
+
+def epochs(pipeline, count):
+    state, found = pipeline.init(5), []
+    for _ in range(count):
+        steps = list(pipeline.iterate(state, epochs=1))
+        found.append([batch.tolist() for batch, _ in steps])
+        state = steps[-1][1]
+    return found
+
+
+def stream(pipeline, steps):
+    return [batch.tolist() for batch, _ in pipeline.iterate(pipeline.init(5), steps=steps)]
+
+
+@finite
+def test_each_iter_gives_the_next_epoch(pipeline):
+    loader = load(pipeline)
+    for number, expected in enumerate(epochs(pipeline, 4)):
+        assert loader.epoch == number
+        if pipeline.steps_per_epoch is not None:
+            assert len(loader) == len(expected)
+        assert take(loader) == expected
+
+
+@finite
+def test_the_state_is_the_one_after_the_last_batch_handed_out(pipeline):
+    loader = load(pipeline)
+    assert loader.state == pipeline.init(5)
+    reported = [fl.State.from_dict(loader.state_dict()) for _ in range(2) for _ in loader]
+    assert reported == [state for _, state in pipeline.iterate(pipeline.init(5), epochs=2)]
+
+
+@finite
+def test_a_new_loader_can_take_over_after_every_batch(pipeline):
+    saved = load(pipeline).state_dict()
+    for number, epoch in enumerate(epochs(pipeline, 3)):
+        for done in range(len(epoch)):
+            loader, other = load(pipeline, seed=99), load(pipeline)
+            for resumed in (loader, other):
+                resumed.load_state_dict(json.loads(json.dumps(saved)))
+            assert (other.epoch, take(other)) == (number, epoch[done:])
+            assert take(loader, 1) == [epoch[done]]
+            saved = loader.state_dict()
+
+
+@finite
+def test_an_abandoned_epoch_starts_again_also_after_a_resume(pipeline):
+    expected, loader = epochs(pipeline, 3), load(pipeline)
+    take(loader)
+    assert take(loader, 1) == take(loader, 1) == expected[1][:1]
+    resumed = load(pipeline, seed=99)
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed, 1) == expected[1][1:2]
+    assert [take(resumed), take(resumed)] == [take(loader), take(loader)] == expected[1:]
+
+
+@finite
+def test_set_epoch_goes_to_any_epoch(pipeline):
+    expected, loader = epochs(pipeline, 6), load(pipeline)
+    for epoch, count in [(2, None), (2, 1), (5, 2), (0, 1), (1, None), (4, 1), (4, None)]:
+        loader.sampler.set_epoch(epoch)
+        assert take(loader, count) == expected[epoch][:count]
+
+
+def test_after_a_resume_set_epoch_keeps_the_place_and_finds_earlier_epochs_done():
+    pipeline = FINITE["keep"]
+    expected, loader = epochs(pipeline, 4), load(pipeline)
+    loader.load_state_dict(pipeline.skip(pipeline.init(5), 9))
+    found = []
+    for epoch in range(4):
+        loader.set_epoch(epoch)
+        found.append(take(loader))
+    assert found == [[], [], expected[2][1:], expected[3]]
+
+
+def test_an_unused_iterator_does_not_spend_the_resume():
+    pipeline = FINITE["keep"]
+    loader = load(pipeline)
+    early = iter(loader)
+    loader.load_state_dict(pipeline.skip(pipeline.init(5), 2).to_dict())
+    iter(loader)
+    assert take(early) == epochs(pipeline, 1)[0][2:]
+
+
+def test_a_look_at_the_first_batch_does_not_disturb_a_running_epoch():
+    loader, found = load(FINITE["keep"]), []
+    for batch in itertools.islice(loader, 3):
+        found.append(batch.tolist())
+        assert take(loader, 1) == found[:1]
+    assert found == epochs(FINITE["keep"], 1)[0][:3]
+
+
+def test_a_running_iterator_follows_a_rollback():
+    expected, loader = epochs(FINITE["keep"], 1)[0], load(FINITE["keep"])
+    batches = iter(loader)
+    next(batches)
+    saved = loader.state_dict()
+    take(batches, 2)
+    loader.load_state_dict(saved)
+    assert take(batches) == expected[1:]
+    loader.set_epoch(0)
+    assert take(batches) == []
+
+
+def test_an_endless_pipeline_always_continues():
+    loader = load(ENDLESS)
+    first = take(loader, 3)
+    loader.set_epoch(1)
+    assert first + take(loader, 9) == stream(ENDLESS, 12)
+
+
+@pytest.mark.parametrize("pipeline", [ENDLESS, FINITE["filter"]])
+def test_len_is_a_type_error_where_it_cannot_be_known(pipeline):
+    loader = load(pipeline)
+    assert loader
+    with pytest.raises(TypeError, match="steps_per_epoch="):
+        len(loader)
+    with pytest.raises(TypeError):
+        len(loader.dataset)
+
+
+@pytest.mark.parametrize("pipeline", [ENDLESS, *FINITE.values()], ids=["endless", *FINITE])
+def test_steps_per_epoch_cuts_the_stream_into_equal_epochs(pipeline):
+    expected, loader = stream(pipeline, 28), load(pipeline, steps_per_epoch=7)
+    assert len(loader) == 7
+    assert take(loader) + take(loader, 3) == expected[:10]
+    resumed = load(pipeline, seed=99, steps_per_epoch=7)
+    resumed.load_state_dict(loader.state_dict())
+    assert (resumed.epoch, take(resumed)) == (1, expected[10:14])
+    for epoch in (3, 1):
+        resumed.set_epoch(epoch)
+        assert take(resumed) == expected[7 * epoch : 7 * epoch + 7]
+
+
+@pytest.mark.parametrize("name", ["filter", "wrap"])
+def test_saving_under_a_trainer_warns_if_epochs_have_no_fixed_length(name):
+    loader = load(FINITE[name])
+    loader.state_dict()
+    loader.set_epoch(0)
+    with pytest.warns(UserWarning, match="steps_per_epoch="):
+        loader.state_dict()
+
+
+@pytest.mark.parametrize("samples", [numbers(), numbers().filter(lambda n: True, window=4)])
+@pytest.mark.parametrize("set_epoch", [False, True])
+def test_a_larger_batch_may_leave_the_resumed_epoch_empty(samples, set_epoch):
+    small, large = samples.batch(3, "drop"), samples.batch(6, "drop")
+    loader = load(large)
+    loader.load_state_dict(small.skip(small.init(5), 2))
+    if set_epoch:
+        loader.set_epoch(1)
+    else:
+        assert take(loader) == []
+    assert [take(loader), take(loader)] == epochs(large, 3)[1:]
+
+
+def test_a_partition_with_unequal_epochs_needs_steps_per_epoch():
+    pipeline = numbers().partition(0, 2).batch(2)
+    with pytest.raises(fl.PipelineError, match="steps_per_epoch="):
+        load(pipeline)
+    assert take(load(pipeline, steps_per_epoch=5)) == stream(pipeline, 5)
+
+
+def test_a_failed_batch_leaves_the_state_before_it():
+    pipeline = fl.source([1, 2, 0, 4]).map(lambda n: 4 // n).batch(1)
+    loader = load(pipeline)
+    batches = iter(loader)
+    assert take(batches, 2) == [[4], [2]]
+    for _ in range(2):
+        with pytest.raises(fl.SampleError, match="record 2"):
+            next(batches)
+    loader.load_state_dict(pipeline.skip(loader.state, 1))
+    assert take(batches) == [[1]]
+
+
+def test_the_state_dict_survives_torch_load_with_weights_only():
+    loader, file = load(ENDLESS, seed=2**63 + 5), io.BytesIO()
+    take(loader, 4)
+    torch.save(loader.state_dict(), file)
+    resumed = load(ENDLESS)
+    resumed.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
+    assert resumed.state == loader.state == ENDLESS.skip(ENDLESS.init(2**63 + 5), 4)
+
+
+@pytest.mark.parametrize(
+    "change", [{"carry": [1]}, {"carry": [["a", 1]]}, {"steps": -1}, {"cursor": 12}, {"x": 1}]
+)
+def test_a_damaged_state_is_refused_and_changes_nothing(change):
+    loader = load(FINITE["keep"])
+    with pytest.raises(fl.StateError, match="damaged"):
+        loader.load_state_dict({**loader.state_dict(), "epoch": 3, **change})
+    assert take(loader) == epochs(FINITE["keep"], 1)[0]
+
+
+def test_another_pipelines_state_is_refused_as_it_is_loaded():
+    with pytest.raises(fl.StateMismatch):
+        load(FINITE["keep"]).load_state_dict(load(FINITE["exact"]).state_dict())
+
+
+def test_the_dataset_has_the_epochs_samples_as_its_length_and_no_records():
+    loader = load(FINITE["keep"])
+    assert len(loader.dataset) == 11
+    with pytest.raises(TypeError, match=r"fl\.source"):
+        loader.dataset[0]
