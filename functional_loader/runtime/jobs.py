@@ -6,13 +6,17 @@ from dataclasses import dataclass
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from functional_loader.errors import LoaderError, SampleError
+from functional_loader.errors import LoaderError, SampleError, WorkerError
 from functional_loader.pipeline.load import Address, Host, Tally
 from functional_loader.pipeline.program import Program, Work
 from functional_loader.pipeline.tasks import Task
 
 Outcome: TypeAlias = tuple[Any, Any, BaseException | None]
 """An item's result, its summary for the planner, and its error."""
+
+
+class ResultLost(WorkerError):
+    """A job's input has gone with the machine that held it, and must be computed again."""
 
 
 class Receiver(Protocol):
@@ -31,6 +35,8 @@ class Job:
     pinned: bool = False
     accidents: tuple[Address | None, ...] = ()
     """The record in hand each time that this job cost a worker. It then runs carefully."""
+    orphaned: int = 0
+    """How often its worker died with no item in hand, which is seldom the job's doing."""
 
     def alone(self, number: int) -> "Job":
         own = slice(number, number + 1)
@@ -107,9 +113,17 @@ def perform(
     return Report(outcomes, perf_counter() - started, 0, tally)
 
 
+def record_at(program: Program, address: Address) -> str:
+    """For a message about an accident, which a source that cannot name the record must not stop."""
+    try:
+        return str(program.record(address))
+    except Exception:
+        return f"record {address[1]}"
+
+
 def _unexpected(program: Program, cause: BaseException, host: WorkerHost) -> SampleError:
     address = progress_of(host.words).address
-    where = f" on {program.record(address)}" if address else ""
+    where = f" on {record_at(program, address)}" if address else ""
     lines = "".join(traceback.format_exception(cause)).rstrip()
     error = SampleError(f"Loading failed{where}: {cause!r}\n\n{lines}")
     error.__cause__ = cause

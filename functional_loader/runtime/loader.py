@@ -1,6 +1,7 @@
 """`Loader`: a pipeline's steps, computed ahead of time."""
 
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -8,11 +9,13 @@ from importlib import import_module
 from time import perf_counter
 from typing import Any, Literal, NoReturn, Self
 
-from functional_loader.errors import LoaderError, PipelineError
+from functional_loader.errors import LoaderError, PipelineError, WorkerError
 from functional_loader.pipeline.inline import Horizon, Inline, iterate
 from functional_loader.pipeline.load import Tally
 from functional_loader.pipeline.pipeline import Pipeline
 from functional_loader.pipeline.program import Step
+from functional_loader.runtime import environment
+from functional_loader.runtime.executor import Executor
 from functional_loader.runtime.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
 from functional_loader.runtime.stats import Meter
@@ -34,14 +37,15 @@ class Loader:
     Args:
         pipeline: What to load.
         workers: How many, or 0 to load in the calling thread. `"auto"` takes this rank's part of
-            the cores, up to 32, and 0 for array sources with no user function.
+            the cores (on Ray, the cluster's), up to 32, and 0 for array sources with no user
+            function.
         executor: `"process"`, `"thread"` or `"ray"`. By default processes, and threads on Windows.
         prefetch: The most batches to compute ahead. By default two for each worker, and more
             where they are cheap or one is slow.
         memory_limit: Bytes of shared buffers to stay within. By default a quarter of this rank's
             part of the memory.
         timeout: Seconds that a worker may spend on one record before the step fails.
-        worker_init: Called with a `WorkerInfo` in each worker as it starts.
+        worker_init: Called with a `WorkerInfo` in each worker as it starts. Never called inline.
         worker_env: Environment variables for the workers. `None` unsets one.
         ray_options: Options for each Ray actor, such as `num_cpus` or `runtime_env`.
 
@@ -77,29 +81,41 @@ class Loader:
         )
         self._meter, self._closed = Meter(self._program.sites), False
         self._begin_in_this_process()
-        if self._settings.workers:
+        if self._settings.workers and not environment.unpacking:
             self._restart()
 
     def _begin_in_this_process(self) -> None:
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._inline = Inline(self._program)
         self._scheduler: Scheduler | None = None
-        self._stop: Callable[[], object] = lambda: None
+        self._running: weakref.finalize[Any, Any] | None = None
+        self._busy, self._caller = False, 0
 
     def _restart(self) -> Scheduler:
+        if environment.unpacking:
+            raise WorkerError(
+                "A module steps a loader as it is imported, and each worker imports that module. "
+                'Move the loop into a function, or under `if __name__ == "__main__":`.'
+            )
         self._stop()
-        self._scheduler = None
         module, name = _EXECUTORS[self._settings.executor]
         kind = getattr(import_module(f"{__package__}.{module}"), name)
         executor = kind(self._program, self._settings, self._meter)
-        self._stop = weakref.finalize(self, _close_if_own, executor, self._pid)
+        self._running = weakref.finalize(self, _abandon, executor, self._pid, weakref.ref(self))
         try:
             executor.start()
         except BaseException:
             self._stop()
             raise
-        self._scheduler = Scheduler(self._program, executor)
-        return self._scheduler
+        self._scheduler = scheduler = Scheduler(self._program, executor)
+        scheduler.closed = self._closed
+        return scheduler
+
+    def _stop(self) -> None:
+        self._scheduler = None
+        if self._running and (held := self._running.peek()):
+            held[2][0].close()
+            self._running.detach()
 
     def step(self, state: State) -> tuple[Any, State]:
         """The batch that `state` stands for, and the state after it. Any state will do at any time.
@@ -125,15 +141,23 @@ class Loader:
         with self._lock:
             if self._closed:
                 raise LoaderError("This loader is closed. Make a new one.")
-            if not self._settings.workers:
-                batch, step = self._inline.step(state)
-                if (host := self._inline.host).tally:
-                    meter.add(0.0, host.tally)
-                    host.tally = Tally()
-            elif (scheduler := self._scheduler) and scheduler.sound:
-                batch, step = scheduler.step(state, horizon)
-            else:
-                batch, step = self._restart().step(state, horizon)
+            if self._busy:
+                raise LoaderError("A signal handler cannot step the loader that it interrupted.")
+            try:
+                self._busy, self._caller = True, threading.get_ident()
+                if (scheduler := self._scheduler) and scheduler.sound:
+                    batch, step = scheduler.step(state, horizon)
+                elif self._settings.workers:
+                    batch, step = self._restart().step(state, horizon)
+                else:
+                    batch, step = self._inline.step(state)
+                    if (host := self._inline.host).tally:
+                        meter.add(0.0, host.tally)
+                        host.tally = Tally()
+            finally:
+                self._busy = False
+                if self._closed:
+                    self._stop()
             meter.began, meter.ended = meter.began or started, perf_counter()
             meter.waited += meter.ended - started
             meter.steps += 1
@@ -145,11 +169,17 @@ class Loader:
         if self._pid != os.getpid():
             return False
         with self._lock:
-            scheduler = self._scheduler
+            if (scheduler := self._scheduler) is None or not scheduler.sound or self._busy:
+                return False
             try:
-                return scheduler is not None and scheduler.sound and scheduler.ready(state)
+                self._busy = True
+                return scheduler.ready(state)
             except LoaderError:
                 return False  # The step that is asked for will meet it again.
+            finally:
+                self._busy = False
+                if self._closed:
+                    self._stop()
 
     def stats(self) -> dict[str, float]:
         """Figures from the first step to the latest, as a flat dict that prints as a table.
@@ -169,14 +199,20 @@ class Loader:
         return self._meter.stats(self._settings.workers, taken)
 
     def close(self) -> None:
-        """Ends the workers. Batches that the caller holds stay as they are."""
+        """Ends the workers, from any thread or handler. The caller's batches stay as they are."""
         self._closed = True
-        if (scheduler := self._scheduler) is None or self._pid != os.getpid():
+        if self._pid != os.getpid() or not self._settings.workers:
             return
-        scheduler.closed = True  # Wakes a step that another thread is waiting in.
+        if scheduler := self._scheduler:
+            scheduler.closed = True  # Wakes a step that is waiting.
         with self._lock:
-            self._scheduler = None
-            self._stop()
+            if self._busy:  # This is a signal handler. The step beneath it closes as it ends.
+                return
+            try:
+                self._busy = True
+                self._stop()
+            finally:
+                self._busy = False
 
     def __enter__(self) -> Self:
         return self
@@ -191,10 +227,17 @@ class Loader:
         raise TypeError("A loader cannot be pickled. Save its state, or send its pipeline.")
 
     def __repr__(self) -> str:
-        closed = ", closed" if self._closed else ""
-        return f"Loader(workers={self._settings.workers}, executor={self._settings.executor!r}{closed})"
+        settings, closed = self._settings, ", closed" if self._closed else ""
+        return f"Loader(workers={settings.workers}, executor={settings.executor!r}{closed})"
 
 
-def _close_if_own(executor: Any, pid: int) -> None:
-    if pid == os.getpid():
-        executor.close()
+def _abandon(executor: Executor, pid: int, reference: "weakref.ref[Loader]") -> None:
+    """For a loader that has been dropped, or that is still open as the program ends."""
+    if pid != os.getpid():
+        return
+    if loader := reference():
+        # A daemon thread that still steps would fail aloud. The workers end with this process.
+        if loader._caller in sys._current_frames().keys() - {threading.get_ident()}:
+            return
+        loader._closed = True
+    executor.close()

@@ -1,5 +1,7 @@
 """How much to send at once and how far to run ahead. It steers time and memory, never a byte."""
 
+from collections import defaultdict
+
 from functional_loader.runtime.executor import JOBS_EACH
 from functional_loader.runtime.jobs import Job, Report
 from functional_loader.runtime.settings import Settings
@@ -9,6 +11,7 @@ STEPS = ""
 
 # A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
 _JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.004, 4 << 20, 64
+_RAY_JOB_SECONDS = 0.03  # A message through Ray costs many times as much.
 _DEEPEST = 1024
 
 
@@ -19,12 +22,15 @@ class Pace:
         depth: How many steps are planned ahead of the caller.
         deepest: How far to go on while one slow batch holds the caller up.
         tasks_ahead: How many windows are computed before a step needs them.
+        affordable: By track, how many such tasks the memory limit has room for.
     """
 
     def __init__(self, settings: Settings) -> None:
         self._settings, self._jobs = settings, JOBS_EACH * settings.workers
         self._costs: dict[str, tuple[float, float]] = {}
+        self._job_seconds = _RAY_JOB_SECONDS if settings.executor == "ray" else _JOB_SECONDS
         self.runs = {STEPS: 1}
+        self.affordable = defaultdict[str, int](lambda: 0 if settings.stated_limit else 2**62)
         self.tasks_ahead = 0 if settings.prefetch == 0 else settings.workers + 2
         # Until a batch's size is known, only one is sure to respect a stated limit.
         ahead = self._jobs if settings.prefetch is None else settings.prefetch
@@ -38,7 +44,7 @@ class Pace:
         # One cheap item must not make a long run of dear ones, so costs fall slowly and rise fast.
         seconds, size = max(seconds, (seconds + before[0]) / 2), max(size, (size + before[1]) / 2)
         self._costs[job.track] = seconds, size
-        run = int(min(_JOB_SECONDS / seconds, _JOB_BYTES / size, _LONGEST_RUN)) or 1
+        run = int(min(self._job_seconds / seconds, _JOB_BYTES / size, _LONGEST_RUN)) or 1
         if job.track == STEPS:
             # The other half is for what the caller holds.
             fits, prefetch = int(self._settings.memory_limit / 2 / size), self._settings.prefetch
@@ -46,4 +52,8 @@ class Pace:
             spare = min(fits // 2, _DEEPEST) if prefetch is None else 0
             self.deepest = max(self.depth, spare)
             run = min(run, self.depth // self._jobs) or 1
+        else:
+            self.affordable[job.track] = int(
+                self._settings.memory_limit / 4 / len(self._costs) / size
+            )
         self.runs[job.track] = run

@@ -13,12 +13,13 @@ from functional_loader.pipeline.cache import Cache, Entry
 from functional_loader.pipeline.inline import Horizon
 from functional_loader.pipeline.program import Program, Step
 from functional_loader.pipeline.tasks import Planning
-from functional_loader.runtime.executor import PATIENCE, Executor
-from functional_loader.runtime.jobs import Job
+from functional_loader.runtime.executor import PATIENCE, Executor, log
+from functional_loader.runtime.jobs import Job, ResultLost
 from functional_loader.runtime.pace import STEPS, Pace
 from functional_loader.state import State
 
 _NO_HORIZON = Horizon()
+_LOSSES_IN_A_STEP = 5
 
 
 class _Pending:
@@ -62,6 +63,8 @@ class Scheduler:
             self._seek(state)
         if not (queue and queue[0].done):
             self._await_first()
+        if queue[0].error is not None:
+            self._recompute_lost(state)
         first = queue.popleft()
         if self._steps_left:
             self._steps_left -= 1
@@ -70,7 +73,11 @@ class Scheduler:
         if first.error is not None:
             self._spoiled = self.sound = True
             raise first.error
-        batch = self.executor.open(first.result)
+        try:
+            batch = self.executor.open(first.result)
+        except LoaderError:
+            self.sound = True
+            raise
         self.sound = True
         return batch, first.step
 
@@ -92,6 +99,19 @@ class Scheduler:
             self._cache, self._spoiled = Cache(self._pace.tasks_ahead), False
         self._next, self._plan, self._awaited = state, None, []
         self.executor.turn_away()
+
+    def _recompute_lost(self, state: State) -> None:
+        """Starts afresh from `state`, as a resume would, if the first step lacks an input."""
+        queue = self._queue
+        for _ in range(_LOSSES_IN_A_STEP):
+            if not isinstance(queue[0].error, ResultLost):
+                return
+            log.warning("A window or a block was lost with its node. Computing it again.")
+            while queue:
+                queue.popleft().done = True
+            self._next, self._spoiled = None, True
+            self._seek(state)
+            self._await_first()
 
     def _await_first(self) -> None:
         queue, waited = self._queue, False
@@ -120,18 +140,15 @@ class Scheduler:
         # One slow batch must not idle the other workers.
         while blocked and queue and not queue[0].done and len(queue) < pace.deepest:
             worker = executor.free()
-            if worker is None or worker.jobs or self._unsent or not self._plan_more(run):
+            count = min(run, pace.deepest + 1 - len(queue))
+            if worker is None or worker.jobs or self._unsent or not self._plan_more(count):
                 break
             self._send()
 
     def _plan_more(self, count: int, needed: bool = False) -> bool:
         """Plans up to `count` steps, as far as the tasks done so far allow. True if it did any."""
-        queue, before, left, last = (
-            self._queue,
-            len(self._queue),
-            self._steps_left,
-            self._last_epoch,
-        )
+        queue, left, last = self._queue, self._steps_left, self._last_epoch
+        before = len(queue)
         stop = before + count if left is None else max(min(before + count, left), needed)
         while len(queue) < stop and (state := self._next) is not None:
             if self._plan is None:
@@ -166,7 +183,13 @@ class Scheduler:
         if self._awaited:
             self._send_tasks(self._awaited)
         if self._cache.expected and self.executor.free():
-            self._send_tasks(e for _, entries in self._cache.expected.values() for e in entries)
+            self._send_expected()
+
+    def _send_expected(self) -> None:
+        if self._steps_left is None or len(self._queue) < self._steps_left:
+            lists = [entries for _, entries in self._cache.expected.values() if entries]
+            room = self._pace.affordable
+            self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
 
     def _can_start(self, receiver: _Pending | Entry) -> bool:
         """Whether its inputs are there. If they are not, they are asked for."""

@@ -10,11 +10,12 @@ from functional_loader.errors import PipelineError
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.site import Shard, function, integer, one_of, optional_integer
 from functional_loader.runtime import capacity
+from functional_loader.runtime.ray.cluster import Cluster
 
 _MOST_AUTOMATIC = 32
 """Each worker holds its own imports, so more than this should be asked for."""
 
-_PASSES_DESCRIPTORS = os.name == "posix"
+_PASSES_DESCRIPTORS = hasattr(os, "setsid")
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,13 @@ class Settings:
             function("worker_init", worker_init)
         if ray_options is not None and executor != "ray":
             raise PipelineError('ray_options has no effect without executor="ray".')
+        if not isinstance(ray_options, Mapping | None):
+            raise PipelineError(f"ray_options must be a dict, not a {type(ray_options).__name__}.")
         if worker_env and executor == "thread":
             raise PipelineError("worker_env has no effect on threads, which share the trainer's.")
         limit = _positive("memory_limit", memory_limit, "bytes")
         return Settings(
-            _workers(program, workers, executor),
+            _workers(program, workers, executor, ray_options or {}),
             executor,
             optional_integer("prefetch", prefetch, 0),
             int(min(limit or capacity.memory() // 4, 2**62)),
@@ -93,13 +96,18 @@ def _executor(name: str | None) -> str:
     return name
 
 
-def _workers(program: Program, workers: int | str, executor: str) -> int:
+def _workers(
+    program: Program, workers: int | str, executor: str, ray_options: Mapping[str, Any]
+) -> int:
     stages = program.sites.values()
     if workers != "auto":
         count = integer('workers, unless "auto",', workers, 0)
     elif any(stage.runs_user_code for stage in stages):
         waits = any(getattr(member, "remote", False) for member in program.members.values())
-        count = min(capacity.cores() * (2 if waits else 1), _MOST_AUTOMATIC)
+        count = capacity.cores() * (2 if waits else 1)
+        if executor == "ray" and (room := Cluster(ray_options, {}).room()) is not None:
+            count = room // (program.batches.shard or program.batches.partition).count or 1
+        count = min(count, _MOST_AUTOMATIC)
     else:
         count = 0  # A gather costs less than the message that would ask a worker for it.
     # Threads would seed each other's global generators.

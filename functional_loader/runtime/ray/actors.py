@@ -1,0 +1,199 @@
+"""The Ray executor's side in the trainer.
+
+A job counts as finished once its batches have been copied into the trainer's own memory. So a
+batch cannot be lost, is writable, and holds no part of the object store however long it is kept.
+"""
+
+import itertools
+import weakref
+from time import monotonic, sleep
+from typing import Any
+
+import numpy as np
+
+from functional_loader.errors import WorkerError
+from functional_loader.pipeline.load import Address
+from functional_loader.pipeline.program import Program
+from functional_loader.runtime import environment, results, shipping
+from functional_loader.runtime.executor import PATIENCE, Executor, Worker, log
+from functional_loader.runtime.jobs import Outcome, Report
+from functional_loader.runtime.ray import parcels
+from functional_loader.runtime.ray.cluster import Cluster
+from functional_loader.runtime.ray.handle import Actor, Stored
+from functional_loader.runtime.ray.witness import Witness
+from functional_loader.runtime.settings import Settings
+from functional_loader.runtime.stats import Meter
+
+_UNPLACED = 10.0
+"""Seconds after which an actor that has no node may never get one."""
+
+_REMIND = 60.0
+
+
+class Actors(Executor):
+    """A step's result is a private parcel, and a task's is `Stored`."""
+
+    workers: list[Any]
+
+    def __init__(self, program: Program, settings: Settings, meter: Meter) -> None:
+        super().__init__(program, settings, meter)
+        self._cluster = Cluster(settings.ray_options, settings.worker_env)
+        self._ray, self._witness = self._cluster.ray, Witness(self._cluster)
+        self._serials = itertools.count()
+        self._stored: weakref.WeakValueDictionary[int, Stored] = weakref.WeakValueDictionary()
+        self._shipment: Any = None
+        self._levels = environment.log_levels()
+        self._read_at = self._remind_at = 0.0
+
+    def start(self) -> None:
+        super().start()  # Ray finds them nodes while the pipeline is pickled.
+        shipment = shipping.pack(self.program, self.settings.worker_init)
+        self._definitions = shipment.definitions
+        parts = [np.frombuffer(part, np.uint8) for part in (shipment.pickled, *shipment.buffers)]
+        self._shipment = self._ray.put(parts)
+        for actor in self.workers:
+            self._greet(actor)
+        room, asked = self._cluster.room(), self.settings.workers
+        if room is not None and room < asked:  # Not an error, since the cluster may grow.
+            short = "The Ray cluster has room for %d of %d workers. %s"
+            log.warning(short, room, asked, self._cluster.shortage())
+
+    def _start(self, number: int) -> Worker:
+        actor = Actor(number, next(self._serials), self._cluster, self._witness)
+        if self._shipment is not None:
+            self._greet(actor)
+        return actor
+
+    def _greet(self, actor: Actor) -> None:
+        timeout = self.settings.timeout
+        greeting = self.settings.info(actor.number), self._levels, timeout
+        actor.greet(self._shipment, greeting, self._witness.summon() if timeout else None)
+
+    def wait(self, seconds: float) -> None:
+        self._cluster.check()
+        if oldest := [actor.calls[0][0] for actor in self.workers if actor.calls]:
+            self._ray.wait(oldest, timeout=seconds)
+        else:
+            sleep(seconds)
+
+    def _receive(self) -> None:
+        self._cluster.check()
+        # Asking for an answer also has Ray bring it to this node, in the background.
+        if answers := [call[0] for actor in self.workers for call in actor.calls]:
+            arrived = set(self._ray.wait(answers, num_returns=len(answers), timeout=0)[0])
+            for actor in list(self.workers):
+                while actor.calls and actor.calls[0][0] in arrived and self._read(actor):
+                    pass
+        if starting := [actor for actor in self.workers if actor.jobs and not actor.ready]:
+            self._relieve(starting)
+
+    def _read(self, actor: Actor) -> bool:
+        """Takes in the actor's oldest answer. False if this node has evicted it meanwhile."""
+        errors = self._ray.exceptions
+        try:
+            answer = self._ray.get(actor.calls[0][0], timeout=PATIENCE)
+        except errors.GetTimeoutError:
+            return False
+        except errors.RayError as error:
+            self._bury(actor, error)
+            return False
+        _, *references = actor.calls.popleft()
+        if actor.ready:
+            actor.answered += 1
+            self._report(actor, self._unpacked(references, *answer))
+        elif actor.node:
+            self._welcome(actor, *answer)
+        else:
+            actor.node = answer
+        return True
+
+    def _welcome(self, actor: Actor, failure: str, logs: list[Any]) -> None:
+        for record in logs:
+            environment.log_forwarded(record)
+        if failure:
+            raise self._cannot_start(actor, failure)
+        actor.ready = True
+        for job in actor.jobs:
+            actor.send(job)
+
+    def _unpacked(self, references: list[Any], sizes: list[int], *answer: Any) -> Report:
+        rests, seconds, tally, logs, batches = answer
+        for record in logs:
+            environment.log_forwarded(record)
+        outcomes: list[Outcome] = []
+        for number, rest in enumerate(rests):
+            summary, error = results.unpack(rest, self._definitions) if rest else (None, None)
+            result: Any = None
+            if error is None and references:
+                result = Stored(next(self._serials), references[number], sizes[number])
+                self._stored[result.serial] = result
+            elif error is None:
+                result = parcels.private(batches[number])
+            outcomes.append((result, summary, error))
+        return Report(outcomes, seconds, sum(sizes), tally)
+
+    def _relieve(self, starting: list[Actor]) -> None:
+        """Moves jobs from actors that may never get a node to those that have one."""
+        ready = [actor.number for actor in self.workers if actor.ready]
+        for actor in starting if ready else ():
+            # A stream is worth a short wait: it would otherwise share a worker for good.
+            unplaced = not actor.node and monotonic() - actor.born > _UNPLACED
+            for job in [job for job in actor.jobs if unplaced or not job.pinned]:
+                actor.jobs.remove(job)
+                if not job.pinned:
+                    self._again.append(job)
+                    continue
+                if self._pins[job.track] == actor.number:
+                    self._pins[job.track] = min(ready, key=list(self._pins.values()).count)
+                self.submit(job, None)
+            actor.stale = actor.stale and bool(actor.jobs)
+
+    def _bury(self, actor: Actor, error: Exception) -> None:
+        errors = self._ray.exceptions
+        if isinstance(error, errors.RuntimeEnvSetupError | errors.ActorUnschedulableError):
+            raise self._cannot_start(actor, str(error))
+        how = f"at {actor.node} was lost" if actor.node else "was lost"
+        if isinstance(error, errors.OutOfMemoryError):
+            how = f"at {actor.node} got SIGKILL from Ray's memory monitor"
+        if actor.jobs and actor.jobs[0].accidents:
+            self._witness.read()
+        self._died(actor, how, str(error))
+
+    def _watch(self, worker: Any, seconds: float) -> None:
+        now = monotonic()
+        if not worker.node:
+            if now - worker.born > _UNPLACED and now > self._remind_at:
+                self._remind_at = now + _REMIND
+                log.warning(
+                    "%d of %d workers still wait for Ray to find them a node or to set up their "
+                    "runtime_env. %s",
+                    sum(not actor.node for actor in self.workers),
+                    len(self.workers),
+                    self._cluster.shortage(),
+                )
+            return
+        if self.settings.timeout and worker.ready and self._read_at != self._watched:
+            if not self._witness.read():
+                return
+            self._read_at = self._watched
+        super()._watch(worker, seconds)
+
+    def _replace(
+        self, worker: Worker, item: int | None, address: Address | None, error: WorkerError | None
+    ) -> Worker:
+        if worker.progress().item is None:  # It never began the job, so its node is to blame.
+            item = error = None
+        return super()._replace(worker, item, address, error)
+
+    def open(self, result: Any) -> Any:
+        return parcels.unwrap(result, self._definitions)
+
+    @property
+    def buffer_bytes(self) -> int:
+        return sum(stored.size for each in self._stored.valuerefs() if (stored := each()))
+
+    def close(self) -> None:
+        super().close()
+        if self._cluster.connected:
+            self._witness.dismiss()
+        self._shipment = None

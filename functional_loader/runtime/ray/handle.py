@@ -1,0 +1,89 @@
+"""One actor, as the trainer holds it. Its jobs stay here until it is ready, so they can move."""
+
+import pickle
+from collections import OrderedDict, deque
+from dataclasses import dataclass
+from typing import Any
+
+from functional_loader.errors import PipelineError
+from functional_loader.runtime.executor import Worker
+from functional_loader.runtime.jobs import Job, Progress, progress_of
+from functional_loader.runtime.pace import STEPS
+from functional_loader.runtime.ray import remote
+from functional_loader.runtime.ray.cluster import Cluster
+from functional_loader.runtime.ray.witness import NO_NOTE, Witness
+
+_INPUTS_KEPT = 8
+
+
+@dataclass(eq=False)
+class Stored:
+    """A window or a block in the object store, where it stays while this refers to it."""
+
+    serial: int
+    reference: Any
+    size: int
+
+
+class Actor(Worker):
+    """
+    Attributes:
+        calls: For each call that is still open, the references to its answer and its parcels.
+        node: Its node's name, once it has one.
+        answered: How many jobs it has finished.
+    """
+
+    def __init__(self, number: int, serial: int, cluster: Cluster, witness: Witness) -> None:
+        super().__init__(number)
+        self.serial, self._cluster, self._witness = serial, cluster, witness
+        self.node, self.answered = "", 0
+        self._held: OrderedDict[int, None] = OrderedDict()
+        try:
+            self._actor = remote.worker_class(cluster.ray).options(**cluster.options).remote()
+        except (TypeError, ValueError) as error:
+            raise PipelineError(f"Ray refuses ray_options: {error}") from error
+        self.calls: deque[list[Any]] = deque([[self._actor.settle.remote(cluster.variables)]])
+
+    def greet(self, shipment: Any, greeting: tuple[Any, ...], witness: Any) -> None:
+        message = pickle.dumps((self.serial, *greeting))
+        self.calls.append([self._actor.start.remote(shipment, message, witness)])
+
+    def send(self, job: Job) -> None:
+        if not self.ready:
+            return
+        # A reference is dear to send, so the trainer keeps the books of what the actor holds.
+        held, serials, new = self._held, {}, {}
+        for key, stored in job.inputs.items():
+            serials[key] = stored.serial
+            if stored.serial not in held:
+                held[stored.serial], new[stored.serial] = None, stored.reference
+            held.move_to_end(stored.serial)
+        dropped = [held.popitem(False)[0] for _ in range(len(held) - len(serials) - _INPUTS_KEPT)]
+        message = pickle.dumps((job.items, serials, dropped), 5)
+        witness = self._witness.summon() if job.accidents else None
+        if job.track == STEPS:
+            self.calls.append([self._actor.do.remote(message, new, witness)])
+        else:
+            do = self._actor.do.options(num_returns=1 + len(job.items))
+            self.calls.append(do.remote(message, new, witness))
+
+    def progress(self) -> Progress:
+        job, words, stack = self._witness.notes.get(self.serial, NO_NOTE)
+        ticks, item, address = progress_of(words)
+        ticks += self.answered
+        if not (self.ready and self.jobs):
+            return Progress(ticks, None, None)
+        careful = bool(self.jobs[0].accidents)
+        # Any other note may be older than the record in hand.
+        if job == self.answered and (careful or stack):
+            return Progress(ticks, item or 0, address)
+        return Progress(ticks, None if careful else 0, None)
+
+    def stack(self) -> str:
+        stack = self._witness.notes.get(self.serial, NO_NOTE)[2]
+        return stack or "(It does not answer: it is stopped, or in a call that holds the GIL.)"
+
+    def stop(self) -> None:
+        self.calls.clear()
+        if self._cluster.connected:
+            self._cluster.ray.kill(self._actor)
