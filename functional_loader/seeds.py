@@ -1,5 +1,6 @@
 """Seeds for everything in a run, from one number."""
 
+import contextlib
 import operator
 from dataclasses import dataclass
 
@@ -8,9 +9,10 @@ from functional_loader.hashing import digest
 
 
 def checked_seed(seed: int) -> int:
-    if isinstance(seed, bool) or not hasattr(seed, "__index__") or not 0 <= int(seed) < 2**64:
-        raise PipelineError(f"A seed is an integer from 0 to 2**64 - 1, not {seed!r}.")
-    return operator.index(seed)
+    with contextlib.suppress(TypeError):
+        if not isinstance(seed, bool) and 0 <= operator.index(seed) < 2**64:
+            return operator.index(seed)
+    raise PipelineError(f"A seed is an integer from 0 to 2**64 - 1, not {seed!r}.")
 
 
 @dataclass(frozen=True, init=False, repr=False)

@@ -1,5 +1,6 @@
 """A place in a pipeline's stream, and its stored form."""
 
+import contextlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -115,9 +116,18 @@ def _number(name: str, value: Any) -> int:
 
 
 def _carry(data: Any) -> Carry:
+    if isinstance(data, list):  # Pairs, for checkpoint libraries that would flatten a dict.
+        data = _from_pairs(data)
     if not isinstance(data, Mapping):
         raise damaged(f"'carry' is a {type(data).__name__}, not a dict")
     for name, numbers in data.items():
         if not isinstance(name, str) or not isinstance(numbers, list | tuple):
             raise damaged(f"the carry's entry {name!r} is not a named list of integers")
     return tuple((name, tuple(_number(name, n) for n in data[name])) for name in sorted(data))
+
+
+def _from_pairs(pairs: list[Any]) -> dict[Any, Any]:
+    with contextlib.suppress(TypeError, ValueError):
+        if len(entries := dict(pairs)) == len(pairs):
+            return entries
+    raise damaged("'carry' is a list, but not of [name, integers] pairs with distinct names")

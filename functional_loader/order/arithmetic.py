@@ -33,6 +33,10 @@ class Arithmetic:
             into[where] = fn(values[where])
         return into
 
+    def ranked(self, hashes: Words, ranks: Integers) -> Integers:
+        """Where the hashes of these ranks stand. No two hashes are equal."""
+        return self.xp.argsort(hashes)[ranks]
+
     def walk(self, step: Callable[[Integers], Integers], values: Integers, limit: int) -> Integers:
         """Applies `step` to each value once, and then again until it is below `limit`."""
         values = step(values)

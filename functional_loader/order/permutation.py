@@ -1,6 +1,8 @@
 """A keyed permutation of any length up to 2**62, evaluated at any positions without a table."""
 
-from functional_loader.hashing import Key, fold, scramble
+from typing import Any
+
+from functional_loader.hashing import Key, Words, fold, scramble
 from functional_loader.order.arithmetic import NUMPY, Arithmetic, Integers
 
 MAX_LENGTH = 2**62
@@ -14,7 +16,7 @@ def permute(key: Key, length: int, positions: Integers, on: Arithmetic = NUMPY) 
     """What stands at `positions` in the permutation of `range(length)` that `key` names."""
     xp = on.xp
     if length <= _SORTED_UP_TO:
-        return sorting_order(key, length, on)[positions]
+        return on.ranked(_hashes(key, length, xp), positions)
 
     bits = (length - 1).bit_length()
     low_bits = bits // 2
@@ -32,7 +34,11 @@ def permute(key: Key, length: int, positions: Integers, on: Arithmetic = NUMPY) 
     return on.walk(feistel, positions, length)
 
 
-def sorting_order(key: Key, length: int, on: Arithmetic = NUMPY) -> Integers:
-    """`range(length)` sorted by a hash that has no ties. A column of keys gives a row for each."""
-    _, hashes = fold(key, on.xp.arange(length, dtype=on.xp.uint32))
-    return on.xp.argsort(hashes, axis=-1)
+def sorting_order(keys: Key, length: int) -> Integers:
+    """A whole short permutation for each of a column of keys."""
+    return _hashes(keys, length, NUMPY.xp).argsort(axis=-1)
+
+
+def _hashes(key: Key, length: int, xp: Any) -> Words:
+    """One for each of `range(length)`, with no ties."""
+    return fold(key, xp.arange(length, dtype=xp.uint32))[1]

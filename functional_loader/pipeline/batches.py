@@ -11,7 +11,7 @@ from functional_loader.errors import PipelineError, StateError
 from functional_loader.pipeline.collate import Padded
 from functional_loader.pipeline.collator import Collate, collate_into
 from functional_loader.pipeline.draws import entropy, with_seeded_globals
-from functional_loader.pipeline.load import Load, Visit, run
+from functional_loader.pipeline.load import Load, Visit, kept, run
 from functional_loader.pipeline.node import Node, Rows, Stream
 from functional_loader.pipeline.site import WHOLE, Shard, Site
 from functional_loader.pipeline.stage import Stage
@@ -109,8 +109,8 @@ class Batches(Steps):
         found: Visit | Iterable[Visit]
         if valid is not None and not valid.all():
             distinct = list(dict.fromkeys(rows))
-            kept = map(_kept, self.stream.load(spans, distinct, load))
-            loaded = dict(zip(distinct, kept, strict=True))
+            visits = map(kept, self.stream.load(spans, distinct, load))
+            loaded = dict(zip(distinct, visits, strict=True))
             found = [loaded[row] for row in rows]
         elif self.collate is None:
             found = self.stream.gather(spans, rows, load)
@@ -122,8 +122,10 @@ class Batches(Steps):
             collate_into(batch, found, len(rows), self._collator(spans, load.seed), self.site, load)
         if valid is not None:
             batch.sample = Padded(batch.sample, valid)
-        if self.ops and (error := run(self.ops, batch, load).error):
-            raise error
+        if self.ops:
+            load.host.mark(None)
+            if error := run(self.ops, batch, load).error:
+                raise error
         return batch.sample
 
     def _collator(self, spans: list[Span], seed: int) -> Collate | None:
@@ -132,12 +134,6 @@ class Batches(Steps):
             return collate
         draw = entropy(seed, self.site.salt, spans[0].epoch, spans[0].start, *self.shard or WHOLE)
         return lambda samples: with_seeded_globals(draw, lambda: collate(samples))
-
-
-def _kept(visit: Visit) -> Visit:
-    """A map may reuse the memory of what it returned for its next sample."""
-    visit.sample = trees.fresh(visit.sample)
-    return visit
 
 
 class Singles(Batches):

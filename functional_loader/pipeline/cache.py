@@ -34,6 +34,7 @@ class Cache(Results):
         self._used: dict[str, list[Entry]] = {}
         self._latest: tuple[tuple[Task, ...], list[Entry]] = (), []
         self._consulted: dict[Hashable, Entry] = {}
+        self._open: dict[str, Entry] = {}
         self._earlier: object = None
         self.expected: dict[str, tuple[Hashable, list[Entry]]] = {}
 
@@ -65,6 +66,8 @@ class Cache(Results):
 
     def summary(self, task: Task) -> Any:
         entry = self._consulted[task.key] = self.entry(task)
+        # A mix's part may go many steps before one of this host's rows claims its window.
+        self._open[task.track] = entry
         if entry.error is not None:
             raise entry.error
         return entry.summary

@@ -170,11 +170,17 @@ def as_numbers(value: Any, path: str, row: int) -> Array | None:
     except ValueError:
         advice = "Make it rectangular, or a tuple or a dict."
         raise Mismatch(path, {row: "a list of unequal items"}, advice) from None
-    if type(inner) is int and (array.dtype == np.uint64 or not -(2**63) <= inner < 2**63):
+    if type(inner) is int and array.dtype != np.int64 and _has_huge_integer(value):
         raise Mismatch(
             path, {row: "too large for int64"}, "Give it a NumPy dtype, or make it text."
         )
     return array if stacks(array[None]) and array.dtype.kind not in "US" else None
+
+
+def _has_huge_integer(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_huge_integer, value))
+    return type(value) is int and not -(2**63) <= value < 2**63
 
 
 def _is_array(value: Any) -> bool:

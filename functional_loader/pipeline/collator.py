@@ -43,6 +43,7 @@ def collate_into(
         if load.timed:
             own += perf_counter() - started
             batch.seconds += visit.seconds
+    load.host.mark(None)
     started = perf_counter() - own
     try:
         if collate is not None:

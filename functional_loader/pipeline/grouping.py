@@ -76,6 +76,7 @@ class Grouping(WindowStep):
             started = perf_counter()
             measured.append((document, self.measured(document, load)))
             own += perf_counter() - started
+        load.host.mark(None)
         started = perf_counter() - own
         outputs, numbers = self.lay_out(measured, load)
         outputs.samples = self.store([measured[number][0] for number in numbers])
@@ -85,7 +86,7 @@ class Grouping(WindowStep):
 
     def apply(self, visits: Iterable[Visit], load: Load) -> Iterator[Visit]:
         outputs = self.collect(visits, load)
-        return (self.output(outputs, offset, load) for offset in range(outputs.size))
+        return (load.in_hand(self.output(outputs, n, load)) for n in range(outputs.size))
 
     def output(self, outputs: Outputs, offset: int, load: Load) -> Visit:
         pieces = pieces_of(outputs, offset)

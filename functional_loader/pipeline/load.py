@@ -57,6 +57,12 @@ class Visit:
     seconds: float = 0.0
 
 
+def kept(visit: Visit) -> Visit:
+    """For a visit that is held: a map may reuse its result's memory for the next sample."""
+    visit.sample = trees.fresh(visit.sample)
+    return visit
+
+
 @dataclass(slots=True)
 class Tally:
     """What loading has to report, beside its results."""
@@ -84,8 +90,8 @@ class Host:
         """Memory for an array of the batch."""
         return np.empty(shape, dtype)
 
-    def mark(self, address: Address) -> None:
-        """Notes which record is in hand, in case the work on it never ends."""
+    def mark(self, address: Address | None) -> None:
+        """Notes which record is in hand, if any one is, in case the work on it never ends."""
 
 
 @dataclass(slots=True)
@@ -95,6 +101,11 @@ class Load:
     host: Host
     catalogues: Mapping[int, Catalogue]
     timed: bool
+
+    def in_hand(self, visit: Visit) -> Visit:
+        """Marks the record of a visit that has been at rest."""
+        self.host.mark(visit.records[0] if visit.records else None)
+        return visit
 
     def describe(self, visit: Visit) -> str:
         if not visit.records:
@@ -132,7 +143,7 @@ class Load:
         totals = self.host.tally.stages.setdefault(site.id, [0, 0.0, 0])
         totals[0] += calls
         totals[1] += seconds
-        totals[2] += _bytes_in(output)
+        totals[2] += bytes_in(output)
         return seconds
 
 
@@ -160,11 +171,11 @@ def final(error: E) -> E:
     return error
 
 
-def _bytes_in(sample: Any) -> int:
+def bytes_in(sample: Any) -> int:
     size = 0
     for _, leaf in trees.leaves(sample):
         if isinstance(leaf, list) and leaf and not isinstance(leaf[0], int | float):
-            size += sum(map(_bytes_in, leaf))
+            size += sum(map(bytes_in, leaf))
         elif isinstance(leaf, bytes | str | list):
             size += len(leaf) * (8 if isinstance(leaf, list) else 1)
         else:

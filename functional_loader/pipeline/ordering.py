@@ -77,7 +77,10 @@ def subset(index: Any, length: int) -> Stage:
             return Slice(range(length)[index])
         except (TypeError, ValueError) as error:
             raise PipelineError(f"A pipeline cannot be sliced by {index}: {error}.") from None
-    indices = to_numpy(index)
+    try:
+        indices = to_numpy(index)
+    except ValueError:  # Ragged lists.
+        indices = np.array(None)
     if indices.dtype == bool and indices.shape == (length,):
         indices = np.flatnonzero(indices)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):

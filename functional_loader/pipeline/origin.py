@@ -112,7 +112,7 @@ class Origin(Reader):
         """The records from one read, or `None` if each must be read, and may fail, alone."""
         if load.host.careful and not self.is_array and not self.compressed:
             return None
-        load.host.mark((self.id, int(indices[0])))
+        load.host.mark(None)
         try:
             if self.compressed and load.inputs:
                 return self._from_blocks(indices, load, empty)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from functional_loader.errors import LoaderError
 from functional_loader.order.packing import Rows
 from functional_loader.pickled import SharedList
-from functional_loader.pipeline.load import Load, Op, Visit, run_each
+from functional_loader.pipeline.load import Load, Op, Visit, kept, run_each
 from functional_loader.pipeline.site import Site
 from functional_loader.tensors import Array
 
@@ -75,7 +75,7 @@ class Outputs:
 
 
 class WindowStep:
-    """A data-dependent stage's work on the samples of one window."""
+    """A data-dependent stage's work on the samples of one window. This base keeps them all."""
 
     site: Site
     window: int | None = None
@@ -85,7 +85,7 @@ class WindowStep:
     """The samples' lengths, where the user stated them so that the plan alone can decide."""
 
     def apply(self, visits: Iterable[Visit], load: Load) -> Iterator[Visit]:
-        raise NotImplementedError
+        return map(kept, visits)
 
     def collect(self, visits: Iterable[Visit], load: Load) -> Outputs:
         """The outputs in the form that is stored. Only a window's last stage is asked."""

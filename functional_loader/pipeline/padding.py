@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from numbers import Number
 from typing import Any
 
 import numpy as np
 
 from functional_loader import trees
+from functional_loader.errors import PipelineError
 from functional_loader.pipeline.collate import Mismatch, as_numbers, collate, common_dtype
 from functional_loader.pipeline.load import Unfit
 from functional_loader.pipeline.site import integer
@@ -33,6 +35,7 @@ class PadToLongest:
 
     def __post_init__(self) -> None:
         integer("PadToLongest's multiple_of", self.multiple_of)
+        checked_pad("PadToLongest's value", self.value)
         object.__setattr__(self, "fields", field_names(self.fields))
 
     def __call__(self, samples: Sequence[Any]) -> Any:
@@ -44,6 +47,13 @@ def field_names(fields: Any) -> tuple[Any, ...] | None:
     if fields is None:
         return None
     return tuple(fields) if isinstance(fields, list | tuple) else (fields,)
+
+
+def checked_pad(what: str, pad: Any) -> Any:
+    values = pad.values() if isinstance(pad, Mapping) else [pad]
+    if not all(isinstance(v, Number) or getattr(v, "shape", None) == () for v in values):
+        raise PipelineError(f"{what} must be a number, or a dict of them by field, not {pad!r}.")
+    return dict(pad) if isinstance(pad, Mapping) else pad
 
 
 def pad_value(pad: Any, field: Any, dtype: Any) -> Array:

@@ -15,7 +15,7 @@ from functional_loader.pipeline.explain import Explanation, explain
 from functional_loader.pipeline.inline import Inline, iterate
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.pack import Pack
-from functional_loader.pipeline.padding import field_names
+from functional_loader.pipeline.padding import checked_pad, field_names
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.site import (
     checked_shard,
@@ -237,6 +237,7 @@ class Pipeline:
         """
         one_of("pack's too_long", too_long, "error", "truncate", "skip")
         length, window = integer("pack's length", length), optional_integer("window", window)
+        pad = checked_pad("pack's pad", pad)
         settings = field_names(fields), bool(split), too_long, pad, _stated(lengths), window
         return self._then(Pack(length, *settings, name=name))
 
@@ -262,6 +263,7 @@ class Pipeline:
         if not isinstance(sizes, Mapping) or not sizes:
             raise PipelineError(f"bucket needs a dict of batch sizes by boundary, not {sizes!r}.")
         table = {integer("A boundary", b): integer("A batch size", n) for b, n in sizes.items()}
+        pad = checked_pad("bucket's pad", pad)
         settings = field_names(field), pad, _stated(lengths), optional_integer("window", window)
         return self._then(Bucket(dict(sorted(table.items())), *settings, name=name))
 

@@ -106,7 +106,7 @@ class PlannedWindows(Windows):
         found = documents | self._documents(task.args[0], missing, load)
         for row, numbers in zip(rows, wanted, strict=True):
             own: list[Any] = [found[number] for number in numbers]
-            yield self._last.joined(own, outputs, offset + row, load)
+            yield load.in_hand(self._last.joined(own, outputs, offset + row, load))
 
     def _survey(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
         spans = span.detail[0].args[0]

@@ -2,9 +2,11 @@
 
 from collections.abc import Iterator, Mapping
 from functools import cached_property
+from itertools import chain
 from typing import Any, NamedTuple
 
 from functional_loader.errors import StateError, StateMismatch
+from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.load import Address, Host, Load, Record, Visit
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.stage import (
@@ -16,7 +18,7 @@ from functional_loader.pipeline.stage import (
     fingerprint,
 )
 from functional_loader.pipeline.tasks import Entries, Planning, Results, Span, Task, Walk
-from functional_loader.state import State
+from functional_loader.state import State, damaged
 
 Work = tuple[int, list[Span]]
 
@@ -84,6 +86,8 @@ class Program:
             )
         adopt = adopt or state == State(state.seed)
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
+        if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
+            raise damaged("it has counted past 2**62")
         return self.batches.stream.admit(carry, int(state.cursor), adopt), carry
 
     def _start(self, state: State, results: Results) -> tuple[Walk, int, int]:

@@ -1,5 +1,6 @@
 """Where a stage stands in its pipeline, which gives it its keys and its name in errors."""
 
+import contextlib
 import operator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -48,9 +49,10 @@ def branch_below(branch: str, name: str) -> str:
 
 def integer(what: str, value: Any, least: int = 1) -> int:
     """`value` as a Python integer, or an error about `what`, as in "batch's size"."""
-    if isinstance(value, bool) or not hasattr(value, "__index__") or value < least:
-        raise PipelineError(f"{what} must be an integer of at least {least}, not {value!r}.")
-    return operator.index(value)
+    with contextlib.suppress(TypeError):
+        if not isinstance(value, bool) and operator.index(value) >= least:
+            return operator.index(value)
+    raise PipelineError(f"{what} must be an integer of at least {least}, not {value!r}.")
 
 
 def optional_integer(what: str, value: Any, least: int = 1) -> int | None:

@@ -128,7 +128,7 @@ class Parts(Feed):
         read = load.inputs[args]
         own = shape.rows(args[-1] * shape.size, read.size)
         # A failed part shifts every partition's samples, so each must hear of it.
-        return map(read.visit, sorted({*own, *read.failures})), read.place
+        return (load.in_hand(read.visit(n)) for n in sorted({*own, *read.failures})), read.place
 
     def compute(self, task: Task, load: Load) -> tuple[Outputs, Summary]:
         (_, seed, epoch, number), (place, size) = task.key, task.args

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.load import Load, Visit, run_each
 from functional_loader.pipeline.node import Node, Rows, Stream, entry
-from functional_loader.pipeline.outputs import DEFAULT_WINDOW, Maps, Outputs, Summary, WindowStep
+from functional_loader.pipeline.outputs import DEFAULT_WINDOW, Maps, Summary, WindowStep
 from functional_loader.pipeline.site import WHOLE, Shard, Site
 from functional_loader.pipeline.tasks import Entries, Planning, Results, Span, Task, Walk
 
@@ -203,7 +203,7 @@ class Windows(Stream):
         visits, place = self.feed.load(task.args, self.shape, load)
         for step in self.steps[:-1]:
             visits = step.apply(visits, load)
-        outputs = self.steps[-1].collect(visits, load) if self.steps else Outputs.of(visits)
+        outputs = self._last.collect(visits, load)
         outputs.place, outputs.seconds = place, (perf_counter() - started) / max(outputs.size, 1)
         return outputs, outputs.summary()
 
@@ -218,10 +218,7 @@ class Windows(Stream):
         task, offset = span.detail[:2]
         outputs, last = load.inputs[task.key], self._last
         for row in rows:
-            visit = last.output(outputs, offset + row, load)
-            if visit.records:
-                load.host.mark(visit.records[0])
-            yield visit
+            yield load.in_hand(last.output(outputs, offset + row, load))
 
     def _survey(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
         task, offset = span.detail[:2]

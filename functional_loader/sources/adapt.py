@@ -1,6 +1,7 @@
 """Turns whatever holds a user's records into a `Source`, without importing its library."""
 
 import os
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,6 +53,8 @@ def as_source(data: Any) -> Source:
         from functional_loader.sources.arrow_rows import ArrowRows
 
         return ArrowRows(data)
+    if derives_from(data, "pyarrow", "Array", "ChunkedArray"):
+        return _Field(as_source(sys.modules["pyarrow"].table({"value": data})), "value")
     if derives_from(data, "tensorstore", "TensorStore"):
         from functional_loader.sources.tensorstore import TensorStore
 
@@ -59,6 +62,17 @@ def as_source(data: Any) -> Source:
     if not isinstance(data, Source):
         raise _no_index(data)
     return data
+
+
+class _Field:
+    def __init__(self, rows: Source, name: str) -> None:
+        self._rows, self._name = rows, name
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._rows[index][self._name]
 
 
 def _no_index(data: Any) -> PipelineError:

@@ -1,0 +1,41 @@
+"""Batches and the reference's steps, in one plain form: a list of (sample, valid) rows."""
+
+import json
+
+import numpy as np
+
+import functional_loader as fl
+
+
+def plain(sample):
+    return {name: np.asarray(value).tolist() for name, value in sample.items()}
+
+
+def rows(batch):
+    data, valid = batch if isinstance(batch, fl.Padded) else (batch, None)
+    if isinstance(data, dict) and data["tokens"].ndim == 1:
+        data = [data]
+    elif isinstance(data, dict):
+        data = [{name: data[name][row] for name in data} for row in range(len(data["tokens"]))]
+    valid = [None] * len(data) if valid is None else valid.tolist()
+    return list(zip(map(plain, data), valid, strict=True))
+
+
+def expected_rows(step):
+    valid = step.valid or [None] * len(step.items)
+    return [(plain(item.value), flag) for item, flag in zip(step.items, valid, strict=True)]
+
+
+def arrays(batch):
+    if isinstance(batch, dict | list | tuple):
+        values = batch.values() if isinstance(batch, dict) else batch
+        return [array for value in values for array in arrays(value)]
+    return [batch] if isinstance(batch, np.ndarray) else []
+
+
+def exact(batch):
+    return rows(batch), [(array.dtype, array.shape, array.tobytes()) for array in arrays(batch)]
+
+
+def through_json(state):
+    return fl.State.from_dict(json.loads(json.dumps(state.to_dict())))

@@ -1,0 +1,196 @@
+"""Random small pipelines. To add a stage, add it to `STAGES` here and to the reference's `Stages`.
+
+A stage is tried wherever it falls, and left out where the package refuses it. `test_generator.py`
+shows that the combinations that matter are still reached.
+"""
+
+import warnings
+from dataclasses import dataclass
+from random import Random
+
+from hypothesis import strategies as st
+
+import functional_loader as fl
+from tests.laws import material as m
+from tests.laws.recipe import BEGIN, Recipe, build, every_call, parts_of
+from tests.laws.reference import Barren, Run
+
+STEPS = 14
+
+
+class Dice(Random):
+    threads = False
+    """Whether the pipeline must be able to run in threads, which `seed_globals` cannot."""
+
+    def __call__(self, *options):
+        return self.choice(options)
+
+    def window(self):
+        return self(None, None, 1, 2, 3, 5, 8)
+
+    def weights(self, count):
+        weights = [self(0, 0.1, 1, 1, 2.5) for _ in range(count)]
+        return weights if any(weights) else [1] * count
+
+    def slice(self, n):
+        return slice(self(None, 1, n // 3), self(None, -1, n), self(None, None, 2, 3))
+
+
+def _lengths(r, d):
+    """A substitute has a length of its own, and so has a sample that a map has shortened."""
+    changed = any(c.verb in ("on_error", "pack") for c in every_call(r))
+    return d(None, None if changed else True)
+
+
+def _pack(r, d, n):
+    how = d({"split": True}, {"too_long": "truncate"}, {"too_long": "skip"})
+    options = {"pad": d(0, -1), "window": d.window(), "lengths": _lengths(r, d)}
+    return r.pack(d(4, 8, 8), fields=["tokens"], **how, **options)
+
+
+# Each takes the recipe so far, the dice, and the length of an epoch (9 where none is known).
+STAGES = [
+    lambda r, d, n: r.shuffle(),
+    lambda r, d, n: r.shuffle(),
+    lambda r, d, n: r.shuffle(blocks=d(1, 2, 3)),
+    lambda r, d, n: r[d(d.slice(n), slice(None, None, -1))],
+    lambda r, d, n: r[[d.randrange(-n, n) for _ in range(d(1, 5, 12))]],
+    lambda r, d, n: r.split(d([0.5, 0.5], [0.7, 0.2, 0.1]), d(0, 1), which=d(0, 1)),
+    lambda r, d, n: r.sample(d.weights(n), d(1, 7, 20)),
+    lambda r, d, n: r.repeat_each(d(1, 2, 3)),
+    lambda r, d, n: r.partition(*d((0, 1), (0, 2), (1, 2), (2, 3))),
+    lambda r, d, n: r.partition(1, 2).random_map(m.jitter),
+    lambda r, d, n: r.map(m.shift),
+    lambda r, d, n: r.map(m.double, field="tokens"),
+    lambda r, d, n: r if d.threads else r.map(m.use_globals, seed_globals=True),
+    lambda r, d, n: r.random_map(m.jitter),
+    lambda r, d, n: r.map_with_context(m.stamp),
+    lambda r, d, n: r.profile(),
+    lambda r, d, n: r.map(m.fragile).on_error("replace"),
+    lambda r, d, n: r.map(m.fragile).on_error("skip"),
+    lambda r, d, n: r.map(m.fragile).filter(m.most).on_error("skip"),
+    lambda r, d, n: r.filter(d(m.most, m.most, m.few), window=d.window()),
+    lambda r, d, n: r.flat_map(m.copies, window=d.window()),
+    _pack,
+    _pack,
+    lambda r, d, n: _pack(r.filter(m.most), d, n),
+    lambda r, d, n: _pack(r, d, n).filter(m.most),
+]
+
+
+def _source(d, depth):
+    n, first = d(0, 1, 2, 5, 6, 9, 12, 12, 17, 17, 24, 31), 100 * d.randrange(50)
+    cuts = sorted(d.randint(0, n) for _ in range(d(1, 3, 6)))
+    blocks = d(1, 2, 5, [b - a for a, b in zip([0, *cuts], [*cuts, n], strict=True)])
+    stored = m.Stored(n, first, blocks), m.Compressed(n, first, blocks)
+    return BEGIN.source(d(m.Table(n, first), m.Listed(n, first), *stored, *stored))
+
+
+def _stream(d, depth):
+    parts = [10 * number + d(0, 1, 3, 4, 9) for number in range(d(1, 2, 5))]
+    return BEGIN.stream(parts, m.read_part, d(1, 2, 3), window=d.window())
+
+
+def _alike(parts):
+    """The parts, as documents unless all of them are packed alike."""
+    if len(set(map(form, parts))) == 1:
+        return parts
+    return [part.map(m.as_document) if isinstance(form(part), int) else part for part in parts]
+
+
+def _concat(d, depth):
+    return BEGIN.concat([_samples(d, depth - 1, indexed=True) for _ in range(d(1, 2, 3))])
+
+
+def _zip(d, depth):
+    sides = [_samples(d, depth - 1, indexed=True) for _ in range(2)]
+    n = min(build(side).steps_per_epoch for side in sides)
+    return BEGIN.zip({"right": sides[0][:n], "left": sides[1][-n:]}).map(m.merge)
+
+
+def _mix(d, depth):
+    names, indexed = d.sample(["web", "code", "a/b:c", "é"], d(1, 2, 2, 3)), d(True, False)
+    parts = _alike([_samples(d, depth - 1, indexed and d.random() < 0.9) for _ in names])
+    phases = {n: dict(zip(names, d.weights(len(names)), strict=True)) for n in (0, d(1, 7), 19)}
+    weights = d(phases, phases[0], phases[0])
+    return BEGIN.mix(dict(zip(names, parts, strict=True)), weights, d(None, None, 7, 12, 20))
+
+
+def form(recipe):
+    """The width of packed rows, or "fixed" or "ragged" for documents."""
+    found = "ragged"
+    for call in recipe.calls:
+        if parts_of(call):
+            forms = set(map(form, parts_of(call)))
+            found = forms.pop() if len(forms) == 1 else "ragged"
+        elif call.verb == "pack":
+            found = call.args[0]
+        elif call.verb == "source" and isinstance(call.args[0], m.Table):
+            found = "fixed"
+        elif call.verb == "map" and call.args[0] in (m.as_document, m.merge):
+            found = "ragged"
+    return found
+
+
+def accepted(make, *args):
+    try:
+        recipe = make(*args)
+        return recipe, build(recipe)
+    except fl.PipelineError:
+        return None
+
+
+def _samples(d, depth, indexed=False):
+    beginnings = [_source] * 3 + ([] if indexed else [_stream])
+    if depth:
+        beginnings += [_concat, _zip] + ([] if indexed else [_mix] * 4)
+    while not (found := accepted(d.choice(beginnings), d, depth)):
+        pass
+    for _ in range(d(0, 1, 2, 3, 4, 6)):
+        tried = accepted(d.choice(STAGES), found[0], d, found[1].steps_per_epoch or 9)
+        if tried and not (indexed and not accepted(lambda r: r.repeat_each(1), tried[0])):
+            found = tried
+    return found[0]
+
+
+def propose(d):
+    r = _samples(d, d(0, 1, 1, 2))
+    if lanes := accepted(lambda: r.shuffle(blocks=d(1, 2), lanes=d(2, 3)).random_map(m.jitter)):
+        r = d(r, lanes[0])
+    collate = list if form(r) == "ragged" else d(None, None, list)
+    sizes = {12: d(2, 6), 3: d(2, 4, 6), 6: d(2, 6)}
+    batches = [r.batch(d(1, 4, 6, 6, 12), e, collate) for e in ("keep", "drop", "wrap", "pad")]
+    bucket = r.bucket(sizes, pad=d(0, -1), window=d.window(), lengths=_lengths(r, d))
+    return d(r, bucket, bucket, *batches, *batches)
+
+
+@dataclass
+class Case:
+    recipe: Recipe
+    seed: int
+
+    def expected(self, steps=STEPS):
+        """The reference's first state, and its steps."""
+        run = Run(self.recipe, self.seed)
+        return run.state(), [run.step() for _ in range(steps)]
+
+
+def generate(number, threads=False):
+    d = Dice(number)
+    d.threads = threads
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "shuffle.. decompresses")
+        while True:
+            if found := accepted(propose, d):
+                case = Case(found[0], d(0, 1, d.getrandbits(64)))
+                try:
+                    case.expected(STEPS + 1)
+                except Barren:
+                    continue
+                return case
+
+
+def cases(threads=False):
+    # Uniform dice: from its own choices, hypothesis would spend a few examples on the simplest.
+    dice = st.randoms(use_true_random=True)
+    return dice.map(lambda random: generate(random.getrandbits(32), threads))

@@ -1,0 +1,155 @@
+"""The data and the user functions of the law tests. Workers import this, so it imports little.
+
+A document is `{"id": int, "tokens": int32 array}`. The functions edit their argument in place, and
+draw only raw bits, which are the same in every release of NumPy.
+"""
+
+import os
+import random
+from dataclasses import dataclass
+
+import numpy as np
+
+
+def document(number):
+    return {"id": number, "tokens": np.arange(number * 7 % 10, dtype=np.int32) + number % 10**6}
+
+
+class Table(dict):
+    """Columns, which a batch gathers in one go."""
+
+    def __init__(self, length, first=0):
+        ids = np.arange(first, first + length)
+        super().__init__(id=ids, tokens=(ids[:, None] + np.arange(3)).astype(np.int32))
+        self.shown = f"Table({length}, {first})"
+
+    def __repr__(self):
+        return self.shown
+
+
+class Listed(list):
+    def __init__(self, length, first=0):
+        super().__init__(map(document, range(first, first + length)))
+        self.shown = f"Listed({length}, {first})"
+
+    def __repr__(self):
+        return self.shown
+
+
+@dataclass
+class Stored:
+    """Documents in blocks, with their lengths and an identity."""
+
+    length: int
+    first: int
+    blocks: object
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return document(range(self.first, self.first + self.length)[index])
+
+    @property
+    def lengths(self):
+        return [len(self[index]["tokens"]) for index in range(self.length)]
+
+    @property
+    def identity(self):
+        return f"from {self.first}"
+
+
+class Compressed(Stored):
+    def read_block(self, start, stop):
+        return [self[index] for index in range(start, stop)]
+
+
+def read_part(part):
+    """Part 120 holds no document, and part 123 holds three."""
+    for number in range(part % 10):
+        yield document(10 * part + number)
+
+
+def shift(sample):
+    sample["tokens"] += 1
+    return sample
+
+
+def double(tokens):
+    tokens *= 2
+    return tokens
+
+
+def jitter(sample, rng):
+    sample["tokens"] += rng.bit_generator.random_raw() % 1000
+    return sample
+
+
+def stamp(sample, context):
+    seeds = context.seeds.shared_seed("a") + context.seeds.seed("b")
+    sample["tokens"] += 100 * context.epoch + context.position + seeds % 100 + context.shard[0]
+    return jitter(sample, context.rng)
+
+
+def use_globals(sample):
+    sample["tokens"] += random.getrandbits(8) + int(np.random.randint(256))
+    return sample
+
+
+def _mark(sample):
+    return int(sample["tokens"].sum()) + int(sample.get("id", 0))
+
+
+def fragile(sample):
+    if _mark(sample) % 5 == 0:
+        raise ValueError("a bad record")
+    return sample
+
+
+def most(sample):
+    kept = _mark(sample) % 4 != 0
+    sample["tokens"][:] = -1
+    return kept
+
+
+def few(sample):
+    return _mark(sample) % 5 == 1
+
+
+def copies(sample):
+    for _ in range(_mark(sample) % 4):
+        yield shift(sample)
+
+
+def as_document(row):
+    return {"id": _mark(row), "tokens": row["tokens"][row["segment_ids"] > 0]}
+
+
+def merge(pair):
+    tokens = np.concatenate([pair["left"]["tokens"][:4], pair["right"]["tokens"][:4]])
+    return {"id": _mark(pair["left"]) + _mark(pair["right"]), "tokens": tokens}
+
+
+@dataclass
+class Log:
+    """Lines that any process or thread can add to."""
+
+    path: object
+
+    def add(self, *fields):
+        file = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+        try:
+            os.write(file, (" ".join(map(str, fields)) + "\n").encode())
+        finally:
+            os.close(file)
+
+    def lines(self):
+        return self.path.read_text().splitlines() if self.path.exists() else []
+
+    def numbers(self):
+        return sorted(map(int, self.lines()))
+
+
+def note_visit(log, source, sample, context):
+    log.add(source, sample["id"], context.epoch, context.position)
+    return sample

@@ -1,0 +1,61 @@
+"""The laws say little unless the generator reaches every stage, and the hard combinations."""
+
+import inspect
+
+import pytest
+
+import functional_loader as fl
+from tests.laws.generator import Dice, accepted, propose
+from tests.laws.recipe import parts_of
+
+NOT_STAGES = {"init", "step", "iterate", "skip", "explain", "adopt", "shard"}
+
+
+def words(call):
+    settings = [value for value in call.args if isinstance(value, str)]
+    settings += [name for name in ("blocks", "lanes", "lengths", "split") if call.options.get(name)]
+    return {call.verb, *(f"{call.verb} {setting}" for setting in settings)}
+
+
+def paths(recipe):
+    """For each source, the words of each stage that its samples pass."""
+    own = list(map(words, recipe.calls))
+    above = [path for part in parts_of(recipe.calls[0]) for path in paths(part)]
+    return [path + own for path in above or [[]]]
+
+
+def passes(path, wanted):
+    stages = iter(path)
+    return all(any(word in stage for stage in stages) for word in wanted)
+
+
+@pytest.mark.filterwarnings("ignore:shuffle.. decompresses")
+def test_the_generator_reaches_every_stage_and_the_hard_combinations():
+    methods = {name for name, _ in inspect.getmembers(fl.Pipeline, inspect.isfunction)}
+    verbs = {name for name in methods - NOT_STAGES if not name.startswith("_")}
+    wanted = [[verb] for verb in (*verbs, "source", "stream", "concat", "zip", "mix", "subset")]
+    wanted += [[f"batch {remainder}"] for remainder in ("keep", "drop", "wrap", "pad")]
+    wanted += [
+        ["filter", "pack", "mix"],
+        ["mix", "filter"],
+        ["mix", "pack"],
+        ["mix", "mix"],
+        ["mix", "bucket"],
+        ["mix", "partition"],
+        ["stream", "shuffle"],
+        ["stream", "partition"],
+        ["stream", "pack", "mix"],
+        ["pack", "pack"],
+        ["pack split", "filter"],
+        ["pack lengths"],
+        ["bucket lengths"],
+        ["partition", "pack"],
+        ["concat", "shuffle blocks"],
+        ["shuffle lanes", "batch pad"],
+        ["shuffle lanes", "batch wrap"],
+        ["on_error replace"],
+        ["on_error skip", "mix"],
+    ]
+    proposals = filter(None, (accepted(propose, Dice(number)) for number in range(700)))
+    found = [path for recipe, _ in proposals for path in paths(recipe)]
+    assert [want for want in wanted if not any(passes(path, want) for path in found)] == []

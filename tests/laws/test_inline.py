@@ -1,0 +1,3 @@
+from tests.laws.suite import laws
+
+TestInline = laws(examples=100)

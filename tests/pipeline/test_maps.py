@@ -1,0 +1,110 @@
+import random
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+from tests.pipeline.running import epoch, first, flat, numbers, take
+
+
+def draw(_, rng):
+    return rng.random()
+
+
+def test_field_applies_to_one_key_above_and_below_batch():
+    source = fl.source({"x": np.arange(3), "y": np.arange(3)})
+    batch = first(source.map(np.negative, field="x").batch(4, "pad").map(np.square, field="y"))
+    assert batch.data["x"].tolist() == [0, -1, -2, 0]
+    assert batch.data["y"].tolist() == [0, 1, 4, 0]
+    assert first(fl.source([(1, 2)]).map(str, field=1)) == (1, "2")
+    with pytest.raises(fl.SampleError, match=r"no field 'z': the sample has \['x', 'y'\]"):
+        first(source.map(str, field="z"))
+
+
+def test_every_sample_stage_epoch_and_seed_has_its_own_draw():
+    twice = numbers(5).random_map(draw).random_map(lambda x, rng: (x, rng.random()))
+    pairs = [pair for place in ((0, 0), (0, 1), (1, 0)) for pair in epoch(twice, *place)]
+    assert len(set(np.ravel(pairs))) == 30
+
+
+def test_siblings_and_parts_have_their_own_draws():
+    part = numbers(3).flat_map(lambda n: [n, n]).flat_map(lambda n: [n, n]).random_map(draw)
+    assert len(set(take(fl.mix({"a": part, "b": part}, {"a": 1, "b": 1}), 60)[0])) == 60
+
+
+def test_adding_a_map_or_a_name_changes_no_order_and_no_draw():
+    def noisy(n, rng):
+        return n + rng.random()
+
+    plain = numbers(9).shuffle().random_map(noisy)
+    longer = numbers(9).map(int).profile().shuffle(name="s").map(int).random_map(noisy, name="r")
+    assert epoch(plain) == epoch(longer)
+    assert plain.init() == longer.init()
+
+
+def test_a_generator_is_a_whole_numpy_generator():
+    pipeline = numbers(1).random_map(lambda _, rng: [child.random() for child in rng.spawn(2)])
+    assert first(pipeline) == first(pipeline)
+    assert len(set(first(pipeline))) == 2
+
+
+def test_the_context_above_batch_is_the_same_on_every_host():
+    def place(_, context):
+        return [context.epoch, context.position, *context.shard]
+
+    pipeline = numbers(4).map_with_context(place).shuffle().batch(4).shard(1, 2)
+    assert flat(epoch(pipeline, number=3)) == [[3, 2, 0, 1], [3, 3, 0, 1]]
+
+
+def test_below_shard_only_the_shared_seed_is_equal_on_all_hosts():
+    def look(_, context):
+        seeds = context.seeds
+        return context.shard, seeds.shared_seed("s"), seeds.seed("s"), context.rng.random()
+
+    hosts = [epoch(numbers(4).batch(2).shard(i, 2).map_with_context(look)) for i in range(2)]
+    shards, shared, own, draws = zip(*hosts[0], *hosts[1], strict=True)
+    assert shards == ((0, 2), (0, 2), (1, 2), (1, 2))
+    assert shared[:2] == shared[2:]
+    assert (len(set(shared)), len(set(own)), len(set(draws))) == (2, 4, 4)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        numbers(4).map(lambda _: random.random() + np.random.rand(), seed_globals=True),
+        numbers(8).batch(2, collate=lambda _: np.random.rand(), seed_globals=True),
+        fl.stream([2, 2], lambda n: (random.random() for _ in range(n)), seed_globals=True),
+    ],
+)
+def test_seed_globals_seeds_each_call_and_puts_the_generators_back(pipeline):
+    random.seed(1)
+    np.random.seed(1)
+    draws, _ = take(pipeline, 8)
+    assert random.random() == random.Random(1).random()
+    assert np.random.rand() == np.random.RandomState(1).rand()
+    assert len(set(draws)) == 8
+    assert take(pipeline, 8)[0] == draws
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        lambda p: first(p.batch(3)),
+        lambda p: first(p.batch(4, "pad")).data[:3],
+        lambda p: first(p.batch(3, collate=np.stack)),
+        lambda p: first(p.filter(len).batch(3)),
+        lambda p: first(p.on_error("skip").batch(3)),
+        lambda p: first(p.pack(1).batch(3))["tokens"],
+        lambda p: first(p.pack(1, lengths=[1, 1, 1]).batch(3))["tokens"],
+        lambda p: first(p.bucket({1: 3})).data,
+        lambda p: first(fl.mix({"a": p}, {"a": 1}).partition(0, 1).batch(3)),
+    ],
+)
+def test_a_map_may_return_the_same_memory_for_every_sample(rows):
+    memory = np.zeros(1, int)
+
+    def fill(number):
+        memory[0] = number
+        return memory
+
+    assert rows(numbers(3).map(fill)).tolist() == [[0], [1], [2]]

@@ -1,0 +1,96 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+from tests.laws.material import Compressed, Stored
+from tests.pipeline.running import epoch, flat, numbers
+
+
+def ids(source):
+    return fl.source(source).map(lambda document: document["id"])
+
+
+def test_a_shuffle_is_new_for_each_seed_and_epoch():
+    pipeline = numbers(50).shuffle()
+    orders = [epoch(pipeline, seed, number) for seed in (0, 1) for number in (0, 1)]
+    assert all(sorted(order) == list(range(50)) for order in orders)
+    assert len(set(map(tuple, orders))) == 4
+
+
+@pytest.mark.parametrize(
+    "index",
+    [slice(2, 7), slice(None, None, -3), slice(-3, 99), [3, 3, -1], np.arange(10) % 3 == 0],
+)
+def test_a_subset_is_numpys_for_every_seed_and_epoch(index):
+    pipeline = numbers(10)[index]
+    assert epoch(pipeline) == epoch(pipeline, 5, 2) == np.arange(10)[index].tolist()
+
+
+def test_a_split_is_disjoint_complete_and_depends_on_its_key_alone():
+    parts = numbers(1000).split({"train": 0.8, "valid": 0.1, "test": 0.1})
+    found = [epoch(part) for part in parts.values()]
+    assert list(map(len, found)) == [800, 100, 100]
+    assert sorted(number for part in found for number in part) == list(range(1000))
+    assert epoch(parts["test"], 3, 4) == found[2]
+    assert epoch(fl.mix({"a": parts["test"]}, {"a": 1}, length=100)) == found[2]
+    assert len(set(epoch(numbers(1000).split([0.9, 0.1], key=1)[1])) & set(found[2])) < 30
+
+
+def test_sample_draws_by_weight_and_never_at_weight_zero():
+    pipeline = numbers(5).sample([0, 1, 0, 3, 0], 20_000).batch(20_000)
+    drawn = flat(epoch(pipeline))
+    assert set(drawn) == {1, 3}
+    assert abs(drawn.count(3) / 20_000 - 0.75) < 0.01
+    assert drawn != flat(epoch(pipeline, number=1))
+
+
+def test_each_repeat_has_its_own_draw():
+    samples = epoch(numbers(3).random_map(lambda n, rng: (n, rng.random())).repeat_each(2))
+    assert [n for n, _ in samples] == [0, 0, 1, 1, 2, 2]
+    assert len(set(samples)) == 6
+
+
+def test_a_block_shuffle_mixes_that_many_blocks_at_a_time():
+    order = np.array(epoch(ids(Stored(1200, 0, 25)).shuffle(blocks=4)))
+    assert sorted(order) == list(range(1200))
+    groups = order.reshape(12, 100) // 25
+    assert all(list(Counter(group).values()) == [25] * 4 for group in groups)
+    assert 0.15 < np.mean(np.diff(groups) == 0) < 0.35
+
+
+def test_only_a_full_shuffle_of_compressed_blocks_warns_and_only_once():
+    source = fl.source(Compressed(40, 0, 10))
+    with pytest.warns(UserWarning, match=r"shuffle\(blocks=32\)") as caught:
+        mix = fl.mix({"a": fl.concat([source, source]).shuffle().map(len)}, {"a": 1}, length=9)
+        assert len(epoch(mix.batch(4))) == 3
+    assert [warning.filename for warning in caught] == [__file__]
+    source.shuffle(blocks=2)
+    fl.source(Stored(40, 0, 10)).shuffle()
+
+
+def test_partitions_share_draws_above_and_not_below():
+    def drawing(pipeline):
+        return pipeline.random_map(lambda sample, rng: (sample, rng.random()))
+
+    above = drawing(numbers(12).shuffle())
+    whole = epoch(above)
+    for index in range(3):
+        assert epoch(above.partition(index, 3)) == whole[index::3]
+    below = [epoch(drawing(above.partition(index, 3))) for index in range(3)]
+    assert len({draw for part in below for _, draw in part}) == 12
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        numbers(11).partition(0, 2),
+        numbers(12).partition(0, 2).filter(bool),
+        fl.stream([4], range).partition(0, 2),
+    ],
+)
+def test_partitions_that_may_differ_in_length_iterate_by_steps_alone(pipeline):
+    with pytest.raises(fl.PipelineError, match="steps="):
+        pipeline.batch(2).iterate(pipeline.init(), epochs=1)
+    assert len(list(pipeline.batch(2).iterate(pipeline.init(), steps=9))) == 9

@@ -1,0 +1,139 @@
+import json
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+from tests.pipeline.running import epoch, first, take
+
+L = 8
+
+
+def documents(lengths):
+    """No two tokens are equal, and none is 0."""
+    return np.split(np.arange(1, sum(lengths) + 1), np.cumsum(lengths)[:-1])
+
+
+def speech_lengths(count):
+    """Mostly short with a long tail, as the speeches of a play are."""
+    normal = np.random.RandomState(0).standard_normal(count)
+    return np.ceil(np.exp(3.2 + normal)).astype(int)
+
+
+def segments(rows):
+    found = []
+    for row in rows:
+        ids = row["segment_ids"]
+        used = np.count_nonzero(ids)
+        assert ids[0] == 1 and set(np.diff(ids[:used])) <= {0, 1}
+        assert not row["tokens"][used:].any() and not row["positions"][used:].any()
+        for segment in range(1, ids.max() + 1):
+            assert row["positions"][ids == segment].tolist() == list(range(sum(ids == segment)))
+            found.append(row["tokens"][ids == segment].tolist())
+    return found
+
+
+@pytest.mark.parametrize("stated", [False, True])
+@pytest.mark.parametrize("window", [1, 3, None])
+@pytest.mark.parametrize("how", ["split", "truncate", "skip"])
+def test_no_token_is_lost_or_repeated(how, window, stated):
+    lengths = [0, 1, L, L + 1, 2 * L + 1, 0, 2 * L + 1, 1, 1, L + 1, L, 0]
+    whole = [document.tolist() for document in documents(lengths)]
+    options = {"split": True} if how == "split" else {"too_long": how}
+    packed = fl.source(whole).pack(L, window=window, lengths=lengths if stated else None, **options)
+    found = segments(epoch(packed))
+    if how == "split":
+        assert [token for piece in found for token in piece] == list(range(1, sum(lengths) + 1))
+        assert all(any(set(piece) <= set(document) for document in whole) for piece in found)
+    else:
+        assert sorted(found) == [d[:L] for d in whole if d and (how == "truncate" or len(d) <= L)]
+
+
+def test_fields_are_packed_in_step_each_with_its_pad_and_dtype():
+    samples = [
+        {"x": np.array([1, 2], np.uint16), "y": [3, 4], "z": np.ones((2, 2), "f4"), "url": "a"},
+        {"x": [], "y": [], "z": [], "url": "b"},
+        {"x": np.array([5], np.uint16), "y": [6], "z": np.ones((1, 2), "f4"), "url": "c"},
+    ]
+    row = first(fl.source(samples).pack(4, fields=["x", "y", "z"], pad={"y": -100}))
+    assert {name: (array.tolist(), array.dtype) for name, array in row.items()} == {
+        "x": ([1, 2, 5, 0], "uint16"),
+        "y": ([3, 4, 6, -100], "int64"),
+        "z": ([[1, 1]] * 3 + [[0, 0]], "float32"),
+        "segment_ids": ([1, 1, 2, 0], "int32"),
+        "positions": ([0, 1, 0, 0], "int32"),
+    }
+
+
+@pytest.mark.parametrize("bare", [[7, 8], (7, 8), np.array([7, 8]), b"\7\10", range(7, 9)])
+def test_a_bare_sequence_comes_out_as_tokens(bare):
+    assert first(fl.source([bare]).pack(3, pad=9))["tokens"].tolist() == [7, 8, 9]
+
+
+@pytest.mark.parametrize(
+    ("samples", "options", "why"),
+    [
+        ([[1], [1] * 9], {}, "record 1: its 9 tokens do not fit a row of 8"),
+        ([[1], [1] * 9], {"lengths": [1, 9]}, "record 1: its 9 tokens do not fit a row of 8"),
+        ([[1], [1, 2]], {"lengths": [1, 3]}, "record 1: its length is 2, but lengths= says 3"),
+        ([[1], [1] * 9], {"lengths": [1, 8], "split": True}, "record 1: its length is 9"),
+        ([[1], [1]], {"lengths": [1, -1]}, "record 1: lengths= says -1"),
+        ([{"a": [1], "b": [1, 2]}], {}, "record 0: fields are packed in step"),
+        ([{"a": [1], "id": 3}], {}, "record 0: field 'id' is no sequence"),
+        ([{"a": [1]}], {"fields": "b"}, "record 0: there is no field 'b'"),
+        (["text"], {}, "record 0: field 'tokens' is text"),
+        ([np.ones(1, "u1")], {"pad": -1}, "cannot hold the pad value -1"),
+        ([np.ones(1, "u1"), np.ones(1, "i4")], {}, "record 0 has .*uint8.* record 1 has .*int32"),
+    ],
+)
+def test_a_document_that_does_not_fit_is_named(samples, options, why):
+    with pytest.raises(fl.SampleError, match=why):
+        epoch(fl.source(samples).pack(L, **options))
+
+
+@pytest.mark.parametrize("length", [512, 2048])
+@pytest.mark.parametrize(
+    ("options", "most"), [({"too_long": "truncate"}, 0.01), ({"split": True}, 0.005)]
+)
+def test_the_default_window_leaves_little_padding(length, options, most):
+    packed = fl.source(documents(speech_lengths(16_384))).shuffle().pack(length, **options)
+    ids = np.concatenate([batch["segment_ids"] for batch in epoch(packed.batch(64))])
+    assert np.mean(ids == 0) <= most
+
+
+def test_a_packed_state_stays_under_400_bytes_and_grows_only_with_the_parts():
+    def size(pipeline):
+        return len(json.dumps(take(pipeline.batch(8), 3, far(pipeline))[1].to_dict()))
+
+    def far(pipeline):
+        return pipeline.adopt(fl.State(2**64 - 1, epoch=10**6, cursor=10**11))
+
+    huge = fl.source(range(10**12)).shuffle().map(lambda n: [n] * 9)
+    packed = huge.filter(len).pack(32, split=True)
+    assert size(packed) < 400
+    mixes = [dict.fromkeys("abcd"[:count], packed) for count in (1, 2, 4)]
+    one, two, four = (size(fl.mix(parts, dict.fromkeys(parts, 1))) for parts in mixes)
+    assert two < 400
+    assert one < two < four < one + 3 * 100
+
+
+@pytest.mark.parametrize(
+    "group",
+    [
+        lambda p, lengths: p.pack(512, too_long="truncate", lengths=lengths).batch(16, "pad"),
+        lambda p, lengths: p.pack(512, split=True, lengths=lengths).batch(16, "pad"),
+        lambda p, lengths: p.bucket({32: 64, 4096: 32}, lengths=lengths),
+    ],
+)
+def test_with_lengths_each_of_8_shards_reads_about_an_eighth(group):
+    lengths, reads = speech_lengths(6000), []
+    source = fl.source(range(6000)).shuffle().map(lambda n: reads.append(n) or np.ones(lengths[n]))
+    pipeline, read = group(source, lengths), set()
+    pipeline.explain(pipeline.skip(pipeline.init(), 9))
+    assert reads == []
+    for index in range(8):
+        epoch(pipeline.shard(index, 8))
+        assert len(reads) <= 1.2 / 8 * 6000
+        read.update(reads)
+        reads.clear()
+    assert len(read) == 6000

@@ -1,0 +1,79 @@
+import pytest
+
+import functional_loader as fl
+from tests.laws.compare import through_json
+from tests.pipeline.running import epoch, first, flat, take
+
+
+def letters(parts, interleave=1, **options):
+    return fl.stream(parts, iter, interleave, **options)
+
+
+@pytest.mark.parametrize("window", [1, 3, None])
+@pytest.mark.parametrize(
+    ("interleave", "expected"), [(1, "abcdefgh"), (2, "adbecfhg"), (9, "adehbfcg")]
+)
+def test_open_parts_take_turns_and_empty_ones_are_passed(interleave, expected, window):
+    stream = letters(["", "abc", "", "d", "efg", "h", ""], interleave, window=window)
+    assert "".join(epoch(stream)) == expected
+
+
+def test_one_part_serves_any_number_of_hosts():
+    pipeline = fl.stream([10], range).batch(4, "pad")
+    steps = zip(*(epoch(pipeline.shard(index, 4)) for index in range(4)), strict=True)
+    assert flat(batch.data[batch.valid] for step in steps for batch in step) == list(range(10))
+
+
+def test_a_shuffle_permutes_the_parts_and_mixes_within_windows():
+    stream = fl.stream(range(0, 200, 10), lambda n: range(n, n + 10), window=20).shuffle()
+    samples = epoch(stream)
+    assert sorted(samples) == list(range(200))
+    windows = [samples[start : start + 20] for start in range(0, 200, 20)]
+    parts = [sorted({n // 10 for n in window}) for window in windows]
+    assert all(len(pair) == 2 for pair in parts) and parts != sorted(parts)
+    assert all([n % 10 for n in window] != list(range(10)) * 2 for window in windows)
+    assert samples != epoch(stream, number=1)
+
+
+def test_a_resume_reads_only_the_open_parts_again():
+    opened = []
+
+    def stream():
+        return fl.stream(range(9), lambda n: opened.append(n) or [n] * 10, 2, window=4).batch(4)
+
+    batches, state = take(stream(), 13)
+    opened.clear()
+    assert stream().step(through_json(state))[0].tolist() == [4, 5, 4, 5] == batches[-1].tolist()
+    assert opened == [4, 5]
+
+
+def test_a_folder_or_a_glob_gives_its_files_in_order(tmp_path):
+    for name in ("b.txt", "a.txt", "c.md", ".hidden"):
+        (tmp_path / name).write_text(name)
+
+    def read(path):
+        with open(path) as file:
+            yield from file
+
+    assert epoch(fl.stream(tmp_path, read)) == ["a.txt", "b.txt", "c.md"]
+    assert epoch(fl.stream(f"{tmp_path}/*.txt", read)) == ["a.txt", "b.txt"]
+
+
+def test_a_part_that_has_shrunk_since_the_state_was_saved_is_named():
+    _, state = take(fl.stream(["x.txt"], lambda _: range(9), window=2), 5)
+    with pytest.raises(fl.SourceError, match=r"x\.txt ends after 3 samples"):
+        fl.stream(["x.txt"], lambda _: range(3), window=2).step(state)
+
+
+def test_a_stream_with_no_samples_is_an_error():
+    with pytest.raises(fl.PipelineError, match="yield no samples"):
+        first(letters(["", ""]))
+
+
+def test_a_reader_may_yield_the_same_object_again():
+    def read(count):
+        sample = {}
+        for sample["n"] in range(count):
+            yield sample
+
+    assert first(fl.stream([3], read).batch(3))["n"].tolist() == [0, 1, 2]

@@ -1,0 +1,39 @@
+import threading
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from functional_loader import trees
+
+
+class Pair(NamedTuple):
+    left: object
+    right: object
+
+
+@dataclass(frozen=True, slots=True)
+class Box:
+    content: object
+
+
+def test_leaves_have_paths_and_go_back_into_their_structure():
+    tree = {"a": Pair(1, Box([2])), "b": (3, None)}
+    paths = {"a.left": 1, "a.right.content": [2], "b.0": 3, "b.1": None}
+    assert dict(trees.leaves(tree)) == paths
+    assert trees.with_leaves(tree, "wxyz") == {"a": Pair("w", Box("x")), "b": ("y", "z")}
+
+
+def test_a_fresh_copy_shares_nothing_that_can_be_edited():
+    inner, array = [1], np.zeros(2)
+    copy = trees.fresh({"a": [inner], "b": Box(array), "c": np.array([inner, None], object)})
+    inner.append(2)
+    array += 1
+    assert copy["a"] == [[1]]
+    assert copy["b"].content.tolist() == [0, 0]
+    assert copy["c"][0] == [1]
+
+
+def test_what_cannot_be_copied_is_handed_on():
+    lock = threading.Lock()
+    assert trees.fresh({"lock": lock})["lock"] is lock
