@@ -1,0 +1,61 @@
+site_name: functional_loader
+site_description: A fast data loader whose whole state is a few integers
+use_directory_urls: false
+
+theme:
+  name: material
+  font: false
+  features: [navigation.sections, navigation.footer, content.code.copy]
+
+validation:
+  omitted_files: warn
+  anchors: warn
+
+markdown_extensions:
+  - tables
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: { permalink: true, toc_depth: 3 }
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: public
+            merge_init_into_class: true
+            separate_signature: true
+            show_bases: false
+            show_root_heading: true
+            show_signature_annotations: true
+            show_source: false
+            docstring_options: { warn_missing_types: false }
+
+nav:
+  - A tour: index.md
+  - Guides:
+      - Pipelines: pipelines.md
+      - The loader: loader.md
+      - Checkpoints: checkpoints.md
+      - Language models: language-models.md
+      - Scaling: scaling.md
+      - Inspecting: inspecting.md
+      - Troubleshooting: troubleshooting.md
+  - Data:
+      - Files: sources.md
+      - Tables and arrays: tables-and-arrays.md
+      - Object stores: object-stores.md
+      - Images: images.md
+  - Frameworks:
+      - JAX: jax.md
+      - PyTorch: torch.md
+      - Trainers: trainers.md
+      - Migrating: migrating.md
+  - Reference:
+      - API: api.md
+      - Laws: laws.md
+      - Formats: formats.md
+      - Limits: limits.md
+      - Performance: performance.md
+      - Architecture: architecture.md

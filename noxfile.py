@@ -1,0 +1,178 @@
+"""Every check, each in an environment of its own. `nox` alone runs the quick tests."""
+
+import os
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["tests"]
+nox.options.default_venv_backend = "uv|venv"
+nox.options.download_python = "never"
+
+# Every worker imports anew, so without cached bytecode the tests take several times as long.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+PYTHONS = ["3.11", "3.12", "3.13"]
+PYTEST = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil"]
+LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-tqdm"]
+TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
+JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
+TRAINERS = ["lightning", "transformers", "datasets", "accelerate"]
+FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,remote"
+
+QUICK = [
+    *map(str, Path("tests").glob("test_*.py")),
+    *(f"tests/{name}" for name in ("order", "pipeline", "laws", "stored", "runtime")),
+    *(f"tests/{name}" for name in ("sources", "images", "tools")),
+]
+
+
+def pytest(session, *paths, parallel=True, backend=None, within=()):
+    workers = ["-n", str(min(os.cpu_count() or 1, 4)), "--dist", "worksteal"] if parallel else []
+    python = str(Path(session.bin, "python"))
+    command = [*within, python, "-m", "pytest", *workers, *(session.posargs or paths)]
+    session.run(*command, env={"BACKEND": backend}, external=bool(within))
+
+
+def loopback_only():
+    """A command prefix, so that no client can look for a cloud's metadata address."""
+    unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-rn"]
+    return [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
+@nox.session
+def tests(session):
+    """Lint, types, and all tests that need no framework and no server."""
+    session.install("-e", f".[{FORMATS}]", "pandas", *PYTEST, *LINTERS)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    session.run("lint-imports")
+    pytest(session, *QUICK)
+
+
+@nox.session(python=PYTHONS)
+def numpy(session):
+    """With only the required dependencies."""
+    session.install("-e", ".", *PYTEST)
+    pytest(session, "tests/backends", "tests/order", "tests/laws", "tests/stored", backend="numpy")
+
+
+@nox.session(python=PYTHONS)
+def jax(session):
+    """With JAX, and no torch."""
+    session.install("-e", ".[jax,images]", *JAX_TOOLS, *PYTEST)
+    pytest(session, "tests/backends", "tests/jax", backend="jax", parallel=False)
+
+
+@nox.session(python=PYTHONS)
+def torch(session):
+    """With torch, and no JAX."""
+    session.install("-e", ".[torch,images]", *TORCH, "scikit-learn", *PYTEST)
+    pytest(session, "tests/backends", "tests/torch", backend="torch", parallel=False)
+
+
+@nox.session(python=PYTHONS)
+def tensorstore(session):
+    """With TensorStore, and no framework."""
+    session.install("-e", ".[tensorstore]", *PYTEST)
+    pytest(session, "tests/backends", "tests/sources/test_tensorstore.py", backend="tensorstore")
+
+
+@nox.session
+def trainers(session):
+    """Lightning, the Hugging Face Trainer and Accelerate."""
+    session.install("-e", ".[torch,images]", *TORCH, *TRAINERS, *PYTEST)
+    pytest(session, "tests/trainers", parallel=False)
+
+
+@nox.session
+def s3(session):
+    """Against a real S3 server. Needs Linux, and rclone on PATH."""
+    session.install("-e", f".[{FORMATS}]", *PYTEST)
+    pytest(session, "tests/s3", parallel=False, within=loopback_only())
+
+
+@nox.session
+def ray(session):
+    """On a real two-node cluster. Needs Linux."""
+    session.install("-e", ".[ray,images]", *PYTEST)
+    pytest(session, "tests/ray", parallel=False, within=loopback_only())
+
+
+def install_pillow_simd(session):
+    session.install("--no-cache-dir", "-e", ".[simd]", env={"CC": "cc -mavx2"})
+    session.run("python", "-c", "import PIL; assert '.post' in PIL.__version__, PIL.__version__")
+
+
+@nox.session
+def simd(session):
+    """The image tests on Pillow-SIMD. Needs AVX2, a C compiler, and libjpeg and zlib headers."""
+    session.install(*PYTEST)
+    install_pillow_simd(session)
+    pytest(session, "tests/images")
+    session.install("cykooz.resizer")
+    session.run("python", "-c", "import PIL, cykooz_resizer; assert '.post' in PIL.__version__")
+    pytest(session, "tests/images")
+
+
+@nox.session(python=PYTHONS[0], venv_backend="uv")
+@nox.parametrize(
+    "extra", ["formats", "jax", "torch", "ray"], ids=["formats", "jax", "torch", "ray"]
+)
+def lowest(session, extra):
+    """With the lowest versions that pyproject.toml allows."""
+    extras = FORMATS if extra == "formats" else f"{extra},images"
+    session.install("--resolution", "lowest-direct", "-e", f".[{extras}]")
+    frozen = Path(session.create_tmp(), "frozen.txt")
+    listed = session.run(
+        "uv", "pip", "freeze", "--exclude-editable", "-q", silent=True, stderr=None
+    )
+    frozen.write_text(listed)
+    tools = {"formats": ["pandas"], "jax": JAX_TOOLS, "torch": ["torchvision", "scikit-learn"]}
+    session.install("-c", str(frozen), *tools.get(extra, ()), *PYTEST)
+    if extra == "formats":
+        pytest(session, *QUICK)
+    else:
+        within = loopback_only() if extra == "ray" else ()
+        pytest(session, f"tests/{extra}", parallel=False, within=within)
+
+
+@nox.session
+def packaging(session):
+    """The wheel, the sdist and a git URL, each in a clean environment."""
+    session.install("build", "uv", "numpy", *PYTEST)
+    pytest(session, "tests/packaging", parallel=False)
+
+
+@nox.session
+def docs(session):
+    """Runs every example in the docs and the docstrings, and builds the site into site/."""
+    site = ["mkdocs<2", "mkdocs-material", "mkdocstrings[python]", "ruff"]
+    libraries = [*TORCH, *TRAINERS, *JAX_TOOLS, "grain", "pandas"]
+    session.install("-e", f".[{FORMATS},jax,torch]", *libraries, *site, *PYTEST)
+    session.run("mkdocs", "build", "--strict")
+    pytest(session, "tests/docs", "tests/api", parallel=False)
+
+
+@nox.session
+def soak(session):
+    """200,000 steps with random kills, rewinds and resumes."""
+    session.install("-e", ".", *PYTEST)
+    pytest(session, "tests/soak", "-s", parallel=False)
+
+
+@nox.session
+def bench(session):
+    """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
+    peers = [*TORCH, "grain", "opencv-python-headless"]
+    peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
+    extras = ".[images,tensorstore,remote,jax,ray]"
+    session.install("-e", extras, *peers, "matplotlib", "psutil")
+    if "--simd" in session.posargs:
+        session.run("uv", "pip", "uninstall", "pillow")
+        install_pillow_simd(session)
+    session.run("python", "-m", "compileall", "-q", "-j0", session.virtualenv.location, "bench",
+                "functional_loader", silent=True, success_codes=[0, 1])  # fmt: skip
+    session.run("python", "-m", "bench", *(word for word in session.posargs if word != "--simd"))

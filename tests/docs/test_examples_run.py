@@ -1,0 +1,33 @@
+import doctest
+import importlib
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.docs.blocks import PAGES, ROOT, python_blocks
+
+RUN = (
+    "import json, sys\nfor _code in json.load(sys.stdin): exec(compile(_code, sys.argv[1], 'exec'))"
+)
+WITH_DOCTESTS = [
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+    for path in sorted((ROOT / "functional_loader").rglob("*.py"))
+    if ">>> " in path.read_text()
+]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(python_blocks(p))], ids=lambda p: p.name)
+def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
+    blocks = json.dumps(list(python_blocks(page)))
+    command = [sys.executable, "-c", RUN, str(page)]
+    done = subprocess.run(command, input=blocks, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("name", WITH_DOCTESTS)
+def test_the_examples_in_docstrings_give_what_they_show(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    failed, attempted = doctest.testmod(importlib.import_module(name))
+    assert attempted and not failed
