@@ -5,6 +5,7 @@ batch cannot be lost, is writable, and holds no part of the object store however
 """
 
 import itertools
+import math
 import weakref
 from time import monotonic, sleep
 from typing import Any
@@ -181,7 +182,8 @@ class Actors(Executor):
     def _replace(
         self, worker: Worker, item: int | None, address: Address | None, error: WorkerError | None
     ) -> Worker:
-        if worker.progress().item is None:  # It never began the job, so its node is to blame.
+        timed_out = worker.stalled >= (self.settings.timeout or math.inf)
+        if timed_out and worker.progress().item is None:  # It never began: its node is to blame.
             item = error = None
         return super()._replace(worker, item, address, error)
 

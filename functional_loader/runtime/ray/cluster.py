@@ -5,12 +5,14 @@ connection, so the executor asks `Cluster.check` before it calls Ray.
 """
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from functional_loader.errors import PipelineError, WorkerError
 from functional_loader.extras import require
 from functional_loader.runtime import environment
+from functional_loader.runtime.ray import remote
 
 # A worker is one of many, does its jobs in order, ends with its loader and is replaced by it.
 _RESERVED = (
@@ -29,6 +31,14 @@ _DEVICES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "JAX_PLATFORMS", "PJR
 
 _OWNERS: dict[tuple[str, str], int] = {}
 """The process that first used each connection."""
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        raise PipelineError(f"Ray refuses ray_options: {error}") from error
 
 
 class Cluster:
@@ -54,6 +64,8 @@ class Cluster:
         self.options = {"num_cpus": 1, "enable_task_events": False, **options}
         if "placement_group" not in options:
             self.options.setdefault("scheduling_strategy", "SPREAD")
+        with _refusals():
+            remote.worker_class(self.ray).options(**self.options)
         runtime_env = dict(options.get("runtime_env") or {})
         defaults = environment.variables({}, {})
         for name in _DEVICES if options.get("num_gpus") else ():
@@ -63,6 +75,10 @@ class Cluster:
         # Set twice: here for what Ray imports, and in the actor since Ray overwrites some.
         early = {name: value for name, value in self.variables.items() if value is not None}
         self.options["runtime_env"] = {**runtime_env, "env_vars": {**stated, **early}}
+
+    def actor(self) -> Any:
+        with _refusals():
+            return remote.worker_class(self.ray).options(**self.options).remote()
 
     def _connection(self) -> tuple[str, str] | None:
         if not self.ray.is_initialized():

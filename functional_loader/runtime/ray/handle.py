@@ -5,11 +5,9 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass
 from typing import Any
 
-from functional_loader.errors import PipelineError
 from functional_loader.runtime.executor import Worker
 from functional_loader.runtime.jobs import Job, Progress, progress_of
 from functional_loader.runtime.pace import STEPS
-from functional_loader.runtime.ray import remote
 from functional_loader.runtime.ray.cluster import Cluster
 from functional_loader.runtime.ray.witness import NO_NOTE, Witness
 
@@ -38,10 +36,7 @@ class Actor(Worker):
         self.serial, self._cluster, self._witness = serial, cluster, witness
         self.node, self.answered = "", 0
         self._held: OrderedDict[int, None] = OrderedDict()
-        try:
-            self._actor = remote.worker_class(cluster.ray).options(**cluster.options).remote()
-        except (TypeError, ValueError) as error:
-            raise PipelineError(f"Ray refuses ray_options: {error}") from error
+        self._actor = cluster.actor()
         self.calls: deque[list[Any]] = deque([[self._actor.settle.remote(cluster.variables)]])
 
     def greet(self, shipment: Any, greeting: tuple[Any, ...], witness: Any) -> None:

@@ -1,4 +1,4 @@
-"""A result in Ray's hands: a pickle and plain byte arrays, so that Ray never meets a user's type."""
+"""A result in Ray's hands: a pickle and byte arrays, so that Ray never meets a user's type."""
 
 import pickle
 from collections.abc import Sequence

@@ -8,7 +8,7 @@ import os
 import pickle
 from typing import Any
 
-from functional_loader.errors import LoaderError, SourceError
+from functional_loader.errors import LoaderError, SampleError, SourceError
 from functional_loader.extras import require
 from functional_loader.pipeline.tasks import Task
 from functional_loader.runtime import environment, results, shipping
@@ -95,7 +95,11 @@ class Server:
             return None
         for failure in error, *getattr(summary, "failures", {}).values():
             self._name_the_node(failure)
-        return self._packer.pack((summary, error))[0]
+        try:
+            return self._packer.pack((summary, error))[0]
+        except LoaderError as failure:
+            plain = SampleError(f"{type(error).__name__}: {error}") if error else failure
+            return self._packer.pack((None, plain))[0]
 
     def _name_the_node(self, error: BaseException | None) -> None:
         if error and (isinstance(error, SourceError) or isinstance(error.__cause__, OSError)):
