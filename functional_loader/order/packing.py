@@ -11,6 +11,8 @@ from functional_loader.tensors import Array
 Piece: TypeAlias = Sequence[int]
 """A document's number in its window, and the start and the stop of a run of its tokens."""
 
+_AMPLE = 4
+
 
 class Rows(NamedTuple):
     """The pieces of all rows in order, and where each row's pieces begin."""
@@ -43,22 +45,28 @@ def cut_rows(lengths: Sequence[int], width: int) -> Rows:
 
 
 def fitted_rows(lengths: Sequence[int], width: int) -> Rows:
-    """Whole documents, longest first, each in the fullest row that has room for it.
+    """Whole documents, longest first, in as few rows as could hold them and more where needed.
+
+    A document goes to the emptiest row while that has ample room, and otherwise to the fullest
+    that it fits. The latter alone would gather the short documents in a few rows, and so leave
+    one host with twice the documents of another.
 
     Rows come in the order of the documents that opened them, so that a window does not run from
     long documents to short ones. Within a row, documents keep their order.
     """
-    rows: list[list[int]] = []
-    room: list[tuple[int, int]] = []  # Free tokens and row number, sorted.
+    rows: list[list[int]] = [[] for _ in range(-(-sum(lengths) // width))]
+    room = [(width, row) for row in range(len(rows))]  # Free tokens and row number, sorted.
     for document in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         if not (length := lengths[document]):
             break
-        if (found := bisect_left(room, (length, 0))) < len(room):
-            free, row = room.pop(found)
-            rows[row].append(document)
-        else:
+        if not room or room[-1][0] < length:
             free, row = width, len(rows)
-            rows.append([document])
+            rows.append([])
+        elif room[-1][0] >= _AMPLE * length:
+            free, row = room.pop()
+        else:
+            free, row = room.pop(bisect_left(room, (length, 0)))
+        rows[row].append(document)
         if free > length:
             insort(room, (free - length, row))
     return Rows.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])

@@ -10,9 +10,11 @@ from functional_loader import trees
 from functional_loader.errors import PipelineError, StateError
 from functional_loader.pipeline.collate import Padded
 from functional_loader.pipeline.collator import Collate, collate_into
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
+from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.load import Load, Visit, kept, run
 from functional_loader.pipeline.node import Node, Rows, Stream
+from functional_loader.pipeline.padding import PadToLongest
+from functional_loader.pipeline.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.site import WHOLE, Shard, Site
 from functional_loader.pipeline.stage import Stage
 from functional_loader.pipeline.steps import Steps
@@ -43,6 +45,7 @@ class Batches(Steps):
     ) -> None:
         super().__init__(stream, size, remainder)
         self.site, self.collate, self._seed_globals = site, collate, seed_globals
+        self._own_collate = collate is None or type(collate) is PadToLongest
 
     def as_batches(self) -> "Batches":
         return self
@@ -105,7 +108,7 @@ class Batches(Steps):
 
     def load(self, spans: list[Span], load: Load) -> Any:
         rows, valid = self.layout(spans)
-        batch = Visit(None, (), spans[0].epoch, spans[0].start, owned=self.collate is None)
+        batch = Visit(None, (), spans[0].epoch, spans[0].start, owned=self._own_collate)
         found: Visit | Iterable[Visit]
         if valid is not None and not valid.all():
             distinct = list(dict.fromkeys(rows))
@@ -126,7 +129,10 @@ class Batches(Steps):
             load.host.mark(None)
             if error := run(self.ops, batch, load).error:
                 raise error
-        return batch.sample
+        # User code may go on using the memory that it returned.
+        return (
+            batch.sample if batch.owned or load.host.copies_batches else trees.fresh(batch.sample)
+        )
 
     def _collator(self, spans: list[Span], seed: int) -> Collate | None:
         collate = self.collate

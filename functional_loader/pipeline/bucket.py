@@ -12,7 +12,7 @@ from functional_loader.pipeline.collator import Collate
 from functional_loader.pipeline.grouping import Grouping
 from functional_loader.pipeline.load import Load, Unfit, Visit
 from functional_loader.pipeline.node import Node, Stream
-from functional_loader.pipeline.padding import collate_padded
+from functional_loader.pipeline.padding import PadToLongest, collate_padded
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.stage import Stage
 from functional_loader.pipeline.tasks import Span
@@ -87,7 +87,7 @@ class _Buckets(Batches):
     what = "bucket, since it acts on samples. Put it above."
 
     def __init__(self, site: Site, stream: Stream, stage: Bucket) -> None:
-        super().__init__(site, stream, 1, "pad", collate=list)
+        super().__init__(site, stream, 1, "pad", collate=PadToLongest())
         self._stage, self._table = stage, list(stage.table.items())
 
     def sizes(self) -> Iterable[int]:

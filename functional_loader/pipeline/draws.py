@@ -1,20 +1,15 @@
 """Randomness for user code: a function of the seed, the stage and the sample's place alone."""
 
-import random
 import struct
-import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from functional_loader.pipeline.site import Shard
 from functional_loader.seeds import Seeds
-
-T = TypeVar("T")
 
 
 def entropy(*numbers: int) -> bytes:
@@ -51,23 +46,6 @@ def _words() -> Any:
 
 def generator(data: bytes) -> "np.random.Generator":
     return np.random.Generator(np.random.PCG64(_words()(data)))
-
-
-def with_seeded_globals(data: bytes, call: Callable[[], T]) -> T:
-    """`call()`, with the global generators of `random`, NumPy and torch seeded and put back."""
-    torch = getattr(sys.modules.get("torch"), "default_generator", None)
-    saved = random.getstate(), np.random.get_state(), torch and torch.get_state()
-    try:
-        random.seed(int.from_bytes(data[:8], "little"))
-        np.random.seed(np.frombuffer(data[8:16], "<u4"))
-        if torch:
-            torch.manual_seed(int.from_bytes(data[16:24], "little"))
-        return call()
-    finally:
-        random.setstate(saved[0])
-        np.random.set_state(saved[1])
-        if torch:
-            torch.set_state(saved[2])
 
 
 @dataclass(frozen=True)

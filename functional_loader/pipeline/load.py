@@ -82,6 +82,8 @@ class Host:
 
     careful = False
     """Whether to read records one by one, so that a crash points at one."""
+    copies_batches = False
+    """Whether each batch is copied out of this process before the next is loaded."""
 
     def __init__(self) -> None:
         self.tally = Tally()

@@ -10,10 +10,11 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import SampleError
 from functional_loader.pipeline.collate import Padded
-from functional_loader.pipeline.draws import Context, entropy, generator, with_seeded_globals
+from functional_loader.pipeline.draws import Context, entropy, generator
 from functional_loader.pipeline.indexed import Indexed
 from functional_loader.pipeline.load import Load, Op, Unfit, Visit, final, is_about_the_record
 from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.site import Shard, Site, function
 from functional_loader.pipeline.stage import Stage
 

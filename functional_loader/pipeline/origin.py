@@ -10,8 +10,9 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
+from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.load import FAILURES, Address, Load, Record, Visit
+from functional_loader.pipeline.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.tasks import Task
 from functional_loader.sources.arrays import Columns, read_many, stacks

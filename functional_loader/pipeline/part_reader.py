@@ -9,8 +9,9 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import SourceError
 from functional_loader.hashing import epoch_key
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
+from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.load import FAILURES, Load, Visit, final
+from functional_loader.pipeline.seeded_globals import with_seeded_globals
 
 if TYPE_CHECKING:
     from functional_loader.pipeline.streams import Parts

@@ -14,6 +14,7 @@ from functional_loader.pipeline.draws import Context
 from functional_loader.pipeline.explain import Explanation, explain
 from functional_loader.pipeline.inline import Inline, iterate
 from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.notebook import as_html
 from functional_loader.pipeline.pack import Pack
 from functional_loader.pipeline.padding import checked_pad, field_names
 from functional_loader.pipeline.program import Program
@@ -385,6 +386,9 @@ class Pipeline:
 
     def __repr__(self) -> str:
         return "\n".join(outline(self._stages))
+
+    def _repr_html_(self) -> str:
+        return as_html(self._stages)
 
 
 def _stated(lengths: Any) -> Any:

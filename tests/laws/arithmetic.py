@@ -148,17 +148,18 @@ def cut_rows(lengths, width):
 
 
 def fitted_rows(lengths, width):
-    rows = []
+    rows = [[] for _ in range(math.ceil(sum(lengths) / width))]
 
     def room(row):
         return width - sum(lengths[document] for document in row)
 
     for document in sorted(range(len(lengths)), key=lambda d: -lengths[d]):
-        if lengths[document]:
-            if fitting := [row for row in rows if room(row) >= lengths[document]]:
-                min(fitting, key=room).append(document)
-            else:
+        if length := lengths[document]:
+            fitting = sorted((row for row in rows if room(row) >= length), key=room)
+            if not fitting:
                 rows.append([document])
+            else:
+                fitting[-1 if room(fitting[-1]) >= 4 * length else 0].append(document)
     rows.sort(key=lambda row: row[0])
     return [[(d, t) for d in sorted(row) for t in range(lengths[d])] for row in rows]
 

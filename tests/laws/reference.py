@@ -299,6 +299,7 @@ def _mapping(above, site, call, field, seed_globals):
             return item
         numbers = site.seed, site.salt, item.epoch, item.position, *item.twig
         value = copy.deepcopy(item.value)
+        saved = seed_globals and random.getstate()
         if seed_globals:
             data = ar.entropy(*numbers, 0)
             random.seed(int.from_bytes(data[:8], "little"))
@@ -307,6 +308,9 @@ def _mapping(above, site, call, field, seed_globals):
             result = call(value if field is None else value[field], ar.entropy(*numbers), item)
         except ValueError:
             return replace(item, value=FAILED)
+        finally:
+            if saved:
+                random.setstate(saved)
         return replace(item, value=result if field is None else {**value, field: result})
 
     return above.each(apply)

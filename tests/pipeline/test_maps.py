@@ -1,4 +1,6 @@
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -108,3 +110,47 @@ def test_a_map_may_return_the_same_memory_for_every_sample(rows):
         return memory
 
     assert rows(numbers(3).map(fill)).tolist() == [[0], [1], [2]]
+
+
+def test_seed_globals_reaches_a_torch_that_is_first_imported_during_the_call(tmp_path):
+    (tmp_path / "torch.py").write_text(
+        "import random\n"
+        "class Generator(random.Random):\n"
+        "    get_state, set_state = random.Random.getstate, random.Random.setstate\n"
+        "    manual_seed = random.Random.seed\n"
+        "default_generator = Generator(random.random())\n"
+    )
+    program = """if True:
+        import importlib.util, random, sys
+        import functional_loader as fl
+
+        def draw(_):
+            importlib.util.find_spec("torch")
+            import torch
+            return torch.default_generator.random(), random.random()
+
+        pipeline, finders = fl.source([0]).map(draw, seed_globals=True), list(sys.meta_path)
+        sys.path.insert(0, sys.argv[1])
+        print(pipeline.step(pipeline.init()) == pipeline.step(pipeline.init()))
+        print(finders == sys.meta_path)
+    """
+    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
+    assert printed.split() == ["True", "True"]
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda p, fill: p.map(lambda n: fill([n]))[::2],
+        lambda p, fill: p.batch(2, collate=fill),
+        lambda p, fill: p.batch(2).map(fill),
+    ],
+)
+def test_a_batch_never_changes_although_user_code_reuses_its_memory(finish):
+    memory = np.zeros(1, int)
+
+    def fill(batch):
+        memory[0] = batch[0]
+        return memory
+
+    assert flat(epoch(finish(numbers(6), fill))) == [0, 2, 4]

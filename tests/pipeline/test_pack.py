@@ -121,6 +121,7 @@ def test_a_packed_state_stays_under_400_bytes_and_grows_only_with_the_parts():
     "group",
     [
         lambda p, lengths: p.pack(512, too_long="truncate", lengths=lengths).batch(16, "pad"),
+        lambda p, lengths: p.pack(2048, too_long="truncate", lengths=lengths).batch(8, "pad"),
         lambda p, lengths: p.pack(512, split=True, lengths=lengths).batch(16, "pad"),
         lambda p, lengths: p.bucket({32: 64, 4096: 32}, lengths=lengths),
     ],

@@ -1,0 +1,102 @@
+"""A pipeline for every kind of stage. `states.json` holds a state of each, and what follows it.
+
+Never change an entry. After adding one, `python -m tests.stored.catalogue` stores its state.
+"""
+
+import json
+from pathlib import Path
+
+from tests.laws import material as m
+from tests.laws.compare import rows
+from tests.laws.recipe import BEGIN, build
+
+FILE = Path(__file__).with_name("states.json")
+SEED, SAVED_AFTER, FOLLOWING = 2**40 + 7, 3, 3
+
+TABLE = BEGIN.source(m.Table(17))
+DOCUMENTS = BEGIN.source(m.Stored(23, 100, 4))
+COMPRESSED = BEGIN.source(m.Compressed(29, 200, [3, 5, 0, 4, 6, 2, 5, 4]))
+STREAM = BEGIN.stream([19, 20, 34, 41, 59], m.read_part, 2, window=5)
+PACKING = {"fields": ["tokens"], "window": 7}
+PACKED = DOCUMENTS.shuffle().filter(m.most).pack(8, split=True, **PACKING)
+PAIR = {"web": DOCUMENTS.shuffle(), "code/c": COMPRESSED.shuffle(blocks=2)}
+SCHEDULE = {0: {"web": 0.9, "code/c": 0.1}, 11: {"web": 1, "code/c": 2}}
+
+RECIPES = {
+    "source": TABLE.batch(4),
+    "no batch": TABLE.shuffle(),
+    "shuffle": TABLE.shuffle().batch(4),
+    "long shuffle": BEGIN.source(m.Table(5000)).shuffle().batch(4),
+    "block shuffle": COMPRESSED.shuffle(blocks=2).batch(4, "drop", list),
+    "lanes": COMPRESSED.shuffle(blocks=2, lanes=2).batch(6, "pad", list),
+    "slice": TABLE[2:16:2].shuffle().batch(2),
+    "indices": TABLE[[5, -1, 5, 0, 9]].shuffle().batch(2),
+    "split": TABLE.split([0.7, 0.3], 1, which=0).batch(2),
+    "sample": TABLE.sample([n % 4 / 3 for n in range(17)], 14).batch(4),
+    "repeat_each": TABLE.shuffle().repeat_each(2).random_map(m.jitter).batch(4),
+    "concat": BEGIN.concat([TABLE[:5].shuffle(), BEGIN.source(m.Table(9, 50)).shuffle()]).batch(4),
+    "zip": BEGIN.zip({"left": DOCUMENTS, "right": BEGIN.source(m.Stored(23, 400, 2))})
+    .map(m.merge)
+    .shuffle(blocks=2)
+    .batch(4, "keep", list),
+    "map": TABLE.map(m.shift).map(m.double, field="tokens").batch(4),
+    "random_map": TABLE.random_map(m.jitter).shuffle().random_map(m.jitter).batch(4),
+    "map_with_context": TABLE.shuffle().map_with_context(m.stamp).batch(4),
+    "seed_globals": TABLE.map(m.use_globals, seed_globals=True).batch(4),
+    "profile": TABLE.shuffle().profile().batch(4),
+    "replace": TABLE.shuffle().map(m.fragile).on_error("replace").batch(4),
+    "skip": TABLE.shuffle().map(m.fragile).on_error("skip").batch(4),
+    "drop": TABLE.shuffle().batch(4, "drop"),
+    "wrap": TABLE.shuffle().batch(4, "wrap"),
+    "pad": TABLE.shuffle().batch(4, "pad"),
+    "filter": DOCUMENTS.shuffle().filter(m.most, window=5).batch(4, "drop", list),
+    "flat_map": TABLE.shuffle().flat_map(m.copies).random_map(m.jitter).batch(4, "wrap"),
+    "pack": DOCUMENTS.shuffle().pack(8, fields=["tokens"], too_long="truncate").batch(2),
+    "pack, split": PACKED.random_map(m.jitter).batch(2, "pad"),
+    "pack, lengths": COMPRESSED.shuffle(blocks=2)
+    .pack(4, split=True, lengths=True, **PACKING)
+    .batch(4, "wrap"),
+    "bucket": DOCUMENTS.shuffle().bucket({3: 4, 9: 2}),
+    "bucket, lengths": DOCUMENTS.shuffle().bucket({3: 4, 9: 2}, lengths=True, window=9),
+    "stream": STREAM.batch(4, "keep", list),
+    "shuffled stream": STREAM.shuffle().random_map(m.jitter).batch(4, "pad", list),
+    "packed stream": BEGIN.stream([19, 29, 39], m.read_part)
+    .shuffle()
+    .pack(8, fields=["tokens"], split=True)
+    .batch(2, "drop"),
+    "partition": TABLE.shuffle().partition(1, 2).random_map(m.jitter).filter(m.most).batch(2),
+    "partitioned stream": STREAM.partition(1, 3).batch(2, "keep", list),
+    "mix": BEGIN.mix(PAIR, {"web": 0.7, "code/c": 0.3}).random_map(m.jitter).batch(4, "keep", list),
+    "schedule": BEGIN.mix(PAIR, SCHEDULE, 18).batch(4, "drop", list),
+    "mix of packed parts": BEGIN.mix(
+        {"a": PACKED, "b": STREAM.pack(8, fields=["tokens"], too_long="skip")}, {"a": 2, "b": 1}
+    ).batch(4),
+    "mix of a mix": BEGIN.mix(
+        {"text": BEGIN.mix(PAIR, SCHEDULE, 9), "table": TABLE}, {"text": 3, "table": 1}
+    ).batch(4, "keep", list),
+    "pack below a mix": BEGIN.mix(PAIR, SCHEDULE)
+    .filter(m.most)
+    .pack(8, split=True, **PACKING)
+    .batch(2),
+}
+
+
+def as_stored(taken):
+    steps = [{"rows": rows(batch), "after": after.to_dict()} for batch, after in taken]
+    return json.loads(json.dumps(steps))
+
+
+def store_new_entries():
+    stored = json.loads(FILE.read_text()) if FILE.exists() else {}
+    for name in RECIPES:
+        if name not in stored:
+            pipeline = build(RECIPES[name])
+            state = pipeline.skip(pipeline.init(SEED), SAVED_AFTER)
+            steps = as_stored(pipeline.iterate(state, steps=FOLLOWING))
+            stored[name] = {"state": state.to_dict(), "steps": steps}
+    lines = [f"{json.dumps(k)}: {json.dumps(v, separators=(',', ':'))}" for k, v in stored.items()]
+    FILE.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+if __name__ == "__main__":
+    store_new_entries()
