@@ -1,0 +1,148 @@
+"""From two runs' traces to an error that names a stage, what it does wrong, and the remedy."""
+
+import random
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import islice
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functional_loader.errors import LoaderError, PipelineError
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.stage import Stage
+from functional_loader.sources.adapt import derives_from
+from functional_loader.tools.text import printable
+from functional_loader.tools.tracing import Output, Trace
+from functional_loader.tools.watching import branch_of, is_within, stage_site
+
+
+class Trial(NamedTuple):
+    when: str
+    cause: str
+
+
+_STATEFUL = "It keeps something between calls, or reads a clock, a file or an unseeded generator."
+AGAIN = Trial("the second time", _STATEFUL)
+BACKWARDS = Trial("after a resume", "Its result depends on the calls that came before.")
+ALONE = Trial(
+    "when records are read one by one",
+    "__getitems__ must give what __getitem__ gives, whichever records are read together.",
+)
+WORKERS = Trial(
+    "in a worker process",
+    "It depends on its process: on hash() or a set's order, on a module's variable or a cache "
+    "that was filled here, or on something that pickling loses.",
+)
+
+
+def global_draws(program: Program, first: list[Trace], second: list[Trace]) -> LoaderError | None:
+    """The runs began with different global seeds, so a stage that sets its own is not found."""
+    for one, other in _side_by_side(first, second):
+        left = dict(one.drew) if other and one.site == other.site else {}
+        for name, state in other.drew if other else ():
+            if left.get(name, state) != state:
+                stage = program.sites[site := stage_site(program, one.site)]
+                return PipelineError(
+                    f"{_named(program, site)} draws from the global generator of {name}, so its "
+                    f"results change with the workers and after a resume. {_remedy(stage, True)}"
+                )
+    return None
+
+
+def difference(
+    program: Program,
+    first: list[Trace],
+    second: list[Trace],
+    trial: Trial,
+    error: LoaderError | None,
+) -> LoaderError:
+    failure = f"\n\nThat run failed: {error}" if error else ""
+    if (output := _culprit(program, first, second)) is None:
+        return PipelineError(f"The pipeline gives other batches {trial.when}.{failure}")
+    stage = program.sites[site := stage_site(program, output.site)]
+    record = f" for {printable(str(program.record(output.address)))}" if output.address else ""
+    what = "answers differently" if site.endswith(":0") else "gives another result"
+    cause = trial.cause
+    if trial is not ALONE and any(map(_is_generator, _held_by(stage))):
+        cause = f"It holds a random generator of its own. {_remedy(stage, False)}"
+    return PipelineError(f"{_named(program, site)} {what}{record} {trial.when}. {cause}{failure}")
+
+
+def reused_memory(program: Program, traces: list[Trace]) -> LoaderError:
+    last = stage_site(program, traces[-1].outputs[-1].site)
+    return PipelineError(
+        f"{_named(program, last)} writes over a batch that it has returned, which the trainer may "
+        "still hold. Return new arrays each time."
+    )
+
+
+def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Output, Any]]:
+    """Each output of the first run, with the one in its place in the second, if there is one."""
+    known = dict(first)
+    for unit, outputs in second:
+        if unit in known:
+            by_site: dict[str, list[Output]] = {}
+            for output in reversed(outputs):
+                by_site.setdefault(output.site, []).append(output)
+            for output in known[unit]:
+                others = by_site.get(output.site)
+                yield output, others.pop() if others else None
+
+
+def _culprit(program: Program, first: list[Trace], second: list[Trace]) -> Output | None:
+    """The highest stage whose difference no stage below it drops, as it might a timestamp."""
+    differing: dict[str, Output] = {}
+    compared = set()
+    for one, other in _side_by_side(first, second):
+        compared.add(site := stage_site(program, one.site))
+        if other is None or other.digest != one.digest:
+            differing.setdefault(site, one)
+    order = [site for site in program.sites if site in compared]
+    for site, output in differing.items():
+        below = order[order.index(site) :]
+        if all(s in differing for s in below if is_within(branch_of(site), branch_of(s))):
+            return output
+    return next(iter(differing.values()), None)
+
+
+def _named(program: Program, site: str) -> str:
+    stage, part = program.sites[site], branch_of(site).lstrip("/")
+    return f"stage {stage.name or stage.label!r}" + (f" of the part {part!r}" if part else "")
+
+
+def _remedy(stage: Stage, is_global: bool) -> str:
+    advice = "Draw in a random_map, from the rng that it passes"
+    can_seed = is_global and hasattr(stage, "seed_globals")
+    return advice + (", or give this stage seed_globals=True." if can_seed else ".")
+
+
+def _is_generator(value: Any) -> bool:
+    is_known = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
+    return is_known or derives_from(value, "torch", "Generator")
+
+
+def _held_by(stage: Stage) -> list[Any]:
+    """What a stage's functions and objects refer to, a few steps deep."""
+    held: list[Any] = [stage]
+    for value in islice(held, 2000):
+        with suppress(Exception):  # A closure's cell may be empty, and a proxy may refuse.
+            held += islice(_references(value), 100)
+    return held
+
+
+def _references(value: Any) -> Iterator[Any]:
+    if isinstance(value, FunctionType):
+        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
+        yield from (*(value.__defaults__ or ()), value.__kwdefaults__)
+        yield from (cell.cell_contents for cell in value.__closure__ or ())
+    elif isinstance(value, MethodType):
+        yield from (value.__self__, value.__func__)
+    elif isinstance(value, partial):
+        yield from (value.func, value.args, value.keywords)
+    elif isinstance(value, dict | list | tuple):
+        yield from value.values() if isinstance(value, dict) else value
+    elif not isinstance(value, ModuleType | type):
+        yield getattr(value, "__dict__", None)

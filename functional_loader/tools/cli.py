@@ -1,0 +1,111 @@
+"""The command line. Standard output carries the answer alone, and a mistake is one line."""
+
+import argparse
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import NoReturn, TextIO
+
+from functional_loader.errors import LoaderError
+from functional_loader.tools import commands
+from functional_loader.tools.targets import Mistake
+
+_PROGRAM = "functional-loader"
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise Mistake(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def _at_least(least: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        with suppress(ValueError):
+            if (number := int(text)) >= least:
+                return number
+        raise argparse.ArgumentTypeError(f"{text!r} is not an integer of at least {least}")
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog=_PROGRAM, description="See inside a pipeline.")
+    verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
+
+    def verb(name: str, summary: str, has_state: bool = True) -> argparse.ArgumentParser:
+        own = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        own.set_defaults(command=getattr(commands, name))
+        own.add_argument(
+            "pipeline", help="file.py:name or module:name: a pipeline, or a function returning one"
+        )
+        start = own.add_mutually_exclusive_group()
+        start.add_argument("--seed", type=_at_least(0), help="the run's seed (default: 0)")
+        if has_state:
+            start.add_argument(
+                "--state", metavar="FILE", help="JSON from state.to_dict(), or - for standard input"
+            )
+            own.add_argument(
+                "--step",
+                type=_at_least(0),
+                default=0,
+                metavar="N",
+                help="skip N steps first: the first batch is step 0",
+            )
+        own.add_argument("--json", action="store_true", help="answer in JSON")
+        own.add_argument("--traceback", action="store_true", help="show an error in full")
+        return own
+
+    profile = verb("profile", "Time every stage, and count the workers needed.")
+    profile.add_argument(
+        "--steps", type=_at_least(1), default=20, metavar="N", help="steps to measure (default: 20)"
+    )
+    profile.add_argument(
+        "--step-time", type=float, metavar="SECONDS", help="what your model takes for a step"
+    )
+    verb("preview", "Write a page or a picture of one batch.").add_argument(
+        "path", nargs="?", default="preview.html", help=".html or .png (default: preview.html)"
+    )
+    verb("explain", "List the records in one batch.")
+    check = verb("check", "Load one epoch and list every bad record. Exits 1 if any is.", False)
+    check.add_argument(
+        "--workers", type=_at_least(0), metavar="N", help="processes (default: one for each core)"
+    )
+    return parser
+
+
+def _claim_output() -> TextIO:
+    """Standard output for the answer. From now on all else that is written to it goes to stderr.
+
+    That holds for workers, C libraries and exit handlers too, so it is never undone.
+    """
+    sys.stdout.flush()
+    output = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")  # noqa: SIM115
+    os.dup2(2, 1)
+    sys.stdout = sys.stderr
+    return output
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0, or 1 if `check` found a fault, or 2 if the command could not be carried out."""
+    words = list(sys.argv[1:] if argv is None else argv)
+    output = sys.stdout
+    try:
+        arguments = _parser().parse_args(words)
+        output = _claim_output()
+        answer = arguments.command(arguments)
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        why = str(error) if isinstance(error, LoaderError) else f"{type(error).__name__}: {error}"
+        why = commands.first_line(why)
+        if "--traceback" in words:
+            traceback.print_exception(error)
+        print(f"{_PROGRAM}: {why}", file=sys.stderr)
+        answer = commands.Answer("", {"error": why}, 2)
+    text = json.dumps(answer.data, indent=2) if "--json" in words else answer.text
+    with suppress(BrokenPipeError), output:  # The reader may be `head`.
+        output.write(text and f"{text}\n")
+    return answer.status  # type: ignore[no-any-return]

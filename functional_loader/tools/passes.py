@@ -1,0 +1,39 @@
+"""Rewrites a pipeline as the finite ones that together load one epoch of it, for every host."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from functional_loader.pipeline.mix import Mix
+from functional_loader.pipeline.site import branch_below
+from functional_loader.pipeline.stage import Stages
+
+_HIDING = {"on_error", "partition", "profile"}
+
+
+def exposed(stages: Stages) -> Stages:
+    """Without the stages that keep records, or their failures, from this host."""
+    kept: list[Any] = [stage for stage in stages if stage.verb not in _HIDING]
+    parts = getattr(kept[0], "pipelines", None)
+    if isinstance(parts, Mapping):
+        kept[0] = replace(kept[0], pipelines={name: exposed(p) for name, p in parts.items()})
+    elif parts is not None:
+        kept[0] = replace(kept[0], pipelines=tuple(map(exposed, parts)))
+    return tuple(kept)
+
+
+def passes(stages: Stages, branch: str = "") -> Iterator[tuple[Stages, str]]:
+    """Each with the branch that it stands for. An endless mix gives one for each part it draws."""
+    mix, *below = stages
+    if not isinstance(mix, Mix) or mix.length is not None:
+        yield stages, branch
+        return
+    for number, (name, part) in enumerate(mix.pipelines.items()):
+        if any(shares[number] for _, shares in mix.schedule):
+            own = (_for_part(stage, name) for stage in below)
+            yield from passes((*part, *own), branch_below(branch, name))
+
+
+def _for_part(stage: Any, name: str) -> Any:
+    lengths = getattr(stage, "lengths", None)
+    return replace(stage, lengths=lengths[name]) if isinstance(lengths, Mapping) else stage

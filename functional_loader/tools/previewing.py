@@ -1,0 +1,76 @@
+"""Loads one batch, and writes what it holds as a page or a picture."""
+
+import os
+from pathlib import Path
+
+from functional_loader.errors import LoaderError, PipelineError
+from functional_loader.pipeline.batches import Singles
+from functional_loader.pipeline.collate import Padded
+from functional_loader.pipeline.explain import Placed, explain
+from functional_loader.pipeline.inline import Inline
+from functional_loader.pipeline.load import Load, Visit
+from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.site import Site
+from functional_loader.state import State
+from functional_loader.tools.page import page
+from functional_loader.tools.poster import pillow, poster
+from functional_loader.tools.sheet import sheet_of
+from functional_loader.tools.watching import Watched, checked_pipeline, report
+
+_RENDERERS = {".html": page, ".htm": page, ".png": poster}
+
+
+class _Noting(Load):
+    def failure(self, site: Site, visit: Visit, cause: BaseException) -> LoaderError:
+        for source, index in visit.records:
+            own, *rest = self.catalogues[source].record(index)
+            report(self.host, (own or "source", *rest))
+        return super().failure(site, visit, cause)
+
+
+class _Previewer(Watched):
+    watcher = _Noting
+
+
+def preview(
+    pipeline: Pipeline, path: str | os.PathLike[str], *, state: State | None = None
+) -> Path:
+    """Writes a page or a picture of one batch, up to its first 64 rows, and returns the path.
+
+    Images appear as a labelled grid, packed rows are coloured by segment, and every field has its
+    shape, dtype and range.
+
+    Args:
+        pipeline: What to load.
+        path: Ends in `.html`, or in `.png`, which needs the `images` extra.
+        state: The batch to show. By default that of `pipeline.init(seed=0)`.
+    """
+    program = _Previewer(checked_pipeline("preview", pipeline)._stages)
+    path = Path(path)
+    if (render := _RENDERERS.get(path.suffix.lower())) is None:
+        raise PipelineError(f"preview writes .html and .png files, and {str(path)!r} is neither.")
+    if render is poster:
+        pillow("Image")  # Before the batch is loaded, which may take long.
+    state = pipeline.init() if state is None else state
+    inline = Inline(program)
+    batch, step = inline.step(state)
+
+    placed = explain(program, inline, state)
+    several = len({record.source for record in placed}) > 1
+    rows: list[list[str]] = [[] for _ in range(step.rows)]
+    for record in placed:
+        failed = record[1:4] in inline.host.tally.counts  # type: ignore[comparison-overlap]
+        rows[record.row].append(_name(record, several, failed))
+    if type(batch) is Padded and isinstance(batch.data, dict) and "valid" not in batch.data:
+        batch = {**batch.data, "valid": batch.valid}
+    title = f"Seed {state.seed}, epoch {state.epoch}, cursor {state.cursor:,}"
+    content = render(sheet_of(batch, rows, title, repr(pipeline), type(program.batches) is Singles))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def _name(record: Placed, several: bool, failed: bool) -> str:
+    name = record.name or f"record {record.index}"
+    name = f"{record.source}: {name}" if several else name
+    return name + " (replaced)" * failed + " (filler)" * (not record.valid)

@@ -1,0 +1,159 @@
+"""Where a pipeline's time goes, stage by stage, and how many workers that calls for."""
+
+import math
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any, NamedTuple
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.inline import Inline
+from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.site import integer
+from functional_loader.progress import progress_bar
+from functional_loader.state import State
+from functional_loader.tools import text
+from functional_loader.tools.costs import OWN, Cost, Run
+from functional_loader.tools.watching import branch_of, checked_pipeline, is_within
+
+_STEP_TIMES = (0.01, 0.1, 1.0)
+_REPEATED = 1.5
+"""Calls per record from which a source deserves a remark."""
+
+
+class StageProfile(NamedTuple):
+    """One stage's own figures. A sample is a row of the batches that were measured."""
+
+    name: str
+    part: str
+    seconds_per_sample: float
+    share: float
+    bytes_per_sample: float
+    calls_per_record: float
+
+    @property
+    def title(self) -> str:
+        return text.printable(f"{self.part}: {self.name}" if self.part else self.name)
+
+
+@dataclass(frozen=True, repr=False)
+class Profile:
+    """What `profile` found. It prints as a table."""
+
+    stages: tuple[StageProfile, ...]
+    steps: int
+    samples: int
+    seconds_per_step: float
+    _step_times: tuple[float, ...]
+    _serial: float
+    """Seconds in each step that no further worker can share."""
+    _remarks: tuple[str, ...]
+
+    @property
+    def bottleneck(self) -> StageProfile:
+        return max(self.stages, key=lambda stage: stage.share)
+
+    def workers_for(self, step_time: float) -> int | None:
+        """Workers that give a batch every `step_time` seconds, or `None` if no number will do."""
+        if self._serial > _seconds(step_time):
+            return None
+        return max(math.ceil(self.seconds_per_step / step_time), 1)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Plain JSON data."""
+        return {
+            "steps": self.steps,
+            "samples": self.samples,
+            "seconds_per_step": self.seconds_per_step,
+            "stages": [stage._asdict() for stage in self.stages],
+            "bottleneck": self.bottleneck._asdict(),
+            "workers": [{"step_time": t, "workers": self.workers_for(t)} for t in self._step_times],
+        }
+
+    def __repr__(self) -> str:
+        rows = [("stage", "time/sample", "share", "bytes out/sample", "calls/record")]
+        for stage in self.stages:
+            cells = [text.duration(stage.seconds_per_sample), f"{stage.share:.1%}", "-", "-"]
+            if calls := stage.calls_per_record:
+                shown = f"{calls:,.2f}" if calls >= 0.01 else f"{calls:.1g}"
+                cells[2:] = text.size(stage.bytes_per_sample), shown
+            a, b, c, d = cells if stage.seconds_per_sample else "----"
+            rows.append((text.shortened(stage.title, 60), a, b, c, d))
+        worst = self.bottleneck
+        lines = [
+            *text.table(rows),
+            "",
+            f"{text.counted(self.samples, 'sample')} in {text.counted(self.steps, 'step')}. "
+            f"One worker takes {text.duration(self.seconds_per_step)} for a step.",
+            *self._remarks,
+            f"The bottleneck is {worst.title}, with {worst.share:.0%} of the time.",
+        ]
+        for step_time in self._step_times:
+            need = "is out of reach: one worker reads a stream, and takes "
+            need += f"{text.duration(self._serial)} for that"
+            if workers := self.workers_for(step_time):
+                need = f"needs {text.counted(workers, 'worker')}"
+            lines.append(f"A step every {text.duration(step_time)} {need}.")
+        return "\n".join(lines)
+
+
+def profile(
+    pipeline: Pipeline,
+    steps: int = 20,
+    *,
+    step_time: float | None = None,
+    state: State | None = None,
+) -> Profile:
+    """Times every stage in this process, after one step to warm up.
+
+    Args:
+        pipeline: Needs no `profile` stage.
+        steps: How many steps to measure.
+        step_time: The seconds that your model takes for a step, to count workers for.
+        state: Where to begin. By default `pipeline.init(seed=0)`.
+
+    Returns:
+        A result that prints as a table. Each of its `stages` has `name`, `part`,
+        `seconds_per_sample`, `share`, `bytes_per_sample` and `calls_per_record`. It also has
+        `bottleneck` (one of those), `seconds_per_step`, `workers_for(step_time)` and `to_dict()`.
+
+    >>> import time
+    >>> import functional_loader as fl
+    >>> pipeline = fl.source(range(99)).map(lambda n: time.sleep(0.01), name="nap").batch(4)
+    >>> profile(pipeline, steps=3).bottleneck.name
+    'nap'
+    """
+    stages = checked_pipeline("profile", pipeline)._stages
+    steps = integer("profile's steps", steps)
+    step_times = _STEP_TIMES if step_time is None else (_seconds(step_time),)
+    state = pipeline.init() if state is None else state
+    run = Run(stages)
+    with progress_bar("Profiling", steps + 1, "step") as bar:
+        Inline(Program(stages)).step(state)  # Imports and opened files are paid for only once.
+        bar.update(1)
+        for _ in range(steps):
+            state = run.advance(state)
+            bar.update(1)
+
+    costs = run.costs()
+    total = sum(cost.seconds for cost in costs.values())
+    rows, remarks = [], []
+    names = {site: stage.name or stage.label for site, stage in run.sites.items()}
+    for site, name in {**names, OWN: "(ordering and hand-over)"}.items():
+        cost, branch = costs.get(site, Cost()), branch_of(site)
+        records = sum(c.records for s, c in costs.items() if is_within(branch_of(s), branch))
+        figures = cost.seconds / run.samples, cost.seconds / total, cost.bytes / run.samples
+        rows.append(StageProfile(name, branch.lstrip("/"), *figures, cost.calls / (records or 1)))
+        if cost.records and (times := rows[-1].calls_per_record) >= _REPEATED:
+            remarks.append(f"{rows[-1].title} reads or decodes each record {times:,.1f} times.")
+    serial = max((cost.seconds for cost in costs.values() if cost.serial), default=0.0) / steps
+    return Profile(
+        tuple(rows), steps, run.samples, total / steps, step_times, serial, tuple(remarks)
+    )
+
+
+def _seconds(step_time: Any) -> float:
+    is_number = isinstance(step_time, Real) and not isinstance(step_time, bool)
+    if not is_number or not 1e-9 <= float(step_time) < math.inf:
+        raise PipelineError(f"step_time must be a positive number of seconds, not {step_time!r}.")
+    return float(step_time)
