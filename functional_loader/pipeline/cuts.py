@@ -9,13 +9,14 @@ from typing import Any
 
 from functional_loader.errors import StateMismatch
 from functional_loader.hashing import digest
+from functional_loader.pipeline.feed import Cut, Feed, Shape
 from functional_loader.pipeline.load import Load, Visit
 from functional_loader.pipeline.node import Stream, entry
 from functional_loader.pipeline.outputs import Summary, WindowStep
 from functional_loader.pipeline.planned import PlannedWindows
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.tasks import Entries, Results, Walk, at_once, total
-from functional_loader.pipeline.windows import Cut, Feed, Shape, Windows
+from functional_loader.pipeline.windows import Windows
 from functional_loader.state import damaged
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader.pipeline.feed import Cut
 from functional_loader.pipeline.grouping import Grouping, addresses, pieces_of
 from functional_loader.pipeline.load import Load, Unfit, Visit
 from functional_loader.pipeline.node import Rows, Stream
 from functional_loader.pipeline.outputs import Outputs, Summary, WindowStep
 from functional_loader.pipeline.tasks import Results, Span, Task, total
-from functional_loader.pipeline.windows import Cut, Windows
+from functional_loader.pipeline.windows import Windows
 
 
 class PlannedWindows(Windows):

@@ -9,6 +9,7 @@ from functional_loader.errors import StateError, StateMismatch
 from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.load import Address, Host, Load, Record, Visit
 from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.site import branch_of
 from functional_loader.pipeline.stage import (
     Stage,
     Stages,
@@ -59,7 +60,8 @@ class Program:
         own: Entries = {}
         self.batches.stream.admit(own, 0, adopt=True)
         # A part that is gone keeps its place. A window that is gone would only grow stale.
-        carry = {name: carry[name] for name in carry if name in own or name.startswith("/")}
+        branches = {"", *own}
+        carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
         return self._state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:

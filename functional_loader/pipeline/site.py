@@ -47,6 +47,11 @@ def branch_below(branch: str, name: str) -> str:
     return f"{branch}/{name}"
 
 
+def branch_of(entry: str) -> str:
+    """The branch that an entry of the carry belongs to."""
+    return entry.partition(":")[0] if entry.startswith("/") else ""
+
+
 def integer(what: str, value: Any, least: int = 1) -> int:
     """`value` as a Python integer, or an error about `what`, as in "batch's size"."""
     with contextlib.suppress(TypeError):

@@ -17,6 +17,7 @@ import numpy as np
 
 from functional_loader.hashing import Key, digest, epoch_key, fold, split
 from functional_loader.order.permutation import permute
+from functional_loader.pipeline.feed import Cut, Feed, Shape
 from functional_loader.pipeline.load import Load, Record, Visit
 from functional_loader.pipeline.node import Node, entry
 from functional_loader.pipeline.outputs import Outputs, Summary
@@ -24,7 +25,7 @@ from functional_loader.pipeline.part_reader import SAMPLE_BITS, PartReader
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.stage import Stage
 from functional_loader.pipeline.tasks import Entries, Task
-from functional_loader.pipeline.windows import Cut, Feed, Shape, Windows
+from functional_loader.pipeline.windows import Windows
 from functional_loader.state import damaged
 
 
@@ -137,9 +138,10 @@ class Parts(Feed):
         reader = self._readers.pop((os.getpid(), seed, epoch, size, number), None)
         if reader is None or (place[0] == number and reader.place != place):
             reader = PartReader(self, epoch, place)
-        while reader.place[0] < number:
-            reader.window(size, load)
-        visits = reader.window(size, load)
+        visits: list[Visit] = []
+        while reader.place[0] < number:  # A failure on the way has shifted this window.
+            visits += [visit for visit in reader.window(size, load) if visit.error]
+        visits += reader.window(size, load)
         for stale in list(self._readers)[:-1]:
             self._readers.pop(stale, None)
         self._readers[os.getpid(), seed, epoch, size, number + 1] = reader

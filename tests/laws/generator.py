@@ -1,4 +1,4 @@
-"""Random small pipelines. To add a stage, add it to `STAGES` here and to the reference's `Stages`.
+"""Random small pipelines. To add a stage, add it to `STAGES` here and its meaning to `stages.py`.
 
 A stage is tried wherever it falls, and left out where the package refuses it. `test_generator.py`
 shows that the combinations that matter are still reached.
@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import functional_loader as fl
 from tests.laws import material as m
 from tests.laws.recipe import BEGIN, Recipe, build, every_call, parts_of
-from tests.laws.reference import Barren, Run
+from tests.laws.reference import Run
+from tests.laws.streams import Barren
 
 STEPS = 14
 

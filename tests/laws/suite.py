@@ -20,7 +20,7 @@ from tests.laws.compare import arrays, exact, expected_rows, rows, through_json
 from tests.laws.generator import STEPS, Case, accepted, cases
 from tests.laws.material import Log, note_visit
 from tests.laws.recipe import Recipe, build, every_call, sharded, with_parts
-from tests.laws.reference import Barren
+from tests.laws.streams import Barren
 
 STOPS = range(1, STEPS)
 

@@ -145,13 +145,13 @@ def test_the_fingerprint_leaves_out_what_does_not_decide_the_order():
     assert fl.stream(["here/x"], list).init() == fl.stream(["s3://there/x?key=1"], iter).init()
 
 
-def test_adopting_goes_on_from_the_same_place_when_a_window_comes_or_goes():
-    skipping = P.on_error("skip")
-    samples, state = take(skipping, 2, skipping.adopt(take(P, 3)[1]))
-    assert samples == [3, 4]
-    samples, state = take(P, 2, P.adopt(state))
-    assert (samples, state.carry) == ([5, 6], ())
-    assert skipping.step(skipping.adopt(state))[0] == 7
+@pytest.mark.parametrize("around", [lambda pipeline: pipeline, mix])
+def test_adopting_goes_on_from_the_same_place_when_a_window_comes_or_goes(around):
+    samples, state = [], fl.State(0)
+    for pipeline in map(around, [P, P.on_error("skip"), P, P.on_error("skip")]):
+        more, state = take(pipeline, 2, pipeline.adopt(state))
+        samples += more
+    assert samples == list(range(8))
 
 
 @pytest.mark.parametrize(
