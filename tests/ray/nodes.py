@@ -16,7 +16,8 @@ ROOT = Path(__file__).parents[2]
 ON_SECOND = {"resources": {"second": 1}}
 
 _NODE = {"node_ip_address": "127.0.0.1", "object_store_memory": 100 << 20, "num_gpus": 0}
-_QUICK_TO_GIVE_UP = {
+_SYSTEM = {
+    "worker_niceness": 0,  # Or a busy machine would starve the workers.
     "health_check_initial_delay_ms": 0,
     "health_check_period_ms": 500,
     "health_check_failure_threshold": 4,
@@ -59,7 +60,7 @@ class Nodes:
             num_cpus=2,
             include_dashboard=False,
             temp_dir=f"{folder}/ray",
-            _system_config=_QUICK_TO_GIVE_UP,
+            _system_config=_SYSTEM,
             **_NODE,
         )
         self.mend()
@@ -103,6 +104,9 @@ def two_nodes():
         for name in "RAY_ADDRESS", "http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY":
             patch.delenv(name, raising=False)
         patch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+        # Ray otherwise asks for the route to a public DNS host, whatever address it was given.
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        patch.setattr(ray._private.ray_constants, "ENABLE_RAY_CLUSTER", False)
         patch.setenv("RAY_TMPDIR", folder.name)
         patch.setenv("HOME", folder.name)  # Ray would leave a token in the user's.
         patch.setenv("PYTHONPATH", str(ROOT), prepend=":")

@@ -2,13 +2,17 @@ import ctypes
 import os
 import signal
 import time
+import zlib
 
 import numpy as np
 import pytest
 
 import functional_loader as fl
-from tests.laws.compare import exact
 from tests.ray.nodes import ON_SECOND
+
+
+def exact(batch):
+    return batch["id"].tolist(), zlib.crc32(batch["tokens"])
 
 
 def documents():
@@ -41,6 +45,7 @@ def test_a_node_killed_mid_epoch_changes_no_byte(cluster, caplog):
     with fl.Loader(pipeline, 4, "ray") as loader:
         while not all(worker.ready for worker in loader._scheduler.executor.workers):
             loader.step(pipeline.init())
+            time.sleep(0.2)
         for batch, after in loader.iterate(pipeline.init(), epochs=1):
             found.append((exact(batch), after))
             if len(found) == 30:

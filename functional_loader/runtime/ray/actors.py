@@ -166,8 +166,7 @@ class Actors(Executor):
             if now - worker.born > _UNPLACED and now > self._remind_at:
                 self._remind_at = now + _REMIND
                 log.warning(
-                    "%d of %d workers still wait for Ray to find them a node or to set up their "
-                    "runtime_env. %s",
+                    "%d of %d workers still wait for Ray to place and start them. %s",
                     sum(not actor.node for actor in self.workers),
                     len(self.workers),
                     self._cluster.shortage(),

@@ -123,5 +123,5 @@ class Cluster:
         ]
         return (
             f"Each needs {', '.join(figures) or 'no resource'}. "
-            "Add nodes, or lower workers= or the resources in ray_options=."
+            "If that is too little, add nodes, or lower workers= or the resources in ray_options=."
         )

@@ -29,6 +29,7 @@ class Server:
         self._node, self._logs, self._pid = node, logs, os.getpid()
         self._references: dict[int, Any] = {}
         self._opened: dict[int, Any] = {}
+        self._loss = ""
         serial, info, levels, timeout = pickle.loads(greeting)
         environment.forward_logs(levels, logs.append)
         data, *buffers = shipment
@@ -84,10 +85,13 @@ class Server:
             try:
                 fetched = ray.get(wanted)
             except ray.exceptions.RayError as error:
-                raise ResultLost(f"Ray has lost a window or a block:\n\n{error}") from None
+                self._loss, fetched = str(error), [None] * len(new)
             for serial, parcel in zip(new, fetched, strict=True):
-                self._opened[serial] = parcels.unwrap(parcel, self._packer.definitions)
-                del self._references[serial]
+                if parcel:
+                    self._opened[serial] = parcels.unwrap(parcel, self._packer.definitions)
+                del self._references[serial]  # Ray prints a page for each try at a lost object.
+        if not all(serial in self._opened for serial in serials.values()):
+            raise ResultLost(f"Ray has lost a window or a block:\n\n{self._loss}")
         return {key: self._opened[serial] for key, serial in serials.items()}
 
     def _rest(self, summary: Any, error: BaseException | None) -> bytes | None:

@@ -1,0 +1,27 @@
+import re
+
+import ray
+
+from tests.ray.nodes import ROOT, careless
+
+
+def test_the_blocks_that_need_a_cluster_run_with_the_rest_of_their_page(
+    cluster, tmp_path, monkeypatch
+):
+    def init(address):
+        assert address == "auto"
+        with careless():
+            connect(address=cluster.cluster.address, _node_ip_address="127.0.0.1")
+
+    connect = ray.init
+    # "auto" would look through this machine's processes, and might find another cluster.
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.chdir(tmp_path)
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    pages = [page for page in pages if "<!-- needs: ray -->" in page.read_text()]
+    assert pages
+    for page in pages:
+        cluster.disconnect()
+        names = {"__name__": "__main__"}
+        for block in re.findall(r"(?ms)^```python\n(.*?)^```$", page.read_text()):
+            exec(compile(block, page, "exec"), names)
