@@ -93,7 +93,7 @@ def restore(path, like):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="a folder with a subfolder for each class")
+    parser.add_argument("--data", type=Path, help="a subfolder for each class; 20%% is held out")
     parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--workers", type=int, help="by default, as many as suit the machine")
     parser.add_argument("--checkpoints", type=Path, default="checkpoints")

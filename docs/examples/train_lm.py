@@ -27,6 +27,8 @@ def tokenizer(name):
     from tokenizers import Tokenizer
 
     loaded = Tokenizer.from_file(name) if Path(name).is_file() else Tokenizer.from_pretrained(name)
+    if hasattr(loaded, "compile"):  # Needed from tokenizers 1.0.
+        loaded = loaded.compile()
     return lambda text: np.array(loaded.encode(text).ids, np.int32), loaded.get_vocab_size()
 
 

@@ -46,6 +46,7 @@ PIPELINES = {
     "wrap over several epochs": lambda: numbers(3).shuffle().batch(8, "wrap"),
     "wrap of a whole epoch": lambda: numbers(4).shuffle().batch(4, "wrap"),
     "pad beyond the epoch": lambda: numbers(3).shuffle().batch(8, "pad"),
+    "short shuffle, many rows": lambda: numbers(1024).shuffle().batch(300, "pad"),
     "long shuffle": lambda: numbers(1025).shuffle().batch(300, "wrap"),
     "subsets": lambda: numbers(40)[::-2][[3, 1, 4, 1, 5, 9, 2, 6]].repeat_each(3).batch(7, "pad"),
     "split": lambda: numbers(3000).split([0.3, 0.7], key=5)[1].shuffle().batch(512, "drop"),
