@@ -5,19 +5,19 @@ Only what this package has just pickled itself is ever unpickled here.
 
 import io
 import pickle
+import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
 from types import FunctionType
 from typing import Any
 
 import numpy as np
 
-from functional_loader.tensors import Array, is_tensor
+from functional_loader.tensors import Array, is_plain_tensor, is_tensor
 
-
-def is_importable(value: Any) -> bool:
-    """Whether another process can find this class or function by its name."""
-    return value.__module__ != "__main__" and "<" not in value.__qualname__
+_LARGE = 1 << 16
+"""Bytes from which an array, or an object that several items refer to, travels beside the items."""
 
 
 class SharedList:
@@ -33,15 +33,21 @@ class SharedList:
         return self._items[index]
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if type(self._items).__getitem__ not in (list.__getitem__, tuple.__getitem__):
+            return SharedList, (self._items,)  # Indexing it runs user code, which workers must do.
         data = io.BytesIO()
         pickler = _ItemPickler(data)
-        ends = array("q", [0])
+        ends, met = array("q", [0]), pickler.met
         for item in self._items:
             pickler.dump(item)
             pickler.clear_memo()
             ends.append(data.tell())
+            if met:
+                if ends[-1] - ends[-2] >= _LARGE:
+                    pickler.in_large_items.update((id(value), value) for value in met)
+                met.clear()
         arrays = np.frombuffer(data.getbuffer(), np.uint8), np.frombuffer(ends, np.int64)
-        return _PickledItems, (*arrays, list(pickler.definitions))
+        return _PickledItems, (*arrays, pickler.definitions)
 
 
 class _PickledItems:
@@ -59,29 +65,66 @@ def loads(data: Any, definitions: Sequence[Any], buffers: Iterable[Any] = ()) ->
     """Unpickles `data`, in which `definition(n)` stands for `definitions[n]`."""
     if not definitions:
         return pickle.loads(data, buffers=buffers)
-    return _Unpickler(data, definitions.__getitem__, buffers).load()
+    return Unpickler(data, definitions.__getitem__, buffers).load()
 
 
 def definition(number: int) -> Any:
-    """The name under which an item refers to a class or function that travels beside it."""
+    """The name under which an item refers to whatever travels beside it."""
     raise pickle.UnpicklingError(f"definition {number} was left behind")
 
 
 class _ItemPickler(pickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
-        self.definitions: dict[Any, int] = {}
+        self.definitions: list[Any] = []
+        self.met: list[Any] = []
+        self.in_large_items: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+        self._importable: dict[int, Any] = {id(definition): definition}
 
     def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, type | FunctionType) and not is_importable(value):
-            return definition, (self.definitions.setdefault(value, len(self.definitions)),)
-        if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
-            return value.clone().__reduce_ex__(5)  # A view would bring all of its storage.
-        return NotImplemented
+        if (key := id(value)) in self._importable:
+            return NotImplemented
+        if key not in self._numbers:
+            if isinstance(value, type | FunctionType):
+                if _is_importable(value):
+                    self._importable[key] = value
+                    return NotImplemented
+            elif key not in self.in_large_items and not _is_large_array(value):
+                self.met.append(value)
+                if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
+                    return value.clone().__reduce_ex__(5)  # A view would bring all its storage.
+                return NotImplemented
+            self._numbers[key] = len(self.definitions)
+            self.definitions.append(value)
+        return definition, (self._numbers[key],)
 
 
-class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: Any, lookup: Callable[[int], Any], buffers: Iterable[Any]) -> None:
+def _is_large_array(value: Any) -> bool:
+    is_array = type(value) in (np.ndarray, np.memmap) or is_plain_tensor(value)
+    return is_array and value.nbytes >= _LARGE
+
+
+def _is_importable(value: Any) -> bool:
+    """Whether another process can find this class or function by its name."""
+    from cloudpickle import list_registry_pickle_by_value
+
+    name = str(value.__module__)
+    if any(
+        f"{name}.".startswith(f"{by}.") for by in ("__main__", *list_registry_pickle_by_value())
+    ):
+        return False
+    found: Any = sys.modules.get(name)
+    path = value.__qualname__.split(".")
+    return reduce(lambda owner, part: getattr(owner, part, None), path, found) is value
+
+
+class Unpickler(pickle.Unpickler):
+    """Reads the name `definition` as `lookup`."""
+
+    def __init__(
+        self, data: Any, lookup: Callable[[int], Any], buffers: Iterable[Any] = ()
+    ) -> None:
         super().__init__(io.BytesIO(data), buffers=buffers)
         self._lookup = lookup
 

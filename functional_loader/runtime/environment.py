@@ -30,6 +30,9 @@ _DEFAULTS = {
 
 _PLAIN = (str, int, float, type(None))
 
+unpacking = False
+"""True in a worker while it imports the pipeline's modules, any of which may make a loader."""
+
 
 def variables(inherited: Mapping[str, str], asked: Mapping[str, str | None]) -> dict[str, str]:
     merged = {**inherited, **_DEFAULTS, **asked}

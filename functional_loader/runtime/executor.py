@@ -12,7 +12,7 @@ from typing import Any
 from functional_loader.errors import WorkerError
 from functional_loader.pipeline.load import Address
 from functional_loader.pipeline.program import Program
-from functional_loader.runtime.jobs import Job, Progress, Report
+from functional_loader.runtime.jobs import Job, Progress, Report, record_at
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
 
@@ -156,7 +156,13 @@ class Executor:
             raise self._cannot_start(worker, f"It {how}, {failed_starts} times.\n\n{last_words}")
         _, item, address = worker.progress()
         where, error = "", None
-        if item is not None and worker.jobs:
+        if item is None and worker.ready and worker.jobs:
+            worker.jobs[0].orphaned += 1
+            if (times := worker.jobs[0].orphaned) >= _DEATHS_ON_A_JOB:
+                why = "Look at what worker_init, or a module that it imports, leaves running."
+                what = f"A worker {how} between records, {times} times in a row. {why}"
+                item, error = 0, WorkerError(f"{what}\n\n{last_words}".rstrip())
+        elif item is not None and worker.jobs:
             where, accidents = f" {self._on(address)}", (*worker.jobs[0].accidents, address)
             # A death in a bulk read counts against the record that a careful try then points at.
             times = sum(earlier in (address, None) for earlier in accidents)
@@ -196,7 +202,7 @@ class Executor:
         self._replace(worker, item or 0, address, error)
 
     def _on(self, address: Address | None) -> str:
-        return f"on {self.program.record(address)}" if address else "on a whole batch or window"
+        return f"on {record_at(self.program, address)}" if address else "on a whole batch or window"
 
     def _replace(
         self, worker: Worker, item: int | None, address: Address | None, error: WorkerError | None

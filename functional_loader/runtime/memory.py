@@ -35,6 +35,13 @@ def refusal(what: str, error: OSError) -> WorkerError:
     return WorkerError(f"Cannot get {what}: {error.strerror}. {why}")
 
 
+def occupy_standard_streams() -> None:
+    """Where one is closed, a buffer would get its descriptor, and whatever is printed to it."""
+    while (file := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(file, True)
+    os.close(file)
+
+
 def nameless_file() -> int:
     if hasattr(os, "memfd_create"):
         try:
@@ -48,7 +55,11 @@ def nameless_file() -> int:
 
 def reserve(file: int, offset: int, size: int) -> None:
     if hasattr(os, "posix_fallocate"):
-        return os.posix_fallocate(file, offset, size)
+        try:
+            return os.posix_fallocate(file, offset, size)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.EOPNOTSUPP, errno.ENOSYS):
+                raise
     zeros = bytes(min(size, 1 << 20))
     for start in range(0, size, len(zeros)):
         write(file, offset + start, zeros[: size - start])
@@ -89,6 +100,11 @@ def make_private(pages: Array, content: Array) -> None:
     flags = mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED
     _map(pages.ctypes.data, len(pages), True, flags, -1, 0)
     pages[:] = content
+
+
+def copy_on_write(pages: Array, file: int, offset: int) -> None:
+    """Makes the shared `pages` private at no cost, for a file that nobody writes any longer."""
+    _map(pages.ctypes.data, len(pages), True, mmap.MAP_PRIVATE | _MAP_FIXED, file, offset)
 
 
 def _map(at: int | None, size: int, writable: bool, flags: int, file: int, offset: int) -> int:

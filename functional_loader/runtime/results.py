@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from types import FunctionType
 from typing import Any
 
@@ -56,7 +57,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind = type(value)
-        if (kind is np.ndarray or kind is np.memmap) and value.size and not value.dtype.hasobject:
+        if (kind is np.ndarray or kind is np.memmap) and value.nbytes and not value.dtype.hasobject:
             # NumPy's own way takes the trainer three times as long to unpickle.
             dtype, flags = value.dtype, value.flags
             dense = value if flags.c_contiguous and flags.writeable else np.array(value, order="C")
@@ -78,17 +79,19 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         """The message holds the traceback, so a cause that cannot travel is left behind."""
         if not is_about_the_record(error):
             final(error)
-        cause = error.__cause__
-        try:
-            _Pickler(file := io.BytesIO(), self._packer, None).dump(cause)
-            pickled.loads(file.getvalue(), self._packer.definitions)
-        except Exception:
-            cause = None
-        return _error, (type(error), error.args, vars(error), cause)
+        file = io.BytesIO()
+        with suppress(Exception):
+            _Pickler(file, self._packer, None).dump(error.__cause__)
+        self.refers = True
+        return _error, (type(error), error.args, vars(error), file.getvalue(), pickled.definition)
 
 
-def _error(kind: type[LoaderError], args: Any, attributes: Any, cause: Any) -> LoaderError:
+def _error(
+    kind: type[LoaderError], args: Any, attributes: Any, cause: bytes, lookup: Callable[[int], Any]
+) -> LoaderError:
     error = kind.__new__(kind, *args)
-    error.args, error.__cause__ = args, cause
+    error.args = args
     vars(error).update(attributes)
+    with suppress(Exception):
+        error.__cause__ = pickled.Unpickler(cause, lookup).load()
     return error

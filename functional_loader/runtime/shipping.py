@@ -7,6 +7,8 @@ import io
 import mmap
 import os
 import pickle
+import socket
+import sys
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,7 +22,7 @@ import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pipeline.program import Program
-from functional_loader.runtime import memory
+from functional_loader.runtime import environment, memory
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 
 _LEAST_SHARED = 4096
@@ -58,19 +60,31 @@ def pack(program: Program, worker_init: Any) -> Shipment:
             warnings.warn(
                 f"{name} pickles to {size / 1e6:,.0f} MB, of which each worker holds a copy. Keep "
                 "its data in NumPy arrays, or give a list to fl.source: workers share those.",
-                stacklevel=5,
+                stacklevel=_callers_level(),
             )
     definitions = list(pickler.definitions)
     pickler.dump((program, worker_init, definitions))
     return Shipment(file.getvalue(), buffers, definitions)
 
 
+def _callers_level() -> int:
+    """The `stacklevel` of the first frame outside this package."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("functional_loader."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
 def unpack(pickled: Any, buffers: Iterable[Any]) -> tuple[Program, Any, list[Any]]:
     """The program, `worker_init` and the definitions."""
     file = io.BytesIO(pickled)
     unpickler = pickle.Unpickler(file, buffers=buffers)
-    while file.tell() < len(pickled):
-        last = unpickler.load()
+    environment.unpacking = True
+    try:
+        while file.tell() < len(pickled):
+            last = unpickler.load()
+    finally:
+        environment.unpacking = False
     return last  # type: ignore[no-any-return]
 
 
@@ -104,7 +118,8 @@ def _reduce_array(array: Array, mapped: Any) -> tuple[Any, ...]:
     below, span = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + array.itemsize
     if mapped is not None:
         offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
-        place = str(mapped.filename), array.flags.writeable, offset - below + span, offset
+        file = str(mapped.filename), socket.gethostname(), os.stat(mapped.filename).st_ino
+        place = file, array.flags.writeable, offset - below + span, offset
         return _from_file, (*place, array.shape, array.dtype, array.strides)
     if span > array.nbytes:
         array, below, span = np.ascontiguousarray(array), 0, array.nbytes
@@ -141,17 +156,21 @@ def _deleted_maps() -> set[str]:
     return set()
 
 
-def _from_file(path: str, writable: bool, end: int, offset: int, *layout: Any) -> Array:
+def _from_file(
+    file: tuple[str, str, int], writable: bool, end: int, offset: int, *layout: Any
+) -> Array:
     shape, dtype, strides = layout
-    if len(whole := _mapped(path, writable)) < end:
-        raise SourceError(f"{path} is shorter than when the trainer mapped it.")
+    if len(whole := _mapped(*file, writable)) < end:
+        raise SourceError(f"{file[0]} is shorter than when the trainer mapped it.")
     return np.ndarray(shape, dtype, whole, offset, strides)
 
 
 @cache
-def _mapped(path: str, writable: bool) -> Array:
+def _mapped(path: str, machine: str, inode: int, writable: bool) -> Array:
     try:
         with open(path, "r+b" if writable else "rb") as file:
+            if os.fstat(file.fileno()).st_ino != inode and machine == socket.gethostname():
+                raise SourceError(f"{path} has been replaced since the trainer mapped it.")
             size = os.fstat(file.fileno()).st_size
             return memory.mapped(file.fileno(), 0, size, writable=writable)
     except OSError as error:

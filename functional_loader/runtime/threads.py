@@ -8,6 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from time import monotonic
 
+from functional_loader.errors import WorkerError
 from functional_loader.pipeline.load import bytes_in
 from functional_loader.pipeline.program import Program
 from functional_loader.runtime.executor import Executor, Worker
@@ -61,7 +62,13 @@ class _Thread(Worker):
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         name = f"functional_loader worker {number}"
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
-        self.thread.start()
+        try:
+            self.thread.start()
+        except RuntimeError as error:
+            raise WorkerError(
+                f"Cannot get a thread for worker {number}: {error}. Raise the limit on processes "
+                "(ulimit -u, or pids.max), or use fewer workers."
+            ) from None
 
     def send(self, job: Job) -> None:
         self._inbox.put(job)
@@ -94,9 +101,10 @@ class _Thread(Worker):
     def _do(self, job: Job) -> Report:
         self._host.careful = bool(job.accidents)
         report = perform(self._executor.program, job.items, job.inputs, self._host, lambda r: r)
-        if job.track != STEPS:
-            return report
-        return report._replace(size=bytes_in(report.outcomes[0][0]) * len(job.items))
+        with suppress(Exception):  # The size only steers prefetching, and any object may be here.
+            if job.track == STEPS:
+                return report._replace(size=int(bytes_in(report.outcomes[0][0])) * len(job.items))
+        return report
 
     def _tell(self, news: Report | str | None) -> None:
         self._executor.news.append((self, news))

@@ -6,11 +6,11 @@ from collections import deque
 from dataclasses import dataclass
 
 from functional_loader.runtime import memory
-from functional_loader.runtime.process.slots import Maps, stride_for
+from functional_loader.runtime.process.slots import GRAIN, Maps, layout_of
 from functional_loader.tensors import Array
 
 _MOST_LENT = 512
-_SPARE_BYTES = 256 << 20
+_SPARE_BYTES, _SPARE_SLOTS = 256 << 20, 16
 
 
 @dataclass(slots=True, eq=False)
@@ -25,7 +25,9 @@ class Slot:
 class Arena:
     def __init__(self, workers: int, limit: int) -> None:
         self.file = memory.nameless_file()
-        self.maps, self._limit = Maps(self.file, stride_for(self.file)), limit
+        stride, capacity = layout_of(self.file)
+        self.maps, self._limit = Maps(self.file, stride), limit
+        self._most_lent = min(_MOST_LENT, capacity // 4)
         self.size = self._free_size = self._lent_size = 0
         self._slots: list[Slot] = []
         self._bare: list[Slot] = []
@@ -37,8 +39,9 @@ class Arena:
 
     def take(self, worker: int) -> Slot:
         self._reclaim()
-        if self._free[worker]:
-            slot = self._free[worker].pop()
+        free = self._free[worker]
+        if free or len(free := max(self._free, key=len)) > _SPARE_SLOTS:
+            slot = free.pop()
             self._free_size -= slot.size
         elif self._bare:
             slot = self._bare.pop()
@@ -51,6 +54,8 @@ class Arena:
 
     def lease(self, slot: Slot, size: int, used: int) -> Array:
         """What a worker has written. The slot is free again when this array has died."""
+        if size > 2 * (used + GRAIN) and self.size > self._limit / 2:
+            size = self._shrink(slot, size, used - used % -GRAIN)
         self.size += size - slot.size
         slot.size = size
         view = self.maps.view(slot.number, used)
@@ -58,12 +63,17 @@ class Arena:
         self._leased[id(lease)], slot.lease = slot, lease
         return view
 
+    def _shrink(self, slot: Slot, size: int, needed: int) -> int:
+        """Or else each slot would in time be as large as the largest batch."""
+        start = slot.number * self.maps.stride + needed
+        return needed if memory.release(self.file, start, size - needed) else size
+
     def lend(self, slot: Slot) -> bool:
         """Whether the caller may have views of this slot, or holds so much that it gets copies."""
         if slot not in self._lent:
             self._reclaim()
             too_much = self._lent_size + slot.size > self._limit / 2
-            if self._lent and (too_much or len(self._lent) >= _MOST_LENT):
+            if self._lent and (too_much or len(self._lent) >= self._most_lent):
                 return False
             self._lent.add(slot)
             self._lent_size += slot.size
@@ -100,9 +110,11 @@ class Arena:
 
     def close(self) -> None:
         """The file lasts while a batch refers to it, so all else in it is given back now."""
-        self._reclaim()
         for slot in self._slots:
-            if slot not in self._lent:
-                self.discard(slot)
+            start, view = slot.number * self.maps.stride, slot.lease() if slot.lease else None
+            if view is not None and slot in self._lent:
+                memory.copy_on_write(view, self.file, start)  # No fork will copy it from now on.
+            else:
+                memory.release(self.file, start, self.maps.stride)
             self.maps.forget(slot.number)
         os.close(self.file)

@@ -6,7 +6,9 @@ When the trainer ends, however it does, the lifeline closes and the kernel ends 
 
 import fcntl
 import os
+import select
 import signal
+import socket
 import subprocess
 import sys
 from collections import deque
@@ -45,9 +47,9 @@ class Launch(NamedTuple):
 
 
 class Child(Worker):
-    def __init__(self, number: int, launch: Launch, arena: Arena) -> None:
+    def __init__(self, number: int, launch: Launch, arena: Arena, poll: "select.poll") -> None:
         super().__init__(number)
-        self._arena = arena
+        self._arena, self._poll = arena, poll
         self.slots: deque[Slot] = deque()
         with ExitStack() as theirs, ExitStack() as ours:
             theirs.callback(os.close, notes_file := notes.create())
@@ -62,12 +64,31 @@ class Child(Worker):
             self.process = _spawn(launch, files)
             self.channel, self.descriptor = channel.Channel(own_end, False), own_end.fileno()
             _tie(watched, self.process.pid)
+            poll.register(self.descriptor, select.POLLIN)
+            ours.callback(poll.unregister, self.descriptor)
             self._descriptors = ours.pop_all()
 
     def send(self, job: Job) -> None:
         self.slots.append(slot := self._arena.take(self.number))
         inputs = {key: result[2:] for key, result in job.inputs.items()} if job.inputs else None
-        self.channel.send((job.items, inputs, slot.number, slot.size, bool(job.accidents)))
+        self.tell((job.items, inputs, slot.number, slot.size, bool(job.accidents)))
+
+    def tell(self, message: Any) -> None:
+        self.channel.send(message)
+        if self.channel.unsent:
+            self._poll.modify(self.descriptor, select.POLLIN | select.POLLOUT)
+
+    def flush(self) -> None:
+        self.channel.flush()
+        if not self.channel.unsent:
+            self._poll.modify(self.descriptor, select.POLLIN)
+
+    def is_alive(self) -> bool:
+        """If it is not, its channel ends, even where a process that it forked holds that open."""
+        if self.process.poll() is not None:
+            with suppress(OSError):
+                self.channel.socket.shutdown(socket.SHUT_RDWR)
+        return self.process.returncode is None
 
     def progress(self) -> Progress:
         return progress_of(self.notes.words)

@@ -3,24 +3,22 @@
 import itertools
 import os
 import select
-import socket
 import sys
-import threading
-import weakref
 from contextlib import suppress
 from time import monotonic
 from typing import Any
 
+from functional_loader.errors import LoaderError
 from functional_loader.pipeline.program import Program
 from functional_loader.runtime import environment, memory, results, shipping
 from functional_loader.runtime.executor import Executor, Worker
-from functional_loader.runtime.jobs import Job, Outcome, Report
+from functional_loader.runtime.jobs import Outcome, Report
+from functional_loader.runtime.process import forks
 from functional_loader.runtime.process.arena import Arena
 from functional_loader.runtime.process.child import Child, Launch
 from functional_loader.runtime.process.signals import CANNOT_START
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
-from functional_loader.tensors import Array
 
 _GRACE = 0.5
 """Seconds in which a worker may end by itself, and so flush what user code has open."""
@@ -46,8 +44,9 @@ class Processes(Executor):
         path = [os.fspath(entry) for entry in sys.path if isinstance(entry, str | os.PathLike)]
         variables = environment.variables(os.environ, self.settings.worker_env)
         try:
+            memory.occupy_standard_streams()
             self.arena, self._open = Arena(self.settings.workers, self.settings.memory_limit), True
-            _RUNNING.add(self)
+            forks.running.add(self)
             self._files.append(memory.nameless_file())
             self._launch = Launch(path, folder, variables, self._files[0])
             super().start()  # They import NumPy while the pipeline is pickled.
@@ -69,28 +68,17 @@ class Processes(Executor):
 
     def _start(self, number: int) -> Worker:
         try:
-            child = Child(number, self._launch, self.arena)
+            child = Child(number, self._launch, self.arena, self._poll)
         except OSError as error:
             raise memory.refusal(f"a process for worker {number}", error) from None
-        self._children[child.descriptor] = child
-        self._poll.register(child.descriptor, select.POLLIN)
+        others = [other for other in self._children.values() if other.number != number]
+        self._children = {each.descriptor: each for each in (*others, child)}
         self._greet(child)
         return child
 
     def _greet(self, child: Child) -> None:
         if self._greeting:
-            child.channel.send((self.settings.info(child.number), *self._greeting))
-            self._mind_unsent(child)
-
-    def submit(self, job: Job, worker: Worker | None) -> Any:
-        child: Any = super().submit(job, worker)
-        if child.channel.unsent:
-            self._mind_unsent(child)
-        return child
-
-    def _mind_unsent(self, child: Child) -> None:
-        events = select.POLLIN | (select.POLLOUT if child.channel.unsent else 0)
-        self._poll.modify(child.descriptor, events)
+            child.tell((self.settings.info(child.number), *self._greeting))
 
     def wait(self, seconds: float) -> None:
         self._poll.poll(seconds * 1000)
@@ -99,8 +87,7 @@ class Processes(Executor):
         for descriptor, events in self._poll.poll(0):
             child = self._children[descriptor]
             if events & select.POLLOUT:
-                child.channel.flush()
-                self._mind_unsent(child)
+                child.flush()
             self._read(child)
             if child.channel.ended:
                 self._bury(child)
@@ -120,15 +107,16 @@ class Processes(Executor):
         view = self.arena.lease(slot := child.slots.popleft(), size, used)
         outcomes: list[Outcome] = []
         for place, rest in packed:
-            summary, error = results.unpack(rest, self._definitions) if rest else (None, None)
+            try:
+                summary, error = results.unpack(rest, self._definitions) if rest else (None, None)
+            except LoaderError as failure:  # It belongs to the step that needs this result.
+                summary, error = None, failure
             result = place and (view, slot, next(self._serials), slot.number, place)
             outcomes.append((result, summary, error))
         return Report(outcomes, seconds, used, tally)
 
-    def _watch(self, worker: Any, seconds: float) -> None:
-        if worker.process.poll() is not None:  # A process that it forked may hold the channel open.
-            worker.channel.socket.shutdown(socket.SHUT_RDWR)
-        else:
+    def _watch(self, worker: Worker, seconds: float) -> None:
+        if isinstance(worker, Child) and worker.is_alive():
             super()._watch(worker, seconds)
 
     def _bury(self, child: Child) -> None:
@@ -136,11 +124,6 @@ class Processes(Executor):
         if not child.ready and child.process.returncode == CANNOT_START:
             raise self._cannot_start(child, child.notes.text())
         self._died(child, how, child.notes.text())
-
-    def _replace(self, worker: Any, *accident: Any) -> Worker:
-        self._poll.unregister(worker.descriptor)
-        del self._children[worker.descriptor]
-        return super()._replace(worker, *accident)
 
     def open(self, result: Any) -> Any:
         view, slot, _, _, (data, places, refers) = result
@@ -169,7 +152,7 @@ class Processes(Executor):
             self.workers, self._children = [], {}
             if self._open:
                 self._open = False
-                _RUNNING.discard(self)
+                forks.running.discard(self)
                 self.arena.close()
             while self._files:
                 os.close(self._files.pop())
@@ -179,29 +162,3 @@ class Processes(Executor):
             child.disown()
         for file in self.arena.file, *self._files:
             os.close(file)
-
-
-# A forked child must keep no worker alive, and the batches that it inherits must stay as they are
-# when the trainer goes on and uses their buffers again.
-_RUNNING: weakref.WeakSet[Processes] = weakref.WeakSet()
-_FORKING = threading.local()
-
-
-def _before_fork() -> None:
-    _FORKING.batches = [(view, view.copy()) for pool in _RUNNING for view in pool.arena.lent()]
-
-
-def _after_fork(in_child: bool) -> None:
-    batches: list[tuple[Array, Array]] = vars(_FORKING).pop("batches", [])
-    if in_child:
-        for view, content in batches:
-            memory.make_private(view, content)
-        while _RUNNING:
-            _RUNNING.pop().disown()
-
-
-os.register_at_fork(
-    before=_before_fork,
-    after_in_parent=lambda: _after_fork(False),
-    after_in_child=lambda: _after_fork(True),
-)

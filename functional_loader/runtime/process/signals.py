@@ -1,6 +1,8 @@
 """What signals and exit statuses mean to a worker."""
 
+import ctypes
 import faulthandler
+import fcntl
 import os
 import signal
 import threading
@@ -20,9 +22,13 @@ def settle(notes: int, lifeline: int) -> None:
     os.register_at_fork(after_in_child=_restore)
     faulthandler.enable(notes, all_threads=False)
     faulthandler.register(SHOW_STACK, notes, all_threads=False)
-    # Started while the signals are still blocked, so that they all go to the main thread.
-    signal.pthread_sigmask(signal.SIG_BLOCK, [SHOW_STACK])
-    threading.Thread(target=_watch, args=[lifeline], daemon=True).start()
+    if not hasattr(fcntl, "F_SETSIG"):  # Otherwise no thread, so that user code may fork safely.
+        # macOS ignores the lifeline's SIGIO, and a Python handler would wait for the GIL.
+        libc = ctypes.CDLL(None)
+        libc.signal(signal.SIGIO, libc._exit)
+        # Started while the signals are still blocked, so that they all go to the main thread.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [SHOW_STACK])
+        threading.Thread(target=_watch, args=[lifeline], daemon=True).start()
     signal.pthread_sigmask(signal.SIG_SETMASK, ())
 
 

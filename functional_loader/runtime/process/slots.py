@@ -14,20 +14,21 @@ import numpy as np
 from functional_loader.runtime import memory
 from functional_loader.tensors import Array
 
-_GRAIN, _ALIGNMENT = 1 << 16, 64
+GRAIN, _ALIGNMENT = 1 << 16, 64
 
 Packed: TypeAlias = tuple[slice, list[slice], bool]
 """Where a result's pickle and its buffers lie in a slot, and whether it needs the definitions."""
 
 
-def stride_for(file: int) -> int:
-    """How far apart slots lie, which is the most that one can hold."""
-    stride = 1 << 33  # A file on ext4 ends at 16 TB.
+def layout_of(file: int) -> tuple[int, int]:
+    """How far apart slots lie, which is the most that one can hold, and how many there can be."""
+    stride, end = 1 << 33, (1 << 44) - 1  # A file on ext4 ends at 16 TB.
     with suppress(OSError):
         if "memfd:" in os.readlink(f"/proc/self/fd/{file}"):
-            stride = 1 << 38
-    limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-    return stride if limit < 0 else min(stride, max(limit // 256 // _GRAIN, 1) * _GRAIN)
+            stride, end = 1 << 38, 1 << 62
+    if 0 <= (limit := resource.getrlimit(resource.RLIMIT_FSIZE)[0]) < end:
+        stride, end = min(stride, max(limit // 256 // GRAIN, 1) * GRAIN), limit
+    return stride, end // stride
 
 
 class Maps:
@@ -41,7 +42,7 @@ class Maps:
         """A new array each time, which all views of it refer to: its life shows theirs."""
         pages = self._pages.get(slot)
         if pages is None or len(pages) < size:
-            room = max(1 << (size - 1).bit_length(), _GRAIN)
+            room = max(1 << (size - 1).bit_length(), GRAIN)
             try:
                 pages = memory.mapped(self.file, slot * self.stride, room).data
             except OSError as error:
@@ -63,7 +64,7 @@ class Writer:
     def empty(self, size: int) -> Array:
         start = -(-self.used // _ALIGNMENT) * _ALIGNMENT
         if start + size > self.reserved:
-            self._grow(-(-(start + size) // _GRAIN) * _GRAIN)
+            self._grow(-(-(start + size) // GRAIN) * GRAIN)
         piece = self._maps.view(self._slot, start + size)[start:]
         self.used = start + size
         self._given.append((_address(piece), piece, start))

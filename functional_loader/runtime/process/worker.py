@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.errors import LoaderError, WorkerError
+from functional_loader.errors import LoaderError, SampleError, WorkerError
 from functional_loader.runtime import environment, memory, results, shipping
-from functional_loader.runtime.jobs import Report, WorkerHost, perform
+from functional_loader.runtime.jobs import Outcome, Report, WorkerHost, perform
 from functional_loader.runtime.process import signals
 from functional_loader.runtime.process.channel import Channel
 from functional_loader.runtime.process.notes import Notes
@@ -84,11 +84,18 @@ class Server:
                 report = Report([(None, None, error)] * len(items))
             if os.getpid() != self._pid:
                 os._exit(0)  # User code forked, and the child came back this way.
-            outcomes = [
-                (result, self._packer.pack(rest)[0] if rest != [None, None] else None)
-                for result, *rest in report.outcomes
-            ]
+            outcomes = list(map(self._pack, report.outcomes))
             self._send((outcomes, report.seconds, writer.reserved, writer.used, report.tally))
+
+    def _pack(self, outcome: Outcome) -> tuple[Packed | None, bytes | None]:
+        result, summary, error = outcome
+        if summary is None and error is None:
+            return result, None
+        try:
+            return result, self._packer.pack((summary, error))[0]
+        except LoaderError as failure:
+            plain = SampleError(f"{type(error).__name__}: {error}") if error else failure
+            return None, self._packer.pack((None, plain))[0]
 
     def _open(self, inputs: dict[Any, Any]) -> dict[Any, Any]:
         opened, kept = {}, self._inputs
