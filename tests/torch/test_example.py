@@ -22,7 +22,7 @@ def test_the_example_learns_and_a_stopped_run_ends_with_the_same_weights(
         monkeypatch.setattr("sys.argv", ["", "--epochs", "4", "--checkpoint", checkpoint])
         with register_optimizer_step_post_hook(count):
             runpy.run_path(str(ROOT / "docs/examples/train_torch.py"), run_name="__main__")
-        return len(steps), torch.load(checkpoint)["model"]
+        return len(steps), torch.load(checkpoint, weights_only=True)["model"]
 
     monkeypatch.chdir(tmp_path)
     steps, weights = run("straight.pt")

@@ -5,6 +5,7 @@ import itertools
 import threading
 import time
 import types
+import warnings
 
 import pytest
 import torch
@@ -16,8 +17,8 @@ PIPELINE = fl.source(range(8)).batch(2)
 READY = fl.Loader._ready
 
 
-def test_without_an_accelerator_pin_memory_warns_as_torch_does():
-    with pytest.warns(UserWarning, match="pin_memory.*no accelerator"):
+def test_without_an_accelerator_pin_memory_warns_and_gives_what_torch_gives():
+    with warnings.catch_warnings(action="ignore"):  # Old releases of torch say nothing.
         theirs = list(torch.utils.data.DataLoader(range(8), 2, pin_memory=True))
     with pytest.warns(UserWarning, match="pin_memory.*no accelerator"):
         ours = list(DataLoader(PIPELINE, workers=0, pin_memory=True))
