@@ -71,14 +71,6 @@ def difference(
     return PipelineError(f"{_named(program, site)} {what}{record} {trial.when}. {cause}{failure}")
 
 
-def reused_memory(program: Program, traces: list[Trace]) -> LoaderError:
-    last = stage_site(program, traces[-1].outputs[-1].site)
-    return PipelineError(
-        f"{_named(program, last)} writes over a batch that it has returned, which the trainer may "
-        "still hold. Return new arrays each time."
-    )
-
-
 def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Output, Any]]:
     """Each output of the first run, with the one in its place in the second, if there is one."""
     known = dict(first)

@@ -149,15 +149,17 @@ def check(pipeline: Pipeline, seed: int, workers: int | Literal["auto"]) -> Find
                 try:
                     for _ in loader.iterate(own.init(seed), None if steps else 1, steps):
                         bar.update(0 if steps else 1)
-                except LoaderError as error:
-                    findings.stopped = str(error)
-                    if isinstance(error, MissingExtra):
-                        raise
+                except MissingExtra:
+                    raise
+                except (LoaderError, KeyboardInterrupt) as error:  # What was found is still told.
+                    findings.stopped = str(error) or "The check was interrupted."
             loader._meter.add(0.0, loader._inline.host.tally)  # What a failed step has left.
             for fault in reported(loader, Fault):
                 faults.setdefault(fault.records or fault, fault)
             booked = {} if steps else loader._meter.stages
             reads = {stage_site(checker, s): n for s, (n, *_) in booked.items() if s.endswith(":0")}
             findings.records += int(sum(reads.values()))
+            if findings.stopped:
+                break
     findings.faults = sorted(faults.values(), key=lambda fault: [r[:2] for r in fault.records])
     return findings

@@ -5,9 +5,9 @@ import json
 import os
 import sys
 import traceback
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from typing import NoReturn, TextIO
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from typing import Any, NoReturn, TextIO
 
 from functional_loader.errors import LoaderError
 from functional_loader.tools import commands
@@ -76,36 +76,39 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _claim_output() -> TextIO:
-    """Standard output for the answer. From now on all else that is written to it goes to stderr.
-
-    That holds for workers, C libraries and exit handlers too, so it is never undone.
-    """
-    sys.stdout.flush()
-    output = open(os.dup(1), "w", encoding=sys.stdout.encoding, errors="backslashreplace")  # noqa: SIM115
-    os.dup2(2, 1)
-    sys.stdout = sys.stderr
-    return output
+@contextmanager
+def _own_output() -> Iterator[TextIO]:
+    """Standard output, for the answer alone. All else that is written to it goes to stderr."""
+    with ExitStack() as stack:
+        output = sys.stdout
+        if output and output is sys.__stdout__:  # Or else a notebook runs this, and goes on afterwards.
+            # This holds for workers, C libraries and exit handlers too, so it is never undone.
+            output.flush()
+            stack.enter_context(suppress(BrokenPipeError))  # The reader may be `head`.
+            style: dict[str, Any] = {"encoding": output.encoding, "errors": "backslashreplace"}
+            output = stack.enter_context(open(os.dup(1), "w", **style))
+            os.dup2(2, 1)
+        with redirect_stdout(sys.stderr):
+            yield output
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns 0, or 1 if `check` found a fault, or 2 if the command could not be carried out."""
     words = list(sys.argv[1:] if argv is None else argv)
-    output = sys.stdout
-    try:
-        arguments = _parser().parse_args(words)
-        output = _claim_output()
-        answer = arguments.command(arguments)
-    except KeyboardInterrupt:
-        return 130
-    except Exception as error:
-        why = str(error) if isinstance(error, LoaderError) else f"{type(error).__name__}: {error}"
-        why = commands.first_line(why)
-        if "--traceback" in words:
-            traceback.print_exception(error)
-        print(f"{_PROGRAM}: {why}", file=sys.stderr)
-        answer = commands.Answer("", {"error": why}, 2)
-    text = json.dumps(answer.data, indent=2) if "--json" in words else answer.text
-    with suppress(BrokenPipeError), output:  # The reader may be `head`.
+    with _own_output() as output:
+        try:
+            with redirect_stdout(output):  # For --help.
+                arguments = _parser().parse_args(words)
+            answer: commands.Answer = arguments.command(arguments)
+        except KeyboardInterrupt:
+            return 130
+        except Exception as error:
+            if "--traceback" in words:
+                traceback.print_exception(error)
+            kind = "" if isinstance(error, LoaderError) else f"{type(error).__name__}: "
+            why = commands.first_line(f"{kind}{error}")
+            print(f"{_PROGRAM}: {why}", file=sys.stderr)
+            answer = commands.Answer("", {"error": why}, 2)
+        text = json.dumps(answer.data, indent=2) if "--json" in words else answer.text
         output.write(text and f"{text}\n")
-    return answer.status  # type: ignore[no-any-return]
+    return answer.status

@@ -4,7 +4,6 @@ Only batches that differ, or draws from a global generator, count as a breach. T
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError
 from functional_loader.pipeline.draws import entropy
@@ -21,7 +20,6 @@ from functional_loader.tools.watching import checked_pipeline, reported
 
 @dataclass
 class _Run:
-    batches: list[Any] = field(default_factory=list)
     digests: list[bytes] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)
@@ -61,8 +59,6 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
     first = _run(program, [start], steps, 0)
     if first.error:
         raise first.error
-    if list(map(digest, first.batches)) != first.digests:
-        raise blame.reused_memory(program, first.traces)
 
     def compare(run: _Run, expected: list[bytes], how: blame.Trial) -> None:
         if run.digests != expected:
@@ -86,7 +82,6 @@ def _run(program: Traced, starts: list[State], steps: int, number: int, workers:
     def take_steps() -> None:
         for start in starts:
             for batch, state in loader.iterate(start, steps=steps):
-                run.batches.append(batch)
                 run.digests.append(digest(batch))
                 run.states.append(state)
 

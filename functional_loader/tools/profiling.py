@@ -119,7 +119,7 @@ def profile(
 
     >>> import time
     >>> import functional_loader as fl
-    >>> pipeline = fl.source(range(99)).map(lambda n: time.sleep(0.01), name="nap").batch(4)
+    >>> pipeline = fl.source(range(99)).map(lambda n: time.sleep(0.1), name="nap").batch(2)
     >>> profile(pipeline, steps=3).bottleneck.name
     'nap'
     """

@@ -50,8 +50,8 @@ def find_pipeline(target: str, for_workers: bool = False) -> Pipeline:
             found, verb = found(), "returns"
     if not isinstance(found, Pipeline):
         raise Mistake(
-            f"{target} {verb} a {type(found).__name__}. Name a pipeline, or a function that "
-            "takes no arguments and returns one."
+            f"{target} {verb} a value of the type {type(found).__name__}. Name a pipeline, or a "
+            "function that takes no arguments and returns one."
         )
     if is_file and for_workers:
         _send_by_value(module, found)

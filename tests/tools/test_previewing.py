@@ -1,0 +1,141 @@
+import base64
+import io
+import sys
+from html.parser import HTMLParser
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import functional_loader as fl
+from functional_loader.images import decode
+from functional_loader.sources import ImageFolder
+from functional_loader.tools import preview
+from tests.tools.material import documents, kinds, numbers, photos
+
+MARKUP = "<img src=x onerror=\"alert('&amp;')\"><script>"
+PIXELS = np.random.default_rng(0).integers(0, 256, (3, 10, 12, 3), np.uint8)
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.texts = [], []
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+    def every(self, tag, attribute):
+        return [attributes[attribute] for name, attributes in self.tags if name == tag]
+
+    def pictures(self):
+        encoded = (
+            source.removeprefix("data:image/png;base64,") for source in self.every("img", "src")
+        )
+        return [np.array(Image.open(io.BytesIO(base64.b64decode(data)))) for data in encoded]
+
+
+@pytest.fixture
+def page(tmp_path):
+    return lambda pipeline, **more: Page(preview(pipeline, tmp_path / "batch.html", **more))
+
+
+@pytest.mark.parametrize(
+    "stored", [PIXELS, PIXELS / 255, PIXELS.transpose(0, 3, 1, 2), (PIXELS - 100.0) / 60]
+)
+def test_images_are_shown_whatever_their_layout_and_scale(page, stored):
+    assert np.array_equal(page(fl.source(stored).batch(3)).pictures(), PIXELS)
+
+
+def test_encoded_ragged_large_and_single_images(page, tmp_path):
+    (picture,) = page(fl.source(ImageFolder(photos(tmp_path / "photos", 2)))).pictures()
+    assert np.abs(picture - [255, 0, 0]).max() < 4
+    ragged = fl.source([PIXELS[0], np.full((900, 30), 200, np.uint8)]).batch(2, collate=list)
+    small, large = page(ragged).pictures()
+    assert np.array_equal(small, PIXELS[0])
+    assert np.array_equal(large, np.full((300, 10, 3), 200))
+
+
+def test_pictures_are_labelled_and_a_substitute_is_not_taken_for_its_record(page, tmp_path):
+    source = fl.source(ImageFolder(photos(tmp_path / "photos", 3, damaged=[2])))
+    shown = page(source.map(decode, field="image").on_error("replace").batch(4, "pad"))
+    assert shown.every("img", "alt") == [
+        "0  class0/0000.jpg",
+        "1  class0/0002.jpg (replaced)",
+        "2  class1/0001.jpg",
+        "3  class0/0000.jpg (filler)",
+    ]
+    assert "label: 1" in shown.texts
+
+
+def test_packed_rows_are_coloured_by_segment(page):
+    pipeline = fl.source([[1] * 5, [2] * 2]).pack(10).batch(1)
+    shown = page(pipeline)
+    titles = ["record 0: 5 tokens", "record 1: 2 tokens", "padding: 3 tokens"]
+    assert shown.every("span", "title") == titles
+    widths, colours = zip(
+        *(style.split(";") for style in shown.every("span", "style")), strict=True
+    )
+    assert [width.split()[1] for width in widths] == ["5", "2", "3"] and len(set(colours)) == 3
+
+
+def test_other_fields_have_shape_dtype_and_range(page):
+    values = np.array([[np.nan, 9], [9, 9], [-1.5, np.inf], [np.nan, 2]], np.float32)
+    pipeline = fl.source({"x": values}).batch(2)
+    texts = page(pipeline, state=pipeline.skip(pipeline.init(), 1)).texts
+    at = texts.index("x")
+    assert texts[at + 1 : at + 4] == ["[2, 2]", "float32", "-1.5 to 2, 1 NaN, 1 infinite"]
+
+
+def test_markup_stays_text(page, tmp_path):
+    class Source:
+        def __len__(self):
+            return 2
+
+        def record_name(self, index):
+            return MARKUP + "\udcff"
+
+        def __getitem__(self, index):
+            ids = np.ones(4, np.int32)
+            return {MARKUP: MARKUP, MARKUP + "!": PIXELS[0], MARKUP + "segment_ids": ids}
+
+    pipeline = fl.source(Source(), name=MARKUP).batch(2)
+    shown = page(pipeline)
+    assert "script" not in {tag for tag, _ in shown.tags} and len(shown.pictures()) == 2
+    assert not any("onerror" in attributes for _, attributes in shown.tags)
+    assert MARKUP in shown.texts and MARKUP + "\\udcff" in shown.texts
+    with Image.open(preview(pipeline, tmp_path / "batch.png")) as image:
+        assert image.format == "PNG"
+
+
+@pytest.mark.parametrize("kind", kinds())
+def test_any_pipeline_has_a_page(page, kind):
+    assert "Rows" in page(kinds()[kind]).texts
+
+
+def test_a_png_holds_the_images_and_the_segments(tmp_path):
+    def colours(pipeline):
+        with Image.open(preview(pipeline, tmp_path / "new" / "batch.PNG")) as image:
+            return {colour for count, colour in image.getcolors(2**24) if count > 1000}
+
+    flat = np.broadcast_to(np.uint8([[[[200, 10, 10]]], [[[10, 200, 10]]]]), (2, 16, 16, 3))
+    assert colours(fl.source(flat).batch(2)) >= {(200, 10, 10), (10, 200, 10)}
+    assert len(colours(documents().pack(32).batch(8))) >= 4
+
+
+def test_only_a_png_needs_pillow(tmp_path, monkeypatch):
+    for name in ("PIL", "PIL.Image"):
+        monkeypatch.setitem(sys.modules, name, None)
+    pipeline = fl.source(PIXELS).batch(3)
+    assert len(Page(preview(pipeline, tmp_path / "batch.html")).every("img", "src")) == 3
+    with pytest.raises(ImportError, match=r"\[images\]"):
+        preview(pipeline, tmp_path / "batch.png")
+
+
+def test_other_formats_are_refused(tmp_path):
+    with pytest.raises(fl.PipelineError, match=r"\.html and \.png"):
+        preview(numbers(), tmp_path / "batch.pdf")
