@@ -1,5 +1,6 @@
 import collections
 import dataclasses
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,9 +12,10 @@ from functional_loader.torch import DataLoader
 
 
 def through(batch, **options):
-    """What the loader makes of a batch that a collator returned."""
-    pipeline = fl.source(range(2)).batch(2, collate=lambda _: batch)
-    return next(iter(DataLoader(pipeline, workers=0, **options)))
+    """What the adapter makes of this very batch. A pipeline would hand it a copy."""
+    step = fl.Loader._step
+    with mock.patch.object(fl.Loader, "_step", lambda *args: (batch, step(*args)[1])):
+        return next(iter(DataLoader(fl.source(range(2)).batch(2), workers=0, **options)))
 
 
 @pytest.mark.parametrize(
