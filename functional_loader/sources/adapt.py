@@ -39,7 +39,9 @@ def as_source(data: Any) -> Source:
         return ArrayRows(to_numpy(data))
     if isinstance(data, list):
         return SharedList(data)
-    if isinstance(data, tuple | dict) or derives_from(data, "numpy", "NpzFile"):
+    # Other mappings, such as a tokenizer's output or an .npz file, are columns if they have names.
+    named = isinstance(data, Mapping) and isinstance(next(iter(data), ""), str)
+    if named or isinstance(data, tuple | dict):
         return _columns(data)
     if derives_from(data, "pandas", "DataFrame"):
         if not data.columns.is_unique:

@@ -145,3 +145,44 @@ def test_a_resume_does_one_window_again_for_each_part(tmp_path):
     before, after = (pipeline(Log(tmp_path / name)) for name in ("before", "after"))
     after.step(before.skip(before.init(), 500))
     assert len(Log(tmp_path / "after").lines()) <= 2 * PACK["window"]
+
+
+ARRANGEMENTS = {
+    "slice": lambda a, b: a[5:-5].shuffle(blocks=3).batch(7),
+    "backwards": lambda a, b: a[::-1].batch(7),
+    "repeat_each above": lambda a, b: a.repeat_each(2).shuffle(blocks=3).batch(7),
+    "repeat_each below": lambda a, b: a.shuffle(blocks=3).repeat_each(2).batch(7),
+    "partition above": lambda a, b: a.partition(1, 3).shuffle(blocks=3).batch(7),
+    "partition below": lambda a, b: a.shuffle(blocks=3).partition(1, 3).batch(7),
+    "shard": lambda a, b: a.shuffle(blocks=3).batch(8, "pad").shard(1, 4),
+    "concat": lambda a, b: fl.concat([a, b]).shuffle(blocks=3).batch(7),
+    "concat of shuffles": lambda a, b: fl.concat([a.shuffle(2), b.shuffle(3)]).batch(7),
+    "zip": lambda a, b: fl.zip({"a": a, "b": b.map(str)}).shuffle(blocks=3).batch(7),
+    "mix": lambda a, b: mix_of(a, b).batch(7),
+    "sharded mix": lambda a, b: mix_of(a, b).batch(4).shard(1, 4),
+    "filtered mix": lambda a, b: mix_of(a, b).filter(bool, window=7).batch(7),
+    "mix of filtered": lambda a, b: mix_of(a, b, lambda p: p.filter(bool, window=7)).batch(7),
+    "no batch": lambda a, b: a.shuffle(blocks=3),
+}
+
+
+def mix_of(a, b, below=lambda part: part):
+    """Too short for either part to begin its second epoch."""
+    parts = {"a": below(a.shuffle(blocks=3)), "b": below(b.shuffle(blocks=2))}
+    return fl.mix(parts, {"a": 4, "b": 1}, length=200)
+
+
+@pytest.mark.parametrize("options", [{"workers": 0}, THREADS], ids=["inline", "threads"])
+@pytest.mark.parametrize("name", ARRANGEMENTS)
+def test_no_block_is_read_twice_however_the_stages_are_arranged(name, options, tmp_path):
+    logs = [Log(tmp_path / part) for part in "ab"]
+    run(ARRANGEMENTS[name](*(fl.source(Chunks(log)) for log in logs)), options)
+    reads = Counter((log.path, block) for log in logs for block in log.numbers())
+    assert set(reads.values()) == {1}
+
+
+def test_filler_makes_a_host_read_only_the_first_rows_blocks_beside_its_own(tmp_path):
+    source = fl.source(Chunks(log := Log(tmp_path / "blocks")))
+    pipeline = source.shuffle(blocks=1, lanes=4).batch(232, "pad").shard(3, 4)
+    (data, _), _ = pipeline.step(pipeline.skip(pipeline.init(), 1))
+    assert log.numbers() == sorted(set(data // 10))

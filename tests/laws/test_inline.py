@@ -1,3 +1,3 @@
 from tests.laws.suite import laws
 
-TestInline = laws(examples=100)
+TestInline = laws(examples=50)

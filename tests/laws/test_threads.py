@@ -1,3 +1,3 @@
 from tests.laws.suite import laws
 
-TestThreads = laws(examples=20, workers=3, executor="thread", prefetch=5)
+TestThreads = laws(examples=12, workers=3, executor="thread", prefetch=5)

@@ -1,5 +1,6 @@
 import random
 import tracemalloc
+from collections import UserDict
 from typing import NamedTuple
 
 import numpy as np
@@ -55,6 +56,14 @@ def test_columns_keep_their_structure():
     assert type(batch["pair"]) is Pair
     assert lists(batch["pair"]) == [[[0, 1], [2, 3]], [0, 1]]
     assert batch["more"] == (["a", "b"], [None, None])
+
+
+def test_any_mapping_with_names_is_columns_and_one_with_indices_is_records(tmp_path):
+    np.savez(tmp_path / "data.npz", ids=[7, 8])
+    with np.load(tmp_path / "data.npz") as archive:
+        for data in (archive, UserDict(ids=[7, 8])):
+            assert epoch(fl.source(data)) == [{"ids": 7}, {"ids": 8}]
+    assert epoch(fl.source(UserDict({0: "a", 1: "b"}))) == ["a", "b"]
 
 
 @pytest.mark.parametrize(
