@@ -152,7 +152,9 @@ def check(pipeline: Pipeline, seed: int, workers: int | Literal["auto"]) -> Find
                 except MissingExtra:
                     raise
                 except (LoaderError, KeyboardInterrupt) as error:  # What was found is still told.
-                    findings.stopped = str(error) or "The check was interrupted."
+                    # A filter below a mix may well keep nothing of one part.
+                    if not (checker._branch and "epoch is empty" in str(error)):
+                        findings.stopped = str(error) or "The check was interrupted."
             loader._meter.add(0.0, loader._inline.host.tally)  # What a failed step has left.
             for fault in reported(loader, Fault):
                 faults.setdefault(fault.records or fault, fault)

@@ -80,8 +80,8 @@ def _parser() -> argparse.ArgumentParser:
 def _own_output() -> Iterator[TextIO]:
     """Standard output, for the answer alone. All else that is written to it goes to stderr."""
     with ExitStack() as stack:
-        output = sys.stdout
-        if output and output is sys.__stdout__:  # Or else a notebook runs this, and goes on afterwards.
+        output: Any = sys.stdout
+        if sys.stdout is sys.__stdout__:  # Or else a notebook runs this, and goes on afterwards.
             # This holds for workers, C libraries and exit handlers too, so it is never undone.
             output.flush()
             stack.enter_context(suppress(BrokenPipeError))  # The reader may be `head`.

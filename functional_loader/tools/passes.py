@@ -8,12 +8,17 @@ from functional_loader.pipeline.mix import Mix
 from functional_loader.pipeline.site import branch_below
 from functional_loader.pipeline.stage import Stages
 
-_HIDING = {"on_error", "partition", "profile"}
+_BY_POSITION = {"sample", "split", "subset"}
 
 
 def exposed(stages: Stages) -> Stages:
     """Without the stages that keep records, or their failures, from this host."""
-    kept: list[Any] = [stage for stage in stages if stage.verb not in _HIDING]
+    kept: list[Any] = []
+    for number, stage in enumerate(stages):
+        # Weights or indices below a partition were made for this host's records alone.
+        is_needed = any(below.verb in _BY_POSITION for below in stages[number:])
+        if stage.verb != "on_error" and (stage.verb != "partition" or is_needed):
+            kept.append(stage)
     parts = getattr(kept[0], "pipelines", None)
     if isinstance(parts, Mapping):
         kept[0] = replace(kept[0], pipelines={name: exposed(p) for name, p in parts.items()})

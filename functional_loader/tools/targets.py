@@ -35,7 +35,9 @@ def find_pipeline(target: str, for_workers: bool = False) -> Pipeline:
     if is_file and not os.path.isfile(where):
         raise Mistake(f"There is no file {where}.")
     sys.argv[:] = [where]  # The file may parse arguments of its own.
-    sys.path[:0] = [str(Path(where).resolve().parent)] * is_file + [os.getcwd()]
+    # Behind the standard library, or a neighbour called types.py would keep workers from starting.
+    at = next((n for n, folder in enumerate(sys.path) if folder.endswith("-packages")), 0)
+    sys.path[at:at] = [str(Path(where).resolve().parent)] * is_file + [os.getcwd()]
     with _users_code(f"Importing {where}"):
         module = _run_file(Path(where).resolve()) if is_file else importlib.import_module(where)
     try:

@@ -59,6 +59,7 @@ def run(tmp_path):
     (tmp_path / "code").mkdir()
     (tmp_path / "code/my-data.py").write_text(NOISY)
     (tmp_path / "code/neighbour.py").write_text("def double(n): return 2 * n")
+    (tmp_path / "code/types.py").touch()
     (tmp_path / "plain.py").write_text(PLAIN)
 
     def run(line, **options):
