@@ -50,7 +50,8 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
         if batches.shard and batches.shard.count == 1:
             return pipeline, Share()
         pipeline = _sharded(pipeline, share)
-    if count > 1 and isinstance(batches.collate, PadToLongest):
+    collate = getattr(pipeline._stages[batches.site.number], "collate", None)
+    if count > 1 and isinstance(collate, PadToLongest):
         raise uneven_shapes("PadToLongest pads to the longest row that a process has")
     return pipeline, share
 
