@@ -113,7 +113,8 @@ class Dealt(Reorder):
 class Sliced(Reorder):
     def __init__(self, above: Order, picked: range) -> None:
         super().__init__(above, len(picked))
-        self._picked = picked
+        # A step that is never taken may be too large for the integers that positions have.
+        self._picked = picked if len(picked) != 1 else range(picked.start, picked.start + 1)
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return positions * self._picked.step + self._picked.start

@@ -165,3 +165,8 @@ def test_an_unfit_state_raises_at_once_or_when_a_traced_result_is_read():
             after.to_dict()
     with pytest.raises(fl.StateError, match="Expected a State, not a dict"):
         step(state.to_dict())
+
+
+def test_a_slice_whose_step_passes_the_end_is_traced():
+    pipeline = fl.source(np.arange(9))[3 :: 2**40].batch(1)
+    assert traceable(pipeline)(pipeline.init())[0].tolist() == [3]

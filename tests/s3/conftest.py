@@ -32,6 +32,7 @@ def bucket(tmp_path, monkeypatch):
     """The folder that holds the objects of a bucket named "bucket"."""
     for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
         monkeypatch.delenv(name)
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     (tmp_path / "served/bucket").mkdir(parents=True)
     return tmp_path / "served/bucket"
 

@@ -2,11 +2,14 @@ import datetime
 import gzip
 import pickle
 
+import numpy as np
 import obstore
 import pytest
+import tensorstore as ts
 
+import functional_loader as fl
 from functional_loader.errors import SourceError
-from functional_loader.sources import Files, ImageFolder, JsonLines, read_tar
+from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, read_tar
 from functional_loader.sources.listing import expand
 from tests.sources import formats
 from tests.sources.formats import plain
@@ -92,3 +95,27 @@ def test_a_wrong_key_is_an_error_that_does_not_show_it(bucket, s3, monkeypatch):
     with pytest.raises(SourceError, match=r"403.*Check the credentials") as caught:
         Files(s3)
     assert not any(word in repr(chain(caught.value)) for word in ("TESTKEY", "WRONGSECRET"))
+
+
+def epoch_on_workers(source, **shuffle):
+    pipeline = fl.source(source).shuffle(**shuffle).batch(100)
+    with fl.Loader(pipeline, workers=2) as loader:
+        return [batch for batch, _ in loader.iterate(pipeline.init(seed=0), epochs=1)]
+
+
+def test_workers_read_over_a_thousand_objects_as_they_do_local_files(bucket, s3):
+    touch_all(bucket, [f"{number % 7}/{number}.jpg" for number in range(1100)])
+    remote, local = (epoch_on_workers(ImageFolder(root)) for root in (s3, bucket))
+    assert [batch["image"] for batch in remote] == [batch["image"] for batch in local]
+    assert len({image for batch in remote for image in batch["image"]}) == 1100
+
+
+def test_workers_read_a_zarr_array_block_by_block(bucket, s3, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "us-east-1")
+    spec = {"driver": "zarr3", "kvstore": f"file://{bucket}/rows.zarr"}
+    layout = ts.ChunkLayout(chunk_shape=[50])
+    store = ts.open(spec, create=True, dtype="int32", shape=[1000], chunk_layout=layout).result()
+    store[...] = np.arange(1000, dtype=np.int32)
+    rows = np.concatenate(epoch_on_workers(TensorStore(f"{s3}/rows.zarr"), blocks=4))
+    assert sorted(rows) == list(range(1000))
+    assert len(set(rows[:200] // 50)) == 4
