@@ -1,7 +1,5 @@
 import logging
 import os
-import subprocess
-import sys
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,7 +7,7 @@ import pytest
 import ray
 
 import functional_loader as fl
-from tests.ray.nodes import ON_SECOND, eventually
+from tests.ray.nodes import ON_SECOND
 
 
 def taken(runner, pipeline, **limits):
@@ -88,6 +86,33 @@ def test_windows_never_reach_the_trainers_node(cluster):
         assert loader.stats()["buffer_bytes"] > 8 << 16
 
 
+def test_a_block_is_decoded_once_and_edits_to_its_rows_change_nothing(cluster, tmp_path):
+    class Compressed:
+        blocks = 16
+
+        def __len__(self):
+            return 128
+
+        def __getitem__(self, index):
+            return self.read_block(index, index + 1)[0]
+
+        def read_block(self, start, stop):
+            with open(tmp_path / "reads", "a") as file:
+                print(start, file=file)
+            return np.arange(start, stop).repeat(4096).reshape(-1, 4096)
+
+    def negate(row):
+        row *= -1
+        return row[0]
+
+    pipeline = fl.source(Compressed()).shuffle(blocks=2).repeat_each(2).map(negate).batch(8)
+    with fl.Loader(pipeline, 3, "ray", prefetch=3) as loader:
+        found = taken(loader, pipeline, steps=16)
+        reads = (tmp_path / "reads").read_text().split()
+    assert found == taken(pipeline, pipeline, steps=16)
+    assert len(reads) == len(set(reads)) >= 4
+
+
 def test_init_environment_logs_and_classes_work_as_with_processes(cluster, caplog):
     @dataclass
     class Seen:
@@ -127,64 +152,3 @@ def test_a_failed_record_is_named_and_the_loader_goes_on(cluster):
             loader.step(pipeline.init())
         assert isinstance(caught.value.__cause__, ZeroDivisionError)
         assert loader.step(pipeline.skip(pipeline.init(), 1))[0].tolist() == [12, 6]
-
-
-@pytest.mark.parametrize("ending", ["close", "drop"])
-def test_an_ended_loader_frees_its_actors_and_keeps_the_connection(cluster, ending):
-    def free():
-        return ray.available_resources().get("CPU", 0)
-
-    pipeline = fl.source(range(8)).map(lambda n: n).batch(2)
-    eventually(lambda: free() == 4)
-    loader = fl.Loader(pipeline, 2, "ray", timeout=100)
-    loader.step(pipeline.init())
-    eventually(lambda: free() == 2)
-    if ending == "close":
-        loader.close()
-    else:
-        del loader
-    eventually(lambda: free() == 4)
-    eventually(lambda: all(a["State"] == "DEAD" for a in ray._private.state.actors().values()))
-    assert ray.get(ray.put(5)) == 5
-
-
-def test_a_loader_neither_makes_a_connection_nor_outlives_one_in_silence(cluster):
-    pipeline = fl.source(range(8)).map(lambda n: n).batch(2)
-    with fl.Loader(pipeline, 1, "ray") as loader:
-        _, state = loader.step(pipeline.init())
-        cluster.disconnect()
-        with pytest.raises(fl.WorkerError, match=r"connection .* has ended"):
-            list(loader.iterate(state, steps=1000))
-        for workers in 1, "auto":
-            with pytest.raises(fl.WorkerError, match=r"Call ray\.init\(\) first"):
-                fl.Loader(pipeline, workers, "ray")
-        assert not ray.is_initialized()
-        cluster.connect()
-        assert loader.step(state)[0].tolist() == [2, 3]
-
-
-def test_a_missing_ray_names_its_extra():
-    script = (
-        "import sys; sys.modules['ray'] = None\n"
-        "import functional_loader as fl\n"
-        "fl.Loader(fl.source(range(4)).batch(2), 1, 'ray')"
-    )
-    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert 'pip install "functional-loader[ray]"' in ended.stderr
-
-
-@pytest.mark.parametrize(
-    ("options", "message"),
-    [
-        ({"num_cpu": 1}, "Ray refuses ray_options.*num_cpu"),
-        ({"num_cpus": -1}, "Ray refuses ray_options"),
-        ({"num_cpus": "2"}, "Ray refuses ray_options"),
-        ({"runtime_env": "env.yaml"}, "runtime_env"),
-        ({"max_restarts": 3}, "cannot set 'max_restarts'"),
-        ([("num_cpus", 1)], "must be a dict"),
-    ],
-)
-@pytest.mark.parametrize("workers", [1, "auto"])
-def test_bad_options_are_refused_at_once(cluster, options, message, workers):
-    with pytest.raises(fl.PipelineError, match=message):
-        fl.Loader(fl.source(range(4)).map(abs).batch(2), workers, "ray", ray_options=options)

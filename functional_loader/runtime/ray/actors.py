@@ -45,13 +45,14 @@ class Actors(Executor):
         self._shipment: Any = None
         self._levels = environment.log_levels()
         self._read_at = self._remind_at = 0.0
+        self._informed = False
 
     def start(self) -> None:
         super().start()  # Ray finds them nodes while the pipeline is pickled.
         shipment = shipping.pack(self.program, self.settings.worker_init)
         self._definitions = shipment.definitions
-        parts = [np.frombuffer(part, np.uint8) for part in (shipment.pickled, *shipment.buffers)]
-        self._shipment = self._ray.put(parts)
+        views = memoryview(shipment.pickled), *shipment.buffers
+        self._shipment = self._ray.put([np.frombuffer(view, np.uint8) for view in views])
         for actor in self.workers:
             self._greet(actor)
         room, asked = self._cluster.room(), self.settings.workers
@@ -172,10 +173,10 @@ class Actors(Executor):
                     self._cluster.shortage(),
                 )
             return
-        if self.settings.timeout and worker.ready and self._read_at != self._watched:
-            if not self._witness.read():
-                return
-            self._read_at = self._watched
+        if self.settings.timeout and worker.ready:
+            if self._read_at != self._watched:  # Once for all the workers.
+                self._read_at, self._informed = self._watched, self._witness.read()
+            seconds *= self._informed
         super()._watch(worker, seconds)
 
     def _replace(

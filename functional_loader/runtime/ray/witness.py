@@ -61,6 +61,8 @@ class Witness:
 class WitnessedHost(WorkerHost):
     """The worker's side."""
 
+    copies_batches = True
+
     def __init__(self, ray: Any, serial: int, witness: Any) -> None:
         super().__init__()
         self._ray, self._serial, self._witness = ray, serial, witness
