@@ -147,8 +147,11 @@ def check(pipeline: Pipeline, seed: int, workers: int | Literal["auto"]) -> Find
             own = checker.as_pipeline()
             with Loader(own, workers) as loader:
                 try:
-                    for _ in loader.iterate(own.init(seed), None if steps else 1, steps):
+                    epochs = None if steps or checker.batches.stream.uneven else 1
+                    for _, state in loader.iterate(own.init(seed), epochs, steps):
                         bar.update(0 if steps else 1)
+                        if state.epoch:
+                            break
                 except MissingExtra:
                     raise
                 except (LoaderError, KeyboardInterrupt) as error:  # What was found is still told.

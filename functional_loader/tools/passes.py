@@ -17,7 +17,7 @@ def exposed(stages: Stages) -> Stages:
     for number, stage in enumerate(stages):
         # Weights or indices below a partition were made for this host's records alone.
         is_needed = any(below.verb in _BY_POSITION for below in stages[number:])
-        if stage.verb != "on_error" and (stage.verb != "partition" or is_needed):
+        if stage.verb not in ("on_error", "profile") and (stage.verb != "partition" or is_needed):
             kept.append(stage)
     parts = getattr(kept[0], "pipelines", None)
     if isinstance(parts, Mapping):

@@ -72,12 +72,12 @@ def test_an_endless_mix_is_checked_for_one_epoch_of_each_part():
 
 
 def test_a_filter_may_keep_nothing_of_a_part():
-    mix = fl.mix({"a": numbers(1), "b": frail()}, {"a": 1, "b": 1})
+    mix = fl.mix({"a": numbers(1), "b": frail().profile()}, {"a": 1, "b": 1})
     assert listed(check(mix.filter(bool).batch(8), 0, 0)) == [("b", n) for n in BAD]
 
 
 def test_a_partition_stays_where_a_subset_depends_on_it():
-    assert listed(check(frail().partition(1, 2)[[0, 5, 99]], 0, 0)) == [("", 1), ("", 199)]
+    assert listed(check(frail().partition(1, 3)[[0, 5, 66]], 0, 0)) == [("", 1), ("", 199)]
 
 
 def test_lengths_follow_their_part_of_a_mix():
