@@ -94,10 +94,19 @@ class _ItemPickler(pickle.Pickler):
                 self.met.append(value)
                 if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
                     return value.clone().__reduce_ex__(5)  # A view would bring all its storage.
-                return NotImplemented
+                return reduce_swapped(value) if is_swapped_array(value) else NotImplemented
             self._numbers[key] = len(self.definitions)
             self.definitions.append(value)
         return definition, (self._numbers[key],)
+
+
+def is_swapped_array(value: Any) -> bool:
+    """Whether NumPy's own pickle might change this array's byte order."""
+    return type(value) is np.ndarray and not value.dtype.isnative and not value.dtype.hasobject
+
+
+def reduce_swapped(value: Array) -> tuple[Any, ...]:
+    return np.ndarray, (value.shape, value.dtype, bytearray(value.tobytes()))
 
 
 def _is_large_array(value: Any) -> bool:

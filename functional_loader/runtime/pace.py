@@ -46,8 +46,9 @@ class Pace:
         self._costs[job.track] = seconds, size
         run = int(min(self._job_seconds / seconds, _JOB_BYTES / size, _LONGEST_RUN)) or 1
         if job.track == STEPS:
-            # The other half is for what the caller holds.
-            fits, prefetch = int(self._settings.memory_limit / 2 / size), self._settings.prefetch
+            # The other half is for what the caller holds, and one is the batch that it waits for.
+            fits = max(int(self._settings.memory_limit / 2 / size) - 1, 0)
+            prefetch = self._settings.prefetch
             self.depth = min(self._jobs * run if prefetch is None else prefetch, fits)
             spare = min(fits // 2, _DEEPEST) if prefetch is None else 0
             self.deepest = max(self.depth, spare)

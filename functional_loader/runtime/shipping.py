@@ -21,6 +21,7 @@ import cloudpickle
 import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
+from functional_loader.pickled import is_swapped_array, reduce_swapped
 from functional_loader.pipeline.program import Program
 from functional_loader.runtime import environment, memory
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
@@ -104,6 +105,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value) in (np.ndarray, np.memmap):
             if value.nbytes >= _LEAST_SHARED and not value.dtype.hasobject:
                 return _reduce_array(value, self._by_path(value))
+            if is_swapped_array(plain := np.asarray(value)):
+                return reduce_swapped(plain)
         elif is_plain_tensor(value):
             return to_tensor, (to_numpy(value),)
         reduced = super().reducer_override(value)

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from functional_loader.runtime import memory
-from functional_loader.runtime.process.slots import GRAIN, Maps, layout_of
+from functional_loader.runtime.process.slots import GRAIN, Maps, layout_of, whole_grains
 from functional_loader.tensors import Array
 
 _MOST_LENT = 512
@@ -40,7 +40,10 @@ class Arena:
     def take(self, worker: int) -> Slot:
         self._reclaim()
         free = self._free[worker]
-        if free or len(free := max(self._free, key=len)) > _SPARE_SLOTS:
+        if not free:
+            most = max(self._free, key=len)
+            free = most if len(most) > _SPARE_SLOTS or self.size > self._limit / 2 else free
+        if free:
             slot = free.pop()
             self._free_size -= slot.size
         elif self._bare:
@@ -55,7 +58,7 @@ class Arena:
     def lease(self, slot: Slot, size: int, used: int) -> Array:
         """What a worker has written. The slot is free again when this array has died."""
         if size > 2 * (used + GRAIN) and self.size > self._limit / 2:
-            size = self._shrink(slot, size, used - used % -GRAIN)
+            size = self._shrink(slot, size, whole_grains(used))
         self.size += size - slot.size
         slot.size = size
         view = self.maps.view(slot.number, used)

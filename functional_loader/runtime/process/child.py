@@ -25,13 +25,13 @@ from functional_loader.runtime.process.signals import CANNOT_START, SHOW_STACK, 
 
 _BOOTSTRAP = f"""\
 import os, sys
-sys.path[:] = sys.argv[6:]
+files, sys.path[:] = [*map(int, sys.argv[1:6])], sys.argv[6:]
 try:
     from functional_loader.runtime.process.worker import start
-    worker = start(*map(int, sys.argv[1:6]))
+    worker = start(*files)
 except BaseException:
     import traceback
-    os.write(int(sys.argv[1]), traceback.format_exc()[-60000:].encode(errors="replace"))
+    os.write(files[0], traceback.format_exc()[-60000:].encode(errors="replace"))
     os._exit({CANNOT_START})
 worker.serve()
 """

@@ -17,6 +17,7 @@ from functional_loader.runtime.process import forks
 from functional_loader.runtime.process.arena import Arena
 from functional_loader.runtime.process.child import Child, Launch
 from functional_loader.runtime.process.signals import CANNOT_START
+from functional_loader.runtime.process.slots import whole_grains
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
 
@@ -113,7 +114,7 @@ class Processes(Executor):
                 summary, error = None, failure
             result = place and (view, slot, next(self._serials), slot.number, place)
             outcomes.append((result, summary, error))
-        return Report(outcomes, seconds, used, tally)
+        return Report(outcomes, seconds, whole_grains(used), tally)
 
     def _watch(self, worker: Worker, seconds: float) -> None:
         if isinstance(worker, Child) and worker.is_alive():

@@ -15,16 +15,17 @@ CANNOT_START = 86
 
 
 def settle(notes: int, lifeline: int) -> None:
-    # Handlers, since programs that user code starts would inherit SIG_IGN.
+    libc = ctypes.CDLL(None)
     for number in TRAINERS:
+        # Handlers, since programs that user code starts would inherit SIG_IGN.
         signal.signal(number, lambda *_: None)
-        signal.siginterrupt(number, False)
+        # Python's own would run on faulthandler's small stack, which a few at once overflow.
+        libc.signal(number, libc.getpid)
     os.register_at_fork(after_in_child=_restore)
     faulthandler.enable(notes, all_threads=False)
     faulthandler.register(SHOW_STACK, notes, all_threads=False)
     if not hasattr(fcntl, "F_SETSIG"):  # Otherwise no thread, so that user code may fork safely.
         # macOS ignores the lifeline's SIGIO, and a Python handler would wait for the GIL.
-        libc = ctypes.CDLL(None)
         libc.signal(signal.SIGIO, libc._exit)
         # Started while the signals are still blocked, so that they all go to the main thread.
         signal.pthread_sigmask(signal.SIG_BLOCK, [SHOW_STACK])

@@ -20,6 +20,10 @@ Packed: TypeAlias = tuple[slice, list[slice], bool]
 """Where a result's pickle and its buffers lie in a slot, and whether it needs the definitions."""
 
 
+def whole_grains(size: int) -> int:
+    return -(-size // GRAIN) * GRAIN
+
+
 def layout_of(file: int) -> tuple[int, int]:
     """How far apart slots lie, which is the most that one can hold, and how many there can be."""
     stride, end = 1 << 33, (1 << 44) - 1  # A file on ext4 ends at 16 TB.
@@ -64,7 +68,7 @@ class Writer:
     def empty(self, size: int) -> Array:
         start = -(-self.used // _ALIGNMENT) * _ALIGNMENT
         if start + size > self.reserved:
-            self._grow(-(-(start + size) // GRAIN) * GRAIN)
+            self._grow(whole_grains(start + size))
         piece = self._maps.view(self._slot, start + size)[start:]
         self.used = start + size
         self._given.append((_address(piece), piece, start))

@@ -30,6 +30,7 @@ _INPUTS_KEPT = 8
 
 class _Host(WorkerHost):
     writer: Writer
+    copies_batches = True
 
     def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
         dtype = np.dtype(dtype)
