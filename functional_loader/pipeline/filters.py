@@ -52,13 +52,18 @@ class _Expansion(WindowStep):
         self.site, self.window, self._op = site, stage.window, _Expand(stage, site)
 
     def apply(self, visits: Iterable[Visit], load: Load) -> Iterator[Visit]:
+        owed = 0.0  # The time spent on dropped samples falls to the next one that is kept.
         for visit in run_each([self._op], visits, load):
             if visit.error:
                 yield visit
                 continue
+            if not visit.sample:
+                owed += visit.seconds
+                continue
+            each, owed = (owed + visit.seconds) / len(visit.sample), 0.0
             for sample, twig in visit.sample:
-                twig = visit.twig + twig
-                yield Visit(sample, visit.records, visit.epoch, visit.position, twig, owned=True)
+                place = visit.epoch, visit.position, visit.twig + twig
+                yield Visit(sample, visit.records, *place, owned=True, seconds=each)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

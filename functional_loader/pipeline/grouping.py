@@ -81,7 +81,8 @@ class Grouping(WindowStep):
         outputs, numbers = self.lay_out(measured, load)
         outputs.samples = self.store([measured[number][0] for number in numbers])
         if load.timed:
-            load.clock(self.site, started, None, len(measured))
+            own = load.clock(self.site, started, None, len(measured))
+            outputs.seconds = (own + sum(d.seconds for d, _ in measured)) / max(outputs.size, 1)
         return outputs
 
     def apply(self, visits: Iterable[Visit], load: Load) -> Iterator[Visit]:
@@ -105,7 +106,8 @@ class Grouping(WindowStep):
             visit.error = load.failure(self.site, visit, cause)
         if load.timed:
             above = outputs.seconds or sum(document.seconds for document in documents)
-            visit.seconds = above + load.clock(self.site, started, visit.sample, calls=0)
+            output = None if self.makes_batches else visit.sample  # Collation counts those bytes.
+            visit.seconds = above + load.clock(self.site, started, output, calls=0)
         return visit
 
     def records(self, outputs: Outputs, offset: int) -> Visit:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,6 +47,13 @@ class Reader:
         raise NotImplementedError
 
 
+class _Timed(NamedTuple):
+    """A block of a timed pipeline, with the seconds that each of its records took to decode."""
+
+    block: Any
+    seconds: float
+
+
 class Origin(Reader):
     def __init__(self, source: Any, site: Site, title: str, seed_globals: bool) -> None:
         self.source, self.site, self._title, self._seed_globals = source, site, title, seed_globals
@@ -85,7 +92,7 @@ class Origin(Reader):
         except FAILURES:
             block = None  # Its records are then read directly, and each fails in its own step.
         if load.timed:
-            load.clock(self.site, started, None, calls=0)
+            block = _Timed(block, load.clock(self.site, started, None, calls=0) / (stop - start))
         return block, None
 
     def visits(
@@ -107,7 +114,15 @@ class Origin(Reader):
         visit = Visit(batch if self._ours else trees.fresh(batch), (), epoch, positions[0])
         if load.timed:
             visit.seconds = load.clock(self.site, started, batch, len(indices))
+            visit.seconds += self._decoding(indices, load)
         return visit
+
+    def _decoding(self, indices: Any, load: Load) -> float:
+        """These records' share of the time that their blocks' tasks took."""
+        if not (load.timed and self.compressed and self.blocks):
+            return 0.0
+        starts = self.blocks.start(self.blocks.containing(np.asarray(indices))).tolist()
+        return sum(load.inputs.get((self.id, start), _Timed(None, 0.0)).seconds for start in starts)
 
     def _fetch(self, indices: Any, load: Load, empty: Callable[..., Array] | None) -> Any:
         """The records from one read, or `None` if each must be read, and may fail, alone."""
@@ -128,6 +143,8 @@ class Origin(Reader):
         assert self.blocks is not None
         starts = self.blocks.start(self.blocks.containing(np.array(indices))).tolist()
         blocks: dict[int, Any] = {start: load.inputs.get((self.id, start)) for start in set(starts)}
+        if load.timed:
+            blocks = {start: timed and timed.block for start, timed in blocks.items()}
         first = blocks[starts[0]]
         if all(type(block) is np.ndarray for block in blocks.values()) and stacks(first):
             rows = [blocks[s][index - s] for s, index in zip(starts, indices, strict=True)]
@@ -154,6 +171,7 @@ class Origin(Reader):
         spent: float,
     ) -> Iterator[Visit]:
         mark, source, number = load.host.mark, self.source, self.id
+        decoding = self._decoding(indices, load) / max(len(indices), 1)
         for row, index in enumerate(indices):
             visit = Visit(None, ((number, index),), epoch, positions[row])
             mark((number, index))
@@ -169,7 +187,7 @@ class Origin(Reader):
             except FAILURES as cause:
                 visit.error = load.failure(self.site, visit, cause)
             if load.timed:
-                visit.seconds = load.clock(self.site, started, visit.sample)
+                visit.seconds = decoding + load.clock(self.site, started, visit.sample)
             yield visit
 
     @cached_property

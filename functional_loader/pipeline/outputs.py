@@ -59,7 +59,8 @@ class Outputs:
         failures = {offset: visit.error for offset, visit in enumerate(listed) if visit.error}
         for offset in failures:
             listed[offset].sample = None
-        return Outputs(Samples(listed), failures)
+        seconds = sum(visit.seconds for visit in listed) / max(len(listed), 1)
+        return Outputs(Samples(listed), failures, seconds=seconds)
 
     @property
     def size(self) -> int:

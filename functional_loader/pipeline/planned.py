@@ -5,6 +5,7 @@ batches is a task of its own, so that it is still loaded once.
 """
 
 from collections.abc import Iterator
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -87,7 +88,10 @@ class PlannedWindows(Windows):
         for row, visit, stated in zip(
             rows, visits, self._above.survey(spans, rows, load), strict=True
         ):
+            started = perf_counter()
             length = self._last.measured(visit, load)
+            if load.timed:
+                visit.seconds += load.clock(self._last.site, started, None)
             if visit.error is None and length != stated.sample:
                 wrong = Unfit(f"its length is {length}, but lengths= says {stated.sample}.")
                 visit.error = load.failure(self._last.site, visit, wrong)

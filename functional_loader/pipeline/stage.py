@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Iterator, Sequence
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from functional_loader.errors import PipelineError
@@ -59,14 +59,19 @@ class Stage:
         return False
 
     def __repr__(self) -> str:
-        shown = []
-        for argument in sorted(fields(self), key=lambda argument: argument.kw_only is True):
-            value = getattr(self, argument.name)
-            if argument.repr and argument.default is MISSING:
-                shown.append(brief(value))
-            elif argument.repr and brief(value) != brief(argument.default):
-                shown.append(f"{argument.name}={brief(value)}")
-        return f"{self.verb}({', '.join(shown)})"
+        return _as_call(self.verb, self)
+
+
+def _as_call(name: str, made: Any) -> str:
+    """A dataclass as the call that makes it, without the arguments that are defaults."""
+    shown = []
+    for argument in sorted(fields(made), key=lambda argument: argument.kw_only is True):
+        value = getattr(made, argument.name)
+        if argument.repr and argument.default is MISSING:
+            shown.append(brief(value))
+        elif argument.repr and brief(value) != brief(argument.default):
+            shown.append(f"{argument.name}={brief(value)}")
+    return f"{name}({', '.join(shown)})"
 
 
 _SHORT = reprlib.Repr()
@@ -79,6 +84,8 @@ def brief(value: Any) -> str:
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     kind: Any = type(value)
+    if is_dataclass(value) and callable(value):
+        return _as_call(kind.__name__, value)
     if kind.__repr__ is object.__repr__ or "\n" in (text := _SHORT.repr(value)):
         return type(value).__name__
     return text

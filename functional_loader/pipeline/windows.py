@@ -146,7 +146,9 @@ class Windows(Stream):
         for step in self.steps[:-1]:
             visits = step.apply(visits, load)
         outputs = self._last.collect(visits, load)
-        outputs.place, outputs.seconds = place, (perf_counter() - started) / max(outputs.size, 1)
+        # The samples know of time spent in other tasks, and the clock of samples that were dropped.
+        here = (perf_counter() - started) / max(outputs.size, 1)
+        outputs.place, outputs.seconds = place, max(outputs.seconds, here)
         return outputs, outputs.summary()
 
     @property
