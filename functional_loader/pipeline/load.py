@@ -191,6 +191,8 @@ class Op:
     site: Site
     passive = False
     """Whether it only watches, so that it keeps no fast path from being taken."""
+    substitutes = False
+    """Whether it may put another record in a sample's place."""
 
     def apply(self, visit: Visit, load: Load) -> None:
         """Acts on a sample."""

@@ -128,6 +128,8 @@ class Replace(Stage):
 
 
 class _Substitute(Op):
+    substitutes = True
+
     def __init__(self, above: Indexed, site: Site, limit: int) -> None:
         self._above, self.site, self._limit = above, site, limit
 

@@ -26,6 +26,11 @@ def unseeded(above: Node, site: Site) -> Indexed:
             "cannot follow shuffle or sample: it would pick other records for each seed and epoch. "
             "Shuffle below it instead."
         )
+    if any(op.substitutes for leaf in indexed.leaves for op in leaf.ops):
+        raise site.refuse(
+            'cannot follow on_error("replace"), whose substitutes would come from outside a '
+            "subset, or differ between the sides of a zip. Put on_error below it."
+        )
     return indexed
 
 

@@ -174,7 +174,7 @@ class Pipeline:
 
         Args:
             action: `"replace"` draws another record of the stream above, so the epoch keeps its
-                length: put it below a `split`. `"skip"` leaves the record out, as a filter does.
+                length. `"skip"` leaves the record out, as a filter does.
             limit: Substitutes to try for one sample (16 by default), or failures to skip in one
                 window (by default, any number).
         """
