@@ -23,7 +23,7 @@ def stuck(tmp_path):
             until((tmp_path / "go").exists, 250)
         return n
 
-    yield numbers(wait_for_ever)
+    yield numbers(wait_for_ever, count=40_000)
     (tmp_path / "go").touch()
 
 

@@ -4,6 +4,7 @@ import gc
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 from contextlib import contextmanager, suppress
@@ -111,6 +112,21 @@ def test_a_real_handler_may_close_a_waiting_loader_but_not_step_it(verb, tmp_pat
         with handled_once((tmp_path / "in").exists, handler), raises:
             loader.step(pipeline.init())
         assert len(workers()) == (verb == "step")
+
+
+def test_ctrl_c_while_a_worker_is_being_started_leaves_nothing(monkeypatch):
+    def start(*arguments, real=subprocess.Popen, **options):
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
+        return real(*arguments, **options)
+
+    monkeypatch.setattr(subprocess, "Popen", start)
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fl.Loader(images(), 2)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert workers() == []
 
 
 WAITS = """

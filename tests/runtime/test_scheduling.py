@@ -15,7 +15,7 @@ def test_one_slow_sample_does_not_idle_the_other_workers(executor, journal):
 
     def work(n):
         if n == 4:
-            until(lambda: len(done.read()) >= 2000)  # Far beyond the usual depth.
+            until(lambda: len(done.read()) >= 1200)  # The usual depth is 512 at most.
         return done.note(n)
 
     pipeline = numbers(work, count=3000, size=2)

@@ -51,7 +51,7 @@ class Child(Worker):
         super().__init__(number)
         self._arena, self._poll = arena, poll
         self.slots: deque[Slot] = deque()
-        with ExitStack() as theirs, ExitStack() as ours:
+        with ExitStack() as theirs, ExitStack() as ours, ExitStack() as failure:
             theirs.callback(os.close, notes_file := notes.create())
             self.notes = notes.Notes(notes_file)
             own_end, their_end = channel.pair()
@@ -61,12 +61,21 @@ class Child(Worker):
             ours.callback(os.close, lifeline)
             theirs.callback(os.close, watched)
             files = notes_file, their_end.fileno(), watched, launch.shipment, arena.file
-            self.process = _spawn(launch, files)
+            # The worker inherits this mask, which shields it until it has handlers of its own.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+            try:
+                signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS)
+                self.process = _spawn(launch, files)
+                failure.callback(self.await_exit, monotonic() + 1)
+                failure.callback(self.process.kill)
+            finally:
+                signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # A Ctrl-C meanwhile lands here.
             self.channel, self.descriptor = channel.Channel(own_end, False), own_end.fileno()
             _tie(watched, self.process.pid)
             poll.register(self.descriptor, select.POLLIN)
             ours.callback(poll.unregister, self.descriptor)
             self._descriptors = ours.pop_all()
+            failure.pop_all()
 
     def send(self, job: Job) -> None:
         self.slots.append(slot := self._arena.take(self.number))
@@ -137,20 +146,14 @@ class Child(Worker):
 def _spawn(launch: Launch, files: Sequence[int]) -> "subprocess.Popen[bytes]":
     flags: Any = getattr(subprocess, "_args_from_interpreter_flags", list)
     command = [sys.executable, *flags(), "-c", _BOOTSTRAP, *map(str, files), *launch.path]
-    # The worker inherits this mask, which shields it until it has handlers of its own.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
-    try:
-        signal.pthread_sigmask(signal.SIG_BLOCK, TRAINERS)
-        return subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            pass_fds=files,
-            cwd=launch.folder if launch.folder and os.path.isdir(launch.folder) else None,
-            env=launch.variables,
-            start_new_session=True,
-        )
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    return subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        pass_fds=files,
+        cwd=launch.folder if launch.folder and os.path.isdir(launch.folder) else None,
+        env=launch.variables,
+        start_new_session=True,
+    )
 
 
 def _tie(watched: int, group: int) -> None:
