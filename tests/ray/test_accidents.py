@@ -42,7 +42,7 @@ def test_a_node_killed_mid_epoch_changes_no_byte(cluster, caplog):
     pipeline = fl.mix(parts, dict.fromkeys(parts, 1), length=1200).batch(12)
     expected = [(exact(b), after) for b, after in pipeline.iterate(pipeline.init(), epochs=1)]
     found = []
-    with fl.Loader(pipeline, 4, "ray") as loader:
+    with fl.Loader(pipeline, 4, "ray", prefetch=8) as loader:
         while not all(worker.ready for worker in loader._scheduler.executor.workers):
             loader.step(pipeline.init())
             time.sleep(0.2)
@@ -60,7 +60,7 @@ def test_a_window_that_died_with_its_node_is_computed_again(cluster, caplog):
     pipeline = documents().filter(lambda d: d["id"] % 3, window=200).batch(4)
     expected = [exact(batch) for batch, _ in pipeline.iterate(pipeline.init(), epochs=1)]
     found = []
-    with fl.Loader(pipeline, 2, "ray", timeout=5, ray_options=ON_SECOND) as loader:
+    with fl.Loader(pipeline, 2, "ray", prefetch=4, timeout=5, ray_options=ON_SECOND) as loader:
         for batch, _ in loader.iterate(pipeline.init(), epochs=1):
             found.append(exact(batch))
             if len(found) == 3:
