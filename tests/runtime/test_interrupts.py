@@ -1,6 +1,7 @@
 """Signals reach the trainer at any point of a step, and the loader stays right."""
 
 import gc
+import inspect
 import os
 import random
 import signal
@@ -23,7 +24,8 @@ def at_point(number, action):
     left = [number]
 
     def profile(frame, event, _):
-        # Python drops what is raised in a weak reference's callback, so those do not count.
+        if event == "call" and frame.f_code.co_flags & inspect.CO_GENERATOR:
+            return  # It may be closing as it is freed, and Python drops what is raised there.
         if event in ("call", "c_return") and "functional_loader" in frame.f_code.co_filename:
             left[0] -= 1
             if left[0] == 0:
@@ -32,7 +34,7 @@ def at_point(number, action):
     gc.disable()
     sys.setprofile(profile)
     try:
-        yield lambda: left[0] <= 0
+        yield
     finally:
         sys.setprofile(None)
         gc.enable()
@@ -58,10 +60,11 @@ def test_ctrl_c_at_any_point_of_a_step_changes_no_batch(executor, points, make):
     with fl.Loader(pipeline, 1, executor, prefetch=3) as loader:
         for point in points:
             with suppress(KeyboardInterrupt), at_point(point, interrupt):
-                while True:
+                for _ in range(point):
                     batch, after = loader.step(state)
                     kept.append((state, batch))
                     state = after
+                pytest.fail("the interrupt was swallowed")
             batch, after = loader.step(state)
             kept.append((state, batch))
             state = after
@@ -81,7 +84,7 @@ def test_close_from_a_handler_at_any_point_of_a_step_leaves_nothing(executor, po
         loader = fl.Loader(pipeline, 1, executor, prefetch=2)
         kept = [loader.step(pipeline.init())]
         with pytest.raises(fl.LoaderError, match="closed"), at_point(point, loader.close):
-            while True:
+            for _ in range(point + 1):
                 kept.append(loader.step(kept[-1][1]))
         assert workers() == []
         assert [n for batch, _ in kept for n in batch[:, 0, 0]] == list(range(4 * len(kept)))
