@@ -10,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 import ray
+from ray import init
 from ray.cluster_utils import Cluster
 
 ROOT = Path(__file__).parents[2]
@@ -63,12 +64,17 @@ class Nodes:
             _system_config=_SYSTEM,
             **_NODE,
         )
-        self.mend()
 
     @careless()
     def connect(self):
-        if not ray.is_initialized():
-            ray.init(address=self.cluster.address, _node_ip_address="127.0.0.1")
+        if ray.is_initialized():
+            return
+        if self.second:  # Of two nodes with one address, an older Ray may attach to either.
+            self.kill_second()
+        table = self.cluster.global_state.node_table
+        eventually(lambda: sum(node["Alive"] for node in table()) == 1)
+        init(address=self.cluster.address, _node_ip_address="127.0.0.1")
+        self.mend()
 
     @careless()
     def disconnect(self):

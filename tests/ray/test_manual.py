@@ -2,7 +2,7 @@ import re
 
 import ray
 
-from tests.ray.nodes import ROOT, careless
+from tests.ray.nodes import ROOT
 
 
 def test_the_blocks_that_need_a_cluster_run_with_the_rest_of_their_page(
@@ -10,10 +10,8 @@ def test_the_blocks_that_need_a_cluster_run_with_the_rest_of_their_page(
 ):
     def init(address):
         assert address == "auto"
-        with careless():
-            connect(address=cluster.cluster.address, _node_ip_address="127.0.0.1")
+        cluster.connect()
 
-    connect = ray.init
     # "auto" would look through this machine's processes, and might find another cluster.
     monkeypatch.setattr(ray, "init", init)
     monkeypatch.chdir(tmp_path)
