@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import numpy as np
 import psutil
+import pytest
 
 import functional_loader as fl
 
@@ -54,6 +55,7 @@ def use(own):
     return own.num_fds(), len(own.memory_maps(grouped=False)), private >> 20, max(sizes) >> 20
 
 
+@pytest.mark.timeout(3600)
 def test_a_long_run_with_accidents_gives_the_inline_bytes_and_does_not_grow(caplog):
     caplog.set_level(logging.ERROR, "functional_loader")
     pipeline, chance, own = every_mechanism(), random.Random(0), psutil.Process()
