@@ -11,7 +11,7 @@ from bench import data, report
 from bench.race import race
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
-OTHERS = ["trainer", "start", "scan", "scaling"]
+OTHERS = ["trainer", "start", "mixes", "scan", "scaling"]
 
 
 def arguments() -> argparse.Namespace:

@@ -5,6 +5,10 @@ import json
 import sys
 import time
 
+from bench.contenders import CORES, stolen_seconds
+
+_SLICE, _STOLEN = 0.5, 0.05
+
 
 def main() -> None:
     name, number, data, launched, warm_up, seconds = json.loads(sys.argv[1])
@@ -18,14 +22,27 @@ def main() -> None:
     while time.monotonic() < until:
         workload.consume(next(batches))
 
-    useful = total = 0
-    started = time.monotonic()
-    while (elapsed := time.monotonic() - started) < seconds:
-        counts = workload.consume(next(batches))
-        useful, total = useful + counts[0], total + counts[1]
+    # A virtual machine's host may take its cores away. Such slices say nothing about a loader.
+    wanted, slices = round(seconds / _SLICE) or 1, []
+    while sum(each[0] <= _STOLEN for each in slices) < wanted and len(slices) < 3 * wanted:
+        slices.append(_slice(workload.consume, batches))
+    stolen, elapsed, useful, total = map(
+        sum, zip(*sorted(slices, key=lambda s: s[0])[:wanted], strict=True)
+    )
 
     result = {"rate": useful / elapsed, "first": first, "padding": 1 - useful / total}
+    result["stolen"] = stolen / wanted
     print(json.dumps({**result, "memory": _memory_of_the_tree()}), flush=True)
+
+
+def _slice(consume, batches) -> tuple[float, float, int, int]:
+    """The share of the cores that was stolen, the seconds, the useful items, and all items."""
+    useful = total = 0
+    stolen, started = stolen_seconds(), time.monotonic()
+    while (elapsed := time.monotonic() - started) < _SLICE:
+        counts = consume(next(batches))
+        useful, total = useful + counts[0], total + counts[1]
+    return (stolen_seconds() - stolen) / elapsed / CORES, elapsed, useful, total
 
 
 def _memory_of_the_tree() -> int:

@@ -21,6 +21,14 @@ class Contender(NamedTuple):
     """Whether it runs in a network namespace that has only loopback."""
 
 
+def stolen_seconds() -> float:
+    """How long the cores have waited for a hypervisor since the system started."""
+    if not os.path.exists("/proc/stat"):
+        return 0.0
+    with open("/proc/stat") as counters:
+        return int(counters.readline().split()[8]) / os.sysconf("SC_CLK_TCK")
+
+
 def touch(batch: Any) -> tuple[int, int]:
     """Reads a value from each page of a batch. Returns the useful items, and all of them."""
     array = np.asarray(batch["image"] if isinstance(batch, dict) else batch)

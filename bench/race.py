@@ -19,16 +19,28 @@ _WARM_UP = 1.0
 
 def race(name: str, data: dict[str, str], rounds: int, seconds: float, only: str) -> list[Any]:
     """For each contender: its name and role, and each figure's median, least and greatest."""
-    contenders = importlib.import_module(f"bench.workloads.{name}").CONTENDERS
+    workload = importlib.import_module(f"bench.workloads.{name}")
+    contenders = workload.CONTENDERS
     chosen = [n for n, each in enumerate(contenders) if not n or only in each.name]
     runs: dict[int, list[dict[str, float]]] = {number: [] for number in chosen}
     for number in tqdm(chosen * rounds, name, leave=False, disable=None):
+        for key in getattr(workload, "FILES", ()):
+            _bring_into_the_page_cache(data[key])
         runs[number].append(_run(name, number, contenders[number], data, seconds))
     return [
         {"name": contenders[number].name, "role": contenders[number].role}
         | {figure: spread([run[figure] for run in own]) for figure in own[0]}
         for number, own in runs.items()
     ]
+
+
+def _bring_into_the_page_cache(location: str) -> None:
+    """Some systems evict idle pages within a minute."""
+    for path in [Path(location), *Path(location).rglob("*")][:5000]:
+        if path.is_file():
+            with path.open("rb", buffering=0) as file:
+                while file.read(1 << 20):
+                    pass
 
 
 def spread(values: list[float]) -> list[float]:

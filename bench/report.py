@@ -35,7 +35,11 @@ def race_table(results: list[Any], unit: str) -> str:
         costs = [f"{each['first'][0]:.2f}", f"{each['memory'][0] / 1e6:,.0f}"]
         row += ["", ""] if each["role"] == "limit" else costs
         rows.append(row + [f"{each['padding'][0]:.2%}"] * padded)
-    return table(head + ["padding"] * padded, rows)
+    stolen = max(each["stolen"][0] for each in results)
+    warning = f"\n\nThe host took up to {stolen:.0%} of the cores during these runs." * (
+        stolen > 0.05
+    )
+    return table(head + ["padding"] * padded, rows) + warning
 
 
 def figures_table(figures: dict[str, Any]) -> str:

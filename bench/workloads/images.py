@@ -13,6 +13,7 @@ from bench.data import image_paths
 
 SIZE, BATCH = 224, 64
 UNIT = "images"
+FILES = ["images"]
 consume = touch
 
 

@@ -8,6 +8,7 @@ from bench.contenders import CORES, Contender, grain_loader, ours, torch_loader,
 
 LENGTH, BATCH = 2048, 64
 UNIT = "windows"
+FILES = ["tokens"]
 consume = touch
 
 

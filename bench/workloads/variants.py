@@ -10,6 +10,7 @@ from bench.contenders import CORES, Contender, ours, touch
 from bench.workloads.images import BATCH, cropped, from_folder
 
 UNIT = "images"
+FILES = ["images", "archives"]
 
 
 def consume(batch):

@@ -9,6 +9,7 @@ from bench.contenders import CORES, Contender, grain_loader, ours, torch_loader,
 
 ROWS, CHUNK, BATCH = 2**17, 256, 64
 UNIT = "rows"
+FILES = ["zarr"]
 consume = touch
 
 

@@ -77,6 +77,7 @@ class BlockShuffled(Reorder):
         self._line = lru_cache(2)(lambda key: _Line(fold(key, *self._salt), stored))
         self._group = lru_cache(4 * lanes)(self._make_group)
         self._border = lru_cache(2 * lanes)(self._make_border)
+        self._stored_ranges = lru_cache(4 * lanes)(self._find_stored_ranges)
         self._latest: dict[int, tuple[Key, _Group]] = {}
 
     def _lane_start(self, lane: int) -> int:
@@ -96,6 +97,9 @@ class BlockShuffled(Reorder):
             return []
         ((first, last),) = _Group(key, line, self._stored, start, start + 1).ranges
         return self.above.neighbourhood(key, first, last, None)
+
+    def _find_stored_ranges(self, key: Key, group: _Group) -> Ranges:
+        return [r for span in group.ranges for r in self.above.neighbourhood(key, *span, None)]
 
     def _group_at(self, key: Key, lane: int, offset: int) -> _Group:
         known, group = self._latest.get(lane, (None, None))
@@ -127,8 +131,7 @@ class BlockShuffled(Reorder):
             offset, end = (self._lane_start(lane) - (lane - p) // self.lanes for p in (start, stop))
             while offset < end:
                 group = self._group_at(key, lane, offset)
-                for first, last in group.ranges:
-                    ranges += self.above.neighbourhood(key, first, last, None)
+                ranges += self._stored_ranges(key, group)
                 offset = group.stop
         return ranges
 

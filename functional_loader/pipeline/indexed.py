@@ -4,7 +4,7 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +46,8 @@ class Indexed(Stream):
         self._track, self.leaves = site.entry("blocks"), tuple(leaves)
         self.firsts = list(accumulate((leaf.reader.size for leaf in leaves), initial=0))
         self.has_needs = any(leaf.reader.compressed for leaf in leaves)
+        # A mix of many parts asks each for a row or two, which a bulk read would not repay.
+        self._few = 0 if len(leaves) > 1 else 4 if leaves[0].reader.cheap_singly else 1
         self._use(site, order)
 
     @staticmethod
@@ -189,6 +191,22 @@ class Indexed(Stream):
             return every[rows.start : rows.stop : rows.step]
         return [every[row] for row in rows]
 
+    def load(self, spans: list[Span], rows: Rows, load: Load) -> Iterator[Visit]:
+        if len(rows) > self._few or len(spans) > 1:
+            return super().load(spans, rows, load)
+        return map(self._load_one, repeat(spans[0]), rows, repeat(load))
+
+    def _load_one(self, span: Span, row: int, load: Load) -> Visit:
+        (reader, ops), (index, count) = self.leaves[0], self._stride
+        known, first, records = self._located
+        position = span.start + row
+        if known == (load.seed, span.epoch) and 0 <= position - first < len(records):
+            record = records.item(position - first)
+        else:
+            record = self._records(load.seed, span, [row]).item()
+        visit = reader.visit(record, span.epoch, position * count + index, load)
+        return run(ops, visit, load) if ops else visit
+
     def _load(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
         records = self._records(load.seed, span, rows).tolist()
         return self.visits(records, span.epoch, self._positions(span, rows), load)
@@ -214,7 +232,8 @@ class Indexed(Stream):
     @property
     def is_bare(self) -> bool:
         """Whether the samples are one reader's records, untouched."""
-        return len(self.leaves) == 1 and all(op.passive for op in self.leaves[0].ops)
+        ops = self.leaves[0].ops
+        return len(self.leaves) == 1 and (not ops or all(op.passive for op in ops))
 
     def gather(self, spans: list[Span], rows: Rows, load: Load) -> Visit | Iterator[Visit]:
         if len(spans) > 1 or not self.is_bare:

@@ -8,6 +8,7 @@ import traceback
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from time import perf_counter
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
@@ -217,4 +218,4 @@ def run(ops: Sequence[Op], visit: Visit, load: Load) -> Visit:
 
 
 def run_each(ops: Sequence[Op], visits: Iterable[Visit], load: Load) -> Iterator[Visit]:
-    return (run(ops, visit, load) for visit in visits) if ops else iter(visits)
+    return map(run, repeat(ops), visits, repeat(load)) if ops else iter(visits)

@@ -142,13 +142,16 @@ class Mixed(Stream):
         for drawn, size, shares in self._stretches(walk.carry, count):
             counts = np.bincount(self._owners(walk.seed, drawn, size, shares))
             drawn_from = counts.nonzero()[0]
-            plans = {
-                number: self._parts[number].take(self._walk_of(walk, number, shares), each)
-                for number, each in zip(
-                    drawn_from.tolist(), counts[drawn_from].tolist(), strict=True
-                )
-            }
-            spans.append(Span(epoch, cursor, size, (drawn, shares, (yield from together(plans)))))
+            taken, plans = {}, {}
+            for number, each in zip(drawn_from.tolist(), counts[drawn_from].tolist(), strict=True):
+                if found := self._parts[number].take_at_once(walk.carry, each):
+                    taken[number] = found
+                else:
+                    plans[number] = self._parts[number].take(
+                        self._walk_of(walk, number, shares), each
+                    )
+            taken.update((yield from together(plans)))
+            spans.append(Span(epoch, cursor, size, (drawn, shares, taken)))
             cursor += size
         return spans
 

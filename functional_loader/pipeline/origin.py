@@ -10,12 +10,13 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks
+from functional_loader.pickled import SharedList
 from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.load import FAILURES, Address, Load, Record, Visit
 from functional_loader.pipeline.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.tasks import Task
-from functional_loader.sources.arrays import Columns, read_many, stacks
+from functional_loader.sources.arrays import ArrayRows, Columns, read_many, stacks
 from functional_loader.tensors import Array
 
 
@@ -26,11 +27,16 @@ class Reader:
     blocks: Blocks | None
     compressed: bool
     is_array: bool
+    cheap_singly = False
+    """Whether one record costs much less than a bulk read."""
 
     def visits(
         self, indices: list[int], epoch: int, positions: Sequence[int], load: Load
     ) -> Iterator[Visit]:
         raise NotImplementedError
+
+    def visit(self, index: int, epoch: int, position: int, load: Load) -> Visit:
+        return next(self.visits([index], epoch, [position], load))
 
     def gather(
         self, indices: Array, epoch: int, positions: Sequence[int], load: Load
@@ -60,6 +66,7 @@ class Origin(Reader):
         self.id = digest(site.branch) >> 1
         self.size = len(source)
         self.is_array = getattr(source, "_is_array", False)
+        self.cheap_singly = type(source) in (ArrayRows, SharedList)
         self.remote = getattr(source, "remote", False) is True
         self.blocks = _blocks_of(source, self.size, site)
         self.compressed = self.blocks is not None and _offers(source, "read_block")
@@ -170,25 +177,42 @@ class Origin(Reader):
         load: Load,
         spent: float,
     ) -> Iterator[Visit]:
-        mark, source, number = load.host.mark, self.source, self.id
-        decoding = self._decoding(indices, load) / max(len(indices), 1)
-        for row, index in enumerate(indices):
-            visit = Visit(None, ((number, index),), epoch, positions[row])
-            mark((number, index))
-            started = perf_counter() - spent / len(indices) if load.timed else 0.0
-            try:
-                if records is not None:
-                    visit.sample = records[row]
-                elif self._seed_globals:
-                    draw = entropy(load.seed, self.site.salt, epoch, visit.position)
-                    visit.sample = with_seeded_globals(draw, partial(source.__getitem__, index))
-                else:
-                    visit.sample = source[index]
-            except FAILURES as cause:
-                visit.error = load.failure(self.site, visit, cause)
-            if load.timed:
-                visit.seconds = decoding + load.clock(self.site, started, visit.sample)
+        rows = range(len(indices))
+        visits = map(partial(self._visit, load, epoch, records), indices, positions, rows)
+        if not load.timed:
+            return visits
+        return self._clocked(visits, len(indices), spent, self._decoding(indices, load), load)
+
+    def _clocked(
+        self, visits: Iterator[Visit], count: int, spent: float, decoding: float, load: Load
+    ) -> Iterator[Visit]:
+        for _ in range(count):
+            started = perf_counter() - spent / count
+            visit = next(visits)
+            visit.seconds = decoding / count + load.clock(self.site, started, visit.sample)
             yield visit
+
+    def visit(self, index: int, epoch: int, position: int, load: Load) -> Visit:
+        if load.timed or self.compressed:
+            return super().visit(index, epoch, position, load)
+        return self._visit(load, epoch, None, index, position, 0)
+
+    def _visit(
+        self, load: Load, epoch: int, records: Any, index: int, position: int, row: int
+    ) -> Visit:
+        load.host.mark(address := (self.id, index))
+        visit = Visit(None, (address,), epoch, position)
+        try:
+            if records is not None:
+                visit.sample = records[row]
+            elif self._seed_globals:
+                draw = entropy(load.seed, self.site.salt, epoch, position)
+                visit.sample = with_seeded_globals(draw, partial(self.source.__getitem__, index))
+            else:
+                visit.sample = self.source[index]
+        except FAILURES as cause:
+            visit.error = load.failure(self.site, visit, cause)
+        return visit
 
     @cached_property
     def lengths(self) -> Any:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from functional_loader.errors import PipelineError, StateMismatch
+from functional_loader.pipeline.indexed import Indexed
 from functional_loader.pipeline.node import entry
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.stage import Stages, build, difference, fingerprint
@@ -30,6 +31,7 @@ class Part:
             raise site.refuse(f"cannot take the part {name!r}: lanes do not survive a mix.")
         if self.stream.length == 0:
             raise self._empty()
+        self._positions = self.stream.length if isinstance(self.stream, Indexed) else 0
 
     def _empty(self) -> PipelineError:
         return PipelineError(f"The mix's part {self.name!r} is empty: {self.stream.why_empty()}.")
@@ -48,6 +50,14 @@ class Part:
                 "or keep its place with pipeline.adopt(state)."
             )
         carry[self.key] = self._digest, epoch, self.stream.admit(carry, cursor, adopt or new), share
+
+    def take_at_once(self, carry: Entries, count: int) -> list[Span] | None:
+        """As `take`, if the spans are simply the next positions of this epoch."""
+        digest, epoch, cursor, share = carry[self.key]
+        if cursor + count >= self._positions:
+            return None
+        carry[self.key] = digest, epoch, cursor + count, share
+        return [Span(epoch, cursor, count)]
 
     def take(self, walk: Walk, count: int) -> Planning[list[Span]]:
         digest, epoch, cursor, share = walk.carry[self.key]

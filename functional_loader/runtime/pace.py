@@ -12,7 +12,7 @@ STEPS = ""
 # A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
 _JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.004, 4 << 20, 64
 _RAY_JOB_SECONDS = 0.03  # A message through Ray costs many times as much.
-_DEEPEST = 1024
+_DEEPEST, _DEEP_BYTES = 1024, 64 << 20
 
 
 class Pace:
@@ -20,7 +20,9 @@ class Pace:
     Attributes:
         runs: By track, how many items go in one job.
         depth: How many steps are planned ahead of the caller.
-        deepest: How far to go on while one slow batch holds the caller up.
+        refill: How many steps are taken before more are planned. Together they cost much less.
+        deep: How far to go on while one slow batch holds the caller up.
+        deepest: How far once that has lasted. Fresh memory is dear, so a hiccup must not take it.
         tasks_ahead: How many windows are computed before a step needs them.
         affordable: By track, how many such tasks the memory limit has room for.
     """
@@ -34,7 +36,8 @@ class Pace:
         self.tasks_ahead = 0 if settings.prefetch == 0 else settings.workers + 2
         # Until a batch's size is known, only one is sure to respect a stated limit.
         ahead = self._jobs if settings.prefetch is None else settings.prefetch
-        self.depth = self.deepest = 0 if settings.stated_limit else ahead
+        self.depth = self.deep = self.deepest = 0 if settings.stated_limit else ahead
+        self.refill = 1
 
     def learn(self, job: Job, report: Report) -> None:
         if not report.seconds:
@@ -52,7 +55,9 @@ class Pace:
             self.depth = min(self._jobs * run if prefetch is None else prefetch, fits)
             spare = min(fits // 2, _DEEPEST) if prefetch is None else 0
             self.deepest = max(self.depth, spare)
+            self.deep = min(self.deepest, self.depth + int(_DEEP_BYTES / size))
             run = min(run, self.depth // self._jobs) or 1
+            self.refill = run * (self.depth // run // 8 or 1)
         else:
             self.affordable[job.track] = int(
                 self._settings.memory_limit / 4 / len(self._costs) / size

@@ -6,6 +6,8 @@ plans is what `Pipeline.step` would, and each key runs once, by the same cache.
 
 from collections import deque
 from collections.abc import Iterable
+from itertools import islice
+from time import monotonic
 from typing import Any
 
 from functional_loader.errors import LoaderError
@@ -25,11 +27,11 @@ _LOSSES_IN_A_STEP = 5
 class _Pending:
     """A step that has been planned, or that failed to be."""
 
-    __slots__ = ("done", "error", "inputs", "result", "started", "state", "step", "task")
+    __slots__ = ("done", "error", "inputs", "opened", "result", "started", "state", "step", "task")
 
     def __init__(self, state: State, step: Any, inputs: list[Entry]) -> None:
         self.state, self.step, self.task, self.inputs = state, step, step and step.work, inputs
-        self.started = self.done = False
+        self.started = self.done = self.opened = False
 
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
         self.result, self.error, self.inputs, self.done = result, error, [], True
@@ -68,18 +70,26 @@ class Scheduler:
         first = queue.popleft()
         if self._steps_left:
             self._steps_left -= 1
-        if len(queue) + self._pace.runs[STEPS] <= self._pace.depth or self._unsent:
+        if len(queue) + self._pace.refill <= self._pace.depth or self._unsent:
             self._advance()
+            # Opened together, and in order, the next few take only a moment each to hand over.
+            for pending in first, *islice(queue, self._pace.refill - 1):
+                self._open(pending)
+        if not first.opened:
+            self._open(first)
         if first.error is not None:
             self._spoiled = self.sound = True
             raise first.error
-        try:
-            batch = self.executor.open(first.result)
-        except LoaderError:
-            self.sound = True
-            raise
         self.sound = True
-        return batch, first.step
+        return first.result, first.step
+
+    def _open(self, pending: _Pending) -> None:
+        if pending.done and not pending.opened and pending.error is None:
+            pending.opened = True
+            try:
+                pending.result = self.executor.open(pending.result)
+            except LoaderError as error:
+                pending.error = error
 
     def ready(self, state: State) -> bool:
         queue = self._queue
@@ -114,11 +124,12 @@ class Scheduler:
             self._await_first()
 
     def _await_first(self) -> None:
-        queue, waited = self._queue, False
+        queue, pace, waited, started = self._queue, self._pace, False, monotonic()
         while True:
             self._advance(blocked=True, waited=waited)
             if queue and queue[0].done:
                 return
+            self._run_on(pace.deep if monotonic() - started < PATIENCE else pace.deepest)
             self.sound = waited = True
             self.executor.wait(PATIENCE)
             if self.closed:
@@ -137,10 +148,12 @@ class Scheduler:
         room = pace.depth + blocked - len(queue)
         self._plan_more(room - room % run if queue else room, needed=blocked and not queue)
         self._send()
-        # One slow batch must not idle the other workers.
-        while blocked and queue and not queue[0].done and len(queue) < pace.deepest:
-            worker = executor.free()
-            count = min(run, pace.deepest + 1 - len(queue))
+
+    def _run_on(self, depth: int) -> None:
+        """One slow batch must not idle the other workers."""
+        while 0 < len(self._queue) < depth:
+            worker = self.executor.free()
+            count = min(self._pace.runs[STEPS], depth + 1 - len(self._queue))
             if worker is None or worker.jobs or self._unsent or not self._plan_more(count):
                 break
             self._send()

@@ -74,7 +74,9 @@ class Tokens(FileSource):
 
     def __getitems__(self, indices: Sequence[int] | Array) -> Array:
         if len(self._starts) == 1:
-            rows = self._gather(0, checked_indices(indices, len(self)))
+            # A map's own bounds check is the same one, and a step here takes microseconds.
+            planned = self._mapped and type(indices) is np.ndarray and indices.dtype == np.int64
+            rows = self._gather(0, indices if planned else checked_indices(indices, len(self)))  # type: ignore[arg-type]
         else:
             files, places = self._layout.locate_all(indices)
             if self.remote or len(self._starts) > _MOST_MAPPED:
@@ -97,7 +99,7 @@ class Tokens(FileSource):
             return self._read(np.full(len(places), file), places)
         path, size, windows = mapped
         maps.check_mapped(path, size)
-        rows: Array = windows[places]
+        rows: Array = windows.take(places, 0) if self._stride == self._length else windows[places]
         return rows
 
     def _map(self, file: int) -> tuple[str, int, Array] | None:

@@ -1,5 +1,6 @@
 """A worker process's whole life: unpack the pipeline, then do jobs until the channel closes."""
 
+import gc
 import math
 import os
 import pickle
@@ -59,6 +60,7 @@ class Server:
         self._packer = results.Packer(definitions)
         if init:
             init(info)
+        gc.freeze()  # Or each full collection would walk all that was imported and unpacked.
         self._send(None)
 
     def _receive(self) -> Iterator[Any]:
