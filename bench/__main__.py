@@ -11,7 +11,7 @@ from bench import data, report
 from bench.race import race
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
-OTHERS = ["trainer", "start", "mixes", "scan", "scaling"]
+OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 
 
 def arguments() -> argparse.Namespace:
@@ -37,7 +37,7 @@ def arguments() -> argparse.Namespace:
 
 def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     names, files = set(options.names), {}
-    if names & {"images", "variants"}:
+    if names & {"images", "variants", "profiling"}:
         files["images"] = options.images or data.photos(folder / "photos")
     if "variants" in names:
         files["archives"] = data.archives(files["images"], folder / "archives")
@@ -65,7 +65,7 @@ def main() -> None:
                 units[name] = module.UNIT
                 print(report.race_table(results[name], module.UNIT))
             else:
-                results[name] = module.run()
+                results[name] = module.run(files) if name == "profiling" else module.run()
                 print(report.figures_table(results[name]))
             if hasattr(module, "mixing"):
                 print(f"\n{report.figures_table(module.mixing())}")

@@ -12,7 +12,7 @@ def number(value: Any) -> str:
         return f"{value / 1e6:.3g}M"
     if abs(value) >= 1e4:
         return f"{value / 1e3:.3g}k"
-    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.{4 if 1 <= value < 1.1 else 3}g}"
 
 
 def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

@@ -151,7 +151,3 @@ def run() -> dict:
         state, figures[name] = costs(build, *reach.get(name, (200, 10**8)))
         figures[name]["shards_checked"] = check_shards(build, state, own_blocks=name == "lanes")
     return figures
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))

@@ -1,6 +1,5 @@
-"""Times an epoch of a small model: scanned on the device, against a loop that steps on the host."""
+"""Steps a second for a small model: an epoch scanned on the device, beside a loop on the host."""
 
-import json
 import statistics
 import time
 
@@ -63,9 +62,6 @@ def run(rounds: int = 7) -> dict:
         name: {"median": statistics.median(found), "min": min(found), "max": max(found)}
         for name, found in rates.items()
     }
-    speedup = result["scan"]["median"] / result["host loop"]["median"]
-    return {"unit": "steps/s", "device": jax.default_backend(), **result, "speedup": speedup}
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(), indent=2))
+    return result | {
+        "scan ÷ host loop": {"median": result["scan"]["median"] / result["host loop"]["median"]}
+    }

@@ -86,10 +86,15 @@ class Cuts(Feed):
     def close(self, carry: Entries, cut: Cut, summary: Summary) -> None:
         carry.update(cut.after)
 
-    def following(self, seed: int, carry: Entries, cut: Cut, shape: Shape, count: int) -> list[Cut]:
+    def following(self, walk: Walk, cut: Cut, shape: Shape, count: int) -> list[Cut]:
         cuts = [cut]
         while len(cuts) <= count:
-            if not (later := self.open(seed, dict(cuts[-1].after), cut.id[1], shape, begun=False)):
+            carry, epoch = dict(cuts[-1].after), cuts[-1].id[1]
+            later = self.open(walk.seed, carry, epoch, shape, begun=False)
+            if later is None and epoch - cut.id[1] < walk.results.further_epochs:
+                self.restart(carry)
+                later = self.open(walk.seed, carry, epoch + 1, shape, begun=False)
+            if later is None:
                 break
             cuts.append(later)
         return cuts[1:]

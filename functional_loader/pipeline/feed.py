@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from functional_loader.pipeline.load import Load, Visit
 from functional_loader.pipeline.outputs import Summary, WindowStep
 from functional_loader.pipeline.site import WHOLE, Shard, Site
-from functional_loader.pipeline.tasks import Entries, Task
+from functional_loader.pipeline.tasks import Entries, Task, Walk
 
 if TYPE_CHECKING:
     from functional_loader.pipeline.windows import Windows
@@ -51,7 +51,7 @@ class Feed:
     def close(self, carry: Entries, cut: Cut, summary: Summary) -> None:
         raise NotImplementedError
 
-    def following(self, seed: int, carry: Entries, cut: Cut, shape: Shape, count: int) -> list[Cut]:
+    def following(self, walk: Walk, cut: Cut, shape: Shape, count: int) -> list[Cut]:
         raise NotImplementedError
 
     def load(self, args: Any, shape: Shape, load: Load) -> tuple[Iterator[Visit], tuple[int, ...]]:

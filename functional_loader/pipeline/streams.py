@@ -24,7 +24,7 @@ from functional_loader.pipeline.outputs import Outputs, Summary
 from functional_loader.pipeline.part_reader import SAMPLE_BITS, PartReader
 from functional_loader.pipeline.site import Site
 from functional_loader.pipeline.stage import Stage
-from functional_loader.pipeline.tasks import Entries, Task
+from functional_loader.pipeline.tasks import Entries, Task, Walk
 from functional_loader.pipeline.windows import Windows
 from functional_loader.state import damaged
 
@@ -121,8 +121,8 @@ class Parts(Feed):
     def close(self, carry: Entries, cut: Cut, summary: Summary) -> None:
         carry[self._name] = summary.place
 
-    def following(self, seed: int, carry: Entries, cut: Cut, shape: Shape, count: int) -> list[Cut]:
-        (_, epoch, number), place = cut.id, carry[self._name]
+    def following(self, walk: Walk, cut: Cut, shape: Shape, count: int) -> list[Cut]:
+        (seed, epoch, number), place = cut.id, walk.carry[self._name]
         return [self._cut(seed, epoch, number + 1 + n, place, shape.size) for n in range(count)]
 
     def load(self, args: Any, shape: Shape, load: Load) -> tuple[Iterator[Visit], tuple[int, ...]]:

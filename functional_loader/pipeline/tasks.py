@@ -52,6 +52,9 @@ def total(spans: Sequence[Span]) -> int:
 class Results:
     """What a plan may ask of its driver. This base serves plans that wait for nothing."""
 
+    further_epochs: float = 0
+    """How many epochs after the present one the caller may go on to."""
+
     def summary(self, task: Task) -> Any:
         """What the task told the planner, or `None` if it has not run."""
         raise NotImplementedError

@@ -131,7 +131,7 @@ class Windows(Stream):
         return spans
 
     def _following(self, walk: Walk, cut: Cut, count: int) -> Sequence[Task]:
-        cuts = self.feed.following(walk.seed, walk.carry, cut, self.shape, ceil(count * walk.share))
+        cuts = self.feed.following(walk, cut, self.shape, ceil(count * walk.share))
         return [self._task(walk.seed, later) for later in cuts]
 
     def _shared(self, task: Task, summary: Summary, start: int, stop: int) -> Any:

@@ -10,7 +10,7 @@ STEPS = ""
 """The track of the jobs that load batches."""
 
 # A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
-_JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.004, 4 << 20, 64
+_JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.016, 4 << 20, 64
 _RAY_JOB_SECONDS = 0.03  # A message through Ray costs many times as much.
 _DEEPEST, _DEEP_BYTES = 1024, 64 << 20
 
@@ -57,7 +57,7 @@ class Pace:
             self.deepest = max(self.depth, spare)
             self.deep = min(self.deepest, self.depth + int(_DEEP_BYTES / size))
             run = min(run, self.depth // self._jobs) or 1
-            self.refill = run * (self.depth // run // 8 or 1)
+            self.refill = run * (self.depth // run // 4 or 1)
         else:
             self.affordable[job.track] = int(
                 self._settings.memory_limit / 4 / len(self._costs) / size

@@ -7,6 +7,7 @@ plans is what `Pipeline.step` would, and each key runs once, by the same cache.
 from collections import deque
 from collections.abc import Iterable
 from itertools import islice
+from math import inf
 from time import monotonic
 from typing import Any
 
@@ -167,6 +168,7 @@ class Scheduler:
             if self._plan is None:
                 if last is not None and state.epoch >= last and (queue or not needed):
                     break
+                self._cache.further_epochs = inf if last is None else last - state.epoch - 1
                 self._plan = self._program.plan(state, self._cache)
             elif not any(entry.done for entry in self._awaited):
                 break
