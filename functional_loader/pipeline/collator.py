@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 from functional_loader import trees
 from functional_loader.errors import SampleError
 from functional_loader.pipeline.collate import Mismatch, column_for
-from functional_loader.pipeline.load import FAILURES, Load, Visit
+from functional_loader.pipeline.load import FAILURES, Address, Load, Visit
 from functional_loader.pipeline.site import Site
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
@@ -24,12 +24,12 @@ def collate_into(
     """Without `collate`, each sample is written into its row before the next is loaded."""
     column = None
     samples: list[Any] = []
-    seen: list[Visit] = []
+    seen: list[tuple[Address, ...]] = []
     own = 0.0
     for row, visit in enumerate(visits):
         if visit.error:
             raise visit.error
-        seen.append(Visit(None, visit.records, visit.epoch, visit.position))
+        seen.append(visit.records)
         started = perf_counter() if load.timed else 0.0
         try:
             if collate is None:
@@ -58,11 +58,12 @@ def collate_into(
 
 
 def _failure(
-    cause: BaseException, visit: Visit, seen: list[Visit], site: Site, load: Load
+    cause: BaseException, visit: Visit, seen: list[tuple[Address, ...]], site: Site, load: Load
 ) -> Exception:
     if not isinstance(cause, Mismatch):
         return load.failure(site, visit, cause)
-    sides = cause.between(lambda row: load.describe(seen[row]))
+    rows = [Visit(None, records, visit.epoch, visit.position) for records in seen]
+    sides = cause.between(lambda row: load.describe(rows[row]))
     error = SampleError(f"stage {site.label!r} cannot collate: {sides}")
-    error.stage, error.record = site.label, load.index(seen[cause.last_row])
+    error.stage, error.record = site.label, load.index(rows[cause.last_row])
     return error

@@ -1,6 +1,7 @@
 """Randomness for user code: a function of the seed, the stage and the sample's place alone."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
 from hashlib import blake2b
@@ -11,10 +12,19 @@ import numpy as np
 from functional_loader.pipeline.site import Shard
 from functional_loader.seeds import Seeds
 
+_BLANK = blake2b(digest_size=32)
+
 
 def entropy(*numbers: int) -> bytes:
     """256 bits for one draw, from 64-bit numbers."""
-    return blake2b(struct.pack(f"<{len(numbers)}Q", *numbers), digest_size=32).digest()
+    hasher = _BLANK.copy()
+    hasher.update(_packer(len(numbers))(*numbers))
+    return hasher.digest()
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}Q").pack
 
 
 class _Words:

@@ -168,7 +168,7 @@ class Indexed(Stream):
     def locate(self, seed: int, epoch: int, positions: Array) -> Array:
         return self.order.locate(_epoch_key(seed, epoch), positions, NUMPY)  # type: ignore[no-any-return]
 
-    def _records(self, seed: int, span: Span, rows: Rows) -> Array:
+    def records(self, seed: int, span: Span, rows: Rows) -> Array:
         epoch, start, size, _ = span
         if size > _MOST_AHEAD // 2 or (self.lanes > 1 and len(rows) < size):
             return self.locate(seed, epoch, np.asarray(rows) + start)
@@ -203,12 +203,12 @@ class Indexed(Stream):
         if known == (load.seed, span.epoch) and 0 <= position - first < len(records):
             record = records.item(position - first)
         else:
-            record = self._records(load.seed, span, [row]).item()
+            record = self.records(load.seed, span, [row]).item()
         visit = reader.visit(record, span.epoch, position * count + index, load)
         return run(ops, visit, load) if ops else visit
 
     def _load(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
-        records = self._records(load.seed, span, rows).tolist()
+        records = self.records(load.seed, span, rows).tolist()
         return self.visits(records, span.epoch, self._positions(span, rows), load)
 
     def visits(
@@ -239,7 +239,7 @@ class Indexed(Stream):
         if len(spans) > 1 or not self.is_bare:
             return self.load(spans, rows, load)
         (reader, ops), span = self.leaves[0], spans[0]
-        records = self._records(load.seed, span, rows)
+        records = self.records(load.seed, span, rows)
         found = reader.gather(records, span.epoch, self._positions(span, rows), load)
         if not isinstance(found, Visit):
             return run_each(ops, found, load)
@@ -252,7 +252,7 @@ class Indexed(Stream):
         return self.leaves[leaf].reader.addresses(record - self.firsts[leaf])
 
     def _survey(self, span: Span, rows: Rows, load: Load) -> Iterator[Visit]:
-        records = self._records(load.seed, span, rows)
+        records = self.records(load.seed, span, rows)
         lengths = (records if self._lengths is None else self._lengths[records]).tolist()
         positions = self._positions(span, rows)
         for record, length, position in zip(records.tolist(), lengths, positions, strict=True):

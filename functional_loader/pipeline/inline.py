@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.cache import Cache, Entry
+from functional_loader.pipeline.gathers import Gathers
 from functional_loader.pipeline.load import Host
 from functional_loader.pipeline.program import Program, Step
 from functional_loader.pipeline.site import optional_integer
@@ -26,6 +27,7 @@ class Inline:
 
     def __init__(self, program: Program) -> None:
         self._program, self.cache, self.host = program, Cache(), Host()
+        self._gathers = Gathers.of(program)
 
     def drive(self, plan: Planning[T]) -> T:
         try:
@@ -46,6 +48,8 @@ class Inline:
         return {entry.task.key: self._complete(entry) for entry in entries}
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        if self._gathers and (taken := self._gathers.step(state)):
+            return taken
         step = self.drive(self._program.plan(state, self.cache))
         try:
             inputs = self._inputs(self.cache.claim(step.needs)) if step.needs else {}

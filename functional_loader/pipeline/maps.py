@@ -144,6 +144,7 @@ class _Substitute(Op):
             records = self._above.locate(load.seed, epoch, np.array([position])).tolist()
             other = next(self._above.visits(records, epoch, [visit.position], load))
             visit.sample, visit.records, visit.error = other.sample, other.records, other.error
+            visit.owned = other.owned
             visit.seconds += other.seconds
             if visit.error is None:
                 return

@@ -72,6 +72,8 @@ class Origin(Reader):
         self.compressed = self.blocks is not None and _offers(source, "read_block")
         self._bulk = _offers(source, "__getitems__") and not seed_globals
         self._ours = type(source).__module__.startswith("functional_loader.")
+        self.gathers = self.is_array and self._bulk and self._ours and not self.compressed
+        """Whether a bulk read gives new arrays that nothing else refers to."""
 
     def record(self, index: int) -> Record:
         name = self.source.record_name(index) if _offers(self.source, "record_name") else None
@@ -114,7 +116,7 @@ class Origin(Reader):
     ) -> Visit | Iterator[Visit]:
         started = perf_counter()
         records = self._fetch(indices if self.is_array else indices.tolist(), load, load.host.empty)
-        if (batch := _stacked(records)) is None:
+        if (batch := stacked(records)) is None:
             spent = perf_counter() - started
             return self._visits(records, indices.tolist(), epoch, positions, load, spent)
         # Another library's source may hand out a view of memory that it goes on using.
@@ -158,8 +160,10 @@ class Origin(Reader):
             if empty is None or len({(b.shape[1:], b.dtype) for b in blocks.values()}) > 1:
                 return rows
             batch = empty((len(rows), *first.shape[1:]), first.dtype)
-            for number, row in enumerate(rows):
-                batch[number] = row
+            if first.ndim > 1 and batch.size:
+                np.concatenate(rows, out=batch.reshape(-1, *first.shape[2:]))
+            else:
+                batch[:] = rows
             return batch
         starts = [-1 if blocks[start] is None else start for start in starts]
         wanted: dict[int, list[int]] = {}
@@ -205,6 +209,7 @@ class Origin(Reader):
         try:
             if records is not None:
                 visit.sample = records[row]
+                visit.owned = self.gathers and type(records) is np.ndarray
             elif self._seed_globals:
                 draw = entropy(load.seed, self.site.salt, epoch, position)
                 visit.sample = with_seeded_globals(draw, partial(self.source.__getitem__, index))
@@ -230,13 +235,13 @@ def _listed(source: Any, indices: list[int]) -> list[Any]:
     return [records[row] for row in range(len(indices))]
 
 
-def _stacked(records: Any) -> Any:
+def stacked(records: Any) -> Any:
     """The batch that collating `records` would give, if they already have that form."""
     if type(records) is np.ndarray:
         return records if stacks(records) else None
     if not isinstance(records, Columns):
         return None
-    columns = [_stacked(column) for column in records.columns]
+    columns = [stacked(column) for column in records.columns]
     return None if any(c is None for c in columns) else trees.with_leaves(records.tree, columns)
 
 

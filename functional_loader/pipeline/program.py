@@ -46,7 +46,8 @@ class Program:
         self.sites: dict[str, Stage] = dict(every_stage(stages))
         self.timed = timed or any(stage.times for stage in self.sites.values())
         self.members = {member.id: member for member in self._node.members()}
-        self._trusted: State | None = None
+        self.trusted: State | None = None
+        """The state that this program made last, which needs no checking."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.stages, None, self.timed)
@@ -62,15 +63,15 @@ class Program:
         # A part that is gone keeps its place. A window that is gone would only grow stale.
         branches = {"", *own}
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
-        return self._state(int(state.seed), int(state.epoch), cursor, carry)
+        return self.state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:
         """Raises `StateError` unless this pipeline can step from `state`."""
         self._admit(state)
 
-    def _state(self, seed: int, epoch: int, cursor: int, carry: Entries) -> State:
+    def state(self, seed: int, epoch: int, cursor: int, carry: Entries) -> State:
         entries = tuple(sorted(carry.items())) if carry else ()
-        self._trusted = state = State(seed, epoch, cursor, entries, self.fingerprint)
+        self.trusted = state = State(seed, epoch, cursor, entries, self.fingerprint)
         return state
 
     def _admit(self, state: State, adopt: bool = False) -> tuple[int, Entries]:
@@ -94,7 +95,7 @@ class Program:
 
     def _start(self, state: State, results: Results) -> tuple[Walk, int, int]:
         results.forget()
-        if state is self._trusted:
+        if state is self.trusted:
             return (
                 Walk(state.seed, dict(state.carry), results, 1.0, self.strict),
                 state.epoch,
@@ -109,7 +110,7 @@ class Program:
         needs: tuple[Task, ...] = ()
         if (stream := self.batches.stream).has_needs:
             needs = stream.needs(walk.seed, spans, self.batches.layout(spans).rows, results)
-        after = self._state(walk.seed, epoch, cursor, walk.carry)
+        after = self.state(walk.seed, epoch, cursor, walk.carry)
         return Step(
             state, after, spans[0].epoch, self.batches.own_rows(spans), (walk.seed, spans), needs
         )
@@ -122,7 +123,7 @@ class Program:
             for _ in range(steps):
                 results.forget()
                 _, epoch, cursor = yield from self.batches.plan(walk, epoch, cursor)
-        return self._state(walk.seed, epoch, cursor, walk.carry)
+        return self.state(walk.seed, epoch, cursor, walk.carry)
 
     def context(self, seed: int, inputs: Mapping[Any, Any], host: Host) -> Load:
         return Load(seed, inputs, host, self.members, self.timed)

@@ -28,6 +28,9 @@ _DEFAULTS = {
     "PJRT_DEVICE": "CPU",
 }
 
+# Otherwise glibc gives a sample's or a block's memory back, and faults it in again for the next.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(64 << 20)}
+
 _PLAIN = (str, int, float, type(None))
 
 unpacking = False
@@ -35,7 +38,7 @@ unpacking = False
 
 
 def variables(inherited: Mapping[str, str], asked: Mapping[str, str | None]) -> dict[str, str]:
-    merged = {**inherited, **_DEFAULTS, **asked}
+    merged = {**_KEEP_MEMORY, **inherited, **_DEFAULTS, **asked}
     return {name: value for name, value in merged.items() if value is not None}
 
 

@@ -191,7 +191,14 @@ class Scheduler:
     def _send(self) -> None:
         """Starts what can start: the nearest steps first, and what is merely expected last."""
         if self._unsent:
-            runnable = [pending for pending in self._unsent if self._can_start(pending)]
+            runnable: list[_Pending] = []
+            inputs, met = None, False
+            for pending in self._unsent:  # Steps in a row mostly share their inputs.
+                if pending.inputs is not inputs or pending.done:
+                    met = self._can_start(pending)
+                    inputs = None if pending.done else pending.inputs
+                if met:
+                    runnable.append(pending)
             self._submit(STEPS, runnable, self._pace.runs[STEPS], pinned=False)
             self._unsent = [p for p in self._unsent if not (p.started or p.done)]
             self._send_missing()
