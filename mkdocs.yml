@@ -7,6 +7,8 @@ theme:
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 
+extra_css: [assets/wide.css]
+
 validation:
   omitted_files: warn
   anchors: warn

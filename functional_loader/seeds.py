@@ -21,11 +21,12 @@ class Seeds:
 
     Each result is below 2**32, which `random`, NumPy, JAX and torch all accept.
 
-    >>> first, second = Seeds(0).spawn(0), Seeds(0).spawn(1)
-    >>> first.seed("dropout") == second.seed("dropout")
-    False
-    >>> first.shared_seed("data") == second.shared_seed("data")
-    True
+    Examples:
+        >>> first, second = Seeds(0).spawn(0), Seeds(0).spawn(1)
+        >>> first.seed("dropout") == second.seed("dropout")
+        False
+        >>> first.shared_seed("data") == second.shared_seed("data")
+        True
     """
 
     _root: int

@@ -25,9 +25,10 @@ class State:
         carry: A few integers for each mix part, window and stream, sorted by name.
         fingerprint: Stands for the data and the ordering. 0 fits any pipeline.
 
-    >>> state = State(seed=7, epoch=2, cursor=640)
-    >>> State.from_dict(state.to_dict()) == state
-    True
+    Examples:
+        >>> state = State(seed=7, epoch=2, cursor=640)
+        >>> State.from_dict(state.to_dict()) == state
+        True
     """
 
     # Factories, since plain defaults would be class attributes and hide `__getattr__`.

@@ -29,9 +29,10 @@ class RandomResizedCrop:
         flip: Whether to mirror half of the results, left to right.
         exif: Whether to turn the image upright first, as its EXIF orientation says.
 
-    >>> crop = RandomResizedCrop(32, flip=True)
-    >>> crop(np.zeros((60, 80), np.uint8), np.random.default_rng(0)).shape
-    (32, 32, 3)
+    Examples:
+        >>> crop = RandomResizedCrop(32, flip=True)
+        >>> crop(np.zeros((60, 80), np.uint8), np.random.default_rng(0)).shape
+        (32, 32, 3)
     """
 
     size: int | tuple[int, int]
@@ -80,8 +81,9 @@ class CenterCrop:
         resize: If given, the image's shorter side is first brought to this length.
         exif: Whether to turn the image upright first, as its EXIF orientation says.
 
-    >>> CenterCrop(224, resize=256)(np.zeros((375, 500, 3), np.uint8)).shape
-    (224, 224, 3)
+    Examples:
+        >>> CenterCrop(224, resize=256)(np.zeros((375, 500, 3), np.uint8)).shape
+        (224, 224, 3)
     """
 
     size: int | tuple[int, int]

@@ -23,8 +23,9 @@ def decode(data: Any, *, exif: bool = True) -> NDArray[np.uint8]:
     Raises:
         OSError: The file is empty, cut off, damaged, no image, or over 2**27 pixels.
 
-    >>> decode(b"P5 2 1 255 \\x00\\xff").tolist()  # A grey PGM file of two pixels.
-    [[[0, 0, 0], [255, 255, 255]]]
+    Examples:
+        >>> decode(b"P5 2 1 255 \\x00\\xff").tolist()  # A grey PGM file of two pixels.
+        [[[0, 0, 0], [255, 255, 255]]]
     """
     return Upright(data, exif).whole()
 

@@ -42,11 +42,12 @@ class Loader(HostLoader):
         PipelineError: The sharding cannot divide the batches, or several processes would load
             the same rows or rows of different shapes.
 
-    >>> import functional_loader as fl
-    >>> pipeline = fl.source(range(8)).batch(4)
-    >>> with Loader(pipeline, workers=0) as loader:
-    ...     loader.step(pipeline.init(seed=0))
-    (Array([0, 1, 2, 3], dtype=int32), State(seed=0, epoch=0, cursor=4))
+    Examples:
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source(range(8)).batch(4)
+        >>> with Loader(pipeline, workers=0) as loader:
+        ...     loader.step(pipeline.init(seed=0))
+        (Array([0, 1, 2, 3], dtype=int32), State(seed=0, epoch=0, cursor=4))
     """
 
     def __init__(self, pipeline: Pipeline, sharding: Any = DEFAULT, **options: Any) -> None:

@@ -14,10 +14,11 @@ def should_stop(stop: Preemption) -> bool:
     Every process must call it at the same steps. With several, it waits for the devices, so
     call it every few steps where steps are short.
 
-    >>> import functional_loader as fl
-    >>> with fl.Preemption() as stop:
-    ...     should_stop(stop)
-    False
+    Examples:
+        >>> import functional_loader as fl
+        >>> with fl.Preemption() as stop:
+        ...     should_stop(stop)
+        False
     """
     if jax.process_count() == 1:
         return bool(stop.requested)

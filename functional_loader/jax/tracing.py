@@ -70,16 +70,17 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
     Raises:
         PipelineError: A stage cannot be traced, or a field does not fit JAX's types.
 
-    >>> import functional_loader as fl
-    >>> pipeline = fl.source(np.arange(6)).batch(2)
-    >>> @jax.jit
-    ... def sums(step, state):
-    ...     def body(state, _):
-    ...         batch, state = step(state)
-    ...         return state, batch.sum()
-    ...     return jax.lax.scan(body, state, length=4)
-    >>> sums(traceable(pipeline), pipeline.init(seed=0))
-    (State(seed=0, epoch=1, cursor=2), Array([1, 5, 9, 1], dtype=int32))
+    Examples:
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source(np.arange(6)).batch(2)
+        >>> @jax.jit
+        ... def sums(step, state):
+        ...     def body(state, _):
+        ...         batch, state = step(state)
+        ...         return state, batch.sum()
+        ...     return jax.lax.scan(body, state, length=4)
+        >>> sums(traceable(pipeline), pipeline.init(seed=0))
+        (State(seed=0, epoch=1, cursor=2), Array([1, 5, 9, 1], dtype=int32))
     """
     if not isinstance(pipeline, Pipeline):
         raise PipelineError(f"traceable takes a pipeline, not a {type(pipeline).__name__}.")

@@ -24,8 +24,9 @@ class PadToLongest:
         fields: The fields to pad. By default, all that are sequences.
         multiple_of: Rounds the length up, which keeps the number of shapes small.
 
-    >>> PadToLongest(-1)([{"tokens": [7, 8, 9]}, {"tokens": [5]}])["tokens"].tolist()
-    [[7, 8, 9], [5, -1, -1]]
+    Examples:
+        >>> PadToLongest(-1)([{"tokens": [7, 8, 9]}, {"tokens": [5]}])["tokens"].tolist()
+        [[7, 8, 9], [5, -1, -1]]
     """
 
     value: Any = 0

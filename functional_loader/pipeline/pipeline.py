@@ -39,10 +39,11 @@ class Pipeline:
     Begin one with `fl.source`, `fl.stream`, `fl.concat`, `fl.zip` or `fl.mix`. Each method that
     adds a stage returns a new pipeline, and takes a `name` for errors and profiles.
 
-    >>> import functional_loader as fl
-    >>> pipeline = fl.source(range(5)).map(lambda n: n * n).batch(3)
-    >>> pipeline.step(pipeline.init(seed=0))
-    (array([0, 1, 4]), State(seed=0, epoch=0, cursor=3))
+    Examples:
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source(range(5)).map(lambda n: n * n).batch(3)
+        >>> pipeline.step(pipeline.init(seed=0))
+        (array([0, 1, 4]), State(seed=0, epoch=0, cursor=3))
     """
 
     def __init__(self, _stages: Stages, _node: Node | None = None) -> None:

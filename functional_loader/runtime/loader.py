@@ -49,11 +49,12 @@ class Loader:
         worker_env: Environment variables for the workers. `None` unsets one.
         ray_options: Options for each Ray actor, such as `num_cpus` or `runtime_env`.
 
-    >>> import functional_loader as fl
-    >>> pipeline = fl.source(range(6)).map(lambda n: n * n).batch(3)
-    >>> with fl.Loader(pipeline, workers=2) as loader:
-    ...     [batch.tolist() for batch, _ in loader.iterate(pipeline.init(), epochs=1)]
-    [[0, 1, 4], [9, 16, 25]]
+    Examples:
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source(range(6)).map(lambda n: n * n).batch(3)
+        >>> with fl.Loader(pipeline, workers=2) as loader:
+        ...     [batch.tolist() for batch, _ in loader.iterate(pipeline.init(), epochs=1)]
+        [[0, 1, 4], [9, 16, 25]]
     """
 
     def __init__(

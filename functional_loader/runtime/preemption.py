@@ -21,10 +21,11 @@ class Preemption:
     Attributes:
         requested: Whether one of the signals has arrived.
 
-    >>> with Preemption() as stop:
-    ...     signal.raise_signal(signal.SIGTERM)
-    ...     stop.requested
-    True
+    Examples:
+        >>> with Preemption() as stop:
+        ...     signal.raise_signal(signal.SIGTERM)
+        ...     stop.requested
+        True
     """
 
     def __init__(self, signals: Iterable[int] | int | None = None) -> None:

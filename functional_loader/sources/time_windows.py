@@ -22,10 +22,6 @@ _SMALL_ROW = 4096  # Bytes of an array's row that may be copied into a block bes
 class TimeWindows:
     """For each row of a source, a dict in which some fields hold their neighbouring rows too.
 
-    >>> windows = TimeWindows({"x": np.arange(5), "y": np.arange(5) * 10}, {"x": [-1, 0]})
-    >>> len(windows), windows[0]["x"].tolist(), int(windows[0]["y"])
-    (4, [0, 1], 10)
-
     Args:
         source: Anything that `fl.source` takes whose records are dicts, in order of time.
         offsets: For each field to stack, the distances of its rows from the window's own row.
@@ -34,6 +30,11 @@ class TimeWindows:
             or the length of each episode. By default, all rows are one episode.
         edge: "drop" leaves out a window that would reach past its episode. "pad" repeats the
             episode's first or last row, and marks the repeats in `<field>_is_pad`.
+
+    Examples:
+        >>> windows = TimeWindows({"x": np.arange(5), "y": np.arange(5) * 10}, {"x": [-1, 0]})
+        >>> len(windows), windows[0]["x"].tolist(), int(windows[0]["y"])
+        (4, [0, 1], 10)
     """
 
     def __init__(

@@ -42,14 +42,15 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
         PipelineError: A stage breaks a law, or cannot be sent to workers. It is named.
         SampleError: A record fails the first time that it is loaded.
 
-    >>> import random
-    >>> import functional_loader as fl
-    >>> numbers = fl.source(range(99))
-    >>> check_pipeline(numbers.random_map(lambda n, rng: n + rng.random()).batch(4))
-    >>> check_pipeline(numbers.map(lambda n: n + random.random(), name="jitter").batch(4))
-    ... # doctest: +ELLIPSIS
-    Traceback (most recent call last):
-    functional_loader.errors.PipelineError: stage 'jitter' draws from the global generator...
+    Examples:
+        >>> import random
+        >>> import functional_loader as fl
+        >>> numbers = fl.source(range(99))
+        >>> check_pipeline(numbers.random_map(lambda n, rng: n + rng.random()).batch(4))
+        >>> check_pipeline(numbers.map(lambda n: n + random.random(), name="jitter").batch(4))
+        ... # doctest: +ELLIPSIS
+        Traceback (most recent call last):
+        functional_loader.errors.PipelineError: stage 'jitter' draws from the global generator...
     """
     stages = checked_pipeline("check_pipeline", pipeline)._stages
     steps = integer("check_pipeline's steps", steps)

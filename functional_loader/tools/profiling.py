@@ -117,11 +117,12 @@ def profile(
         `seconds_per_sample`, `share`, `bytes_per_sample` and `calls_per_record`. It also has
         `bottleneck` (one of those), `seconds_per_step`, `workers_for(step_time)` and `to_dict()`.
 
-    >>> import time
-    >>> import functional_loader as fl
-    >>> pipeline = fl.source(range(99)).map(lambda n: time.sleep(0.1), name="nap").batch(2)
-    >>> profile(pipeline, steps=3).bottleneck.name
-    'nap'
+    Examples:
+        >>> import time
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source(range(99)).map(lambda n: time.sleep(0.1), name="nap").batch(2)
+        >>> profile(pipeline, steps=3).bottleneck.name
+        'nap'
     """
     stages = checked_pipeline("profile", pipeline)._stages
     steps = integer("profile's steps", steps)

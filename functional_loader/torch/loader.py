@@ -50,10 +50,11 @@ class DataLoader:
         device: Yield tensors on this device. A GPU's are copied ahead, through pinned memory.
         **options: Further arguments of `fl.Loader`, such as `prefetch` and `timeout`.
 
-    >>> import functional_loader as fl
-    >>> loader = DataLoader(fl.source(range(5)).batch(3), workers=0)
-    >>> list(loader), loader.state
-    ([tensor([0, 1, 2]), tensor([3, 4])], State(seed=0, epoch=1, cursor=0))
+    Examples:
+        >>> import functional_loader as fl
+        >>> loader = DataLoader(fl.source(range(5)).batch(3), workers=0)
+        >>> list(loader), loader.state
+        ([tensor([0, 1, 2]), tensor([3, 4])], State(seed=0, epoch=1, cursor=0))
     """
 
     def __init__(
