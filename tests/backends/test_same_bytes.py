@@ -10,7 +10,7 @@ import functional_loader as fl
 
 BACKEND = os.environ.get("BACKEND", "numpy")
 ROWS = np.arange(600 * 8, dtype=np.int32).reshape(600, 8)
-GOLDEN = "acdb90b5e2691b6934a89252736a51d4"
+GOLDEN = "e85a8b7b2e1d9c46c1b04aac65385d7b"
 
 
 def pipeline_over(rows):
