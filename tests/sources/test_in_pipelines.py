@@ -59,7 +59,8 @@ def write_arrays(folder):
 
 
 def open_columns(folder):
-    stores = {name: ts.open(f"file://{folder}/{name}/|zarr3:").result() for name in "xy"}
+    specs = {name: {"driver": "zarr3", "kvstore": f"file://{folder}/{name}/"} for name in "xy"}
+    stores = {name: ts.open(spec).result() for name, spec in specs.items()}
     return fl.source({**stores, "z": np.arange(48)})
 
 
