@@ -21,7 +21,7 @@ def update(params, batch):
     return jax.tree.map(lambda p, g: p - 0.05 * g, params, jax.grad(loss_of)(params))
 
 
-def run(rounds: int = 7) -> dict:
+def run(rounds: int = 25) -> dict:
     """Steps a second for each way, as the median and the range of interleaved epochs."""
     rng = np.random.default_rng(0)
     x = rng.standard_normal((RECORDS, FEATURES), np.float32)
@@ -46,7 +46,16 @@ def run(rounds: int = 7) -> dict:
 
         return jax.lax.scan(body, (params, state), length=pipeline.steps_per_epoch)[0]
 
-    ways = {"host loop": host_loop, "scan": lambda *carry: scan(step, *carry)}
+    @jax.jit
+    def model_alone(batches, params):
+        return jax.lax.scan(lambda params, batch: (update(params, batch), None), params, batches)
+
+    cut = {key: jnp.asarray(rows.reshape(-1, BATCH, *rows.shape[1:])) for key, rows in data.items()}
+    ways = {
+        "host loop": host_loop,
+        "scan": lambda *carry: scan(step, *carry),
+        "limit: a scan of batches cut beforehand": lambda params, _: model_alone(cut, params),
+    }
     rates = {name: [] for name in ways}
     for seed in range(rounds + 1):
         ends = []

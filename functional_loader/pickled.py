@@ -94,6 +94,8 @@ class _ItemPickler(pickle.Pickler):
                 self.met.append(value)
                 if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
                     return value.clone().__reduce_ex__(5)  # A view would bring all its storage.
+                if _is_ordinary_array(value):  # It loads in a third of the time, without a dtype.
+                    return np.ndarray, (value.shape, value.dtype.char, bytearray(value.data))
                 return reduce_swapped(value) if is_swapped_array(value) else NotImplemented
             self._numbers[key] = len(self.definitions)
             self.definitions.append(value)
@@ -107,6 +109,12 @@ def is_swapped_array(value: Any) -> bool:
 
 def reduce_swapped(value: Array) -> tuple[Any, ...]:
     return np.ndarray, (value.shape, value.dtype, bytearray(value.tobytes()))
+
+
+def _is_ordinary_array(value: Any) -> bool:
+    if type(value) is not np.ndarray:
+        return False
+    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biufc" and value.flags.carray
 
 
 def _is_large_array(value: Any) -> bool:

@@ -256,6 +256,16 @@ def sent(items):
     return pickle.loads(data), len(data)
 
 
+@pytest.mark.parametrize("dtype", ["?", "u1", "q", ">i4", "e", "g", "D", "M8[s]", "U3", "i4,f8"])
+def test_a_lists_small_arrays_arrive_as_they_were(dtype):
+    grid = np.arange(6).reshape(2, 3).astype(dtype)
+    arrays = [grid, grid.T, grid[:, ::2], grid[:0], grid[1, 2, ...], np.broadcast_to(grid, (2, 3))]
+    copy, _ = sent(arrays)
+    for number, array in enumerate(arrays):
+        np.testing.assert_array_equal(copy[number], array, strict=True)
+    assert copy[0].flags.carray
+
+
 def test_what_a_lists_items_have_in_common_is_not_repeated():
     @dataclasses.dataclass
     class Vocabulary:
