@@ -64,22 +64,8 @@ def uneven_shapes(why: str) -> PipelineError:
 
 
 def _check_divides(batches: Batches, runs: int) -> None:
-    if type(batches) is Singles or runs == 1:
-        return
-    for size in batches.sizes():
-        if over := size % runs:
-            near = " or ".join(str(n) for n in (size - over, size - over + runs) if n)
-            raise PipelineError(
-                f"The sharding cuts a batch into {runs} runs of rows, and {size} is not a multiple "
-                f"of {runs}. Use a batch size of {near}."
-            )
-    length = batches.stream.length
-    divides = batches.stream.endless or (length is not None and not length % runs)
-    if batches.remainder == "keep" and not divides:
-        raise PipelineError(
-            f"The sharding cuts a batch into {runs} runs of rows, which an epoch's last batch may "
-            'not allow. Use remainder="drop", "wrap" or "pad".'
-        )
+    if type(batches) is not Singles:
+        batches.check_divides(runs, f"The sharding, with {runs} runs of rows, cannot split")
 
 
 def _check_partition(batches: Batches, share: Share, held: list[tuple[int, ...]]) -> None:

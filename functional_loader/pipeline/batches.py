@@ -59,6 +59,11 @@ class Batches(Steps):
         called = f"shard({parts[0]}, {count}) cannot split"
         if self.partition.count > 1 and count > 1:
             raise PipelineError(f"{called} a partition, which is one host's already. Use one.")
+        self.check_divides(count, called)
+        return self.but(shard=Shard(parts[0], count), _parts=parts)
+
+    def check_divides(self, count: int, called: str) -> None:
+        """Refuses, in a message that starts with `called`, unless all batches split evenly."""
         for size in self.sizes():
             if over := size % count:
                 near = " or ".join(str(n) for n in (size - over, size - over + count) if n)
@@ -73,7 +78,6 @@ class Batches(Steps):
                 f"{called} an epoch's last batch, whose size may not be a multiple of {count}. "
                 'Use remainder="drop", "wrap" or "pad".'
             )
-        return self.but(shard=Shard(parts[0], count), _parts=parts)
 
     def _full_size(self, spans: list[Span]) -> int:
         return self.size
