@@ -130,7 +130,11 @@ def lowest(session, extra):
         "uv", "pip", "freeze", "--exclude-editable", "-q", silent=True, stderr=None
     )
     frozen.write_text(listed)
-    tools = {"formats": ["pandas"], "jax": JAX_TOOLS, "torch": ["torchvision", "scikit-learn"]}
+    tools = {
+        "formats": ["pandas"],
+        "jax": [*JAX_TOOLS, "orbax-checkpoint==0.11.13"],  # The newest fails on the lowest JAX.
+        "torch": ["torchvision", "scikit-learn"],
+    }
     session.install("-c", str(frozen), *tools.get(extra, ()), *PYTEST)
     if extra == "formats":
         pytest(session, *QUICK)

@@ -15,7 +15,10 @@ import functional_loader as fl
 from functional_loader.torch import DataLoader, should_stop
 from tests.torch.launch import on_ranks
 
-pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is (disabled|unavailable)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:torch.distributed is (disabled|unavailable)",
+    "ignore:You are using `torch.load`:FutureWarning",  # torch 2.4 warns of its own call.
+)
 
 FEATURES = np.random.default_rng(0).normal(size=(45, 4))
 RECORDS = fl.source({"id": np.arange(45), "x": FEATURES, "y": FEATURES[:, :3].argmax(1)})
