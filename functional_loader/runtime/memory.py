@@ -17,7 +17,7 @@ import numpy as np
 from functional_loader.errors import WorkerError
 from functional_loader.tensors import Array
 
-_MAP_FIXED, _PUNCH_HOLE_AND_KEEP_SIZE = 0x10, 3
+_MAP_FIXED, _MFD_CLOEXEC, _PUNCH_HOLE_AND_KEEP_SIZE = 0x10, 1, 3
 
 _LIMITS = {
     errno.EMFILE: "the limit on open files (ulimit -n). Raise it, or use fewer workers",
@@ -43,14 +43,14 @@ def occupy_standard_streams() -> None:
 
 
 def nameless_file() -> int:
-    if hasattr(os, "memfd_create"):
-        try:
-            return os.memfd_create("functional_loader")
-        except OSError as error:
-            if error.errno in _LIMITS:  # Otherwise a sandbox forbids the call.
-                raise
-    with tempfile.TemporaryFile() as file:
-        return os.dup(file.fileno())
+    if hasattr(_libc(), "memfd_create"):  # Some builds of Python, such as conda's, lack it in `os`.
+        file: int = _libc().memfd_create(b"functional_loader", _MFD_CLOEXEC)
+        if file >= 0:
+            return file
+        if (error := _last_error()).errno in _LIMITS:  # Otherwise a sandbox forbids the call.
+            raise error
+    with tempfile.TemporaryFile() as unlinked:
+        return os.dup(unlinked.fileno())
 
 
 def reserve(file: int, offset: int, size: int) -> None:
@@ -111,8 +111,12 @@ def _map(at: int | None, size: int, writable: bool, flags: int, file: int, offse
     access = mmap.PROT_READ | (mmap.PROT_WRITE if writable else 0)
     address: int = _libc().mmap(at, size, access, flags, file, offset)
     if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        raise _last_error()
     return address
+
+
+def _last_error() -> OSError:
+    return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
 
 
 @cache

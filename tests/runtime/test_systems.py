@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from tests.runtime.support import output_of
-from tests.runtime.systems import LIKE_MACOS, LIKE_WINDOWS
+from tests.runtime.systems import LIKE_CONDA, LIKE_MACOS, LIKE_WINDOWS
 
 LARGE = """
     pipeline = fl.source(range(8)).map(lambda n: np.full(20 << 20, n, np.uint8)).batch(4)
@@ -111,6 +111,17 @@ def test_a_full_temporary_folder_is_an_error_and_not_a_bus_error(tmp_path):
             print("TMPDIR" in str(error), loader.stats()["restarts"])
     """
     assert output_of(tmp_path, code, before, TMPDIR=str(folder)) == "True 0"
+
+
+def test_buffers_stay_off_the_disk_where_only_the_c_library_has_memfd(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LIKE_CONDA)
+    code = """
+    pipeline = fl.source(range(8)).map(lambda n: np.full(1 << 20, n)).batch(4)
+    with fl.Loader(pipeline, 1) as loader:
+        batch, _ = loader.step(pipeline.init())
+        print(hasattr(os, "memfd_create"), "memfd:" in Path("/proc/self/maps").read_text())
+    """
+    assert output_of(tmp_path, code) == "False True"
 
 
 def test_without_memfd_buffers_are_unlinked_files(tmp_path):
