@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
-from jax.sharding import NamedSharding, PartitionSpec, SingleDeviceSharding
+from jax.sharding import NamedSharding, PartitionSpec
 
 from functional_loader import trees
 from functional_loader.errors import PipelineError
@@ -24,10 +24,9 @@ DEFAULT = _Default()
 def checked(tree: Any) -> Any:
     """`tree`, in which each leaf is a sharding, `None` or `DEFAULT`."""
     if isinstance(tree, jax.Device):
-        return SingleDeviceSharding(tree)
-    if tree is None or tree is DEFAULT or isinstance(tree, SingleDeviceSharding):
-        return tree
-    if isinstance(tree, NamedSharding) and isinstance(tree.mesh, jax.sharding.Mesh):
+        make = getattr(jax.sharding, "make_single_device_sharding", None)  # Older JAX lacks it.
+        return (make or jax.sharding.SingleDeviceSharding)(tree)
+    if tree is None or tree is DEFAULT or _is_usable(tree):
         return tree
     branches = None if isinstance(tree, PartitionSpec) else trees.children(tree)
     if branches is None:
@@ -36,6 +35,12 @@ def checked(tree: Any) -> Any:
             f"dict or tuple of those shaped like the batch. It has {tree!r:.80}."
         )
     return trees.rebuild(tree, {key: checked(branch) for key, branch in branches.items()})
+
+
+def _is_usable(sharding: Any) -> bool:
+    if isinstance(sharding, NamedSharding):
+        return isinstance(sharding.mesh, jax.sharding.Mesh)
+    return isinstance(sharding, jax.sharding.Sharding) and len(sharding.device_set) == 1
 
 
 def given_in(tree: Any) -> list[Any]:

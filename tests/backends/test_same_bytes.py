@@ -35,7 +35,7 @@ def from_jax(folder):
     from functional_loader.jax import Loader
 
     pipeline = pipeline_over(jax.numpy.asarray(ROWS))
-    sharding = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+    sharding = jax.device_put(0, jax.devices()[0]).sharding
     with Loader(pipeline, sharding=sharding, workers=2) as loader:
         batches = [batch for batch, _ in loader.iterate(pipeline.init(7), epochs=2)]
     assert isinstance(batches[0]["tokens"], jax.Array)
