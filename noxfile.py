@@ -17,6 +17,7 @@ PYTHONS = ["3.11", "3.12", "3.13"]
 PYTEST = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-tqdm"]
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
+JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
 TRAINERS = ["lightning", "transformers", "datasets", "accelerate"]
 FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,remote"
@@ -168,10 +169,18 @@ def soak(session):
 
 
 @nox.session
+def gpu(session):
+    """JAX, torch and the trainers on a real card. Needs an NVIDIA GPU."""
+    session.install("-e", ".[jax,torch,images]", JAX_CUDA, *TORCH, *TRAINERS, *JAX_TOOLS, *PYTEST)
+    pytest(session, "tests/gpu", parallel=False)
+
+
+@nox.session
 def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
     peers = [*TORCH, "grain", "opencv-python-headless"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
+    peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
     extras = ".[images,tensorstore,remote,jax,ray]"
     session.install("-e", extras, *peers, "matplotlib", "psutil")
     if "--simd" in session.posargs:

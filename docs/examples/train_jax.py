@@ -1,7 +1,8 @@
 """Trains a small convolutional network on scikit-learn's digits, or on a folder of images.
 
 Stop it with Ctrl-C and start it again, with any number of workers: it ends with the same
-parameters, bit for bit.
+parameters, bit for bit. On a GPU the batches are the same, but XLA's arithmetic varies between
+runs unless you ask otherwise, with XLA_FLAGS=--xla_gpu_deterministic_ops=true.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Runs a function in real gloo ranks, which meet through a file and talk over loopback."""
+"""Runs a function in real ranks, which meet through a file and talk over loopback."""
 
 import json
 import os
@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 module, name, folder = sys.argv[1], sys.argv[2], pathlib.Path(sys.argv[3])
 rank, count = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-dist.init_process_group("gloo", (folder / "meet").as_uri(), rank=rank, world_size=count)
+dist.init_process_group(sys.argv[4], (folder / "meet").as_uri(), rank=rank, world_size=count)
 result = getattr(importlib.import_module(module), name)(rank, count, folder)
 (folder / f"{rank}.json").write_text(json.dumps(result))
 if dist.is_initialized():
@@ -24,20 +24,23 @@ if dist.is_initialized():
 """
 
 
-def on_ranks(module, name, folder, count=2):
+def on_ranks(module, name, folder, count=2, backend="gloo"):
     """What `module.name(rank, count, folder)` returns in each rank."""
     shared = {
         "WORLD_SIZE": str(count),
         "LOCAL_WORLD_SIZE": str(count),
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "NCCL_SOCKET_IFNAME": "lo",
+        "NCCL_NET": "Socket",
         "OMP_NUM_THREADS": "1",
     }
     ranks = []
     try:
         for rank in range(count):
             env = {**os.environ, **shared, "RANK": str(rank), "LOCAL_RANK": str(rank)}
-            command = [sys.executable, "-c", RANK, module, name, str(folder)]
+            env["NCCL_HOSTID"] = f"rank{rank}"  # NCCL lets only different hosts share a GPU.
+            command = [sys.executable, "-c", RANK, module, name, str(folder), backend]
             with open(folder / f"{rank}.log", "w") as log:
                 ranks.append(subprocess.Popen(command, cwd=ROOT, env=env, stdout=log, stderr=log))
         deadline = time.monotonic() + 280

@@ -6,10 +6,10 @@ from tests.trainers.common import SEED, glue
 prepare_loader = glue("prepare_loader")
 
 
-def train(folder, pipeline, options, checkpoint=None, skip=0):
+def train(folder, pipeline, options, checkpoint=None, skip=0, cpu=True):
     """Trains for three epochs, with dropout. Returns the batches and the weights."""
     torch.manual_seed(0)
-    accelerator, seen = accelerate.Accelerator(cpu=True), []
+    accelerator, seen = accelerate.Accelerator(cpu=cpu), []
     model = torch.nn.Sequential(torch.nn.Embedding(64, 4), torch.nn.Dropout())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loader = prepare_loader(accelerator, pipeline, seed=SEED, **{"workers": 0, **options})

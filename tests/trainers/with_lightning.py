@@ -53,7 +53,8 @@ def fit(model, data, checkpoint=None, **settings):
     quiet = dict.fromkeys(
         ["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False
     )
-    L.Trainer(accelerator="cpu", **quiet, **settings).fit(model, data, ckpt_path=checkpoint)
+    settings.setdefault("accelerator", "cpu")
+    L.Trainer(**quiet, **settings).fit(model, data, ckpt_path=checkpoint)
     return model
 
 

@@ -18,12 +18,11 @@ def train(folder, pipeline, options, checkpoint=None, callbacks=(), **settings):
     args = transformers.TrainingArguments(
         folder,
         seed=SEED,
-        use_cpu=True,
         report_to=[],
         disable_tqdm=True,
         save_steps=1,
         save_strategy="no" if checkpoint else "steps",
-        **{"num_train_epochs": 3, **settings},
+        **{"num_train_epochs": 3, "use_cpu": True, **settings},
     )
     options = {"workers": 0, **options}
     trainer = PipelineTrainer(
