@@ -12,11 +12,12 @@ from bench.race import race
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
+GPU = ["gpu_images", "gpu_big"]
 
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(RACES + OTHERS)}")
+    parser.add_argument("names", nargs="*", help=f"any of {', '.join(RACES + OTHERS + GPU)}")
     parser.add_argument("--images", type=Path, help="a folder of class folders of JPEGs")
     parser.add_argument("--text", type=Path, help="a text with blank lines between documents")
     parser.add_argument("--rounds", type=int, default=5)
@@ -26,7 +27,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
     options = parser.parse_args()
     options.names = options.names or RACES + OTHERS
-    if unknown := set(options.names) - {*RACES, *OTHERS}:
+    if unknown := set(options.names) - {*RACES, *OTHERS, *GPU}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.images and not data.image_paths(options.images):
         parser.error(f"{options.images} has no JPEGs in class folders")
@@ -37,7 +38,7 @@ def arguments() -> argparse.Namespace:
 
 def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     names, files = set(options.names), {}
-    if names & {"images", "variants", "profiling"}:
+    if names & {"images", "variants", "profiling", "gpu_images"}:
         files["images"] = options.images or data.photos(folder / "photos")
     if "variants" in names:
         files["archives"] = data.archives(files["images"], folder / "archives")
@@ -58,9 +59,9 @@ def main() -> None:
         os.environ["FUNCTIONAL_LOADER_CACHE"] = folder
         files = files_for(options, Path(folder))
         for name in options.names:
-            module = importlib.import_module(f"bench.{'workloads.' * (name in RACES)}{name}")
+            module = importlib.import_module(f"bench.{'workloads.' * (name not in OTHERS)}{name}")
             print(f"\n## {name}\n\n{module.__doc__}\n", flush=True)
-            if name in RACES:
+            if name not in OTHERS:
                 results[name] = race(name, files, options.rounds, options.seconds, options.only)
                 units[name] = module.UNIT
                 print(report.race_table(results[name], module.UNIT))
