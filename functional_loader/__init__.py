@@ -16,11 +16,11 @@ from functional_loader.sources.protocol import Source
 from functional_loader.state import State
 
 if TYPE_CHECKING:
+    from functional_loader.pipeline.api import Pipeline
+    from functional_loader.pipeline.batching.collate import Padded
+    from functional_loader.pipeline.batching.padding import PadToLongest
     from functional_loader.pipeline.begin import concat, mix, source, stream, zip
-    from functional_loader.pipeline.collate import Padded
-    from functional_loader.pipeline.draws import Context
-    from functional_loader.pipeline.padding import PadToLongest
-    from functional_loader.pipeline.pipeline import Pipeline
+    from functional_loader.pipeline.core.draws import Context
     from functional_loader.runtime.loader import Loader
     from functional_loader.runtime.preemption import Preemption
     from functional_loader.runtime.settings import WorkerInfo
@@ -53,11 +53,11 @@ __all__ = [
 # Imported on first use: a worker process then starts with only the modules that it needs.
 _HOMES = {
     **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.begin"),
-    "Context": "pipeline.draws",
+    "Context": "pipeline.core.draws",
     "Loader": "runtime.loader",
-    "PadToLongest": "pipeline.padding",
-    "Padded": "pipeline.collate",
-    "Pipeline": "pipeline.pipeline",
+    "PadToLongest": "pipeline.batching.padding",
+    "Padded": "pipeline.batching.collate",
+    "Pipeline": "pipeline.api",
     "Preemption": "runtime.preemption",
     "WorkerInfo": "runtime.settings",
 }

@@ -7,9 +7,9 @@ import jax
 
 from functional_loader.errors import PipelineError
 from functional_loader.jax.shardings import row_runs, runs_by_process
-from functional_loader.pipeline.batches import Batches, ShardRows, Singles
-from functional_loader.pipeline.padding import PadToLongest
-from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.batching.node import BatchNode, ShardRows, Singles
+from functional_loader.pipeline.batching.padding import PadToLongest
 
 
 class Share(NamedTuple):
@@ -63,12 +63,12 @@ def uneven_shapes(why: str) -> PipelineError:
     )
 
 
-def _check_divides(batches: Batches, runs: int) -> None:
+def _check_divides(batches: BatchNode, runs: int) -> None:
     if type(batches) is not Singles:
         batches.check_divides(runs, f"The sharding, with {runs} runs of rows, cannot split")
 
 
-def _check_partition(batches: Batches, share: Share, held: list[tuple[int, ...]]) -> None:
+def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...]]) -> None:
     groups, (index, count) = sorted(set(held)), batches.partition
     needed = groups.index(share.own)
     even = all(len(group) * len(groups) == share.count for group in groups)
@@ -80,7 +80,7 @@ def _check_partition(batches: Batches, share: Share, held: list[tuple[int, ...]]
             f"{jax.process_index()}. {advice}"
         )
     short = batches.remainder == "keep" and not batches.stream.endless
-    if short or type(batches) is not Batches:
+    if short or type(batches) is not BatchNode:
         raise PipelineError(
             "Below partition, each process cuts batches of its own, and these may differ in shape. "
             'Use batch with remainder="drop", "wrap" or "pad".'

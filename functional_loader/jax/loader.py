@@ -12,9 +12,9 @@ from functional_loader.jax.dividing import divided, uneven_shapes
 from functional_loader.jax.placing import placed
 from functional_loader.jax.processes import same_everywhere
 from functional_loader.jax.shardings import DEFAULT, checked, given_in
-from functional_loader.pipeline.inline import Horizon
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.run.inline import Horizon
+from functional_loader.pipeline.run.program import Step
 from functional_loader.runtime.loader import Loader as HostLoader
 from functional_loader.state import State
 

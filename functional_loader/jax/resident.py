@@ -7,11 +7,11 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import PipelineError
 from functional_loader.jax.dtypes import field, is_numeric
-from functional_loader.pipeline.indexed import Indexed
-from functional_loader.pipeline.origins import FromSource
-from functional_loader.pipeline.stage import Stage, Stages, site_of
-from functional_loader.pipeline.zipped import Zipped
-from functional_loader.sources.arrays import ArrayRows, Columns
+from functional_loader.pipeline.indexed.node import IndexedNode
+from functional_loader.pipeline.indexed.zipped import Zipped
+from functional_loader.pipeline.stages.base import Stage, Stages, site_of
+from functional_loader.pipeline.stages.sources import FromSource
+from functional_loader.sources.adapters.arrays import ArrayRows, Columns
 
 LONGEST = 2**30
 """Positions are int32 on the device, and an order may add two of them."""
@@ -29,7 +29,7 @@ def check_stages(stages: Stages, branch: str = "") -> None:
         for below, part in stage.parts(branch).items():
             check_stages(part, below)
         node = stage.build(node, site)
-        if isinstance(node, Indexed) and max(node.length, node.firsts[-1]) > LONGEST:
+        if isinstance(node, IndexedNode) and max(node.length, node.firsts[-1]) > LONGEST:
             raise refusal(site.label, "has over 2**30 samples. Use functional_loader.jax.Loader.")
 
 
@@ -68,7 +68,7 @@ def _unfit(source: Any, path: str) -> str | None:
     )
 
 
-def columns_of(stream: Indexed) -> Any:
+def columns_of(stream: IndexedNode) -> Any:
     """Every record beneath `stream`, by its number: a tree of arrays with a row for each."""
     parts = [_records(leaf.reader) for leaf in stream.leaves if leaf.reader.size]
     if len(parts) == 1:
@@ -91,7 +91,7 @@ def _records(reader: Any) -> Any:
     return _arrays(reader.source)
 
 
-def _in_order(part: Indexed) -> Any:
+def _in_order(part: IndexedNode) -> Any:
     records = part.locate(0, 0, np.arange(part.length))
     return trees.map_leaves(lambda column: column[records], columns_of(part))
 

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from functional_loader import trees
 from functional_loader.errors import PipelineError
 from functional_loader.jax.dtypes import field
-from functional_loader.pipeline.collate import Padded
+from functional_loader.pipeline.batching.collate import Padded
 
 
 class _Default:

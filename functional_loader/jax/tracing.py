@@ -12,11 +12,11 @@ from functional_loader.jax.dtypes import narrowed
 from functional_loader.jax.planning import Plan, in_32_bits
 from functional_loader.jax.pytree import check_shape, decode, leaf_of, state_of
 from functional_loader.jax.resident import check_stages, columns_of, refusal
-from functional_loader.pipeline.batches import Batches, Singles
-from functional_loader.pipeline.collate import Padded
-from functional_loader.pipeline.indexed import Indexed
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.tasks import Span
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.batching.collate import Padded
+from functional_loader.pipeline.batching.node import BatchNode, Singles
+from functional_loader.pipeline.core.plan import Span
+from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.state import State
 
 
@@ -87,7 +87,7 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
     check_stages(pipeline._stages)
     program = pipeline._program
     batches, stream = program.batches, program.batches.stream
-    assert isinstance(stream, Indexed)
+    assert isinstance(stream, IndexedNode)
     batches.check_not_empty()
     size = _fixed_size(batches, stream.length)
     rows = np.array(0 if type(batches) is Singles else batches.layout([Span(0, 0, size)]).rows)
@@ -98,7 +98,7 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
     return TraceableStep(plan, *jax.device_put((trees.with_leaves(columns, arrays), tables)))
 
 
-def _fixed_size(batches: Batches, length: int) -> int:
+def _fixed_size(batches: BatchNode, length: int) -> int:
     if batches.remainder != "keep":
         return batches.size
     if length > batches.size and length % batches.size:

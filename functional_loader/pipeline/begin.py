@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.mix import Mix, schedule_of
-from functional_loader.pipeline.origins import Concat, FromSource, Zip
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.site import function, integer, optional_integer
-from functional_loader.pipeline.stage import Stages
-from functional_loader.pipeline.streams import FromStream
-from functional_loader.sources.adapt import as_source, derives_from
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.core.site import function, integer, optional_integer
+from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.mix import Mix, schedule_of
+from functional_loader.pipeline.stages.sources import Concat, FromSource, Zip
+from functional_loader.pipeline.windows.stream_feed import FromStream
+from functional_loader.sources.adapters.adapt import as_source, derives_from
 
 
 def source(data: Any, *, seed_globals: bool | None = None, name: str | None = None) -> Pipeline:
@@ -53,7 +53,7 @@ def stream(
     function("stream's read", read)
     names = None
     if isinstance(parts, str | os.PathLike):
-        from functional_loader.sources.listing import expand
+        from functional_loader.sources.storage.listing import expand
 
         files = expand(parts)
         parts, names = [path for path, _ in files], [relative for _, relative in files]

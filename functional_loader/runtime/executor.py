@@ -10,8 +10,8 @@ from time import monotonic
 from typing import Any
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.load import Address
-from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.core.load import Address
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.jobs import Job, Progress, Report, record_at
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter

@@ -7,9 +7,9 @@ from time import perf_counter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from functional_loader.errors import LoaderError, SampleError, WorkerError
-from functional_loader.pipeline.load import Address, Host, Tally
-from functional_loader.pipeline.program import Program, Work
-from functional_loader.pipeline.tasks import Task
+from functional_loader.pipeline.core.load import Address, Tally, Workspace
+from functional_loader.pipeline.core.plan import Task
+from functional_loader.pipeline.run.program import Program, Work
 
 Outcome: TypeAlias = tuple[Any, Any, BaseException | None]
 """An item's result, its summary for the planner, and its error."""
@@ -61,7 +61,7 @@ class Progress(NamedTuple):
     address: Address | None
 
 
-class WorkerHost(Host):
+class WorkerWorkspace(Workspace):
     """A host that others can watch, so that a crash or a hang has a record to its name."""
 
     def __init__(self) -> None:
@@ -88,7 +88,7 @@ def perform(
     program: Program,
     items: Sequence[Work | Task],
     inputs: Mapping[Any, Any],
-    host: WorkerHost,
+    host: WorkerWorkspace,
     keep: Callable[[Any], Any],
 ) -> Report:
     """Runs each item. `keep` puts a result in the executor's form before the next item begins."""
@@ -121,7 +121,7 @@ def record_at(program: Program, address: Address) -> str:
         return f"record {address[1]}"
 
 
-def _unexpected(program: Program, cause: BaseException, host: WorkerHost) -> SampleError:
+def _unexpected(program: Program, cause: BaseException, host: WorkerWorkspace) -> SampleError:
     address = progress_of(host.words).address
     where = f" on {record_at(program, address)}" if address else ""
     lines = "".join(traceback.format_exception(cause)).rstrip()

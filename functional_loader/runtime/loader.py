@@ -10,10 +10,10 @@ from time import perf_counter
 from typing import Any, Literal, NoReturn, Self
 
 from functional_loader.errors import LoaderError, PipelineError, WorkerError
-from functional_loader.pipeline.inline import Horizon, Inline, iterate
-from functional_loader.pipeline.load import Tally
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.core.load import Tally
+from functional_loader.pipeline.run.inline import Horizon, Inline, iterate
+from functional_loader.pipeline.run.program import Step
 from functional_loader.runtime import environment
 from functional_loader.runtime.executor import Executor
 from functional_loader.runtime.scheduler import Scheduler

@@ -12,10 +12,10 @@ from time import monotonic
 from typing import Any
 
 from functional_loader.errors import LoaderError
-from functional_loader.pipeline.cache import Cache, Entry
-from functional_loader.pipeline.inline import Horizon
-from functional_loader.pipeline.program import Program, Step
-from functional_loader.pipeline.tasks import Planning
+from functional_loader.pipeline.core.plan import Planning
+from functional_loader.pipeline.run.inline import Horizon
+from functional_loader.pipeline.run.program import Program, Step
+from functional_loader.pipeline.run.results import Entry, ResultCache
 from functional_loader.runtime.executor import PATIENCE, Executor, log
 from functional_loader.runtime.jobs import Job, ResultLost
 from functional_loader.runtime.pace import STEPS, Pace
@@ -45,7 +45,7 @@ class Scheduler:
 
     def __init__(self, program: Program, executor: Executor) -> None:
         self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
-        self._cache = Cache(self._pace.tasks_ahead)
+        self._cache = ResultCache(self._pace.tasks_ahead)
         self._spoiled = False
         self._queue: deque[_Pending] = deque()
         self._unsent: list[_Pending] = []
@@ -107,7 +107,7 @@ class Scheduler:
         if queue or (self._next is not None and self._next == state):
             return
         if self._spoiled:  # The failure may not recur, so a retry must not find it cached.
-            self._cache, self._spoiled = Cache(self._pace.tasks_ahead), False
+            self._cache, self._spoiled = ResultCache(self._pace.tasks_ahead), False
         self._next, self._plan, self._awaited = state, None, []
         self.executor.turn_away()
 

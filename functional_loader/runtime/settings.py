@@ -7,8 +7,8 @@ from numbers import Real
 from typing import Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.site import Shard, function, integer, one_of, optional_integer
+from functional_loader.pipeline.core.site import Shard, function, integer, one_of, optional_integer
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime import capacity
 from functional_loader.runtime.ray.cluster import Cluster
 

@@ -22,7 +22,7 @@ import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pickled import is_swapped_array, reduce_swapped
-from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime import environment, memory
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 

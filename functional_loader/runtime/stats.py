@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from functional_loader.pipeline.load import Tally
-from functional_loader.pipeline.stage import Stage
+from functional_loader.pipeline.core.load import Tally
+from functional_loader.pipeline.stages.base import Stage
 
 
 class Stats(dict[str, float]):

@@ -9,10 +9,17 @@ from queue import SimpleQueue
 from time import monotonic
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.load import bytes_in
-from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.core.load import bytes_in
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.executor import Executor, Worker
-from functional_loader.runtime.jobs import Job, Progress, Report, WorkerHost, perform, progress_of
+from functional_loader.runtime.jobs import (
+    Job,
+    Progress,
+    Report,
+    WorkerWorkspace,
+    perform,
+    progress_of,
+)
 from functional_loader.runtime.pace import STEPS
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
@@ -58,7 +65,7 @@ class Threads(Executor):
 class _Thread(Worker):
     def __init__(self, number: int, executor: Threads) -> None:
         super().__init__(number)
-        self._executor, self._host, self.stopped = executor, WorkerHost(), False
+        self._executor, self._host, self.stopped = executor, WorkerWorkspace(), False
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         name = f"functional_loader worker {number}"
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)

@@ -12,15 +12,15 @@ import numpy as np
 
 from functional_loader.extras import require
 from functional_loader.pickled import SharedList
-from functional_loader.sources.array_record_mirror import Mirror
-from functional_loader.sources.block_reads import as_blocks, blaming, gather, pieces, survey
-from functional_loader.sources.listing import PathLike, Paths, list_files
-from functional_loader.sources.recent import Recent
+from functional_loader.sources.formats.array_record_mirror import Mirror
 from functional_loader.sources.storage import local, maps, remote
+from functional_loader.sources.storage.block_reads import as_blocks, blaming, gather, pieces, survey
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.locations import is_url
+from functional_loader.sources.storage.recent import Recent
 from functional_loader.tensors import Array
 
 _SUFFIXES = (".array_record", ".arrayrecord", ".array-record")

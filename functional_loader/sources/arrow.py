@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 
 from functional_loader.extras import require
-from functional_loader.sources import arrow_messages as ipc
-from functional_loader.sources.arrow_messages import KIND, NUMBER, START, STOP
-from functional_loader.sources.block_reads import blaming, survey
-from functional_loader.sources.listing import PathLike, Paths, list_files
-from functional_loader.sources.recent import Recent
-from functional_loader.sources.saved_dataset import MANIFEST, SPLITS, data_files
 from functional_loader.sources.storage import local, maps
+from functional_loader.sources.storage.block_reads import blaming, survey
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, Cache
 from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.storage.strings import bounds_of
-from functional_loader.sources.table_files import TableFiles, checked_columns
+from functional_loader.sources.tables import arrow_messages as ipc
+from functional_loader.sources.tables.arrow_messages import KIND, NUMBER, START, STOP
+from functional_loader.sources.tables.saved_dataset import MANIFEST, SPLITS, data_files
+from functional_loader.sources.tables.table_files import TableFiles, checked_columns
 from functional_loader.tensors import Array
 
 _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)

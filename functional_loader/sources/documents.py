@@ -13,10 +13,10 @@ from typing import Any
 import numpy as np
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.listing import PathLike, list_files, location_of
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
+from functional_loader.sources.storage.listing import PathLike, list_files, location_of
 from functional_loader.sources.storage.locations import is_http
 from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.tensors import Array

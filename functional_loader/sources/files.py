@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.sources.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import checked_index, checked_indices, describe
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 
 
 class WholeFiles:

@@ -8,9 +8,9 @@ import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
-from functional_loader.sources.listing import PathLike, find_below, location_of
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, Cache
 from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.listing import PathLike, find_below, location_of
 from functional_loader.sources.storage.locations import shown
 
 # Part of the order's format: another extension would change which files are records.

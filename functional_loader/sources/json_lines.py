@@ -10,13 +10,13 @@ from typing import IO, Any
 import numpy as np
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage import local
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import decompressed, refuse_compressed
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
 from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 
 _LINE_LIMIT = 2**27
 _DEPTH_LIMIT = 100

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from functional_loader.extras import require
-from functional_loader.sources.block_reads import blaming, survey
-from functional_loader.sources.listing import PathLike, Paths, list_files
-from functional_loader.sources.partitions import partition_types, partition_values
 from functional_loader.sources.protocol import Source
-from functional_loader.sources.recent import Recent
+from functional_loader.sources.storage.block_reads import blaming, survey
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet, RangeFile
-from functional_loader.sources.table_files import TableFiles, checked_columns
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage.recent import Recent
+from functional_loader.sources.tables.partitions import partition_types, partition_values
+from functional_loader.sources.tables.table_files import TableFiles, checked_columns
 from functional_loader.tensors import Array
 
 

@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.listing import PathLike, Paths, list_files
+from functional_loader.sources.formats.tar_members import BLOCK, Archive, Member
 from functional_loader.sources.storage import local
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import decompressed, refuse_compressed
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
 from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.locations import is_hidden
 from functional_loader.sources.storage.strings import bounds_of
-from functional_loader.sources.tar_members import BLOCK, Archive, Member
 
 _SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz")
 _KEY = "__key__"

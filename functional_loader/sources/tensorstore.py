@@ -8,9 +8,9 @@ import numpy as np
 
 from functional_loader import hashing
 from functional_loader.errors import PipelineError
-from functional_loader.sources import tensorstore_specs as specs
-from functional_loader.sources.block_reads import check_range
+from functional_loader.sources.formats import tensorstore_specs as specs
 from functional_loader.sources.storage import local
+from functional_loader.sources.storage.block_reads import check_range
 from functional_loader.sources.storage.layout import checked_index, checked_indices
 from functional_loader.sources.storage.locations import is_url
 from functional_loader.tensors import Array

@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 
 from functional_loader.errors import SourceError
 from functional_loader.extras import require
-from functional_loader.sources.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import compression_of
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
 from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 
 _RECORD_LIMIT = 2**31
 _HEADER = struct.Struct("<Q4s")

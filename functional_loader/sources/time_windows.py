@@ -8,12 +8,12 @@ import numpy as np
 
 from functional_loader import hashing, trees
 from functional_loader.errors import PipelineError
-from functional_loader.sources.adapt import as_source
-from functional_loader.sources.arrays import ArrayRows, Columns
-from functional_loader.sources.block_reads import as_blocks, check_range
-from functional_loader.sources.episodes import check_fields, episode_bounds
+from functional_loader.sources.adapters.adapt import as_source
+from functional_loader.sources.adapters.arrays import ArrayRows, Columns
+from functional_loader.sources.formats.episodes import check_fields, episode_bounds
+from functional_loader.sources.formats.window_rows import Excerpt, WindowRows
+from functional_loader.sources.storage.block_reads import as_blocks, check_range
 from functional_loader.sources.storage.layout import Layout, checked_index
-from functional_loader.sources.window_rows import Excerpt, WindowRows
 from functional_loader.tensors import Array
 
 _SMALL_ROW = 4096  # Bytes of an array's row that may be copied into a block beside decoded ones.

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage import maps
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import compression_of
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.tensors import Array
 
 if TYPE_CHECKING:

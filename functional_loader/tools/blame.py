@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functional_loader.errors import LoaderError, PipelineError
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.stage import Stage
-from functional_loader.sources.adapt import derives_from
+from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.stages.base import Stage
+from functional_loader.sources.adapters.adapt import derives_from
 from functional_loader.tools.text import printable
 from functional_loader.tools.tracing import Output, Trace
 from functional_loader.tools.watching import branch_of, is_within, stage_site

@@ -11,15 +11,15 @@ import numpy as np
 
 from functional_loader import trees
 from functional_loader.errors import LoaderError, MissingExtra
-from functional_loader.pipeline.batches import Batch, ShardRows, Singles
-from functional_loader.pipeline.collate import Padded
-from functional_loader.pipeline.collator import collate_into
-from functional_loader.pipeline.load import Host, Load, Record, Unfit, Visit, run
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.program import Program, Work
-from functional_loader.pipeline.site import Site
-from functional_loader.pipeline.stage import Stages
-from functional_loader.pipeline.tasks import Span, total
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.batching.collate import Padded
+from functional_loader.pipeline.batching.collator import collate_into
+from functional_loader.pipeline.batching.node import Batch, ShardRows, Singles
+from functional_loader.pipeline.core.load import LoadContext, Record, Sample, Unfit, Workspace, run
+from functional_loader.pipeline.core.plan import Span, total
+from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.run.program import Program, Work
+from functional_loader.pipeline.stages.base import Stages
 from functional_loader.progress import progress_bar
 from functional_loader.runtime.loader import Loader
 from functional_loader.tools.passes import exposed, passes
@@ -43,14 +43,14 @@ class Findings:
     """Why the rest of the epoch could not be loaded."""
 
 
-class _Noting(Load):
-    def failure(self, site: Site, visit: Visit, cause: BaseException) -> LoaderError:
+class _Noting(LoadContext):
+    def failure(self, site: StageInfo, visit: Sample, cause: BaseException) -> LoaderError:
         if isinstance(cause, MissingExtra):
             raise cause  # No record is to blame, and every one would be listed.
         self.note(site, visit, cause)
         return super().failure(site, visit, cause)
 
-    def note(self, site: Site, visit: Visit, cause: BaseException) -> None:
+    def note(self, site: StageInfo, visit: Sample, cause: BaseException) -> None:
         why = str(cause)
         if not isinstance(cause, Unfit | LoaderError):
             why = traceback.format_exception_only(cause)[0]
@@ -79,7 +79,7 @@ class _Checker(Watched):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._given, self._branch)
 
-    def load(self, work: Work, inputs: Mapping[Any, Any], host: Host) -> None:
+    def load(self, work: Work, inputs: Mapping[Any, Any], host: Workspace) -> None:
         (seed, spans), batches = work, self.batches
         load = self.context(seed, inputs, host)
         assert isinstance(load, _Noting)
@@ -88,9 +88,9 @@ class _Checker(Watched):
         if isinstance(batches, Singles) or not good:
             return
         size = max((batches.size if self._fills else batches.own_rows(spans)) // self._hosts, 1)
-        quiet = Program.context(self, seed, inputs, Host())
+        quiet = Program.context(self, seed, inputs, Workspace())
 
-        def collated(rows: list[Visit], count: int) -> Visit:
+        def collated(rows: list[Sample], count: int) -> Sample:
             return self._collated(list(islice(cycle(rows), count)), len(rows), spans, quiet)
 
         for start in range(0, len(good), size):
@@ -111,8 +111,10 @@ class _Checker(Watched):
             else:
                 run(batches.ops, batch, load)
 
-    def _collated(self, rows: list[Visit], valid: int, spans: list[Span], load: Load) -> Visit:
-        batch, batches = Visit(None, (), spans[0].epoch, spans[0].start), self.batches
+    def _collated(
+        self, rows: list[Sample], valid: int, spans: list[Span], load: LoadContext
+    ) -> Sample:
+        batch, batches = Sample(None, (), spans[0].epoch, spans[0].start), self.batches
         collate = batches._collator(spans, load.seed)
         try:
             collate_into(batch, rows, len(rows), collate, batches.site, load)
@@ -123,7 +125,7 @@ class _Checker(Watched):
         return batch
 
 
-def _form(visit: Visit) -> str:
+def _form(visit: Sample) -> str:
     def form(leaf: Any) -> Any:
         shape = len(leaf) if isinstance(leaf, list) else getattr(leaf, "shape", None)
         return type(leaf), getattr(leaf, "dtype", None), shape

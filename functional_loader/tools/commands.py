@@ -4,7 +4,7 @@ from argparse import Namespace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.api import Pipeline
 from functional_loader.progress import progress_bar
 from functional_loader.state import State
 from functional_loader.tools import checking, previewing, profiling

@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.load import Host, Load, Tally
-from functional_loader.pipeline.origin import Origin
-from functional_loader.pipeline.program import Work
-from functional_loader.pipeline.site import Site
-from functional_loader.pipeline.stage import Stages
-from functional_loader.pipeline.tasks import Span, Task
+from functional_loader.pipeline.core.load import LoadContext, Tally, Workspace
+from functional_loader.pipeline.core.plan import Span, Task
+from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.indexed.reader import SourceReader
+from functional_loader.pipeline.run.inline import Inline
+from functional_loader.pipeline.run.program import Work
+from functional_loader.pipeline.stages.base import Stages
 from functional_loader.state import State
 from functional_loader.tools.watching import Watched, stage_site
 
@@ -52,8 +52,8 @@ class _Unit:
     """By site: the records in the compressed blocks that it read for itself alone."""
 
 
-class _Clock(Load):
-    def clock(self, site: Site, started: float, output: Any, calls: int = 1) -> float:
+class _Clock(LoadContext):
+    def clock(self, site: StageInfo, started: float, output: Any, calls: int = 1) -> float:
         seconds = super().clock(site, started, output, calls)
         booking = self.host.tally.stages.setdefault(_BOOKING, [0, 0.0, 0])
         booking[1] += perf_counter() - started - seconds
@@ -69,7 +69,7 @@ class Run(Watched):
         self._inline, self._planning = Inline(self), 0.0
         self._units: list[_Unit] = []
         self._taken: Counter[Any] = Counter()
-        self._origins = {m.id: m for m in self.members.values() if isinstance(m, Origin)}
+        self._origins = {m.id: m for m in self.members.values() if isinstance(m, SourceReader)}
         for origin in self._origins.values():
             self._watch(origin)
 
@@ -82,17 +82,17 @@ class Run(Watched):
             self._taken[task.key] += count
         return step.after
 
-    def load(self, work: Work, inputs: Mapping[Any, Any], host: Host) -> Any:
+    def load(self, work: Work, inputs: Mapping[Any, Any], host: Workspace) -> Any:
         return self._timed(_Unit(None, list(inputs)), super().load, work, inputs, host)
 
-    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Host) -> tuple[Any, Any]:
+    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Workspace) -> tuple[Any, Any]:
         unit = _Unit(task, list(inputs))
         result, summary = self._timed(unit, super().compute, task, inputs, host)
         unit.outputs = None if summary is None else summary.size
         return result, summary
 
     def _timed(
-        self, unit: _Unit, call: Callable[..., Any], work: Any, inputs: Any, host: Host
+        self, unit: _Unit, call: Callable[..., Any], work: Any, inputs: Any, host: Workspace
     ) -> Any:
         self._units.append(unit)
         host.tally, started = Tally(), perf_counter()
@@ -108,13 +108,13 @@ class Run(Watched):
         unit.costs.pop(_BOOKING, None)
         return result
 
-    def _watch(self, origin: Origin) -> None:
+    def _watch(self, origin: SourceReader) -> None:
         """Has `origin` note which records it is asked for."""
         seen: defaultdict[int, set[int]] = defaultdict(set)
         latest: list[int] = []
 
         def noting(read: Callable[..., Any]) -> Callable[..., Any]:
-            def noted(indices: Any, epoch: int, positions: Any, load: Load) -> Any:
+            def noted(indices: Any, epoch: int, positions: Any, load: LoadContext) -> Any:
                 started, unit, site = perf_counter(), self._units[-1], origin.site.id
                 before, wanted = len(seen[epoch]), np.asarray(indices)
                 seen[epoch].update(wanted.tolist())

@@ -6,10 +6,10 @@ Only batches that differ, or draws from a global generator, count as a breach. T
 from dataclasses import dataclass, field
 
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError
-from functional_loader.pipeline.draws import entropy
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.seeded_globals import with_seeded_globals
-from functional_loader.pipeline.site import integer
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.core.draws import entropy
+from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
+from functional_loader.pipeline.core.site import integer
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.tools import blame

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from functional_loader.pipeline.mix import Mix
-from functional_loader.pipeline.site import branch_below
-from functional_loader.pipeline.stage import Stages
+from functional_loader.pipeline.core.site import branch_below
+from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.mix import Mix
 
 _BY_POSITION = {"sample", "split", "subset"}
 

@@ -4,13 +4,13 @@ import os
 from pathlib import Path
 
 from functional_loader.errors import LoaderError, PipelineError
-from functional_loader.pipeline.batches import Singles
-from functional_loader.pipeline.collate import Padded
-from functional_loader.pipeline.explain import Placed, explain
-from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.load import Load, Visit
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.site import Site
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.batching.collate import Padded
+from functional_loader.pipeline.batching.node import Singles
+from functional_loader.pipeline.core.load import LoadContext, Sample
+from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.run.explain import Placed, explain
+from functional_loader.pipeline.run.inline import Inline
 from functional_loader.state import State
 from functional_loader.tools.page import page
 from functional_loader.tools.poster import pillow, poster
@@ -20,8 +20,8 @@ from functional_loader.tools.watching import Watched, checked_pipeline, report
 _RENDERERS = {".html": page, ".htm": page, ".png": poster}
 
 
-class _Noting(Load):
-    def failure(self, site: Site, visit: Visit, cause: BaseException) -> LoaderError:
+class _Noting(LoadContext):
+    def failure(self, site: StageInfo, visit: Sample, cause: BaseException) -> LoaderError:
         for source, index in visit.records:
             own, *rest = self.catalogues[source].record(index)
             report(self.host, (own or "source", *rest))

@@ -6,10 +6,10 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.site import integer
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.core.site import integer
+from functional_loader.pipeline.run.inline import Inline
+from functional_loader.pipeline.run.program import Program
 from functional_loader.progress import progress_bar
 from functional_loader.state import State
 from functional_loader.tools import text

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_loader.pipeline.load import Address, Host, Load
-from functional_loader.pipeline.program import Work
-from functional_loader.pipeline.site import Site
-from functional_loader.pipeline.tasks import Task, total
+from functional_loader.pipeline.core.load import Address, LoadContext, Workspace
+from functional_loader.pipeline.core.plan import Task, total
+from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.run.program import Work
 from functional_loader.tools.contents import digest
 from functional_loader.tools.watching import Watched, report
 
@@ -41,10 +41,10 @@ def _generators() -> dict[str, int]:
     return {name: hash(state) for name, state in states.items()}
 
 
-class _Notes(Host):
+class _Notes(Workspace):
     """Stands in for the real host during one unit of work."""
 
-    def __init__(self, host: Host, careful: bool) -> None:
+    def __init__(self, host: Workspace, careful: bool) -> None:
         self._host, self.tally, self.careful = host, host.tally, careful or host.careful
         self.address: Address | None = None
         self.generators = _generators()
@@ -55,10 +55,10 @@ class _Notes(Host):
         self._host.mark(address)
 
 
-class _Noting(Load):
+class _Noting(LoadContext):
     host: _Notes
 
-    def clock(self, site: Site, started: float, output: Any, calls: int = 1) -> float:
+    def clock(self, site: StageInfo, started: float, output: Any, calls: int = 1) -> float:
         notes = self.host
         before, notes.generators = notes.generators, _generators()
         drew = tuple((n, now) for n, now in notes.generators.items() if before.get(n, now) != now)
@@ -71,16 +71,21 @@ class Traced(Watched):
     watcher = _Noting
     one_by_one = False
 
-    def load(self, work: Work, inputs: Mapping[Any, Any], host: Host) -> Any:
+    def load(self, work: Work, inputs: Mapping[Any, Any], host: Workspace) -> Any:
         spans = work[1]
         unit = "step", spans[0].epoch, spans[0].start, total(spans)
         return self._traced(unit, super().load, work, inputs, host)
 
-    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Host) -> Any:
+    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Workspace) -> Any:
         return self._traced(task.key, super().compute, task, inputs, host)
 
     def _traced(
-        self, unit: tuple[Any, ...], call: Callable[..., Any], work: Any, inputs: Any, host: Host
+        self,
+        unit: tuple[Any, ...],
+        call: Callable[..., Any],
+        work: Any,
+        inputs: Any,
+        host: Workspace,
     ) -> Any:
         notes = _Notes(host, self.one_by_one)
         try:

@@ -5,10 +5,10 @@ from dataclasses import fields
 from typing import Any, TypeVar
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.load import Host, Load
-from functional_loader.pipeline.pipeline import Pipeline
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.stage import Stages, build
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.core.load import LoadContext, Workspace
+from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.stages.base import Stages, build
 from functional_loader.runtime.loader import Loader
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ T = TypeVar("T")
 class Watched(Program):
     """A timed program with nodes of its own, whose stages report to a subclass of `Load`."""
 
-    watcher = Load
+    watcher = LoadContext
 
     def __init__(self, stages: Stages, branch: str = "") -> None:
         super().__init__(stages, build(stages, branch), timed=True)
@@ -26,7 +26,7 @@ class Watched(Program):
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.stages, self._branch)
 
-    def context(self, seed: int, inputs: Mapping[Any, Any], host: Host) -> Load:
+    def context(self, seed: int, inputs: Mapping[Any, Any], host: Workspace) -> LoadContext:
         plain = super().context(seed, inputs, host)
         return self.watcher(*(getattr(plain, field.name) for field in fields(plain)))
 
@@ -36,7 +36,7 @@ class Watched(Program):
         return pipeline
 
 
-def report(host: Host, finding: Any) -> None:
+def report(host: Workspace, finding: Any) -> None:
     """Sends something hashable to the loader, as a key among the counts that workers send."""
     host.tally.counts[finding] += 1
 

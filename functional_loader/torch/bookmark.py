@@ -7,7 +7,7 @@ makes iterators that it never uses, and calls `set_epoch` after `iter`.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.run.program import Step
 from functional_loader.state import State, damaged
 from functional_loader.torch.epochs import Epochs, Place
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.api import Pipeline
 from functional_loader.state import State
 
 

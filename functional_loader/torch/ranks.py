@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.pipeline import Pipeline
+from functional_loader.pipeline.api import Pipeline
 from functional_loader.torch.library import torch
 
 if TYPE_CHECKING:

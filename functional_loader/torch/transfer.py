@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.run.program import Step
 from functional_loader.state import State
 from functional_loader.torch.convert import as_tensors, map_batch, moves_itself
 from functional_loader.torch.library import torch

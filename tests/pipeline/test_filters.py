@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.pipeline import windows
+from functional_loader.pipeline.windows import node as windows
 from tests.pipeline.running import epoch, first, flat, numbers, take
 
 

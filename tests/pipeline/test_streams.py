@@ -1,8 +1,8 @@
 import pytest
 
 import functional_loader as fl
-from functional_loader.pipeline.cache import Cache
-from functional_loader.pipeline.load import Host
+from functional_loader.pipeline.core.load import Workspace
+from functional_loader.pipeline.run.results import ResultCache
 from tests.laws.compare import through_json
 from tests.pipeline.running import epoch, failing_on, first, flat, take
 
@@ -84,8 +84,8 @@ def test_a_reader_may_yield_the_same_object_again():
 def test_a_reader_that_fails_while_it_catches_up_says_so():
     """A replacement worker is given a later window, and the place of an earlier one."""
     program = fl.stream([9, 9], lambda n: map(failing_on(0), range(n)), window=2)._program
-    cache = Cache(ahead=2)
+    cache = ResultCache(ahead=2)
     next(program.plan(fl.State(0), cache))
     ((_, ahead),) = cache.expected.values()
-    _, summary = program.compute(ahead[-1].task, {}, Host())
+    _, summary = program.compute(ahead[-1].task, {}, Workspace())
     assert "no use for 0" in str(summary.failures[0])

@@ -10,7 +10,7 @@ import tensorstore as ts
 import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, read_tar
-from functional_loader.sources.listing import expand
+from functional_loader.sources.storage.listing import expand
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.writers import chain, is_skippable, tar_bytes, touch_all, write

@@ -9,7 +9,7 @@ from time import monotonic
 from typing import Any
 
 from functional_loader.errors import LoaderError
-from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime import environment, memory, results, shipping
 from functional_loader.runtime.executor import Executor, Worker
 from functional_loader.runtime.jobs import Outcome, Report

@@ -16,7 +16,7 @@ import numpy as np
 
 from functional_loader.errors import LoaderError, SampleError, WorkerError
 from functional_loader.runtime import environment, memory, results, shipping
-from functional_loader.runtime.jobs import Outcome, Report, WorkerHost, perform
+from functional_loader.runtime.jobs import Outcome, Report, WorkerWorkspace, perform
 from functional_loader.runtime.process import signals
 from functional_loader.runtime.process.channel import Channel
 from functional_loader.runtime.process.notes import Notes
@@ -29,7 +29,7 @@ _LEAST_SHARED = 2048
 _INPUTS_KEPT = 8
 
 
-class _Host(WorkerHost):
+class _Host(WorkerWorkspace):
     writer: Writer
     copies_batches = True
 

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.load import Address
-from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.core.load import Address
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime import environment, results, shipping
 from functional_loader.runtime.executor import PATIENCE, Executor, Worker, log
 from functional_loader.runtime.jobs import Outcome, Report

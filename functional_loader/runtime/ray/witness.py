@@ -12,8 +12,8 @@ from contextlib import suppress
 from time import monotonic, sleep
 from typing import Any
 
-from functional_loader.pipeline.load import Address
-from functional_loader.runtime.jobs import WorkerHost
+from functional_loader.pipeline.core.load import Address
+from functional_loader.runtime.jobs import WorkerWorkspace
 from functional_loader.runtime.ray import remote
 from functional_loader.runtime.ray.cluster import Cluster
 
@@ -58,7 +58,7 @@ class Witness:
             self._actor = None
 
 
-class WitnessedHost(WorkerHost):
+class WitnessedHost(WorkerWorkspace):
     """The worker's side."""
 
     copies_batches = True

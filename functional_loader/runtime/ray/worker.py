@@ -10,7 +10,7 @@ from typing import Any
 
 from functional_loader.errors import LoaderError, SampleError, SourceError
 from functional_loader.extras import require
-from functional_loader.pipeline.tasks import Task
+from functional_loader.pipeline.core.plan import Task
 from functional_loader.runtime import environment, results, shipping
 from functional_loader.runtime.executor import PATIENCE
 from functional_loader.runtime.jobs import Report, ResultLost, perform

@@ -1,0 +1,398 @@
+"""`Pipeline`: each method checks its arguments and adds a stage, or runs the stages."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.batching.node import Batch, ShardRows
+from functional_loader.pipeline.batching.padding import checked_pad, field_names
+from functional_loader.pipeline.core.draws import Context
+from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.site import (
+    checked_shard,
+    function,
+    integer,
+    one_of,
+    optional_integer,
+)
+from functional_loader.pipeline.display import as_html
+from functional_loader.pipeline.run.explain import Explanation, explain
+from functional_loader.pipeline.run.inline import Inline, iterate
+from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.stages import filters, maps, ordering
+from functional_loader.pipeline.stages.base import Stage, Stages, build, outline, site_of
+from functional_loader.pipeline.stages.bucket import Bucket
+from functional_loader.pipeline.stages.pack import Pack
+from functional_loader.seeds import checked_seed
+from functional_loader.state import State
+
+if TYPE_CHECKING:
+    from numpy.random import Generator
+
+
+class Pipeline:
+    """An immutable description of a stream of batches.
+
+    Begin one with `fl.source`, `fl.stream`, `fl.concat`, `fl.zip` or `fl.mix`. Each method that
+    adds a stage returns a new pipeline, and takes a `name` for errors and profiles.
+
+    Examples:
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source(range(5)).map(lambda n: n * n).batch(3)
+        >>> pipeline.step(pipeline.init(seed=0))
+        (array([0, 1, 4]), State(seed=0, epoch=0, cursor=3))
+    """
+
+    def __init__(self, _stages: Stages, _node: Node | None = None) -> None:
+        self._stages, self._node = _stages, _node or build(_stages)
+        self._idle: list[Inline] = []
+
+    def _then(self, stage: Stage) -> "Pipeline":
+        node = stage.build(self._node, site_of(self._stages, stage, self._node, ""))
+        return Pipeline((*self._stages, stage), node)
+
+    def _length(self, stage: Stage) -> int:
+        return self._node.as_indexed(site_of(self._stages, stage, self._node, "")).length
+
+    # Ordering
+
+    def shuffle(
+        self, blocks: int | None = None, lanes: int = 1, *, name: str | None = None
+    ) -> "Pipeline":
+        """A new permutation in each epoch, which needs no memory.
+
+        On a stream it permutes the parts, and the samples within each window.
+
+        Args:
+            blocks: Permute the storage's blocks, and mix this many at a time. Each compressed
+                block is then decoded once an epoch.
+            lanes: Divide the blocks among this many lanes, and group each batch's rows by lane.
+                With as many shards as lanes, or a divisor, a host reads only its own blocks.
+        """
+        blocks = optional_integer("shuffle's blocks", blocks)
+        other = self._then(ordering.Shuffle(blocks, integer("shuffle's lanes", lanes), name=name))
+        if blocks is None:
+            self._node.warn_if_thrashing()
+        return other
+
+    def __getitem__(self, index: slice | Sequence[int] | Any) -> "Pipeline":
+        """A fixed subset, by a slice, a list of indices or a mask."""
+        return self._then(ordering.subset(index, self._length(ordering.Slice(range(0)))))
+
+    @overload
+    def split(
+        self, fractions: Mapping[str, float], key: int = 0, *, name: str | None = None
+    ) -> dict[str, "Pipeline"]: ...
+
+    @overload
+    def split(
+        self, fractions: Sequence[float], key: int = 0, *, name: str | None = None
+    ) -> tuple["Pipeline", ...]: ...
+
+    def split(self, fractions: Any, key: int = 0, *, name: str | None = None) -> Any:
+        """Disjoint random subsets, which depend on `key` and not on the seed or the epoch.
+
+        A list of fractions gives a tuple of pipelines, and a dict gives a dict.
+        """
+        if isinstance(fractions, Mapping):
+            parts = self.split(list(fractions.values()), key, name=name)
+            return dict(zip(fractions, parts, strict=True))
+        key = integer("split's key", key, 0)
+        edges = ordering.split_edges(fractions, self._length(ordering.Split(0, 0, name=name)))
+        pairs = itertools.pairwise(edges)
+        return tuple(self._then(ordering.Split(a, b, key, name=name)) for a, b in pairs)
+
+    def sample(self, weights: Any, length: int, *, name: str | None = None) -> "Pipeline":
+        """`length` draws an epoch, with replacement, by one weight for each record."""
+        return self._then(
+            ordering.WeightedSample.of(weights, integer("sample's length", length), name)
+        )
+
+    def repeat_each(self, n: int, *, name: str | None = None) -> "Pipeline":
+        """Each record `n` times in a row. Every repeat has its own draws, in maps above too."""
+        return self._then(ordering.RepeatEach(integer("repeat_each's count", n), name=name))
+
+    def partition(self, index: int, count: int, *, name: str | None = None) -> "Pipeline":
+        """Every `count`-th sample from `index`: a stream, and a state, of this host's own.
+
+        It spares each host the others' data-dependent work, but ties states to `count`.
+        """
+        return self._then(ordering.Partition(*checked_shard("partition", index, count), name=name))
+
+    # Each sample
+
+    def map(
+        self,
+        fn: Callable[[Any], Any],
+        *,
+        field: Any = None,
+        seed_globals: bool = False,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Replaces each sample, or below `batch` each batch, by `fn` of it.
+
+        Args:
+            fn: May edit its argument in place, since it gets a copy.
+            field: Apply `fn` to this key alone.
+            seed_globals: Seed the global generators of `random`, NumPy and torch for each call.
+        """
+        return self._then(maps.Map(fn, field, seed_globals, name=name))
+
+    def random_map(
+        self,
+        fn: Callable[[Any, "Generator"], Any],
+        *,
+        field: Any = None,
+        seed_globals: bool = False,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """As `map`, with `fn(sample, rng)`: each sample has a NumPy generator of its own."""
+        return self._then(maps.RandomMap(fn, field, seed_globals, name=name))
+
+    def map_with_context(
+        self,
+        fn: Callable[[Any, Context], Any],
+        *,
+        field: Any = None,
+        seed_globals: bool = False,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """As `map`, with `fn(sample, context)`. See `Context`."""
+        return self._then(maps.MapWithContext(fn, field, seed_globals, name=name))
+
+    def on_error(
+        self,
+        action: Literal["replace", "skip"],
+        *,
+        limit: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Logs and passes over records that fail above this stage.
+
+        Failures that another try might not repeat are always raised: `MemoryError`, timeouts,
+        connection errors, `ImportError`, and an `OSError` with an errno.
+
+        Args:
+            action: `"replace"` draws another record of the stream above, so the epoch keeps its
+                length. `"skip"` leaves the record out, as a filter does.
+            limit: Substitutes to try for one sample (16 by default), or failures to skip in one
+                window (by default, any number).
+        """
+        one_of("on_error's action", action, "replace", "skip")
+        if action == "skip":
+            return self._then(filters.Skip(optional_integer("limit", limit, 0), name=name))
+        return self._then(maps.Replace(optional_integer("limit", limit) or 16, name=name))
+
+    def profile(
+        self, label: str | None = None, iters_per_measurement: int = 1, *, name: str | None = None
+    ) -> "Pipeline":
+        """Times everything above this stage, wherever it runs, for `Loader.stats()`.
+
+        Each measurement is the mean over `iters_per_measurement` items that pass.
+        """
+        iters = integer("profile's iters_per_measurement", iters_per_measurement)
+        return self._then(maps.Profile(label, iters, name=name))
+
+    # Data-dependent
+
+    def filter(
+        self, fn: Callable[[Any], Any], *, window: int | None = None, name: str | None = None
+    ) -> "Pipeline":
+        """Keeps the samples for which `fn` is true. `window` sizes the tasks, not the result."""
+        return self._then(filters.Filter(fn, optional_integer("window", window), name=name))
+
+    def flat_map(
+        self,
+        fn: Callable[[Any], Iterable[Any]],
+        *,
+        window: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Replaces each sample by all that `fn` returns or yields for it."""
+        return self._then(filters.FlatMap(fn, optional_integer("window", window), name=name))
+
+    def pack(
+        self,
+        length: int,
+        *,
+        fields: Sequence[str] | None = None,
+        split: bool = False,
+        too_long: Literal["error", "truncate", "skip"] = "error",
+        pad: Any = 0,
+        lengths: Any = None,
+        window: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Packs documents into rows, and adds `segment_ids` (0 is padding) and `positions`.
+
+        Args:
+            length: Tokens in a row.
+            fields: The equally long sequences to pack, by default all. The others are dropped.
+                A bare sequence comes out as `"tokens"`.
+            split: Lay documents end to end and cut them where rows end.
+            too_long: What becomes of a document longer than a row, without `split`.
+            pad: What fills a row's tail: one value, or one for each field.
+            lengths: Each record's length, `True` for the sources' own `lengths`, or below a mix a
+                dict of those by part. A host then reads only the documents in its own rows.
+            window: Documents packed together. By default four times `length`, from 1,024 to 8,192.
+        """
+        one_of("pack's too_long", too_long, "error", "truncate", "skip")
+        length, window = integer("pack's length", length), optional_integer("window", window)
+        pad = checked_pad("pack's pad", pad)
+        settings = field_names(fields), bool(split), too_long, pad, _stated(lengths), window
+        return self._then(Pack(length, *settings, name=name))
+
+    def bucket(
+        self,
+        sizes: Mapping[int, int],
+        *,
+        field: str | Sequence[str] | None = None,
+        pad: Any = 0,
+        lengths: Any = None,
+        window: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """In place of `batch`: batches of like length, padded to a boundary, as `Padded`.
+
+        Args:
+            sizes: The global batch size for each boundary. A sample goes to the least that fits.
+            field: The field or fields to measure and pad. By default, every sequence.
+            pad: One value, or one for each field.
+            lengths: As in `pack`.
+            window: Samples sorted together. By default 32 times the sum of the sizes, or 1,024.
+        """
+        if not isinstance(sizes, Mapping) or not sizes:
+            raise PipelineError(f"bucket needs a dict of batch sizes by boundary, not {sizes!r}.")
+        table = {integer("A boundary", b): integer("A batch size", n) for b, n in sizes.items()}
+        pad = checked_pad("bucket's pad", pad)
+        settings = field_names(field), pad, _stated(lengths), optional_integer("window", window)
+        return self._then(Bucket(dict(sorted(table.items())), *settings, name=name))
+
+    # Batches
+
+    def batch(
+        self,
+        size: int,
+        remainder: Literal["keep", "drop", "wrap", "pad"] = "keep",
+        collate: Callable[[list[Any]], Any] | None = None,
+        *,
+        seed_globals: bool = False,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Collates `size` samples, counted over all hosts.
+
+        Args:
+            size: Rows in the global batch. It may change at a resume.
+            remainder: What becomes of an epoch's last, short batch. `"wrap"` fills it from the
+                next epoch. `"pad"` fills it with rows marked invalid, and makes every batch a
+                `Padded`.
+            collate: Makes a batch of a list of samples, in place of the default stacking.
+            seed_globals: Seed the global generators for each call of `collate`.
+        """
+        one_of("batch's remainder", remainder, "keep", "drop", "wrap", "pad")
+        if collate is not None:
+            function("batch's collate", collate)
+        size = integer("batch's size", size)
+        return self._then(Batch(size, remainder, collate, seed_globals, name=name))
+
+    def shard(self, index: int, count: int, *, name: str | None = None) -> "Pipeline":
+        """This host's run of each batch's rows. All hosts keep the same state."""
+        index, count = checked_shard("shard", index, count)
+        return self._then(ShardRows((index,), count, name=name))
+
+    # Running
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self._stages, self._node)
+
+    @contextmanager
+    def _inline(self) -> Iterator[Inline]:
+        """A memo that no other thread or iterator is using."""
+        inline = self._borrow()
+        try:
+            yield inline
+        finally:
+            self._idle[:] = [inline]
+
+    def _borrow(self) -> Inline:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return Inline(self._program)
+
+    def init(self, seed: int = 0) -> State:
+        """The state before the first batch."""
+        self._program.batches.check_not_empty()
+        return self.adopt(State(checked_seed(seed)))
+
+    def step(self, state: State) -> tuple[Any, State]:
+        """The batch that `state` stands for, and the state after it.
+
+        Raises:
+            StateError: The state is damaged or belongs to another pipeline.
+            SampleError: A record failed. The state can be used again.
+        """
+        inline = self._borrow()
+        batch, step = inline.step(state)
+        self._idle[:] = [inline]
+        return batch, step.after
+
+    def iterate(
+        self, state: State, epochs: int | None = None, steps: int | None = None
+    ) -> Iterator[tuple[Any, State]]:
+        """Yields each batch with the state after it.
+
+        It ends after `steps` steps or where epoch `state.epoch + epochs` begins, whichever comes
+        first. With neither, it never ends.
+        """
+        inline = Inline(self._program)
+        return iterate(self._program, inline.step, state, epochs, steps)
+
+    def skip(self, state: State, steps: int) -> State:
+        """The state `steps` steps later. Only data-dependent stages make it load anything."""
+        steps = integer("skip's steps", steps, 0)
+        with self._inline() as inline:
+            return inline.drive(self._program.skip(state, steps, inline.cache))
+
+    def explain(self, state: State) -> Explanation:
+        """The records in the batch that `state` gives, as a tuple that prints as a table.
+
+        Each has `row`, `source`, `index`, `name` and `valid`. A record that `on_error` would
+        replace is listed as planned.
+        """
+        with self._inline() as inline:
+            return explain(self._program, inline, state)
+
+    def adopt(self, state: State) -> State:
+        """`state`, made to fit this pipeline although its data or ordering differ.
+
+        The epoch and the cursor stay, but may now stand for other records.
+        """
+        return self._program.adopt(state)
+
+    @property
+    def steps_per_epoch(self) -> int | None:
+        """Steps in an epoch that begins at cursor 0, or `None` where only the data can tell."""
+        return self._program.batches.steps_per_epoch
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError(
+            "A pipeline has no place of its own: use pipeline.iterate(pipeline.init())."
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Pipeline, (self._stages,)
+
+    def __repr__(self) -> str:
+        return "\n".join(outline(self._stages))
+
+    def _repr_html_(self) -> str:
+        return as_html(self._stages)
+
+
+def _stated(lengths: Any) -> Any:
+    return None if lengths is False else lengths

@@ -1,0 +1,1 @@
+"""The node that cuts samples into steps, and collates this host's rows."""

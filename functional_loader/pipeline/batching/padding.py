@@ -1,0 +1,113 @@
+"""Pads ragged fields so that they stack."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+
+from functional_loader import trees
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.batching.collate import Mismatch, as_numbers, collate, common_dtype
+from functional_loader.pipeline.core.load import Unfit
+from functional_loader.pipeline.core.site import integer
+from functional_loader.tensors import Array
+
+
+@dataclass(frozen=True)
+class PadToLongest:
+    """A collator for `batch(collate=)` that pads arrays and lists of numbers at their ends.
+
+    Args:
+        value: What to pad with: one value, or one for each field, where 0 is the default.
+        fields: The fields to pad. By default, all that are sequences.
+        multiple_of: Rounds the length up, which keeps the number of shapes small.
+
+    Examples:
+        >>> PadToLongest(-1)([{"tokens": [7, 8, 9]}, {"tokens": [5]}])["tokens"].tolist()
+        [[7, 8, 9], [5, -1, -1]]
+    """
+
+    value: Any = 0
+    _: KW_ONLY
+    fields: Sequence[str] | None = None
+    multiple_of: int = 1
+
+    def __post_init__(self) -> None:
+        integer("PadToLongest's multiple_of", self.multiple_of)
+        checked_pad("PadToLongest's value", self.value)
+        object.__setattr__(self, "fields", field_names(self.fields))
+
+    def __call__(self, samples: Sequence[Any]) -> Any:
+        step = self.multiple_of
+        return collate_padded(samples, self.fields, self.value, lambda n: -(-n // step) * step)
+
+
+def field_names(fields: Any) -> tuple[Any, ...] | None:
+    if fields is None:
+        return None
+    return tuple(fields) if isinstance(fields, list | tuple) else (fields,)
+
+
+def checked_pad(what: str, pad: Any) -> Any:
+    values = pad.values() if isinstance(pad, Mapping) else [pad]
+    if not all(isinstance(v, Number) or getattr(v, "shape", None) == () for v in values):
+        raise PipelineError(f"{what} must be a number, or a dict of them by field, not {pad!r}.")
+    return dict(pad) if isinstance(pad, Mapping) else pad
+
+
+def pad_value(pad: Any, field: Any, dtype: Any) -> Array:
+    value = pad.get(field, 0) if isinstance(pad, Mapping) else pad
+    with np.errstate(invalid="ignore"):
+        cast = np.array(value).astype(dtype)
+    if cast.dtype.kind in "iub" and cast.item() != value:
+        raise Unfit(f"field {field!r} is {dtype}, which cannot hold the pad value {value!r}.")
+    return cast
+
+
+def collate_padded(
+    samples: Sequence[Any], fields: Sequence[Any] | None, pad: Any, width: Callable[[int], int]
+) -> Any:
+    """Collates, with each padded field as long as `width(its longest)`."""
+    flat = [dict(trees.leaves(sample)) for sample in samples]
+    if any(leaves.keys() != flat[0].keys() for leaves in flat):
+        return collate(samples)  # It says how they differ.
+    names = None if fields is None else [str(field) for field in fields]
+    if unknown := [n for n in [*(names or ()), *_keys(pad)] if n not in flat[0]]:
+        raise Unfit(f"there is no field {unknown[0]!r} to pad: the sample has {list(flat[0])}.")
+    columns = []
+    for path in flat[0]:
+        values = [leaves[path] for leaves in flat]
+        wanted = names is None or path in names
+        try:
+            padded = _pad(path, values, pad, width) if wanted else None
+            columns.append(collate(values) if padded is None else padded)
+        except Mismatch as mismatch:
+            raise mismatch.at(path) from None
+    return trees.with_leaves(samples[0], columns)
+
+
+def _keys(pad: Any) -> list[str]:
+    return [str(key) for key in pad] if isinstance(pad, Mapping) else []
+
+
+def _pad(path: str, values: list[Any], pad: Any, width: Callable[[int], int]) -> Array | None:
+    """`None` for values that are no sequences of one kind: `collate` judges those."""
+    arrays: list[Any] = [as_numbers(value, path, row) for row, value in enumerate(values)]
+    if any(array is None or not array.ndim for array in arrays):
+        return None
+    rows = [row for row, value in enumerate(values) if type(value) is not list or value] or [0]
+    lead = arrays[rows[0]]
+    promoted = common_dtype(values, arrays)
+    for row in rows:
+        if arrays[row].ndim != lead.ndim or (promoted is None and arrays[row].dtype != lead.dtype):
+            sides = {r: f"{arrays[r].dtype}{list(arrays[r].shape)}" for r in (rows[0], row)}
+            raise Mismatch(path, sides, "Give them one dtype and one number of axes in a map.")
+    length, *rest = map(max, zip(*(arrays[row].shape for row in rows), strict=True))
+    dtype = np.dtype(promoted or lead.dtype)
+    named = {str(key): value for key, value in pad.items()} if isinstance(pad, Mapping) else pad
+    batch = np.full((len(values), width(length), *rest), pad_value(named, path, dtype), dtype)
+    for row in rows:
+        batch[row][tuple(slice(size) for size in arrays[row].shape)] = arrays[row]
+    return batch

@@ -1,0 +1,1 @@
+"""What all nodes have in common. It imports nothing else from `pipeline`."""

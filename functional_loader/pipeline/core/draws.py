@@ -1,0 +1,89 @@
+"""Randomness for user code: a function of the seed, the stage and the sample's place alone."""
+
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, cached_property
+from hashlib import blake2b
+from typing import Any
+
+import numpy as np
+
+from functional_loader.pipeline.core.site import Shard
+from functional_loader.seeds import Seeds
+
+_BLANK = blake2b(digest_size=32)
+
+
+def entropy(*numbers: int) -> bytes:
+    """256 bits for one draw, from 64-bit numbers."""
+    hasher = _BLANK.copy()
+    hasher.update(_packer(len(numbers))(*numbers))
+    return hasher.digest()
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}Q").pack
+
+
+class _Words:
+    """Hands PCG64 its state. NumPy's own `SeedSequence` takes longer than many transforms."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+        self._children: np.random.SeedSequence | None = None
+
+    def generate_state(self, n_words: int, dtype: Any = np.uint32) -> Any:
+        if n_words == 4 and dtype is np.uint64:
+            return np.frombuffer(self._data, np.uint64)
+        return self._sequence().generate_state(n_words, dtype)
+
+    def spawn(self, n_children: int) -> Any:
+        return self._sequence().spawn(n_children)
+
+    def _sequence(self) -> "np.random.SeedSequence":
+        if self._children is None:
+            self._children = np.random.SeedSequence(int.from_bytes(self._data, "little"))
+        return self._children
+
+
+@cache
+def _words() -> Any:
+    # Registered on first use, because importing numpy.random is a good part of start-up.
+    return np.random.bit_generator.ISpawnableSeedSequence.register(_Words)
+
+
+def generator(data: bytes) -> "np.random.Generator":
+    return np.random.Generator(np.random.PCG64(_words()(data)))
+
+
+@dataclass(frozen=True)
+class Context:
+    """What `map_with_context` tells its function.
+
+    Attributes:
+        epoch: The epoch of the stream that the stage stands in. A mix's parts count their own.
+        position: The sample's place in that epoch. Below `batch`, that of the batch's first row.
+        shard: `index` and `count` of this host, below `shard` or `partition`. Above them every
+            host must compute the same, and it is `(0, 1)`.
+    """
+
+    epoch: int
+    position: int
+    shard: Shard
+    _shared: bytes
+    _own: bytes
+
+    @cached_property
+    def rng(self) -> "np.random.Generator":
+        """A generator of this sample's own. Below `shard` it differs between hosts."""
+        return generator(self._own)
+
+    @cached_property
+    def seeds(self) -> Seeds:
+        """Seeds of this sample or batch. `shared_seed` is equal on all shards, `seed` is not."""
+        return Seeds(int.from_bytes(self._shared[24:], "little")).spawn(self.shard.index)
+
+    def __repr__(self) -> str:
+        return f"Context(epoch={self.epoch}, position={self.position}, shard={self.shard})"

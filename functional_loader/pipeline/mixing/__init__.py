@@ -1,0 +1,1 @@
+"""The node that draws samples from several parts by weight."""

@@ -1,0 +1,49 @@
+"""Which records a batch holds."""
+
+from typing import NamedTuple
+
+from functional_loader.pipeline.run.inline import Inline
+from functional_loader.pipeline.run.program import Program
+from functional_loader.state import State
+
+
+class Placed(NamedTuple):
+    """A record in a row of the batch."""
+
+    row: int
+    source: str
+    index: int  # type: ignore[assignment]
+    name: str | None
+    valid: bool
+
+
+class Explanation(tuple[Placed, ...]):
+    """A tuple of records in row order that prints as a table. A packed row has several."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        lines = [("row", "source", "record", "name")]
+        for number, (row, source, index, name, valid) in enumerate(self):
+            first = not number or self[number - 1].row != row
+            label = _one_line(name or "") + ("" if valid else " (filler)")
+            lines.append((str(row) if first else "", _one_line(source), str(index), label.strip()))
+        a, b, c = (max(len(line[column]) for line in lines) for column in range(3))
+        return "\n".join(f"{r:>{a}}  {s:<{b}}  {i:>{c}}  {n}".rstrip() for r, s, i, n in lines)
+
+
+def _one_line(text: str) -> str:
+    """A file's name may hold a line break or a terminal's control codes."""
+    return text if text.isprintable() else repr(text)
+
+
+def explain(program: Program, inline: Inline, state: State) -> Explanation:
+    step = inline.drive(program.plan(state, inline.cache))
+    # Planning has run every task that decides which records are where. The others only read.
+    entries = inline.cache.claim(step.needs)
+    inputs = {entry.task.key: entry.result for entry in entries if entry.done}
+    placed = []
+    for row, (visit, valid) in enumerate(program.survey(step.work, inputs)):
+        for source, index, name in map(program.record, visit.records):
+            placed.append(Placed(row, source or "source", index, name, valid))
+    return Explanation(placed)

@@ -1,0 +1,98 @@
+"""Runs plans in the calling thread, and the loop behind every `iterate`."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.core.load import Workspace
+from functional_loader.pipeline.core.plan import Planning
+from functional_loader.pipeline.core.site import optional_integer
+from functional_loader.pipeline.run.gathers import Gathers
+from functional_loader.pipeline.run.program import Program, Step
+from functional_loader.pipeline.run.results import Entry, ResultCache
+from functional_loader.state import State
+
+T = TypeVar("T")
+
+
+class Horizon(NamedTuple):
+    """How far the caller will go, so that nothing beyond is computed ahead."""
+
+    epoch: int | None = None
+    steps: int | None = None
+
+
+class Inline:
+    """One caller's memo of windows and blocks. After an error it is empty, so a retry is real."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self.cache, self.host = program, ResultCache(), Workspace()
+        self._gathers = Gathers.of(program)
+
+    def drive(self, plan: Planning[T]) -> T:
+        try:
+            while True:
+                self._complete(self.cache.entry(next(plan)[0]))
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        except BaseException:
+            self.cache = ResultCache()
+            raise
+
+    def _complete(self, entry: Entry) -> Any:
+        if not entry.done:
+            entry.finish(*self._program.compute(entry.task, self._inputs(entry.inputs), self.host))
+        return entry.result
+
+    def _inputs(self, entries: list[Entry]) -> dict[Any, Any]:
+        return {entry.task.key: self._complete(entry) for entry in entries}
+
+    def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        if self._gathers and (taken := self._gathers.step(state)):
+            return taken
+        step = self.drive(self._program.plan(state, self.cache))
+        try:
+            inputs = self._inputs(self.cache.claim(step.needs)) if step.needs else {}
+            return self._program.load(step.work, inputs, self.host), step
+        except BaseException:
+            self.cache = ResultCache()
+            raise
+
+
+def iterate(
+    program: Program,
+    step: Callable[[State, Horizon], tuple[Any, Step]],
+    state: State,
+    epochs: int | None,
+    steps: int | None,
+) -> Iterator[tuple[Any, State]]:
+    """Checks the arguments now, and steps later."""
+    epochs, steps = optional_integer("epochs", epochs, 0), optional_integer("steps", steps, 0)
+    stream = program.batches.stream
+    if epochs is not None and stream.uneven:
+        raise PipelineError(
+            "After this partition, hosts' epochs may differ in length, and those that finish "
+            "first would leave the others waiting. Iterate by steps= instead."
+        )
+    if epochs is not None and steps is None and stream.endless:
+        raise PipelineError("A mix without length= has no epochs. Iterate by steps= instead.")
+    program.check(state)
+    return _steps(step, state, None if epochs is None else state.epoch + epochs, steps)
+
+
+def _steps(
+    step: Callable[[State, Horizon], tuple[Any, Step]],
+    state: State,
+    end: int | None,
+    left: int | None,
+) -> Iterator[tuple[Any, State]]:
+    horizon = Horizon(end, left)
+    while left != 0 and (end is None or state.epoch < end):
+        batch, taken = step(state, horizon)
+        if end is not None and taken.epoch >= end:
+            return
+        state = taken.after
+        if left is not None:
+            horizon = Horizon(end, left := left - 1)
+        yield batch, state
+        del batch  # Or its buffer would stay taken during the next step.

@@ -1,0 +1,79 @@
+"""Which results stay in memory: one rule for inline steps and for the scheduler.
+
+A result lives exactly as long as something refers to its entry: a step or a task that needs it,
+or its track, which holds what it last used and what it expects next. So memory is bounded by the
+number of tracks, and no task runs twice while the stream moves forward.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+from weakref import WeakValueDictionary
+
+from functional_loader.pipeline.core.plan import Results, Task
+
+
+class Entry:
+    __slots__ = ("__weakref__", "done", "error", "inputs", "result", "started", "summary", "task")
+
+    def __init__(self, task: Task, inputs: list["Entry"]) -> None:
+        self.task, self.inputs = task, inputs
+        self.started = self.done = False
+        self.result: Any = None
+        self.summary: Any = None
+        self.error: BaseException | None = None
+
+    def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
+        self.result, self.summary, self.error = result, summary, error
+        self.inputs, self.done = [], True
+
+
+class ResultCache(Results):
+    def __init__(self, ahead: int = 0) -> None:
+        self._ahead = ahead
+        self._entries: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
+        self._used: dict[str, list[Entry]] = {}
+        self._latest: tuple[tuple[Task, ...], list[Entry]] = (), []
+        self._consulted: dict[Hashable, Entry] = {}
+        self._open: dict[str, Entry] = {}
+        self._earlier: object = None
+        self.expected: dict[str, tuple[Hashable, list[Entry]]] = {}
+
+    def forget(self) -> None:
+        # What the last plan looked ahead at stays until the next has had its chance to use it.
+        if self._consulted:
+            self._earlier, self._consulted = (self._consulted, dict(self.expected)), {}
+        else:
+            self._earlier = None
+
+    def entry(self, task: Task) -> Entry:
+        entry = self._entries.get(task.key)
+        if entry is None:
+            entry = self._entries[task.key] = Entry(task, self.claim(task.needs))
+        return entry
+
+    def claim(self, tasks: tuple[Task, ...]) -> list[Entry]:
+        """The entries of `tasks`, which become what their tracks last used."""
+        if not tasks:
+            return []
+        if tasks is not self._latest[0]:
+            entries = [self.entry(task) for task in tasks]
+            used: dict[str, list[Entry]] = {}
+            for entry in entries:
+                used.setdefault(entry.task.track, []).append(entry)
+            self._used.update(used)
+            self._latest = tasks, entries
+        return self._latest[1]
+
+    def summary(self, task: Task) -> Any:
+        entry = self._consulted[task.key] = self.entry(task)
+        # A mix's part may go many steps before one of this host's rows claims its window.
+        self._open[task.track] = entry
+        if entry.error is not None:
+            raise entry.error
+        return entry.summary
+
+    def expect(
+        self, track: str, current: Hashable, following: Callable[[int], Sequence[Task]]
+    ) -> None:
+        if self._ahead and self.expected.get(track, (None,))[0] != current:
+            self.expected[track] = current, [self.entry(task) for task in following(self._ahead)]

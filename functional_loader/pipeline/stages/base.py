@@ -1,0 +1,149 @@
+"""A stage is a frozen description with one job, and a pipeline is a tuple of them."""
+
+import reprlib
+from collections.abc import Iterator, Sequence
+from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from typing import Any, ClassVar, TypeAlias
+
+from functional_loader.errors import PipelineError
+from functional_loader.hashing import digest
+from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.site import WHOLE, StageInfo
+
+Stages: TypeAlias = tuple["Stage", ...]
+
+_HALF = 26  # The two halves of a fingerprint still fit the integers that any JSON reader keeps.
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Stage:
+    name: str | None = field(default=None, kw_only=True)
+
+    verb: ClassVar[str]
+    """The method or function that makes this stage."""
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        """The node that this stage makes of the one above it. A first stage has none above."""
+        raise NotImplementedError
+
+    @property
+    def kind(self) -> str:
+        """Stages are keyed by their ordinal among those of their kind."""
+        return self.verb
+
+    @property
+    def label(self) -> str:
+        return self.verb
+
+    def identity(self) -> Any:
+        """What this stage adds to the data's half of the fingerprint, as JSON data."""
+
+    def ordering(self) -> Any:
+        """What it adds to the ordering's half."""
+
+    def parts(self, branch: str) -> dict[str, Stages]:
+        """The pipelines that feed it, by their branches."""
+        return {}
+
+    @property
+    def runs_user_code(self) -> bool:
+        return False
+
+    @property
+    def uses_globals(self) -> bool:
+        return bool(getattr(self, "seed_globals", False))
+
+    @property
+    def times(self) -> bool:
+        """Whether the stages above it must be timed."""
+        return False
+
+    def __repr__(self) -> str:
+        return _as_call(self.verb, self)
+
+
+def _as_call(name: str, made: Any) -> str:
+    """A dataclass as the call that makes it, without the arguments that are defaults."""
+    shown = []
+    for argument in sorted(fields(made), key=lambda argument: argument.kw_only is True):
+        value = getattr(made, argument.name)
+        if argument.repr and argument.default is MISSING:
+            shown.append(brief(value))
+        elif argument.repr and brief(value) != brief(argument.default):
+            shown.append(f"{argument.name}={brief(value)}")
+    return f"{name}({', '.join(shown)})"
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxother = _SHORT.maxstring = 70
+
+
+def brief(value: Any) -> str:
+    if hasattr(value, "shape") and hasattr(value, "dtype") and not callable(value):
+        return f"{value.dtype}{list(value.shape)}"
+    if callable(value) and hasattr(value, "__name__"):
+        return str(value.__name__)
+    kind: Any = type(value)
+    if is_dataclass(value) and callable(value):
+        return _as_call(kind.__name__, value)
+    if kind.__repr__ is object.__repr__ or "\n" in (text := _SHORT.repr(value)):
+        return type(value).__name__
+    return text
+
+
+def site_of(above: Sequence[Stage], stage: Stage, node: Node | None, branch: str) -> StageInfo:
+    if stage.name is not None and not isinstance(stage.name, str):
+        raise PipelineError(f"A stage's name must be a string, not {stage.name!r}.")
+    ordinal = sum(other.kind == stage.kind for other in above)
+    partition = node.partition if node else WHOLE
+    salt = digest(branch, stage.kind, ordinal, *(partition if partition.count > 1 else ()))
+    return StageInfo(branch, len(above), stage.name or stage.label, salt, partition)
+
+
+def build(stages: Stages, branch: str = "") -> Node:
+    node: Any = None
+    for number, stage in enumerate(stages):
+        node = stage.build(node, site_of(stages[:number], stage, node, branch))
+    return node  # type: ignore[no-any-return]
+
+
+def every_stage(stages: Stages, branch: str = "") -> Iterator[tuple[str, Stage]]:
+    """Each stage with the id of its site, parts before the stage that they feed."""
+    for number, stage in enumerate(stages):
+        for below, part in stage.parts(branch).items():
+            yield from every_stage(part, below)
+        yield f"{branch}:{number}", stage
+
+
+def outline(stages: Stages, indent: str = "") -> Iterator[str]:
+    """A line for each stage, with a combination's first few parts beneath it."""
+    for number, stage in enumerate(stages):
+        yield f"{indent}{'  .' if number else ''}{stage!r}"
+        parts = list(stage.parts("").items())
+        for branch, part in parts[:6]:
+            yield f"{indent}    {branch[1:]}:"
+            yield from outline(part, indent + "      ")
+        if len(parts) > 6:
+            yield f"{indent}    and {len(parts) - 6} more"
+
+
+def identities(stages: Stages) -> list[Any]:
+    return [found for stage in stages if (found := stage.identity()) is not None]
+
+
+def orderings(stages: Stages) -> list[Any]:
+    return [found for stage in stages if (found := stage.ordering()) is not None]
+
+
+def fingerprint(stages: Stages, node: Node) -> int:
+    halves = digest(identities(stages)), digest(orderings(stages), node.window, node.layouts())
+    data, order = (half % ((1 << _HALF) - 1) + 1 for half in halves)
+    return data << _HALF | order
+
+
+def difference(found: int, expected: int) -> str:
+    """What two fingerprints disagree about."""
+    data, order = divmod(found ^ expected, 2**_HALF)
+    other_data = "other data (a source's length or names differ)"
+    other_order = "another ordering (an ordering stage, its settings or its blocks differ)"
+    return " and ".join([other_data] * bool(data) + [other_order] * bool(order))

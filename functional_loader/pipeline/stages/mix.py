@@ -1,0 +1,68 @@
+"""The stage that begins a mix, and the checks on its weights."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from functional_loader.errors import PipelineError
+from functional_loader.order import mixture
+from functional_loader.pipeline.core.node import SampleNode
+from functional_loader.pipeline.core.site import StageInfo, branch_below, integer
+from functional_loader.pipeline.mixing.node import MixNode, Schedule, Shares
+from functional_loader.pipeline.mixing.part import MixPart
+from functional_loader.pipeline.stages.base import Stage, Stages
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Mix(Stage):
+    pipelines: dict[str, Stages]
+    """Sorted by name, so that the order in which the user wrote them changes nothing."""
+    schedule: Schedule
+    length: int | None
+    verb = "mix"
+
+    def parts(self, branch: str) -> dict[str, Stages]:
+        return {branch_below(branch, name): part for name, part in self.pipelines.items()}
+
+    def build(self, above: Any, site: StageInfo) -> SampleNode:
+        named = zip(self.pipelines, self.parts(site.branch).items(), strict=True)
+        parts = [MixPart(name, branch, stages, site) for name, (branch, stages) in named]
+        return MixNode(site, parts, self.schedule, self.length)
+
+    def ordering(self) -> Any:
+        return ["mix", self.length]
+
+    def __repr__(self) -> str:
+        shares = zip(self.pipelines, self.schedule[0][1], strict=True)
+        shown = [f"{name}={share / mixture.TICKETS:.3g}" for name, share in shares]
+        shown[6:] = [f"{len(shown) - 6} more"] if len(shown) > 6 else []
+        shown += [f"{len(self.schedule)} phases"] * (len(self.schedule) > 1)
+        shown += [f"length={self.length}"] * (self.length is not None)
+        return f"mix({', '.join(shown)})"
+
+
+def schedule_of(names: list[str], weights: Any) -> Schedule:
+    """Checks `mix`'s weights. In a schedule, a phase may leave out a part that it does not draw."""
+    if not isinstance(weights, Mapping) or not weights:
+        raise PipelineError(f"mix's weights must be a dict with a weight for each of {names}.")
+    phases = weights if all(isinstance(w, Mapping) for w in weights.values()) else {0: weights}
+    starts = {integer("A key of mix's schedule", start, 0): w for start, w in phases.items()}
+    if 0 not in starts:
+        raise PipelineError(f"mix's schedule must begin at sample 0, not at {min(starts)}.")
+    weighted = {name for phase in starts.values() for name in phase}
+    if unknown := weighted - set(names):
+        raise PipelineError(f"mix has a weight for {unknown.pop()!r}, but its parts are {names}.")
+    if missing := set(names) - weighted:
+        raise PipelineError(f"mix has no weight for the part {min(missing)!r}. It may be 0.")
+    return tuple((start, _shares(names, starts[start])) for start in sorted(starts))
+
+
+def _shares(names: list[str], weights: Mapping[str, Any]) -> Shares:
+    for name, weight in weights.items():
+        if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+            raise PipelineError(f"mix's weight for {name!r} is {weight!r}, not a number from 0 up.")
+    if not any(weights.values()):
+        raise PipelineError("mix's weights are all 0, so it has nothing to draw.")
+    return mixture.shares([float(weights.get(name, 0)) for name in names])

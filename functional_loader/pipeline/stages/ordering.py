@@ -1,0 +1,189 @@
+"""The stages that only decide which record stands at which position."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from functional_loader.errors import PipelineError
+from functional_loader.hashing import digest, digest_bytes
+from functional_loader.order import orders
+from functional_loader.order.weighted import Weighted, thresholds
+from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.site import Shard, StageInfo
+from functional_loader.pipeline.indexed.node import IndexedNode
+from functional_loader.pipeline.stages.base import Stage
+from functional_loader.tensors import Array, to_numpy
+
+
+def unseeded(above: Node, site: StageInfo) -> IndexedNode:
+    indexed = above.as_indexed(site)
+    if indexed.order.seeded:
+        raise site.refuse(
+            "cannot follow shuffle or sample: it would pick other records for each seed and epoch. "
+            "Shuffle below it instead."
+        )
+    if any(op.substitutes for leaf in indexed.leaves for op in leaf.ops):
+        raise site.refuse(
+            'cannot follow on_error("replace"), whose substitutes would come from outside a '
+            "subset, or differ between the sides of a zip. Put on_error below it."
+        )
+    return indexed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Shuffle(Stage):
+    blocks: int | None = None
+    lanes: int = 1
+    verb = "shuffle"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        if self.lanes > 1 and self.blocks is None:
+            raise site.refuse("needs blocks= beside lanes=, since lanes divide the blocks.")
+        return above.shuffled(site, self.blocks, self.lanes)
+
+    def ordering(self) -> Any:
+        return ["shuffle", self.blocks, self.lanes]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Slice(Stage):
+    picked: range
+    verb = "subset"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        indexed = unseeded(above, site)
+        return indexed.reordered(site, orders.Sliced(indexed.order, self.picked))
+
+    def ordering(self) -> Any:
+        return ["slice", self.picked.start, self.picked.step, len(self.picked)]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pick(Stage):
+    indices: Array
+    verb = "subset"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        indexed = unseeded(above, site)
+        return indexed.reordered(site, orders.Listed(indexed.order, self.indices))
+
+    def ordering(self) -> Any:
+        return ["pick", digest_bytes(self.indices.astype("<i8", copy=False).data)]
+
+
+def subset(index: Any, length: int) -> Stage:
+    """The stage for `pipeline[index]`."""
+    if isinstance(index, slice):
+        try:
+            return Slice(range(length)[index])
+        except (TypeError, ValueError) as error:
+            raise PipelineError(f"A pipeline cannot be sliced by {index}: {error}.") from None
+    try:
+        indices = to_numpy(index)
+    except ValueError:  # Ragged lists.
+        indices = np.array(None)
+    if indices.dtype == bool and indices.shape == (length,):
+        indices = np.flatnonzero(indices)
+    if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
+        raise PipelineError(
+            f"A subset is a slice, a list of indices or a mask of {length} booleans, not "
+            f"{index!r:.60}. To look at one record, step pipeline[[index]]."
+        )
+    if (outside := indices[(indices >= length) | (indices.astype(np.int64) < -length)]).size:
+        raise PipelineError(f"The subset has the index {outside[0]}, among {length} records.")
+    return Pick(indices.astype(np.int64) % max(length, 1))
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Split(Stage):
+    start: int
+    stop: int
+    key: int = 0
+    verb = "split"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        indexed = unseeded(above, site)
+        # No branch in the salt: a split keeps its records when it becomes part of a mix.
+        order = orders.Dealt(indexed.order, digest("split", self.key), self.start, self.stop)
+        return indexed.reordered(site, order)
+
+    def ordering(self) -> Any:
+        return ["split", self.start, self.stop, self.key]
+
+
+def split_edges(fractions: Sequence[float], length: int) -> list[int]:
+    values = _weights("split's fractions", fractions)
+    if abs(values.sum() - 1) > 1e-6:
+        raise PipelineError(f"split's fractions must add up to 1, not to {values.sum():g}.")
+    running = list(accumulate(map(Fraction, values.tolist()), initial=Fraction(0)))
+    return [round(length * total / running[-1]) for total in running]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class WeightedSample(Stage):
+    ends: Array
+    length: int
+    verb = "sample"
+
+    @staticmethod
+    def of(weights: Any, length: int, name: str | None) -> "WeightedSample":
+        return WeightedSample(thresholds(_weights("sample's weights", weights)), length, name=name)
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        indexed = above.as_indexed(site)
+        if self.ends.shape[1] != indexed.length:
+            raise site.refuse(f"has {self.ends.shape[1]} weights for {indexed.length} records.")
+        if indexed.order.seeded:
+            raise site.refuse(
+                "cannot follow shuffle or sample, which would part the weights from their records. "
+                "Its draws are random already."
+            )
+        return indexed.reordered(site, Weighted(indexed.order, site.salt, self.ends, self.length))
+
+    def ordering(self) -> Any:
+        return ["sample", self.length, digest_bytes(self.ends.astype("<u4", copy=False).data)]
+
+    def __repr__(self) -> str:
+        return f"sample({self.ends.shape[1]:,} weights, {self.length})"
+
+
+def _weights(what: str, weights: Any) -> Array:
+    try:
+        values = to_numpy(weights).astype(np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(0)
+    if values.ndim != 1 or not values.any() or not (np.isfinite(values) & (values >= 0)).all():
+        raise PipelineError(f"{what} must be a list of finite numbers, none negative, not all 0.")
+    return values
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class RepeatEach(Stage):
+    count: int
+    verb = "repeat_each"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        indexed = above.as_indexed(site)
+        return indexed.reordered(site, orders.Repeated(indexed.order, self.count))
+
+    def ordering(self) -> Any:
+        return ["repeat_each", self.count]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Partition(Stage):
+    index: int
+    count: int
+    verb = "partition"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        if above.partition.count > 1:
+            raise site.refuse("cannot follow another partition. Use one, with the product of both.")
+        return above.as_stream(site).partitioned(site, Shard(self.index, self.count))
+
+    def ordering(self) -> Any:
+        return ["partition", self.index, self.count]

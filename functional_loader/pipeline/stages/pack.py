@@ -1,0 +1,167 @@
+"""Packs documents into rows of one length, with `segment_ids` and `positions`."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from functional_loader import trees
+from functional_loader.order.packing import Piece, Rows, cut_rows, fitted_rows
+from functional_loader.pipeline.batching.padding import pad_value
+from functional_loader.pipeline.core.load import LoadContext, Sample, Unfit
+from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.maps import no_field
+from functional_loader.pipeline.windows.grouping import Grouping, addresses
+from functional_loader.pipeline.windows.outputs import Samples
+from functional_loader.tensors import Array, to_numpy
+
+_ADDED = ("segment_ids", "positions")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Pack(Stage):
+    length: int
+    fields: tuple[Any, ...] | None = None
+    split: bool = False
+    too_long: str = "error"
+    pad: Any = 0
+    lengths: Any = None
+    window: int | None = None
+    verb = "pack"
+
+    def build(self, above: Node, site: StageInfo) -> Node:
+        if self.fields is not None and (not self.fields or set(self.fields) & set(_ADDED)):
+            raise site.refuse(f"needs fields= to name at least one field, and none of {_ADDED}.")
+        named = isinstance(self.pad, Mapping) and self.fields is not None
+        if named and (unknown := set(self.pad) - set(self.fields or ())):
+            raise site.refuse(f"has a pad value for {unknown.pop()!r}, which is not in fields=.")
+        if self.split and self.too_long != "error":
+            raise site.refuse("cuts long documents with split=True, so too_long= has no use there.")
+        return above.as_stream(site).through(_Packing(self, site))
+
+    def ordering(self) -> Any:
+        return ["pack", self.length, self.split, self.too_long]
+
+
+def as_sequence(field: Any, value: Any) -> Array:
+    if type(value) is np.ndarray:
+        array = value.copy()
+    elif isinstance(value, bytes | bytearray):
+        array = np.frombuffer(bytes(value), np.uint8)
+    elif isinstance(value, str):
+        raise Unfit(f"field {field!r} is text. Tokenise it above, or leave it out with fields=.")
+    else:
+        array = np.array(to_numpy(value), np.int64 if type(value) is list and not value else None)
+    if not array.ndim or array.dtype.kind in "OUST":
+        raise Unfit(f"field {field!r} is no sequence of numbers. Name those that are, in fields=.")
+    return array
+
+
+def _form(sample: Mapping[Any, Array]) -> dict[Any, tuple[Any, ...]]:
+    return {field: (array.dtype, array.shape[1:]) for field, array in sample.items()}
+
+
+class _Packing(Grouping):
+    def __init__(self, stage: Pack, site: StageInfo) -> None:
+        self._stage, self.site, self.splits = stage, site, stage.split
+        self.window, self.lengths = stage.window, stage.lengths
+        # A window's last row is half empty on average, so it should have a few hundred rows.
+        self.default_window = min(max(4 * stage.length, 1024), 8192)
+        self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
+        self._ramp = np.arange(stage.length, dtype=np.int32)
+
+    def measure(self, document: Sample) -> int:
+        sample, fields = document.sample, self._stage.fields
+        bare = type(sample) is np.ndarray or type(sample) is tuple
+        branches = None if bare else trees.children(sample)
+        if branches is None:
+            branches = {"tokens": sample}
+        arrays = {}
+        for field in branches if fields is None else fields:
+            if field not in branches:
+                raise no_field(field, sample)
+            if field in _ADDED:
+                raise Unfit(f"it has a field {field!r} already. Leave that out with fields=.")
+            arrays[field] = as_sequence(field, branches[field])
+        lengths = set(map(len, arrays.values()))
+        if len(lengths) != 1:
+            found = {field: len(array) for field, array in arrays.items()}
+            raise Unfit(f"fields are packed in step, but have the lengths {found}.")
+        document.sample = arrays
+        return lengths.pop()
+
+    def usable(self, length: int) -> int:
+        stage = self._stage
+        if length < 0:
+            raise Unfit(f"lengths= says {length}.")
+        if length <= stage.length or stage.split:
+            return length
+        if stage.too_long == "error":
+            raise Unfit(
+                f"its {length} tokens do not fit a row of {stage.length}. "
+                'Use split=True, or too_long="truncate" or "skip".'
+            )
+        return stage.length if stage.too_long == "truncate" else 0
+
+    def arrange(self, lengths: Sequence[int]) -> tuple[Rows, list[tuple[int, int]]]:
+        return (cut_rows if self.splits else fitted_rows)(lengths, self._stage.length), []
+
+    def store(self, documents: list[Sample]) -> Any:
+        filled = [d.sample for d in documents if len(next(iter(d.sample.values())))]
+        form = _form(filled[0]) if filled else None
+        if form is None or any(_form(sample) != form for sample in filled):
+            return Samples(documents)  # The rows in which they meet report the difference.
+        return _Flat(
+            documents, {field: np.concatenate([s[field] for s in filled]) for field in form}
+        )
+
+    def assemble(
+        self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
+    ) -> Sample:
+        first, width = documents[0], self._stage.length
+        form = _form(first.sample)
+        if isinstance(self._stage.pad, Mapping) and (extra := set(self._stage.pad) - set(form)):
+            raise no_field(extra.pop(), first.sample)
+        for other in documents[1:]:
+            if _form(other.sample) != form:
+                raise Unfit(
+                    f"{load.describe(first)} has {_shown(first)}, but {load.describe(other)} has "
+                    f"{_shown(other)}. Make them alike in a map."
+                )
+        row = {field: np.empty((width, *rest), dtype) for field, (dtype, rest) in form.items()}
+        segment_ids, positions = np.zeros(width, np.int32), np.zeros(width, np.int32)
+        at = 0
+        for segment, (_, start, stop) in enumerate(pieces):
+            until = at + stop - start
+            for field, array in documents[segment].sample.items():
+                row[field][at:until] = array[start:stop]
+            segment_ids[at:until] = segment + 1
+            positions[at:until] = self._ramp[: until - at]
+            at = until
+        for field, array in row.items():
+            array[at:] = self._pad(field, array.dtype)
+        row.update(segment_ids=segment_ids, positions=positions)
+        return Sample(row, addresses(documents), first.epoch, first.position, (offset,), owned=True)
+
+
+def _shown(document: Sample) -> dict[Any, str]:
+    return {field: f"{array.dtype}{list(array.shape)}" for field, array in document.sample.items()}
+
+
+class _Flat:
+    """Documents end to end in one array per field, which workers share without unpickling."""
+
+    def __init__(self, documents: list[Sample], arrays: dict[Any, Array]) -> None:
+        field = next(iter(arrays))
+        lengths = (len(document.sample.get(field, ())) for document in documents)
+        self._arrays, self._edges = arrays, np.cumsum([0, *lengths]).tolist()
+        self._origins = [(d.records, d.epoch, d.position) for d in documents]
+
+    def __getitem__(self, number: int) -> Sample:
+        start, stop = self._edges[number], self._edges[number + 1]
+        sample = {field: array[start:stop] for field, array in self._arrays.items()}
+        return Sample(sample, *self._origins[number])

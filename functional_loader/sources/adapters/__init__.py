@@ -1,0 +1,1 @@
+"""Makes sources of the data that users hold in memory, and describes what any source offers."""

@@ -1,0 +1,1 @@
+"""The details of single formats, each used by one public reader."""

@@ -1,0 +1,1 @@
+"""What the readers of Arrow and Parquet share."""

@@ -1,0 +1,90 @@
+"""The rows of an Arrow table in memory, as dicts.
+
+A pickled copy is one array of bytes that holds these rows alone, so processes can share it.
+"""
+
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from functional_loader.errors import PipelineError, SourceError
+from functional_loader.sources.storage.layout import checked_index, checked_indices
+from functional_loader.sources.tables.arrow_values import Getter, record_getter
+from functional_loader.tensors import Array
+
+
+class ArrowRows:
+    """A source over a pyarrow `Table` or `RecordBatch`. Lists of numbers come as NumPy arrays.
+
+    Args:
+        origin: For errors: the file that the rows came from, and the first row's place in it.
+    """
+
+    def __init__(self, table: Any, origin: tuple[str, int] = ("The Arrow table", 0)) -> None:
+        self._schema, self._origin = table.schema, origin
+        if (name := repeated(self._schema.names)) is not None:
+            raise PipelineError(
+                f"More than one column is named {name!r}, but a record is a dict. Rename one."
+            )
+        batches = table.to_batches() if hasattr(table, "to_batches") else [table]
+        self._batches = [batch for batch in batches if batch.num_rows]
+        self._starts: list[int] = [0, *accumulate(batch.num_rows for batch in self._batches)]
+        self._getters: list[Getter | None] = [None] * len(self._batches)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Any:
+        return self._row(checked_index(index, self._starts[-1]))
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return list(map(self._row, checked_indices(indices, len(self)).tolist()))
+
+    def __repr__(self) -> str:
+        return f"ArrowRows(columns={self._schema.names}, records={len(self)})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        import pyarrow as pa
+
+        measure = pa.MockOutputStream()
+        self._write(pa, measure)
+        data = np.empty(measure.size(), np.uint8)
+        self._write(pa, pa.FixedSizeBufferWriter(pa.py_buffer(data)))
+        return _from_bytes, (data, self._origin)
+
+    def _row(self, index: int) -> Any:
+        number = bisect_right(self._starts, index) - 1
+        try:
+            return (self._getters[number] or self._getter(number))(index - self._starts[number])
+        except (ValueError, LookupError, ArithmeticError, NotImplementedError) as error:
+            file, first = self._origin
+            raise SourceError(
+                f"{file} has a damaged or unreadable value in row {first + index}: {error}"
+            ) from error
+
+    def _getter(self, number: int) -> Getter:
+        import pyarrow as pa
+
+        get = record_getter(pa, self._schema, self._batches[number].columns)
+        self._getters[number] = get
+        return get
+
+    def _write(self, pa: Any, sink: Any) -> None:
+        with pa.ipc.new_stream(sink, self._schema) as writer:
+            for batch in self._batches:
+                writer.write_batch(batch)
+
+
+def _from_bytes(data: Array, origin: tuple[str, int]) -> ArrowRows:
+    import pyarrow as pa
+
+    return ArrowRows(pa.ipc.open_stream(pa.py_buffer(data)).read_all(), origin)
+
+
+def repeated(names: Sequence[str]) -> str | None:
+    """A name that occurs more than once, if any does."""
+    return Counter(names).most_common(1)[0][0] if len(set(names)) < len(names) else None
