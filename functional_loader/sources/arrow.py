@@ -10,7 +10,7 @@ import numpy as np
 from functional_loader.extras import require
 from functional_loader.sources.storage import local, maps
 from functional_loader.sources.storage.block_reads import blaming, survey
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT, Cache
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.recent import Recent
@@ -54,7 +54,7 @@ class Arrow(TableFiles):
         files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
         if (chosen := data_files(files)) != list(range(len(files))):
             locations, stats = list(map(files.location, chosen)), list(map(files.stat, chosen))
-            files = FileSet(files.root, locations, stats, Cache.optional(cache, cache_limit))
+            files = FileSet(files.root, locations, stats, RangeCache.optional(cache, cache_limit))
         names, batches, others = zip(*survey(files, _contents), strict=True)
         self._batches, self._others = np.concatenate(batches), np.concatenate(others)
         self._other_bounds = bounds_of(np.array(list(map(len, others))))

@@ -8,7 +8,7 @@ import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT, Cache
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.listing import PathLike, find_below, location_of
 from functional_loader.sources.storage.locations import shown
@@ -43,7 +43,7 @@ class ImageFolder(WholeFiles):
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        kept = Cache.optional(cache, cache_limit)
+        kept = RangeCache.optional(cache, cache_limit)
         found = find_below(location_of(root))
         where = shown(found.root)
         images = [path for path in found.locations if path.lower().endswith(_EXTENSIONS)]

@@ -13,7 +13,7 @@ from functional_loader.sources.adapters.arrays import ArrayRows, Columns
 from functional_loader.sources.formats.episodes import check_fields, episode_bounds
 from functional_loader.sources.formats.window_rows import Excerpt, WindowRows
 from functional_loader.sources.storage.block_reads import as_blocks, check_range
-from functional_loader.sources.storage.layout import Layout, checked_index
+from functional_loader.sources.storage.layout import RecordLayout, checked_index
 from functional_loader.tensors import Array
 
 _SMALL_ROW = 4096  # Bytes of an array's row that may be copied into a block beside decoded ones.
@@ -53,7 +53,7 @@ class TimeWindows:
         self._bounds = episode_bounds(self._source, episodes)
         reach = np.concatenate([[0], *(self._offsets.values() if edge == "drop" else ())])
         self._skipped, lengths = -int(reach.min()), np.diff(self._bounds)
-        self._layout = Layout(np.maximum(lengths - np.ptp(reach), 0))
+        self._layout = RecordLayout(np.maximum(lengths - np.ptp(reach), 0))
         if not len(self) and len(self._source):
             raise PipelineError(
                 f"No window fits: the offsets span {np.ptp(reach) + 1} rows, and the longest "

@@ -8,7 +8,7 @@ import pytest
 
 from functional_loader.errors import PipelineError
 from functional_loader.sources import Files
-from functional_loader.sources.storage.cache import Cache
+from functional_loader.sources.storage.cache import RangeCache
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.http_server import serve
@@ -69,7 +69,7 @@ def test_a_damaged_entry_is_fetched_again(server, tmp_path, edit):
 
 
 def test_the_least_recently_used_entries_make_room(tmp_path):
-    cache = Cache.optional(tmp_path, 100_000)
+    cache = RangeCache.optional(tmp_path, 100_000)
     mine = write(tmp_path / "ranges-v1/notes.txt", b"not an entry")
     for number in range(40):
         for entry in tmp_path.glob("*/*/*"):  # A file system's clock is too coarse for this loop.
@@ -86,8 +86,8 @@ def test_the_least_recently_used_entries_make_room(tmp_path):
 def test_processes_share_the_limit_and_survive_a_kill_mid_write(tmp_path):
     script = """
 import os, signal, sys
-from functional_loader.sources.storage.cache import Cache
-cache = Cache.optional(".", 200_000)
+from functional_loader.sources.storage.cache import RangeCache
+cache = RangeCache.optional(".", 200_000)
 for number in range(300):
     if number == int(sys.argv[1]):
         os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
@@ -98,7 +98,7 @@ for number in range(300):
     ranks = [subprocess.Popen([*command, str(kill)], cwd=tmp_path) for kill in (20, 200, -1)]
     assert [rank.wait() for rank in ranks] == [-signal.SIGKILL, -signal.SIGKILL, 0]
     assert size_of(tmp_path) <= 200_000
-    cache = Cache.optional(tmp_path, 200_000)
+    cache = RangeCache.optional(tmp_path, 200_000)
     cache.put("after", b"data")
     assert cache.get("after") == b"data"
 

@@ -10,7 +10,7 @@ from functional_loader.errors import LoaderError, SourceError
 from functional_loader.progress import progress_bar
 from functional_loader.sources.storage import remote
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import Layout
+from functional_loader.sources.storage.layout import RecordLayout
 from functional_loader.tensors import Array
 
 
@@ -41,7 +41,7 @@ def check_range(start: int, stop: int, length: int) -> None:
         raise IndexError(f"Records {start} to {stop} are no range of a source of {length} records.")
 
 
-def pieces(layout: Layout, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+def pieces(layout: RecordLayout, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Each part that holds some of records `start` to `stop`, with the range of them in it."""
     check_range(start, stop, len(layout))
     while start < stop:
@@ -52,7 +52,7 @@ def pieces(layout: Layout, start: int, stop: int) -> Iterator[tuple[int, int, in
 
 
 def gather(
-    layout: Layout,
+    layout: RecordLayout,
     indices: Sequence[int],
     read: Callable[[int, list[int]], Sequence[Any]],
     each: Callable[[Callable[[Any], Any], Sequence[Any]], Any] = map,
@@ -70,11 +70,11 @@ def gather(
     return records
 
 
-class Joined:
+class JoinedBlocks:
     """Decoded blocks, end to end."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
-        self._parts, self._layout = parts, Layout([len(part) for part in parts])
+        self._parts, self._layout = parts, RecordLayout([len(part) for part in parts])
 
     def __len__(self) -> int:
         return len(self._layout)

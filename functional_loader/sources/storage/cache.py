@@ -25,12 +25,12 @@ _PAGE = 4096
 
 
 @dataclass(frozen=True)
-class Cache:
+class RangeCache:
     folder: str
     limit: int
 
     @staticmethod
-    def optional(folder: str | os.PathLike[str] | None, limit: int) -> "Cache | None":
+    def optional(folder: str | os.PathLike[str] | None, limit: int) -> "RangeCache | None":
         """The cache that a reader's `cache` and `cache_limit` ask for."""
         if isinstance(limit, bool) or not isinstance(limit, int | float) or not 1 <= limit < 2**63:
             raise PipelineError(f"cache_limit must be a positive number of bytes, not {limit!r}.")
@@ -44,7 +44,7 @@ class Cache:
             raise PipelineError(
                 f"Cannot use {path} as a cache: {error.strerror}. Name a folder that you can write."
             ) from error
-        return Cache(os.path.join(path, _FORMAT), int(limit))
+        return RangeCache(os.path.join(path, _FORMAT), int(limit))
 
     def get(self, key: str) -> bytes | None:
         path = self._path(key)

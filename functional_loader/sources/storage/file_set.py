@@ -15,7 +15,7 @@ import numpy as np
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import local, remote
-from functional_loader.sources.storage.cache import Cache
+from functional_loader.sources.storage.cache import RangeCache
 from functional_loader.sources.storage.fetching import Request
 from functional_loader.sources.storage.locations import Stat, is_url, plain, shown
 from functional_loader.sources.storage.strings import Strings
@@ -32,7 +32,11 @@ class FileSet:
     """
 
     def __init__(
-        self, root: str, locations: Sequence[str], stats: Sequence[Stat] | None, cache: Cache | None
+        self,
+        root: str,
+        locations: Sequence[str],
+        stats: Sequence[Stat] | None,
+        cache: RangeCache | None,
     ) -> None:
         self.root = root
         self.remote = any(map(is_url, locations))

@@ -32,7 +32,7 @@ def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
     return array
 
 
-class Layout:
+class RecordLayout:
     """Records laid end to end in parts, some of which may be empty.
 
     Attributes:
@@ -68,7 +68,7 @@ class FileSource:
 
     def __init__(self, files: FileSet, counts: Sequence[int] | Array) -> None:
         self._files = files
-        self._layout = Layout(counts)
+        self._layout = RecordLayout(counts)
 
     def __len__(self) -> int:
         return len(self._layout)

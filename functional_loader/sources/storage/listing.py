@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.storage import local, remote
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT, Cache
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.globs import Glob, is_glob, numbered
 from functional_loader.sources.storage.locations import (
@@ -53,7 +53,7 @@ def list_files(
         cache: The folder that keeps what is read from object stores.
         cache_limit: The most bytes that it holds.
     """
-    kept = Cache.optional(cache, cache_limit)
+    kept = RangeCache.optional(cache, cache_limit)
     found = find(paths, suffixes)
     urls = [url for url in found.locations if is_url(url) and url not in found.stats]
     stats = found.stats | dict(zip(urls, remote.concurrently(remote.stat, urls), strict=True))

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import clients
-from functional_loader.sources.storage.cache import Cache
+from functional_loader.sources.storage.cache import RangeCache
 from functional_loader.sources.storage.fetching import Request, fetch, stat_of
 from functional_loader.sources.storage.globs import Glob
 from functional_loader.sources.storage.locations import Stat, is_http, shown
@@ -108,7 +108,7 @@ def _slashes(name: str) -> Iterator[int]:
         end = name.find("/", end + 1)
 
 
-def read_ranges(requests: Sequence[Request], cache: Cache | None) -> list[bytes]:
+def read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[bytes]:
     results = {request: b"" for request in requests if request.start == request.stop}
     wanted = sorted(set(requests) - set(results))
     # Without a version, nothing would tell a cached range from that of a changed file.

@@ -9,9 +9,15 @@ from typing import Any
 import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.storage.block_reads import Joined, as_blocks, blaming, gather, pieces
+from functional_loader.sources.storage.block_reads import (
+    JoinedBlocks,
+    as_blocks,
+    blaming,
+    gather,
+    pieces,
+)
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import FileSource, Layout
+from functional_loader.sources.storage.layout import FileSource, RecordLayout
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.tables.arrow_rows import ArrowRows, repeated
 from functional_loader.tensors import Array
@@ -37,8 +43,8 @@ class TableFiles(FileSource):
     ) -> None:
         super().__init__(files, [counts.sum() for counts in rows])
         self._columns = _common_columns(files, names, self._layout.counts, wanted)
-        self._block_rows = Layout(np.concatenate(rows))
-        self._file_blocks = Layout([len(counts) for counts in rows])
+        self._block_rows = RecordLayout(np.concatenate(rows))
+        self._file_blocks = RecordLayout([len(counts) for counts in rows])
         self._decoded: Recent[ArrowRows] = Recent(1)  # For a loop over the rows in order.
 
     def __getitem__(self, index: int) -> Any:
@@ -53,9 +59,9 @@ class TableFiles(FileSource):
         """The number of rows in each row group or record batch that has any."""
         return as_blocks(self._block_rows.counts)
 
-    def _read_block(self, start: int, stop: int) -> ArrowRows | Joined:
+    def _read_block(self, start: int, stop: int) -> ArrowRows | JoinedBlocks:
         parts = [self._rows(*piece) for piece in pieces(self._block_rows, start, stop)]
-        return parts[0] if len(parts) == 1 else Joined(parts)
+        return parts[0] if len(parts) == 1 else JoinedBlocks(parts)
 
     def _records(self, block: int, places: list[int]) -> list[Any]:
         rows = self._decoded.get(block, lambda: self._rows(block))
