@@ -63,7 +63,8 @@ class TFRecord(FileSource):
 
 
 def _checksummer() -> Callable[[bytes], bytes]:
-    crc32c = require("google_crc32c", "tfrecord", "sources.TFRecord").value
+    require("google_crc32c", "tfrecord", "sources.TFRecord")
+    from google_crc32c import value as crc32c
 
     def checksum(data: bytes) -> bytes:
         crc: int = crc32c(data)

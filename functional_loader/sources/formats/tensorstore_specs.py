@@ -9,13 +9,16 @@ import glob
 import os
 import re
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.extras import require
 from functional_loader.sources.storage import local
 from functional_loader.sources.storage.clients import RETRIES
 from functional_loader.sources.storage.locations import is_url, normalise, shown
+
+if TYPE_CHECKING:
+    from tensorstore import TensorStore
 
 _DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "attributes.json": "n5"}
 _OUTAGES = {
@@ -119,14 +122,14 @@ def _context() -> Any:
     return library().Context(resources)
 
 
-def anchored(store: Any) -> Any:
+def anchored(store: "TensorStore") -> Any:
     """The store on absolute paths. With a relative one, it reads as empty from another folder."""
     files = [] if store.kvstore is None else _objects(store.kvstore.spec().to_json())
     relative = any(node["driver"] == "file" and node.get("path", "")[:1] != "/" for node in files)
     return open_store(portable(store)) if relative and store.transaction is None else store
 
 
-def portable(store: Any) -> Any:
+def portable(store: "TensorStore") -> Any:
     """What `open_store` needs in another process, or None if the data is in this one's memory."""
     if store.transaction is not None:
         raise PipelineError(
@@ -163,7 +166,7 @@ def _objects(spec: Any) -> Iterator[dict[str, Any]]:
             yield from _objects(layer)
 
 
-def locations_of(store: Any) -> list[str]:
+def locations_of(store: "TensorStore") -> list[str]:
     """The folders and URLs, without secrets, that hold a store's data."""
     spec = portable(store.with_transaction(None)) if store.kvstore is None else None
     found = []

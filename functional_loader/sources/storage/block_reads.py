@@ -1,4 +1,4 @@
-"""What the readers of compressed storage share."""
+"""Helpers for readers whose records are decoded a block at a time, such as Parquet's."""
 
 import contextlib
 import errno
@@ -29,7 +29,7 @@ def survey(files: FileSet, inspect: Callable[[FileSet, int], Any]) -> list[Any]:
 
 
 def as_blocks(sizes: Array) -> Array | int:
-    """A source's `blocks`, given their sizes: none is empty, and equal ones are one integer."""
+    """A source's `blocks`: these sizes without zeros, or one integer if they are all equal."""
     sizes = sizes[sizes > 0]
     if len(sizes) and (sizes[:-1] == sizes[0]).all() and sizes[-1] <= sizes[0]:
         return int(sizes[0])
@@ -71,7 +71,7 @@ def gather(
 
 
 class JoinedBlocks:
-    """Decoded blocks, end to end."""
+    """Several decoded blocks, indexed as one sequence of records."""
 
     def __init__(self, parts: Sequence[Any]) -> None:
         self._parts, self._layout = parts, RecordLayout([len(part) for part in parts])

@@ -1,8 +1,7 @@
 """A folder that keeps byte ranges of remote files, within a size limit.
 
-Any number of processes may share it. An entry appears by rename and carries a checksum, so a kill
-or a power cut leaves at worst an entry that is fetched again. A cache that cannot be written
-costs speed, never a record.
+Any number of processes may share it. An entry is renamed into place and has a checksum, so after a
+kill or a power cut it is at worst fetched again. If writing fails, reads go on without the cache.
 """
 
 import contextlib
@@ -80,7 +79,7 @@ class RangeCache:
         used = int(written) if written.isdigit() else self.limit
         if used + cost > self.limit:
             used = self._evict(min(self.limit - cost, self.limit * 9 // 10))
-        # Counted before it is written: a kill can only make the count too high.
+        # Count first: a kill then leaves the count too high, and the limit still holds.
         os.pwrite(ledger, b"%020d" % (used + cost), 0)
         partial = os.path.join(self.folder, "partial")
         with open(partial, "wb") as file:
@@ -116,5 +115,5 @@ def _checksum(data: bytes) -> bytes:
 
 
 def _cost(size: int) -> int:
-    """What a file takes on a disk."""
+    """The disk space that a file of this size takes: a whole number of pages."""
     return -(-size // _PAGE) * _PAGE

@@ -1,4 +1,4 @@
-"""obstore's clients, a few per process, and its failures as errors that hold no secret.
+"""Makes and reuses obstore's clients, and turns its failures into errors that hold no secret.
 
 A library's message quotes the whole URL and the server's reply, which may quote the key. So no
 text is passed on, not even as an error's context: only a status and an error code are.
@@ -11,13 +11,17 @@ import re
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, TypeAlias, TypeVar
 from urllib.parse import unquote, urlsplit
 
 from functional_loader.errors import MissingExtra, SourceError
 from functional_loader.extras import require
 from functional_loader.sources.storage.locations import is_http, shown
 
+if TYPE_CHECKING:
+    from obstore.store import GCSStore, HTTPStore, S3Store
+
+Store: TypeAlias = "GCSStore | HTTPStore | S3Store"
 T = TypeVar("T")
 
 CONCURRENCY = 64
@@ -31,7 +35,7 @@ _KEYS = (
 _lock = threading.Lock()
 
 
-def call(url: str, action: Callable[[Any, str], T], headers: dict[str, str] | None = None) -> T:
+def call(url: str, action: Callable[[Store, str], T], headers: dict[str, str] | None = None) -> T:
     """`action(store, key)` for the object or prefix at `url`. `headers` cost a new client."""
     try:
         return action(*_connect(url, headers))
@@ -81,7 +85,7 @@ def _diagnose(url: str, error: Exception) -> tuple[OSError, str]:
     return ConnectionError(errno.EIO, reason), "Check the URL, the network and the server."
 
 
-def _connect(url: str, headers: dict[str, str] | None) -> tuple[Any, str]:
+def _connect(url: str, headers: dict[str, str] | None) -> tuple[Store, str]:
     if is_http(url):
         parts = urlsplit(url)
         if parts.query or re.search(r"//|%2f|/\.\.?/", parts.path, re.I):
@@ -95,27 +99,27 @@ def _connect(url: str, headers: dict[str, str] | None) -> tuple[Any, str]:
         settings = {name: os.environ[name] for name in os.environ if name.startswith(_SETTINGS)}
     if headers:
         return _store(base, 0, headers), key
-    with _lock:  # Or each thread of a first batch would make a client of its own.
+    with _lock:  # Without it, each thread of the first batch would miss and make its own client.
         return _shared_store(base, os.getpid(), frozenset(settings.items())), key
 
 
 @functools.lru_cache(maxsize=8)
-def _shared_store(base: str, process: int, settings: object) -> Any:
+def _shared_store(base: str, process: int, settings: object) -> Store:
     """One client for a host or bucket, until the process forks or its environment changes."""
     return _store(base, CONCURRENCY)
 
 
 @functools.lru_cache(maxsize=256)
-def _exact_store(url: str, process: int) -> Any:
-    """A client for a URL that must be sent as it is. There are many, so none keeps a socket."""
+def _exact_store(url: str, process: int) -> Store:
+    """A client for one URL that obstore would rewrite if given as a key, such as a signed one."""
     return _store(url, 0)
 
 
-def _store(url: str, idle_connections: int, headers: dict[str, str] | None = None) -> Any:
-    stores = require("obstore.store", "remote", f"Reading {url.partition(':')[0]}:// URLs")
-    kind = (
-        stores.HTTPStore if is_http(url) else stores.S3Store if url[0] == "s" else stores.GCSStore
-    )
+def _store(url: str, idle_connections: int, headers: dict[str, str] | None = None) -> Store:
+    require("obstore.store", "remote", f"Reading {url.partition(':')[0]}:// URLs")
+    from obstore.store import GCSStore, HTTPStore, S3Store
+
+    kind: type[Store] = HTTPStore if is_http(url) else S3Store if url[0] == "s" else GCSStore
     return kind.from_url(
         url,
         client_options={

@@ -2,11 +2,14 @@
 
 import errno
 import functools
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import clients, local
 from functional_loader.sources.storage.locations import Stat, is_http, shown, unsigned
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
 
 
 class Request(NamedTuple):
@@ -19,7 +22,7 @@ class Request(NamedTuple):
         return repr((unsigned(self.url), *self.stat, self.start, self.stop))
 
 
-def stat_of(meta: dict[str, Any]) -> Stat:
+def stat_of(meta: "ObjectMeta") -> Stat:
     tag, modified = (meta["e_tag"] or "").strip('"'), int(meta["last_modified"].timestamp())
     return Stat(meta["size"], f"tag {tag}" if tag else f"time {modified}" if modified else "")
 
@@ -34,10 +37,10 @@ def fetch(request: Request) -> memoryview:
     return data
 
 
-def _get(request: Request, store: Any, key: str) -> memoryview | None:
+def _get(request: Request, store: clients.Store, key: str) -> memoryview | None:
     """None when the server's status does not say that it sent a range."""
     url, listed, start, stop = request
-    options = {} if stop - start == listed.size else {"range": (start, stop)}
+    options: GetOptions = {} if stop - start == listed.size else {"range": (start, stop)}
     retries = clients.RETRIES
     while True:
         try:
@@ -62,7 +65,7 @@ def _get(request: Request, store: Any, key: str) -> memoryview | None:
     raise local.changed(url, f"it now ends before byte {start}")
 
 
-def _get_by_header(request: Request, store: Any, key: str) -> memoryview:
+def _get_by_header(request: Request, store: clients.Store, key: str) -> memoryview:
     reply = store.get(key)
     found = stat_of(reply.meta)
     _check_tag(request, found)

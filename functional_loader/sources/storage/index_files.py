@@ -1,7 +1,7 @@
 """The stored form of an index, which docs/sources.md specifies.
 
-A file appears by rename and carries a checksum. One that is stale, damaged or of another version
-reads as missing, so the worst that it can cause is a new scan.
+A file is renamed into place and has a checksum. One that is out of date, damaged or of another
+version counts as missing, and the data is scanned again. Its stamp digests the data's versions.
 """
 
 import contextlib

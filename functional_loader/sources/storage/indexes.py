@@ -1,7 +1,7 @@
 """Where each record lies in files that have no index of their own, found once and then cached.
 
-Each file's index is kept alone, so a new or changed file costs one scan. A set's indexes are also
-kept joined, so reopening the set maps one file. Nothing is ever written beside the data.
+Each file's index is stored separately, so only new or changed files are scanned. The index of the
+whole list is stored too, so reopening it reads one file. Nothing is ever written beside the data.
 """
 
 import contextlib
@@ -37,7 +37,7 @@ def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
     whole = _Entry(folder, kind, files, range(len(files)))
     if (index := whole.load(mapped=True)) is not None:
         return index
-    with _turn(whole.path):
+    with _scan_lock(whole.path):
         if (index := whole.load(mapped=True)) is None:
             index = _join(_each_file(folder, files, kind, scan))
             if len(files) > 1:
@@ -52,7 +52,7 @@ def _folder() -> str:
 
 
 class _Entry:
-    """The cached index of some files: named for where they are, stamped with their versions."""
+    """The cached index of some files. It is found by their paths and checked by their versions."""
 
     def __init__(self, folder: str, kind: str, files: FileSet, chosen: Sequence[int]) -> None:
         stats = [tuple(files.stat(file)) for file in chosen]
@@ -81,7 +81,7 @@ def _digest(values: list[Any]) -> bytes:
 
 
 @contextlib.contextmanager
-def _turn(path: str) -> Iterator[None]:
+def _scan_lock(path: str) -> Iterator[None]:
     """Lets one rank scan while the others wait. Without a lock all scan, which is only slower."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
@@ -110,7 +110,7 @@ def _each_file(folder: str, files: FileSet, kind: str, scan: Scan) -> list[Index
 
 
 def _settle(files: FileSet, file: int) -> None:
-    """Waits until a further write would give a file that was just written a new version."""
+    """Lets the file clock tick after a fresh write, so that a later write changes the version."""
     if not is_url(files.location(file)):
         age = time.time() - local.changed_at(files.stat(file))
         if abs(age) < _CLOCK_TICK:
@@ -118,7 +118,7 @@ def _settle(files: FileSet, file: int) -> None:
 
 
 class _Watched(RangeFile):
-    """Reports its progress, and goes around the cache of ranges, which a scan would only flush."""
+    """A file being scanned. It reports progress, and skips the range cache so as not to fill it."""
 
     def __init__(self, files: FileSet, file: int, advance: Callable[[int], object]) -> None:
         super().__init__(files.uncached(), file)

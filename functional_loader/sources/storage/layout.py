@@ -25,7 +25,7 @@ def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
     if array.dtype.kind not in "iu":
         raise TypeError(f"Records' indices must be integers, not {array.dtype}.")
     array = array.astype(np.int64, copy=False)
-    if array.view(np.uint64).max() >= length:  # One pass finds the negative ones too.
+    if array.view(np.uint64).max() >= length:  # As unsigned, negative indices are too large.
         checked_index(int(array.min()), length)
         checked_index(int(array.max()), length)
         array = array % length
@@ -33,7 +33,7 @@ def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
 
 
 class RecordLayout:
-    """Records laid end to end in parts, some of which may be empty.
+    """Finds which of several consecutive parts (files or blocks, maybe empty) holds a record.
 
     Attributes:
         counts: The number of records in each part.

@@ -62,7 +62,7 @@ def shown(location: str) -> str:
 
 
 def unsigned(location: str) -> str:
-    """What a cache knows a file by: a new signature names the same file, another query does not."""
+    """A file's name in caches: its URL without the signature, which changes at each signing."""
     if not is_http(location):
         return location
     query = location.partition("#")[0].partition("?")[2].split("&")

@@ -1,7 +1,6 @@
-"""Memory maps of local files, within a budget: each of Python's maps holds a descriptor."""
+"""Memory maps of local files. Each keeps a file descriptor open, so their number is limited."""
 
 import mmap
-import os
 import threading
 import weakref
 from typing import IO
@@ -12,7 +11,7 @@ _budget = threading.Semaphore(32)
 
 
 def try_map(file: IO[bytes], size: int = 0) -> mmap.mmap | None:
-    """A read-only map, or None when the process has enough or the file system offers none."""
+    """A read-only map, or None if the limit is reached or the file system cannot map."""
     if not _budget.acquire(blocking=False):
         return None
     try:
@@ -34,8 +33,4 @@ def try_map_path(path: str, size: int) -> mmap.mmap | None:
 
 def check_mapped(path: str, size: int) -> None:
     """Call before each read: touching a map past its file's new end kills the process."""
-    try:
-        found = os.stat(path).st_size
-    except OSError as error:
-        raise local.unreadable(path, error) from error
-    local.check_size(path, size, found)
+    local.check_size(path, size, local.stat(path).size)

@@ -1,4 +1,4 @@
-"""A few values that were costly to make. Threads may share it, and a pickled copy is empty."""
+"""A small least-recently-used cache. Threads may share it, and a pickled copy is empty."""
 
 import threading
 from collections import OrderedDict
@@ -21,7 +21,7 @@ class Recent(Generic[Value]):
             if key in self._values:
                 self._values.move_to_end(key)
                 return self._values[key]
-            self._trim(self._limit - 1)  # Before `make`, so that both are never in memory.
+            self._trim(self._limit - 1)  # Free the oldest first, to keep peak memory down.
         value = make()
         with self._lock:
             self._values[key] = value

@@ -5,9 +5,11 @@ Neighbouring ranges share a request, and a long range is split among several.
 
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, TypeVar
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import clients
@@ -15,6 +17,9 @@ from functional_loader.sources.storage.cache import RangeCache
 from functional_loader.sources.storage.fetching import Request, fetch, stat_of
 from functional_loader.sources.storage.globs import Glob
 from functional_loader.sources.storage.locations import Stat, is_http, shown
+
+if TYPE_CHECKING:
+    from obstore import ObjectMeta
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -26,27 +31,24 @@ _thread = threading.local()
 
 def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`function` of each item, on threads that the process's sources share."""
-    # A thread of the pool that waited for the pool could wait for ever.
+    # Nested calls run in turn: if all the pool's threads waited on the pool, it would deadlock.
     if len(items) < 2 or hasattr(_thread, "pooled"):
         return [function(item) for item in items]
     return list(_pool(os.getpid()).map(function, items))
 
 
 @functools.cache
-def _pool(process: int) -> Any:
-    from concurrent.futures import ThreadPoolExecutor
-
+def _pool(process: int) -> ThreadPoolExecutor:
     mark = functools.partial(setattr, _thread, "pooled", True)
     return ThreadPoolExecutor(clients.CONCURRENCY, "functional_loader.read", mark)
 
 
 def stat(url: str) -> Stat:
-    return stat_of(
-        clients.call(url, _probe if is_http(url) else lambda store, key: store.head(key))
-    )
+    ask = _probe if is_http(url) else lambda store, key: store.head(key)
+    return stat_of(clients.call(url, ask))
 
 
-def _probe(store: Any, key: str) -> Any:
+def _probe(store: clients.Store, key: str) -> "ObjectMeta":
     """Asks for one byte, since a URL that was signed for GET refuses HEAD."""
     try:
         return store.get(key, options={"range": (0, 1)}).meta
@@ -61,13 +63,13 @@ def is_file(url: str) -> bool:
     try:
         return stat(url).size > 0 or not clients.call(url, _has_children)
     except SourceError as error:
-        # Keys that only allow a prefix to be read get 403 for the prefix's own name.
+        # Credentials that may only read "data/*" get 403, not 404, for the object "data".
         if isinstance(error.__cause__, FileNotFoundError | PermissionError):
             return False
         raise
 
 
-def _has_children(store: Any, key: str) -> bool:
+def _has_children(store: clients.Store, key: str) -> bool:
     return any(meta["path"] != key for meta in next(iter(store.list(key, chunk_size=2)), ()))
 
 
@@ -79,16 +81,16 @@ def walk(root: str, glob: Glob) -> Iterator[tuple[str, Stat]]:
             "or a range such as part-{000..099}.tar."
         )
 
-    def listing(store: Any, key: str) -> dict[str, Stat]:
+    def listing(store: clients.Store, key: str) -> dict[str, Stat]:
         return {meta["path"][len(key) :]: stat_of(meta) for meta in _objects(store, key, glob)}
 
     stats = clients.call(root, listing)
     # A folder's marker is an empty object, which is listed without its final slash.
-    folders = {name[:end] for name in stats for end in _slashes(name)} | {""}
+    folders = {name[: slash.start()] for name in stats for slash in re.finditer("/", name)} | {""}
     return ((name, stat) for name, stat in stats.items() if stat.size or name not in folders)
 
 
-def _objects(store: Any, key: str, glob: Glob) -> Iterator[dict[str, Any]]:
+def _objects(store: clients.Store, key: str, glob: Glob) -> Iterator["ObjectMeta"]:
     folders = [key]
     if glob:  # Spares the listing of folders that the pattern rules out.
         top = store.list_with_delimiter(key or None)
@@ -99,13 +101,6 @@ def _objects(store: Any, key: str, glob: Glob) -> Iterator[dict[str, Any]]:
     for folder in folders:
         for page in store.list(folder or None, chunk_size=1000):
             yield from page
-
-
-def _slashes(name: str) -> Iterator[int]:
-    end = name.find("/")
-    while end >= 0:
-        yield end
-        end = name.find("/", end + 1)
 
 
 def read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[bytes]:
