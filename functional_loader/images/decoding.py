@@ -48,7 +48,7 @@ class Upright:
         box = self._orientation.stored_box(box, self._stored.size)
         image = resize(self._stored, box, self._orientation.turn_size(size))
         image = self._orientation.turn(image)
-        # Pillow's pixels are whole words, so it flips them ten times as fast as NumPy.
+        # Pillow holds a pixel in one 32-bit word, so it flips ten times as fast as NumPy.
         return _to_array(image.transpose(pillow().Transpose.FLIP_LEFT_RIGHT) if flip else image)
 
 

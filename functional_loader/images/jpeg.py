@@ -9,7 +9,7 @@ import functools
 import re
 import struct
 
-from functional_loader.images.stored import CUT_OFF, PillowImage, Stored, check_size, pillow
+from functional_loader.images.stored import CUT_OFF, PillowImage, StoredImage, check_size, pillow
 
 # Like libjpeg, this passes over padding, stray bytes and the markers that have no segment. The
 # two must find the same frame header, since Pillow sizes its buffers by the width given to it.
@@ -24,7 +24,7 @@ _MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}  # in memory,
 _SPARE_ROWS = 2
 
 
-def open_jpeg(data: bytes) -> Stored | None:
+def open_jpeg(data: bytes) -> StoredImage | None:
     """Reads the header alone. Returns None for all but the common kinds of 8-bit JPEG."""
     if not data.startswith(_START):
         return None
@@ -38,7 +38,7 @@ def open_jpeg(data: bytes) -> Stored | None:
     if bits != 8 or channels not in _MODES:
         return None
     check_size(width, height)
-    return Stored((width, height), exif, functools.partial(_top_rows, data, frame))
+    return StoredImage((width, height), exif, functools.partial(_top_rows, data, frame))
 
 
 def _find_segments(data: bytes) -> tuple[int | None, bytes, int]:

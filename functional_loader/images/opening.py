@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functional_loader.images.jpeg import open_jpeg
-from functional_loader.images.stored import CUT_OFF, PillowImage, Stored, check_size, pillow
+from functional_loader.images.stored import CUT_OFF, PillowImage, StoredImage, check_size, pillow
 
 # Pillow's decoders that never ask for more than a whole file holds. Others read until its end.
 _EXACT_DECODERS = ("zip", "gif", "raw", "jpeg", "tga_rle", "pcx")
 
 
-def open_image(image: Any) -> Stored:
+def open_image(image: Any) -> StoredImage:
     """Returns any accepted input as a stored image. The input is left as it was."""
     if isinstance(image, bytes | bytearray | memoryview):
         data = bytes(image)
@@ -43,7 +43,7 @@ class _File(io.BytesIO):
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        # Pixels are asked for in blocks that may overshoot; a header field of 8 bytes may not.
+        # A large read of pixels may come back short. A short header field means a cut-off file.
         if self.strict and size and size > len(data) and (size <= 8 or not data):
             self.cut_off = True
             raise OSError(CUT_OFF)
@@ -68,7 +68,7 @@ def _load_file(data: bytes) -> PillowImage:
     if image.format == "EPS":
         raise OSError("image file is PostScript, a program, and is not run. Store it as a PNG.")
     check_size(*image.size)
-    # Only now: telling the format apart reads past the end of small files.
+    # Not before `open`, which reads past the end of a small file while it detects the format.
     file.strict = any(tile[0] in _EXACT_DECODERS for tile in image.tile)
     try:
         image.load()
@@ -80,7 +80,7 @@ def _load_file(data: bytes) -> PillowImage:
     return image
 
 
-def _from_pillow(image: PillowImage) -> Stored:
+def _from_pillow(image: PillowImage) -> StoredImage:
     check_size(*image.size)
     image.load()  # A PNG may keep its EXIF block after the pixels.
     exif = image.info.get("exif")
@@ -89,7 +89,7 @@ def _from_pillow(image: PillowImage) -> Stored:
     elif image.mode not in ("RGB", "L"):
         # Pillow warns when a palette with alpha goes straight to RGB.
         image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-    return Stored(image.size, exif if isinstance(exif, bytes) else b"", lambda rows: image)
+    return StoredImage(image.size, exif if isinstance(exif, bytes) else b"", lambda rows: image)
 
 
 def _deep_pixels(image: PillowImage) -> NDArray[Any]:

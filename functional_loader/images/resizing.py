@@ -7,10 +7,10 @@ import functools
 import math
 from typing import Any
 
-from functional_loader.images.stored import Box, PillowImage, Size, Stored, pillow
+from functional_loader.images.stored import Box, PillowImage, Size, StoredImage, pillow
 
 
-def resize(stored: Stored, box: Box, size: Size) -> PillowImage:
+def resize(stored: StoredImage, box: Box, size: Size) -> PillowImage:
     """Returns `box` at `size`, decoding no more rows than the filter reaches."""
     left, top, right, bottom = box
     reach = max(1.0, (bottom - top) / size[1])

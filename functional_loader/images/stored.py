@@ -15,7 +15,7 @@ MAX_PIXELS = 2**27
 CUT_OFF = "image file is truncated: it ends before the image does. Copy or download it again."
 
 
-class Stored(NamedTuple):
+class StoredImage(NamedTuple):
     """An image before it is turned upright, and perhaps before it is decoded.
 
     Attributes:

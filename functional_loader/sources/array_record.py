@@ -6,6 +6,7 @@ import re
 import resource
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,47 +16,35 @@ from functional_loader.pickled import SharedList
 from functional_loader.sources.formats.array_record_mirror import Mirror
 from functional_loader.sources.storage import local, maps, remote
 from functional_loader.sources.storage.block_reads import as_blocks, blaming, gather, pieces, survey
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.locations import is_url
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.tensors import Array
 
-_SUFFIXES = (".array_record", ".arrayrecord", ".array-record")
-# A reader holds its file's whole index, which is slow to load again, and one or two descriptors.
+_MODULE = "array_record.python.array_record_module"
+# Readers stay open, since loading a file's index is slow. Each takes one or two descriptors.
 _DESCRIPTORS = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 _readers: Recent[Any] = Recent(_DESCRIPTORS // 16 + 1 if 0 < _DESCRIPTORS < 2**14 else 1024)
 
 
-class ArrayRecord(FileSource):
+class ArrayRecord(FileSource[bytes]):
     """The records of ArrayRecord files, as bytes.
 
     A block is a group of records that were compressed together, or a whole file if all files were
     written with `group_size:1`.
-
-    Args:
-        paths: A file, a folder, a glob or a list of them; paths or URLs.
-        cache: A local folder that keeps what is read from an object store.
-        cache_limit: The most bytes that `cache` holds.
     """
 
-    def __init__(
-        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
-    ) -> None:
-        _library()
-        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
+    _SUFFIXES = (".array_record", ".arrayrecord", ".array-record")
+    _REQUIRES = _MODULE, "array-record"
+
+    def _open(self, files: FileSet) -> Sequence[int]:
         counts, groups = zip(*survey(files, _contents), strict=True)
-        super().__init__(files, counts)
         self._groups = np.array(groups, np.int64)
         self._grouped = bool((self._groups > 1).any())
         if self._grouped:
             self.read_block = self._read_block
-
-    def __getitem__(self, index: int) -> bytes:
-        file, place = self._layout.locate(index)
-        return self._read(file, [place])[0]
+        return counts
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
         return gather(
@@ -85,13 +74,12 @@ class ArrayRecord(FileSource):
         for place in places:
             chunks[place // group].append(place)
         with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
-            opened = _open(files, file)
-        reading: contextlib.AbstractContextManager[None]
-        if isinstance(opened, Mirror):
-            reader, reading = opened.reader, opened.holding(files, file, sorted(chunks))
+            reader = _reader(files, file)
+        reading: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+        if isinstance(reader, Mirror):
+            reader, reading = reader.reader, reader.holding(files, file, sorted(chunks))
         else:
             maps.check_mapped(files.location(file), files.size(file))
-            reader, reading = opened, contextlib.nullcontext()
         found: dict[int, bytes] = {}
         with reading, blaming(lambda: f"{files.shown(file)} is damaged at record {some[0]}"):
             # Given several chunks at once, the library hands them to its threads, which is slower.
@@ -101,34 +89,29 @@ class ArrayRecord(FileSource):
         return [found[place] for place in places]
 
 
-def _library() -> Any:
-    return require("array_record.python.array_record_module", "array-record", "sources.ArrayRecord")
-
-
 def _open_path(path: str) -> Any:
     try:  # The library's own errors do not tell a file that it cannot open from a damaged one.
         os.close(os.open(path, os.O_RDONLY))
     except OSError as error:
         raise local.unreadable(path, error) from error
     options = "readahead_buffer_size:0,max_parallelism:0"
-    reader = _library().ArrayRecordReader(path, options, file_reader_buffer_size=2**15)
+    library = require(_MODULE, "array-record", "sources.ArrayRecord")
+    reader = library.ArrayRecordReader(path, options, file_reader_buffer_size=2**15)
     if not reader.ok():  # It raises nothing, and would report no records.
         raise ValueError("the index at its end cannot be read")
     return reader
 
 
-def _open(files: FileSet, file: int) -> Any:
-    location = files.location(file)
-    key = location, files.stat(file)
-    if is_url(location):
-        return _readers.get(key, lambda: Mirror(files, file, _open_path))
-    return _readers.get(key, lambda: _open_path(location))
+def _reader(files: FileSet, file: int) -> Any:
+    path = files.location(file)
+    make = partial(Mirror, files, file, _open_path) if is_url(path) else partial(_open_path, path)
+    return _readers.get((path, files.stat(file)), make)
 
 
 def _contents(files: FileSet, file: int) -> tuple[int, int]:
     """A file's number of records, and how many of them make a group."""
     with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not an ArrayRecord file"):
-        opened = _open(files, file)
+        opened = _reader(files, file)
         if isinstance(opened, Mirror):
             return opened.reader.num_records(), opened.group
         noted = re.search(r"group_size:(\d+)", opened.writer_options_string() or "")

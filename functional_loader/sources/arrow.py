@@ -1,7 +1,7 @@
 """Arrow IPC files and streams. Opening reads only headers; uncompressed local data is mapped."""
 
 import io
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -10,19 +10,16 @@ import numpy as np
 from functional_loader.extras import require
 from functional_loader.sources.storage import local, maps
 from functional_loader.sources.storage.block_reads import blaming, survey
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.sources.tables import arrow_messages as ipc
 from functional_loader.sources.tables.arrow_messages import KIND, NUMBER, START, STOP
 from functional_loader.sources.tables.saved_dataset import MANIFEST, SPLITS, data_files
-from functional_loader.sources.tables.table_files import TableFiles, checked_columns
+from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
 
-_SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)
-# A map costs no descriptor, and the view of one column of a batch in it about 2 KB.
+# The mapped files to keep (they hold no descriptor), and the decoded columns (2 KB each).
 _MAPS, _VIEWS = 1024, 2**14
 
 
@@ -31,42 +28,29 @@ class Arrow(TableFiles):
 
     It reads Feather 2 files too, and the folder of a Hugging Face data set's `save_to_disk`.
     A block is a record batch.
-
-    Args:
-        paths: A file, a folder, a glob or a list of them; paths or URLs.
-        columns: The names of the columns to read. By default, all of them.
-        cache: A local folder that keeps what is read from an object store.
-        cache_limit: The most bytes that `cache` holds.
     """
 
     _BLOCK = "record batch"
+    _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)
+    _REQUIRES = "pyarrow", "arrow"
 
-    def __init__(
-        self,
-        paths: Paths,
-        columns: Iterable[str] | None = None,
-        *,
-        cache: PathLike | None = None,
-        cache_limit: int = DEFAULT_LIMIT,
-    ) -> None:
-        _library()
-        wanted = checked_columns(columns)
-        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
-        if (chosen := data_files(files)) != list(range(len(files))):
-            locations, stats = list(map(files.location, chosen)), list(map(files.stat, chosen))
-            files = FileSet(files.root, locations, stats, RangeCache.optional(cache, cache_limit))
+    def _survey(self, files: FileSet) -> tuple[Sequence[list[str]], list[Array]]:
         names, batches, others = zip(*survey(files, _contents), strict=True)
         self._batches, self._others = np.concatenate(batches), np.concatenate(others)
         self._other_bounds = bounds_of(np.array(list(map(len, others))))
         self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
-        rows = [found[:, NUMBER] for found in batches]
-        super().__init__(files, names, rows, wanted)
+        return names, [found[:, NUMBER] for found in batches]
+
+    def _open(self, files: FileSet) -> Array:
+        self._files = files.only(data_files(files))
+        counts = super()._open(self._files)
         if self._mapped:
             self._decoded = Recent(1 + _VIEWS // max(len(self._columns), 1))
         else:
             self.read_block = self._read_block
         self._heads: Recent[tuple[bytes, Any]] = Recent(64)
         self._maps: Recent[Any] = Recent(_MAPS)
+        return counts
 
     def _records(self, block: int, places: list[int]) -> list[Any]:
         if self._mapped:
@@ -88,7 +72,8 @@ class Arrow(TableFiles):
             parts = self._files.read_ranges([file] * len(starts), starts, stops)
         decoded = _library().ipc.open_stream(_Parts([schema, *parts]), options=options)
         table = decoded.read_next_batch()
-        table.validate(full=not self._mapped)  # To share a batch, pyarrow follows its offsets.
+        # Sending a batch to other workers follows its offsets, and a bad one would crash pyarrow.
+        table.validate(full=not self._mapped)
         return table
 
     def _head(self, file: int, message: Array) -> tuple[bytes, Any]:

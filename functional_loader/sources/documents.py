@@ -15,8 +15,8 @@ import numpy as np
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
-from functional_loader.sources.storage.listing import PathLike, list_files, location_of
+from functional_loader.sources.storage.layout import FileSource, checked_indices
+from functional_loader.sources.storage.listing import PathLike, location_of
 from functional_loader.sources.storage.locations import is_http
 from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.tensors import Array
@@ -28,7 +28,7 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
 _BIN, _IDX = 0, 1
 
 
-class Documents(FileSource):
+class Documents(FileSource[Array]):
     """The documents of a Megatron `.bin` and `.idx` pair. A record is a 1-D array of tokens.
 
     A document that was stored as several sentences comes whole.
@@ -46,17 +46,16 @@ class Documents(FileSource):
         path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
         stem = re.sub(r"\.(bin|idx)$", "", path)
         pair = [f"{stem}.{extension}{mark}{query}" for extension in ("bin", "idx")]
-        files = list_files(pair, cache=cache, cache_limit=cache_limit)
+        super().__init__(pair, cache=cache, cache_limit=cache_limit)
+
+    def _open(self, files: FileSet) -> list[int]:
         if len(files) != 2:
             raise SourceError(
                 f"Documents reads one pair, but the prefix names {len(files)} files in "
                 f"{files.root}. Join several pairs with fl.concat or fl.mix."
             )
         self._stored, self._bounds = _read_index(files)
-        super().__init__(files, [len(self._bounds) - 1, 0])
-
-    def __getitem__(self, index: int) -> Array:
-        return self.__getitems__([checked_index(index, len(self))])[0]
+        return [len(self._bounds) - 1, 0]
 
     def __getitems__(self, indices: Sequence[int] | Array) -> list[Array]:
         chosen, width = checked_indices(indices, len(self)), self._stored.itemsize

@@ -11,49 +11,39 @@ import numpy as np
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import local
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import decompressed, refuse_compressed
+from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
-from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage.layout import FileSource, checked_indices
+from functional_loader.sources.storage.listing import PathLike, list_files
+from functional_loader.tensors import Array
 
 _LINE_LIMIT = 2**27
 _DEPTH_LIMIT = 100
-_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 
-class JsonLines(FileSource):
+class JsonLines(FileSource[Any]):
     """Uncompressed UTF-8 JSON Lines files. A record is a parsed line.
 
     The first use scans the files for line ends, and caches what it finds. A line may have up to
     128 MiB and 100 levels of nesting. For compressed files, see `read_json_lines`.
-
-    Args:
-        paths: A file, a folder, a glob or a list of them; paths or URLs.
-        cache: A local folder that keeps what is read from an object store.
-        cache_limit: The most bytes that `cache` holds.
     """
 
-    def __init__(
-        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
-    ) -> None:
-        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
-        index = index_of(files, "jsonl", _scan)
-        self._rows = index.rows
-        super().__init__(files, index.counts)
+    _SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 
-    def __getitem__(self, index: int) -> Any:
-        return self.__getitems__([checked_index(index, len(self))])[0]
+    def _open(self, files: FileSet) -> Array:
+        counts, _, self._rows, _ = index_of(files, "jsonl", _scan)
+        return counts
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         chosen = checked_indices(indices, len(self))
         files, _ = self._layout.locate_all(chosen)
         starts, stops, numbers = self._rows[chosen].T.tolist()
-        # With the line feed before each, to see that the line is still where it was.
+        # Read the byte before each line too: unless it is a line feed, the file was rewritten.
         stored = self._files.read_ranges(files, [max(start - 1, 0) for start in starts], stops)
         names = {file: self._files.shown(file) for file in set(files.tolist())}
         records = []
@@ -75,7 +65,7 @@ def read_json_lines(path: PathLike) -> Iterator[Any]:
 
     The file may be compressed with gzip, bzip2 or xz, or with zstd or lz4 if pyarrow is installed.
     """
-    files = list_files(path, suffixes=_SUFFIXES)
+    files = list_files(path, suffixes=JsonLines._SUFFIXES)
     for file in range(len(files)):
         where = files.shown(file)
         with decompressed(files, file) as stream:
@@ -114,7 +104,7 @@ def _lines(stream: IO[bytes], where: str) -> Iterator[tuple[bytes, int, int]]:
 
 
 def _check_first(line: bytes, where: str) -> None:
-    """Names the cause where a whole file was saved in another way."""
+    """Refuses a file whose first line shows that it is not UTF-8 JSON Lines, and says why."""
     encoding, text = json.detect_encoding(line[:4].ljust(4)), line[:4096].strip(_BLANK)
     if not encoding.startswith("utf-8") and line[:4].strip(b"\0"):
         raise SourceError(f"{where} is encoded as {encoding[:6].upper()}. Save it as UTF-8.")
@@ -143,7 +133,7 @@ def _parse(line: bytes, where: str, number: int) -> Any:
 
 
 def _depth(line: bytes) -> int:
-    """Measured before parsing, whose own limit depends on the caller's stack."""
+    """How deep the brackets nest. The parser's own limit varies with the caller's stack."""
     outside_strings = line.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2]
     steps = b"".join(outside_strings).translate(_STEPS, _NOT_BRACKETS)
     return int(np.frombuffer(steps, np.int8).cumsum(dtype=np.int32).max(initial=0))

@@ -1,6 +1,6 @@
 """Parquet files. Opening reads only footers, and a read only a row group's wanted columns."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,10 @@ import numpy as np
 from functional_loader.extras import require
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.storage.block_reads import blaming, survey
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet, RangeFile
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.tables.partitions import partition_types, partition_values
-from functional_loader.sources.tables.table_files import TableFiles, checked_columns
+from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
 
 
@@ -23,33 +21,17 @@ class Parquet(TableFiles):
     Folders named `key=value` below `paths` add the column `key`.
 
     A block is a row group. Shuffle with `blocks=`, or each row costs the decoding of its group.
-
-    Args:
-        paths: A file, a folder, a glob or a list of them; paths or URLs.
-        columns: The names of the columns to read. By default, all of them.
-        cache: A local folder that keeps what is read from an object store.
-        cache_limit: The most bytes that `cache` holds.
     """
 
     _BLOCK = "row group"
+    _SUFFIXES = (".parquet", ".parq", ".pq")
+    _REQUIRES = "pyarrow.parquet", "parquet"
 
-    def __init__(
-        self,
-        paths: Paths,
-        columns: Iterable[str] | None = None,
-        *,
-        cache: PathLike | None = None,
-        cache_limit: int = DEFAULT_LIMIT,
-    ) -> None:
-        _library()
-        wanted = checked_columns(columns)
-        suffixes = (".parquet", ".parq", ".pq")
-        files = list_files(paths, suffixes=suffixes, cache=cache, cache_limit=cache_limit)
+    def _survey(self, files: FileSet) -> tuple[list[list[str]], Sequence[Array]]:
         names, rows = zip(*survey(files, _contents), strict=True)
         self._partitions = partition_types(files)
-        every = [[*own, *(key for key in self._partitions if key not in own)] for own in names]
-        super().__init__(files, every, rows, wanted)
         self._footers: Recent[Any] = Recent(16)
+        return [[*own, *(key for key in self._partitions if key not in own)] for own in names], rows
 
     def read_block(self, start: int, stop: int) -> Source:
         """Records `start` to `stop`, decoded together."""
@@ -94,13 +76,9 @@ class _Prefetched(RangeFile):
         return data
 
 
-def _library() -> Any:
-    return require("pyarrow.parquet", "parquet", "sources.Parquet")
-
-
 def _open(file: RangeFile, footer: Any = None) -> Any:
     # No buffering ahead: that calls Python from pyarrow's threads, which can hang the exit.
-    return _library().ParquetFile(
+    return require("pyarrow.parquet", "parquet", "sources.Parquet").ParquetFile(
         file, metadata=footer, pre_buffer=False, page_checksum_verification=True
     )
 

@@ -12,45 +12,35 @@ import numpy as np
 from functional_loader.errors import SourceError
 from functional_loader.sources.formats.tar_members import BLOCK, Archive, Member
 from functional_loader.sources.storage import local
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import decompressed, refuse_compressed
+from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
-from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage.layout import FileSource, checked_indices
+from functional_loader.sources.storage.listing import PathLike, list_files
 from functional_loader.sources.storage.locations import is_hidden
 from functional_loader.sources.storage.strings import bounds_of
+from functional_loader.tensors import Array
 
-_SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz")
 _KEY = "__key__"
 _MOST_LINKS = 16
 
 
-class Tar(FileSource):
+class Tar(FileSource[dict[str, Any]]):
     """Uncompressed WebDataset archives. A record is `{"__key__": key, extension: bytes, ...}`.
 
     A member's key ends at the first dot of its base name; the rest, in lower case, is its
     extension. A sample's members may lie anywhere in its archive, and have up to 2 GiB each. The
     first use scans the archives, and caches what it finds. Compressed archives cannot be read by
     offset: use `fl.stream(paths, sources.read_tar)`.
-
-    Args:
-        paths: A file, a folder, a glob or a list of them; paths or URLs.
-        cache: A local folder that keeps what is read from an object store.
-        cache_limit: The most bytes that `cache` holds.
     """
 
-    def __init__(
-        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
-    ) -> None:
-        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
-        index = index_of(files, "tar", _scan)
-        self._rows, self._notes = index.rows, index.notes
-        self._note_starts = bounds_of(index.note_sizes)
-        super().__init__(files, index.counts)
+    _SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz")
 
-    def __getitem__(self, index: int) -> dict[str, Any]:
-        return self.__getitems__([checked_index(index, len(self))])[0]
+    def _open(self, files: FileSet) -> Array:
+        counts, note_sizes, self._rows, self._notes = index_of(files, "tar", _scan)
+        self._note_starts = bounds_of(note_sizes)
+        return counts
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         samples, fields, ranges = [], [], []
@@ -58,7 +48,7 @@ class Tar(FileSource):
             samples.append({_KEY: key})
             for extension, (start, size, checksum) in members.items():
                 fields.append((file, samples[-1], extension, checksum))
-                # The header shows that the member is still there. Read apart, it spares a copy.
+                # The header reveals a rewritten archive. Its own range avoids copying the data.
                 ranges += [(file, start - BLOCK, start), (file, start, start + size)]
         stored = iter(self._files.read_ranges(*np.array(ranges, np.int64).reshape(-1, 3).T))
         for file, sample, extension, checksum in fields:
@@ -87,7 +77,7 @@ def read_tar(path: PathLike) -> Iterator[dict[str, Any]]:
     The archive may be compressed with gzip, bzip2 or xz, or with zstd or lz4 if pyarrow is
     installed. It is read once, in order, so a sample's members must be adjacent and not links.
     """
-    files = list_files(path, suffixes=_SUFFIXES)
+    files = list_files(path, suffixes=Tar._SUFFIXES)
     for file in range(len(files)):
         with decompressed(files, file) as stream:
             yield from _samples(Archive(stream, files.shown(file)), files.shown(file))
@@ -123,7 +113,7 @@ def _samples(archive: Archive, where: str) -> Iterator[dict[str, Any]]:
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
-    """A row bounds a note: the JSON of `[key, {extension: [start, size, header's checksum]}]`."""
+    """Indexes each sample as the JSON of `[key, {extension: [start, size, header's CRC]}]`."""
     refuse_compressed(stream.peek(16), where, "Tar", "read_tar")
     members = list(Archive(stream, where, size))
     by_name = {member.name: member for member in members}

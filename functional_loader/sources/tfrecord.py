@@ -11,40 +11,29 @@ from collections.abc import Callable, Sequence
 
 from functional_loader.errors import SourceError
 from functional_loader.extras import require
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import compression_of
+from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
-from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage.layout import FileSource, checked_indices
+from functional_loader.tensors import Array
 
 _RECORD_LIMIT = 2**31
 _HEADER = struct.Struct("<Q4s")
-_SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
 
 
-class TFRecord(FileSource):
+class TFRecord(FileSource[bytes]):
     """Uncompressed TFRecord files. A record is its bytes, of which there may be up to 2 GiB.
 
     The first use scans the files for their records' offsets, and caches what it finds.
-
-    Args:
-        paths: A file, a folder, a glob or a list of them; paths or URLs.
-        cache: A local folder that keeps what is read from an object store.
-        cache_limit: The most bytes that `cache` holds.
     """
 
-    def __init__(
-        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
-    ) -> None:
-        _checksummer()
-        files = list_files(paths, suffixes=_SUFFIXES, cache=cache, cache_limit=cache_limit)
-        index = index_of(files, "tfrecord", _scan)
-        self._rows = index.rows
-        super().__init__(files, index.counts)
+    _SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
+    _REQUIRES = "google_crc32c", "tfrecord"
 
-    def __getitem__(self, index: int) -> bytes:
-        return self.__getitems__([checked_index(index, len(self))])[0]
+    def _open(self, files: FileSet) -> Array:
+        counts, _, self._rows, _ = index_of(files, "tfrecord", _scan)
+        return counts
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
         chosen, checksum = checked_indices(indices, len(self)), _checksummer()

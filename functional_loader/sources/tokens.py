@@ -13,8 +13,8 @@ from functional_loader.sources.storage import maps
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.compression import compression_of
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import FileSource, checked_index, checked_indices
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.sources.storage.layout import FileSource, checked_indices
+from functional_loader.sources.storage.listing import PathLike, Paths
 from functional_loader.tensors import Array
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ _NPY_MAGIC = b"\x93NUMPY"
 _NPY_HEADER_LIMIT = 4096
 
 
-class Tokens(FileSource):
+class Tokens(FileSource[Array]):
     """Windows of `length` tokens from flat `.bin` or `.npy` files. A record is a 1-D array.
 
     The tokens after a file's last whole window are left out.
@@ -40,6 +40,8 @@ class Tokens(FileSource):
         cache_limit: The most bytes that `cache` holds.
     """
 
+    _SUFFIXES = (".bin", ".npy")
+
     def __init__(
         self,
         paths: Paths,
@@ -52,29 +54,27 @@ class Tokens(FileSource):
     ) -> None:
         self._length = _positive("length", length)
         self._stride = self._length if stride is None else _positive("stride", stride)
-        given = None if dtype is None else _integer_type(dtype)
-        files = list_files(paths, suffixes=(".bin", ".npy"), cache=cache, cache_limit=cache_limit)
-        self._stored, self._starts = _survey(files, given)
+        self._given = None if dtype is None else _integer_type(dtype)
+        self._mapped: dict[int, tuple[str, int, Array]] = {}
+        super().__init__(paths, cache=cache, cache_limit=cache_limit)
+        self._is_array = not self.remote
+
+    def _open(self, files: FileSet) -> Array:
+        self._stored, self._starts = _survey(files, self._given)
         tokens = (files.sizes - self._starts) // self._stored.itemsize
         if tokens.max() < self._length:
             raise SourceError(
                 f"No file holds a window of {self._length} tokens: the longest, "
                 f"{files.shown(int(tokens.argmax()))}, has {tokens.max()}. Use a shorter length."
             )
-        super().__init__(files, np.maximum((tokens - self._length) // self._stride + 1, 0))
-        self._mapped: dict[int, tuple[str, int, Array]] = {}
-        self._is_array = not self.remote
+        return np.maximum((tokens - self._length) // self._stride + 1, 0)
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_mapped": {}}
 
-    def __getitem__(self, index: int) -> Array:
-        window: Array = self.__getitems__([checked_index(index, len(self))])[0]
-        return window
-
     def __getitems__(self, indices: Sequence[int] | Array) -> Array:
         if len(self._starts) == 1:
-            # A map's own bounds check is the same one, and a step here takes microseconds.
+            # Indexing the map checks the bounds itself, and a second check would slow each step.
             planned = self._mapped and type(indices) is np.ndarray and indices.dtype == np.int64
             rows = self._gather(0, indices if planned else checked_indices(indices, len(self)))  # type: ignore[arg-type]
         else:
@@ -174,9 +174,8 @@ def _npy_header(head: bytes, where: str, size: int) -> tuple[np.dtype[Any], int]
     try:
         with warnings.catch_warnings(action="ignore"):
             old = npy.read_magic(stream) == (1, 0)
-            shape, _, dtype = (npy.read_array_header_1_0 if old else npy.read_array_header_2_0)(
-                stream
-            )
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, _, dtype = read_header(stream)
     except Exception as error:  # NumPy lets the errors of Python's own parser through.
         raise SourceError(f"{where} has a damaged .npy header: {error}") from error
     if len(shape) != 1 or dtype.kind not in "iu":

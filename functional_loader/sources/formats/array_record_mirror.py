@@ -46,7 +46,7 @@ class Mirror:
         finally:
             os.unlink(path)
             os.ftruncate(self._descriptor, 0)
-        _, *entries = _records(_chunk(tail[footer - start :], footer))  # Verified by now.
+        _, *entries = _records(_chunk(tail[footer - start :], footer))  # The reader has checked it.
         self._bounds = np.array([*(_field(entry, _OFFSET) for entry in entries), footer], np.int64)
         self.group = _field(entries[0], _COUNT) if entries else 1
 

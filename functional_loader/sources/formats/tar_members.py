@@ -97,12 +97,11 @@ class Archive:
                 return None
             if zeros > _PADDING_LIMIT:
                 break
-        # Archives joined by `cat` meet at a whole tape record. Any other gap is lost data.
+        # tar pads an archive to 10,240 bytes, so only there can `cat` have appended another.
         joined = 2 * BLOCK <= zeros <= _PADDING_LIMIT
         if zeros and not (joined and self._position % tarfile.RECORDSIZE == BLOCK):
-            raise self._damaged(
-                self._position - len(header) - zeros + BLOCK, "zeros before the end"
-            )
+            first = self._position - len(header) - zeros
+            raise self._damaged(first + BLOCK, "zeros before the end")
         return header
 
     def _metadata(self, info: tarfile.TarInfo) -> dict[str, str]:

@@ -118,7 +118,7 @@ def _context() -> Any:
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     if threads.isdecimal() and int(threads):
         resources["data_copy_concurrency"] = {"limit": int(threads)}
-        resources["file_io_concurrency"] = {"limit": max(4, int(threads))}  # These only wait.
+        resources["file_io_concurrency"] = {"limit": max(4, int(threads))}  # They use no CPU.
     return library().Context(resources)
 
 
@@ -182,7 +182,7 @@ def locations_of(store: "TensorStore") -> list[str]:
 
 
 def attempt(action: Callable[[], Any], what: Callable[[], str]) -> Any:
-    """Calls the library. What is not damage gets an `OSError` as its cause: it is never skipped."""
+    """Calls the library. An outage gets an `OSError` as its cause, so `on_error` never skips it."""
     try:
         return action()
     except (ValueError, IndexError, OSError, RuntimeError) as error:

@@ -122,6 +122,10 @@ class FileSet:
             return self.read_ranges(files, [0] * len(files), map(self.size, files))
         return [local.read_whole(self.location(file)) for file in files]
 
+    def only(self, chosen: Sequence[int]) -> "FileSet":
+        locations, stats = list(map(self.location, chosen)), list(map(self.stat, chosen))
+        return FileSet(self.root, locations, stats, self._cache)
+
     def uncached(self) -> "FileSet":
         other = copy.copy(self)
         other._cache = None

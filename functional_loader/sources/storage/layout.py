@@ -2,12 +2,18 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 
+from functional_loader.extras import require
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.tensors import Array
+
+Record = TypeVar("Record")
 
 
 def checked_index(index: int, length: int) -> int:
@@ -25,7 +31,7 @@ def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
     if array.dtype.kind not in "iu":
         raise TypeError(f"Records' indices must be integers, not {array.dtype}.")
     array = array.astype(np.int64, copy=False)
-    if array.view(np.uint64).max() >= length:  # As unsigned, negative indices are too large.
+    if array.view(np.uint64).max() >= length:  # As unsigned, a negative index is large too.
         checked_index(int(array.min()), length)
         checked_index(int(array.max()), length)
         array = array % length
@@ -63,12 +69,41 @@ class RecordLayout:
         return parts, array - self.bounds[parts]
 
 
-class FileSource:
-    """The base of a reader whose files each hold some records."""
+class FileSource(Generic[Record]):
+    """The base of a reader whose files each hold some records.
 
-    def __init__(self, files: FileSet, counts: Sequence[int] | Array) -> None:
-        self._files = files
-        self._layout = RecordLayout(counts)
+    A reader adds `_open` and `__getitems__`. One with arguments of its own stores them before it
+    calls this constructor.
+    """
+
+    _SUFFIXES: Sequence[str] = ()  # The format's extensions, which choose among a folder's files.
+    _REQUIRES: tuple[str, str] | None = None  # A module that it needs, and the extra that has it.
+
+    def __init__(
+        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
+    ) -> None:
+        """Lists the files and counts their records.
+
+        Args:
+            paths: A file, a folder, a glob or a list of them; paths or URLs.
+            cache: A local folder that keeps what is read from an object store.
+            cache_limit: The most bytes that `cache` holds.
+        """
+        if self._REQUIRES:
+            require(*self._REQUIRES, f"sources.{type(self).__name__}")
+        self._files = list_files(paths, self._SUFFIXES, cache=cache, cache_limit=cache_limit)
+        self._layout = RecordLayout(self._open(self._files))
+
+    def _open(self, files: FileSet) -> Sequence[int] | Array:
+        """Stores what later reads need, and returns each file's number of records."""
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> Record:
+        record: Record = self.__getitems__([checked_index(index, len(self))])[0]
+        return record
+
+    def __getitems__(self, indices: Sequence[int]) -> Any:
+        raise NotImplementedError
 
     def __len__(self) -> int:
         return len(self._layout)

@@ -41,17 +41,14 @@ class Found(NamedTuple):
 
 def list_files(
     paths: Paths,
-    *,
     suffixes: Sequence[str] = (),
+    *,
     cache: PathLike | None = None,
     cache_limit: int = DEFAULT_LIMIT,
 ) -> FileSet:
     """The files that `paths` names, with their sizes. There is at least one.
 
-    Args:
-        suffixes: The format's usual extensions. A folder that holds such files gives only those.
-        cache: The folder that keeps what is read from object stores.
-        cache_limit: The most bytes that it holds.
+    A folder that holds files with one of the `suffixes` gives only those.
     """
     kept = RangeCache.optional(cache, cache_limit)
     found = find(paths, suffixes)

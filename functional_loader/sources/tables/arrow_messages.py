@@ -20,17 +20,15 @@ SCHEMA, DICTIONARY, BATCH, COMPRESSED_BATCH, DELTA, FOOTER = range(1, 7)
 # A table of messages has these columns. NUMBER is a batch's row count or a dictionary's id.
 KIND, START, STOP, NUMBER = range(4)
 _MAGIC, _CONTINUATION = b"ARROW1", b"\xff\xff\xff\xff"
+_OTHER_FORMATS = {b"PAR1": "Parquet: use sources.Parquet", b"FEA1": "Feather 1: save it again"}
 
 
 def find_messages(files: FileSet, file: int) -> Array:
     """A row for each message, in the order of use. The first one holds the schema."""
     stream = io.BufferedReader(files.open(file), 2**16 if files.remote else 2**12)
     start = stream.read(6)
-    if start.startswith((b"PAR1", b"FEA1")):
-        what = (
-            "Parquet: use sources.Parquet" if start[0] == ord("P") else "Feather 1: save it again"
-        )
-        raise ValueError(f"it is {what}")
+    if other := _OTHER_FORMATS.get(start[:4]):
+        raise ValueError(f"it is {other}")
     found = _in_file(files, file) if start == _MAGIC else _in_stream(stream, files.size(file))
     messages = np.frombuffer(found, np.int64).reshape(-1, 4)
     kinds = messages[:, KIND]
@@ -86,9 +84,8 @@ def _in_file(files: FileSet, file: int) -> "array[int]":
         raise ValueError(f"the footer at byte {start} claims more than the file holds")
     starts, stops = [at for at, _, _ in blocks], [at + header for at, header, _ in blocks]
     found = array("q", (FOOTER, start, end, 0))
-    for at, header in zip(
-        starts, files.read_ranges([file] * len(blocks), starts, stops), strict=True
-    ):
+    headers = files.read_ranges([file] * len(blocks), starts, stops)
+    for at, header in zip(starts, headers, strict=True):
         kind, number, body = _describe(header[8 if header[:4] == _CONTINUATION else 4 :], at)
         if not 0 <= body <= start - at - len(header):
             raise ValueError(f"the message at byte {at} claims {body} bytes, past the end")

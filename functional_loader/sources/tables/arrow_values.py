@@ -66,7 +66,7 @@ def _extension(pa: Any, array: Any) -> Getter:
             return value.reshape(shape).transpose(axes) if isinstance(value, np.ndarray) else value
 
         return tensor
-    # Another library's type exists only in a process that imported it. Its storage is everywhere.
+    # Another library's type is known only where that library is imported, so read what it stores.
     built_in = not isinstance(kind, pa.ExtensionType)
     return _as_py(array) if built_in else getter(pa, array.storage)
 

@@ -16,36 +16,51 @@ from functional_loader.sources.storage.block_reads import (
     gather,
     pieces,
 )
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, RecordLayout
+from functional_loader.sources.storage.listing import PathLike, Paths
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.tables.arrow_rows import ArrowRows, repeated
 from functional_loader.tensors import Array
 
 
-class TableFiles(FileSource):
-    """The base of a reader of tables. It must give `_decode` and `_BLOCK`.
+class TableFiles(FileSource[dict[str, Any]]):
+    """The base of a reader of tables. A reader adds `_survey`, `_decode` and `_BLOCK`."""
 
-    Args:
-        names: Each file's column names.
-        rows: For each file, the number of rows in each of its blocks.
-        wanted: The user's `columns`, from `checked_columns`.
-    """
-
-    _BLOCK: str
+    _BLOCK: str  # The format's word for a block, for messages.
 
     def __init__(
         self,
-        files: FileSet,
-        names: Sequence[Sequence[str]],
-        rows: Sequence[Array],
-        wanted: list[str] | None,
+        paths: Paths,
+        columns: Iterable[str] | None = None,
+        *,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        super().__init__(files, [counts.sum() for counts in rows])
-        self._columns = _common_columns(files, names, self._layout.counts, wanted)
+        """Lists the files and counts their rows.
+
+        Args:
+            paths: A file, a folder, a glob or a list of them; paths or URLs.
+            columns: The names of the columns to read. By default, all of them.
+            cache: A local folder that keeps what is read from an object store.
+            cache_limit: The most bytes that `cache` holds.
+        """
+        self._wanted = checked_columns(columns)
+        super().__init__(paths, cache=cache, cache_limit=cache_limit)
+
+    def _open(self, files: FileSet) -> Array:
+        names, rows = self._survey(files)
+        totals = np.array([counts.sum() for counts in rows], np.int64)
+        self._columns = _common_columns(files, names, totals, self._wanted)
         self._block_rows = RecordLayout(np.concatenate(rows))
         self._file_blocks = RecordLayout([len(counts) for counts in rows])
-        self._decoded: Recent[ArrowRows] = Recent(1)  # For a loop over the rows in order.
+        self._decoded: Recent[ArrowRows] = Recent(1)  # A loop over rows decodes a block once.
+        return totals
+
+    def _survey(self, files: FileSet) -> tuple[Sequence[Sequence[str]], Sequence[Array]]:
+        """For each file: its column names, and the number of rows in each of its blocks."""
+        raise NotImplementedError
 
     def __getitem__(self, index: int) -> Any:
         block, place = self._block_rows.locate(index)
