@@ -15,7 +15,7 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 PYTHONS = ["3.11", "3.12", "3.13"]
 PYTEST = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil"]
-LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-tqdm"]
+LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-tqdm", "ray==2.61.0"]
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]

@@ -5,27 +5,31 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from importlib import import_module
 from time import perf_counter
-from typing import Any, Literal, NoReturn, Self
+from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from functional_loader.errors import LoaderError, PipelineError, WorkerError
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.core.load import Tally
 from functional_loader.pipeline.run.inline import Horizon, Inline, iterate
 from functional_loader.pipeline.run.program import Step
-from functional_loader.runtime import environment
-from functional_loader.runtime.executor import Executor
-from functional_loader.runtime.scheduler import Scheduler
+from functional_loader.runtime.executors.base import Executor
+from functional_loader.runtime.scheduling.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
 from functional_loader.runtime.stats import Meter
+from functional_loader.runtime.system import environment
 from functional_loader.state import State
+
+T = TypeVar("T")
 
 _EXECUTORS = {
     "process": ("process.pool", "Processes"),
     "thread": ("threads", "Threads"),
     "ray": ("ray.actors", "Actors"),
 }
+"""Each is imported on first use, since it needs what may be missing: POSIX, or Ray."""
 
 
 class Loader:
@@ -76,10 +80,8 @@ class Loader:
                 "Begin one with fl.source(data)."
             )
         self._program = pipeline._program
-        limits = prefetch, memory_limit, timeout
-        self._settings = Settings.of(
-            self._program, workers, executor, *limits, worker_init, worker_env, ray_options
-        )
+        given = prefetch, memory_limit, timeout, worker_init, worker_env, ray_options
+        self._settings = Settings(self._program, workers, executor, *given, _ray_room)
         self._meter, self._closed = Meter(self._program.sites), False
         self._begin_in_this_process()
         if self._settings.workers and not environment.unpacking:
@@ -100,7 +102,7 @@ class Loader:
             )
         self._stop()
         module, name = _EXECUTORS[self._settings.executor]
-        kind = getattr(import_module(f"{__package__}.{module}"), name)
+        kind = getattr(import_module(f"{__package__}.executors.{module}"), name)
         executor = kind(self._program, self._settings, self._meter)
         self._running = weakref.finalize(self, _abandon, executor, self._pid, weakref.ref(self))
         try:
@@ -144,43 +146,42 @@ class Loader:
                 raise LoaderError("This loader is closed. Make a new one.")
             if self._busy:
                 raise LoaderError("A signal handler cannot step the loader that it interrupted.")
-            try:
-                self._busy, self._caller = True, threading.get_ident()
-                if (scheduler := self._scheduler) and scheduler.sound:
-                    batch, step = scheduler.step(state, horizon)
-                elif self._settings.workers:
-                    batch, step = self._restart().step(state, horizon)
-                else:
-                    batch, step = self._inline.step(state)
-                    if (host := self._inline.host).tally:
-                        meter.add(0.0, host.tally)
-                        host.tally = Tally()
-            finally:
-                self._busy = False
-                if self._closed:
-                    self._stop()
+            self._caller = threading.get_ident()
+            batch, step = self._while_busy(self._take, state, horizon)
             meter.began, meter.ended = meter.began or started, perf_counter()
             meter.waited += meter.ended - started
             meter.steps += 1
             meter.samples += step.rows
         return batch, step
 
+    def _take(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
+        if (scheduler := self._scheduler) and scheduler.consistent:
+            return scheduler.step(state, horizon)
+        if self._settings.workers:
+            return self._restart().step(state, horizon)
+        taken = self._inline.step(state)
+        if (host := self._inline.host).tally:
+            self._meter.add(0.0, host.tally)
+            host.tally = Tally()
+        return taken
+
+    def _while_busy(self, action: Callable[..., T], *arguments: Any) -> T:
+        """A signal handler that calls `close` meanwhile leaves the closing to this."""
+        try:
+            self._busy = True
+            return action(*arguments)
+        finally:
+            self._busy = False
+            if self._closed:
+                self._stop()
+
     def _ready(self, state: State) -> bool:
         """Whether `_step(state)` would return without waiting. For adapters that run ahead."""
-        if self._pid != os.getpid():
-            return False
-        with self._lock:
-            if (scheduler := self._scheduler) is None or not scheduler.sound or self._busy:
-                return False
-            try:
-                self._busy = True
-                return scheduler.ready(state)
-            except LoaderError:
-                return False  # The step that is asked for will meet it again.
-            finally:
-                self._busy = False
-                if self._closed:
-                    self._stop()
+        if self._pid == os.getpid():
+            with self._lock, suppress(LoaderError):  # The step that is asked for will raise it.
+                if (scheduler := self._scheduler) and scheduler.consistent and not self._busy:
+                    return self._while_busy(scheduler.ready, state)
+        return False
 
     def stats(self) -> dict[str, float]:
         """Figures from the first step to the latest, as a flat dict that prints as a table.
@@ -207,13 +208,8 @@ class Loader:
         if scheduler := self._scheduler:
             scheduler.closed = True  # Wakes a step that is waiting.
         with self._lock:
-            if self._busy:  # This is a signal handler. The step beneath it closes as it ends.
-                return
-            try:
-                self._busy = True
-                self._stop()
-            finally:
-                self._busy = False
+            if not self._busy:
+                self._while_busy(self._stop)
 
     def __enter__(self) -> Self:
         return self
@@ -232,12 +228,18 @@ class Loader:
         return f"Loader(workers={settings.workers}, executor={settings.executor!r}{closed})"
 
 
+def _ray_room(options: Mapping[str, Any]) -> int | None:
+    from functional_loader.runtime.executors.ray.cluster import Cluster
+
+    return Cluster(options, {}).room()
+
+
 def _abandon(executor: Executor, pid: int, reference: "weakref.ref[Loader]") -> None:
     """For a loader that has been dropped, or that is still open as the program ends."""
     if pid != os.getpid():
         return
     if loader := reference():
-        # A daemon thread that still steps would fail aloud. The workers end with this process.
+        # A daemon thread that still steps would print an error. Its workers end with this process.
         if loader._caller in sys._current_frames().keys() - {threading.get_ident()}:
             return
         loader._closed = True

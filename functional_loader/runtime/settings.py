@@ -9,8 +9,7 @@ from typing import Any
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.core.site import Shard, function, integer, one_of, optional_integer
 from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime import capacity
-from functional_loader.runtime.ray.cluster import Cluster
+from functional_loader.runtime.system import capacity
 
 _MOST_AUTOMATIC = 32
 """Each worker holds its own imports, so more than this should be asked for."""
@@ -33,21 +32,11 @@ class WorkerInfo:
     shard: Shard
 
 
-@dataclass(frozen=True)
 class Settings:
-    workers: int
-    executor: str
-    prefetch: int | None
-    memory_limit: int
-    stated_limit: bool
-    timeout: float | None
-    worker_init: Callable[[WorkerInfo], object] | None
-    worker_env: Mapping[str, str | None]
-    ray_options: Mapping[str, Any]
-    shard: Shard
+    """`ray_room` gives how many actors with those options the cluster holds, if that is limited."""
 
-    @staticmethod
-    def of(
+    def __init__(
+        self,
         program: Program,
         workers: int | str,
         executor: str | None,
@@ -57,8 +46,9 @@ class Settings:
         worker_init: Callable[[WorkerInfo], object] | None,
         worker_env: Mapping[str, str | None] | None,
         ray_options: Mapping[str, Any] | None,
-    ) -> "Settings":
-        executor = _executor(executor)
+        ray_room: Callable[[Mapping[str, Any]], int | None],
+    ) -> None:
+        self.executor = executor = _executor(executor)
         if worker_init is not None:
             function("worker_init", worker_init)
         if ray_options is not None and executor != "ray":
@@ -68,18 +58,29 @@ class Settings:
         if worker_env and executor == "thread":
             raise PipelineError("worker_env has no effect on threads, which share the trainer's.")
         limit = _positive("memory_limit", memory_limit, "bytes")
-        return Settings(
-            _workers(program, workers, executor, ray_options or {}),
-            executor,
-            optional_integer("prefetch", prefetch, 0),
-            int(min(limit or capacity.memory() // 4, 2**62)),
-            limit is not None,
-            _positive("timeout", timeout, "seconds"),
-            worker_init,
-            _environment(worker_env or {}),
-            dict(ray_options or {}),
-            program.batches.shard or program.batches.partition,
-        )
+        self.memory_limit = int(min(limit or capacity.memory() // 4, 2**62))
+        self.stated_limit = limit is not None
+        self.prefetch = optional_integer("prefetch", prefetch, 0)
+        self.timeout = _positive("timeout", timeout, "seconds")
+        self.worker_init, self.worker_env = worker_init, _environment(worker_env or {})
+        self.ray_options = dict(ray_options or {})
+        self.shard = program.batches.shard or program.batches.partition
+        self.workers = self._count(program, workers, ray_room)
+
+    def _count(self, program: Program, workers: int | str, ray_room: Callable[..., Any]) -> int:
+        stages = program.sites.values()
+        if workers != "auto":
+            count = integer('workers, unless "auto",', workers, 0)
+        elif any(stage.runs_user_code for stage in stages):
+            waits = any(getattr(member, "remote", False) for member in program.members.values())
+            count = capacity.cores() * (2 if waits else 1)
+            if self.executor == "ray" and (room := ray_room(self.ray_options)) is not None:
+                count = room // self.shard.count or 1
+            count = min(count, _MOST_AUTOMATIC)
+        else:
+            count = 0  # Indexing arrays costs less than the message that would ask a worker to.
+        # Threads would seed each other's global generators.
+        return 0 if self.executor == "thread" and any(s.uses_globals for s in stages) else count
 
     def info(self, worker: int) -> WorkerInfo:
         return WorkerInfo(worker, self.workers, self.shard)
@@ -94,24 +95,6 @@ def _executor(name: str | None) -> str:
             'This system cannot pass descriptors to workers. Use executor="thread".'
         )
     return name
-
-
-def _workers(
-    program: Program, workers: int | str, executor: str, ray_options: Mapping[str, Any]
-) -> int:
-    stages = program.sites.values()
-    if workers != "auto":
-        count = integer('workers, unless "auto",', workers, 0)
-    elif any(stage.runs_user_code for stage in stages):
-        waits = any(getattr(member, "remote", False) for member in program.members.values())
-        count = capacity.cores() * (2 if waits else 1)
-        if executor == "ray" and (room := Cluster(ray_options, {}).room()) is not None:
-            count = room // (program.batches.shard or program.batches.partition).count or 1
-        count = min(count, _MOST_AUTOMATIC)
-    else:
-        count = 0  # A gather costs less than the message that would ask a worker for it.
-    # Threads would seed each other's global generators.
-    return 0 if executor == "thread" and any(stage.uses_globals for stage in stages) else count
 
 
 def _positive(name: str, value: Any, unit: str) -> float | None:

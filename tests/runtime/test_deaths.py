@@ -102,9 +102,9 @@ def test_deaths_on_different_records_of_a_batch_are_not_held_against_it(tmp_path
 
 def test_a_worker_that_always_dies_between_records_ends_in_an_error():
     def die_after_each_job(_):
-        from functional_loader.runtime.process.worker import Server
+        from functional_loader.runtime.work.server import Server
 
-        Server._pack = lambda *_: die("exit")
+        Server._details = lambda *_: die("exit")
 
     pipeline = images(count=4)
     loader = fl.Loader(pipeline, 1, worker_init=die_after_each_job)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.runtime import capacity
+from functional_loader.runtime.system import capacity
 from tests.runtime.support import images, output_of, workers
 
 

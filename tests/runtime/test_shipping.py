@@ -13,7 +13,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader.pickled import SharedList
-from functional_loader.runtime import shipping
+from functional_loader.runtime.work import shipping
 from tests.runtime.accidents import until
 from tests.runtime.support import numbers, output_of, rows, workers
 

@@ -10,20 +10,19 @@ import weakref
 from time import monotonic, sleep
 from typing import Any
 
-import numpy as np
+import ray
 
 from functional_loader.errors import WorkerError
 from functional_loader.pipeline.core.load import Address
-from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime import environment, results, shipping
-from functional_loader.runtime.executor import PATIENCE, Executor, Worker, log
-from functional_loader.runtime.jobs import Outcome, Report
-from functional_loader.runtime.ray import parcels
-from functional_loader.runtime.ray.cluster import Cluster
-from functional_loader.runtime.ray.handle import Actor, Stored
-from functional_loader.runtime.ray.witness import Witness
-from functional_loader.runtime.settings import Settings
-from functional_loader.runtime.stats import Meter
+from functional_loader.runtime.executors.base import PATIENCE, Executor, Worker, log
+from functional_loader.runtime.executors.ray.cluster import Cluster
+from functional_loader.runtime.executors.ray.handle import Actor, InStore
+from functional_loader.runtime.executors.ray.progress import ProgressActor
+from functional_loader.runtime.executors.ray.worker import RayReply
+from functional_loader.runtime.system import environment
+from functional_loader.runtime.work import shipping
+from functional_loader.runtime.work.jobs import Report
+from functional_loader.runtime.work.results import Parcel
 
 _UNPLACED = 10.0
 """Seconds after which an actor that has no node may never get one."""
@@ -32,16 +31,16 @@ _REMIND = 60.0
 
 
 class Actors(Executor):
-    """A step's result is a private parcel, and a task's is `Stored`."""
+    """A step's result is a private parcel, and a task's is `InStore`."""
 
     workers: list[Any]
 
-    def __init__(self, program: Program, settings: Settings, meter: Meter) -> None:
-        super().__init__(program, settings, meter)
-        self._cluster = Cluster(settings.ray_options, settings.worker_env)
-        self._ray, self._witness = self._cluster.ray, Witness(self._cluster)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._cluster = Cluster(self.settings.ray_options, self.settings.worker_env)
+        self._progress = ProgressActor(self._cluster.node)
         self._serials = itertools.count()
-        self._stored: weakref.WeakValueDictionary[int, Stored] = weakref.WeakValueDictionary()
+        self._stored: weakref.WeakValueDictionary[int, InStore] = weakref.WeakValueDictionary()
         self._shipment: Any = None
         self._levels = environment.log_levels()
         self._read_at = self._remind_at = 0.0
@@ -51,8 +50,7 @@ class Actors(Executor):
         super().start()  # Ray finds them nodes while the pipeline is pickled.
         shipment = shipping.pack(self.program, self.settings.worker_init)
         self._definitions = shipment.definitions
-        views = memoryview(shipment.pickled), *shipment.buffers
-        self._shipment = self._ray.put([np.frombuffer(view, np.uint8) for view in views])
+        self._shipment = ray.put(shipment.parts)
         for actor in self.workers:
             self._greet(actor)
         room, asked = self._cluster.room(), self.settings.workers
@@ -61,7 +59,7 @@ class Actors(Executor):
             log.warning(short, room, asked, self._cluster.shortage())
 
     def _start(self, number: int) -> Worker:
-        actor = Actor(number, next(self._serials), self._cluster, self._witness)
+        actor = Actor(number, next(self._serials), self._cluster, self._progress)
         if self._shipment is not None:
             self._greet(actor)
         return actor
@@ -69,12 +67,12 @@ class Actors(Executor):
     def _greet(self, actor: Actor) -> None:
         timeout = self.settings.timeout
         greeting = self.settings.info(actor.number), self._levels, timeout
-        actor.greet(self._shipment, greeting, self._witness.summon() if timeout else None)
+        actor.greet(self._shipment, greeting, self._progress.handle() if timeout else None)
 
     def wait(self, seconds: float) -> None:
         self._cluster.check()
         if oldest := [actor.calls[0][0] for actor in self.workers if actor.calls]:
-            self._ray.wait(oldest, timeout=seconds)
+            ray.wait(oldest, timeout=seconds)
         else:
             sleep(seconds)
 
@@ -82,7 +80,7 @@ class Actors(Executor):
         self._cluster.check()
         # Asking for an answer also has Ray bring it to this node, in the background.
         if answers := [call[0] for actor in self.workers for call in actor.calls]:
-            arrived = set(self._ray.wait(answers, num_returns=len(answers), timeout=0)[0])
+            arrived = set(ray.wait(answers, num_returns=len(answers), timeout=0)[0])
             for actor in list(self.workers):
                 while actor.calls and actor.calls[0][0] in arrived and self._read(actor):
                     pass
@@ -91,18 +89,17 @@ class Actors(Executor):
 
     def _read(self, actor: Actor) -> bool:
         """Takes in the actor's oldest answer. False if this node has evicted it meanwhile."""
-        errors = self._ray.exceptions
         try:
-            answer = self._ray.get(actor.calls[0][0], timeout=PATIENCE)
-        except errors.GetTimeoutError:
+            answer = ray.get(actor.calls[0][0], timeout=PATIENCE)
+        except ray.exceptions.GetTimeoutError:
             return False
-        except errors.RayError as error:
+        except ray.exceptions.RayError as error:
             self._bury(actor, error)
             return False
         _, *references = actor.calls.popleft()
         if actor.ready:
             actor.answered += 1
-            self._report(actor, self._unpacked(references, *answer))
+            self._report(actor, self._unpacked(references, answer))
         elif actor.node:
             self._welcome(actor, *answer)
         else:
@@ -110,29 +107,21 @@ class Actors(Executor):
         return True
 
     def _welcome(self, actor: Actor, failure: str, logs: list[Any]) -> None:
-        for record in logs:
-            environment.log_forwarded(record)
+        environment.log_forwarded(*logs)
         if failure:
             raise self._cannot_start(actor, failure)
         actor.ready = True
         for job in actor.jobs:
             actor.send(job)
 
-    def _unpacked(self, references: list[Any], sizes: list[int], *answer: Any) -> Report:
-        rests, seconds, tally, logs, batches = answer
-        for record in logs:
-            environment.log_forwarded(record)
-        outcomes: list[Outcome] = []
-        for number, rest in enumerate(rests):
-            summary, error = results.unpack(rest, self._definitions) if rest else (None, None)
-            result: Any = None
-            if error is None and references:
-                result = Stored(next(self._serials), references[number], sizes[number])
-                self._stored[result.serial] = result
-            elif error is None:
-                result = parcels.private(batches[number])
-            outcomes.append((result, summary, error))
-        return Report(outcomes, seconds, sum(sizes), tally)
+    def _unpacked(self, references: list[Any], reply: RayReply) -> Report:
+        answer, sizes, logs = reply
+        environment.log_forwarded(*logs)
+        if not references:
+            return answer.report(self._definitions, Parcel.private, sum(sizes))
+        stored = list(map(InStore, self._serials, references, sizes))
+        self._stored.update({each.serial: each for each in stored})
+        return answer._replace(results=stored).report(self._definitions, lambda r: r, sum(sizes))
 
     def _relieve(self, starting: list[Actor]) -> None:
         """Moves jobs from actors that may never get a node to those that have one."""
@@ -151,14 +140,14 @@ class Actors(Executor):
             actor.stale = actor.stale and bool(actor.jobs)
 
     def _bury(self, actor: Actor, error: Exception) -> None:
-        errors = self._ray.exceptions
+        errors = ray.exceptions
         if isinstance(error, errors.RuntimeEnvSetupError | errors.ActorUnschedulableError):
             raise self._cannot_start(actor, str(error))
         how = f"at {actor.node} was lost" if actor.node else "was lost"
         if isinstance(error, errors.OutOfMemoryError):
             how = f"at {actor.node} got SIGKILL from Ray's memory monitor"
         if actor.jobs and actor.jobs[0].accidents:
-            self._witness.read()
+            self._progress.read()
         self._died(actor, how, str(error))
 
     def _watch(self, worker: Any, seconds: float) -> None:
@@ -175,7 +164,7 @@ class Actors(Executor):
             return
         if self.settings.timeout and worker.ready:
             if self._read_at != self._watched:  # Once for all the workers.
-                self._read_at, self._informed = self._watched, self._witness.read()
+                self._read_at, self._informed = self._watched, self._progress.read()
             seconds *= self._informed
         super()._watch(worker, seconds)
 
@@ -188,7 +177,7 @@ class Actors(Executor):
         return super()._replace(worker, item, address, error)
 
     def open(self, result: Any) -> Any:
-        return parcels.unwrap(result, self._definitions)
+        return result.open(self._definitions)
 
     @property
     def buffer_bytes(self) -> int:
@@ -197,5 +186,5 @@ class Actors(Executor):
     def close(self) -> None:
         super().close()
         if self._cluster.connected:
-            self._witness.dismiss()
+            self._progress.dismiss()
         self._shipment = None

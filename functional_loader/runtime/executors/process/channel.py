@@ -3,7 +3,6 @@
 import pickle
 import socket
 import struct
-from collections import deque
 from contextlib import suppress
 from typing import Any
 
@@ -24,22 +23,18 @@ class Channel:
     def __init__(self, end: socket.socket, blocking: bool) -> None:
         end.setblocking(blocking)
         self.socket, self.ended = end, False
-        self.unsent: deque[Any] = deque()
-        self._partial = bytearray()
+        self.unsent, self._received = bytearray(), bytearray()
 
     def send(self, message: Any) -> None:
         data = pickle.dumps(message, 5)
-        self.unsent.append(_LENGTH.pack(len(data)) + data)
+        self.unsent += _LENGTH.pack(len(data)) + data
         self.flush()
 
     def flush(self) -> None:
         unsent = self.unsent
         try:
             while unsent:
-                if (sent := self.socket.send(unsent[0], _NO_SIGPIPE)) < len(unsent[0]):
-                    unsent[0] = memoryview(unsent[0])[sent:]
-                else:
-                    unsent.popleft()
+                del unsent[: self.socket.send(unsent, _NO_SIGPIPE)]
         except BlockingIOError:
             pass
         except ConnectionError:
@@ -48,21 +43,15 @@ class Channel:
     def receive(self) -> list[Any]:
         """The messages that one read completes. Sets `ended` once the other end has closed."""
         try:
-            data: Any = self.socket.recv(_CHUNK)
+            chunk = self.socket.recv(_CHUNK)
         except BlockingIOError:
             return []
         except ConnectionError:
-            data = b""
-        self.ended = not data
-        if self._partial:
-            self._partial += data
-            data = self._partial
-        messages, start = [], 0
-        while len(data) - start >= 8:
-            if (stop := start + 8 + _LENGTH.unpack_from(data, start)[0]) > len(data):
-                break
-            messages.append(pickle.loads(data[start + 8 : stop]))
-            start = stop
-        if start or data is not self._partial:
-            self._partial = bytearray(data[start:])
+            chunk = b""
+        self.ended = not chunk
+        data, messages = self._received, []
+        data += chunk
+        while len(data) >= 8 and (stop := 8 + _LENGTH.unpack_from(data)[0]) <= len(data):
+            messages.append(pickle.loads(data[8:stop]))
+            del data[:stop]
         return messages

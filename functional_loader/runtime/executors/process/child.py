@@ -17,17 +17,19 @@ from contextlib import ExitStack, suppress
 from time import monotonic, sleep
 from typing import Any, NamedTuple
 
-from functional_loader.runtime.executor import Worker
-from functional_loader.runtime.jobs import Job, Progress, progress_of
-from functional_loader.runtime.process import channel, notes
-from functional_loader.runtime.process.arena import Arena, Slot
-from functional_loader.runtime.process.signals import CANNOT_START, SHOW_STACK, TRAINERS
+from functional_loader.runtime.executors.base import Worker
+from functional_loader.runtime.executors.process import channel, notes
+from functional_loader.runtime.executors.process.arena import Arena, Slot
+from functional_loader.runtime.executors.process.signals import CANNOT_START, SHOW_STACK, TRAINERS
+from functional_loader.runtime.executors.process.worker import Request
+from functional_loader.runtime.system import memory
+from functional_loader.runtime.work.jobs import Job, Progress, progress_of
 
 _BOOTSTRAP = f"""\
 import os, sys
 files, sys.path[:] = [*map(int, sys.argv[1:6])], sys.argv[6:]
 try:
-    from functional_loader.runtime.process.worker import start
+    from functional_loader.runtime.executors.process.worker import start
     worker = start(*files)
 except BaseException:
     import traceback
@@ -52,7 +54,7 @@ class Child(Worker):
         self._arena, self._poll = arena, poll
         self.slots: deque[Slot] = deque()
         with ExitStack() as theirs, ExitStack() as ours, ExitStack() as failure:
-            theirs.callback(os.close, notes_file := notes.create())
+            theirs.callback(os.close, notes_file := memory.nameless_file())
             self.notes = notes.Notes(notes_file)
             own_end, their_end = channel.pair()
             ours.callback(own_end.close)
@@ -79,18 +81,17 @@ class Child(Worker):
 
     def send(self, job: Job) -> None:
         self.slots.append(slot := self._arena.take(self.number))
-        inputs = {key: result[2:] for key, result in job.inputs.items()} if job.inputs else None
-        self.tell((job.items, inputs, slot.number, slot.size, bool(job.accidents)))
+        inputs = {key: (held.serial, held.placed) for key, held in job.inputs.items()}
+        self.tell(Request(job.items, inputs, slot.number, slot.size, bool(job.accidents)))
 
     def tell(self, message: Any) -> None:
         self.channel.send(message)
-        if self.channel.unsent:
-            self._poll.modify(self.descriptor, select.POLLIN | select.POLLOUT)
+        self.flush()
 
     def flush(self) -> None:
         self.channel.flush()
-        if not self.channel.unsent:
-            self._poll.modify(self.descriptor, select.POLLIN)
+        writing = select.POLLOUT if self.channel.unsent else 0
+        self._poll.modify(self.descriptor, select.POLLIN | writing)
 
     def is_alive(self) -> bool:
         """If it is not, its channel ends, even where a process that it forked holds that open."""

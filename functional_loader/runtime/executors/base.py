@@ -6,15 +6,16 @@ the workers. It has no thread of its own: it acts only within calls from the sch
 
 import logging
 from collections import deque
+from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from functional_loader.errors import WorkerError
 from functional_loader.pipeline.core.load import Address
 from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime.jobs import Job, Progress, Report, record_at
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
+from functional_loader.runtime.work.jobs import Job, Outcome, Progress, Report, record_at
 
 log = logging.getLogger("functional_loader")
 
@@ -36,7 +37,7 @@ class Worker:
         self.jobs: deque[Job] = deque()
         self.ready = False
         self.stale = False
-        """Whether it is busy with work that the caller has turned away from."""
+        """Whether its jobs were planned before the caller jumped to another state."""
         self.failed_starts = 0
         self.ticks, self.stalled = -1, 0.0
 
@@ -56,11 +57,15 @@ class Worker:
         raise NotImplementedError
 
 
+@dataclass(eq=False)
 class Executor:
     """A subclass provides `_start`, `wait` and `_receive`, and calls the methods below them."""
 
-    def __init__(self, program: Program, settings: Settings, meter: Meter) -> None:
-        self.program, self.settings, self.meter = program, settings, meter
+    program: Program
+    settings: Settings
+    meter: Meter
+
+    def __post_init__(self) -> None:
         self.workers: list[Worker] = []
         self._pins: dict[str, int] = {}
         self._again: deque[Job] = deque()
@@ -100,36 +105,28 @@ class Executor:
 
     def free(self) -> Worker | None:
         """The least busy worker, if it has room. One that is starting is a last resort."""
-        best, least, any_ready = None, JOBS_EACH, False
-        for worker in self.workers:
-            if worker.ready:
-                any_ready = True
-                if len(worker.jobs) < least and not worker.stale:
-                    if not worker.jobs:
-                        return worker
-                    best, least = worker, len(worker.jobs)
-        if not any_ready:
-            best = min(self.workers, key=lambda worker: len(worker.jobs))
+        ready = [worker for worker in self.workers if worker.ready]
+        usable = [worker for worker in ready if not worker.stale] if ready else self.workers
+        best = min(usable, key=lambda worker: len(worker.jobs), default=None)
         return best if best and len(best.jobs) < JOBS_EACH else None
 
-    def submit(self, job: Job, worker: Worker | None) -> Worker:
+    def submit(self, job: Job, worker: Worker | None) -> None:
         """Gives `job` to `worker`, which `free` chose. A pinned job needs none."""
         if job.pinned or worker is None:
             pin = self._pins.setdefault(job.track, len(self._pins) % len(self.workers))
             worker = self.workers[pin]
         worker.jobs.append(job)
         worker.send(job)
-        return worker
 
     def turn_away(self) -> None:
-        """Keeps new jobs from queueing behind those in hand, which nobody may be waiting for."""
+        """After a jump, keeps new jobs from queueing behind old ones, which may be of no use."""
         for worker in self.workers:
             worker.stale = bool(worker.jobs)
 
     def collect(self, waited: bool) -> list[tuple[Job, Report]]:
         self._receive()
         if waited and (now := monotonic()) - self._watched >= PATIENCE:
-            # Only time that the trainer sat through counts: the whole job may have been suspended.
+            # A long gap counts for little: the whole job may have been suspended meanwhile.
             seconds, self._watched = min(now - self._watched, 2 * PATIENCE), now
             for worker in list(self.workers):
                 self._watch(worker, seconds)
@@ -164,14 +161,12 @@ class Executor:
                 item, error = 0, WorkerError(f"{what}\n\n{last_words}".rstrip())
         elif item is not None and worker.jobs:
             where, accidents = f" {self._on(address)}", (*worker.jobs[0].accidents, address)
-            # A death in a bulk read counts against the record that a careful try then points at.
+            # A death in a bulk read has no address. It counts against the record found later.
             times = sum(earlier in (address, None) for earlier in accidents)
             if times >= _DEATHS_ON_A_RECORD or len(accidents) >= _DEATHS_ON_A_JOB:
                 advice = "Look at that record, or leave it out with a subset."
                 if "SIGKILL" in how or address is None:
-                    advice = (
-                        "If the system ran out of memory, use fewer workers or smaller batches."
-                    )
+                    advice = "If memory ran out, use fewer workers or smaller batches."
                 error = WorkerError(
                     f"A worker {how}{where}, which has now cost {len(accidents)} workers. "
                     f"{advice}\n\n{last_words}".rstrip()
@@ -182,10 +177,8 @@ class Executor:
     def _watch(self, worker: Worker, seconds: float) -> None:
         if not worker.ready and not self._warned and monotonic() - worker.born > _SLOW_START:
             self._warned = True
-            waiting = (
-                "Worker %d is still starting after %.0f s. Its imports or worker_init are slow."
-            )
-            log.warning(waiting, worker.number, _SLOW_START)
+            slow = "Worker %d is still starting after %.0f s. Its imports or worker_init are slow."
+            log.warning(slow, worker.number, _SLOW_START)
         if (timeout := self.settings.timeout) is None or not worker.ready:
             return
         ticks, item, address = worker.progress()
@@ -195,7 +188,7 @@ class Executor:
             return
         what = f"Worker {worker.number} made no progress for {timeout:g} s {self._on(address)}."
         error = None
-        if address or worker.jobs[0].accidents:  # Or else a careful try may find the record.
+        if address or worker.jobs[0].accidents:  # Otherwise retry record by record, to name one.
             advice = "If that can take so long, raise timeout=. It stood at:"
             error = WorkerError(f"{what} {advice}\n\n{worker.stack().rstrip()}")
         log.warning("%s Starting another.", what)
@@ -216,7 +209,7 @@ class Executor:
             jobs[:1] = map(jobs[0].alone, range(len(jobs[0].items)))
             jobs[item].accidents += (address,)
             if error:
-                self._finished.append((jobs.pop(item), Report([(None, None, error)])))
+                self._finished.append((jobs.pop(item), Report([Outcome(error=error)])))
         for job in jobs:
             if job.pinned:
                 self.submit(job, None)

@@ -6,36 +6,29 @@ on and uses their buffers again, and what it writes to them stays with it.
 
 import os
 import threading
-from typing import Protocol
+from collections.abc import Callable
 
-from functional_loader.runtime import memory
-from functional_loader.runtime.process.arena import Arena
+from functional_loader.runtime.executors.process.arena import Arena
+from functional_loader.runtime.system import memory
 from functional_loader.tensors import Array
 
-
-class Pool(Protocol):
-    arena: Arena
-
-    def disown(self) -> None: ...
-
-
-running: set[Pool] = set()
+running: dict[Arena, Callable[[], None]] = {}
+"""Each open arena, with what closes its pool's descriptors in a forked child."""
 _FORKING = threading.local()
 
 
 def _before() -> None:
-    views = [view for pool in list(running) for view in pool.arena.lent()]
+    views = [view for arena in list(running) for view in arena.lent()]
     _FORKING.batches = [(view, view.copy()) for view in views]
 
 
 def _taken() -> list[tuple[Array, Array]]:
-    batches: list[tuple[Array, Array]] = vars(_FORKING).pop("batches", [])
-    return batches
+    return list(vars(_FORKING).pop("batches", ()))
 
 
 def _in_child() -> None:
     while running:
-        running.pop().disown()
+        running.popitem()[1]()
     for view, content in _taken():
         memory.make_private(view, content)
 

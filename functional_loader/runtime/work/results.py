@@ -4,8 +4,9 @@ import io
 import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from math import inf
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -13,7 +14,43 @@ import numpy as np
 from functional_loader import pickled
 from functional_loader.errors import LoaderError, SampleError
 from functional_loader.pipeline.core.load import final, is_about_the_record
-from functional_loader.tensors import is_plain_tensor, to_numpy, to_tensor
+from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
+
+
+class Parcel(NamedTuple):
+    """A value as arrays of bytes, so that whatever carries it never meets a user's type."""
+
+    data: Array
+    buffers: list[Array]
+    """The memory of its large arrays, not yet copied."""
+    refers: bool
+    """Whether it needs the shipment's definitions."""
+
+    def open(self, definitions: Sequence[Any]) -> Any:
+        return unpack(self.data, definitions if self.refers else (), self.buffers)
+
+    def private(self) -> "Parcel":
+        """A writable copy, which shares no memory with this one."""
+        return Parcel(self.data.copy(), list(map(aligned_copy, self.buffers)), self.refers)
+
+
+def aligned_copy(buffer: Array) -> Array:
+    """JAX takes over memory that is aligned to 64 bytes without a copy."""
+    room = np.empty(len(buffer) + 64, np.uint8)
+    own = room[-room.ctypes.data % 64 :][: len(buffer)]
+    own[:] = buffer
+    return own
+
+
+def set_aside(buffers: list[Array], least: float) -> Callable[[pickle.PickleBuffer], bool]:
+    """A pickler's `buffer_callback`, which moves those of `least` bytes or more to `buffers`."""
+
+    def in_band(buffer: pickle.PickleBuffer) -> bool:
+        if (raw := buffer.raw()).nbytes >= least:
+            buffers.append(np.frombuffer(raw, np.uint8))
+        return raw.nbytes < least
+
+    return in_band
 
 
 class Packer:
@@ -23,31 +60,27 @@ class Packer:
         self.definitions = definitions
         self.numbers = {id(value): number for number, value in enumerate(definitions)}
 
-    def pack(
-        self, value: Any, in_band: Callable[[pickle.PickleBuffer], bool] | None = None
-    ) -> tuple[bytes, bool]:
-        """The pickle, and whether it needs the definitions."""
-        pickler = _Pickler(file := io.BytesIO(), self, in_band)
+    def pack(self, value: Any, least_apart: float = inf) -> Parcel:
+        file = io.BytesIO()
+        buffers: list[Array] = []
+        pickler = _Pickler(file, self, set_aside(buffers, least_apart))
         try:
             pickler.dump(value)
-        except LoaderError:
-            raise
         except Exception as cause:
-            raise SampleError(
-                f"A result cannot be sent back from its worker: {type(cause).__name__}: {cause}. "
-                'Return plain data from the last stage, or use executor="thread".'
-            ) from cause
-        return file.getvalue(), pickler.refers
+            raise _unfit("A result cannot be sent back from its worker", cause) from cause
+        return Parcel(np.frombuffer(file.getvalue(), np.uint8), buffers, pickler.refers)
 
 
 def unpack(data: Any, definitions: Sequence[Any], buffers: Sequence[Any] = ()) -> Any:
     try:
         return pickled.loads(data, definitions, buffers)
     except Exception as cause:
-        raise SampleError(
-            f"A worker's result cannot be unpickled: {type(cause).__name__}: {cause}. "
-            'Return plain data from the last stage, or use executor="thread".'
-        ) from cause
+        raise _unfit("A worker's result cannot be unpickled", cause) from cause
+
+
+def _unfit(what: str, cause: Exception) -> SampleError:
+    advice = 'Return plain data from the last stage, or use executor="thread".'
+    return SampleError(f"{what}: {type(cause).__name__}: {cause}. {advice}")
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -7,24 +7,31 @@ import errno
 import os
 import resource
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_loader.runtime import memory
+from functional_loader.runtime.system import memory
+from functional_loader.runtime.work.results import Parcel
 from functional_loader.tensors import Array
 
 GRAIN, _ALIGNMENT = 1 << 16, 64
 
-Packed: TypeAlias = tuple[slice, list[slice], bool]
-"""Where a result's pickle and its buffers lie in a slot, and whether it needs the definitions."""
+
+class Placed(NamedTuple):
+    """A `Parcel` that lies in a slot."""
+
+    slot: int
+    data: slice
+    buffers: list[slice]
+    refers: bool
 
 
 def whole_grains(size: int) -> int:
     return -(-size // GRAIN) * GRAIN
 
 
-def layout_of(file: int) -> tuple[int, int]:
+def spacing_of(file: int) -> tuple[int, int]:
     """How far apart slots lie, which is the most that one can hold, and how many there can be."""
     stride, end = 1 << 33, (1 << 44) - 1  # A file on ext4 ends at 16 TB.
     with suppress(OSError):
@@ -35,7 +42,7 @@ def layout_of(file: int) -> tuple[int, int]:
     return stride, end // stride
 
 
-class Maps:
+class SlotMaps:
     """One process's view of the slots."""
 
     def __init__(self, file: int, stride: int) -> None:
@@ -43,7 +50,7 @@ class Maps:
         self._pages: dict[int, Any] = {}
 
     def view(self, slot: int, size: int) -> Array:
-        """A new array each time, which all views of it refer to: its life shows theirs."""
+        """A new array each time. Its views keep it alive, so its death shows that none is left."""
         pages = self._pages.get(slot)
         if pages is None or len(pages) < size:
             room = max(1 << (size - 1).bit_length(), GRAIN)
@@ -61,7 +68,7 @@ class Maps:
 class Writer:
     """Fills one slot from its start."""
 
-    def __init__(self, maps: Maps, slot: int, reserved: int) -> None:
+    def __init__(self, maps: SlotMaps, slot: int, reserved: int) -> None:
         self._maps, self._slot, self.reserved, self.used = maps, slot, reserved, 0
         self._given: list[tuple[int, Array, int]] = []
 
@@ -86,9 +93,13 @@ class Writer:
             raise memory.refusal(f"a buffer of {size:,} bytes", error) from None
         self.reserved = size
 
-    def place(self, data: Any) -> slice:
-        """Where `data` lies in the slot. It is copied there unless it came from `empty`."""
-        raw = np.frombuffer(data, np.uint8)
+    def place(self, parcel: Parcel) -> Placed:
+        buffers = list(map(self._place, parcel.buffers))
+        self._given.clear()  # If the next result refers to this one's memory, it gets a copy.
+        return Placed(self._slot, self._place(parcel.data), buffers, parcel.refers)
+
+    def _place(self, raw: Array) -> slice:
+        """Where `raw` lies in the slot. It is copied there unless it came from `empty`."""
         address = _address(raw)
         for first, piece, start in self._given:
             if first <= address and address + len(raw) <= first + len(piece):
@@ -96,10 +107,6 @@ class Writer:
         self.empty(len(raw))[:] = raw
         self._given.pop()
         return slice(self.used - len(raw), self.used)
-
-    def seal(self) -> None:
-        """Ends a result. If the next refers to its memory, it gets a copy."""
-        self._given.clear()
 
 
 def _address(array: Array) -> int:

@@ -1,12 +1,13 @@
-"""The trainer's books on the slots. One is used again only when no view of it is left."""
+"""Which slots are free, written or lent to the caller. One is reused once no view of it is left."""
 
+import itertools
 import os
 import weakref
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from functional_loader.runtime import memory
-from functional_loader.runtime.process.slots import GRAIN, Maps, layout_of, whole_grains
+from functional_loader.runtime.executors.process import slots
+from functional_loader.runtime.system import memory
 from functional_loader.tensors import Array
 
 _MOST_LENT = 512
@@ -22,11 +23,21 @@ class Slot:
     lease: "weakref.ref[Array] | None" = None
 
 
+@dataclass(slots=True)
+class Held:
+    """A result as the trainer holds it. `view` keeps the slot from being used again."""
+
+    view: Array
+    slot: Slot
+    placed: slots.Placed
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
 class Arena:
     def __init__(self, workers: int, limit: int) -> None:
         self.file = memory.nameless_file()
-        stride, capacity = layout_of(self.file)
-        self.maps, self._limit = Maps(self.file, stride), limit
+        stride, capacity = slots.spacing_of(self.file)
+        self.maps, self._limit = slots.SlotMaps(self.file, stride), limit
         self._most_lent = min(_MOST_LENT, capacity // 4)
         self.size = self._free_size = self._lent_size = 0
         self._slots: list[Slot] = []
@@ -57,8 +68,8 @@ class Arena:
 
     def lease(self, slot: Slot, size: int, used: int) -> Array:
         """What a worker has written. The slot is free again when this array has died."""
-        if size > 2 * (used + GRAIN) and self.size > self._limit / 2:
-            size = self._shrink(slot, size, whole_grains(used))
+        if size > 2 * (used + slots.GRAIN) and self.size > self._limit / 2:
+            size = self._shrink(slot, size, slots.whole_grains(used))
         self.size += size - slot.size
         slot.size = size
         view = self.maps.view(slot.number, used)
@@ -67,7 +78,7 @@ class Arena:
         return view
 
     def _shrink(self, slot: Slot, size: int, needed: int) -> int:
-        """Or else each slot would in time be as large as the largest batch."""
+        """Without this, each slot would in time be as large as the largest batch."""
         start = slot.number * self.maps.stride + needed
         return needed if memory.release(self.file, start, size - needed) else size
 

@@ -9,10 +9,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+import ray
+
 from functional_loader.errors import PipelineError, WorkerError
-from functional_loader.extras import require
-from functional_loader.runtime import environment
-from functional_loader.runtime.ray import remote
+from functional_loader.runtime.executors.ray import remote
+from functional_loader.runtime.system import environment
 
 # A worker is one of many, does its jobs in order, ends with its loader and is replaced by it.
 _RESERVED = (
@@ -50,7 +51,6 @@ class Cluster:
     """
 
     def __init__(self, options: Mapping[str, Any], worker_env: Mapping[str, str | None]) -> None:
-        self.ray = require("ray", "ray", 'executor="ray"')
         if (connection := self._connection()) is None:
             raise WorkerError(
                 'executor="ray" needs a connection to a Ray cluster. Call ray.init() first.'
@@ -65,7 +65,7 @@ class Cluster:
         if "placement_group" not in options:
             self.options.setdefault("scheduling_strategy", "SPREAD")
         with _refusals():
-            remote.worker_class(self.ray).options(**self.options)
+            remote.worker_class().options(**self.options)
         runtime_env = dict(options.get("runtime_env") or {})
         defaults = environment.variables({}, {})
         for name in _DEVICES if options.get("num_gpus") else ():
@@ -78,12 +78,12 @@ class Cluster:
 
     def actor(self) -> Any:
         with _refusals():
-            return remote.worker_class(self.ray).options(**self.options).remote()
+            return remote.worker_class().options(**self.options).remote()
 
     def _connection(self) -> tuple[str, str] | None:
-        if not self.ray.is_initialized():
+        if not ray.is_initialized():
             return None
-        context = self.ray.get_runtime_context()
+        context = ray.get_runtime_context()
         return context.get_node_id(), context.get_job_id()
 
     @property
@@ -108,7 +108,7 @@ class Cluster:
         """How many actors the living nodes would hold if idle. `None` if they ask for nothing."""
         if not (demand := self.demand):
             return None
-        nodes = [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         return sum(
             int(min(node.get(name, 0) / amount for name, amount in demand.items()) + 1e-6)
             for node in nodes
@@ -116,7 +116,7 @@ class Cluster:
 
     def shortage(self) -> str:
         """The figures that explain why an actor has no node, and what to do."""
-        total, free = self.ray.cluster_resources(), self.ray.available_resources()
+        total, free = ray.cluster_resources(), ray.available_resources()
         figures = [
             f"{amount:g} {name} ({free.get(name, 0):g} of {total.get(name, 0):g} free)"
             for name, amount in self.demand.items()

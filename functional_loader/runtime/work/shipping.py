@@ -23,7 +23,8 @@ import numpy as np
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pickled import is_swapped_array, reduce_swapped
 from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime import environment, memory
+from functional_loader.runtime.system import environment, memory
+from functional_loader.runtime.work.results import set_aside
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 
 _LEAST_SHARED = 4096
@@ -31,22 +32,16 @@ _HUGE = 64 << 20
 
 
 class Shipment(NamedTuple):
-    pickled: bytes
-    buffers: list[memoryview]
+    parts: list[Array]
+    """The pickle, and then the memory of its large arrays."""
     definitions: list[Any]
     """The classes and functions that travel by value. Results refer to them by number."""
 
 
 def pack(program: Program, worker_init: Any) -> Shipment:
-    file, buffers = io.BytesIO(), list[memoryview]()
-
-    def in_band(buffer: pickle.PickleBuffer) -> bool:
-        if (raw := buffer.raw()).nbytes >= _LEAST_SHARED:
-            buffers.append(raw)
-        return raw.nbytes < _LEAST_SHARED
-
-    # Stage by stage, so that a fault has a name. The memo keeps anything from going twice.
-    pickler = _Pickler(file, 5, in_band)
+    file, buffers = io.BytesIO(), list[Array]()
+    # Stage by stage, so that an error can name the stage. Pickle's memo sends nothing twice.
+    pickler = _Pickler(file, 5, set_aside(buffers, _LEAST_SHARED))
     named = [(f"stage {s.name or s.label!r}", s) for s in program.sites.values()]
     for name, part in [*named, ("worker_init", worker_init)]:
         before = file.tell()
@@ -65,7 +60,7 @@ def pack(program: Program, worker_init: Any) -> Shipment:
             )
     definitions = list(pickler.definitions)
     pickler.dump((program, worker_init, definitions))
-    return Shipment(file.getvalue(), buffers, definitions)
+    return Shipment([np.frombuffer(file.getvalue(), np.uint8), *buffers], definitions)
 
 
 def _callers_level() -> int:
@@ -126,22 +121,10 @@ def _reduce_array(array: Array, mapped: Any) -> tuple[Any, ...]:
         return _from_file, (*place, array.shape, array.dtype, array.strides)
     if span > array.nbytes:
         array, below, span = np.ascontiguousarray(array), 0, array.nbytes
-    raw = np.asarray(_Memory(array, array.ctypes.data - below, span))
-    return np.ndarray, (
-        array.shape,
-        array.dtype,
-        pickle.PickleBuffer(raw.data),
-        below,
-        array.strides,
-    )
-
-
-class _Memory:
-    """The bytes beneath a strided, broadcast or overlapping view."""
-
-    def __init__(self, array: Array, start: int, size: int) -> None:
-        self._array, data = array, (start, not array.flags.writeable)
-        self.__array_interface__ = {"data": data, "shape": (size,), "typestr": "|u1", "version": 3}
+    corner = [slice(-1, None) if stride < 0 else slice(1) for stride in array.strides]
+    lowest = np.asarray(array)[*corner, ...].reshape(1).view(np.uint8)
+    raw = pickle.PickleBuffer(np.lib.stride_tricks.as_strided(lowest, (span,), (1,)).data)
+    return np.ndarray, (array.shape, array.dtype, raw, below, array.strides)
 
 
 def _memmap_beneath(array: Any) -> Any:

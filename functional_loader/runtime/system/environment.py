@@ -1,4 +1,4 @@
-"""What makes a worker a good neighbour: its environment variables, and the trainer's logging."""
+"""A worker's surroundings: variables that keep it to one core and off the GPU, and logging."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -55,11 +55,11 @@ def forward_logs(levels: Mapping[str, int], send: Callable[[dict[str, Any]], Non
     logging.root.addHandler(_Forwarder(send))
 
 
-def log_forwarded(fields: dict[str, Any]) -> None:
-    """In the trainer: gives a worker's log record to the handlers."""
-    logger = logging.getLogger(fields["name"])
-    if logger.isEnabledFor(fields["levelno"]):
-        logger.handle(logging.makeLogRecord(fields))
+def log_forwarded(*records: dict[str, Any]) -> None:
+    """In the trainer: gives a worker's log records to the handlers."""
+    for fields in records:
+        if (logger := logging.getLogger(fields["name"])).isEnabledFor(fields["levelno"]):
+            logger.handle(logging.makeLogRecord(fields))
 
 
 class _Forwarder(logging.Handler):

@@ -2,17 +2,24 @@
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol
 
 from functional_loader.errors import LoaderError, SampleError, WorkerError
 from functional_loader.pipeline.core.load import Address, Tally, Workspace
 from functional_loader.pipeline.core.plan import Task
 from functional_loader.pipeline.run.program import Program, Work
 
-Outcome: TypeAlias = tuple[Any, Any, BaseException | None]
-"""An item's result, its summary for the planner, and its error."""
+STEPS = ""
+"""The track of the jobs that load batches."""
+
+
+class Outcome(NamedTuple):
+    result: Any = None
+    summary: Any = None
+    """What the planner needs to know of a task's result."""
+    error: BaseException | None = None
 
 
 class ResultLost(WorkerError):
@@ -25,7 +32,7 @@ class Receiver(Protocol):
 
 @dataclass(slots=True, eq=False)
 class Job:
-    """A run of steps, or of one track's tasks, sent together since each alone is too cheap."""
+    """A run of steps, or of one track's tasks, sent together to share the cost of a message."""
 
     track: str
     items: list[Work | Task]
@@ -34,14 +41,14 @@ class Job:
     """The results that the items need, in the executor's own form."""
     pinned: bool = False
     accidents: tuple[Address | None, ...] = ()
-    """The record in hand each time that this job cost a worker. It then runs carefully."""
+    """The record in hand each time that a worker was lost on this job. After that, the job reads
+    its records one by one, so that the next accident points at one."""
     orphaned: int = 0
     """How often its worker died with no item in hand, which is seldom the job's doing."""
 
     def alone(self, number: int) -> "Job":
         own = slice(number, number + 1)
-        items, receivers = self.items[own], self.receivers[own]
-        return Job(self.track, items, receivers, self.inputs, self.pinned, self.accidents)
+        return replace(self, items=self.items[own], receivers=self.receivers[own], orphaned=0)
 
 
 class Report(NamedTuple):
@@ -62,7 +69,7 @@ class Progress(NamedTuple):
 
 
 class WorkerWorkspace(Workspace):
-    """A host that others can watch, so that a crash or a hang has a record to its name."""
+    """Notes the record in hand where the trainer can see it, so that a crash can be traced."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -88,41 +95,41 @@ def perform(
     program: Program,
     items: Sequence[Work | Task],
     inputs: Mapping[Any, Any],
-    host: WorkerWorkspace,
+    workspace: WorkerWorkspace,
     keep: Callable[[Any], Any],
 ) -> Report:
     """Runs each item. `keep` puts a result in the executor's form before the next item begins."""
     started = perf_counter()
-    outcomes: list[Outcome] = []
+    outcomes = []
     for number, item in enumerate(items):
-        host.begin(number)
+        workspace.begin(number)
         try:
             if isinstance(item, Task):
-                result, summary = program.compute(item, inputs, host)
+                result, summary = program.compute(item, inputs, workspace)
             else:
-                result, summary = program.load(item, inputs, host), None
-            outcomes.append((keep(result), summary, None))
+                result, summary = program.load(item, inputs, workspace), None
+            outcomes.append(Outcome(keep(result), summary))
         except LoaderError as error:
-            outcomes.append((None, None, error))
+            outcomes.append(Outcome(error=error))
         except BaseException as cause:  # No signal raises in a worker: this is user code's doing.
-            outcomes.append((None, None, _unexpected(program, cause, host)))
-    host.begin(None)
+            outcomes.append(Outcome(error=_unexpected(program, cause, workspace)))
+    workspace.begin(None)
     tally = None
-    if host.tally:
-        tally, host.tally = host.tally, Tally()
+    if workspace.tally:
+        tally, workspace.tally = workspace.tally, Tally()
     return Report(outcomes, perf_counter() - started, 0, tally)
 
 
 def record_at(program: Program, address: Address) -> str:
-    """For a message about an accident, which a source that cannot name the record must not stop."""
+    """Names a record in a message about an accident, even if its source fails to."""
     try:
         return str(program.record(address))
     except Exception:
         return f"record {address[1]}"
 
 
-def _unexpected(program: Program, cause: BaseException, host: WorkerWorkspace) -> SampleError:
-    address = progress_of(host.words).address
+def _unexpected(program: Program, cause: BaseException, workspace: WorkerWorkspace) -> SampleError:
+    address = progress_of(workspace.words).address
     where = f" on {record_at(program, address)}" if address else ""
     lines = "".join(traceback.format_exception(cause)).rstrip()
     error = SampleError(f"Loading failed{where}: {cause!r}\n\n{lines}")

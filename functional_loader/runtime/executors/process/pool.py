@@ -1,42 +1,38 @@
 """The process executor's side in the trainer."""
 
-import itertools
 import os
 import select
 import sys
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from functools import partial
 from time import monotonic
 from typing import Any
 
-from functional_loader.errors import LoaderError
-from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime import environment, memory, results, shipping
-from functional_loader.runtime.executor import Executor, Worker
-from functional_loader.runtime.jobs import Outcome, Report
-from functional_loader.runtime.process import forks
-from functional_loader.runtime.process.arena import Arena
-from functional_loader.runtime.process.child import Child, Launch
-from functional_loader.runtime.process.signals import CANNOT_START
-from functional_loader.runtime.process.slots import whole_grains
-from functional_loader.runtime.settings import Settings
-from functional_loader.runtime.stats import Meter
+from functional_loader.runtime.executors.base import Executor, Worker
+from functional_loader.runtime.executors.process import forks
+from functional_loader.runtime.executors.process.arena import Arena, Held, Slot
+from functional_loader.runtime.executors.process.child import Child, Launch
+from functional_loader.runtime.executors.process.signals import CANNOT_START
+from functional_loader.runtime.executors.process.slots import whole_grains
+from functional_loader.runtime.executors.process.worker import Reply
+from functional_loader.runtime.system import environment, memory
+from functional_loader.runtime.work import results, shipping
+from functional_loader.runtime.work.jobs import Report
+from functional_loader.runtime.work.server import Answer
 
 _GRACE = 0.5
 """Seconds in which a worker may end by itself, and so flush what user code has open."""
 
 
 class Processes(Executor):
-    """A result is `(view, slot, serial, slot's number, where it lies)`, and holds its slot."""
+    """Its results are `Held`."""
 
-    def __init__(self, program: Program, settings: Settings, meter: Meter) -> None:
-        super().__init__(program, settings, meter)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self._children: dict[int, Child] = {}
         self._poll = select.poll()
-        self._serials = itertools.count()
-        self._files: list[int] = []
+        self._cleanup = ExitStack()
         self._greeting: tuple[Any, ...] | None = None
-        self.arena: Arena
-        self._open = False
 
     def start(self) -> None:
         folder = None
@@ -46,10 +42,12 @@ class Processes(Executor):
         variables = environment.variables(os.environ, self.settings.worker_env)
         try:
             memory.occupy_standard_streams()
-            self.arena, self._open = Arena(self.settings.workers, self.settings.memory_limit), True
-            forks.running.add(self)
-            self._files.append(memory.nameless_file())
-            self._launch = Launch(path, folder, variables, self._files[0])
+            self.arena = Arena(self.settings.workers, self.settings.memory_limit)
+            self._cleanup.callback(self.arena.close)
+            self._cleanup.callback(os.close, shipment := memory.nameless_file())
+            self._launch = Launch(path, folder, variables, shipment)
+            self._cleanup.callback(forks.running.pop, self.arena, None)
+            forks.running[self.arena] = self.disown
             super().start()  # They import NumPy while the pipeline is pickled.
             places = self._ship()
         except OSError as error:
@@ -61,7 +59,7 @@ class Processes(Executor):
     def _ship(self) -> list[slice]:
         shipment = shipping.pack(self.program, self.settings.worker_init)
         self._definitions, places, start = shipment.definitions, [], 0
-        for data in shipment.pickled, *shipment.buffers:
+        for data in shipment.parts:
             memory.write(self._launch.shipment, start, data)
             places.append(slice(start, start + len(data)))
             start += -(-len(data) // 64) * 64
@@ -95,26 +93,16 @@ class Processes(Executor):
 
     def _read(self, child: Child) -> None:
         for message in child.channel.receive():
-            if type(message) is tuple:
-                self._report(child, self._unpacked(child, *message))
+            if type(message) is Reply:
+                self._report(child, self._unpacked(child.slots.popleft(), *message))
             elif message is None:
                 child.ready = True
             else:
                 environment.log_forwarded(message)
 
-    def _unpacked(
-        self, child: Child, packed: list[Any], seconds: float, size: int, used: int, tally: Any
-    ) -> Report:
-        view = self.arena.lease(slot := child.slots.popleft(), size, used)
-        outcomes: list[Outcome] = []
-        for place, rest in packed:
-            try:
-                summary, error = results.unpack(rest, self._definitions) if rest else (None, None)
-            except LoaderError as failure:  # It belongs to the step that needs this result.
-                summary, error = None, failure
-            result = place and (view, slot, next(self._serials), slot.number, place)
-            outcomes.append((result, summary, error))
-        return Report(outcomes, seconds, whole_grains(used), tally)
+    def _unpacked(self, slot: Slot, answer: Answer, reserved: int, used: int) -> Report:
+        hold = partial(Held, self.arena.lease(slot, reserved, used), slot)
+        return answer.report(self._definitions, hold, whole_grains(used))
 
     def _watch(self, worker: Worker, seconds: float) -> None:
         if isinstance(worker, Child) and worker.is_alive():
@@ -126,8 +114,8 @@ class Processes(Executor):
             raise self._cannot_start(child, child.notes.text())
         self._died(child, how, child.notes.text())
 
-    def open(self, result: Any) -> Any:
-        view, slot, _, _, (data, places, refers) = result
+    def open(self, result: Held) -> Any:
+        view, slot, (_, data, places, refers) = result.view, result.slot, result.placed
         buffers = [view[place] for place in places]
         if buffers and not self.arena.lend(slot):
             buffers = [buffer.copy() for buffer in buffers]
@@ -151,15 +139,10 @@ class Processes(Executor):
             for child in children:
                 child.await_exit(deadline + 2 * _GRACE)
             self.workers, self._children = [], {}
-            if self._open:
-                self._open = False
-                forks.running.discard(self)
-                self.arena.close()
-            while self._files:
-                os.close(self._files.pop())
+            self._cleanup.close()
 
     def disown(self) -> None:
         for child in self._children.values():
             child.disown()
-        for file in self.arena.file, *self._files:
+        for file in self.arena.file, self._launch.shipment:
             os.close(file)

@@ -10,26 +10,16 @@ from time import monotonic
 
 from functional_loader.errors import WorkerError
 from functional_loader.pipeline.core.load import bytes_in
-from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime.executor import Executor, Worker
-from functional_loader.runtime.jobs import (
-    Job,
-    Progress,
-    Report,
-    WorkerWorkspace,
-    perform,
-    progress_of,
-)
-from functional_loader.runtime.pace import STEPS
-from functional_loader.runtime.settings import Settings
-from functional_loader.runtime.stats import Meter
+from functional_loader.runtime.executors.base import Executor, Worker
+from functional_loader.runtime.work import jobs
+from functional_loader.runtime.work.jobs import STEPS, Job, Progress, Report
 
 _GRACE = 0.5
 
 
 class Threads(Executor):
-    def __init__(self, program: Program, settings: Settings, meter: Meter) -> None:
-        super().__init__(program, settings, meter)
+    def __post_init__(self) -> None:
+        super().__post_init__()
         self.news: deque[tuple[_Thread, Report | str | None]] = deque()
         self.bell = threading.Lock()
         """Unlocked when there is news. Unlike an Event, Ctrl-C cannot leave it half set."""
@@ -65,7 +55,7 @@ class Threads(Executor):
 class _Thread(Worker):
     def __init__(self, number: int, executor: Threads) -> None:
         super().__init__(number)
-        self._executor, self._host, self.stopped = executor, WorkerWorkspace(), False
+        self._executor, self._workspace, self.stopped = executor, jobs.WorkerWorkspace(), False
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
         name = f"functional_loader worker {number}"
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
@@ -81,7 +71,7 @@ class _Thread(Worker):
         self._inbox.put(job)
 
     def progress(self) -> Progress:
-        return progress_of(self._host.words)
+        return jobs.progress_of(self._workspace.words)
 
     def stack(self) -> str:
         frame = sys._current_frames().get(self.thread.ident or 0)
@@ -106,11 +96,13 @@ class _Thread(Worker):
             del job
 
     def _do(self, job: Job) -> Report:
-        self._host.careful = bool(job.accidents)
-        report = perform(self._executor.program, job.items, job.inputs, self._host, lambda r: r)
+        self._workspace.careful = bool(job.accidents)
+        program = self._executor.program
+        report = jobs.perform(program, job.items, job.inputs, self._workspace, lambda r: r)
         with suppress(Exception):  # The size only steers prefetching, and any object may be here.
             if job.track == STEPS:
-                return report._replace(size=int(bytes_in(report.outcomes[0][0])) * len(job.items))
+                size = int(bytes_in(report.outcomes[0].result))
+                return report._replace(size=size * len(job.items))
         return report
 
     def _tell(self, news: Report | str | None) -> None:

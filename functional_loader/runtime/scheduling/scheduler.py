@@ -16,9 +16,9 @@ from functional_loader.pipeline.core.plan import Planning
 from functional_loader.pipeline.run.inline import Horizon
 from functional_loader.pipeline.run.program import Program, Step
 from functional_loader.pipeline.run.results import Entry, ResultCache
-from functional_loader.runtime.executor import PATIENCE, Executor, log
-from functional_loader.runtime.jobs import Job, ResultLost
-from functional_loader.runtime.pace import STEPS, Pace
+from functional_loader.runtime.executors.base import PATIENCE, Executor, log
+from functional_loader.runtime.scheduling.pace import Pace
+from functional_loader.runtime.work.jobs import STEPS, Job, ResultLost
 from functional_loader.state import State
 
 _NO_HORIZON = Horizon()
@@ -39,14 +39,14 @@ class _Pending:
 
 
 class Scheduler:
-    sound = True
-    """False while its books are half kept. If an interrupt leaves it so, it must be replaced."""
+    consistent = True
+    """False while a step is updating the queues, so an interrupted scheduler is replaced."""
     closed = False
 
     def __init__(self, program: Program, executor: Executor) -> None:
         self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
         self._cache = ResultCache(self._pace.tasks_ahead)
-        self._spoiled = False
+        self._failed = False
         self._queue: deque[_Pending] = deque()
         self._unsent: list[_Pending] = []
         self._next: State | None = None
@@ -59,7 +59,7 @@ class Scheduler:
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         if not isinstance(state, State):
             self._program.check(state)
-        self.sound = False
+        self.consistent = False
         queue = self._queue
         self._last_epoch, self._steps_left = horizon or _NO_HORIZON
         if not queue or queue[0].state is not state:
@@ -73,15 +73,14 @@ class Scheduler:
             self._steps_left -= 1
         if len(queue) + self._pace.refill <= self._pace.depth or self._unsent:
             self._advance()
-            # Opened together, and in order, the next few take only a moment each to hand over.
+            # Unpickling the next few together is faster than one in each call.
             for pending in first, *islice(queue, self._pace.refill - 1):
                 self._open(pending)
-        if not first.opened:
-            self._open(first)
+        self._open(first)
         if first.error is not None:
-            self._spoiled = self.sound = True
+            self._failed = self.consistent = True
             raise first.error
-        self.sound = True
+        self.consistent = True
         return first.result, first.step
 
     def _open(self, pending: _Pending) -> None:
@@ -95,9 +94,9 @@ class Scheduler:
     def ready(self, state: State) -> bool:
         queue = self._queue
         if not (queue and queue[0].done):
-            self.sound = False
+            self.consistent = False
             self._advance()
-            self.sound = True
+            self.consistent = True
         return bool(queue) and queue[0].done and queue[0].state == state
 
     def _seek(self, state: State) -> None:
@@ -106,8 +105,8 @@ class Scheduler:
             queue.popleft().done = True
         if queue or (self._next is not None and self._next == state):
             return
-        if self._spoiled:  # The failure may not recur, so a retry must not find it cached.
-            self._cache, self._spoiled = ResultCache(self._pace.tasks_ahead), False
+        if self._failed:  # A retry may succeed, so it must not find the failure in the cache.
+            self._cache, self._failed = ResultCache(self._pace.tasks_ahead), False
         self._next, self._plan, self._awaited = state, None, []
         self.executor.turn_away()
 
@@ -120,7 +119,7 @@ class Scheduler:
             log.warning("A window or a block was lost with its node. Computing it again.")
             while queue:
                 queue.popleft().done = True
-            self._next, self._spoiled = None, True
+            self._next, self._failed = None, True
             self._seek(state)
             self._await_first()
 
@@ -131,11 +130,11 @@ class Scheduler:
             if queue and queue[0].done:
                 return
             self._run_on(pace.deep if monotonic() - started < PATIENCE else pace.deepest)
-            self.sound = waited = True
+            self.consistent = waited = True
             self.executor.wait(PATIENCE)
             if self.closed:
                 raise LoaderError("The loader was closed while it waited for a batch.")
-            self.sound = False
+            self.consistent = False
 
     def _advance(self, blocked: bool = False, waited: bool = False) -> None:
         executor, pace, queue = self.executor, self._pace, self._queue
@@ -180,7 +179,7 @@ class Scheduler:
                 pending = _Pending(state, step, self._cache.claim(step.needs))
                 self._unsent.append(pending)
                 self._next = step.after
-            except LoaderError as error:  # It belongs to a step that nobody may ever ask for.
+            except LoaderError as error:  # Raised only if the caller asks for this step.
                 pending = _Pending(state, None, [])
                 pending.finish(None, None, error)
                 self._next = None

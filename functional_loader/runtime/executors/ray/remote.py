@@ -1,22 +1,22 @@
 """The two actor classes. They travel by value, so a node needs no package in order to run them.
 
-That is why they are defined within functions, and use none of this module's names.
+That is why they are defined within functions, and import the package only when called.
 """
 
+import os
+import socket
+import traceback
 from functools import cache
 from typing import Any
 
+import ray
+
 
 @cache
-def worker_class(ray: Any) -> Any:
+def worker_class() -> Any:
     class LoaderWorker:
         def settle(self, variables: dict[str, str | None]) -> str:
             """Answers as soon as the actor has a node, with that node's name."""
-            import os
-            import socket
-
-            import ray
-
             for name, value in variables.items():
                 if value is None:
                     os.environ.pop(name, None)
@@ -25,15 +25,13 @@ def worker_class(ray: Any) -> Any:
             self.node = f"{socket.gethostname()} ({ray.util.get_node_ip_address()})"
             return self.node
 
-        def start(self, shipment: Any, greeting: bytes, witness: Any) -> tuple[str, list[Any]]:
+        def start(self, shipment: Any, greeting: bytes, progress: Any) -> tuple[str, list[Any]]:
             """Why it cannot start, if it cannot, and its log records."""
-            import traceback
-
             logs: list[Any] = []
             try:
-                from functional_loader.runtime.ray.worker import Server
+                from functional_loader.runtime.executors.ray.worker import RayServer
 
-                self.server = Server(self.node, shipment, greeting, witness, logs)
+                self.server = RayServer(self.node, shipment, greeting, progress, logs)
             except BaseException as error:
                 why = f"{traceback.format_exc()}\nThis was on the Ray node {self.node}."
                 if isinstance(error, ImportError):
@@ -45,15 +43,15 @@ def worker_class(ray: Any) -> Any:
                 return why, logs
             return "", self.server.logged()
 
-        def do(self, message: bytes, inputs: Any, witness: Any) -> Any:
-            return self.server.do(message, inputs, witness)
+        def do(self, message: bytes, inputs: Any, progress: Any) -> Any:
+            return self.server.do(message, inputs, progress)
 
     return ray.remote(LoaderWorker)
 
 
 @cache
-def witness_class(ray: Any) -> Any:
-    class LoaderWitness:
+def progress_class() -> Any:
+    class LoaderProgress:
         def __init__(self) -> None:
             self.notes: dict[int, Any] = {}
 
@@ -63,4 +61,4 @@ def witness_class(ray: Any) -> Any:
         def read(self) -> dict[int, Any]:
             return self.notes
 
-    return ray.remote(LoaderWitness)
+    return ray.remote(LoaderProgress)

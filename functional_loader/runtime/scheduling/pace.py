@@ -1,13 +1,10 @@
-"""How much to send at once and how far to run ahead. It steers time and memory, never a byte."""
+"""How much to send at once and how far to run ahead. It never changes what a batch holds."""
 
 from collections import defaultdict
 
-from functional_loader.runtime.executor import JOBS_EACH
-from functional_loader.runtime.jobs import Job, Report
+from functional_loader.runtime.executors.base import JOBS_EACH
 from functional_loader.runtime.settings import Settings
-
-STEPS = ""
-"""The track of the jobs that load batches."""
+from functional_loader.runtime.work.jobs import STEPS, Job, Report
 
 # A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
 _JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.016, 4 << 20, 64
@@ -20,9 +17,9 @@ class Pace:
     Attributes:
         runs: By track, how many items go in one job.
         depth: How many steps are planned ahead of the caller.
-        refill: How many steps are taken before more are planned. Together they cost much less.
-        deep: How far to go on while one slow batch holds the caller up.
-        deepest: How far once that has lasted. Fresh memory is dear, so a hiccup must not take it.
+        refill: How many steps are taken before more are planned. Planning them together is faster.
+        deep: How many are planned while one slow batch holds the caller up.
+        deepest: How many after a long wait. New buffers cost page faults, so it takes a long one.
         tasks_ahead: How many windows are computed before a step needs them.
         affordable: By track, how many such tasks the memory limit has room for.
     """
@@ -44,12 +41,12 @@ class Pace:
             return
         seconds, size = report.seconds / len(job.items), report.size / len(job.items) + 1
         before = self._costs.get(job.track, (seconds, size))
-        # One cheap item must not make a long run of dear ones, so costs fall slowly and rise fast.
+        # One cheap item must not make a long run of slow ones, so costs fall slowly and rise fast.
         seconds, size = max(seconds, (seconds + before[0]) / 2), max(size, (size + before[1]) / 2)
         self._costs[job.track] = seconds, size
         run = int(min(self._job_seconds / seconds, _JOB_BYTES / size, _LONGEST_RUN)) or 1
         if job.track == STEPS:
-            # The other half is for what the caller holds, and one is the batch that it waits for.
+            # Half the limit is for batches that the caller holds. The awaited one takes room too.
             fits = max(int(self._settings.memory_limit / 2 / size) - 1, 0)
             prefetch = self._settings.prefetch
             self.depth = min(self._jobs * run if prefetch is None else prefetch, fits)
@@ -59,7 +56,6 @@ class Pace:
             run = min(run, self.depth // self._jobs) or 1
             self.refill = run * (self.depth // run // 4 or 1)
         else:
-            self.affordable[job.track] = int(
-                self._settings.memory_limit / 4 / len(self._costs) / size
-            )
+            share = self._settings.memory_limit / 4 / len(self._costs)
+            self.affordable[job.track] = int(share / size)
         self.runs[job.track] = run

@@ -1,0 +1,1 @@
+"""The machine: its cores and memory, shared mappings, and environment variables."""
