@@ -101,7 +101,7 @@ def costs(build, steps, far):
         started, inline.in_tasks = process_time(), 0.0
         step = inline.drive(program.plan(state, inline.cache))
         planning += process_time() - started - inline.in_tasks
-        program.load(step.work, inline._inputs(inline.cache.claim(step.needs)), inline.host)
+        program.load(step.work, inline._inputs(inline.cache.claim(step.needs)), inline.workspace)
         state = step.after
     loading, records = process_time() - began - planning, READS["records"]
     saved = json.dumps(state.to_dict())

@@ -7,9 +7,11 @@ import jax
 
 from functional_loader.errors import PipelineError
 from functional_loader.jax.shardings import row_runs, runs_by_process
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.batching.node import BatchNode, ShardRows, Singles
+from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
+from functional_loader.pipeline.batching.node import BatchNode, Singles
 from functional_loader.pipeline.batching.padding import PadToLongest
+from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.stages.batch import ShardRows
 
 
 class Share(NamedTuple):
@@ -20,7 +22,8 @@ class Share(NamedTuple):
 
 
 def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
-    batches, processes = pipeline._program.batches, jax.process_count()
+    program = program_of(pipeline, "Loader")
+    batches, processes = program.batches, jax.process_count()
     partitioned = batches.partition.count > 1
     runs = math.lcm(*map(row_runs, shardings))
     if all(sharding.is_fully_addressable for sharding in shardings):
@@ -49,9 +52,8 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
         _check_divides(batches, runs)
         if batches.shard and batches.shard.count == 1:
             return pipeline, Share()
-        pipeline = _sharded(pipeline, share)
-    collate = getattr(pipeline._stages[batches.site.number], "collate", None)
-    if count > 1 and isinstance(collate, PadToLongest):
+        pipeline = _sharded(program, share)
+    if count > 1 and type(batches) is BatchNode and isinstance(batches.collate, PadToLongest):
         raise uneven_shapes("PadToLongest pads to the longest row that a process has")
     return pipeline, share
 
@@ -79,7 +81,7 @@ def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...
             f"partition({index}, {count}) does not match the rows that the sharding gives process "
             f"{jax.process_index()}. {advice}"
         )
-    short = batches.remainder == "keep" and not batches.stream.endless
+    short = batches.remainder == "keep" and not batches.samples.endless
     if short or type(batches) is not BatchNode:
         raise PipelineError(
             "Below partition, each process cuts batches of its own, and these may differ in shape. "
@@ -87,15 +89,15 @@ def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...
         )
 
 
-def _sharded(pipeline: Pipeline, share: Share) -> Pipeline:
-    stages, wanted = pipeline._stages, ShardRows(*share)
+def _sharded(program: Program, share: Share) -> Pipeline:
+    stages, wanted = program.stages, ShardRows(*share)
     given = next((stage for stage in stages if isinstance(stage, ShardRows)), None)
     if given is None:
-        below = pipeline._program.batches.site.number + 1
+        below = program.batches.info.number + 1
         return Pipeline((*stages[:below], wanted, *stages[below:]))
     if (given.own, given.count) != share:
         raise PipelineError(
             f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "
             f"rows of {wanted}. Leave out shard: the loader adds the right one."
         )
-    return pipeline
+    return pipeline_of(program)

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import jax
 
 from functional_loader import trees
-from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
 from functional_loader.jax.dividing import divided, uneven_shapes
 from functional_loader.jax.placing import placed
@@ -51,8 +50,6 @@ class Loader(HostLoader):
     """
 
     def __init__(self, pipeline: Pipeline, sharding: Any = DEFAULT, **options: Any) -> None:
-        if not isinstance(pipeline, Pipeline):
-            raise PipelineError(f"Loader takes a pipeline, not a {type(pipeline).__name__}.")
         self._sharding = checked(sharding)
         shardings = given_in(self._sharding)
         pipeline, self._share = divided(pipeline, shardings)
@@ -61,9 +58,11 @@ class Loader(HostLoader):
 
         # Without workers nothing is ever ready, but a gather is cheap and nobody can observe it.
         inline = not self._settings.workers and self._settings.prefetch != 0
-        self._gathers = inline and not any(s.runs_user_code for s in self._program.sites.values())
+        self._gathers = inline and not any(
+            s.runs_user_code for s in self._program.stages_by_id.values()
+        )
 
-        below = pipeline._stages[self._program.batches.site.number :]
+        below = self._program.stages[self._program.batches.info.number :]
         may_differ = self._share.count > 1 and any(stage.runs_user_code for stage in below)
         processes = {device.process_index for s in shardings for device in s.device_set}
         comparable = may_differ and len(processes) == jax.process_count()

@@ -19,7 +19,7 @@ from functional_loader.tensors import Array
 _FEW_RANKS = 256
 
 
-class Traced(Arithmetic):
+class OnDevice(Arithmetic):
     xp = jnp
 
     def __init__(self, find: Callable[[Array], Any]) -> None:
@@ -75,15 +75,15 @@ class Plan:
             found[id(table)] = table
             return jnp.zeros(table.shape, in_32_bits(table[:0]).dtype)
 
-        jax.eval_shape(lambda words: self._step(words, Traced(note)), np.zeros(CARRY, np.uint32))
+        jax.eval_shape(lambda words: self._step(words, OnDevice(note)), np.zeros(CARRY, np.uint32))
         return list(found.values())
 
     def step(self, words: Any, tables: list[Any]) -> tuple[Any, Any, Any]:
         """The record in each row, whether the row is valid, and the next state's leaf."""
         given = dict(zip(map(id, self.tables), tables, strict=True))
-        return self._step(words, Traced(lambda table: jnp.asarray(given[id(table)])))
+        return self._step(words, OnDevice(lambda table: jnp.asarray(given[id(table)])))
 
-    def _step(self, words: Any, on: Traced) -> tuple[Any, Any, Any]:
+    def _step(self, words: Any, on: OnDevice) -> tuple[Any, Any, Any]:
         length, size = self.order.length, self.size
         rows = jnp.asarray(self.rows.reshape(-1), jnp.int32)
         # Clamped, since a permutation's walk from a position outside it need not end.

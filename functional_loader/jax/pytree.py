@@ -14,7 +14,7 @@ import jax
 import numpy as np
 
 from functional_loader.errors import StateError, StateMismatch
-from functional_loader.pipeline.stages.base import difference
+from functional_loader.pipeline.core.fingerprints import difference
 from functional_loader.state import FORMAT, State, check_format, damaged, deferred
 from functional_loader.tensors import Array
 

@@ -9,28 +9,25 @@ from functional_loader.errors import PipelineError
 from functional_loader.jax.dtypes import field, is_numeric
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.indexed.zipped import Zipped
-from functional_loader.pipeline.stages.base import Stage, Stages, site_of
+from functional_loader.pipeline.stages.base import Stage, Stages, info_of
 from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.sources.adapters.arrays import ArrayRows, Columns
 
 LONGEST = 2**30
 """Positions are int32 on the device, and an order may add two of them."""
 
-_ORDERING = {"shuffle", "subset", "split", "sample", "repeat_each", "partition"}
-_TRACEABLE = {"source", "concat", "zip", "batch", "shard", *_ORDERING}
-
 
 def check_stages(stages: Stages, branch: str = "") -> None:
     node: Any = None
     for number, stage in enumerate(stages):
-        site = site_of(stages[:number], stage, node, branch)
+        info = info_of(stages[:number], stage, node, branch)
         if why := _obstacle(stage):
-            raise refusal(site.label, why)
+            raise refusal(info.label, why)
         for below, part in stage.parts(branch).items():
             check_stages(part, below)
-        node = stage.build(node, site)
+        node = stage.build(node, info)
         if isinstance(node, IndexedNode) and max(node.length, node.firsts[-1]) > LONGEST:
-            raise refusal(site.label, "has over 2**30 samples. Use functional_loader.jax.Loader.")
+            raise refusal(info.label, "has over 2**30 samples. Use functional_loader.jax.Loader.")
 
 
 def refusal(label: str, why: str) -> PipelineError:
@@ -45,7 +42,7 @@ def _obstacle(stage: Stage) -> str | None:
             "calls Python for each step. Do that work on the batch in your jitted function, or "
             "use functional_loader.jax.Loader."
         )
-    if stage.verb not in _TRACEABLE:
+    if not stage.traceable:
         return (
             "runs on the host. A traceable pipeline has only arrays, concat, zip, ordering "
             "stages, batch and shard. Use functional_loader.jax.Loader."
@@ -68,9 +65,9 @@ def _unfit(source: Any, path: str) -> str | None:
     )
 
 
-def columns_of(stream: IndexedNode) -> Any:
-    """Every record beneath `stream`, by its number: a tree of arrays with a row for each."""
-    parts = [_records(leaf.reader) for leaf in stream.leaves if leaf.reader.size]
+def columns_of(node: IndexedNode) -> Any:
+    """Every record beneath `node`, by its number: a tree of arrays with a row for each."""
+    parts = [_records(leaf.reader) for leaf in node.leaves if leaf.reader.size]
     if len(parts) == 1:
         return parts[0]
     flat = [dict(trees.leaves(part)) for part in parts]
@@ -87,8 +84,8 @@ def columns_of(stream: IndexedNode) -> Any:
 
 def _records(reader: Any) -> Any:
     if isinstance(reader, Zipped):
-        return trees.with_leaves(reader.tree, map(_in_order, reader.parts))
-    return _arrays(reader.source)
+        return dict(zip(reader.keys, map(_in_order, reader.parts), strict=True))
+    return reader.offers.join(_array(column.source) for column in reader.offers.leaves)
 
 
 def _in_order(part: IndexedNode) -> Any:
@@ -96,9 +93,7 @@ def _in_order(part: IndexedNode) -> Any:
     return trees.map_leaves(lambda column: column[records], columns_of(part))
 
 
-def _arrays(source: Any) -> Any:
-    if isinstance(source, Columns):
-        return trees.map_leaves(_arrays, source.tree)
+def _array(source: Any) -> Any:
     if isinstance(source, range):
         return np.arange(source.start, source.stop, source.step)
     return source.array

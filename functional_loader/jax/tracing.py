@@ -12,7 +12,7 @@ from functional_loader.jax.dtypes import narrowed
 from functional_loader.jax.planning import Plan, in_32_bits
 from functional_loader.jax.pytree import check_shape, decode, leaf_of, state_of
 from functional_loader.jax.resident import check_stages, columns_of, refusal
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.batching.collate import Padded
 from functional_loader.pipeline.batching.node import BatchNode, Singles
 from functional_loader.pipeline.core.plan import Span
@@ -82,17 +82,17 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
         >>> sums(traceable(pipeline), pipeline.init(seed=0))
         (State(seed=0, epoch=1, cursor=2), Array([1, 5, 9, 1], dtype=int32))
     """
-    if not isinstance(pipeline, Pipeline):
-        raise PipelineError(f"traceable takes a pipeline, not a {type(pipeline).__name__}.")
-    check_stages(pipeline._stages)
-    program = pipeline._program
-    batches, stream = program.batches, program.batches.stream
-    assert isinstance(stream, IndexedNode)
+    program = program_of(pipeline, "traceable")
+    check_stages(program.stages)
+    batches, node = program.batches, program.batches.samples
+    assert isinstance(node, IndexedNode)
     batches.check_not_empty()
-    size = _fixed_size(batches, stream.length)
-    rows = np.array(0 if type(batches) is Singles else batches.layout([Span(0, 0, size)]).rows)
-    plan = Plan(stream.order, size, batches.remainder, rows, program.fingerprint)
-    columns = columns_of(stream)
+    size = _fixed_size(batches, node.length)
+    rows = np.array(
+        0 if type(batches) is Singles else batches.own_rows([Span(0, 0, size, None)]).rows
+    )
+    plan = Plan(node.order, size, batches.remainder, rows, program.fingerprint)
+    columns = columns_of(node)
     arrays = [narrowed(column, path, PipelineError) for path, column in trees.leaves(columns)]
     tables = [in_32_bits(table) for table in plan.tables]
     return TraceableStep(plan, *jax.device_put((trees.with_leaves(columns, arrays), tables)))
@@ -103,7 +103,7 @@ def _fixed_size(batches: BatchNode, length: int) -> int:
         return batches.size
     if length > batches.size and length % batches.size:
         raise refusal(
-            batches.site.label,
+            batches.info.label,
             f"ends an epoch on a batch of {length % batches.size}, and traced code has one shape. "
             'Use remainder="drop", "wrap" or "pad".',
         )

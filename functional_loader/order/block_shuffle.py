@@ -91,7 +91,7 @@ class BlockShuffled(Reorder):
         return _Group(fold(key, *self._salt), line, self._stored, start, stop)
 
     def _make_border(self, key: Key, lane: int) -> Ranges:
-        """A block that two lanes share is read as an epoch begins and as it ends, so it stays."""
+        """A block shared with the lane before is needed first and last in an epoch: keep it."""
         line, start = self._line(key), self._lane_start(lane)
         if start == self.length or line.offset(line.slot(np.array([start])))[0] == start:
             return []

@@ -72,12 +72,14 @@ def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     return Blocks.at(np.concatenate([p.all_edges() + offsets[i] for i, p in enumerate(parts)]))
 
 
-def side_by_side(parts: Sequence[Blocks]) -> Blocks:
+def side_by_side(parts: Sequence[Blocks | None]) -> Blocks | None:
     """The smallest blocks that cut no block of any part, unless that would make them huge.
 
     Labels in one chunk beside images in thousands must not turn all the images into one block.
     """
-    joined, *others = sorted(parts, key=lambda part: -part.count)
+    if not any(parts):
+        return None
+    joined, *others = sorted(filter(None, parts), key=lambda part: -part.count)
     most = joined.count
     for other in others:
         if (common := _common(joined, other)).count * _MOST_GROWTH >= most:

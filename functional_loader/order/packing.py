@@ -14,16 +14,16 @@ Piece: TypeAlias = Sequence[int]
 _AMPLE = 4
 
 
-class Rows(NamedTuple):
+class Arrangement(NamedTuple):
     """The pieces of all rows in order, and where each row's pieces begin."""
 
     pieces: Array
     edges: Array
 
     @staticmethod
-    def of(rows: Sequence[Sequence[Piece]]) -> "Rows":
+    def of(rows: Sequence[Sequence[Piece]]) -> "Arrangement":
         pieces = np.array([piece for row in rows for piece in row], np.int64).reshape(-1, 3)
-        return Rows(pieces, np.cumsum([0, *map(len, rows)]))
+        return Arrangement(pieces, np.cumsum([0, *map(len, rows)]))
 
     @property
     def size(self) -> int:
@@ -34,17 +34,17 @@ class Rows(NamedTuple):
         return pieces
 
 
-def cut_rows(lengths: Sequence[int], width: int) -> Rows:
+def cut_rows(lengths: Sequence[int], width: int) -> Arrangement:
     """Documents end to end, cut wherever a row is full."""
     edges = np.cumsum([0, *lengths])
     row_starts = np.arange(0, edges[-1], width)
     cuts = np.union1d(edges, row_starts)
     documents = edges.searchsorted(cuts[:-1], "right") - 1
     pieces = np.stack([documents, cuts[:-1] - edges[documents], cuts[1:] - edges[documents]], 1)
-    return Rows(pieces, np.append(cuts.searchsorted(row_starts), len(pieces)))
+    return Arrangement(pieces, np.append(cuts.searchsorted(row_starts), len(pieces)))
 
 
-def fitted_rows(lengths: Sequence[int], width: int) -> Rows:
+def fitted_rows(lengths: Sequence[int], width: int) -> Arrangement:
     """Whole documents, longest first, in as few rows as could hold them and more where needed.
 
     A document goes to the emptiest row while that has ample room, and otherwise to the fullest
@@ -69,7 +69,7 @@ def fitted_rows(lengths: Sequence[int], width: int) -> Rows:
         rows[row].append(document)
         if free > length:
             insort(room, (free - length, row))
-    return Rows.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])
+    return Arrangement.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])
 
 
 def bucketed(

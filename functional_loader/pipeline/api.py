@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batching.node import Batch, ShardRows
 from functional_loader.pipeline.batching.padding import checked_pad, field_names
 from functional_loader.pipeline.core.draws import Context
 from functional_loader.pipeline.core.node import Node
@@ -18,14 +17,17 @@ from functional_loader.pipeline.core.site import (
     one_of,
     optional_integer,
 )
-from functional_loader.pipeline.display import as_html
+from functional_loader.pipeline.display import as_html, outline
 from functional_loader.pipeline.run.explain import Explanation, explain
 from functional_loader.pipeline.run.inline import Inline, iterate
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages import filters, maps, ordering
-from functional_loader.pipeline.stages.base import Stage, Stages, build, outline, site_of
+from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
+from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.bucket import Bucket
+from functional_loader.pipeline.stages.compose import as_indexed
 from functional_loader.pipeline.stages.pack import Pack
+from functional_loader.pipeline.stages.shuffle import Shuffle, warn_if_thrashing
 from functional_loader.seeds import checked_seed
 from functional_loader.state import State
 
@@ -51,11 +53,11 @@ class Pipeline:
         self._idle: list[Inline] = []
 
     def _then(self, stage: Stage) -> "Pipeline":
-        node = stage.build(self._node, site_of(self._stages, stage, self._node, ""))
+        node = stage.build(self._node, info_of(self._stages, stage, self._node, ""))
         return Pipeline((*self._stages, stage), node)
 
     def _length(self, stage: Stage) -> int:
-        return self._node.as_indexed(site_of(self._stages, stage, self._node, "")).length
+        return as_indexed(self._node, info_of(self._stages, stage, self._node, "")).length
 
     # Ordering
 
@@ -73,9 +75,9 @@ class Pipeline:
                 With as many shards as lanes, or a divisor, a host reads only its own blocks.
         """
         blocks = optional_integer("shuffle's blocks", blocks)
-        other = self._then(ordering.Shuffle(blocks, integer("shuffle's lanes", lanes), name=name))
+        other = self._then(Shuffle(blocks, integer("shuffle's lanes", lanes), name=name))
         if blocks is None:
-            self._node.warn_if_thrashing()
+            warn_if_thrashing(self._node)
         return other
 
     def __getitem__(self, index: slice | Sequence[int] | Any) -> "Pipeline":
@@ -307,7 +309,7 @@ class Pipeline:
 
     @cached_property
     def _program(self) -> Program:
-        return Program(self._stages, self._node)
+        return Program(self._stages, node=self._node)
 
     @contextmanager
     def _inline(self) -> Iterator[Inline]:
@@ -392,6 +394,23 @@ class Pipeline:
 
     def _repr_html_(self) -> str:
         return as_html(self._stages)
+
+
+def program_of(pipeline: Any, user: str) -> Program:
+    """The way in for the runtime, the adapters and the tools. `user` names the caller."""
+    if not isinstance(pipeline, Pipeline):
+        raise PipelineError(
+            f"{user} takes a pipeline, not a {type(pipeline).__name__}. "
+            "Begin one with fl.source(data)."
+        )
+    return pipeline._program
+
+
+def pipeline_of(program: Program) -> Pipeline:
+    """A pipeline that runs as `program` does, with its observer."""
+    pipeline = Pipeline(program.stages, program.node)
+    pipeline._program = program
+    return pipeline
 
 
 def _stated(lengths: Any) -> Any:

@@ -9,9 +9,9 @@ from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.core.site import function, integer, optional_integer
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.mix import Mix, schedule_of
-from functional_loader.pipeline.stages.sources import Concat, FromSource, Zip
-from functional_loader.pipeline.windows.stream_feed import FromStream
+from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
 from functional_loader.sources.adapters.adapt import as_source, derives_from
+from functional_loader.sources.adapters.description import describe
 
 
 def source(data: Any, *, seed_globals: bool | None = None, name: str | None = None) -> Pipeline:
@@ -21,14 +21,16 @@ def source(data: Any, *, seed_globals: bool | None = None, name: str | None = No
         data: An array or memmap; a dict or tuple of columns; a data frame or Arrow table; or any
             `Source`, such as a list, a torch or Hugging Face dataset, or a class of `sources`.
         seed_globals: Seed the global generators of `random`, NumPy and torch for each record, for
-            datasets that augment as they read. By default, on for torch datasets.
+            datasets that augment as they read. By default, on for torch datasets, in a column too.
         name: What errors and `explain` call this source.
     """
-    if seed_globals is None:
-        seed_globals = derives_from(data, "torch", "Dataset")
     if isinstance(data, Pipeline):
         raise PipelineError("This is a pipeline already, and needs no fl.source around it.")
-    return Pipeline((FromSource(as_source(data), bool(seed_globals), name=name),))
+    records = as_source(data)
+    if seed_globals is None:
+        columns = describe(records).leaves
+        seed_globals = any(derives_from(column.source, "torch", "Dataset") for column in columns)
+    return Pipeline((FromSource(records, bool(seed_globals), name=name),))
 
 
 def stream(

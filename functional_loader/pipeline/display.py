@@ -1,11 +1,24 @@
-"""A pipeline's stages as HTML, for notebooks. Whatever a user wrote stays text."""
+"""A pipeline's stages as text, and as HTML for notebooks. Whatever a user wrote stays text."""
 
+from collections.abc import Iterator
 from html import escape
 
 from functional_loader.pipeline.stages.base import Stages
 
 _MOST_PARTS = 12
 _BOX = "border: 1px solid #8886; border-radius: 4px; padding: 2px 8px; margin: 2px 0"
+
+
+def outline(stages: Stages, indent: str = "") -> Iterator[str]:
+    """A line for each stage, with a combination's first few parts beneath it."""
+    for number, stage in enumerate(stages):
+        yield f"{indent}{'  .' if number else ''}{stage!r}"
+        parts = list(stage.parts("").items())
+        for branch, part in parts[:6]:
+            yield f"{indent}    {branch[1:]}:"
+            yield from outline(part, indent + "      ")
+        if len(parts) > 6:
+            yield f"{indent}    and {len(parts) - 6} more"
 
 
 def as_html(stages: Stages) -> str:

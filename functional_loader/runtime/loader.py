@@ -10,11 +10,12 @@ from importlib import import_module
 from time import perf_counter
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
-from functional_loader.errors import LoaderError, PipelineError, WorkerError
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.core.load import Tally
+from functional_loader.errors import LoaderError, WorkerError
+from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline.core.observer import Tally
 from functional_loader.pipeline.run.inline import Horizon, Inline, iterate
 from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.runtime.executors.base import Executor
 from functional_loader.runtime.scheduling.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
@@ -74,15 +75,10 @@ class Loader:
         worker_env: Mapping[str, str | None] | None = None,
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
-        if not isinstance(pipeline, Pipeline):
-            raise PipelineError(
-                f"Loader takes a pipeline, not a {type(pipeline).__name__}. "
-                "Begin one with fl.source(data)."
-            )
-        self._program = pipeline._program
+        self._program = program_of(pipeline, "Loader")
         given = prefetch, memory_limit, timeout, worker_init, worker_env, ray_options
         self._settings = Settings(self._program, workers, executor, *given, _ray_room)
-        self._meter, self._closed = Meter(self._program.sites), False
+        self._meter, self._closed = Meter(self._program.find(Profile)), False
         self._begin_in_this_process()
         if self._settings.workers and not environment.unpacking:
             self._restart()
@@ -160,9 +156,7 @@ class Loader:
         if self._settings.workers:
             return self._restart().step(state, horizon)
         taken = self._inline.step(state)
-        if (host := self._inline.host).tally:
-            self._meter.add(0.0, host.tally)
-            host.tally = Tally()
+        self._tally()
         return taken
 
     def _while_busy(self, action: Callable[..., T], *arguments: Any) -> T:
@@ -174,6 +168,13 @@ class Loader:
             self._busy = False
             if self._closed:
                 self._stop()
+
+    def _tally(self) -> Tally:
+        """All that loading has reported so far, in steps that failed too. For the tools."""
+        if (workspace := self._inline.workspace).tally:
+            self._meter.add(0.0, workspace.tally)
+            workspace.tally = Tally()
+        return self._meter.tally
 
     def _ready(self, state: State) -> bool:
         """Whether `_step(state)` would return without waiting. For adapters that run ahead."""

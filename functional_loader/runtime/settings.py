@@ -68,7 +68,7 @@ class Settings:
         self.workers = self._count(program, workers, ray_room)
 
     def _count(self, program: Program, workers: int | str, ray_room: Callable[..., Any]) -> int:
-        stages = program.sites.values()
+        stages = program.stages_by_id.values()
         if workers != "auto":
             count = integer('workers, unless "auto",', workers, 0)
         elif any(stage.runs_user_code for stage in stages):

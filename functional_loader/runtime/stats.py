@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from functional_loader.pipeline.core.load import Tally
-from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.core.observer import Tally
+from functional_loader.pipeline.stages.maps import Profile
 
 
 class Stats(dict[str, float]):
@@ -53,31 +53,26 @@ class _Measurements:
 
 
 class Meter:
-    def __init__(self, sites: Mapping[str, Stage]) -> None:
+    def __init__(self, timers: Mapping[str, Profile]) -> None:
         self.steps = self.samples = self.restarts = 0
         self.waited = self.busy = self.began = self.ended = 0.0
-        self.counts: Counter[str] = Counter()
-        self.stages: dict[str, list[float]] = {}
-        """By site: calls, seconds and bytes out, where the program is timed."""
-        timers = {site: stage for site, stage in sites.items() if stage.times}
-        labels = {site: getattr(s, "title", None) or s.name or "" for site, s in timers.items()}
+        self.tally = Tally()
+        labels = {at: s.title or s.name or "" for at, s in timers.items()}
         shared = Counter(labels.values())
         self._profiles = {}
-        for number, (site, stage) in enumerate(timers.items()):
-            label = labels[site] or str(number)
-            label += f".{number}" if labels[site] and shared[label] > 1 else ""
-            self._profiles[site] = _Measurements(label, getattr(stage, "iters_per_measurement", 1))
+        for number, (at, stage) in enumerate(timers.items()):
+            label = labels[at] or str(number)
+            label += f".{number}" if labels[at] and shared[label] > 1 else ""
+            self._profiles[at] = _Measurements(label, stage.iters_per_measurement)
 
     def add(self, busy: float, tally: Tally | None) -> None:
         self.busy += busy
         if tally is None:
             return
-        self.counts.update(tally.counts)
-        for site, numbers in tally.stages.items():
-            totals = self.stages.get(site, (0, 0.0, 0))
-            self.stages[site] = [a + b for a, b in zip(totals, numbers, strict=True)]
-        for site, seconds in tally.profiles.items():
-            self._profiles[site].add(seconds)
+        self.tally.counts.update(tally.counts)
+        self.tally.findings += tally.findings
+        for at, seconds in tally.profiles.items():
+            self._profiles[at].add(seconds)
 
     def stats(self, workers: int, buffer_bytes: int) -> Stats:
         seconds = self.ended - self.began
@@ -92,8 +87,8 @@ class Meter:
             worker_busy_share=min(self.busy * per_second / workers, 1.0) if workers else 0.0,
             buffer_bytes=buffer_bytes,
             restarts=self.restarts,
-            replaced=self.counts["replaced"],
-            skipped=self.counts["skipped"],
+            replaced=self.tally.counts["replaced"],
+            skipped=self.tally.counts["skipped"],
         )
         for each in self._profiles.values():
             stats[f"profile/{each.label}/measurements"] = each.count

@@ -14,7 +14,7 @@ class Source(Protocol):
     |---|---|
     | `__getitems__(indices)` | The records at a list of indices, in one read: a list, or an array whose rows they are. |
     | `blocks` | How storage groups the records: the size of each block in order, or one integer when all but the last are equal. `shuffle(blocks=)` needs it. |
-    | `read_block(start, stop)` | For compressed storage: records `start` to `stop`, decoded together, as anything picklable with `__len__` and `__getitem__`. A host calls it once per block and shares the result among its workers. |
+    | `read_block(start, stop)` | For compressed storage: records `start` to `stop`, decoded together, as anything picklable with `__len__` and `__getitem__`. A host calls it once per block and shares the result among its workers, so it must stay as it is. If it raises, that is logged and the records are read one by one. |
     | `lengths` | The length of each record, for `pack(lengths=)` and `bucket(lengths=)`. |
     | `identity` | A string that changes when the records or their order do, and not when the data moves. It enters the fingerprint. |
     | `record_name(index)` | What errors and `explain` call a record, such as its file's name. |

@@ -1,7 +1,6 @@
 """Windows of neighbouring rows, which never cross an episode. Memory grows only with episodes."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from inspect import getattr_static
 from typing import Any, Literal
 
 import numpy as np
@@ -10,6 +9,7 @@ from functional_loader import hashing, trees
 from functional_loader.errors import PipelineError
 from functional_loader.sources.adapters.adapt import as_source
 from functional_loader.sources.adapters.arrays import ArrayRows, Columns
+from functional_loader.sources.adapters.description import describe
 from functional_loader.sources.formats.episodes import check_fields, episode_bounds
 from functional_loader.sources.formats.window_rows import Excerpt, WindowRows
 from functional_loader.sources.storage.block_reads import as_blocks, check_range
@@ -47,6 +47,7 @@ class TimeWindows:
         if edge not in ("drop", "pad"):
             raise PipelineError(f'edge must be "drop" or "pad", not {edge!r}.')
         self._source, self._offsets, self._edge = as_source(source), _checked(offsets), edge
+        columns = describe(self._source).leaves
         fields = check_fields(self._source, list(offsets))
         if edge == "pad" and (taken := [n for n in offsets if f"{n}_is_pad" in fields]):
             raise PipelineError(f'edge="pad" would replace the field {taken[0]}_is_pad. Rename it.')
@@ -59,9 +60,9 @@ class TimeWindows:
                 f"No window fits: the offsets span {np.ptp(reach) + 1} rows, and the longest "
                 f'episode has {lengths.max()}. Use nearer offsets, or edge="pad".'
             )
-        others = [column for column in self._columns() if not _is_compressed(column)]
+        others = [column.source for column in columns if not column.read_block]
         small = (isinstance(c, ArrayRows) and c.array[:1].nbytes <= _SMALL_ROW for c in others)
-        if len(others) < len(self._columns()) and all(small):
+        if len(others) < len(columns) and all(small):
             self.read_block = self._read_block
 
     def __len__(self) -> int:
@@ -80,12 +81,12 @@ class TimeWindows:
     def blocks(self) -> Array | int:
         """How many windows have their own row in each of the source's blocks, if it has any."""
         rows = len(self._source)
-        columns = [column for column in self._columns() if _has_blocks(column)]
-        decoded = list(filter(_is_compressed, columns))
+        columns = [column for column in describe(self._source).leaves if column.blocks is not None]
+        decoded = [column for column in columns if column.read_block]
         if not columns:
             raise AttributeError("The source of these windows has no blocks.")
         # The finest blocks: those of a column of small rows could hold gigabytes of another.
-        size = max((c.blocks for c in decoded or columns), key=lambda b: _count(b, rows))
+        size: Any = max((c.blocks for c in decoded or columns), key=lambda b: _count(b, rows))
         if np.ndim(size) == 0 and (size == 1 or len(self) == rows):
             return int(size)
         edges = np.arange(0, rows, size) if np.ndim(size) == 0 else np.cumsum(size) - size
@@ -97,8 +98,7 @@ class TimeWindows:
     @property
     def identity(self) -> str:
         """A digest of the source's identity, the episodes, the offsets and the edge."""
-        found = (getattr(column, "identity", None) for column in self._columns())
-        sources = sorted(identity for identity in found if isinstance(identity, str))
+        sources = sorted(describe(self._source).identities)
         offsets = sorted((str(name), at.tolist()) for name, at in self._offsets.items())
         bounds = hashing.digest_bytes(np.unique(self._bounds).astype("<i8").tobytes())
         return f"{hashing.digest(sources, offsets, bounds, self._edge):016x}"
@@ -106,15 +106,12 @@ class TimeWindows:
     @property
     def remote(self) -> bool:
         """Whether reads wait on a network."""
-        return bool(getattr(self._source, "remote", False))
+        return describe(self._source).remote
 
     def record_name(self, index: int) -> str:
         """The name of the window's own row."""
         row = int(self._places([index])[0, 0])
-        return f"window at {getattr(self._source, 'record_name', 'row {}'.format)(row)}"
-
-    def _columns(self) -> list[Any]:
-        return self._source.columns if isinstance(self._source, Columns) else [self._source]
+        return f"window at {(describe(self._source).record_name or 'row {}'.format)(row)}"
 
     def _places(self, indices: Sequence[int]) -> Array:
         episode, place = self._layout.locate_all(indices)
@@ -146,22 +143,6 @@ class TimeWindows:
             for _, column in trees.leaves(branch)
         ]
         return self._windows(Columns(trees.with_leaves(self._source.tree, excerpts)), places)
-
-
-def _has_blocks(column: Any) -> bool:
-    """Another library's `blocks` may mean something else."""
-    blocks = getattr(column, "blocks", None)
-    if not isinstance(blocks, int | np.integer | list | tuple | np.ndarray):
-        return False
-    sizes = np.asarray(blocks)
-    return sizes.dtype.kind in "iu" and bool(
-        sizes.sum() == len(column) if sizes.ndim else sizes > 0
-    )
-
-
-def _is_compressed(column: Any) -> bool:
-    # Not `hasattr`: a wrapper that forwards attributes would have its own indexing bypassed.
-    return getattr_static(column, "read_block", None) is not None and _has_blocks(column)
 
 
 def _count(blocks: Any, rows: int) -> float:

@@ -57,7 +57,6 @@ class Tokens(FileSource[Array]):
         self._given = None if dtype is None else _integer_type(dtype)
         self._mapped: dict[int, tuple[str, int, Array]] = {}
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
-        self._is_array = not self.remote
 
     def _open(self, files: FileSet) -> Array:
         self._stored, self._starts = _survey(files, self._given)
@@ -87,6 +86,10 @@ class Tokens(FileSource[Array]):
                     chosen = files == file
                     rows[chosen] = self._gather(file, places[chosen])
         return rows if rows.dtype.isnative else rows.astype(rows.dtype.newbyteorder("="))
+
+    @property
+    def _is_array(self) -> bool:
+        return not self.remote
 
     @property
     def lengths(self) -> Array:

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functional_loader.errors import LoaderError, PipelineError
+from functional_loader.pipeline.core.site import is_within, part_of
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.sources.adapters.adapt import derives_from
 from functional_loader.tools.text import printable
 from functional_loader.tools.tracing import Output, Trace
-from functional_loader.tools.watching import branch_of, is_within, stage_site
 
 
 class Trial(NamedTuple):
@@ -41,12 +41,12 @@ WORKERS = Trial(
 def global_draws(program: Program, first: list[Trace], second: list[Trace]) -> LoaderError | None:
     """The runs began with different global seeds, so a stage that sets its own is not found."""
     for one, other in _side_by_side(first, second):
-        left = dict(one.drew) if other and one.site == other.site else {}
+        left = dict(one.drew) if other and one.at == other.at else {}
         for name, state in other.drew if other else ():
             if left.get(name, state) != state:
-                stage = program.sites[site := stage_site(program, one.site)]
+                stage = program.stages_by_id[at := one.at]
                 return PipelineError(
-                    f"{_named(program, site)} draws from the global generator of {name}, so its "
+                    f"{_named(program, at)} draws from the global generator of {name}, so its "
                     f"results change with the workers and after a resume. {_remedy(stage, True)}"
                 )
     return None
@@ -62,13 +62,13 @@ def difference(
     failure = f"\n\nThat run failed: {error}" if error else ""
     if (output := _culprit(program, first, second)) is None:
         return PipelineError(f"The pipeline gives other batches {trial.when}.{failure}")
-    stage = program.sites[site := stage_site(program, output.site)]
+    stage = program.stages_by_id[at := output.at]
     record = f" for {printable(str(program.record(output.address)))}" if output.address else ""
-    what = "answers differently" if site.endswith(":0") else "gives another result"
+    what = "answers differently" if at.endswith(":0") else "gives another result"
     cause = trial.cause
     if trial is not ALONE and any(map(_is_generator, _held_by(stage))):
         cause = f"It holds a random generator of its own. {_remedy(stage, False)}"
-    return PipelineError(f"{_named(program, site)} {what}{record} {trial.when}. {cause}{failure}")
+    return PipelineError(f"{_named(program, at)} {what}{record} {trial.when}. {cause}{failure}")
 
 
 def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Output, Any]]:
@@ -76,11 +76,11 @@ def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Out
     known = dict(first)
     for unit, outputs in second:
         if unit in known:
-            by_site: dict[str, list[Output]] = {}
+            by_stage: dict[str, list[Output]] = {}
             for output in reversed(outputs):
-                by_site.setdefault(output.site, []).append(output)
+                by_stage.setdefault(output.at, []).append(output)
             for output in known[unit]:
-                others = by_site.get(output.site)
+                others = by_stage.get(output.at)
                 yield output, others.pop() if others else None
 
 
@@ -89,19 +89,19 @@ def _culprit(program: Program, first: list[Trace], second: list[Trace]) -> Outpu
     differing: dict[str, Output] = {}
     compared = set()
     for one, other in _side_by_side(first, second):
-        compared.add(site := stage_site(program, one.site))
+        compared.add(at := one.at)
         if other is None or other.digest != one.digest:
-            differing.setdefault(site, one)
-    order = [site for site in program.sites if site in compared]
-    for site, output in differing.items():
-        below = order[order.index(site) :]
-        if all(s in differing for s in below if is_within(branch_of(site), branch_of(s))):
+            differing.setdefault(at, one)
+    order = [at for at in program.stages_by_id if at in compared]
+    for at, output in differing.items():
+        below = order[order.index(at) :]
+        if all(s in differing for s in below if is_within(at, s)):
             return output
     return next(iter(differing.values()), None)
 
 
-def _named(program: Program, site: str) -> str:
-    stage, part = program.sites[site], branch_of(site).lstrip("/")
+def _named(program: Program, at: str) -> str:
+    stage, part = program.stages_by_id[at], part_of(at)
     return f"stage {stage.name or stage.label!r}" + (f" of the part {part!r}" if part else "")
 
 

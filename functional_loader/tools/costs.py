@@ -5,27 +5,25 @@ measured steps used is counted, so that a short run gives the figures of a long 
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from time import perf_counter
 from typing import Any
 
-import numpy as np
-
-from functional_loader.pipeline.core.load import LoadContext, Tally, Workspace
+from functional_loader.pipeline.core.observer import Observer
 from functional_loader.pipeline.core.plan import Span, Task
+from functional_loader.pipeline.core.sample import Sample, bytes_in
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.indexed.reader import SourceReader
+from functional_loader.pipeline.indexed.reader import Block
+from functional_loader.pipeline.mixing.node import Drawn
 from functional_loader.pipeline.run.inline import Inline
-from functional_loader.pipeline.run.program import Work
+from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.windows.node import Taken
 from functional_loader.state import State
-from functional_loader.tools.watching import Watched, stage_site
+from functional_loader.tensors import Array
 
 OWN = "own"
-"""In place of a site: the loader's own work of planning, ordering and handing over."""
-
-_BOOKING = "booking"
+"""In place of a stage's id: the loader's own work of planning, ordering and handing over."""
 
 
 @dataclass
@@ -35,163 +33,116 @@ class Cost:
     bytes: float = 0.0
     records: float = 0.0
     """For a source: the different records that it read, each counted once an epoch."""
+    decoded: float = 0.0
+    """For a source: the records in the compressed blocks that no task shared."""
     serial: bool = False
     """Whether one worker must do all of it."""
 
-
-@dataclass
-class _Unit:
-    """One step's load, or one task."""
-
-    task: Task | None
-    inputs: Sequence[Any]
-    outputs: int | None = None
-    """A window's. A block has none."""
-    costs: defaultdict[str, Cost] = field(default_factory=lambda: defaultdict(Cost))
-    decoded: Counter[str] = field(default_factory=Counter)
-    """By site: the records in the compressed blocks that it read for itself alone."""
+    def add(self, other: "Cost", weight: float) -> None:
+        for name in ("calls", "seconds", "bytes", "records", "decoded"):
+            setattr(self, name, getattr(self, name) + getattr(other, name) * weight)
+        self.serial |= other.serial
 
 
-class _Clock(LoadContext):
-    def clock(self, site: StageInfo, started: float, output: Any, calls: int = 1) -> float:
-        seconds = super().clock(site, started, output, calls)
-        booking = self.host.tally.stages.setdefault(_BOOKING, [0, 0.0, 0])
-        booking[1] += perf_counter() - started - seconds
-        return seconds
+class _Unit(Observer):
+    """The costs of one step's load, or of one task."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.costs: defaultdict[str, Cost] = defaultdict(Cost)
+        self.reads: list[tuple[str, int, Array, set[range]]] = []
+        self.task = self.unit if isinstance(self.unit, Task) else None
+
+    def worked(self, info: StageInfo, seconds: float, calls: int, output: Sample | None) -> None:
+        serial = bool(self.task and self.task.pinned)  # A stream, which gives each record once.
+        size = bytes_in(output.value) if output else 0
+        self.costs[info.id].add(Cost(calls, seconds, size, calls * serial, 0, serial), 1)
+
+    def reading(self, info: StageInfo, indices: Array, epoch: int, blocks: set[range]) -> None:
+        self.reads.append((info.id, epoch, indices, blocks))
+
+    def finished(self, items: int | None) -> None:
+        self.items, self.inputs, self.needs = items, {}, list(self.inputs)
+        self.seconds = self.elapsed()
+        self.costs[OWN].seconds = self.seconds - sum(cost.seconds for cost in self.costs.values())
+        self.tally.findings.append(self)
 
 
-class Run(Watched):
-    watcher = _Clock
-
+class Run:
     def __init__(self, stages: Stages) -> None:
-        super().__init__(stages)
+        self.program = Program(stages, _Unit)
         self.steps = self.samples = 0
-        self._inline, self._planning = Inline(self), 0.0
-        self._units: list[_Unit] = []
+        self._inline, self._seconds = Inline(self.program), 0.0
         self._taken: Counter[Any] = Counter()
-        self._origins = {m.id: m for m in self.members.values() if isinstance(m, SourceReader)}
-        for origin in self._origins.values():
-            self._watch(origin)
 
     def advance(self, state: State) -> State:
         started = perf_counter()
         _, step = self._inline.step(state)
-        self._planning += perf_counter() - started
+        self._seconds += perf_counter() - started
         self.steps, self.samples = self.steps + 1, self.samples + step.rows
-        for task, count in _windows_in(step.work):
-            self._taken[task.key] += count
+        self._taken += _outputs_taken(step.work.spans)
         return step.after
 
-    def load(self, work: Work, inputs: Mapping[Any, Any], host: Workspace) -> Any:
-        return self._timed(_Unit(None, list(inputs)), super().load, work, inputs, host)
-
-    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Workspace) -> tuple[Any, Any]:
-        unit = _Unit(task, list(inputs))
-        result, summary = self._timed(unit, super().compute, task, inputs, host)
-        unit.outputs = None if summary is None else summary.size
-        return result, summary
-
-    def _timed(
-        self, unit: _Unit, call: Callable[..., Any], work: Any, inputs: Any, host: Workspace
-    ) -> Any:
-        self._units.append(unit)
-        host.tally, started = Tally(), perf_counter()
-        result = call(work, inputs, host)
-        seconds = perf_counter() - started
-        self._planning -= seconds
-        for site, (calls, own, size) in host.tally.stages.items():
-            cost = unit.costs[site]
-            cost.calls, cost.seconds, cost.bytes = calls, own, size
-            if unit.task and unit.task.pinned:  # A stream gives each record once.
-                cost.records, cost.serial = calls, True
-        unit.costs[OWN].seconds = max(seconds - sum(c.seconds for c in unit.costs.values()), 0)
-        unit.costs.pop(_BOOKING, None)
-        return result
-
-    def _watch(self, origin: SourceReader) -> None:
-        """Has `origin` note which records it is asked for."""
-        seen: defaultdict[int, set[int]] = defaultdict(set)
-        latest: list[int] = []
-
-        def noting(read: Callable[..., Any]) -> Callable[..., Any]:
-            def noted(indices: Any, epoch: int, positions: Any, load: LoadContext) -> Any:
-                started, unit, site = perf_counter(), self._units[-1], origin.site.id
-                before, wanted = len(seen[epoch]), np.asarray(indices)
-                seen[epoch].update(wanted.tolist())
-                unit.costs[site].records += len(seen[epoch]) - before
-                if origin.compressed and (blocks := origin.blocks):
-                    touched = np.unique(blocks.containing(wanted))
-                    starts, stops = blocks.start(touched).tolist(), blocks.start(touched + 1)
-                    for start, stop in zip(starts, stops.tolist(), strict=True):
-                        if (origin.id, start) not in load.inputs and [start] != latest:
-                            unit.decoded[site] += stop - start
-                    latest[:] = starts[-1:]  # A reader keeps the block that it decoded last.
-                booking = load.host.tally.stages.setdefault(_BOOKING, [0, 0.0, 0])
-                booking[1] += perf_counter() - started
-                return read(indices, epoch, positions, load)
-
-            return noted
-
-        vars(origin).update(visits=noting(origin.visits), gather=noting(origin.gather))
-
     def costs(self) -> dict[str, Cost]:
-        """By site, and for `OWN`: the totals for the steps so far."""
-        totals: defaultdict[str, Cost] = defaultdict(Cost, {OWN: Cost(seconds=self._planning)})
-        decoded: defaultdict[str, float] = defaultdict(float)
-        blocks: defaultdict[int, list[_Unit]] = defaultdict(list)
+        """By stage id, and for `OWN`: the totals for the steps so far."""
+        units = self._inline.workspace.tally.take(_Unit)
+        _count_records(units)
+        planning = self._seconds - sum(unit.seconds + unit.overhead for unit in units)
+        totals: defaultdict[str, Cost] = defaultdict(Cost, {OWN: Cost(seconds=planning)})
+        blocks: defaultdict[tuple[Any, ...], list[_Unit]] = defaultdict(list)
         weights: dict[Any, float] = {}
-        unfinished = set(self._units[-1].inputs)
-        for unit in reversed(self._units):  # So each comes after those that used it.
+        unfinished = set(units[-1].needs)
+        for unit in reversed(units):  # So each comes after those that used it.
             weight = 1.0
-            if (task := unit.task) and task.key[0] in self._origins:
-                blocks[task.key[0]].append(unit)
+            if (task := unit.task) and isinstance(task.args, Block):
+                blocks[task.key[0], task.args.column].append(unit)
                 continue
-            if task and unit.outputs:
-                weight = weights.get(task.key, 0.0) if task.pinned else 0.0
-                weight = max(weight, self._taken[task.key] / unit.outputs)
+            if task and unit.items and (task.key in self._taken or task.key in weights):
+                weight = max(weights.get(task.key, 0.0), self._taken[task.key] / unit.items)
             if weight < 1:
-                unfinished.update(unit.inputs)
-            for key in unit.inputs if task else ():
-                weights[key] = weight
-            for site, cost in unit.costs.items():
-                _add(totals[site], cost, weight)
-                decoded[site] += unit.decoded[site] * weight
-        for number, origin in self._origins.items():
-            cost = totals[site := origin.site.id]
-            shared = self._add_blocks(cost, blocks[number], unfinished)
-            cost.calls = max(cost.calls, decoded[site] + shared)
-        by_stage: defaultdict[str, Cost] = defaultdict(Cost)
-        for site, cost in totals.items():
-            _add(by_stage[stage_site(self, site)], cost, 1.0)
-        return by_stage
+                unfinished.update(unit.needs)
+            weights.update(dict.fromkeys(unit.needs if task else (), weight))
+            for at, cost in unit.costs.items():
+                totals[at].add(cost, weight)
+        for cost in totals.values():
+            cost.calls = max(cost.calls, cost.decoded)
+        for column in blocks.values():
+            self._add_blocks(totals[next(iter(column[0].costs))], column, unfinished)
+        return totals
 
-    def _add_blocks(self, source: Cost, units: list[_Unit], unfinished: set[Any]) -> float:
-        """Adds the used part of a source's shared blocks, and returns its size in records."""
-        sizes = [(unit.task.key, unit.task.args - unit.task.key[1]) for unit in units if unit.task]
-        if not (whole := sum(size for _, size in sizes)):
-            return 0.0
+    def _add_blocks(self, source: Cost, units: list[_Unit], unfinished: set[Any]) -> None:
+        """Adds the used part of the shared blocks of one column of a source."""
+        sizes = [(unit.task.key, unit.items or 0) for unit in units if unit.task]
+        whole = sum(size for _, size in sizes)
         finished = sum(size for key, size in sizes if key not in unfinished)
         # Each host decodes all of a block, unless lanes or a window give the block to one host.
-        shard = self.batches.shard
-        alone = self.batches.stream.lanes > 1 or any(u.outputs for u in self._units)
-        hosts = self.batches.partition.count * (shard.count if shard and not alone else 1)
+        batches = self.program.batches
+        alone = batches.samples.lanes > 1 or self._taken
+        hosts = batches.partition.count * (
+            batches.shard.count if batches.shard and not alone else 1
+        )
         used = min(max(source.records * hosts, finished), whole)
-        source.seconds += used / whole * sum(c.seconds for u in units for c in u.costs.values())
-        return float(used)
+        source.seconds += used / whole * sum(unit.seconds for unit in units)
+        source.calls = max(source.calls, source.decoded + used)
 
 
-def _add(total: Cost, cost: Cost, weight: float) -> None:
-    total.calls += cost.calls * weight
-    total.seconds += cost.seconds * weight
-    total.bytes += cost.bytes * weight
-    total.records += cost.records * weight
-    total.serial |= cost.serial
+def _count_records(units: list[_Unit]) -> None:
+    seen: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
+    latest: dict[str, set[range]] = {}  # A reader keeps the block that it decoded last.
+    for unit in units:
+        for at, epoch, indices, blocks in unit.reads:
+            unit.costs[at].records += len(new := set(indices.tolist()) - seen[at, epoch])
+            seen[at, epoch] |= new
+            unit.costs[at].decoded += sum(map(len, blocks - latest.get(at, set())))
+            latest[at] = set(sorted(blocks, key=lambda block: block.start)[-1:])
 
 
-def _windows_in(plan: Any) -> Iterator[tuple[Task, int]]:
-    """The windows that a step draws on, each with the number of outputs taken."""
-    if isinstance(plan, Span) and plan.detail and isinstance(plan.detail[0], Task):
-        yield plan.detail[0], plan.size
-    elif isinstance(plan, dict | list | tuple):
-        for part in plan.values() if isinstance(plan, dict) else plan:
-            yield from _windows_in(part)
+def _outputs_taken(spans: list[Span]) -> Counter[Any]:
+    """By the key of each window that a step draws on."""
+    taken: Counter[Any] = Counter()
+    for span in spans:
+        if isinstance(span.detail, Taken):
+            taken[span.detail.task.key] += span.size
+        elif isinstance(span.detail, Drawn):
+            taken = sum(map(_outputs_taken, span.detail.spans.values()), taken)
+    return taken

@@ -6,16 +6,16 @@ Only batches that differ, or draws from a global generator, count as a breach. T
 from dataclasses import dataclass, field
 
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
 from functional_loader.pipeline.core.draws import entropy
 from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import integer
+from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.tools import blame
 from functional_loader.tools.contents import digest
-from functional_loader.tools.tracing import OneByOne, Trace, Traced
-from functional_loader.tools.watching import checked_pipeline, reported
+from functional_loader.tools.tracing import OneByOne, Trace, Tracer
 
 
 @dataclass
@@ -52,12 +52,12 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
         Traceback (most recent call last):
         functional_loader.errors.PipelineError: stage 'jitter' draws from the global generator...
     """
-    stages = checked_pipeline("check_pipeline", pipeline)._stages
+    program = program_of(pipeline, "check_pipeline")
     steps = integer("check_pipeline's steps", steps)
     workers = integer("check_pipeline's workers", workers, 0)
-    program, start = Traced(stages), pipeline.init(seed)
+    stages, start = program.stages, pipeline.init(seed)
 
-    first = _run(program, [start], steps, 0)
+    first = _run(Program(stages, Tracer), [start], steps, 0)
     if first.error:
         raise first.error
 
@@ -65,18 +65,20 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
         if run.digests != expected:
             raise blame.difference(program, first.traces, run.traces, how, run.error) from run.error
 
-    again = _run(Traced(stages), [start], steps, 1)
+    again = _run(Program(stages, Tracer), [start], steps, 1)
     if error := blame.global_draws(program, first.traces, again.traces):
         raise error
     compare(again, first.digests, blame.AGAIN)
     saved = [State.from_dict(state.to_dict()) for state in [start, *first.states[:-1]]]
-    compare(_run(Traced(stages), saved[::-1], 1, 2), first.digests[::-1], blame.BACKWARDS)
-    compare(_run(OneByOne(stages), [start], steps, 3), first.digests, blame.ALONE)
+    compare(_run(Program(stages, Tracer), saved[::-1], 1, 2), first.digests[::-1], blame.BACKWARDS)
+    compare(_run(Program(stages, OneByOne), [start], steps, 3), first.digests, blame.ALONE)
     if workers:
-        compare(_run(Traced(stages), [start], steps, 4, workers), first.digests, blame.WORKERS)
+        compare(
+            _run(Program(stages, Tracer), [start], steps, 4, workers), first.digests, blame.WORKERS
+        )
 
 
-def _run(program: Traced, starts: list[State], steps: int, number: int, workers: int = 0) -> _Run:
+def _run(program: Program, starts: list[State], steps: int, number: int, workers: int = 0) -> _Run:
     """`steps` steps from each start, with the global generators seeded anew for each `number`."""
     run = _Run()
 
@@ -86,11 +88,10 @@ def _run(program: Traced, starts: list[State], steps: int, number: int, workers:
                 run.digests.append(digest(batch))
                 run.states.append(state)
 
-    with Loader(program.as_pipeline(), workers) as loader:
+    with Loader(pipeline_of(program), workers) as loader:
         try:
             with_seeded_globals(entropy(number), take_steps)
         except (PipelineError, SampleError, SourceError) as error:
             run.error = error
-        loader._meter.add(0.0, loader._inline.host.tally)  # What a step that failed has left.
-        run.traces = list(reported(loader, Trace))
+        run.traces = loader._tally().take(Trace)
     return run

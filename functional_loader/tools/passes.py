@@ -6,24 +6,23 @@ from typing import Any
 
 from functional_loader.pipeline.core.site import branch_below
 from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.filters import Skip
+from functional_loader.pipeline.stages.maps import Profile, Replace
 from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.ordering import Partition, Pick, Slice, Split, WeightedSample
 
-_BY_POSITION = {"sample", "split", "subset"}
+_BY_POSITION = Pick, Slice, Split, WeightedSample
 
 
 def exposed(stages: Stages) -> Stages:
     """Without the stages that keep records, or their failures, from this host."""
-    kept: list[Any] = []
+    kept = []
     for number, stage in enumerate(stages):
         # Weights or indices below a partition were made for this host's records alone.
-        is_needed = any(below.verb in _BY_POSITION for below in stages[number:])
-        if stage.verb not in ("on_error", "profile") and (stage.verb != "partition" or is_needed):
-            kept.append(stage)
-    parts = getattr(kept[0], "pipelines", None)
-    if isinstance(parts, Mapping):
-        kept[0] = replace(kept[0], pipelines={name: exposed(p) for name, p in parts.items()})
-    elif parts is not None:
-        kept[0] = replace(kept[0], pipelines=tuple(map(exposed, parts)))
+        is_needed = any(isinstance(below, _BY_POSITION) for below in stages[number:])
+        hides = isinstance(stage, Partition) and not is_needed
+        if not hides and not isinstance(stage, Skip | Replace | Profile):
+            kept.append(stage.with_parts(exposed))
     return tuple(kept)
 
 

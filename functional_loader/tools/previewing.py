@@ -3,33 +3,27 @@
 import os
 from pathlib import Path
 
-from functional_loader.errors import LoaderError, PipelineError
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.batching.collate import Padded
 from functional_loader.pipeline.batching.node import Singles
-from functional_loader.pipeline.core.load import LoadContext, Sample
+from functional_loader.pipeline.core.observer import Observer
+from functional_loader.pipeline.core.sample import Record, Sample
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.run.explain import Placed, explain
 from functional_loader.pipeline.run.inline import Inline
+from functional_loader.pipeline.run.program import Program
 from functional_loader.state import State
 from functional_loader.tools.page import page
 from functional_loader.tools.poster import pillow, poster
 from functional_loader.tools.sheet import sheet_of
-from functional_loader.tools.watching import Watched, checked_pipeline, report
 
 _RENDERERS = {".html": page, ".htm": page, ".png": poster}
 
 
-class _Noting(LoadContext):
-    def failure(self, site: StageInfo, visit: Sample, cause: BaseException) -> LoaderError:
-        for source, index in visit.records:
-            own, *rest = self.catalogues[source].record(index)
-            report(self.host, (own or "source", *rest))
-        return super().failure(site, visit, cause)
-
-
-class _Previewer(Watched):
-    watcher = _Noting
+class _Failures(Observer):
+    def failed(self, info: StageInfo, sample: Sample, cause: BaseException) -> None:
+        self.tally.findings += map(self.catalogue, sample.records)
 
 
 def preview(
@@ -45,7 +39,7 @@ def preview(
         path: Ends in `.html`, or in `.png`, which needs the `images` extra.
         state: The batch to show. By default that of `pipeline.init(seed=0)`.
     """
-    program = _Previewer(checked_pipeline("preview", pipeline)._stages)
+    program = Program(program_of(pipeline, "preview").stages, _Failures)
     path = Path(path)
     if (render := _RENDERERS.get(path.suffix.lower())) is None:
         raise PipelineError(f"preview writes .html and .png files, and {str(path)!r} is neither.")
@@ -58,9 +52,9 @@ def preview(
     placed = explain(program, inline, state)
     several = len({record.source for record in placed}) > 1
     rows: list[list[str]] = [[] for _ in range(step.rows)]
+    failed = {(r.source or "source", r.index) for r in inline.workspace.tally.take(Record)}
     for record in placed:
-        failed = record[1:4] in inline.host.tally.counts  # type: ignore[comparison-overlap]
-        rows[record.row].append(_name(record, several, failed))
+        rows[record.row].append(_name(record, several, (record.source, record.index) in failed))
     if type(batch) is Padded and isinstance(batch.data, dict) and "valid" not in batch.data:
         batch = {**batch.data, "valid": batch.valid}
     title = f"Seed {state.seed}, epoch {state.epoch}, cursor {state.cursor:,}"

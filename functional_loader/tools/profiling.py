@@ -6,15 +6,14 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.core.site import integer
+from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline.core.site import integer, is_within, part_of
 from functional_loader.pipeline.run.inline import Inline
 from functional_loader.pipeline.run.program import Program
 from functional_loader.progress import progress_bar
 from functional_loader.state import State
 from functional_loader.tools import text
 from functional_loader.tools.costs import OWN, Cost, Run
-from functional_loader.tools.watching import branch_of, checked_pipeline, is_within
 
 _STEP_TIMES = (0.01, 0.1, 1.0)
 _REPEATED = 1.5
@@ -124,7 +123,7 @@ def profile(
         >>> profile(pipeline, steps=3).bottleneck.name
         'nap'
     """
-    stages = checked_pipeline("profile", pipeline)._stages
+    stages = program_of(pipeline, "profile").stages
     steps = integer("profile's steps", steps)
     step_times = _STEP_TIMES if step_time is None else (_seconds(step_time),)
     state = pipeline.init() if state is None else state
@@ -139,12 +138,12 @@ def profile(
     costs = run.costs()
     total = sum(cost.seconds for cost in costs.values())
     rows, remarks = [], []
-    names = {site: stage.name or stage.label for site, stage in run.sites.items()}
-    for site, name in {**names, OWN: "(ordering and hand-over)"}.items():
-        cost, branch = costs.get(site, Cost()), branch_of(site)
-        records = sum(c.records for s, c in costs.items() if is_within(branch_of(s), branch))
+    names = {at: stage.name or stage.label for at, stage in run.program.stages_by_id.items()}
+    for at, name in {**names, OWN: "(ordering and hand-over)"}.items():
+        cost = costs.get(at, Cost())
+        records = sum(c.records for s, c in costs.items() if is_within(s, at))
         figures = cost.seconds / run.samples, cost.seconds / total, cost.bytes / run.samples
-        rows.append(StageProfile(name, branch.lstrip("/"), *figures, cost.calls / (records or 1)))
+        rows.append(StageProfile(name, part_of(at), *figures, cost.calls / (records or 1)))
         if cost.records and (times := rows[-1].calls_per_record) >= _REPEATED:
             remarks.append(f"{rows[-1].title} reads or decodes each record {times:,.1f} times.")
     serial = max((cost.seconds for cost in costs.values() if cost.serial), default=0.0) / steps

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from functional_loader.errors import LoaderError, PipelineError, StateError
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.runtime.work import shipping
 from functional_loader.state import State
 
@@ -107,7 +107,7 @@ def _send_by_value(module: ModuleType, pipeline: Pipeline) -> None:
     cloudpickle.register_pickle_by_value(module)
     try:
         with warnings.catch_warnings(action="ignore"):
-            shipping.pack(pipeline._program, None)
+            shipping.pack(program_of(pipeline, "check"), None)
     except PipelineError:
         cloudpickle.unregister_pickle_by_value(module)
         for definition in definitions:

@@ -5,24 +5,23 @@ A step's load and a task are pure, so each must leave the same trace every time 
 
 import random
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_loader.pipeline.core.load import Address, LoadContext, Workspace
-from functional_loader.pipeline.core.plan import Task, total
+from functional_loader.pipeline.core.observer import Observer
+from functional_loader.pipeline.core.plan import Task
+from functional_loader.pipeline.core.sample import Address, Sample
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.run.program import Work
 from functional_loader.tools.contents import digest
-from functional_loader.tools.watching import Watched, report
 
 
 class Output(NamedTuple):
-    site: str
+    at: str
+    """The stage's id."""
     digest: bytes
     address: Address | None
-    """The record in hand, if one was."""
+    """The record, if the output is one sample."""
     drew: tuple[tuple[str, int], ...]
     """The global generators that the stage moved, each with a hash of where it left them."""
 
@@ -30,7 +29,7 @@ class Output(NamedTuple):
 class Trace(NamedTuple):
     unit: tuple[Any, ...]
     """Names a step's load or a task alike in every run."""
-    outputs: tuple[Output, ...]
+    outputs: list[Output]
 
 
 def _generators() -> dict[str, int]:
@@ -41,60 +40,23 @@ def _generators() -> dict[str, int]:
     return {name: hash(state) for name, state in states.items()}
 
 
-class _Notes(Workspace):
-    """Stands in for the real host during one unit of work."""
+class Tracer(Observer):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._generators = _generators()
+        name = self.unit.key if isinstance(self.unit, Task) else self.unit.spans[0][:3]
+        self.tally.findings.append(trace := Trace(name, []))  # Now, in case the unit fails.
+        self._outputs = trace.outputs
 
-    def __init__(self, host: Workspace, careful: bool) -> None:
-        self._host, self.tally, self.careful = host, host.tally, careful or host.careful
-        self.address: Address | None = None
-        self.generators = _generators()
-        self.outputs: list[Output] = []
-
-    def mark(self, address: Address | None) -> None:
-        self.address = address
-        self._host.mark(address)
-
-
-class _Noting(LoadContext):
-    host: _Notes
-
-    def clock(self, site: StageInfo, started: float, output: Any, calls: int = 1) -> float:
-        notes = self.host
-        before, notes.generators = notes.generators, _generators()
-        drew = tuple((n, now) for n, now in notes.generators.items() if before.get(n, now) != now)
-        address = notes.address if calls == 1 else None
-        notes.outputs.append(Output(site.id, digest(output), address, drew))
-        return 0.0
+    def worked(self, info: StageInfo, seconds: float, calls: int, output: Sample | None) -> None:
+        before, self._generators = self._generators, _generators()
+        drew = tuple((n, now) for n, now in self._generators.items() if before.get(n, now) != now)
+        address = output.records[0] if output and output.records else None
+        if output or drew:
+            self._outputs.append(Output(info.id, digest(output and output.value), address, drew))
 
 
-class Traced(Watched):
-    watcher = _Noting
-    one_by_one = False
-
-    def load(self, work: Work, inputs: Mapping[Any, Any], host: Workspace) -> Any:
-        spans = work[1]
-        unit = "step", spans[0].epoch, spans[0].start, total(spans)
-        return self._traced(unit, super().load, work, inputs, host)
-
-    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Workspace) -> Any:
-        return self._traced(task.key, super().compute, task, inputs, host)
-
-    def _traced(
-        self,
-        unit: tuple[Any, ...],
-        call: Callable[..., Any],
-        work: Any,
-        inputs: Any,
-        host: Workspace,
-    ) -> Any:
-        notes = _Notes(host, self.one_by_one)
-        try:
-            return call(work, inputs, notes)
-        finally:
-            report(host, Trace(unit, tuple(notes.outputs)))
-
-
-class OneByOne(Traced):
+class OneByOne(Tracer):
     """Reads each record alone, as a host does whose shard is one row."""
 
     one_by_one = True

@@ -33,7 +33,7 @@ class Bookmark:
 
     def load(self, saved: Any) -> None:
         place = Place(saved) if isinstance(saved, State) else _read(saved)
-        self.epochs.pipeline._program.check(place.state)
+        self.epochs.program.check(place.state)
         self._jump(place)
         self.resumed = True
         if not self.epochs.is_start(place):
@@ -74,7 +74,7 @@ class Bookmark:
             self._start = place
 
 
-class Batches:
+class EpochIterator:
     """An iterator over one epoch. After an error, it tries the same batch again."""
 
     def __init__(self, bookmark: Bookmark, step: Callable[[State], tuple[Any, Step]]) -> None:
@@ -82,7 +82,7 @@ class Batches:
         self._jumps: int | None = None
         self._ended = False
 
-    def __iter__(self) -> "Batches":
+    def __iter__(self) -> "EpochIterator":
         return self
 
     def __next__(self) -> Any:
@@ -100,7 +100,7 @@ class Batches:
         batch, step = self._step(self._place.state)
         if step.epoch > self._epoch and not epochs.counted:
             # A new batch size, or `adopt`, has left this epoch without a batch.
-            bookmark.advance(Place(epochs.turned(self._place.state)), self._epoch)
+            bookmark.advance(Place(epochs.program.next_epoch(self._place.state)), self._epoch)
             self._ended = True
             raise StopIteration
         self._place = Place(step.after, self._place.steps + 1)

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import Any, Literal, Self
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.core.site import integer, optional_integer
 from functional_loader.pipeline.run.program import Step
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.torch import stand_ins
-from functional_loader.torch.bookmark import Batches, Bookmark
+from functional_loader.torch.bookmark import Bookmark, EpochIterator
 from functional_loader.torch.epochs import epochs_of
 from functional_loader.torch.library import torch
 from functional_loader.torch.ranks import check_sharded
@@ -69,16 +69,16 @@ class DataLoader:
         **options: Any,
     ) -> None:
         _check_arguments(pipeline, options)
-        check_sharded(pipeline)
+        check_sharded(program_of(pipeline, "DataLoader"))
         epochs = epochs_of(pipeline, optional_integer("steps_per_epoch", steps_per_epoch))
         self._bookmark = Bookmark(epochs, pipeline.init(seed))
         self._under_trainer = False
         self._transfer = transfer_for(pin_memory, device)
         self._loader = Loader(pipeline, workers, **options)
 
-    def __iter__(self) -> Batches:
-        check_sharded(self._bookmark.epochs.pipeline)  # The ranks may have met only by now.
-        return Batches(self._bookmark, self._step)
+    def __iter__(self) -> EpochIterator:
+        check_sharded(self._bookmark.epochs.program)  # The ranks may have met only by now.
+        return EpochIterator(self._bookmark, self._step)
 
     def _step(self, state: State) -> tuple[Any, Step]:
         return self._transfer.step(self._loader, state)
@@ -138,7 +138,7 @@ class DataLoader:
         return self._loader.stats()
 
     def close(self) -> None:
-        """Ends the workers. Batches and the state stay valid."""
+        """Ends the workers. EpochIterator and the state stay valid."""
         self._transfer.close()
         self._loader.close()
 
@@ -159,12 +159,12 @@ class DataLoader:
     @property
     def sampler(self) -> stand_ins.Sampler:
         """Has `set_epoch`."""
-        return stand_ins.Sampler(self)
+        return stand_ins.Sampler(self.set_epoch)
 
     @property
     def batch_sampler(self) -> stand_ins.BatchSampler:
         """For Accelerate's `skip_first_batches`, as are the attributes below."""
-        return stand_ins.BatchSampler(self)
+        return stand_ins.BatchSampler(self.set_epoch, self, self._bookmark.epochs)
 
     collate_fn = operator.itemgetter(0)
     prefetch_factor = None

@@ -1,13 +1,13 @@
 """All that the adapter knows of other processes."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.stages.batch import ShardRows
+from functional_loader.pipeline.stages.ordering import Partition
+from functional_loader.runtime.preemption import Preemption
 from functional_loader.torch.library import torch
-
-if TYPE_CHECKING:
-    from functional_loader.runtime.preemption import Preemption
 
 
 def _world_size(group: Any = None) -> int:
@@ -15,10 +15,10 @@ def _world_size(group: Any = None) -> int:
     return int(torch.distributed.get_world_size(group)) if joined else 1
 
 
-def check_sharded(pipeline: Pipeline) -> None:
+def check_sharded(program: Program) -> None:
     if (count := _world_size()) == 1:
         return
-    if not any(stage.verb in ("shard", "partition") for stage in pipeline._program.sites.values()):
+    if not program.find(ShardRows) and not program.find(Partition):
         raise PipelineError(
             f"Nothing shards this pipeline, so all {count} ranks would load the same rows. "
             f"Add .shard(rank, {count}) after batch, or .shard(0, 1) if each rank should get "
@@ -26,7 +26,7 @@ def check_sharded(pipeline: Pipeline) -> None:
         )
 
 
-def should_stop(stop: "Preemption", group: Any = None) -> bool:
+def should_stop(stop: Preemption, group: Any = None) -> bool:
     """Whether any rank has been told to stop. Every rank must ask on the same steps.
 
     Args:

@@ -6,18 +6,17 @@ nothing until the dataset redeems them, so skipped batches are never read.
 """
 
 import itertools
-from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError
-from functional_loader.torch.bookmark import Batches
-
-if TYPE_CHECKING:
-    from functional_loader.torch.loader import DataLoader
+from functional_loader.torch.bookmark import EpochIterator
+from functional_loader.torch.epochs import Epochs
 
 
 class Ticket(NamedTuple):
-    batches: Batches
+    batches: EpochIterator
     number: int
 
 
@@ -38,17 +37,21 @@ class Dataset:
         return ticket.batches.take(ticket.number)
 
 
+@dataclass(eq=False)
 class Sampler:
-    def __init__(self, loader: "DataLoader") -> None:
-        self._loader, self.set_epoch = loader, loader.set_epoch
+    set_epoch: Callable[[int], None]
 
 
+@dataclass(eq=False)
 class BatchSampler(Sampler):
+    _loader: Any
+    _epochs: Epochs
+
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[Ticket]]:
-        epochs = self._loader._bookmark.epochs
+        epochs = self._epochs
         if not epochs.regular and not epochs.endless:
             raise PipelineError(
                 "Skipping batches cannot find the place again, since this pipeline's epochs have "

@@ -7,15 +7,13 @@ with a batch that was fetched early is raised when that batch is asked for, or n
 import warnings
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from functional_loader.pipeline.run.program import Step
+from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.torch.convert import as_tensors, map_batch, moves_itself
 from functional_loader.torch.library import torch
-
-if TYPE_CHECKING:
-    from functional_loader.runtime.loader import Loader
 
 
 class Transfer:
@@ -24,7 +22,7 @@ class Transfer:
     def __init__(self, device: Any) -> None:
         self._device = device
 
-    def step(self, loader: "Loader", state: State) -> tuple[Any, Step]:
+    def step(self, loader: Loader, state: State) -> tuple[Any, Step]:
         batch, step = loader._step(state)
         batch = as_tensors(batch)
         return (batch if self._device is None else map_batch(self._move, batch)), step
@@ -47,7 +45,7 @@ class Overlapped(Transfer):
         self._thread = ThreadPoolExecutor(1, "functional_loader-transfer")
         self._ahead: dict[State, Future[tuple[Any, Any, Step]]] = {}
 
-    def step(self, loader: "Loader", state: State) -> tuple[Any, Step]:
+    def step(self, loader: Loader, state: State) -> tuple[Any, Step]:
         early, self._ahead = self._ahead.get(state), {}
         batch, copied, step = (early or self._begin(loader, state)).result()
         try:
@@ -62,7 +60,7 @@ class Overlapped(Transfer):
             batch = map_batch(partial(self._claim, current), batch)
         return batch, step
 
-    def _begin(self, loader: "Loader", state: State) -> Future[tuple[Any, Any, Step]]:
+    def _begin(self, loader: Loader, state: State) -> Future[tuple[Any, Any, Step]]:
         index = self._backend.current_device() if self._device is None else self._device.index
         return self._thread.submit(self._copy, index, *loader._step(state))
 

@@ -71,7 +71,7 @@ PIPELINES = {
 @pytest.mark.parametrize("name", PIPELINES)
 def test_a_scan_gives_the_hosts_batches_and_states(name):
     pipeline = PIPELINES[name]()
-    first, length = pipeline.init(seed=3), pipeline._program.batches.stream.length
+    first, length = pipeline.init(seed=3), pipeline._program.batches.samples.length
     late = dataclasses.replace(first, seed=2**64 - 5, epoch=2**32 - 1, cursor=length - 1)
     spent = dataclasses.replace(first, cursor=length)
     assert_same_as_host(pipeline, first, late, spent, fl.State(seed=9))

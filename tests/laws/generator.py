@@ -84,7 +84,8 @@ def _source(d, depth):
     cuts = sorted(d.randint(0, n) for _ in range(d(1, 3, 6)))
     blocks = d(1, 2, 5, [b - a for a, b in zip([0, *cuts], [*cuts, n], strict=True)])
     stored = m.Stored(n, first, blocks), m.Compressed(n, first, blocks)
-    return BEGIN.source(d(m.Table(n, first), m.Listed(n, first), *stored, *stored))
+    unruly = m.Unruly(n, first, blocks), m.Wrapper(m.Compressed(n, first, blocks))
+    return BEGIN.source(d(m.Table(n, first), m.Listed(n, first), *stored, *stored, d(*unruly)))
 
 
 def _stream(d, depth):

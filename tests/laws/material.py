@@ -6,6 +6,7 @@ draw only raw bits, which are the same in every release of NumPy.
 
 import os
 import random
+import threading
 from dataclasses import dataclass
 
 import numpy as np
@@ -62,6 +63,40 @@ class Stored:
 class Compressed(Stored):
     def read_block(self, start, stop):
         return [self[index] for index in range(start, stop)]
+
+
+class Unruly(Stored):
+    """Each bulk read reuses the memory of the one before."""
+
+    def __getitems__(self, indices):
+        arrays = vars(self).setdefault(threading.get_ident(), {})
+        records = [self[index] for index in indices]
+        for row, record in enumerate(records):
+            reused = arrays.setdefault(row, np.zeros(10, np.int32))[: len(record["tokens"])]
+            reused[:], record["tokens"] = record["tokens"], reused
+        return records
+
+
+class Wrapper:
+    """Forwards attributes, but has records of its own."""
+
+    def __init__(self, inner):
+        self.inner = inner
+
+    def __getattr__(self, name):
+        return object.__getattribute__(object.__getattribute__(self, "inner"), name)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return shift(self.inner[index])
+
+    def __repr__(self):
+        return f"Wrapper({self.inner})"
+
+    def __reduce__(self):
+        return Wrapper, (self.inner,)
 
 
 def read_part(part):

@@ -48,7 +48,7 @@ def _mapping(above, site, call, field, seed_globals):
     def apply(item):
         if item.value is FAILED:
             return item
-        numbers = site.seed, site.salt, item.epoch, item.position, *item.twig
+        numbers = site.seed, site.salt, item.epoch, item.position, *item.path
         value = copy.deepcopy(item.value)
         saved = seed_globals and random.getstate()
         if seed_globals:
@@ -100,7 +100,7 @@ class Stages:
 
         identity = [length, *([data.identity] if hasattr(data, "identity") else [])]
         stream = Indexed(identities=(identity,), length=length, at=at, edges=edges)
-        return replace(stream, compressed=hasattr(data, "read_block"))
+        return replace(stream, compressed=hasattr(type(data), "read_block"))
 
     def stream(_, site, parts, read, interleave=1, window=None):
         identity = [len(parts), ar.digest([f"part {part}" for part in parts])]
@@ -240,7 +240,7 @@ class Stages:
     def flat_map(above, site, fn, window=None):
         def expand(item):
             values = map(copy.deepcopy, fn(copy.deepcopy(item.value)))
-            return [replace(item, value=v, twig=(*item.twig, n)) for n, v in enumerate(values)]
+            return [replace(item, value=v, path=(*item.path, n)) for n, v in enumerate(values)]
 
         return _dependent(above, site, _each_good(expand), ["flat_map"], window)
 

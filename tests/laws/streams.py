@@ -19,7 +19,7 @@ class Item:
     records: tuple
     epoch: int
     position: int
-    twig: tuple = ()
+    path: tuple = ()
     bucket: tuple | None = None
     """The boundary, the batch size, and how many items the batch has."""
 

@@ -1,3 +1,3 @@
 from tests.laws.suite import laws
 
-TestProcesses = laws(examples=3, workers=2, executor="process")
+TestProcesses = laws(examples=10, workers=2, executor="process")

@@ -67,20 +67,22 @@ def test_any_mapping_with_names_is_columns_and_one_with_indices_is_records(tmp_p
 
 
 @pytest.mark.parametrize(
-    "pipeline",
+    "make",
     [
-        fl.source({"a": GRID, "b": GRID}).shuffle().batch(3),
-        fl.source((GRID, GRID)).shuffle().profile().batch(6).shard(1, 2),
-        fl.zip({"a": fl.source(GRID), "b": fl.source(GRID)[::-1]}).shuffle().batch(3, "pad"),
+        lambda: fl.source({"a": GRID, "b": GRID}).shuffle().batch(3),
+        lambda: fl.source((GRID, GRID)).shuffle().profile().batch(6).shard(1, 2),
+        lambda: (
+            fl.zip({"a": fl.source(GRID), "b": fl.source(GRID)[::-1]}).shuffle().batch(3, "pad")
+        ),
     ],
 )
-def test_arrays_are_read_with_one_gather_a_batch(pipeline, monkeypatch):
+def test_arrays_are_read_with_one_gather_a_batch(make, monkeypatch):
     reads, gather = [], ArrayRows.__getitems__
     monkeypatch.setattr(ArrayRows, "__getitem__", None)
     monkeypatch.setattr(
         ArrayRows, "__getitems__", lambda s, i: reads.append(len(i)) or gather(s, i)
     )
-    first(pipeline)
+    first(make())
     assert reads == [3, 3]
 
 

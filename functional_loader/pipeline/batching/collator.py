@@ -1,13 +1,14 @@
-"""Turns a batch's visits into its value, and names the records in whatever goes wrong."""
+"""Turns a batch's samples into its value, and names the records in whatever goes wrong."""
 
 from collections.abc import Callable, Iterable
-from time import perf_counter
 from typing import Any, TypeAlias
 
 from functional_loader import trees
 from functional_loader.errors import SampleError
 from functional_loader.pipeline.batching.collate import Mismatch, column_for
-from functional_loader.pipeline.core.load import FAILURES, Address, LoadContext, Sample
+from functional_loader.pipeline.core.failures import FAILURES
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.sample import Address, Sample
 from functional_loader.pipeline.core.site import StageInfo
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
@@ -15,59 +16,54 @@ Collate: TypeAlias = Callable[[list[Any]], Any]
 
 def collate_into(
     batch: Sample,
-    visits: Iterable[Sample],
+    samples: Iterable[Sample],
     size: int,
     collate: Collate | None,
-    site: StageInfo,
+    info: StageInfo,
     load: LoadContext,
 ) -> None:
     """Without `collate`, each sample is written into its row before the next is loaded."""
     column = None
-    samples: list[Any] = []
+    values: list[Any] = []
     seen: list[tuple[Address, ...]] = []
-    own = 0.0
-    for row, visit in enumerate(visits):
-        if visit.error:
-            raise visit.error
-        seen.append(visit.records)
-        started = perf_counter() if load.timed else 0.0
+    for row, sample in enumerate(samples):
+        if sample.error:
+            raise sample.error
+        if sample.rows:
+            batch.value = sample.value
+            return
+        seen.append(sample.records)
         try:
             if collate is None:
-                column = column or column_for(visit.sample, "", size, load.host.empty)
-                column.add(row, visit.sample)
+                column = column or column_for(sample.value, "", size, load.workspace.empty)
+                column.add(row, sample.value)
             else:
-                samples.append(trees.fresh(visit.sample))
+                values.append(trees.fresh(sample.value))
         except FAILURES as cause:
-            error = _failure(cause, visit, seen, site, load)
+            error = _failure(cause, sample, seen, info, load)
             raise error from error.__cause__
-        if load.timed:
-            own += perf_counter() - started
-            batch.seconds += visit.seconds
-    load.host.mark(None)
-    started = perf_counter() - own
+    load.workspace.mark(None)
     try:
         if collate is not None:
-            batch.sample = collate(samples)
+            batch.value = collate(values)
         elif column is not None:
-            batch.sample = column.finish()
+            batch.value = column.finish()
     except FAILURES as cause:
-        error = _failure(cause, batch, seen, site, load)
+        error = _failure(cause, batch, seen, info, load)
         raise error from error.__cause__
-    if load.timed:
-        batch.seconds += load.clock(site, started, batch.sample)
 
 
 def _failure(
     cause: BaseException,
-    visit: Sample,
+    sample: Sample,
     seen: list[tuple[Address, ...]],
-    site: StageInfo,
+    info: StageInfo,
     load: LoadContext,
 ) -> Exception:
     if not isinstance(cause, Mismatch):
-        return load.failure(site, visit, cause)
-    rows = [Sample(None, records, visit.epoch, visit.position) for records in seen]
+        return load.failure(info, sample, cause)
+    rows = [Sample(None, records, sample.epoch, sample.position) for records in seen]
     sides = cause.between(lambda row: load.describe(rows[row]))
-    error = SampleError(f"stage {site.label!r} cannot collate: {sides}")
-    error.stage, error.record = site.label, load.index(rows[cause.last_row])
+    error = SampleError(f"stage {info.label!r} cannot collate: {sides}")
+    error.stage, error.record = info.label, load.index(rows[cause.last_row])
     return error

@@ -1,7 +1,8 @@
 """Picks this host's rows of each step, and loads them as a batch."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,54 +14,36 @@ from functional_loader.pipeline.batching.collator import Collate, collate_into
 from functional_loader.pipeline.batching.padding import PadToLongest
 from functional_loader.pipeline.batching.steps import Steps
 from functional_loader.pipeline.core.draws import entropy
-from functional_loader.pipeline.core.load import LoadContext, Sample, kept, run
-from functional_loader.pipeline.core.node import Node, Rows, SampleNode
+from functional_loader.pipeline.core.load import LoadContext, run_each
+from functional_loader.pipeline.core.node import Rows
 from functional_loader.pipeline.core.plan import Span, total
+from functional_loader.pipeline.core.sample import Sample, kept
 from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
-from functional_loader.pipeline.stages.base import Stage
 from functional_loader.tensors import Array
 
 
-class Layout(NamedTuple):
+class OwnRows(NamedTuple):
     """This host's rows of a batch, as items of its spans."""
 
     rows: Rows
     valid: Array | None = None
 
 
+@dataclass(eq=False, repr=False)
 class BatchNode(Steps):
-    what = "batch, since it acts on samples. Put it above."
+    info: StageInfo
+    collate: Collate | None = None
+    seed_globals: bool = False
     shard: Shard | None = None
-    _parts: tuple[int, ...] = (0,)
+    runs: tuple[int, ...] = (0,)
+    """Which of the shard count's runs of rows are this host's. A JAX mesh may ask for several."""
 
-    def __init__(
-        self,
-        site: StageInfo,
-        stream: SampleNode,
-        size: int,
-        remainder: str,
-        collate: Collate | None = None,
-        seed_globals: bool = False,
-    ) -> None:
-        super().__init__(stream, size, remainder)
-        self.site, self.collate, self._seed_globals = site, collate, seed_globals
-        self._own_collate = collate is None or type(collate) is PadToLongest
-
-    def as_batches(self) -> "BatchNode":
-        return self
+    what = "batch, since it acts on samples. Put it above."
 
     def sizes(self) -> Iterable[int]:
+        """The sizes that a full batch can have."""
         return [self.size]
-
-    def sharded(self, site: StageInfo, parts: tuple[int, ...], count: int) -> Node:
-        if self.shard or not all(op.passive for op in self.ops):
-            return super().sharded(site, parts, count)
-        called = f"shard({parts[0]}, {count}) cannot split"
-        if self.partition.count > 1 and count > 1:
-            raise PipelineError(f"{called} a partition, which is one host's already. Use one.")
-        self.check_divides(count, called)
-        return self.but(shard=Shard(parts[0], count), _parts=parts)
 
     def check_divides(self, count: int, called: str) -> None:
         """Refuses, in a message that starts with `called`, unless all batches split evenly."""
@@ -71,8 +54,8 @@ class BatchNode(Steps):
                     f"{called} batch({size}): {size} is not a multiple of {count}. "
                     f"Use a batch size of {near}."
                 )
-        length = self.stream.length
-        divides = self.stream.endless or count == 1 or (length is not None and not length % count)
+        length = self.samples.length
+        divides = self.samples.endless or count == 1 or (length is not None and not length % count)
         if self.remainder == "keep" and not divides:
             raise PipelineError(
                 f"{called} an epoch's last batch, whose size may not be a multiple of {count}. "
@@ -82,16 +65,16 @@ class BatchNode(Steps):
     def _full_size(self, spans: list[Span]) -> int:
         return self.size
 
-    def own_rows(self, spans: list[Span]) -> int:
+    def count_rows(self, spans: list[Span]) -> int:
         rows = self._full_size(spans) if self.remainder == "pad" else total(spans)
-        return rows // self.shard.count * len(self._parts) if self.shard else rows
+        return rows // self.shard.count * len(self.runs) if self.shard else rows
 
-    def layout(self, spans: list[Span]) -> Layout:
+    def own_rows(self, spans: list[Span]) -> OwnRows:
         count = total(spans)
         padded = self.remainder == "pad"
         slots: Rows = range(self._full_size(spans) if padded else count)
         first = 0
-        if (lanes := self.stream.lanes) > 1:
+        if (lanes := self.samples.lanes) > 1:
             places = [np.arange(span.start, span.start + span.size) for span in spans]
             places.append(places[-1][-1] + np.arange(1, len(slots) - count + 1))
             slots = np.argsort(np.concatenate(places) % lanes, kind="stable").tolist()
@@ -103,93 +86,59 @@ class BatchNode(Steps):
                     f"From this state the epoch's last batch has {len(slots)} rows, which "
                     f'{self.shard.count} shards cannot split. Use another remainder than "keep".'
                 )
-            own = [slots[part * each : (part + 1) * each] for part in self._parts]
-            slots = own[0] if len(own) == 1 else [slot for part in own for slot in part]
+            own = [slots[run * each : (run + 1) * each] for run in self.runs]
+            slots = own[0] if len(own) == 1 else [slot for run in own for slot in run]
         if not padded:
-            return Layout(slots)
+            return OwnRows(slots)
         valid = np.asarray(slots) < count
-        return Layout(slots if valid.all() else np.where(valid, slots, first).tolist(), valid)
+        return OwnRows(slots if valid.all() else np.where(valid, slots, first).tolist(), valid)
 
     def load(self, spans: list[Span], load: LoadContext) -> Any:
-        rows, valid = self.layout(spans)
-        batch = Sample(None, (), spans[0].epoch, spans[0].start, owned=self._own_collate)
-        found: Sample | Iterable[Sample]
+        batch = next(run_each(self.ops, self._collated(spans, load), load))
+        if batch.error:
+            raise batch.error
+        # User code may go on using the memory that it returned.
+        is_safe = batch.owned or load.workspace.copies_batches
+        return batch.value if is_safe else trees.fresh(batch.value)
+
+    def _collated(self, spans: list[Span], load: LoadContext) -> Iterator[Sample]:
+        """The one batch, made lazily so that a `profile` stage below can time it."""
+        rows, valid = self.own_rows(spans)
+        samples: Iterable[Sample]
         if valid is not None and not valid.all():
             distinct = list(dict.fromkeys(rows))
-            visits = map(kept, self.stream.load(spans, distinct, load))
-            loaded = dict(zip(distinct, visits, strict=True))
-            found = [loaded[row] for row in rows]
-        elif self.collate is None:
-            found = self.stream.gather(spans, rows, load)
+            found = map(kept, self.samples.load(spans, distinct, load))
+            samples = map(dict(zip(distinct, found, strict=True)).__getitem__, rows)
         else:
-            found = self.stream.load(spans, rows, load)
-        if isinstance(found, Sample):
-            batch.sample, batch.seconds = found.sample, found.seconds
-        else:
-            collate_into(batch, found, len(rows), self._collator(spans, load.seed), self.site, load)
+            samples = (self.samples.load if self.collate else self.samples.gather)(
+                spans, rows, load
+            )
+        batch = load.call(self.info, partial(self.collated, samples, len(rows), spans, load))
         if valid is not None:
-            batch.sample = Padded(batch.sample, valid)
-        if self.ops:
-            load.host.mark(None)
-            if error := run(self.ops, batch, load).error:
-                raise error
-        # User code may go on using the memory that it returned.
-        return (
-            batch.sample if batch.owned or load.host.copies_batches else trees.fresh(batch.sample)
-        )
+            batch.value = Padded(batch.value, valid)
+        yield batch
+
+    def collated(
+        self, samples: Iterable[Sample], size: int, spans: list[Span], load: LoadContext
+    ) -> Sample:
+        owned = self.collate is None or type(self.collate) is PadToLongest
+        batch = Sample(None, (), spans[0].epoch, spans[0].start, owned=owned)
+        collate_into(batch, samples, size, self._collator(spans, load.seed), self.info, load)
+        return batch
 
     def _collator(self, spans: list[Span], seed: int) -> Collate | None:
         collate = self.collate
-        if collate is None or not self._seed_globals:
+        if collate is None or not self.seed_globals:
             return collate
-        draw = entropy(seed, self.site.salt, spans[0].epoch, spans[0].start, *self.shard or WHOLE)
+        draw = entropy(seed, self.info.salt, spans[0].epoch, spans[0].start, *self.shard or WHOLE)
         return lambda samples: with_seeded_globals(draw, lambda: collate(samples))
 
 
 class Singles(BatchNode):
     """The steps of a pipeline without `batch`: one sample each."""
 
-    def __init__(self, stream: SampleNode) -> None:
-        super().__init__(StageInfo("", 0, "step", 0, WHOLE), stream, 1, "keep")
-
     def load(self, spans: list[Span], load: LoadContext) -> Any:
-        visit = next(self.stream.load(spans, range(1), load))
-        if visit.error:
-            raise visit.error
-        return trees.fresh(visit.sample)
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Batch(Stage):
-    size: int
-    remainder: str = "keep"
-    collate: Collate | None = None
-    seed_globals: bool = False
-    verb = "batch"
-
-    def build(self, above: Node, site: StageInfo) -> Node:
-        stream = above.as_stream(site)
-        if self.size % stream.lanes:
-            raise site.refuse(f"cannot divide {self.size} rows among {stream.lanes} lanes evenly.")
-        node = BatchNode(site, stream, self.size, self.remainder, self.collate, self.seed_globals)
-        node.check_not_empty()
-        return node
-
-    @property
-    def runs_user_code(self) -> bool:
-        return self.collate is not None
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class ShardRows(Stage):
-    """Of `count` equal runs of rows, the ones numbered `own`. A JAX mesh may ask for several."""
-
-    own: tuple[int, ...]
-    count: int
-    verb = "shard"
-
-    def build(self, above: Node, site: StageInfo) -> Node:
-        return above.sharded(site, self.own, self.count)
-
-    def __repr__(self) -> str:
-        return f"shard({self.own[0] if len(self.own) == 1 else list(self.own)}, {self.count})"
+        sample = next(self.samples.load(spans, range(1), load))
+        if sample.error:
+            raise sample.error
+        return trees.fresh(sample.value)

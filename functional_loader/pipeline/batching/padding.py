@@ -10,7 +10,7 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batching.collate import Mismatch, as_numbers, collate, common_dtype
-from functional_loader.pipeline.core.load import Unfit
+from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.core.site import integer
 from functional_loader.tensors import Array
 

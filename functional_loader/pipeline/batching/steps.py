@@ -1,62 +1,72 @@
-"""Cuts a stream into steps: integer arithmetic on the epoch and the cursor.
+"""Cuts a node's samples into steps: integer arithmetic on the epoch and the cursor.
 
 The last batch of an epoch leads to `(epoch + 1, 0)`. Where only the data can tell that a batch is
 the last, planning looks one batch ahead.
 """
 
 from collections.abc import Iterator
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from functional_loader.errors import LoaderError, PipelineError, WorkerError
-from functional_loader.pipeline.core.node import Node, SampleNode
+from functional_loader.order.epochs import EpochSteps
+from functional_loader.pipeline.core.node import Jumps, Member, Node, SampleNode
 from functional_loader.pipeline.core.plan import PlanContext, Planning, Span, total
+from functional_loader.pipeline.core.site import Shard
 
 
+@dataclass(eq=False, repr=False)
 class Steps(Node):
-    def __init__(self, stream: SampleNode, size: int, remainder: str) -> None:
-        self.stream, self.size, self.remainder = stream, size, remainder
-        self.partition, self.window = stream.partition, stream.window
-        self._least = size if remainder == "drop" else 1
+    samples: SampleNode
+    size: int
+    remainder: str
 
-    def members(self) -> Iterator[Any]:
-        return self.stream.members()
+    def __post_init__(self) -> None:
+        self._least = self.size if self.remainder == "drop" else 1
+        length = self.samples.length
+        self.arithmetic = None if length is None else EpochSteps(length, self.size, self.remainder)
+
+    @property
+    def partition(self) -> Shard:
+        return self.samples.partition
+
+    @property
+    def window(self) -> int | None:
+        return self.samples.window
+
+    def members(self) -> Iterator[Member]:
+        return self.samples.members()
 
     def layouts(self) -> list[int]:
-        return self.stream.layouts()
+        return self.samples.layouts()
 
     @property
     def steps_per_epoch(self) -> int | None:
-        length = self.stream.length
-        return None if length is None else self._steps_in(length)
-
-    def _steps_in(self, samples: int) -> int:
-        return (samples + self.size - self._least) // self.size
+        return self.arithmetic.steps_until(0, 1) if self.arithmetic else None
 
     def check_not_empty(self) -> None:
         if self.steps_per_epoch == 0:
-            raise self._empty(self.stream.length or 0)
+            raise self._empty(self.samples.length or 0)
 
-    def _empty(self, samples: int) -> PipelineError:
-        why = self.stream.why_empty()
-        if samples:
+    def _empty(self, count: int) -> PipelineError:
+        why = self.samples.why_empty()
+        if count:
             why = (
-                f'its {samples} samples do not fill batch({self.size}, remainder="drop"). '
+                f'its {count} samples do not fill batch({self.size}, remainder="drop"). '
                 "Use a smaller batch, or another remainder"
             )
         return PipelineError(f"The pipeline's epoch is empty: {why}.")
 
     def plan(
-        self, walk: PlanContext, epoch: int, cursor: int
+        self, context: PlanContext, epoch: int, cursor: int
     ) -> Planning[tuple[list[Span], int, int]]:
         """The spans of the next batch, and the epoch and the cursor after it."""
-        stream, length = self.stream, self.stream.length
+        samples, length = self.samples, self.samples.length
         spans: list[Span] = []
         taken = 0
         while True:
             found = []
             if length is None or length - cursor >= self._least:
-                found = yield from stream.take(walk, epoch, cursor, self.size - taken)
+                found = yield from samples.take(context, epoch, cursor, self.size - taken)
             if (count := total(found)) >= self._least:
                 spans += found
                 taken += count
@@ -65,53 +75,43 @@ class Steps(Node):
                     break
             elif not cursor:
                 raise self._empty(count or length or 0)
-            stream.restart(walk.carry)
+            samples.restart(context.carry)
             epoch, cursor = epoch + 1, 0
 
         if length is None:
-            over = not stream.endless and (yield from self._runs_out(walk, epoch, cursor))
+            over = not samples.endless and (yield from self._runs_out(context, epoch, cursor))
         else:
             over = length - cursor < self._least
         if over:
-            stream.restart(walk.carry)
+            samples.restart(context.carry)
             return spans, epoch + 1, 0
         return spans, epoch, cursor
 
-    def _runs_out(self, walk: PlanContext, epoch: int, cursor: int) -> Planning[bool]:
+    def _runs_out(self, context: PlanContext, epoch: int, cursor: int) -> Planning[bool]:
         """Whether the epoch has no further batch. If so, the carry moves past what is dropped."""
-        ahead = replace(walk, carry=dict(walk.carry))
+        ahead = replace(context, carry=dict(context.carry))
         try:
-            left = total((yield from self.stream.take(ahead, epoch, cursor, self._least)))
+            left = total((yield from self.samples.take(ahead, epoch, cursor, self._least)))
         except WorkerError:
-            raise
+            raise  # Another host's workers may not fail, and its state would then differ.
         except LoaderError:
             return False  # Samples may hide behind a failure, which the next step raises.
         if left < self._least:
-            walk.carry = ahead.carry
+            context.carry.update(ahead.carry)
         return left < self._least
 
-    @property
-    def can_jump(self) -> bool:
-        return self.stream.length is not None or self.stream.can_jump
-
-    def jump(
-        self, walk: PlanContext, epoch: int, cursor: int, steps: int
+    def skip(
+        self, context: PlanContext, epoch: int, cursor: int, steps: int
     ) -> Planning[tuple[int, int]]:
-        """The epoch and the cursor after `steps` steps, by arithmetic."""
-        length, size = self.stream.length, self.size
-        if length is None:
-            yield from self.stream.jump(walk, steps * size)
-            return epoch, cursor + steps * size
+        """The epoch and the cursor after `steps` steps, by arithmetic where that is possible."""
+        if not steps or not isinstance(self.samples, Jumps):
+            for _ in range(steps):
+                context.results.forget()
+                _, epoch, cursor = yield from self.plan(context, epoch, cursor)
+            return epoch, cursor
         self.check_not_empty()
-        passed = steps * size
-        if self.remainder == "wrap":
-            epochs, cursor = divmod(cursor + passed, length)
-        elif steps < (left := self._steps_in(length - cursor)):
-            epochs, cursor = 0, cursor + passed
-        else:
-            each = self._steps_in(length)
-            epochs, rest = divmod(steps - left, each)
-            passed = min(left * size, length - cursor) + epochs * min(each * size, length)
-            epochs, cursor, passed = epochs + 1, rest * size, passed + rest * size
-        yield from self.stream.jump(walk, passed)
-        return epoch + epochs, cursor
+        epochs, after, drawn = 0, cursor + steps * self.size, steps * self.size
+        if self.arithmetic:
+            epochs, after, drawn = self.arithmetic.after(cursor, steps)
+        yield from self.samples.jump(context, drawn)
+        return epoch + epochs, after

@@ -7,24 +7,44 @@ inline or on workers, and resumes it.
 
 from collections.abc import Callable, Generator, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
+
+from functional_loader.errors import LoaderError
+from functional_loader.state import damaged
+from functional_loader.tensors import Array
 
 T = TypeVar("T")
+if TYPE_CHECKING:
+    import typing_extensions
+
+    Own = typing_extensions.TypeVar("Own", default=Any)
+    """Data that only the node which made it can read."""
+else:
+    Own = TypeVar("Own")
 
 Entries: TypeAlias = dict[str, tuple[int, ...]]
 """A state's carry, while a step is being planned."""
 
 
+def entry(carry: Entries, name: str, first: tuple[int, ...], adopt: bool) -> tuple[int, ...]:
+    """The carry's entry `name`. To adopt a state, one that is missing or unfit becomes `first`."""
+    if len(carry.get(name, ())) != len(first):
+        if not adopt:
+            raise damaged(f"its carry lacks the {len(first)} integers of the entry {name!r}")
+        carry[name] = first
+    return carry[name]
+
+
 @dataclass(frozen=True, slots=True, eq=False)
-class Task:
+class Task(Generic[Own]):
     """Pure work whose result several steps share: a block, a window, a stretch of a stream."""
 
     key: tuple[Any, ...]
-    """Equal keys mean equal results. The first item names the node that computes it."""
+    """Equal keys mean equal results. The first item is the id of what computes it."""
     track: str
     """Tasks that follow each other share a track. A result is kept until the track moves on."""
-    seed: int = 0
-    args: Any = None
+    seed: int
+    args: Own
     needs: tuple["Task", ...] = ()
     pinned: bool = False
     """Whether the track's tasks go in order to one worker, which keeps a reader open for them."""
@@ -36,17 +56,46 @@ class Task:
 Planning: TypeAlias = Generator[list[Task], None, T]
 
 
-class Span(NamedTuple):
-    """Consecutive items of one epoch of a stream. Only that stream can read `detail`."""
+class Group(NamedTuple):
+    """Outputs of a window that make one batch."""
+
+    stop: int
+    """The number of the output after its last."""
+    size: int
+    """The rows in a full batch of its kind."""
+    key: Any = None
+
+
+class Summary(NamedTuple):
+    """All that the planner is told of a task's result. The result itself may stay on a worker."""
+
+    size: int
+    failures: dict[int, LoaderError]
+    groups: Sequence[Group] = ()
+    place: tuple[int, ...] = ()
+    """Where a stream's reader stands after this window."""
+    continued: Array | None = None
+    """With `lengths=`: the document that each row takes over from the one before, or -1."""
+
+
+class Span(NamedTuple, Generic[Own]):
+    """Consecutive items of one epoch of a node."""
 
     epoch: int
     start: int
     size: int
-    detail: Any = None
+    detail: Own
 
 
 def total(spans: Sequence[Span]) -> int:
     return spans[0].size if len(spans) == 1 else sum(span.size for span in spans)
+
+
+class Work(NamedTuple):
+    """A planned step, as it is sent to whoever loads it."""
+
+    seed: int
+    spans: list[Span]
 
 
 class Results:
@@ -55,7 +104,7 @@ class Results:
     further_epochs: float = 0
     """How many epochs after the present one the caller may go on to."""
 
-    def summary(self, task: Task) -> Any:
+    def summary(self, task: Task) -> Summary | None:
         """What the task told the planner, or `None` if it has not run."""
         raise NotImplementedError
 
@@ -65,20 +114,20 @@ class Results:
     def expect(
         self, track: str, current: Hashable, following: Callable[[int], Sequence[Task]]
     ) -> None:
-        """Says that `track` is at `current`, and that `following(n)` gives the next n units."""
+        """Says that `track` is at `current`, and that `following(n)` gives its next n tasks."""
 
 
 @dataclass(slots=True)
 class PlanContext:
-    """One step's progress through the carry."""
+    """All that the planning of one step can use. Nodes edit `carry` as they move on."""
 
     seed: int
     carry: Entries
     results: Results
-    share: float = 1.0
-    """The part of the pipeline's samples that the stream in hand provides."""
     strict: bool = True
     """Whether reaching a failed sample raises."""
+    share: float = 1.0
+    """The part of the pipeline's samples that the node being planned provides."""
 
 
 def together(plans: dict[int, Planning[T]]) -> Planning[dict[int, T]]:

@@ -47,6 +47,17 @@ def branch_below(branch: str, name: str) -> str:
     return f"{branch}/{name}"
 
 
+def is_within(stage_id: str, other_id: str) -> bool:
+    """Whether a stage stands in the other's branch, or in one of the parts that feed it."""
+    branch, other = stage_id.rpartition(":")[0], other_id.rpartition(":")[0]
+    return branch == other or branch.startswith((f"{other}/", f"{other}#"))
+
+
+def part_of(stage_id: str) -> str:
+    """The part that a stage stands in, as users see it. It is empty in the trunk."""
+    return stage_id.rpartition(":")[0].lstrip("/")
+
+
 def branch_of(entry: str) -> str:
     """The branch that an entry of the carry belongs to."""
     return entry.partition(":")[0] if entry.startswith("/") else ""

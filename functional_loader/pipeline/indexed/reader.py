@@ -1,262 +1,216 @@
 """Reads one source: in bulk where it can, from shared blocks where storage is compressed."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property, partial
-from time import perf_counter
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from functional_loader import trees
 from functional_loader.hashing import digest
-from functional_loader.order.blocks import Blocks
-from functional_loader.pickled import SharedList
+from functional_loader.order.blocks import Blocks, side_by_side
 from functional_loader.pipeline.core.draws import entropy
-from functional_loader.pipeline.core.load import FAILURES, Address, LoadContext, Record, Sample
-from functional_loader.pipeline.core.plan import Task
+from functional_loader.pipeline.core.failures import FAILURES
+from functional_loader.pipeline.core.load import LoadContext, log
+from functional_loader.pipeline.core.node import Member
+from functional_loader.pipeline.core.plan import Summary, Task
+from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.sources.adapters.arrays import ArrayRows, Columns, read_many, stacks
+from functional_loader.sources.adapters.arrays import stacks
+from functional_loader.sources.adapters.description import Description
 from functional_loader.tensors import Array
 
 
-class Reader:
-    """Where an indexed stream's records come from: a source, or several side by side."""
+class Reader(Protocol):
+    """Where an indexed node's records come from: a source, or the sides of a zip."""
 
     size: int
     blocks: Blocks | None
-    compressed: bool
-    is_array: bool
-    cheap_singly = False
-    """Whether one record costs much less than a bulk read."""
+    has_tasks: bool
 
-    def visits(
-        self, indices: list[int], epoch: int, positions: Sequence[int], load: LoadContext
+    def samples(
+        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        raise NotImplementedError
+        """A sample for each record or, if `whole` allows it, one that holds them collated."""
 
-    def visit(self, index: int, epoch: int, position: int, load: LoadContext) -> Sample:
-        return next(self.visits([index], epoch, [position], load))
+    def addresses(self, index: int) -> tuple[Address, ...]: ...
 
-    def gather(
-        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext
-    ) -> Sample | Iterator[Sample]:
-        raise NotImplementedError
+    def block_tasks(self, start: int, stop: int, track: str) -> list[Task]: ...
 
-    def addresses(self, index: int) -> tuple[Address, ...]:
-        raise NotImplementedError
-
-    def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
-        raise NotImplementedError
-
-    def members(self) -> Iterator[Any]:
-        raise NotImplementedError
+    def members(self) -> Iterator[Member]: ...
 
 
-class _Timed(NamedTuple):
-    """A block of a timed pipeline, with the seconds that each of its records took to decode."""
+class Block(NamedTuple):
+    """The arguments of the task that decodes a block."""
 
-    block: Any
-    seconds: float
+    column: int
+    start: int
+    stop: int
 
 
-class SourceReader(Reader):
-    def __init__(self, source: Any, site: StageInfo, title: str, seed_globals: bool) -> None:
-        self.source, self.site, self._title, self._seed_globals = source, site, title, seed_globals
-        self.id = digest(site.branch) >> 1
-        self.size = len(source)
-        self.is_array = getattr(source, "_is_array", False)
-        self.cheap_singly = type(source) in (ArrayRows, SharedList)
-        self.remote = getattr(source, "remote", False) is True
-        self.blocks = _blocks_of(source, self.size, site)
-        self.compressed = self.blocks is not None and _offers(source, "read_block")
-        self._bulk = _offers(source, "__getitems__") and not seed_globals
-        self._ours = type(source).__module__.startswith("functional_loader.")
-        self.gathers = self.is_array and self._bulk and self._ours and not self.compressed
-        """Whether a bulk read gives new arrays that nothing else refers to."""
+class SourceReader(Member):
+    """A plain source is read as one column, so that columns behave as they do alone."""
+
+    id: int
+
+    def __init__(self, offers: Description, info: StageInfo, title: str, seeded: bool) -> None:
+        self.offers, self.info, self._title, self._seeded = offers, info, title, seeded
+        self.id, self.size, self.remote = (
+            digest(info.branch) >> 1,
+            len(offers.source),
+            offers.remote,
+        )
+        self.blocks, self._columns = _blocks_of(offers), offers.leaves
+        found = ((n, _blocks_of(c)) for n, c in enumerate(self._columns) if c.read_block)
+        self._compressed = {number: blocks for number, blocks in found if blocks}
+        self.has_tasks = bool(self._compressed)
 
     def record(self, index: int) -> Record:
-        name = self.source.record_name(index) if _offers(self.source, "record_name") else None
+        name = self.offers.record_name(index) if self.offers.record_name else None
         return Record(self._title, index, None if name is None else str(name))
 
     def addresses(self, index: int) -> tuple[Address, ...]:
         return ((self.id, index),)
 
-    def members(self) -> Iterator[Any]:
+    def members(self) -> Iterator[Member]:
         yield self
 
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
-        if not self.compressed or self.blocks is None:
-            return []
-        return [Task((self.id, a), track, args=b) for a, b in self.blocks.covering(start, stop)]
+        return [
+            Task((self.id, column, first), track, 0, Block(column, first, last))
+            for column, blocks in self._compressed.items()
+            for first, last in blocks.covering(start, stop)
+        ]
 
-    def compute(self, task: Task, load: LoadContext) -> tuple[Any, None]:
-        start, stop = task.key[1], task.args
-        load.host.mark((self.id, start))
-        started = perf_counter()
+    def compute(self, task: Task[Block], load: LoadContext) -> tuple[Any, Summary]:
+        (column, start, stop), block = task.args, None
+        read_block = self._columns[column].read_block
+        assert read_block is not None
+        load.workspace.mark((self.id, start))
         try:
-            block = self.source.read_block(start, stop)
+            block = load.call(self.info, partial(read_block, start, stop))
             if len(block) != stop - start:
-                block = None
-        except FAILURES:
-            block = None  # Its records are then read directly, and each fails in its own step.
-        if load.timed:
-            block = _Timed(block, load.clock(self.site, started, None, calls=0) / (stop - start))
-        return block, None
+                raise ValueError(f"it gave {len(block)} records")
+        except FAILURES as error:
+            # Some of its records may be sound. Read directly, each fails in its own step.
+            block = None
+            log.warning(
+                "read_block(%d, %d) of stage %r failed, so its records are read one by one, which "
+                "may decode the block for each of them: %r",
+                *(start, stop, self.info.label, error),
+            )
+        return block, Summary(stop - start, {})
 
-    def visits(
-        self, indices: list[int], epoch: int, positions: Sequence[int], load: LoadContext
+    def samples(
+        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        started = perf_counter()
-        records = self._fetch(indices, load, None) if len(indices) > 1 or self.compressed else None
-        return self._visits(records, indices, epoch, positions, load, perf_counter() - started)
+        if load.observer:
+            load.observer.reading(self.info, indices, epoch, self._undecoded(indices, load))
+        return load.watched(self.info, self._samples(indices, epoch, positions, load, whole))
 
-    def gather(
-        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext
-    ) -> Sample | Iterator[Sample]:
-        started = perf_counter()
-        records = self._fetch(indices if self.is_array else indices.tolist(), load, load.host.empty)
-        if (batch := stacked(records)) is None:
-            spent = perf_counter() - started
-            return self._visits(records, indices.tolist(), epoch, positions, load, spent)
-        # Another library's source may hand out a view of memory that it goes on using.
-        visit = Sample(batch if self._ours else trees.fresh(batch), (), epoch, positions[0])
-        if load.timed:
-            visit.seconds = load.clock(self.site, started, batch, len(indices))
-            visit.seconds += self._decoding(indices, load)
-        return visit
+    def _undecoded(self, indices: Array, load: LoadContext) -> set[range]:
+        """The compressed blocks of these records that no task provides."""
+        return {
+            range(*blocks.covering(first, first + 1)[0])
+            for column, blocks in self._compressed.items()
+            for first in np.unique(blocks.start(blocks.containing(indices))).tolist()
+            if load.inputs.get((self.id, column, first)) is None
+        }
 
-    def _decoding(self, indices: Any, load: LoadContext) -> float:
-        """These records' share of the time that their blocks' tasks took."""
-        if not (load.timed and self.compressed and self.blocks):
-            return 0.0
-        starts = self.blocks.start(self.blocks.containing(np.asarray(indices))).tolist()
-        return sum(load.inputs.get((self.id, start), _Timed(None, 0.0)).seconds for start in starts)
+    def _samples(
+        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
+    ) -> Iterator[Sample]:
+        load.workspace.mark(None)
+        fetched = [self._fetch(n, indices, load, whole) for n in range(len(self._columns))]
+        if whole and are_collated(fetched):
+            batch = self.offers.join(iter(fetched))
+            yield Sample(batch, (), epoch, positions[0], owned=True, rows=len(indices))
+            return
+        owned = not self.has_tasks and all(records is not None for records in fetched)
+        read, mark = self._read_columns if self.offers.columns else self._read, load.workspace.mark
+        for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
+            mark(address := (self.id, index))
+            sample = Sample(None, (address,), epoch, position, owned=owned)
+            try:
+                if self._seeded:
+                    draw = entropy(load.seed, self.info.salt, epoch, position)
+                    sample.value = with_seeded_globals(draw, partial(read, fetched, row, index))
+                else:
+                    sample.value = read(fetched, row, index)
+            except FAILURES as cause:
+                sample.error = load.failure(self.info, sample, cause)
+            yield sample
 
-    def _fetch(self, indices: Any, load: LoadContext, empty: Callable[..., Array] | None) -> Any:
-        """The records from one read, or `None` if each must be read, and may fail, alone."""
-        if load.host.careful and not self.is_array and not self.compressed:
-            return None
-        load.host.mark(None)
+    def _read(self, fetched: list[Any], row: int, index: int, column: int = 0) -> Any:
+        records = fetched[column]
+        return self._columns[column].source[index] if records is None else records[row]
+
+    def _read_columns(self, fetched: list[Any], row: int, index: int) -> Any:
+        return self.offers.join(self._read(fetched, row, index, n) for n in range(len(fetched)))
+
+    def _fetch(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
+        """A column's records from one read, or `None` if each must be read, and may fail, alone."""
+        column = self._columns[number]
         try:
-            if self.compressed and load.inputs:
-                return self._from_blocks(indices, load, empty)
-            records = self.source.__getitems__(indices) if self._bulk else None
-            if records is None or isinstance(records, dict | tuple):
+            if column.is_array:
+                return column.read_in_bulk(indices)
+            if number in self._compressed and load.inputs:
+                return self._from_blocks(number, indices, load, whole)
+            careful = load.workspace.careful or (load.observer and load.observer.one_by_one)
+            if self._seeded or (not column.read_block and (careful or len(indices) < 2)):
                 return None
-            return records if len(records) == len(indices) else None
+            return column.read_in_bulk(indices.tolist())
         except FAILURES:
             return None
 
-    def _from_blocks(self, indices: list[int], load: LoadContext, empty: Any) -> Any:
-        assert self.blocks is not None
-        starts = self.blocks.start(self.blocks.containing(np.array(indices))).tolist()
-        blocks: dict[int, Any] = {start: load.inputs.get((self.id, start)) for start in set(starts)}
-        if load.timed:
-            blocks = {start: timed and timed.block for start, timed in blocks.items()}
-        first = blocks[starts[0]]
-        if all(type(block) is np.ndarray for block in blocks.values()) and stacks(first):
-            rows = [blocks[s][index - s] for s, index in zip(starts, indices, strict=True)]
-            if empty is None or len({(b.shape[1:], b.dtype) for b in blocks.values()}) > 1:
-                return rows
-            batch = empty((len(rows), *first.shape[1:]), first.dtype)
-            if first.ndim > 1 and batch.size:
-                np.concatenate(rows, out=batch.reshape(-1, *first.shape[2:]))
-            else:
-                batch[:] = rows
-            return batch
-        starts = [-1 if blocks[start] is None else start for start in starts]
+    def _from_blocks(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
+        stored = self._compressed[number]
+        starts = stored.start(stored.containing(indices))
         wanted: dict[int, list[int]] = {}
-        for start, index in zip(starts, indices, strict=True):
-            wanted.setdefault(start, []).append(index - max(start, 0))
-        found = {s: iter(_listed(blocks.get(s, self.source), own)) for s, own in wanted.items()}
-        return [next(found[start]) for start in starts]
-
-    def _visits(
-        self,
-        records: Any,
-        indices: list[int],
-        epoch: int,
-        positions: Sequence[int],
-        load: LoadContext,
-        spent: float,
-    ) -> Iterator[Sample]:
-        rows = range(len(indices))
-        visits = map(partial(self._visit, load, epoch, records), indices, positions, rows)
-        if not load.timed:
-            return visits
-        return self._clocked(visits, len(indices), spent, self._decoding(indices, load), load)
-
-    def _clocked(
-        self, visits: Iterator[Sample], count: int, spent: float, decoding: float, load: LoadContext
-    ) -> Iterator[Sample]:
-        for _ in range(count):
-            started = perf_counter() - spent / count
-            visit = next(visits)
-            visit.seconds = decoding / count + load.clock(self.site, started, visit.sample)
-            yield visit
-
-    def visit(self, index: int, epoch: int, position: int, load: LoadContext) -> Sample:
-        if load.timed or self.compressed:
-            return super().visit(index, epoch, position, load)
-        return self._visit(load, epoch, None, index, position, 0)
-
-    def _visit(
-        self, load: LoadContext, epoch: int, records: Any, index: int, position: int, row: int
-    ) -> Sample:
-        load.host.mark(address := (self.id, index))
-        visit = Sample(None, (address,), epoch, position)
-        try:
-            if records is not None:
-                visit.sample = records[row]
-                visit.owned = self.gathers and type(records) is np.ndarray
-            elif self._seed_globals:
-                draw = entropy(load.seed, self.site.salt, epoch, position)
-                visit.sample = with_seeded_globals(draw, partial(self.source.__getitem__, index))
+        for start, offset in zip(starts.tolist(), (indices - starts).tolist(), strict=True):
+            wanted.setdefault(start, []).append(offset)
+        found, direct = {}, []
+        for start, offsets in wanted.items():
+            if load.inputs.get(key := (self.id, number, start)) is None:
+                direct.append(start)
             else:
-                visit.sample = self.source[index]
-        except FAILURES as cause:
-            visit.error = load.failure(self.site, visit, cause)
-        return visit
-
-    @cached_property
-    def lengths(self) -> Any:
-        return getattr(self.source, "lengths", None)
-
-
-def _offers(source: Any, method: str) -> bool:
-    """Asks the class: a wrapper that forwards attributes would have its own indexing bypassed."""
-    own = getattr(source, "__dict__", {})
-    return callable(own[method] if method in own else getattr(type(source), method, None))
+                found[start] = iter(_rows_of(load.take(key, len(offsets)), offsets))
+        if direct and self._seeded:
+            return None
+        if direct:
+            rest = indices[np.isin(starts, direct)].tolist()
+            found.update(dict.fromkeys(direct, iter(self._columns[number].read(rest))))
+        rows = [next(found[start]) for start in starts.tolist()]
+        blocks: list[Any] = [load.inputs.get((self.id, number, start)) for start in wanted]
+        alike = are_collated(blocks) and len({(b.shape[1:], b.dtype) for b in blocks}) == 1
+        return _stacked(rows, blocks[0], load) if whole and alike else rows
 
 
-def _listed(source: Any, indices: list[int]) -> list[Any]:
-    records = read_many(source, indices)
-    return [records[row] for row in range(len(indices))]
+def are_collated(columns: list[Any]) -> bool:
+    """Whether these are what collating their rows would give."""
+    return all(type(column) is np.ndarray and stacks(column) for column in columns)
 
 
-def stacked(records: Any) -> Any:
-    """The batch that collating `records` would give, if they already have that form."""
-    if type(records) is np.ndarray:
-        return records if stacks(records) else None
-    if not isinstance(records, Columns):
-        return None
-    columns = [stacked(column) for column in records.columns]
-    return None if any(c is None for c in columns) else trees.with_leaves(records.tree, columns)
+def _rows_of(block: Any, offsets: list[int]) -> Any:
+    if hasattr(type(block), "__getitems__"):
+        return map(block.__getitems__(offsets).__getitem__, range(len(offsets)))
+    return map(block.__getitem__, offsets)
 
 
-def _blocks_of(source: Any, size: int, site: StageInfo) -> Blocks | None:
-    """A dataset may have a `blocks` that means something else: only one that adds up counts."""
-    stated = getattr(source, "blocks", None)
-    if isinstance(stated, int | np.integer) and stated > 0:
-        return Blocks(size, int(stated))
-    is_sizes = isinstance(stated, np.ndarray) and stated.ndim == 1 and stated.dtype.kind in "iu"
-    if is_sizes or (
-        isinstance(stated, list | tuple) and all(hasattr(n, "__index__") for n in stated)
-    ):
-        sizes = np.asarray(stated, np.int64)
-        if (sizes >= 0).all() and sizes.sum() == size:
-            return Blocks.at(np.concatenate([[0], sizes.cumsum()]))
-    if stated is not None and _offers(source, "read_block"):
-        raise site.refuse(f"has blocks whose sizes do not add up to its {size} records.")
-    return None
+def _stacked(rows: list[Any], block: Array, load: LoadContext) -> Array:
+    """Copies the rows once, straight to where the batch will stay."""
+    batch = load.workspace.empty((len(rows), *block.shape[1:]), block.dtype)
+    if block.ndim > 1 and batch.size:
+        np.concatenate(rows, out=batch.reshape(-1, *block.shape[2:]))
+    else:
+        batch[:] = rows
+    return batch
+
+
+def _blocks_of(offers: Description) -> Blocks | None:
+    if offers.columns:
+        compressed = [c for c in offers.columns if any(leaf.read_block for leaf in c.leaves)]
+        return side_by_side([_blocks_of(column) for column in compressed or offers.columns])
+    if isinstance(offers.blocks, int):
+        return Blocks(len(offers.source), offers.blocks)
+    return None if offers.blocks is None else Blocks.at(np.append(0, offers.blocks.cumsum()))

@@ -1,75 +1,65 @@
-"""Indexed streams side by side, read as one."""
+"""Indexed nodes side by side, read as one."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
 from functional_loader.order.blocks import side_by_side
-from functional_loader.pipeline.core.load import Address, LoadContext, Sample
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Task
+from functional_loader.pipeline.core.sample import Address, Sample, addresses, kept
 from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.indexed.reader import Reader
 from functional_loader.tensors import Array
 
 
-class Zipped(Reader):
-    """The leaves of `tree` stand for `parts`, whose orders ignore the seed and the epoch."""
+class Zipped:
+    """A `Reader` whose records are dicts. The parts' orders ignore the seed and the epoch."""
 
-    def __init__(self, tree: Any, parts: Sequence[IndexedNode]) -> None:
-        self.tree, self.parts = trees.map_leaves(lambda _: None, tree), parts
-        self.size = parts[0].length
-        self.compressed = any(part.has_needs for part in parts)
-        self.is_array = all(p.is_bare and p.leaves[0].reader.is_array for p in parts)
-        stored = [p.order.blocks for p in parts if p.has_needs or not self.compressed]
-        stored_blocks = [blocks for blocks in stored if blocks]
-        self.blocks = side_by_side(stored_blocks) if stored_blocks else None
+    def __init__(self, parts: dict[Any, IndexedNode]) -> None:
+        self.keys, self.parts = list(parts), list(parts.values())
+        self.size = self.parts[0].length
+        self._compressed = [part for part in self.parts if part.has_tasks]
+        self._arrays = all(part.arrays for part in self.parts)
+        self.has_tasks = bool(self._compressed)
+        self.blocks = side_by_side([part.order.blocks for part in self._compressed or self.parts])
 
-    def members(self) -> Iterator[Any]:
+    def members(self) -> Iterator[Member]:
         for part in self.parts:
             yield from part.members()
 
     def addresses(self, index: int) -> tuple[Address, ...]:
-        found = (
-            part.addresses(int(part.locate(0, 0, np.array([index]))[0])) for part in self.parts
-        )
-        return sum(found, ())
+        at = np.array([index])
+        return sum((part.addresses(part.locate(0, 0, at).item()) for part in self.parts), ())
 
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
-        parts = (part for part in self.parts if part.has_needs)
-        return [
-            task for part in parts for task in part.block_tasks((0, 0), start, stop, None, track)
-        ]
+        found = (part.block_tasks((0, 0), start, stop, None, track) for part in self._compressed)
+        return [task for tasks in found for task in tasks]
 
-    def visits(
-        self, indices: list[int], epoch: int, positions: Sequence[int], load: LoadContext
+    def samples(
+        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        records = [part.locate(0, 0, np.array(indices)).tolist() for part in self.parts]
-        sides = [
-            p.visits(r, epoch, positions, load) for p, r in zip(self.parts, records, strict=True)
-        ]
-        return map(self._join, zip(*sides, strict=True))
+        def sides(whole: bool) -> Iterator[tuple[Sample, ...]]:
+            found = (
+                p.samples(p.locate(0, 0, indices), epoch, positions, load, whole)
+                for p in self.parts
+            )
+            return zip(*(map(_owned, side) for side in found), strict=True)
 
-    def gather(
-        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext
-    ) -> Sample | Iterator[Sample]:
-        if self.is_array and not any(part.leaves[0].ops for part in self.parts):
-            sides = [
-                part.leaves[0].reader.gather(part.locate(0, 0, indices), epoch, positions, load)
-                for part in self.parts
-            ]
-            stacked = [side for side in sides if isinstance(side, Sample)]
-            if len(stacked) == len(sides):
-                return self._join(stacked)
-        return self.visits(indices.tolist(), epoch, positions, load)
+        first = next(sides(True)) if whole and self._arrays else ()
+        if first and all(side.rows for side in first):
+            yield self._join(first)
+        else:
+            yield from map(self._join, sides(False))
 
     def _join(self, sides: Sequence[Sample]) -> Sample:
-        return Sample(
-            trees.with_leaves(self.tree, [side.sample for side in sides]),
-            sum((side.records for side in sides), ()),
-            sides[0].epoch,
-            sides[0].position,
-            error=next((side.error for side in sides if side.error), None),
-            seconds=sum(side.seconds for side in sides),
-        )
+        value = dict(zip(self.keys, (side.value for side in sides), strict=True))
+        error, first = next((side.error for side in sides if side.error), None), sides[0]
+        place = first.epoch, first.position
+        return Sample(value, addresses(sides), *place, error=error, owned=True, rows=first.rows)
+
+
+def _owned(sample: Sample) -> Sample:
+    """The next side may reuse this one's memory, as one source on both sides can."""
+    return sample if sample.owned else kept(sample)

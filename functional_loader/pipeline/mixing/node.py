@@ -1,18 +1,17 @@
 """Parts drawn by weight. Each keeps its own epoch and cursor in the carry, under its name."""
 
-import copy
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, TypeAlias
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from functional_loader.hashing import Key, fold, key_of, split
 from functional_loader.order import mixture
-from functional_loader.pipeline.core.load import LoadContext, Sample, run_each
-from functional_loader.pipeline.core.node import Rows, SampleNode, entry, interleave
+from functional_loader.pipeline.core.load import LoadContext, run_each
+from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
 from functional_loader.pipeline.core.plan import (
     Entries,
     PlanContext,
@@ -20,10 +19,12 @@ from functional_loader.pipeline.core.plan import (
     Results,
     Span,
     Task,
+    entry,
     together,
     total,
 )
-from functional_loader.pipeline.core.site import WHOLE, StageInfo
+from functional_loader.pipeline.core.sample import Sample
+from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
 from functional_loader.pipeline.mixing.part import MixPart
 from functional_loader.tensors import Array
 
@@ -33,96 +34,84 @@ Schedule: TypeAlias = tuple[tuple[int, Shares], ...]
 _TICKETS_AHEAD = 8192
 
 
+class Drawn(NamedTuple):
+    """The detail of a span."""
+
+    first: int
+    """The number of its first sample, counted since `init`."""
+    shares: Shares
+    spans: dict[int, list[Span]]
+    """What it takes from each part."""
+
+
+@dataclass(eq=False, repr=False)
 class MixNode(SampleNode):
     """Its entry in the carry counts the samples drawn since `init`."""
 
+    info: StageInfo
+    parts: tuple[MixPart, ...]
+    schedule: Schedule
+    length: int | None = None
+    pinned: bool = False
+    """Whether windows are cut from it. It then draws by the shares that the carry holds."""
+
     what = "a mix, which has no index. Move it into the parts."
-    can_jump = True
-    _pinned = False
 
-    def __init__(
-        self, site: StageInfo, parts: list[MixPart], schedule: Schedule, length: int | None
-    ):
-        self._site, self._name, self._parts = site, site.entry("mix"), parts
-        self._starts, self._shares = zip(*schedule, strict=True)
-        self.length, self.endless = length, length is None
-        self.has_needs = any(part.stream.has_needs for part in parts)
-        self.plannable = all(part.stream.plannable for part in parts)
-        self.scheduled = len(schedule) > 1 or any(part.stream.scheduled for part in parts)
-        partitions = {part.stream.partition for part in parts} - {WHOLE}
-        self.partition = min(partitions, default=WHOLE)
+    def __post_init__(self) -> None:
+        self._name, self.endless = self.info.entry("mix"), self.length is None
+        self._starts = [start for start, _ in self.schedule]
         self._dealt: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint32)
+        self._mixes = {p.key: p.node for p in self.parts if isinstance(p.node, MixNode)}
 
-    def members(self) -> Iterator[Any]:
-        for part in self._parts:
-            yield from part.stream.members()
+    @cached_property
+    def partition(self) -> Shard:
+        return min({part.node.partition for part in self.parts} - {WHOLE}, default=WHOLE)
+
+    def with_parts(self, change: Callable[[MixPart], SampleNode]) -> Self:
+        return replace(self, parts=tuple(replace(p, node=change(p)) for p in self.parts))
+
+    def members(self) -> Iterator[Member]:
+        for part in self.parts:
+            yield from part.node.members()
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         entry(carry, self._name, (0,), adopt)
-        for part in self._parts:
+        for part in self.parts:
             part.admit(carry, adopt)
         return super().admit(carry, cursor, adopt)
 
-    def _with_streams(self, streams: list[SampleNode], **changes: Any) -> "MixNode":
-        parts = [copy.copy(part) for part in self._parts]
-        for part, stream in zip(parts, streams, strict=True):
-            part.stream = stream
-        return self.but(_parts=parts, **changes)
-
-    def under_windows(self, site: StageInfo) -> "MixNode":
-        for part in self._parts:
-            if not part.stream.plannable:
-                raise site.refuse(
-                    f"cannot follow a mix whose part {part.name!r} is data-dependent or a stream. "
-                    "Move it into the parts."
-                )
-            if part.stream.scheduled:
-                raise site.refuse(
-                    f"cannot follow a mix whose part {part.name!r} has a schedule of its own. "
-                    "Move it into the parts, or give the schedule to the outer mix."
-                )
-        streams = [part.stream.under_windows(site) for part in self._parts]
-        return self._with_streams(streams, _pinned=True)
-
-    def measured(self, site: StageInfo, lengths: Any) -> "MixNode":
-        names = [part.name for part in self._parts]
-        if lengths is not True and (not isinstance(lengths, Mapping) or set(lengths) != set(names)):
-            raise site.refuse(f"follows a mix, so lengths= must be True or a dict for {names}.")
-        return self._with_streams(
-            [p.stream.measured(site, lengths is True or lengths[p.name]) for p in self._parts]
-        )
-
     def pin(self, carry: Entries) -> int | None:
         shares, lasting = self._scheduled(carry[self._name][0])
-        for part, share in zip(self._parts, shares, strict=True):
+        for part, share in zip(self.parts, shares, strict=True):
             carry[part.key] = (*carry[part.key][:3], share)
-            part.stream.pin(carry)
+        for mix in self._mixes.values():
+            mix.pin(carry)
         return lasting
 
     def honours_pins(self, carry: Entries) -> bool:
-        drawn = [part for part in self._parts if carry[part.key][3]]
-        whole = sum(carry[part.key][3] for part in drawn) == mixture.TICKETS
-        return whole and all(part.stream.honours_pins(carry) for part in drawn)
+        shares = {part.key: part.place(carry).share for part in self.parts}
+        drawn = (mix for key, mix in self._mixes.items() if shares[key])
+        return sum(shares.values()) == mixture.TICKETS and all(m.honours_pins(carry) for m in drawn)
 
     def _scheduled(self, drawn: int) -> tuple[Shares, int | None]:
         """The shares for sample number `drawn`, and for how many samples they hold."""
         phase = bisect_right(self._starts, drawn)
         lasting = self._starts[phase] - drawn if phase < len(self._starts) else None
-        return self._shares[phase - 1], lasting
+        return self.schedule[phase - 1][1], lasting
 
     def _stretches(self, carry: Entries, count: int) -> Iterator[tuple[int, int, Shares]]:
         """Draws `count` samples, in runs of constant shares: first number, size and shares."""
         while count > 0:
             (drawn,) = carry[self._name]
             shares, lasting = self._scheduled(drawn)
-            if self._pinned:
-                shares, lasting = tuple(carry[part.key][3] for part in self._parts), None
+            if self.pinned:
+                shares, lasting = tuple(part.place(carry).share for part in self.parts), None
             size = min(count, lasting or count)
             carry[self._name], count = (drawn + size,), count - size
             yield drawn, size, shares
 
     def _key(self, seed: int) -> Key:
-        return fold(key_of(*split(seed)), *split(self._site.salt))
+        return fold(key_of(*split(seed)), *split(self.info.salt))
 
     def _owners(self, seed: int, drawn: int, size: int, shares: Shares) -> Array:
         known, first, tickets = self._dealt
@@ -132,39 +121,35 @@ class MixNode(SampleNode):
             self._dealt = seed, first, tickets
         return mixture.owners(_ends(shares), tickets[drawn - first :][:size])
 
-    def _walk_of(self, walk: PlanContext, number: int, shares: Shares) -> PlanContext:
-        if not self._parts[number].stream.has_needs:
-            return walk
-        return replace(walk, share=walk.share * shares[number] / mixture.TICKETS)
-
-    def take(self, walk: PlanContext, epoch: int, cursor: int, count: int) -> Planning[list[Span]]:
+    def take(
+        self, context: PlanContext, epoch: int, cursor: int, count: int
+    ) -> Planning[list[Span[Drawn]]]:
         if self.length is not None:
             count = min(count, self.length - cursor)
         spans = []
-        for drawn, size, shares in self._stretches(walk.carry, count):
-            counts = np.bincount(self._owners(walk.seed, drawn, size, shares))
+        for drawn, size, shares in self._stretches(context.carry, count):
+            counts = np.bincount(self._owners(context.seed, drawn, size, shares))
             drawn_from = counts.nonzero()[0]
             taken, plans = {}, {}
             for number, each in zip(drawn_from.tolist(), counts[drawn_from].tolist(), strict=True):
-                if found := self._parts[number].take_at_once(walk.carry, each):
+                if found := self.parts[number].take_at_once(context.carry, each):
                     taken[number] = found
                 else:
-                    plans[number] = self._parts[number].take(
-                        self._walk_of(walk, number, shares), each
-                    )
+                    share = context.share * shares[number] / mixture.TICKETS
+                    plans[number] = self.parts[number].take(replace(context, share=share), each)
             taken.update((yield from together(plans)))
-            spans.append(Span(epoch, cursor, size, (drawn, shares, taken)))
+            spans.append(Span(epoch, cursor, size, Drawn(drawn, shares, taken)))
             cursor += size
         return spans
 
-    def jump(self, walk: PlanContext, count: int) -> Planning[None]:
-        for drawn, size, shares in self._stretches(walk.carry, count):
-            counts = mixture.counts(self._key(walk.seed), shares, drawn, drawn + size)
-            for part, each in zip(self._parts, counts, strict=True):
+    def jump(self, context: PlanContext, count: int) -> Planning[None]:
+        for drawn, size, shares in self._stretches(context.carry, count):
+            counts = mixture.counts(self._key(context.seed), shares, drawn, drawn + size)
+            for part, each in zip(self.parts, counts, strict=True):
                 if each:
-                    yield from part.jump(walk, each)
+                    yield from part.jump(context, each)
 
-    def _route(self, seed: int, span: Span, rows: Rows) -> tuple[list[int], dict[int, Rows]]:
+    def _route(self, seed: int, span: Span[Drawn], rows: Rows) -> tuple[list[int], dict[int, Rows]]:
         """The part of each row, and each part's own rows within its spans."""
         drawn, shares, taken = span.detail
         owners = self._owners(seed, drawn, span.size, shares)
@@ -179,28 +164,36 @@ class MixNode(SampleNode):
             own.setdefault(owner, []).append(rank)
         return owners[chosen].tolist(), own
 
-    def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
-        if not self.has_needs:
+    def _needs(
+        self, seed: int, span: Span[Drawn], rows: Rows, results: Results
+    ) -> tuple[Task, ...]:
+        if not self.has_tasks:
             return ()
         return tuple(
             task
             for number, own in self._route(seed, span, rows)[1].items()
-            for task in self._parts[number].stream.needs(seed, span.detail[2][number], own, results)
+            for task in self.parts[number].node.needs(seed, span.detail.spans[number], own, results)
         )
 
-    def _visit(self, method: str, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        owners, own = self._route(load.seed, span, rows)
-        taken, parts = span.detail[2], self._parts
-        visits = {n: getattr(parts[n].stream, method)(taken[n], r, load) for n, r in own.items()}
-        for row, visit in zip(rows, interleave(owners, visits), strict=True):
-            visit.epoch, visit.position, visit.draw_path = span.epoch, span.start + row, ()
-            yield visit
+    def _joined(
+        self, span: Span[Drawn], rows: Rows, load: LoadContext, survey: bool
+    ) -> Iterator[Sample]:
+        owners, own_rows = self._route(load.seed, span, rows)
+        samples = {}
+        for number, own in own_rows.items():
+            node = self.parts[number].node
+            samples[number] = (node.survey if survey else node.load)(
+                span.detail.spans[number], own, load
+            )
+        for row, sample in zip(rows, interleave(owners, samples), strict=True):
+            sample.epoch, sample.position, sample.draw_path = span.epoch, span.start + row, ()
+            yield sample
 
-    def _load(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._visit("load", span, rows, load), load)
+    def _load(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return run_each(self.ops, self._joined(span, rows, load, survey=False), load)
 
-    def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return self._visit("survey", span, rows, load)
+    def _survey(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return self._joined(span, rows, load, survey=True)
 
 
 @lru_cache(64)

@@ -1,87 +1,92 @@
-"""One part of a mix: a stream that cycles through its own epochs."""
+"""One part of a mix: a node that cycles through its own epochs."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 from functional_loader.errors import PipelineError, StateMismatch
-from functional_loader.pipeline.core.node import entry
-from functional_loader.pipeline.core.plan import (
-    Entries,
-    PlanContext,
-    Planning,
-    Span,
-    total,
-)
-from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.core.fingerprints import difference
+from functional_loader.pipeline.core.node import Jumps, SampleNode
+from functional_loader.pipeline.core.plan import Entries, PlanContext, Planning, Span, entry, total
 from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.stages.base import Stages, build, difference, fingerprint
 
 _STRIDE = 8192
 
 
+class PartPlace(NamedTuple):
+    """A part's entry in the carry."""
+
+    fingerprint: int
+    epoch: int
+    cursor: int
+    share: int
+    """Its tickets in the latest window that was cut from the mix."""
+
+
+@dataclass(frozen=True, eq=False)
 class MixPart:
-    """Its entry in the carry: a digest, the epoch, the cursor, and its share of an open window."""
+    name: str
+    key: str
+    """Its branch, which is also the name of its entry."""
+    node: SampleNode
+    fingerprint: Callable[[], int]
+    """Lazy, since workers build the part too and never need it."""
 
-    def __init__(self, name: str, branch: str, stages: Stages, site: StageInfo) -> None:
-        self.name, self.key, self._stages = name, branch, stages
-        try:
-            self.stream = build(stages, branch).as_stream(site)
-        except PipelineError as error:
-            raise PipelineError(f"In the part {name!r}: {error}") from None
-        if self.stream.lanes > 1:
-            raise site.refuse(f"cannot take the part {name!r}: lanes do not survive a mix.")
-        if self.stream.length == 0:
-            raise self._empty()
-        self._positions = self.stream.length if isinstance(self.stream, IndexedNode) else 0
+    def empty(self) -> PipelineError:
+        return PipelineError(f"The mix's part {self.name!r} is empty: {self.node.why_empty()}.")
 
-    def _empty(self) -> PipelineError:
-        return PipelineError(f"The mix's part {self.name!r} is empty: {self.stream.why_empty()}.")
+    def place(self, carry: Entries) -> PartPlace:
+        return PartPlace(*carry[self.key])
 
-    @cached_property
-    def _digest(self) -> int:
-        return fingerprint(self._stages, self.stream)
+    def move(self, carry: Entries, **changes: int) -> None:
+        carry[self.key] = tuple(self.place(carry)._replace(**changes))
 
     def admit(self, carry: Entries, adopt: bool) -> None:
-        new = self.key not in carry
-        digest, epoch, cursor, share = entry(carry, self.key, (self._digest, 0, 0, 0), adopt or new)
-        if digest != self._digest and not adopt:
+        adopt, own = adopt or self.key not in carry, self.fingerprint()
+        place = PartPlace(*entry(carry, self.key, (own, 0, 0, 0), adopt))
+        if place.fingerprint != own and not adopt:
             raise StateMismatch(
                 f"In the mix's part {self.name!r}, the state comes from "
-                f"{difference(digest, self._digest)}. Give the part a new name to start it afresh, "
-                "or keep its place with pipeline.adopt(state)."
+                f"{difference(place.fingerprint, own)}. Give the part a new name to start it "
+                "afresh, or keep its place with pipeline.adopt(state)."
             )
-        carry[self.key] = self._digest, epoch, self.stream.admit(carry, cursor, adopt or new), share
+        self.move(carry, fingerprint=own, cursor=self.node.admit(carry, place.cursor, adopt))
+
+    @cached_property
+    def _positions(self) -> int:
+        return self.node.length if isinstance(self.node, IndexedNode) else 0
 
     def take_at_once(self, carry: Entries, count: int) -> list[Span] | None:
-        """As `take`, if the spans are simply the next positions of this epoch."""
-        digest, epoch, cursor, share = carry[self.key]
+        """As `take`, at a fraction of its cost, if the spans are simply the next positions."""
+        fingerprint, epoch, cursor, share = carry[self.key]
         if cursor + count >= self._positions:
             return None
-        carry[self.key] = digest, epoch, cursor + count, share
-        return [Span(epoch, cursor, count)]
+        carry[self.key] = fingerprint, epoch, cursor + count, share
+        return [Span(epoch, cursor, count, None)]
 
-    def take(self, walk: PlanContext, count: int) -> Planning[list[Span]]:
-        digest, epoch, cursor, share = walk.carry[self.key]
+    def take(self, context: PlanContext, count: int) -> Planning[list[Span]]:
+        fingerprint, epoch, cursor, share = context.carry[self.key]
         spans: list[Span] = []
         while count:
-            found = yield from self.stream.take(walk, epoch, cursor, count)
+            found = yield from self.node.take(context, epoch, cursor, count)
             spans += found
             cursor, count = cursor + (taken := total(found)), count - taken
-            if count or cursor == self.stream.length:
+            if count or cursor == self.node.length:
                 if not cursor:
-                    raise self._empty()
-                self.stream.restart(walk.carry)
+                    raise self.empty()
+                self.node.restart(context.carry)
                 epoch, cursor = epoch + 1, 0
-        walk.carry[self.key] = digest, epoch, cursor, share
+        context.carry[self.key] = fingerprint, epoch, cursor, share
         return spans
 
-    def jump(self, walk: PlanContext, count: int) -> Planning[None]:
-        length = self.stream.length
-        if length is None and not self.stream.can_jump:
+    def jump(self, context: PlanContext, count: int) -> Planning[None]:
+        if not isinstance(self.node, Jumps):
             for start in range(0, count, _STRIDE):
-                walk.results.forget()
-                yield from self.take(walk, min(_STRIDE, count - start))
+                context.results.forget()
+                yield from self.take(context, min(_STRIDE, count - start))
             return
-        digest, epoch, cursor, share = walk.carry[self.key]
-        epochs, cursor = divmod(cursor + count, length) if length else (0, cursor + count)
-        walk.carry[self.key] = digest, epoch + epochs, cursor, share
-        yield from self.stream.jump(walk, count)
+        place, length = self.place(context.carry), self.node.length
+        epochs, cursor = divmod(place.cursor + count, length or 2**64)
+        self.move(context.carry, epoch=place.epoch + epochs, cursor=cursor)
+        yield from self.node.jump(context, count)

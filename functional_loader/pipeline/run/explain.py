@@ -43,7 +43,7 @@ def explain(program: Program, inline: Inline, state: State) -> Explanation:
     entries = inline.cache.claim(step.needs)
     inputs = {entry.task.key: entry.result for entry in entries if entry.done}
     placed = []
-    for row, (visit, valid) in enumerate(program.survey(step.work, inputs)):
-        for source, index, name in map(program.record, visit.records):
+    for row, (sample, valid) in enumerate(program.survey(step.work, inputs)):
+        for source, index, name in map(program.record, sample.records):
             placed.append(Placed(row, source or "source", index, name, valid))
     return Explanation(placed)

@@ -26,7 +26,7 @@ class Inline:
     """One caller's memo of windows and blocks. After an error it is empty, so a retry is real."""
 
     def __init__(self, program: Program) -> None:
-        self._program, self.cache, self.host = program, ResultCache(), Workspace()
+        self._program, self.cache, self.workspace = program, ResultCache(), Workspace()
         self._gathers = Gathers.of(program)
 
     def drive(self, plan: Planning[T]) -> T:
@@ -41,7 +41,9 @@ class Inline:
 
     def _complete(self, entry: Entry) -> Any:
         if not entry.done:
-            entry.finish(*self._program.compute(entry.task, self._inputs(entry.inputs), self.host))
+            entry.finish(
+                *self._program.compute(entry.task, self._inputs(entry.inputs), self.workspace)
+            )
         return entry.result
 
     def _inputs(self, entries: list[Entry]) -> dict[Any, Any]:
@@ -53,7 +55,7 @@ class Inline:
         step = self.drive(self._program.plan(state, self.cache))
         try:
             inputs = self._inputs(self.cache.claim(step.needs)) if step.needs else {}
-            return self._program.load(step.work, inputs, self.host), step
+            return self._program.load(step.work, inputs, self.workspace), step
         except BaseException:
             self.cache = ResultCache()
             raise
@@ -68,13 +70,13 @@ def iterate(
 ) -> Iterator[tuple[Any, State]]:
     """Checks the arguments now, and steps later."""
     epochs, steps = optional_integer("epochs", epochs, 0), optional_integer("steps", steps, 0)
-    stream = program.batches.stream
-    if epochs is not None and stream.uneven:
+    samples = program.batches.samples
+    if epochs is not None and samples.uneven:
         raise PipelineError(
             "After this partition, hosts' epochs may differ in length, and those that finish "
             "first would leave the others waiting. Iterate by steps= instead."
         )
-    if epochs is not None and steps is None and stream.endless:
+    if epochs is not None and steps is None and samples.endless:
         raise PipelineError("A mix without length= has no epochs. Iterate by steps= instead.")
     program.check(state)
     return _steps(step, state, None if epochs is None else state.epoch + epochs, steps)

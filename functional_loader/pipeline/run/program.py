@@ -1,27 +1,37 @@
-"""A built pipeline as its drivers see it: states in, opaque work out, and that work's results."""
+"""A built pipeline as the runtime, the adapters and the tools see it.
 
-from collections.abc import Iterator, Mapping
+It turns states into opaque work, and work into results. They need nothing else of the nodes.
+"""
+
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from functional_loader.errors import StateError, StateMismatch
 from functional_loader.order.permutation import MAX_LENGTH
-from functional_loader.pipeline.core.load import Address, LoadContext, Record, Sample, Workspace
+from functional_loader.pipeline.core.fingerprints import difference
+from functional_loader.pipeline.core.load import LoadContext, Workspace
 from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.plan import Entries, PlanContext, Planning, Results, Span, Task
-from functional_loader.pipeline.core.site import branch_of
-from functional_loader.pipeline.stages.base import (
-    Stage,
-    Stages,
-    build,
-    difference,
-    every_stage,
-    fingerprint,
+from functional_loader.pipeline.core.observer import Observer, Timed
+from functional_loader.pipeline.core.plan import (
+    Entries,
+    PlanContext,
+    Planning,
+    Results,
+    Span,
+    Summary,
+    Task,
+    Work,
 )
+from functional_loader.pipeline.core.sample import Address, Record, Sample
+from functional_loader.pipeline.core.site import branch_of
+from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
+from functional_loader.pipeline.stages.compose import as_batches
+from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.state import State, damaged
 
-Work = tuple[int, list[Span]]
+S = TypeVar("S", bound=Stage)
 
 
 class Step(NamedTuple):
@@ -40,26 +50,36 @@ class Program:
     strict = True
     """Whether planning raises the failures that it finds in windows."""
 
-    def __init__(self, stages: Stages, node: Node | None = None, timed: bool = False) -> None:
-        self.stages, self._node = stages, node or build(stages)
-        self.batches = self._node.as_batches()
-        self.sites: dict[str, Stage] = dict(every_stage(stages))
-        self.timed = timed or any(stage.times for stage in self.sites.values())
-        self.members = {member.id: member for member in self._node.members()}
+    def __init__(
+        self,
+        stages: Stages,
+        observer: Callable[..., Observer] | None = None,
+        branch: str = "",
+        node: Node | None = None,
+    ) -> None:
+        self.stages, self.branch, self.node = stages, branch, node or build(stages, branch)
+        self.batches = as_batches(self.node)
+        self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
+        self.observer = observer or (Observer if self.find(Profile) else None)
+        self.members = {member.id: member for member in self.node.members()}
         self.trusted: State | None = None
         """The state that this program made last, which needs no checking."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.stages, None, self.timed)
+        return type(self), (self.stages, self.observer, self.branch)
+
+    def find(self, kind: type[S]) -> dict[str, S]:
+        """The stages of this kind by their ids, those in the parts included."""
+        return {at: stage for at, stage in self.stages_by_id.items() if isinstance(stage, kind)}
 
     @cached_property
     def fingerprint(self) -> int:
-        return fingerprint(self.stages, self._node)
+        return fingerprint_of(self.stages, self.node)
 
     def adopt(self, state: State) -> State:
         cursor, carry = self._admit(state, adopt=True)
         own: Entries = {}
-        self.batches.stream.admit(own, 0, adopt=True)
+        self.batches.samples.admit(own, 0, adopt=True)
         # A part that is gone keeps its place. A window that is gone would only grow stale.
         branches = {"", *own}
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
@@ -91,63 +111,73 @@ class Program:
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
         if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
             raise damaged("it has counted past 2**62")
-        return self.batches.stream.admit(carry, int(state.cursor), adopt), carry
+        return self.batches.samples.admit(carry, int(state.cursor), adopt), carry
 
     def _start(self, state: State, results: Results) -> tuple[PlanContext, int, int]:
         results.forget()
-        if state is self.trusted:
-            return (
-                PlanContext(state.seed, dict(state.carry), results, 1.0, self.strict),
-                state.epoch,
-                state.cursor,
-            )
-        cursor, carry = self._admit(state)
-        return (
-            PlanContext(int(state.seed), carry, results, 1.0, self.strict),
-            int(state.epoch),
-            cursor,
-        )
+        is_own = state is self.trusted
+        cursor, carry = (state.cursor, dict(state.carry)) if is_own else self._admit(state)
+        return PlanContext(int(state.seed), carry, results, self.strict), int(state.epoch), cursor
 
     def plan(self, state: State, results: Results) -> Planning[Step]:
-        walk, epoch, cursor = self._start(state, results)
-        spans, epoch, cursor = yield from self.batches.plan(walk, epoch, cursor)
+        context, epoch, cursor = self._start(state, results)
+        batches, seed = self.batches, context.seed
+        spans, epoch, cursor = yield from batches.plan(context, epoch, cursor)
         needs: tuple[Task, ...] = ()
-        if (stream := self.batches.stream).has_needs:
-            needs = stream.needs(walk.seed, spans, self.batches.layout(spans).rows, results)
-        after = self.state(walk.seed, epoch, cursor, walk.carry)
-        return Step(
-            state, after, spans[0].epoch, self.batches.own_rows(spans), (walk.seed, spans), needs
-        )
+        if batches.samples.has_tasks:
+            needs = batches.samples.needs(seed, spans, batches.own_rows(spans).rows, results)
+        after, rows = self.state(seed, epoch, cursor, context.carry), batches.count_rows(spans)
+        return Step(state, after, spans[0].epoch, rows, Work(seed, spans), needs)
 
     def skip(self, state: State, steps: int, results: Results) -> Planning[State]:
-        walk, epoch, cursor = self._start(state, results)
-        if steps and self.batches.can_jump:
-            epoch, cursor = yield from self.batches.jump(walk, epoch, cursor, steps)
-        else:
-            for _ in range(steps):
-                results.forget()
-                _, epoch, cursor = yield from self.batches.plan(walk, epoch, cursor)
-        return self.state(walk.seed, epoch, cursor, walk.carry)
+        context, epoch, cursor = self._start(state, results)
+        epoch, cursor = yield from self.batches.skip(context, epoch, cursor, steps)
+        return self.state(context.seed, epoch, cursor, context.carry)
 
-    def context(self, seed: int, inputs: Mapping[Any, Any], host: Workspace) -> LoadContext:
-        return LoadContext(seed, inputs, host, self.members, self.timed)
+    def next_epoch(self, state: State) -> State:
+        """The next epoch's first state, for one that has no batch left in its own."""
+        self.batches.samples.restart(carry := dict(state.carry))
+        return self.state(state.seed, state.epoch + 1, 0, carry)
 
-    def load(self, work: Work, inputs: Mapping[Any, Any], host: Workspace) -> Any:
+    def _context(
+        self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
+    ) -> LoadContext:
+        if self.observer is None:
+            return LoadContext(unit.seed, inputs, workspace, self.record)
+        observer = self.observer(unit, inputs, workspace.tally, self.record)
+        results = {key: timed.result for key, timed in inputs.items()}
+        return LoadContext(unit.seed, results, workspace, self.record, observer)
+
+    def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
         """A step's batch. `inputs` has the results of the step's needs, by key."""
-        return self.batches.load(work[1], self.context(work[0], inputs, host))
+        load = self._context(work, inputs, workspace)
+        try:
+            return self._batch(work.spans, load)
+        finally:
+            if load.observer:
+                load.observer.finished(None)
 
-    def compute(self, task: Task, inputs: Mapping[Any, Any], host: Workspace) -> tuple[Any, Any]:
+    def _batch(self, spans: list[Span], load: LoadContext) -> Any:
+        return self.batches.load(spans, load)
+
+    def compute(
+        self, task: Task, inputs: Mapping[Any, Any], workspace: Workspace
+    ) -> tuple[Any, Summary]:
         """A task's result, and its summary for the planner."""
-        member = self.members[task.key[0]]
-        return member.compute(task, self.context(task.seed, inputs, host))  # type: ignore[no-any-return]
+        load = self._context(task, inputs, workspace)
+        result, summary = self.members[task.key[0]].compute(task, load)
+        if load.observer:
+            result = Timed(result, load.observer.spent() / max(summary.size, 1))
+            load.observer.finished(summary.size)
+        return result, summary
 
     def survey(self, work: Work, inputs: Mapping[Any, Any]) -> Iterator[tuple[Sample, bool]]:
         """Each of this host's rows with nothing read, and whether it is valid."""
-        rows, valid = self.batches.layout(work[1])
-        visits = self.batches.stream.survey(
-            work[1], rows, self.context(work[0], inputs, Workspace())
+        rows, valid = self.batches.own_rows(work.spans)
+        samples = self.batches.samples.survey(
+            work.spans, rows, self._context(work, inputs, Workspace())
         )
-        return zip(visits, [True] * len(rows) if valid is None else valid.tolist(), strict=True)
+        return zip(samples, [True] * len(rows) if valid is None else valid.tolist(), strict=True)
 
     def record(self, address: Address) -> Record:
-        return self.members[address[0]].record(address[1])  # type: ignore[no-any-return]
+        return self.members[address[0]].record(address[1])

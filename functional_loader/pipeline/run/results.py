@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from functional_loader.pipeline.core.plan import Results, Task
+from functional_loader.pipeline.core.plan import Results, Summary, Task
 
 
 class Entry:
@@ -19,7 +19,7 @@ class Entry:
         self.task, self.inputs = task, inputs
         self.started = self.done = False
         self.result: Any = None
-        self.summary: Any = None
+        self.summary: Summary | None = None
         self.error: BaseException | None = None
 
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
@@ -39,7 +39,7 @@ class ResultCache(Results):
         self.expected: dict[str, tuple[Hashable, list[Entry]]] = {}
 
     def forget(self) -> None:
-        # What the last plan looked ahead at stays until the next has had its chance to use it.
+        # The last plan may have looked ahead into a window. Keep it for one more plan to claim.
         if self._consulted:
             self._earlier, self._consulted = (self._consulted, dict(self.expected)), {}
         else:
@@ -64,7 +64,7 @@ class ResultCache(Results):
             self._latest = tasks, entries
         return self._latest[1]
 
-    def summary(self, task: Task) -> Any:
+    def summary(self, task: Task) -> Summary | None:
         entry = self._consulted[task.key] = self.entry(task)
         # A mix's part may go many steps before one of this host's rows claims its window.
         self._open[task.track] = entry

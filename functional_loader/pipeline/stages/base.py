@@ -1,18 +1,17 @@
 """A stage is a frozen description with one job, and a pipeline is a tuple of them."""
 
 import reprlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, TypeAlias
 
 from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
+from functional_loader.pipeline.core.fingerprints import fingerprint
 from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.site import WHOLE, StageInfo
 
 Stages: TypeAlias = tuple["Stage", ...]
-
-_HALF = 26  # The two halves of a fingerprint still fit the integers that any JSON reader keeps.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -21,14 +20,16 @@ class Stage:
 
     verb: ClassVar[str]
     """The method or function that makes this stage."""
+    traceable: ClassVar[bool] = False
+    """Whether it is arithmetic on positions alone, which `jax.traceable` can run on a device."""
 
-    def build(self, above: Node, site: StageInfo) -> Node:
+    def build(self, above: Node, info: StageInfo) -> Node:
         """The node that this stage makes of the one above it. A first stage has none above."""
         raise NotImplementedError
 
     @property
     def kind(self) -> str:
-        """Stages are keyed by their ordinal among those of their kind."""
+        """A stage's draws depend on how many of its kind stand above it, and on no others."""
         return self.verb
 
     @property
@@ -45,6 +46,9 @@ class Stage:
         """The pipelines that feed it, by their branches."""
         return {}
 
+    def with_parts(self, change: Callable[[Stages], Stages]) -> "Stage":
+        return self
+
     @property
     def runs_user_code(self) -> bool:
         return False
@@ -52,11 +56,6 @@ class Stage:
     @property
     def uses_globals(self) -> bool:
         return bool(getattr(self, "seed_globals", False))
-
-    @property
-    def times(self) -> bool:
-        """Whether the stages above it must be timed."""
-        return False
 
     def __repr__(self) -> str:
         return _as_call(self.verb, self)
@@ -91,7 +90,7 @@ def brief(value: Any) -> str:
     return text
 
 
-def site_of(above: Sequence[Stage], stage: Stage, node: Node | None, branch: str) -> StageInfo:
+def info_of(above: Sequence[Stage], stage: Stage, node: Node | None, branch: str) -> StageInfo:
     if stage.name is not None and not isinstance(stage.name, str):
         raise PipelineError(f"A stage's name must be a string, not {stage.name!r}.")
     ordinal = sum(other.kind == stage.kind for other in above)
@@ -103,28 +102,16 @@ def site_of(above: Sequence[Stage], stage: Stage, node: Node | None, branch: str
 def build(stages: Stages, branch: str = "") -> Node:
     node: Any = None
     for number, stage in enumerate(stages):
-        node = stage.build(node, site_of(stages[:number], stage, node, branch))
+        node = stage.build(node, info_of(stages[:number], stage, node, branch))
     return node  # type: ignore[no-any-return]
 
 
 def every_stage(stages: Stages, branch: str = "") -> Iterator[tuple[str, Stage]]:
-    """Each stage with the id of its site, parts before the stage that they feed."""
+    """Each stage with its `StageInfo.id`, parts before the stage that they feed."""
     for number, stage in enumerate(stages):
         for below, part in stage.parts(branch).items():
             yield from every_stage(part, below)
         yield f"{branch}:{number}", stage
-
-
-def outline(stages: Stages, indent: str = "") -> Iterator[str]:
-    """A line for each stage, with a combination's first few parts beneath it."""
-    for number, stage in enumerate(stages):
-        yield f"{indent}{'  .' if number else ''}{stage!r}"
-        parts = list(stage.parts("").items())
-        for branch, part in parts[:6]:
-            yield f"{indent}    {branch[1:]}:"
-            yield from outline(part, indent + "      ")
-        if len(parts) > 6:
-            yield f"{indent}    and {len(parts) - 6} more"
 
 
 def identities(stages: Stages) -> list[Any]:
@@ -135,15 +122,5 @@ def orderings(stages: Stages) -> list[Any]:
     return [found for stage in stages if (found := stage.ordering()) is not None]
 
 
-def fingerprint(stages: Stages, node: Node) -> int:
-    halves = digest(identities(stages)), digest(orderings(stages), node.window, node.layouts())
-    data, order = (half % ((1 << _HALF) - 1) + 1 for half in halves)
-    return data << _HALF | order
-
-
-def difference(found: int, expected: int) -> str:
-    """What two fingerprints disagree about."""
-    data, order = divmod(found ^ expected, 2**_HALF)
-    other_data = "other data (a source's length or names differ)"
-    other_order = "another ordering (an ordering stage, its settings or its blocks differ)"
-    return " and ".join([other_data] * bool(data) + [other_order] * bool(order))
+def fingerprint_of(stages: Stages, node: Node) -> int:
+    return fingerprint(identities(stages), orderings(stages), node)

@@ -6,16 +6,20 @@ from itertools import accumulate
 from typing import Any
 
 from functional_loader import trees
-from functional_loader.order.packing import Piece, Rows, bucketed
+from functional_loader.order.packing import Arrangement, Piece, bucketed
 from functional_loader.pipeline.batching.collator import Collate
 from functional_loader.pipeline.batching.node import BatchNode
 from functional_loader.pipeline.batching.padding import PadToLongest, collate_padded
-from functional_loader.pipeline.core.load import LoadContext, Sample, Unfit
-from functional_loader.pipeline.core.node import Node, SampleNode
-from functional_loader.pipeline.core.plan import Span
+from functional_loader.pipeline.core.failures import Unfit
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.plan import Group, Span
+from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.node import Taken
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -28,8 +32,10 @@ class Bucket(Stage):
     window: int | None = None
     verb = "bucket"
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        return _Buckets(site, above.as_stream(site).through(_Sorting(self, site)), self)
+    def build(self, above: Node, info: StageInfo) -> Node:
+        return _Buckets(
+            through(above, _Sorting(self, info)), 1, "pad", info, PadToLongest(), stage=self
+        )
 
     def ordering(self) -> Any:
         return ["bucket", list(self.table.items())]
@@ -38,16 +44,16 @@ class Bucket(Stage):
 class _Sorting(Grouping):
     makes_batches = True
 
-    def __init__(self, stage: Bucket, site: StageInfo) -> None:
-        self._stage, self.site = stage, site
+    def __init__(self, stage: Bucket, info: StageInfo) -> None:
+        self._stage, self.info = stage, info
         self.window, self.lengths = stage.window, stage.lengths
         self._longest = max(stage.table)
         # Each bucket ends a window with half a batch of filler on average.
         self.default_window = max(32 * sum(stage.table.values()), 1024)
 
     def measure(self, document: Sample) -> int:
-        document.sample = trees.fresh(document.sample)
-        leaves = dict(trees.leaves(document.sample))
+        document.value = trees.fresh(document.value)
+        leaves = dict(trees.leaves(document.value))
         names = [str(field) for field in self._stage.field or leaves]
         if unknown := [name for name in names if name not in leaves]:
             raise Unfit(f"there is no field {unknown[0]!r}: the sample has {list(leaves)}.")
@@ -64,12 +70,13 @@ class _Sorting(Grouping):
             )
         return length
 
-    def arrange(self, lengths: Sequence[int]) -> tuple[Rows, list[tuple[int, int]]]:
+    def arrange(self, lengths: Sequence[int]) -> tuple[Arrangement, list[Group]]:
         table = self._stage.table
         batches = bucketed(lengths, list(table), list(table.values()))
-        rows = Rows.of([[(n, 0, lengths[n])] for _, members in batches for n in members])
+        rows = Arrangement.of([[(n, 0, lengths[n])] for _, members in batches for n in members])
         ends = accumulate(len(members) for _, members in batches)
-        return rows, [(end, bucket) for end, (bucket, _) in zip(ends, batches, strict=True)]
+        boundaries = [list(table)[bucket] for bucket, _ in batches]
+        return rows, [Group(end, table[b], b) for end, b in zip(ends, boundaries, strict=True)]
 
     def assemble(
         self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
@@ -83,24 +90,23 @@ def _is_sequence(value: Any) -> bool:
     return bool(getattr(value, "ndim", 0))
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class _Buckets(BatchNode):
+    stage: Bucket
+
     what = "bucket, since it acts on samples. Put it above."
 
-    def __init__(self, site: StageInfo, stream: SampleNode, stage: Bucket) -> None:
-        super().__init__(site, stream, 1, "pad", collate=PadToLongest())
-        self._stage, self._table = stage, list(stage.table.items())
-
     def sizes(self) -> Iterable[int]:
-        return self._stage.table.values()
+        return self.stage.table.values()
 
-    def _bucket_of(self, spans: list[Span]) -> tuple[int, int]:
-        """The boundary and the batch size."""
-        number: int = spans[0].detail[2]
-        return self._table[number]
+    def _full_size(self, spans: list[Span[Taken]]) -> int:
+        return _group(spans).size
 
-    def _full_size(self, spans: list[Span]) -> int:
-        return self._bucket_of(spans)[1]
-
-    def _collator(self, spans: list[Span], seed: int) -> Collate:
-        stage, boundary = self._stage, self._bucket_of(spans)[0]
+    def _collator(self, spans: list[Span[Taken]], seed: int) -> Collate:
+        stage, boundary = self.stage, _group(spans).key
         return lambda samples: collate_padded(samples, stage.field, stage.pad, lambda _: boundary)
+
+
+def _group(spans: list[Span[Taken]]) -> Group:
+    assert spans[0].detail.group is not None
+    return spans[0].detail.group

@@ -1,18 +1,20 @@
 """The stage that begins a mix, and the checks on its weights."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from numbers import Real
 from typing import Any
 
 from functional_loader.errors import PipelineError
 from functional_loader.order import mixture
-from functional_loader.pipeline.core.node import SampleNode
+from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.site import StageInfo, branch_below, integer
 from functional_loader.pipeline.mixing.node import MixNode, Schedule, Shares
 from functional_loader.pipeline.mixing.part import MixPart
-from functional_loader.pipeline.stages.base import Stage, Stages
+from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
+from functional_loader.pipeline.stages.compose import as_samples
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -26,10 +28,12 @@ class Mix(Stage):
     def parts(self, branch: str) -> dict[str, Stages]:
         return {branch_below(branch, name): part for name, part in self.pipelines.items()}
 
-    def build(self, above: Any, site: StageInfo) -> SampleNode:
-        named = zip(self.pipelines, self.parts(site.branch).items(), strict=True)
-        parts = [MixPart(name, branch, stages, site) for name, (branch, stages) in named]
-        return MixNode(site, parts, self.schedule, self.length)
+    def with_parts(self, change: Callable[[Stages], Stages]) -> Stage:
+        return replace(self, pipelines={name: change(p) for name, p in self.pipelines.items()})
+
+    def build(self, above: Node, info: StageInfo) -> Node:
+        parts = tuple(_part(name, stages, info) for name, stages in self.pipelines.items())
+        return MixNode(info, parts, self.schedule, self.length)
 
     def ordering(self) -> Any:
         return ["mix", self.length]
@@ -41,6 +45,20 @@ class Mix(Stage):
         shown += [f"{len(self.schedule)} phases"] * (len(self.schedule) > 1)
         shown += [f"length={self.length}"] * (self.length is not None)
         return f"mix({', '.join(shown)})"
+
+
+def _part(name: str, stages: Stages, info: StageInfo) -> MixPart:
+    branch = branch_below(info.branch, name)
+    try:
+        node = as_samples(build(stages, branch), info)
+    except PipelineError as error:
+        raise PipelineError(f"In the part {name!r}: {error}") from None
+    if node.lanes > 1:
+        raise info.refuse(f"cannot take the part {name!r}: lanes do not survive a mix.")
+    part = MixPart(name, branch, node, cache(partial(fingerprint_of, stages, node)))
+    if node.length == 0:
+        raise part.empty()
+    return part
 
 
 def schedule_of(names: list[str], weights: Any) -> Schedule:

@@ -1,7 +1,7 @@
 """The stages that only decide which record stands at which position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -16,18 +16,19 @@ from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.site import Shard, StageInfo
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.compose import as_indexed, as_windows, reordered
 from functional_loader.tensors import Array, to_numpy
 
 
-def unseeded(above: Node, site: StageInfo) -> IndexedNode:
-    indexed = above.as_indexed(site)
+def unseeded(above: Node, info: StageInfo) -> IndexedNode:
+    indexed = as_indexed(above, info)
     if indexed.order.seeded:
-        raise site.refuse(
+        raise info.refuse(
             "cannot follow shuffle or sample: it would pick other records for each seed and epoch. "
             "Shuffle below it instead."
         )
     if any(op.substitutes for leaf in indexed.leaves for op in leaf.ops):
-        raise site.refuse(
+        raise info.refuse(
             'cannot follow on_error("replace"), whose substitutes would come from outside a '
             "subset, or differ between the sides of a zip. Put on_error below it."
         )
@@ -35,28 +36,14 @@ def unseeded(above: Node, site: StageInfo) -> IndexedNode:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Shuffle(Stage):
-    blocks: int | None = None
-    lanes: int = 1
-    verb = "shuffle"
-
-    def build(self, above: Node, site: StageInfo) -> Node:
-        if self.lanes > 1 and self.blocks is None:
-            raise site.refuse("needs blocks= beside lanes=, since lanes divide the blocks.")
-        return above.shuffled(site, self.blocks, self.lanes)
-
-    def ordering(self) -> Any:
-        return ["shuffle", self.blocks, self.lanes]
-
-
-@dataclass(frozen=True, eq=False, repr=False)
 class Slice(Stage):
     picked: range
     verb = "subset"
+    traceable = True
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        indexed = unseeded(above, site)
-        return indexed.reordered(site, orders.Sliced(indexed.order, self.picked))
+    def build(self, above: Node, info: StageInfo) -> Node:
+        indexed = unseeded(above, info)
+        return reordered(indexed, info, orders.Sliced(indexed.order, self.picked))
 
     def ordering(self) -> Any:
         return ["slice", self.picked.start, self.picked.step, len(self.picked)]
@@ -66,10 +53,11 @@ class Slice(Stage):
 class Pick(Stage):
     indices: Array
     verb = "subset"
+    traceable = True
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        indexed = unseeded(above, site)
-        return indexed.reordered(site, orders.Listed(indexed.order, self.indices))
+    def build(self, above: Node, info: StageInfo) -> Node:
+        indexed = unseeded(above, info)
+        return reordered(indexed, info, orders.Listed(indexed.order, self.indices))
 
     def ordering(self) -> Any:
         return ["pick", digest_bytes(self.indices.astype("<i8", copy=False).data)]
@@ -104,12 +92,13 @@ class Split(Stage):
     stop: int
     key: int = 0
     verb = "split"
+    traceable = True
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        indexed = unseeded(above, site)
+    def build(self, above: Node, info: StageInfo) -> Node:
+        indexed = unseeded(above, info)
         # No branch in the salt: a split keeps its records when it becomes part of a mix.
         order = orders.Dealt(indexed.order, digest("split", self.key), self.start, self.stop)
-        return indexed.reordered(site, order)
+        return reordered(indexed, info, order)
 
     def ordering(self) -> Any:
         return ["split", self.start, self.stop, self.key]
@@ -128,21 +117,22 @@ class WeightedSample(Stage):
     ends: Array
     length: int
     verb = "sample"
+    traceable = True
 
     @staticmethod
     def of(weights: Any, length: int, name: str | None) -> "WeightedSample":
         return WeightedSample(thresholds(_weights("sample's weights", weights)), length, name=name)
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        indexed = above.as_indexed(site)
+    def build(self, above: Node, info: StageInfo) -> Node:
+        indexed = as_indexed(above, info)
         if self.ends.shape[1] != indexed.length:
-            raise site.refuse(f"has {self.ends.shape[1]} weights for {indexed.length} records.")
+            raise info.refuse(f"has {self.ends.shape[1]} weights for {indexed.length} records.")
         if indexed.order.seeded:
-            raise site.refuse(
+            raise info.refuse(
                 "cannot follow shuffle or sample, which would part the weights from their records. "
                 "Its draws are random already."
             )
-        return indexed.reordered(site, Weighted(indexed.order, site.salt, self.ends, self.length))
+        return reordered(indexed, info, Weighted(indexed.order, info.salt, self.ends, self.length))
 
     def ordering(self) -> Any:
         return ["sample", self.length, digest_bytes(self.ends.astype("<u4", copy=False).data)]
@@ -165,10 +155,11 @@ def _weights(what: str, weights: Any) -> Array:
 class RepeatEach(Stage):
     count: int
     verb = "repeat_each"
+    traceable = True
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        indexed = above.as_indexed(site)
-        return indexed.reordered(site, orders.Repeated(indexed.order, self.count))
+    def build(self, above: Node, info: StageInfo) -> Node:
+        indexed = as_indexed(above, info)
+        return reordered(indexed, info, orders.Repeated(indexed.order, self.count))
 
     def ordering(self) -> Any:
         return ["repeat_each", self.count]
@@ -179,11 +170,20 @@ class Partition(Stage):
     index: int
     count: int
     verb = "partition"
+    traceable = True
 
-    def build(self, above: Node, site: StageInfo) -> Node:
+    def build(self, above: Node, info: StageInfo) -> Node:
         if above.partition.count > 1:
-            raise site.refuse("cannot follow another partition. Use one, with the product of both.")
-        return above.as_stream(site).partitioned(site, Shard(self.index, self.count))
+            raise info.refuse("cannot follow another partition. Use one, with the product of both.")
+        own = Shard(self.index, self.count)
+        if isinstance(above, IndexedNode):
+            length = as_indexed(above, info).length
+            order = orders.Sliced(above.order, range(length)[own.index :: own.count])
+            return replace(above, order=order, stride=own, uneven=length % own.count > 0)
+        if (windows := as_windows(above, info)).steps:
+            first = windows.steps[0][1].info.label
+            raise info.refuse(f"would leave {first} to run on every host. Move it above.")
+        return replace(windows, own=own)
 
     def ordering(self) -> Any:
         return ["partition", self.index, self.count]

@@ -8,15 +8,19 @@ from typing import Any
 import numpy as np
 
 from functional_loader import trees
-from functional_loader.order.packing import Piece, Rows, cut_rows, fitted_rows
+from functional_loader.order.packing import Arrangement, Piece, cut_rows, fitted_rows
 from functional_loader.pipeline.batching.padding import pad_value
-from functional_loader.pipeline.core.load import LoadContext, Sample, Unfit
+from functional_loader.pipeline.core.failures import Unfit
+from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.plan import Group
+from functional_loader.pipeline.core.sample import Sample, addresses
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import no_field
-from functional_loader.pipeline.windows.grouping import Grouping, addresses
-from functional_loader.pipeline.windows.outputs import Samples
+from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.outputs import PickledSamples, Store
 from functional_loader.tensors import Array, to_numpy
 
 _ADDED = ("segment_ids", "positions")
@@ -33,23 +37,23 @@ class Pack(Stage):
     window: int | None = None
     verb = "pack"
 
-    def build(self, above: Node, site: StageInfo) -> Node:
+    def build(self, above: Node, info: StageInfo) -> Node:
         if self.fields is not None and (not self.fields or set(self.fields) & set(_ADDED)):
-            raise site.refuse(f"needs fields= to name at least one field, and none of {_ADDED}.")
+            raise info.refuse(f"needs fields= to name at least one field, and none of {_ADDED}.")
         named = isinstance(self.pad, Mapping) and self.fields is not None
         if named and (unknown := set(self.pad) - set(self.fields or ())):
-            raise site.refuse(f"has a pad value for {unknown.pop()!r}, which is not in fields=.")
+            raise info.refuse(f"has a pad value for {unknown.pop()!r}, which is not in fields=.")
         if self.split and self.too_long != "error":
-            raise site.refuse("cuts long documents with split=True, so too_long= has no use there.")
-        return above.as_stream(site).through(_Packing(self, site))
+            raise info.refuse("cuts long documents with split=True, so too_long= has no use there.")
+        return through(above, _Packing(self, info))
 
     def ordering(self) -> Any:
         return ["pack", self.length, self.split, self.too_long]
 
 
-def as_sequence(field: Any, value: Any) -> Array:
+def as_sequence(field: Any, value: Any, owned: bool) -> Array:
     if type(value) is np.ndarray:
-        array = value.copy()
+        array = value if owned else value.copy()
     elif isinstance(value, bytes | bytearray):
         array = np.frombuffer(bytes(value), np.uint8)
     elif isinstance(value, str):
@@ -66,8 +70,8 @@ def _form(sample: Mapping[Any, Array]) -> dict[Any, tuple[Any, ...]]:
 
 
 class _Packing(Grouping):
-    def __init__(self, stage: Pack, site: StageInfo) -> None:
-        self._stage, self.site, self.splits = stage, site, stage.split
+    def __init__(self, stage: Pack, info: StageInfo) -> None:
+        self._stage, self.info, self.splits = stage, info, stage.split
         self.window, self.lengths = stage.window, stage.lengths
         # A window's last row is half empty on average, so it should have a few hundred rows.
         self.default_window = min(max(4 * stage.length, 1024), 8192)
@@ -75,7 +79,7 @@ class _Packing(Grouping):
         self._ramp = np.arange(stage.length, dtype=np.int32)
 
     def measure(self, document: Sample) -> int:
-        sample, fields = document.sample, self._stage.fields
+        sample, fields = document.value, self._stage.fields
         bare = type(sample) is np.ndarray or type(sample) is tuple
         branches = None if bare else trees.children(sample)
         if branches is None:
@@ -86,12 +90,12 @@ class _Packing(Grouping):
                 raise no_field(field, sample)
             if field in _ADDED:
                 raise Unfit(f"it has a field {field!r} already. Leave that out with fields=.")
-            arrays[field] = as_sequence(field, branches[field])
+            arrays[field] = as_sequence(field, branches[field], document.owned)
         lengths = set(map(len, arrays.values()))
         if len(lengths) != 1:
             found = {field: len(array) for field, array in arrays.items()}
             raise Unfit(f"fields are packed in step, but have the lengths {found}.")
-        document.sample = arrays
+        document.value = arrays
         return lengths.pop()
 
     def usable(self, length: int) -> int:
@@ -107,14 +111,14 @@ class _Packing(Grouping):
             )
         return stage.length if stage.too_long == "truncate" else 0
 
-    def arrange(self, lengths: Sequence[int]) -> tuple[Rows, list[tuple[int, int]]]:
+    def arrange(self, lengths: Sequence[int]) -> tuple[Arrangement, list[Group]]:
         return (cut_rows if self.splits else fitted_rows)(lengths, self._stage.length), []
 
-    def store(self, documents: list[Sample]) -> Any:
-        filled = [d.sample for d in documents if len(next(iter(d.sample.values())))]
+    def store(self, documents: list[Sample]) -> Store:
+        filled = [d.value for d in documents if len(next(iter(d.value.values())))]
         form = _form(filled[0]) if filled else None
         if form is None or any(_form(sample) != form for sample in filled):
-            return Samples(documents)  # The rows in which they meet report the difference.
+            return PickledSamples(documents)  # The rows in which they meet report the difference.
         return _Flat(
             documents, {field: np.concatenate([s[field] for s in filled]) for field in form}
         )
@@ -123,11 +127,11 @@ class _Packing(Grouping):
         self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
     ) -> Sample:
         first, width = documents[0], self._stage.length
-        form = _form(first.sample)
+        form = _form(first.value)
         if isinstance(self._stage.pad, Mapping) and (extra := set(self._stage.pad) - set(form)):
-            raise no_field(extra.pop(), first.sample)
+            raise no_field(extra.pop(), first.value)
         for other in documents[1:]:
-            if _form(other.sample) != form:
+            if _form(other.value) != form:
                 raise Unfit(
                     f"{load.describe(first)} has {_shown(first)}, but {load.describe(other)} has "
                     f"{_shown(other)}. Make them alike in a map."
@@ -137,7 +141,7 @@ class _Packing(Grouping):
         at = 0
         for segment, (_, start, stop) in enumerate(pieces):
             until = at + stop - start
-            for field, array in documents[segment].sample.items():
+            for field, array in documents[segment].value.items():
                 row[field][at:until] = array[start:stop]
             segment_ids[at:until] = segment + 1
             positions[at:until] = self._ramp[: until - at]
@@ -149,7 +153,7 @@ class _Packing(Grouping):
 
 
 def _shown(document: Sample) -> dict[Any, str]:
-    return {field: f"{array.dtype}{list(array.shape)}" for field, array in document.sample.items()}
+    return {field: f"{array.dtype}{list(array.shape)}" for field, array in document.value.items()}
 
 
 class _Flat:
@@ -157,7 +161,7 @@ class _Flat:
 
     def __init__(self, documents: list[Sample], arrays: dict[Any, Array]) -> None:
         field = next(iter(arrays))
-        lengths = (len(document.sample.get(field, ())) for document in documents)
+        lengths = (len(document.value.get(field, ())) for document in documents)
         self._arrays, self._edges = arrays, np.cumsum([0, *lengths]).tolist()
         self._origins = [(d.records, d.epoch, d.position) for d in documents]
 

@@ -1,10 +1,17 @@
-"""The stages that begin an indexed pipeline: `source`, `concat` and `zip`."""
+"""The stages that begin a pipeline: `source`, `stream`, `concat` and `zip`."""
 
+import os
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import PurePath
 from typing import Any
 
+import numpy as np
+
 from functional_loader.errors import PipelineError
+from functional_loader.hashing import digest
 from functional_loader.order.orders import Joined
+from functional_loader.pickled import SharedList
 from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.indexed.node import IndexedNode
@@ -18,8 +25,12 @@ from functional_loader.pipeline.stages.base import (
     identities,
     orderings,
 )
+from functional_loader.pipeline.stages.compose import as_indexed, reordered
 from functional_loader.pipeline.stages.ordering import unseeded
-from functional_loader.sources.adapters.arrays import Columns
+from functional_loader.pipeline.windows.node import WindowNode
+from functional_loader.pipeline.windows.stream_feed import StreamFeed
+from functional_loader.pipeline.windows.stream_reader import StreamParts
+from functional_loader.sources.adapters.description import describe
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -27,53 +38,73 @@ class FromSource(Stage):
     source: Any
     seed_globals: bool = False
     verb = "source"
+    traceable = True
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        return self._read(self.source, site, self.name or site.branch.lstrip("/"))
-
-    def _read(self, source: Any, site: StageInfo, title: str) -> IndexedNode:
-        if not isinstance(source, Columns) or not _has_blocks(source):
-            return IndexedNode.of(site, SourceReader(source, site, title, self.seed_globals))
-        # Each column has blocks of its own to decode and to share.
-        parts = [
-            self._read(column, replace(site, branch=f"{site.branch}#{number}"), title)
-            for number, column in enumerate(source.columns)
-        ]
-        return IndexedNode.of(site, Zipped(source.tree, parts))
+    def build(self, above: Node, info: StageInfo) -> Node:
+        title = self.name or info.branch.lstrip("/")
+        reader = SourceReader(describe(self.source), info, title, self.seed_globals)
+        return IndexedNode.of(info, reader)
 
     def identity(self) -> Any:
-        return [len(self.source), *_identities(self.source)]
+        return [len(self.source), *describe(self.source).identities]
 
     @property
     def runs_user_code(self) -> bool:
-        return not getattr(self.source, "_is_array", False)
+        return not describe(self.source).is_array
 
     def __repr__(self) -> str:
         shown = brief(self.source)
-        if type(self.source).__name__ == "SharedList":
+        if isinstance(self.source, SharedList):
             shown = f"list of {len(self.source):,}"
         return f"source({shown}{f', name={self.name!r}' if self.name else ''})"
 
 
-def _has_blocks(source: Any) -> bool:
-    if isinstance(source, Columns):
-        return any(map(_has_blocks, source.columns))
-    return getattr(source, "blocks", None) is not None
+@dataclass(frozen=True, eq=False, repr=False)
+class FromStream(Stage):
+    inputs: Sequence[Any]
+    read: Callable[[Any], Iterable[Any]]
+    interleave: int = 1
+    window: int | None = None
+    seed_globals: bool = False
+    names: Sequence[str] | None = field(default=None, repr=False)
+    verb = "stream"
 
+    def build(self, above: Node, info: StageInfo) -> Node:
+        parts = StreamParts(info, self.inputs, self.read, self.name_of, self.seed_globals)
+        title = self.name or info.branch.lstrip("/")
+        return WindowNode(info, StreamFeed(parts, self.interleave, self.window, title))
 
-def _identities(source: Any) -> list[str]:
-    if isinstance(source, Columns):
-        return [found for column in source.columns for found in _identities(column)]
-    identity = getattr(source, "identity", None)
-    return [identity] if isinstance(identity, str) else []
+    def name_of(self, number: int) -> str:
+        """What a part is called, wherever it is stored and with no secret of its URL."""
+        if self.names is not None:
+            return self.names[number]
+        part = self.inputs[number]
+        if isinstance(part, str | os.PathLike):
+            path = os.fsdecode(part)
+            return PurePath(path.partition("?")[0] if "://" in path else path).name[:200]
+        return f"part {part if isinstance(part, int | np.integer) else number}"
+
+    def identity(self) -> Any:
+        return [len(self.inputs), digest([self.name_of(n) for n in range(len(self.inputs))])]
+
+    def ordering(self) -> Any:
+        return ["stream", self.interleave]
+
+    @property
+    def runs_user_code(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class _Combination(Stage):
     pipelines: tuple[Stages, ...] = field(repr=False)
+    traceable = True
 
     def parts(self, branch: str) -> dict[str, Stages]:
         return {f"{branch}#{number}": part for number, part in enumerate(self.pipelines)}
+
+    def with_parts(self, change: Callable[[Stages], Stages]) -> Stage:
+        return replace(self, pipelines=tuple(map(change, self.pipelines)))
 
     def identity(self) -> Any:
         return [identities(part) for part in self.pipelines]
@@ -81,29 +112,30 @@ class _Combination(Stage):
     def ordering(self) -> Any:
         return [self.verb, *(orderings(part) for part in self.pipelines)]
 
-    def _built(self, site: StageInfo) -> list[IndexedNode]:
+    def _built(self, info: StageInfo) -> list[IndexedNode]:
         if not self.pipelines:
-            raise site.refuse("needs at least one part.")
+            raise info.refuse("needs at least one part.")
         parts = []
-        for number, (branch, stages) in enumerate(self.parts(site.branch).items()):
+        for number, (branch, stages) in enumerate(self.parts(info.branch).items()):
             try:
-                parts.append(build(stages, branch).as_indexed(site))
+                parts.append(as_indexed(build(stages, branch), info))
             except PipelineError as error:
-                raise site.refuse(
+                raise info.refuse(
                     f"takes finite indexed parts only, and part {number} is not one: {error}"
                 ) from None
             if parts[-1].partition.count > 1:
-                raise site.refuse("cannot take a partitioned part. Put partition below it.")
+                raise info.refuse("cannot take a partitioned part. Put partition below it.")
         return parts
 
 
 class Concat(_Combination):
     verb = "concat"
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        parts = self._built(site)
+    def build(self, above: Node, info: StageInfo) -> Node:
+        parts = self._built(info)
         order = Joined([part.order for part in parts], [part.firsts[-1] for part in parts])
-        return IndexedNode(site, [leaf for part in parts for leaf in part.leaves], order)
+        leaves = tuple(leaf for part in parts for leaf in part.leaves)
+        return reordered(IndexedNode(info, leaves, order), info, order)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -111,9 +143,9 @@ class Zip(_Combination):
     keys: tuple[Any, ...]
     verb = "zip"
 
-    def build(self, above: Node, site: StageInfo) -> Node:
-        parts = [unseeded(part, site) for part in self._built(site)]
+    def build(self, above: Node, info: StageInfo) -> Node:
+        parts = [unseeded(part, info) for part in self._built(info)]
         lengths = {key: part.length for key, part in zip(self.keys, parts, strict=True)}
         if len(set(lengths.values())) > 1:
-            raise site.refuse(f"needs equally long parts, and these have the lengths {lengths}.")
-        return IndexedNode.of(site, Zipped(dict.fromkeys(self.keys), parts))
+            raise info.refuse(f"needs equally long parts, and these have the lengths {lengths}.")
+        return IndexedNode.of(info, Zipped(dict(zip(self.keys, parts, strict=True))))

@@ -1,24 +1,23 @@
 """What windows are cut from. A feed keeps the open window's place in the carry."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Generic, NamedTuple, Protocol
 
-from functional_loader.pipeline.core.load import LoadContext, Sample
-from functional_loader.pipeline.core.plan import Entries, PlanContext, Task
-from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
-from functional_loader.pipeline.windows.outputs import Summary, WindowStep
-
-if TYPE_CHECKING:
-    from functional_loader.pipeline.windows.node import WindowNode
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.node import Member
+from functional_loader.pipeline.core.plan import Entries, Own, PlanContext, Summary, Task
+from functional_loader.pipeline.core.sample import Sample
+from functional_loader.pipeline.core.site import Shard
 
 
-class WindowInput(NamedTuple):
-    """One window's input."""
-
-    id: tuple[int, ...]
-    args: Any
+class WindowInput(NamedTuple, Generic[Own]):
+    key: tuple[int, ...]
+    """Tells this window from all others of its feed."""
+    args: Own
+    """What the feed's `load` needs."""
     needs: tuple[Task, ...]
-    after: Any = None
+    after: Entries
+    """The carry's entries once the window has closed, as far as the plan alone can tell."""
 
 
 class WindowSpec(NamedTuple):
@@ -31,49 +30,36 @@ class WindowSpec(NamedTuple):
         return range((self.own.index - start) % self.own.count, count, self.own.count)
 
 
-class Feed:
-    window: int | None = None
-    default_window = 0
-    endless = False
-    partition = WHOLE
+class Feed(Protocol[Own]):
+    window: int | None
+    default_window: int
+    endless: bool
+    partition: Shard
 
     def admit(
-        self, carry: Entries, cursor: int, shape: WindowSpec, begun: bool, adopt: bool
+        self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
         """Checks or mends the feed's entries. Returns whether the open window still stands."""
-        raise NotImplementedError
 
-    def restart(self, carry: Entries) -> None:
-        raise NotImplementedError
+    def restart(self, carry: Entries) -> None: ...
 
     def open(
-        self, seed: int, carry: Entries, epoch: int, shape: WindowSpec, begun: bool
-    ) -> WindowInput | None:
+        self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
+    ) -> WindowInput[Own] | None:
         """The window that the carry names, or `None` after the epoch's last."""
-        raise NotImplementedError
 
-    def close(self, carry: Entries, cut: WindowInput, summary: Summary) -> None:
-        raise NotImplementedError
+    def close(self, carry: Entries, window: WindowInput[Own], summary: Summary) -> None: ...
 
     def following(
-        self, walk: PlanContext, cut: WindowInput, shape: WindowSpec, count: int
-    ) -> list[WindowInput]:
-        raise NotImplementedError
+        self, context: PlanContext, window: WindowInput[Own], spec: WindowSpec, count: int
+    ) -> list[WindowInput[Own]]:
+        """Up to `count` windows after the open one, so that they can be computed early."""
 
     def load(
-        self, args: Any, shape: WindowSpec, load: LoadContext
+        self, args: Own, spec: WindowSpec, load: LoadContext
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
-        """A window's samples, and the place that `close` will want."""
-        raise NotImplementedError
+        """A window's samples, and the place that `close` will find in its summary."""
 
-    def members(self) -> Iterator[Any]:
-        raise NotImplementedError
+    def members(self) -> Iterator[Member]: ...
 
-    def layouts(self) -> list[int]:
-        return []
-
-    def shuffled(self, site: StageInfo, blocks: int | None) -> "Feed | None":
-        return None
-
-    def planned(self, windows: "WindowNode", step: WindowStep) -> "WindowNode":
-        raise step.site.refuse("cannot use lengths= on a stream, whose records have no index.")
+    def layouts(self) -> list[int]: ...

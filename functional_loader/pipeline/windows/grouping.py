@@ -1,31 +1,34 @@
 """What `pack` and `bucket` share: a window's samples are measured, then arranged by length."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from time import perf_counter
-from typing import Any
+from functools import partial
 
 import numpy as np
 
-from functional_loader.errors import LoaderError
-from functional_loader.order.packing import Piece, Rows
-from functional_loader.pipeline.core.load import FAILURES, LoadContext, Sample
-from functional_loader.pipeline.windows.outputs import Outputs, Samples, WindowStep
+from functional_loader.order.packing import Arrangement, Piece
+from functional_loader.pipeline.core.failures import FAILURES, Unfit
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.plan import Group
+from functional_loader.pipeline.core.sample import Sample, addresses
+from functional_loader.pipeline.windows.outputs import Outputs, PickledSamples, Store, WindowStep
 
 
 class Grouping(WindowStep):
+    """Its input samples are called documents, and each output is made of pieces of them."""
+
     splits = False
     """Whether a document may lie in several outputs."""
     makes_batches = False
 
     def measure(self, document: Sample) -> int:
-        """The document's length. May put its sample into the form that `assemble` wants."""
+        """The document's length. Copies its value, in the form that `assemble` wants."""
         raise NotImplementedError
 
     def usable(self, length: int) -> int:
         """How much of a document of this length is used. Raises `Unfit` if it is refused."""
         raise NotImplementedError
 
-    def arrange(self, lengths: Sequence[int]) -> tuple[Rows, list[tuple[int, int]]]:
+    def arrange(self, lengths: Sequence[int]) -> tuple[Arrangement, list[Group]]:
         """The pieces of each output and, for a bucket, how the outputs form batches."""
         raise NotImplementedError
 
@@ -34,93 +37,85 @@ class Grouping(WindowStep):
     ) -> Sample:
         raise NotImplementedError
 
-    def store(self, documents: list[Sample]) -> Any:
-        return Samples(documents)
+    def store(self, documents: list[Sample]) -> Store:
+        return PickledSamples(documents)
+
+    def measured(
+        self, documents: Iterator[Sample], load: LoadContext
+    ) -> tuple[list[Sample], list[int]]:
+        """Each is measured, and so copied, before a map above can reuse its memory."""
+        lengths = []
+
+        def measure(document: Sample) -> Sample:
+            lengths.append(0)
+            try:
+                lengths[-1] = 0 if document.error else self.measure(document)
+            except FAILURES as cause:
+                document.error = load.failure(self.info, document, cause)
+            return document
+
+        return list(load.watched(self.info, map(measure, documents), gives=False)), lengths
 
     def lay_out(
-        self, measured: Iterable[tuple[Sample, int]], load: LoadContext
+        self, documents: list[Sample], lengths: list[int], load: LoadContext
     ) -> tuple[Outputs, list[int]]:
         """Outputs without their documents, and the numbers of the documents that they count.
 
         A failed document has no place in the layout, so its failure comes first in the window.
         """
-        failures: list[LoaderError] = []
-        numbers, lengths = [], []
-        for number, (document, length) in enumerate(measured):
+        numbers, used = [], []
+        for number, (document, length) in enumerate(zip(documents, lengths, strict=True)):
             try:
                 if document.error is None:
-                    lengths.append(self.usable(length))
+                    used.append(self.usable(length))
                     numbers.append(number)
-                    continue
-            except FAILURES as cause:
-                document.error = load.failure(self.site, document, cause)
-            failures.append(document.error)
-        rows, groups = self.arrange(lengths)
-        if lead := len(failures):
-            rows = Rows(rows.pieces, np.concatenate([np.zeros(lead, np.int64), rows.edges]))
-            alone = [(offset + 1, 0) for offset in range(lead)] if self.makes_batches else []
-            groups = alone + [(end + lead, bucket) for end, bucket in groups]
-        return Outputs(None, dict(enumerate(failures)), rows, groups), numbers
+            except Unfit as cause:
+                document.error = load.failure(self.info, document, cause)
+        failures = [document.error for document in documents if document.error]
+        (pieces, edges), groups = load.call(self.info, partial(self.arrange, used))
+        lead = len(failures)
+        rows = Arrangement(pieces, np.concatenate([np.zeros(lead, np.int64), edges]))
+        if self.makes_batches:
+            alone = [Group(offset + 1, 1) for offset in range(lead)]
+            groups = alone + [group._replace(stop=group.stop + lead) for group in groups]
+        return Outputs(rows.size, (), dict(enumerate(failures)), rows, groups), numbers
 
-    def measured(self, document: Sample, load: LoadContext) -> int:
-        if document.error is None:
-            try:
-                return self.measure(document)
-            except FAILURES as cause:
-                document.error = load.failure(self.site, document, cause)
-        return 0
-
-    def collect(self, visits: Iterable[Sample], load: LoadContext) -> Outputs:
-        measured, own = [], 0.0
-        for document in visits:  # Measuring copies it, before a map can reuse its memory.
-            started = perf_counter()
-            measured.append((document, self.measured(document, load)))
-            own += perf_counter() - started
-        load.host.mark(None)
-        started = perf_counter() - own
-        outputs, numbers = self.lay_out(measured, load)
-        outputs.samples = self.store([measured[number][0] for number in numbers])
-        if load.timed:
-            own = load.clock(self.site, started, None, len(measured))
-            outputs.seconds = (own + sum(d.seconds for d, _ in measured)) / max(outputs.size, 1)
+    def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
+        documents, lengths = self.measured(samples, load)
+        load.workspace.mark(None)
+        outputs, numbers = self.lay_out(documents, lengths, load)
+        outputs.store = load.call(self.info, lambda: self.store([documents[n] for n in numbers]))
         return outputs
 
-    def apply(self, visits: Iterable[Sample], load: LoadContext) -> Iterator[Sample]:
-        outputs = self.collect(visits, load)
-        return (load.in_hand(self.output(outputs, n, load)) for n in range(outputs.size))
+    def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        stored = self.collect(samples, load)
+        yield from self.outputs(stored, range(stored.size), load)
 
-    def output(self, outputs: Outputs, offset: int, load: LoadContext) -> Sample:
-        pieces = pieces_of(outputs, offset)
-        return self.joined([outputs.samples[p[0]] for p in pieces], outputs, offset, load)
+    def outputs(
+        self, stored: Outputs, offsets: Iterable[int], load: LoadContext
+    ) -> Iterator[Sample]:
+        made = (load.marked(self._output(stored, offset, load)) for offset in offsets)
+        # A bucket's bytes are counted when they are collated.
+        return load.watched(self.info, made, calls=0, gives=not self.makes_batches)
 
-    def joined(
-        self, documents: list[Sample], outputs: Outputs, offset: int, load: LoadContext
-    ) -> Sample:
-        """One output, given a document for each of its pieces."""
+    def _output(self, stored: Outputs, offset: int, load: LoadContext) -> Sample:
+        pieces = pieces_of(stored, offset)
+        documents = [stored.store[piece[0]] for piece in pieces]
         errors = (document.error for document in documents if document.error)
-        if error := next(errors, outputs.failures.get(offset)):
+        if error := next(errors, stored.failures.get(offset)):
             return Sample(None, addresses(documents), 0, 0, error=error)
-        started = perf_counter()
         try:
-            visit = self.assemble(documents, pieces_of(outputs, offset), offset, load)
+            return self.assemble(documents, pieces, offset, load)
         except FAILURES as cause:
-            visit = Sample(None, addresses(documents), documents[0].epoch, documents[0].position)
-            visit.error = load.failure(self.site, visit, cause)
-        if load.timed:
-            above = outputs.seconds or sum(document.seconds for document in documents)
-            output = None if self.makes_batches else visit.sample  # Collation counts those bytes.
-            visit.seconds = above + load.clock(self.site, started, output, calls=0)
-        return visit
+            sample = Sample(None, addresses(documents), documents[0].epoch, documents[0].position)
+            sample.error = load.failure(self.info, sample, cause)
+            return sample
 
-    def records(self, outputs: Outputs, offset: int) -> Sample:
-        documents = [outputs.samples[piece[0]] for piece in pieces_of(outputs, offset)]
+    def records(self, stored: Outputs, offset: int) -> Sample:
+        documents = [stored.store[piece[0]] for piece in pieces_of(stored, offset)]
         return Sample(None, addresses(documents), 0, 0)
 
 
-def pieces_of(outputs: Outputs, offset: int) -> list[Piece]:
-    assert outputs.rows is not None
-    return outputs.rows.row(offset)
-
-
-def addresses(documents: Sequence[Sample]) -> tuple[tuple[int, int], ...]:
-    return tuple(address for document in documents for address in document.records)
+def pieces_of(stored: Outputs, offset: int) -> list[Piece]:
+    assert stored.arrangement is not None
+    return stored.arrangement.row(offset)

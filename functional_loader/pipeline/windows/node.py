@@ -6,71 +6,79 @@ task. The carry names the open window, in the feed's entry, and how many outputs
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from math import ceil
-from time import perf_counter
-from typing import Any
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.core.load import LoadContext, Sample, run_each
-from functional_loader.pipeline.core.node import Node, Rows, SampleNode, entry
-from functional_loader.pipeline.core.plan import Entries, PlanContext, Planning, Results, Span, Task
+from functional_loader.pipeline.core.load import LoadContext, Op, run_each
+from functional_loader.pipeline.core.node import Member, Rows, SampleNode
+from functional_loader.pipeline.core.plan import (
+    Entries,
+    Group,
+    PlanContext,
+    Planning,
+    Results,
+    Span,
+    Summary,
+    Task,
+    entry,
+)
+from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
 from functional_loader.pipeline.windows.feed import Feed, WindowInput, WindowSpec
-from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, Maps, Summary, WindowStep
+from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, WindowStep
 
 _BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
+"""So many in a row with no output are taken for a mistake, which would otherwise be a hang."""
 
 
-class WindowNode(SampleNode):
+class Taken(NamedTuple):
+    """The detail of a span: which outputs of which window."""
+
+    task: Task
+    offset: int
+    group: Group | None
+    shared: Sequence[tuple[int, int, int]] = ()
+    """With `lengths=`: each document that other spans need too, and its first and last row."""
+
+
+@dataclass(eq=False, repr=False)
+class WindowNode(SampleNode, Member):
+    info: StageInfo
+    feed: Feed
+    steps: tuple[tuple[tuple[Op, ...], WindowStep], ...] = ()
+    """Each with the maps that stand just above it."""
+    own: Shard = WHOLE
+    """Which of each window's samples are kept, where `partition` stands directly on the feed."""
+
     what = "a stream or a data-dependent stage, whose samples have no index. Move it above."
-    has_needs = True
-    window: int
-    steps: tuple[WindowStep, ...] = ()
+    has_tasks = True
 
-    def __init__(self, site: StageInfo, feed: Feed) -> None:
-        self.id, self.feed = site.entry("offset"), feed
-        self.endless, self.partition = feed.endless, feed.partition
-        self.uneven = feed.partition.count > 1
-        self.window = feed.window or feed.default_window or DEFAULT_WINDOW
-        self.shape = WindowSpec(self.window, WHOLE)
-
-    @property
-    def _stages(self) -> list[WindowStep]:
-        return [step for step in self.steps if not isinstance(step, Maps)]
-
-    def through(self, step: WindowStep) -> "WindowNode":
-        sharing: list[Any] = [self.feed, *self._stages, step]
+    def __post_init__(self) -> None:
+        self.id: str = self.info.entry("offset")
+        self.endless, self.uneven = self.feed.endless, self.partition.count > 1
+        self.last = self.steps[-1][1] if self.steps else WindowStep()
+        sharing: list[Feed | WindowStep] = [self.feed, *(step for _, step in self.steps)]
         asked = sorted({each.window for each in sharing if each.window})
         if len(asked) > 1:
-            raise step.site.refuse(
+            raise self.last.info.refuse(
                 f"shares one window with the data-dependent stages above it, which cannot be both "
                 f"{asked[0]} and {asked[1]}. Give window= once."
             )
         size = asked[0] if asked else max(each.default_window for each in sharing)
-        steps = (*self.steps, *([Maps(self.ops)] if self.ops else []), step)
-        other = self.but(steps=steps, ops=(), window=size, shape=WindowSpec(size, self.shape.own))
-        if step.lengths is None:
-            return other
-        if self._stages:
-            raise step.site.refuse(
-                f"cannot use lengths= below {self._stages[-1].site.label}: the plan cannot tell "
-                "which samples reach it. Select the records with a subset, or leave out lengths=."
-            )
-        return self.feed.planned(other, step)
+        self.spec = WindowSpec(size or DEFAULT_WINDOW, self.own)
 
-    def partitioned(self, site: StageInfo, partition: Shard) -> "WindowNode":
-        if self._stages:
-            raise site.refuse(
-                f"would leave {self._stages[0].site.label} to run on every host. Move it above."
-            )
-        shape = WindowSpec(self.window, partition)
-        return self.but(shape=shape, partition=partition, uneven=partition.count > 1)
+    @property
+    def partition(self) -> Shard:
+        return self.feed.partition if self.own == WHOLE else self.own
 
-    def shuffled(self, site: StageInfo, blocks: int | None, lanes: int) -> Node:
-        feed = None if self.steps or self.uneven else self.feed.shuffled(site, blocks)
-        return super().shuffled(site, blocks, lanes) if feed is None else self.but(feed=feed)
+    @property
+    def window(self) -> int:
+        return self.spec.size
 
-    def members(self) -> Iterator[Any]:
+    def members(self) -> Iterator[Member]:
         yield self
         yield from self.feed.members()
 
@@ -78,12 +86,12 @@ class WindowNode(SampleNode):
         return self.feed.layouts()
 
     def why_empty(self) -> str:
-        labels = " or ".join(repr(step.site.label) for step in self._stages)
+        labels = " or ".join(repr(step.info.label) for _, step in self.steps)
         return f"stage {labels} keeps nothing" if labels else "its parts yield no samples"
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         (offset,) = entry(carry, self.id, (0,), adopt)
-        if not self.feed.admit(carry, cursor, self.shape, offset > 0, adopt):
+        if not self.feed.admit(carry, cursor, self.spec, offset > 0, adopt):
             carry[self.id] = (0,)
         return cursor
 
@@ -91,79 +99,92 @@ class WindowNode(SampleNode):
         carry[self.id] = (0,)
         self.feed.restart(carry)
 
-    def _task(self, seed: int, cut: WindowInput) -> Task:
-        if not self.steps and self.shape.own == WHOLE and cut.needs and cut.needs[0].pinned:
-            return cut.needs[0]  # What the reader gives needs no more work.
-        return Task((self.id, *cut.id), self.id, seed, cut.args, cut.needs)
-
-    def take(self, walk: PlanContext, epoch: int, cursor: int, count: int) -> Planning[list[Span]]:
-        carry, spans, barren = walk.carry, [], 0
+    def take(
+        self, context: PlanContext, epoch: int, cursor: int, count: int
+    ) -> Planning[list[Span[Taken]]]:
+        """A window that forms batches of its own gives exactly one of them, whatever `count`."""
+        carry, spans, barren = context.carry, [], 0
         while count > 0:
             (offset,) = carry[self.id]
-            if (cut := self.feed.open(walk.seed, carry, epoch, self.shape, offset > 0)) is None:
+            if (window := self.feed.open(context, epoch, self.spec, offset > 0)) is None:
                 break
-            task = self._task(walk.seed, cut)
-            summary = walk.results.summary(task)
-            walk.results.expect(self.id, task.key, lambda n, cut=cut: self._following(walk, cut, n))  # type: ignore[misc]
-            while summary is None:
-                yield [task]
-                summary = walk.results.summary(task)
-
-            stop, bucket = min(offset + count, summary.size), None
-            if summary.groups and offset < summary.size:
-                stop, bucket = summary.groups[bisect_right(summary.groups, (offset, 2**62))]
-                count = 0  # A bucket's batch is taken whole, and alone.
+            task = self._task(context.seed, window)
+            summary = yield from self._summary(context, window, task)
+            stop, group = _next_outputs(summary, offset, count)
             # A failure before the offset counts too: it is new, and has shifted what follows.
-            if walk.strict and summary.failures and min(summary.failures) < stop:
+            if context.strict and summary.failures and min(summary.failures) < stop:
                 raise summary.failures[min(summary.failures)]
-            if stop > offset:
-                detail = task, offset, bucket, self._shared(task, summary, offset, stop)
-                spans.append(Span(epoch, cursor, stop - offset, detail))
-                cursor, count, barren = cursor + stop - offset, count - (stop - offset), 0
-            elif (barren := barren + 1) >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
-                raise PipelineError(
-                    f"Giving up after {barren * self.window:,} samples in a row: {self.why_empty()}"
-                    ". If that is as it should be, leave those records out with a subset."
-                )
+            if (size := stop - offset) > 0:
+                taken = Taken(task, offset, group, self._shared(summary, offset, stop))
+                spans.append(Span(epoch, cursor, size, taken))
+                cursor, count, barren = cursor + size, 0 if group else count - size, 0
+            else:
+                self._check_barren(barren := barren + 1)
             carry[self.id] = (stop if stop < summary.size else 0,)
             if stop >= summary.size:
-                self.feed.close(carry, cut, summary)
+                self.feed.close(carry, window, summary)
         return spans
 
-    def _following(self, walk: PlanContext, cut: WindowInput, count: int) -> Sequence[Task]:
-        cuts = self.feed.following(walk, cut, self.shape, ceil(count * walk.share))
-        return [self._task(walk.seed, later) for later in cuts]
+    def _task(self, seed: int, window: WindowInput) -> Task:
+        if not self.steps and self.own == WHOLE and isinstance(window.args, Task):
+            return window.args  # What a stream's reader gives needs no more work.
+        return Task((self.id, *window.key), self.id, seed, window.args, window.needs)
 
-    def _shared(self, task: Task, summary: Summary, start: int, stop: int) -> Any:
-        """More tasks that these outputs may need."""
+    def _summary(self, context: PlanContext, window: WindowInput, task: Task) -> Planning[Summary]:
+        def following(count: int) -> list[Task]:
+            later = self.feed.following(context, window, self.spec, ceil(count * context.share))
+            return [self._task(context.seed, each) for each in later]
 
-    def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
-        return (span.detail[0],)
+        summary = context.results.summary(task)
+        context.results.expect(self.id, task.key, following)
+        while summary is None:
+            yield [task]
+            summary = context.results.summary(task)
+        return summary
+
+    def _check_barren(self, windows: int) -> None:
+        if windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
+            raise PipelineError(
+                f"Giving up after {windows * self.window:,} samples in a row: {self.why_empty()}. "
+                "If that is as it should be, leave those records out with a subset."
+            )
+
+    def _shared(self, summary: Summary, start: int, stop: int) -> Sequence[tuple[int, int, int]]:
+        return ()
+
+    def _needs(
+        self, seed: int, span: Span[Taken], rows: Rows, results: Results
+    ) -> tuple[Task, ...]:
+        return (span.detail.task,)
 
     def compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
-        started = perf_counter()
-        visits, place = self.feed.load(task.args, self.shape, load)
-        for step in self.steps[:-1]:
-            visits = step.apply(visits, load)
-        outputs = self._last.collect(visits, load)
-        # The samples know of time spent in other tasks, and the clock of samples that were dropped.
-        here = (perf_counter() - started) / max(outputs.size, 1)
-        outputs.place, outputs.seconds = place, max(outputs.seconds, here)
+        samples, place = self.feed.load(task.args, self.spec, load)
+        outputs = self.last.collect(self._before_last(samples, load), load)
+        outputs.place = place
         return outputs, outputs.summary()
 
-    @property
-    def _last(self) -> WindowStep:
-        return self.steps[-1] if self.steps else WindowStep()
+    def _before_last(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        for ops, step in self.steps:
+            samples = run_each(ops, samples, load)
+            if step is not self.last:
+                samples = step.apply(samples, load)
+        return samples
 
-    def _load(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._outputs(span, rows, load), load)
+    def _load(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return run_each(self.ops, self._outputs(span.detail, rows, load), load)
 
-    def _outputs(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        task, offset = span.detail[:2]
-        outputs, last = load.inputs[task.key], self._last
-        for row in rows:
-            yield load.in_hand(last.output(outputs, offset + row, load))
+    def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        stored = load.take(taken.task.key, len(rows))
+        yield from self.last.outputs(stored, (taken.offset + row for row in rows), load)
 
-    def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        task, offset = span.detail[:2]
-        return (self._last.records(load.inputs[task.key], offset + row) for row in rows)
+    def _survey(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        stored = load.inputs[span.detail.task.key]
+        return (self.last.records(stored, span.detail.offset + row) for row in rows)
+
+
+def _next_outputs(summary: Summary, offset: int, count: int) -> tuple[int, Group | None]:
+    """Where the outputs that are taken from `offset` on stop, and their group if they are one."""
+    if not summary.groups or offset >= summary.size:
+        return min(offset + count, summary.size), None
+    group = summary.groups[bisect_right(summary.groups, offset, key=attrgetter("stop"))]
+    return group.stop, group

@@ -1,42 +1,30 @@
-"""What a window turns into, and the stages' share in that."""
+"""What a window turns into, and each stage's share in that."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Protocol
 
 from functional_loader.errors import LoaderError
-from functional_loader.order.packing import Rows
+from functional_loader.order.packing import Arrangement
 from functional_loader.pickled import SharedList
-from functional_loader.pipeline.core.load import LoadContext, Op, Sample, kept, run_each
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.plan import Group, Summary
+from functional_loader.pipeline.core.sample import Sample, kept
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.tensors import Array
 
 DEFAULT_WINDOW = 256
 
 
-class Summary(NamedTuple):
-    """All that planning needs to know of a window."""
-
-    size: int
-    failures: dict[int, LoaderError]
-    groups: Sequence[tuple[int, int]] = ()
-    """Where each of a bucket's batches ends, and its bucket's number."""
-    place: tuple[int, ...] = ()
-    """Where a stream's reader stands after this window."""
-    continued: Array | None = None
-    """For planned rows: the document that each row takes over from the one before, or -1."""
+class Store(Protocol):
+    def __getitem__(self, number: int, /) -> Sample: ...
 
 
-class Samples:
-    """Visits at rest. Each worker unpickles only those that it is asked for."""
+class PickledSamples:
+    """A `Store` from which each worker unpickles only the samples that it is asked for."""
 
-    def __init__(self, visits: Iterable[Sample]) -> None:
-        self._items = SharedList(
-            [(v.sample, v.records, v.epoch, v.position, v.draw_path) for v in visits]
-        )
-
-    def __len__(self) -> int:
-        return len(self._items)
+    def __init__(self, samples: Iterable[Sample]) -> None:
+        fields = [(s.value, s.records, s.epoch, s.position, s.draw_path) for s in samples]
+        self._items = SharedList(fields)
 
     def __getitem__(self, number: int) -> Sample:
         return Sample(*self._items[number])
@@ -44,67 +32,56 @@ class Samples:
 
 @dataclass
 class Outputs:
-    samples: Any
-    """The outputs as `Samples`, or else the documents that `rows` lays out."""
+    """A window's result."""
+
+    size: int
+    store: Store = ()
+    """The outputs, or else the documents that `arrangement` lays out."""
     failures: dict[int, LoaderError] = field(default_factory=dict)
-    rows: Rows | None = None
-    groups: Sequence[tuple[int, int]] = ()
+    arrangement: Arrangement | None = None
+    groups: Sequence[Group] = ()
     place: tuple[int, ...] = ()
-    seconds: float = 0.0
-    """Time spent on the window, per output."""
 
     @staticmethod
-    def of(visits: Iterable[Sample]) -> "Outputs":
-        listed = list(visits)
-        failures = {offset: visit.error for offset, visit in enumerate(listed) if visit.error}
+    def of(samples: Iterable[Sample]) -> "Outputs":
+        listed = list(samples)
+        failures = {offset: sample.error for offset, sample in enumerate(listed) if sample.error}
         for offset in failures:
-            listed[offset].sample = None
-        seconds = sum(visit.seconds for visit in listed) / max(len(listed), 1)
-        return Outputs(Samples(listed), failures, seconds=seconds)
-
-    @property
-    def size(self) -> int:
-        return len(self.samples) if self.rows is None else self.rows.size
+            listed[offset].value = None
+        return Outputs(len(listed), PickledSamples(listed), failures)
 
     def summary(self) -> Summary:
         return Summary(self.size, self.failures, self.groups, self.place)
 
-    def visit(self, offset: int) -> Sample:
-        visit: Sample = self.samples[offset]
-        visit.error, visit.seconds = self.failures.get(offset), self.seconds
-        return visit
+    def sample(self, offset: int) -> Sample:
+        sample = self.store[offset]
+        sample.error = self.failures.get(offset)
+        return sample
 
 
 class WindowStep:
     """A data-dependent stage's work on the samples of one window. This base keeps them all."""
 
-    site: StageInfo
+    info: StageInfo
     window: int | None = None
     """The size that the user asked for."""
     default_window = DEFAULT_WINDOW
     lengths: Any = None
     """The samples' lengths, where the user stated them so that the plan alone can decide."""
 
-    def apply(self, visits: Iterable[Sample], load: LoadContext) -> Iterator[Sample]:
-        return map(kept, visits)
+    def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        """The outputs. Each must be a copy if the stages above could reuse its memory."""
+        return map(kept, samples)
 
-    def collect(self, visits: Iterable[Sample], load: LoadContext) -> Outputs:
-        """The outputs in the form that is stored. Only a window's last stage is asked."""
-        return Outputs.of(self.apply(visits, load))
+    def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
+        """The outputs in the form that is stored. Only a window's last step is asked."""
+        return Outputs.of(self.apply(samples, load))
 
-    def output(self, outputs: Outputs, offset: int, load: LoadContext) -> Sample:
-        return outputs.visit(offset)
+    def outputs(
+        self, stored: Outputs, offsets: Iterable[int], load: LoadContext
+    ) -> Iterator[Sample]:
+        return (load.marked(stored.sample(offset)) for offset in offsets)
 
-    def records(self, outputs: Outputs, offset: int) -> Sample:
-        """An output's visit, for its records alone."""
-        return outputs.visit(offset)
-
-
-class Maps(WindowStep):
-    """The maps that stand between data-dependent stages."""
-
-    def __init__(self, ops: tuple[Op, ...]) -> None:
-        self.ops = ops
-
-    def apply(self, visits: Iterable[Sample], load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, visits, load)
+    def records(self, stored: Outputs, offset: int) -> Sample:
+        """An output, for its records alone."""
+        return stored.sample(offset)

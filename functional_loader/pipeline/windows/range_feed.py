@@ -1,53 +1,64 @@
-"""Cuts windows from a stream that the plan alone decides: an indexed one, or a mix of them.
+"""Cuts windows from ranges of another node's positions.
 
-The carry's entry is the open window's start and stop. A mix's own entries stay at that start.
+The carry's entry is the open window's start and stop. The other node's entries stay at that start.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import TypeAlias
 
 from functional_loader.errors import StateMismatch
 from functional_loader.hashing import digest
-from functional_loader.pipeline.core.load import LoadContext, Sample
-from functional_loader.pipeline.core.node import SampleNode, entry
-from functional_loader.pipeline.core.plan import Entries, PlanContext, Results, at_once, total
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.node import Member, SampleNode, Weighs
+from functional_loader.pipeline.core.plan import (
+    Entries,
+    PlanContext,
+    Results,
+    Span,
+    Summary,
+    at_once,
+    entry,
+    total,
+)
+from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
-from functional_loader.pipeline.windows.feed import Feed, WindowInput, WindowSpec
-from functional_loader.pipeline.windows.node import WindowNode
-from functional_loader.pipeline.windows.outputs import Summary, WindowStep
+from functional_loader.pipeline.windows.feed import WindowInput, WindowSpec
 from functional_loader.state import damaged
 
+Range: TypeAlias = WindowInput[list[Span]]
 
-class RangeFeed(Feed):
-    def __init__(self, site: StageInfo, above: SampleNode) -> None:
-        self._site, self._name, self._above = site, site.entry("window"), above
+
+class RangeFeed:
+    window: int | None = None
+    default_window = 0
+
+    def __init__(self, info: StageInfo, above: SampleNode) -> None:
+        self._name, self.above = info.entry("window"), above
         self.endless, self.partition = above.endless, above.partition
-        self._cut = lru_cache(256)(self._make_cut)
+        self._weighs = above if isinstance(above, Weighs) else None
+        self._range = lru_cache(256)(self._plan_range)
 
-    def members(self) -> Iterator[Any]:
-        return self._above.members()
+    def members(self) -> Iterator[Member]:
+        return self.above.members()
 
     def layouts(self) -> list[int]:
-        return self._above.layouts()
-
-    def planned(self, windows: WindowNode, step: WindowStep) -> WindowNode:
-        return ByLengthsNode(windows, self._above.measured(step.site, step.lengths))
+        return self.above.layouts()
 
     @cached_property
     def _names_above(self) -> list[str]:
         entries: Entries = {}
-        self._above.admit(entries, 0, adopt=True)
+        self.above.admit(entries, 0, adopt=True)
         return list(entries)
 
     def admit(
-        self, carry: Entries, cursor: int, shape: WindowSpec, begun: bool, adopt: bool
+        self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
         start, stop = entry(carry, self._name, (cursor, cursor), adopt)
-        start = self._above.admit(carry, start, adopt)
-        fits = begun <= stop - start <= shape.size and stop <= (self._above.length or stop)
-        if fits and (not begun or self._above.honours_pins(carry)):
+        start = self.above.admit(carry, start, adopt)
+        fits = begun <= stop - start <= spec.size and stop <= (self.above.length or stop)
+        if fits and not (begun and self._weighs and not self._weighs.honours_pins(carry)):
             return True
         if adopt:
             carry[self._name] = start, start
@@ -62,57 +73,56 @@ class RangeFeed(Feed):
     def restart(self, carry: Entries) -> None:
         carry[self._name] = 0, 0
 
-    def open(
-        self, seed: int, carry: Entries, epoch: int, shape: WindowSpec, begun: bool
-    ) -> WindowInput | None:
+    def open(self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool) -> Range | None:
+        carry, length = context.carry, self.above.length
         start, stop = carry[self._name]
         if not begun:
-            length = self._above.length
             if length is not None and start >= length:
                 return None
-            # A window also ends where a schedule moves on, so it has one set of weights.
-            stop = start + min(
-                shape.size - start % shape.size, self._above.pin(carry) or shape.size
-            )
+            # A window also ends where a schedule moves on, so that it has one set of weights.
+            lasting = self._weighs.pin(carry) if self._weighs else None
+            stop = start + min(spec.size - start % spec.size, lasting or spec.size)
             carry[self._name] = start, (stop := min(stop, length or stop))
         place = tuple(map(carry.__getitem__, self._names_above))
-        return self._cut(seed, epoch, start, stop, place, shape)
+        return self._range(context.seed, epoch, start, stop, place, spec)
 
-    def _make_cut(
+    def _plan_range(
         self,
         seed: int,
         epoch: int,
         start: int,
         stop: int,
-        place: tuple[Any, ...],
-        shape: WindowSpec,
-    ) -> WindowInput:
-        walk = PlanContext(seed, dict(zip(self._names_above, place, strict=True)), Results())
-        spans = at_once(self._above.take(walk, epoch, start, stop - start))
-        needs = self._above.needs(seed, spans, shape.rows(start, stop - start), walk.results)
-        after = {**walk.carry, self._name: (stop, stop)}
+        place: tuple[tuple[int, ...], ...],
+        spec: WindowSpec,
+    ) -> Range:
+        context = PlanContext(seed, dict(zip(self._names_above, place, strict=True)), Results())
+        spans = at_once(self.above.take(context, epoch, start, stop - start))
+        needs = self.above.needs(seed, spans, spec.rows(start, stop - start), context.results)
+        after = {**context.carry, self._name: (stop, stop)}
         return WindowInput((seed, epoch, start, stop, digest(place)), spans, needs, after)
 
-    def close(self, carry: Entries, cut: WindowInput, summary: Summary) -> None:
-        carry.update(cut.after)
+    def close(self, carry: Entries, window: Range, summary: Summary) -> None:
+        carry.update(window.after)
 
     def following(
-        self, walk: PlanContext, cut: WindowInput, shape: WindowSpec, count: int
-    ) -> list[WindowInput]:
-        cuts = [cut]
-        while len(cuts) <= count:
-            carry, epoch = dict(cuts[-1].after), cuts[-1].id[1]
-            later = self.open(walk.seed, carry, epoch, shape, begun=False)
-            if later is None and epoch - cut.id[1] < walk.results.further_epochs:
-                self.restart(carry)
-                later = self.open(walk.seed, carry, epoch + 1, shape, begun=False)
-            if later is None:
+        self, context: PlanContext, window: Range, spec: WindowSpec, count: int
+    ) -> list[Range]:
+        found: list[Range] = []
+        ahead = replace(context, carry=dict(window.after))
+        first = epoch = window.args[0].epoch
+        while len(found) < count:
+            if later := self.open(ahead, epoch, spec, begun=False):
+                found.append(later)
+                ahead.carry.update(later.after)
+            elif epoch - first < min(context.results.further_epochs, count):
+                self.restart(ahead.carry)
+                epoch += 1
+            else:
                 break
-            cuts.append(later)
-        return cuts[1:]
+        return found
 
     def load(
-        self, args: Any, shape: WindowSpec, load: LoadContext
+        self, args: list[Span], spec: WindowSpec, load: LoadContext
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
-        rows = shape.rows(args[0].start, total(args))
-        return self._above.load(args, rows, load) if rows else iter(()), ()
+        rows = spec.rows(args[0].start, total(args))
+        return self.above.load(args, rows, load) if rows else iter(()), ()

@@ -11,7 +11,7 @@ from time import monotonic
 from typing import Any
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.core.load import Address
+from functional_loader.pipeline.core.sample import Address
 from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter

@@ -9,7 +9,7 @@ from queue import SimpleQueue
 from time import monotonic
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.core.load import bytes_in
+from functional_loader.pipeline.core.sample import bytes_in
 from functional_loader.runtime.executors.base import Executor, Worker
 from functional_loader.runtime.work import jobs
 from functional_loader.runtime.work.jobs import STEPS, Job, Progress, Report

@@ -7,9 +7,11 @@ from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from functional_loader.errors import LoaderError, SampleError, WorkerError
-from functional_loader.pipeline.core.load import Address, Tally, Workspace
-from functional_loader.pipeline.core.plan import Task
-from functional_loader.pipeline.run.program import Program, Work
+from functional_loader.pipeline.core.load import Workspace
+from functional_loader.pipeline.core.observer import Tally
+from functional_loader.pipeline.core.plan import Task, Work
+from functional_loader.pipeline.core.sample import Address
+from functional_loader.pipeline.run.program import Program
 
 STEPS = ""
 """The track of the jobs that load batches."""

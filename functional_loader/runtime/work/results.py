@@ -13,7 +13,7 @@ import numpy as np
 
 from functional_loader import pickled
 from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline.core.load import final, is_about_the_record
+from functional_loader.pipeline.core.failures import final, is_about_the_record
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline.core.load import Tally
+from functional_loader.pipeline.core.observer import Tally
 from functional_loader.runtime.work import results, shipping
 from functional_loader.runtime.work.jobs import Outcome, Report, WorkerWorkspace, perform
 from functional_loader.tensors import Array

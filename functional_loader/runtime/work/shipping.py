@@ -42,7 +42,7 @@ def pack(program: Program, worker_init: Any) -> Shipment:
     file, buffers = io.BytesIO(), list[Array]()
     # Stage by stage, so that an error can name the stage. Pickle's memo sends nothing twice.
     pickler = _Pickler(file, 5, set_aside(buffers, _LEAST_SHARED))
-    named = [(f"stage {s.name or s.label!r}", s) for s in program.sites.values()]
+    named = [(f"stage {s.name or s.label!r}", s) for s in program.stages_by_id.values()]
     for name, part in [*named, ("worker_init", worker_init)]:
         before = file.tell()
         try:

@@ -23,7 +23,7 @@ def derives_from(value: object, package: str, *names: str) -> bool:
     )
 
 
-def as_source(data: Any) -> Source:
+def as_source(data: Any) -> Source | Columns:
     if isinstance(data, str | bytes | os.PathLike):
         raise PipelineError(
             f"{data!r:.80} is text or a path, not a set of records. To read files, use a class of "
@@ -67,7 +67,7 @@ def as_source(data: Any) -> Source:
 
 
 class _Field:
-    def __init__(self, rows: Source, name: str) -> None:
+    def __init__(self, rows: Any, name: str) -> None:
         self._rows, self._name = rows, name
 
     def __len__(self) -> int:

@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from functional_loader import trees
-from functional_loader.sources.protocol import Source
 from functional_loader.tensors import Array
 
 
@@ -42,29 +41,14 @@ class ArrayRows:
 
 
 class Columns:
-    """Equally long sources side by side: a record has the structure of `tree`."""
+    """Equally long sources side by side. Its `Description` reads it, column by column."""
 
     def __init__(self, tree: Any) -> None:
         self.tree = tree
         self.columns = [column for _, column in trees.leaves(tree)]
-        self._is_array = all(getattr(column, "_is_array", False) for column in self.columns)
-        self.remote = any(getattr(column, "remote", False) for column in self.columns)
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
-    def __getitem__(self, index: int) -> Any:
-        return trees.with_leaves(self.tree, [column[index] for column in self.columns])
-
-    def __getitems__(self, indices: Sequence[int]) -> "Columns":
-        return Columns(trees.with_leaves(self.tree, [read_many(c, indices) for c in self.columns]))
-
     def __repr__(self) -> str:
         return ", ".join(path for path, _ in trees.leaves(self.tree))
-
-
-def read_many(source: Source, indices: Sequence[int]) -> Any:
-    """The records at `indices`, in one read where the source can do that."""
-    if hasattr(source, "__getitems__"):
-        return source.__getitems__(indices)
-    return [source[index] for index in indices]

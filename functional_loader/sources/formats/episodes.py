@@ -7,14 +7,15 @@ import numpy as np
 
 from functional_loader.errors import PipelineError
 from functional_loader.progress import progress_bar
-from functional_loader.sources.adapters.arrays import Columns, read_many
+from functional_loader.sources.adapters.arrays import Columns
+from functional_loader.sources.adapters.description import describe
 from functional_loader.sources.protocol import Source
 from functional_loader.tensors import Array, to_numpy
 
 _IDS_AT_ONCE, _RECORDS_AT_ONCE = 2**16, 2**10
 
 
-def episode_bounds(source: Source, episodes: Any) -> Array:
+def episode_bounds(source: Source | Columns, episodes: Any) -> Array:
     """Each episode's first row, and then the number of rows."""
     rows = len(source)
     if episodes is None:
@@ -33,7 +34,7 @@ def episode_bounds(source: Source, episodes: Any) -> Array:
     )
 
 
-def check_fields(source: Source, names: list[Any]) -> list[Any]:
+def check_fields(source: Source | Columns, names: list[Any]) -> list[Any]:
     """The fields of the source's records, which must include `names`."""
     if not isinstance(source, Columns) and not len(source):
         return names
@@ -49,16 +50,16 @@ def check_fields(source: Source, names: list[Any]) -> list[Any]:
     return list(record)
 
 
-def _field(source: Source, name: str) -> Iterator[Any]:
+def _field(source: Source | Columns, name: str) -> Iterator[Any]:
     check_fields(source, [name])
     step = _IDS_AT_ONCE if isinstance(source, Columns) else _RECORDS_AT_ONCE
     with progress_bar("Finding episodes", len(source), "row") as bar:
         for start in range(0, len(source), step):
             rows = list(range(start, min(start + step, len(source))))
             if isinstance(source, Columns):
-                yield read_many(source.tree[name], rows)
+                yield describe(source.tree[name]).read(rows)
             else:
-                yield [record[name] for record in read_many(source, rows)]
+                yield [record[name] for record in describe(source).read(rows)]
             bar.update(len(rows))
 
 

@@ -8,7 +8,8 @@ import numpy as np
 
 from functional_loader import trees
 from functional_loader.errors import PipelineError
-from functional_loader.sources.adapters.arrays import Columns, read_many
+from functional_loader.sources.adapters.arrays import Columns
+from functional_loader.sources.adapters.description import describe
 from functional_loader.sources.protocol import Source
 from functional_loader.tensors import Array, is_tensor, to_numpy
 
@@ -57,7 +58,7 @@ class Excerpt:
         self._rows, self._start = rows, start
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        return read_many(self._rows, [index - self._start for index in indices])
+        return describe(self._rows).read([index - self._start for index in indices])
 
 
 def _from_columns(source: Columns, own: Array, rows: dict[Any, Array]) -> list[dict[Any, Any]]:
@@ -66,7 +67,7 @@ def _from_columns(source: Columns, own: Array, rows: dict[Any, Array]) -> list[d
         at = rows.get(name, own)
         distinct, inverse = np.unique(at.ravel(), return_inverse=True)
         column = branch if trees.children(branch) is None else Columns(branch)
-        values, inverse = read_many(column, distinct.tolist()), inverse.reshape(at.shape)
+        values, inverse = describe(column).read(distinct.tolist()), inverse.reshape(at.shape)
         if isinstance(values, np.ndarray):
             fields[name] = list(values[inverse])
         elif name in rows:
@@ -78,7 +79,7 @@ def _from_columns(source: Columns, own: Array, rows: dict[Any, Array]) -> list[d
 
 def _from_records(source: Source, own: Array, rows: dict[Any, Array]) -> list[dict[Any, Any]]:
     distinct = np.unique(np.concatenate([own, *(at.ravel() for at in rows.values())])).tolist()
-    read = read_many(source, distinct)
+    read = describe(source).read(distinct)
     found = {row: read[number] for number, row in enumerate(distinct)}
     records = [dict(found[row]) for row in own.tolist()]
     for name, at in rows.items():

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.core.load import Address
+from functional_loader.pipeline.core.sample import Address
 from functional_loader.runtime.executors.base import PATIENCE, Executor, Worker, log
 from functional_loader.runtime.executors.ray.cluster import Cluster
 from functional_loader.runtime.executors.ray.handle import Actor, InStore

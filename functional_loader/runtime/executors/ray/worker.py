@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import ray
 
 from functional_loader.errors import SourceError
-from functional_loader.pipeline.core.load import Address
 from functional_loader.pipeline.core.plan import Task
+from functional_loader.pipeline.core.sample import Address
 from functional_loader.runtime.executors.base import PATIENCE
 from functional_loader.runtime.system import environment
 from functional_loader.runtime.work.jobs import ResultLost, WorkerWorkspace
