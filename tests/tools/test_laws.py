@@ -120,7 +120,7 @@ def test_a_source_that_answers_differently_twice():
 
 
 def test_a_stream_that_can_be_read_once():
-    with pytest.raises(fl.PipelineError, match="'stream' answers differently for .* second time"):
+    with pytest.raises(fl.PipelineError, match=r"'stream' answers differently for .* second time"):
         check_pipeline(fl.stream([(n for n in range(99))], same).batch(4))
 
 

@@ -13,12 +13,11 @@ from functional_loader.pipeline.batching.collate import Padded
 from functional_loader.pipeline.batching.collator import Collate, collate_into
 from functional_loader.pipeline.batching.padding import PadToLongest
 from functional_loader.pipeline.batching.steps import Steps
-from functional_loader.pipeline.core.draws import entropy
+from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.core.load import LoadContext, run_each
 from functional_loader.pipeline.core.node import Rows
 from functional_loader.pipeline.core.plan import Span, total
 from functional_loader.pipeline.core.sample import Sample, kept
-from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
 from functional_loader.tensors import Array
 

@@ -8,13 +8,12 @@ import numpy as np
 
 from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks, side_by_side
-from functional_loader.pipeline.core.draws import entropy
+from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.core.failures import FAILURES
 from functional_loader.pipeline.core.load import LoadContext, log
 from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Summary, Task
 from functional_loader.pipeline.core.sample import Address, Record, Sample
-from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.sources.adapters.arrays import stacks
 from functional_loader.sources.adapters.description import Description

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
 from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
@@ -14,8 +14,15 @@ from functional_loader.pipeline.core.site import WHOLE, StageInfo
 Stages: TypeAlias = tuple["Stage", ...]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Stage:
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+class _Frozen:
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Stage(_Frozen):
+    """Each subclass is a frozen dataclass, whose fields are the arguments of its method."""
+
     name: str | None = field(default=None, kw_only=True)
 
     verb: ClassVar[str]

@@ -1,6 +1,6 @@
 """The stages that make batches, and that divide their rows among hosts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batching.collator import Collate
@@ -11,7 +11,6 @@ from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import as_samples
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Batch(Stage):
     size: int
     remainder: str = "keep"
@@ -33,7 +32,6 @@ class Batch(Stage):
         return self.collate is not None
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class ShardRows(Stage):
     """Of `count` equal runs of rows, the ones numbered `own`. A JAX mesh may ask for several."""
 

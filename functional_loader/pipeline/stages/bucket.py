@@ -22,7 +22,6 @@ from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.node import Taken
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Bucket(Stage):
     table: dict[int, int]
     """Batch sizes by boundary, sorted."""

@@ -13,7 +13,6 @@ from functional_loader.pipeline.stages.maps import UserStage, gave_up, passed_ov
 from functional_loader.pipeline.stages.windowed import WindowStage
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Filter(UserStage, WindowStage):
     window: int | None = None
     verb = "filter"
@@ -53,7 +52,6 @@ class _Expand(Op):
         sample.value = self.stage.expand(sample.value)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Skip(WindowStage):
     limit: int | None = None
     verb = "on_error"

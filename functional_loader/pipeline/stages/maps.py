@@ -1,7 +1,6 @@
 """The stages that act on one sample, or one batch, at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,18 +9,16 @@ from functional_loader import trees
 from functional_loader.errors import SampleError
 from functional_loader.pipeline.batching.collate import Padded
 from functional_loader.pipeline.batching.node import BatchNode
-from functional_loader.pipeline.core.draws import Context, entropy, generator
+from functional_loader.pipeline.core.draws import Context, entropy, generator, with_seeded_globals
 from functional_loader.pipeline.core.failures import Unfit, final, is_about_the_record
 from functional_loader.pipeline.core.load import LoadContext, Op, log
 from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import Shard, StageInfo, function
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.stages.base import Stage
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class UserStage(Stage):
     fn: Callable[..., Any]
 
@@ -37,7 +34,6 @@ class UserStage(Stage):
         return True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Map(UserStage):
     field: Any = None
     seed_globals: bool = False
@@ -112,7 +108,6 @@ def no_field(field: Any, value: Any) -> Unfit:
     return Unfit(f"there is no field {field!r}: the sample {has}.")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Replace(Stage):
     limit: int
     verb = "on_error"
@@ -165,7 +160,6 @@ def gave_up(why: str, example: Any) -> SampleError:
     return final(error)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Profile(Stage):
     title: str | None = None
     iters_per_measurement: int = 1

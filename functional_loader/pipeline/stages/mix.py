@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import cache, partial
 from numbers import Real
 from typing import Any
@@ -17,7 +17,6 @@ from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerp
 from functional_loader.pipeline.stages.compose import as_samples
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Mix(Stage):
     pipelines: dict[str, Stages]
     """Sorted by name, so that the order in which the user wrote them changes nothing."""

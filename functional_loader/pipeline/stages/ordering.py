@@ -1,7 +1,7 @@
 """The stages that only decide which record stands at which position."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 from itertools import accumulate
 from typing import Any
@@ -35,7 +35,6 @@ def unseeded(above: Node, info: StageInfo) -> IndexedNode:
     return indexed
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Slice(Stage):
     picked: range
     verb = "subset"
@@ -49,7 +48,6 @@ class Slice(Stage):
         return ["slice", self.picked.start, self.picked.step, len(self.picked)]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Pick(Stage):
     indices: Array
     verb = "subset"
@@ -86,7 +84,6 @@ def subset(index: Any, length: int) -> Stage:
     return Pick(indices.astype(np.int64) % max(length, 1))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Split(Stage):
     start: int
     stop: int
@@ -112,7 +109,6 @@ def split_edges(fractions: Sequence[float], length: int) -> list[int]:
     return [round(length * total / running[-1]) for total in running]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class WeightedSample(Stage):
     ends: Array
     length: int
@@ -151,7 +147,6 @@ def _weights(what: str, weights: Any) -> Array:
     return values
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class RepeatEach(Stage):
     count: int
     verb = "repeat_each"
@@ -165,7 +160,6 @@ class RepeatEach(Stage):
         return ["repeat_each", self.count]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Partition(Stage):
     index: int
     count: int

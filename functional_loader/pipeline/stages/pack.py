@@ -1,7 +1,6 @@
 """Packs documents into rows of one length, with `segment_ids` and `positions`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
@@ -26,7 +25,6 @@ from functional_loader.tensors import Array, to_numpy
 _ADDED = ("segment_ids", "positions")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Pack(Stage):
     length: int
     fields: tuple[Any, ...] | None = None

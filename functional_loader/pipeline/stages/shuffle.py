@@ -1,7 +1,7 @@
 """What `shuffle` means below each kind of node."""
 
 import warnings
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from functional_loader.order.block_shuffle import BlockShuffled
@@ -15,7 +15,6 @@ from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.pipeline.windows.stream_feed import StreamFeed
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Shuffle(Stage):
     blocks: int | None = None
     lanes: int = 1

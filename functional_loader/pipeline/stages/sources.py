@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import field, replace
 from pathlib import PurePath
 from typing import Any
 
@@ -33,7 +33,6 @@ from functional_loader.pipeline.windows.stream_reader import StreamParts
 from functional_loader.sources.adapters.description import describe
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class FromSource(Stage):
     source: Any
     seed_globals: bool = False
@@ -59,7 +58,6 @@ class FromSource(Stage):
         return f"source({shown}{f', name={self.name!r}' if self.name else ''})"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class FromStream(Stage):
     inputs: Sequence[Any]
     read: Callable[[Any], Iterable[Any]]
@@ -95,7 +93,6 @@ class FromStream(Stage):
         return True
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class _Combination(Stage):
     pipelines: tuple[Stages, ...] = field(repr=False)
     traceable = True
@@ -138,7 +135,6 @@ class Concat(_Combination):
         return reordered(IndexedNode(info, leaves, order), info, order)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
 class Zip(_Combination):
     keys: tuple[Any, ...]
     verb = "zip"

@@ -11,11 +11,10 @@ from functional_loader import trees
 from functional_loader.errors import SourceError
 from functional_loader.hashing import Key, digest, epoch_key, fold, split
 from functional_loader.order.permutation import permute
-from functional_loader.pipeline.core.draws import entropy
+from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.core.failures import FAILURES, final
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.seeded_globals import with_seeded_globals
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.tensors import Array
 
