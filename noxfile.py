@@ -20,6 +20,7 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
 TRAINERS = ["lightning", "transformers", "datasets", "accelerate"]
+AZURITE = "azurite@3.35.0"
 FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,remote"
 
 QUICK = [
@@ -90,8 +91,12 @@ def trainers(session):
 
 @nox.session
 def s3(session):
-    """Against a real S3 server. Needs Linux, and rclone on PATH."""
-    session.install("-e", f".[{FORMATS}]", *PYTEST)
+    """Against a real S3 server and Azure's emulator. Needs Linux, rclone and npm."""
+    session.install("-e", f".[{FORMATS}]", "azure-storage-blob", "trustme", *PYTEST)
+    folder = Path(session.create_tmp()).absolute()
+    quietly = ["--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]
+    session.run_install("npm", "install", f"--prefix={folder}", *quietly, AZURITE, external=True)
+    session.env["AZURITE"] = str(folder / "node_modules/.bin/azurite-blob")
     pytest(session, "tests/s3", parallel=False, within=loopback_only())
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import resource
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
@@ -24,7 +23,7 @@ from functional_loader.tensors import Array
 
 _MODULE = "array_record.python.array_record_module"
 # Readers stay open, since loading a file's index is slow. Each takes one or two descriptors.
-_DESCRIPTORS = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+_DESCRIPTORS = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 512
 _readers: Recent[Any] = Recent(_DESCRIPTORS // 16 + 1 if 0 < _DESCRIPTORS < 2**14 else 1024)
 
 
@@ -79,7 +78,7 @@ class ArrayRecord(FileSource[bytes]):
         if isinstance(reader, Mirror):
             reader, reading = reader.reader, reader.holding(files, file, sorted(chunks))
         else:
-            maps.check_mapped(files.location(file), files.size(file))
+            maps.check_mapped(files.location(file), files.stat(file))
         found: dict[int, bytes] = {}
         with reading, blaming(lambda: f"{files.shown(file)} is damaged at record {some[0]}"):
             # Given several chunks at once, the library hands them to its threads, which is slower.
@@ -105,7 +104,8 @@ def _open_path(path: str) -> Any:
 def _reader(files: FileSet, file: int) -> Any:
     path = files.location(file)
     make = partial(Mirror, files, file, _open_path) if is_url(path) else partial(_open_path, path)
-    return _readers.get((path, files.stat(file)), make)
+    # A forked child must not share a reader's descriptors, or a mirror's file, with its parent.
+    return _readers.get((path, files.stat(file), os.getpid()), make)
 
 
 def _contents(files: FileSet, file: int) -> tuple[int, int]:

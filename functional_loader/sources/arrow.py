@@ -55,7 +55,7 @@ class Arrow(TableFiles):
     def _records(self, block: int, places: list[int]) -> list[Any]:
         if self._mapped:
             file, _ = self._file_blocks.locate(block)
-            maps.check_mapped(self._files.location(file), self._files.size(file))
+            maps.check_mapped(self._files.location(file), self._files.stat(file))
         return super()._records(block, places)
 
     def _decode(self, file: int, number: int) -> Any:

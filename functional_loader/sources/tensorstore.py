@@ -9,6 +9,7 @@ import numpy as np
 from functional_loader import hashing
 from functional_loader.errors import PipelineError
 from functional_loader.sources.formats import tensorstore_specs as specs
+from functional_loader.sources.formats.tensorstore_errors import attempt
 from functional_loader.sources.storage import local
 from functional_loader.sources.storage.block_reads import check_range
 from functional_loader.sources.storage.layout import checked_index, checked_indices
@@ -98,10 +99,11 @@ class TensorStore:
         if isinstance(self._spec, np.ndarray):
             return np.array(self._spec[rows])
         if self._store is None:
-            self._store = specs.open_store(self._spec)
-        data: Array = specs.attempt(
+            self._store = specs.open_store(self._spec, listed=True)
+        data: Array = attempt(
             lambda: self._store[rows].read().result(),
             lambda: f"Cannot read {what()} of {self._name()}",
+            listed=True,
         )
         # An absent chunk stands for the fill value, so a vanished array would read as zeros.
         for folder in self._locations[:1]:

@@ -15,6 +15,7 @@ from functional_loader.sources.storage.compression import compression_of
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, checked_indices
 from functional_loader.sources.storage.listing import PathLike, Paths
+from functional_loader.sources.storage.locations import Stat
 from functional_loader.tensors import Array
 
 if TYPE_CHECKING:
@@ -55,7 +56,7 @@ class Tokens(FileSource[Array]):
         self._length = _positive("length", length)
         self._stride = self._length if stride is None else _positive("stride", stride)
         self._given = None if dtype is None else _integer_type(dtype)
-        self._mapped: dict[int, tuple[str, int, Array]] = {}
+        self._mapped: dict[int, tuple[str, Stat, Array]] = {}
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
     def _open(self, files: FileSet) -> Array:
@@ -100,19 +101,19 @@ class Tokens(FileSource[Array]):
         mapped = self._mapped.get(file) or self._map(file)
         if mapped is None:
             return self._read(np.full(len(places), file), places)
-        path, size, windows = mapped
-        maps.check_mapped(path, size)
+        path, listed, windows = mapped
+        maps.check_mapped(path, listed)
         rows: Array = windows.take(places, 0) if self._stride == self._length else windows[places]
         return rows
 
-    def _map(self, file: int) -> tuple[str, int, Array] | None:
-        path, size = self._files.location(file), self._files.size(file)
-        buffer = None if self.remote else maps.try_map_path(path, size)
+    def _map(self, file: int) -> tuple[str, Stat, Array] | None:
+        path, listed = self._files.location(file), self._files.stat(file)
+        buffer = None if self.remote else maps.try_map_path(path, listed.size)
         if buffer is None:
             return None
         tokens = np.frombuffer(buffer, self._stored, offset=self._starts[file])
         windows = np.lib.stride_tricks.sliding_window_view(tokens, self._length)[:: self._stride]
-        return self._mapped.setdefault(file, (path, size, windows))
+        return self._mapped.setdefault(file, (path, listed, windows))
 
     def _read(self, files: Array, places: Array) -> Array:
         width = self._stored.itemsize

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from tests.sources.conftest import index_folder  # noqa: F401
+from tests.sources.conftest import index_folder, pauses  # noqa: F401
 
 
 @contextlib.contextmanager
@@ -30,7 +30,7 @@ def rclone(folder, log, *options):
 @pytest.fixture
 def bucket(tmp_path, monkeypatch):
     """The folder that holds the objects of a bucket named "bucket"."""
-    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_"))]:
+    for name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZUR"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     (tmp_path / "served/bucket").mkdir(parents=True)

@@ -1,5 +1,6 @@
 import datetime
 import gzip
+import os
 import pickle
 
 import numpy as np
@@ -9,8 +10,9 @@ import tensorstore as ts
 
 import functional_loader as fl
 from functional_loader.errors import SourceError
-from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, read_tar
+from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, Tokens, read_tar
 from functional_loader.sources.storage.listing import expand
+from tests.s3.proxy import cutting_proxy
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.writers import chain, is_skippable, tar_bytes, touch_all, write
@@ -70,6 +72,17 @@ def test_a_replaced_object_is_noticed(bucket, s3):
     with pytest.raises(SourceError, match="has changed"):
         source[0]
     assert list(JsonLines(s3)) == [1, 2, 3]
+
+
+def test_replies_that_break_off_on_the_way_give_no_wrong_byte(bucket, s3, tmp_path, monkeypatch):
+    data = np.random.default_rng(0).bytes(100_000)
+    write(bucket / "a.bin", data)
+    with cutting_proxy(os.environ["AWS_ENDPOINT_URL"], after=10_000, times=3) as (url, cuts):
+        monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+        source = Tokens(f"{s3}/a.bin", 20_000, "u1", cache=tmp_path / "cache")
+        assert bytes(source[2]) == data[40_000:60_000]
+    assert bytes(source[2]) == data[40_000:60_000]
+    assert len(cuts) == 3
 
 
 def test_the_cache_outlasts_the_object(bucket, s3, tmp_path):

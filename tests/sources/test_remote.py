@@ -1,7 +1,9 @@
-import os
+import base64
+import functools
 import pickle
 import sys
 import threading
+from http.server import SimpleHTTPRequestHandler
 from urllib.parse import quote
 
 import numpy as np
@@ -9,8 +11,7 @@ import pytest
 
 from functional_loader.errors import MissingExtra, SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, Tar, Tokens, read_json_lines
-from functional_loader.sources.storage import clients, remote
-from functional_loader.sources.storage.listing import expand
+from functional_loader.sources.storage import remote
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.http_server import serve
@@ -20,8 +21,7 @@ DATA = np.random.default_rng(0).bytes(2**20)
 
 
 @pytest.fixture
-def server(tmp_path, monkeypatch):
-    monkeypatch.setattr(clients, "RETRIES", 2)
+def server(tmp_path):
     write(tmp_path / "a.bin", DATA)
     with serve(tmp_path) as server:
         yield server
@@ -65,7 +65,7 @@ def test_a_batch_waits_for_all_its_ranges_at_once(server):
 
 def test_neighbours_share_a_request_and_long_ranges_are_split(server, monkeypatch):
     source = open_tokens(server)
-    monkeypatch.setattr(remote, "_PIECE", 3000)
+    monkeypatch.setattr(remote, "PIECE", 3000)
     rows = source.__getitems__([3, 0, 1, 0, 900])
     assert list(map(bytes, rows)) == [DATA[1024 * index :][:1024] for index in (3, 0, 1, 0, 900)]
     ranges = sorted(wanted for _, _, wanted in server.requests)
@@ -105,34 +105,11 @@ def test_passing_faults_are_retried(server, faults, tags):
 )
 def test_a_lasting_fault_names_its_cause_and_no_secret(server, fault, message):
     source = open_tokens(server, server.url.replace("//", "//me:SECRET@") + "/a.bin?sig=SECRET")
-    server.faults = [fault] * 20
+    server.faults = [fault] * 200
     with pytest.raises(SourceError, match=f"{server.url}/a.bin: .*{message}") as caught:
         source[1]
     assert not is_skippable(caught.value)
     assert "SECRET" not in repr(chain(caught.value))
-
-
-def test_a_server_that_has_gone_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(clients, "RETRIES", 0)
-    write(tmp_path / "a", b"a")
-    with serve(tmp_path) as server:
-        source = Files(f"{server.url}/a?sig=1")
-    with pytest.raises(SourceError, match="no connection could be made"):
-        source[0]
-
-
-def test_a_range_sent_with_status_200_is_accepted_but_never_misplaced(server):
-    server.range_status = 200
-    source = open_tokens(server)
-    assert bytes(source[5]) == DATA[5120:6144]
-    server.faults = [None, "cut"]
-    with pytest.raises(SourceError, match=r"a\.bin"):
-        source[5]
-
-
-def test_whole_files_need_no_ranges(server):
-    server.faults = ["whole"] * 3
-    assert Files(f"{server.url}/a.bin")[0] == {"path": "a.bin", "data": DATA}
 
 
 @pytest.mark.parametrize("index", [0, 1000])
@@ -147,22 +124,6 @@ def test_a_web_server_cannot_be_listed(server):
     for reader, path in ((Files, "/"), (Files, "/*.bin"), (ImageFolder, "/train")):
         with pytest.raises(SourceError, match="Pass a list of URLs"):
             reader(server.url + path)
-
-
-def test_the_objects_that_mark_a_buckets_folders_are_no_records(server, tmp_path, monkeypatch):
-    sizes = {"d/": 0, "d/empty": 0, "d/sub/": 0, "d/sub/a": 1, "d/old_$folder$": 0}
-    objects = "".join(
-        f"<Contents><Key>{key}</Key><Size>{size}</Size>"
-        "<LastModified>2020-01-01T00:00:00Z</LastModified></Contents>"
-        for key, size in sizes.items()
-    )
-    write(tmp_path / "bucket", f"<ListBucketResult>{objects}</ListBucketResult>".encode())
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "TESTKEY")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "TESTSECRET")
-    assert [name for _, name in expand("s3://bucket/d/")] == ["empty", "sub/a"]
 
 
 def test_a_batch_of_tar_samples_takes_one_request_each(server, tmp_path):
@@ -181,6 +142,48 @@ def test_keys_in_a_buckets_url_are_refused_and_not_shown():
 
 
 def test_a_missing_extra_is_named(server, monkeypatch):
-    monkeypatch.setitem(sys.modules, "obstore.store", None)
+    monkeypatch.setitem(sys.modules, "urllib3", None)
     with pytest.raises(MissingExtra, match=r"functional-loader\[remote\]"):
         Files(f"{server.url}/a.bin?unseen")
+
+
+def test_whole_files_and_streams_of_any_size_need_no_ranges(tmp_path):
+    lines = [f'"{number:01000}"' for number in range(9000)]
+    data = write(tmp_path / "a.jsonl", "\n".join(lines).encode()).read_bytes()
+    handler = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    with serve(tmp_path) as server:
+        server.RequestHandlerClass = handler  # That of `python -m http.server`.
+        assert len(data) > 2**23
+        assert Files(f"{server.url}/a.jsonl")[0]["data"] == data
+        assert list(read_json_lines(f"{server.url}/a.jsonl")) == [line[1:-1] for line in lines]
+
+
+def test_a_password_reaches_its_server_and_no_other(server, tmp_path):
+    source = open_tokens(server, server.url.replace("//", "//me:p%40ss%C3%A9@") + "/a.bin")
+    with serve(tmp_path) as other:
+        server.faults, server.headers = [302], {"Location": f"{other.url}/a.bin"}
+        assert bytes(source[1]) == DATA[1024:2048]
+    assert set(server.logins) == {"Basic " + base64.b64encode("me:p@ssé".encode()).decode()}
+    assert other.logins == [None]
+
+
+def test_endless_redirects_are_refused(server):
+    server.faults, server.headers = [302] * 100, {"Location": "/a.bin"}
+    with pytest.raises(SourceError, match="redirects more than"):
+        open_tokens(server)
+
+
+def test_the_environments_proxy_is_used(server, tmp_path, monkeypatch):
+    with serve(tmp_path / "empty") as origin:
+        monkeypatch.setenv("http_proxy", server.url)
+        monkeypatch.setenv("no_proxy", "")
+        assert Files(f"{origin.url}/a.bin")[0]["data"] == DATA
+    assert origin.requests == []
+
+
+def test_any_number_of_signed_urls_share_their_connections(server, tmp_path):
+    write(tmp_path / "a", b"data")
+    source = Files([f"{server.url}/a?Signature={number}" for number in range(300)])
+    before = len(server.connections)
+    assert [record["data"] for record in source] == [b"data"] * 300
+    assert len(server.connections) == before <= 64

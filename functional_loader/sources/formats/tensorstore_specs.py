@@ -1,42 +1,33 @@
-"""Opens a TensorStore for reading only, and reports its failures without its secrets.
+"""Opens a TensorStore for reading only."""
 
-The library's messages quote whole specs, signed URLs and servers' replies, so none of its errors
-is ever chained to one of ours.
-"""
-
-import errno
 import glob
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.extras import require
-from functional_loader.sources.storage import local
-from functional_loader.sources.storage.clients import RETRIES
+from functional_loader.sources.formats.tensorstore_errors import attempt
+from functional_loader.sources.storage import local, outages
+from functional_loader.sources.storage.forks import refuse_if_forked
 from functional_loader.sources.storage.locations import is_url, normalise, shown
 
 if TYPE_CHECKING:
     from tensorstore import TensorStore
 
 _DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "attributes.json": "n5"}
-_OUTAGES = {
-    "NOT_FOUND": errno.ENOENT,
-    "PERMISSION_DENIED": errno.EACCES,
-    "UNAUTHENTICATED": errno.EACCES,
-    "DEADLINE_EXCEEDED": errno.ETIMEDOUT,
-    "RESOURCE_EXHAUSTED": errno.ENOMEM,
-    **dict.fromkeys(("UNAVAILABLE", "ABORTED", "CANCELLED", "UNKNOWN"), errno.EIO),
-}
 
 
 def library() -> Any:
+    refuse_if_forked("TensorStore", "an array")
+    # No spec can set this, and without it a stalled request waits for ever.
+    os.environ.setdefault("TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS", str(outages.TIMEOUT))
     return require("tensorstore", "tensorstore", "sources.TensorStore")
 
 
-def open_store(given: Any) -> Any:
-    """The store that a spec, a path or a URL names."""
+def open_store(given: Any, listed: bool = False) -> Any:
+    """The store that a spec, a path or a URL names. `listed` says that it was opened before."""
     ts = library()
     if isinstance(given, ts.Future):
         given = attempt(given.result, lambda: "Cannot open the TensorStore")
@@ -48,15 +39,17 @@ def open_store(given: Any) -> Any:
         raise PipelineError(
             f"TensorStore takes a path, a URL, a spec or an open store, not {type(given).__name__}."
         )
-    return _open(given, "the TensorStore spec")
+    return _open(given, "the TensorStore spec", listed)
 
 
-def _open(spec: Any, name: str) -> Any:
+def _open(spec: Any, name: str, listed: bool) -> Any:
     ts = library()
     # The mode overrides the spec's own, which may be the one that created, or deletes, the array.
     options = {"read": True, "open": True, "create": False, "delete_existing": False}
     return attempt(
-        lambda: ts.open(spec, context=_context(), **options).result(), lambda: f"Cannot open {name}"
+        lambda: ts.open(spec, context=_context(), **options).result(),
+        lambda: f"Cannot open {name}",
+        listed=listed,
     )
 
 
@@ -73,7 +66,7 @@ def _open_location(location: str) -> Any:
                 return name, found.value
         return "", b""
 
-    found, content = attempt(marker, lambda: f"Cannot open {name}")
+    found, content = attempt(marker, lambda: f"Cannot open {name}", location)
     describes_array = re.search(rb'"(shape|dimensions)"', content) and b'"group"' not in content
     if not describes_array and (members := _members(location)):
         raise SourceError(f"{name} is a group, not an array. Name one of its members: {members}.")
@@ -82,7 +75,7 @@ def _open_location(location: str) -> Any:
             f"{name} is not a zarr or N5 array: it has none of {', '.join(_DRIVERS)}. "
             "Name the folder of one array."
         )
-    return _open({"driver": _DRIVERS[found], "kvstore": kvstore}, name)
+    return _open({"driver": _DRIVERS[found], "kvstore": kvstore}, name, listed=True)
 
 
 def _members(folder: str) -> list[str]:
@@ -98,6 +91,11 @@ def _kvstore(location: str) -> dict[str, Any]:
         base, mark, query = location.partition("?")
         return {"driver": "http", "base_url": f"{base.rstrip('/')}/{mark}{query}"}
     scheme, _, bucket, path = (location.rstrip("/") + "/").split("/", 3)
+    if scheme == "az:":
+        raise SourceError(
+            f"TensorStore cannot read {location}: it has no Azure driver. Use the array's "
+            "https:// URL, with a shared access signature if it is private."
+        )
     if scheme == "gs:":
         return {"driver": "gcs", "bucket": bucket, "path": path}
     setting = os.environ.get
@@ -112,8 +110,8 @@ def _kvstore(location: str) -> dict[str, Any]:
 
 
 def _context() -> Any:
-    """What a spec gets unless it says otherwise. The library alone would retry for 15 minutes."""
-    retries = {"max_retries": RETRIES, "initial_delay": "100ms", "max_delay": "3s"}
+    """What a spec gets unless it says otherwise. `attempt` waits out longer outages."""
+    retries = {"max_retries": 3, "initial_delay": "10ms", "max_delay": "40ms"}
     resources = {f"{kind}_request_retries": retries for kind in ("http", "s3", "gcs")}
     threads = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0]
     if threads.isdecimal() and int(threads):
@@ -179,20 +177,3 @@ def locations_of(store: "TensorStore") -> list[str]:
         elif "bucket" in node:
             found.append(f"{'s3' if driver == 's3' else 'gs'}://{node['bucket']}/{path}")
     return [location.rstrip("/") for location in found]
-
-
-def attempt(action: Callable[[], Any], what: Callable[[], str]) -> Any:
-    """Calls the library. An outage gets an `OSError` as its cause, so `on_error` never skips it."""
-    try:
-        return action()
-    except (ValueError, IndexError, OSError, RuntimeError) as error:
-        text = str(error)
-    status = text.partition(":")[0]
-    reason = re.sub(r" ?\[[\w ]+='.*", "", text, flags=re.S)
-    reason = re.sub(r"https?://[^\s\"]+", lambda url: shown(url[0]), reason)
-    code = _OUTAGES.get(status)
-    if answer := re.search(r"http_response_code='(\d+)'", text):
-        reason, code = f"the server answered {answer[1]}", code or errno.EIO
-    elif "curl_code" in text or "os_error_code" in text:
-        code = code or errno.EIO
-    raise SourceError(f"{what()}: {reason}") from (OSError(code, status) if code else None)

@@ -5,15 +5,16 @@ kill or a power cut it is at worst fetched again. If writing fails, reads go on 
 """
 
 import contextlib
-import fcntl
 import hashlib
 import os
 import re
 import warnings
 import zlib
 from dataclasses import dataclass
+from typing import IO
 
 from functional_loader.errors import PipelineError
+from functional_loader.sources.storage import locks
 from functional_loader.sources.storage.locations import is_url, normalise
 from functional_loader.sources.storage.strings import encode
 
@@ -61,27 +62,24 @@ class RangeCache:
         if cost + _PAGE > self.limit:
             return
         try:
-            os.makedirs(self.folder, exist_ok=True)
-            ledger = os.open(os.path.join(self.folder, "used"), os.O_RDWR | os.O_CREAT, 0o666)
-            try:
-                fcntl.flock(ledger, fcntl.LOCK_EX)
+            with locks.locked(os.path.join(self.folder, "used")) as ledger:
                 self._add(ledger, self._path(key), data, cost)
-            finally:
-                os.close(ledger)
         except OSError as error:
             warnings.warn(
                 f"Cannot write to the cache {self.folder}: {error.strerror}. Going on without it.",
                 stacklevel=1,
             )
 
-    def _add(self, ledger: int, path: str, data: bytes, cost: int) -> None:
-        written = os.pread(ledger, 20, 0)
+    def _add(self, ledger: IO[bytes], path: str, data: bytes, cost: int) -> None:
+        written = ledger.read(20)
         used = int(written) if written.isdigit() else self.limit
         if used + cost > self.limit:
             used = self._evict(min(self.limit - cost, self.limit * 9 // 10))
         # Count first: a kill then leaves the count too high, and the limit still holds.
-        os.pwrite(ledger, b"%020d" % (used + cost), 0)
-        partial = os.path.join(self.folder, "partial")
+        ledger.seek(0)
+        ledger.write(b"%020d" % (used + cost))
+        name = "partial" if locks.ACROSS_PROCESSES else f"partial-{os.getpid()}"
+        partial = os.path.join(self.folder, name)
         with open(partial, "wb") as file:
             file.write(_checksum(data))
             file.write(data)

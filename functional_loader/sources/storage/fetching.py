@@ -1,12 +1,23 @@
-"""One request for a range of a remote file. It gives exactly those bytes of the listed version."""
+"""Fetches one range of a remote file, and checks its place, its length and its version.
+
+A reply that breaks off is thrown away and asked for again, never resumed.
+"""
 
 import errno
 import functools
-from typing import TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.storage import clients, local
-from functional_loader.sources.storage.locations import Stat, is_http, shown, unsigned
+from functional_loader.sources.storage import aws, clients, local, outages, web
+from functional_loader.sources.storage.bucket_errors import NO_RANGE
+from functional_loader.sources.storage.locations import (
+    Stat,
+    has_odd_key,
+    is_http,
+    unsigned,
+    versions_of,
+)
+from functional_loader.sources.storage.outages import Failure
 
 if TYPE_CHECKING:
     from obstore import GetOptions, ObjectMeta
@@ -21,63 +32,121 @@ class Request(NamedTuple):
     def key(self) -> str:
         return repr((unsigned(self.url), *self.stat, self.start, self.stop))
 
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.stat.size
+
+
+def stat(url: str) -> Stat:
+    """A remote file's size and version."""
+    if _is_on_web(url):
+        return outages.outlast(url, lambda: web.stat(_web_url(url)))
+    return stat_of(clients.call(url, lambda store, key: store.head(key)))
+
 
 def stat_of(meta: "ObjectMeta") -> Stat:
-    tag, modified = (meta["e_tag"] or "").strip('"'), int(meta["last_modified"].timestamp())
-    return Stat(meta["size"], f"tag {tag}" if tag else f"time {modified}" if modified else "")
+    return Stat.of(meta["size"], _versions(meta))
 
 
 def fetch(request: Request) -> memoryview:
-    data = clients.call(request.url, functools.partial(_get, request))
-    if data is None:
-        # Some servers, rclone's S3 among them, send the right bytes with status 200, which obstore
-        # refuses. It accepts them from a client that sends the range as a header of its own.
-        header = {"Range": f"bytes={request.start}-{request.stop - 1}"}
-        data = clients.call(request.url, functools.partial(_get_by_header, request), header)
+    return outages.outlast(request.url, functools.partial(_fetch_once, request), listed=True)
+
+
+def download(url: str, listed: Stat, file: IO[bytes]) -> None:
+    """Writes a whole file from a web server to `file`, with little memory and no range request."""
+
+    def once() -> None:
+        file.seek(0)
+        with web.get(url) as reply:
+            _check_file(url, listed, reply.size, reply.versions)
+            while piece := reply.read(2**20):
+                file.write(piece)
+        _check_length(file.tell(), listed.size)
+
+    outages.outlast(url, once, listed=True)
+
+
+def lacks_ranges(error: SourceError) -> bool:
+    return isinstance(error.__cause__, OSError) and error.__cause__.errno == NO_RANGE
+
+
+def _fetch_once(request: Request) -> memoryview:
+    try:
+        data = _from_web(request) if _is_on_web(request.url) else _from_bucket(request)
+    except Failure as failure:
+        if failure.code == errno.ERANGE:
+            raise local.changed(request.url, f"it now ends before byte {request.start}") from None
+        raise
+    _check_length(len(data), request.stop - request.start)
     return data
 
 
-def _get(request: Request, store: clients.Store, key: str) -> memoryview | None:
-    """None when the server's status does not say that it sent a range."""
+def _from_web(request: Request) -> memoryview:
     url, listed, start, stop = request
-    options: GetOptions = {} if stop - start == listed.size else {"range": (start, stop)}
-    retries = clients.RETRIES
-    while True:
-        try:
-            reply = store.get(key, options=options)
-        except Exception as error:
-            if clients.is_not_partial(error):
-                return None
-            if clients.status_of(error) != 416:
-                raise
-            break
-        meta = reply.meta
-        local.check_size(url, listed.size, meta["size"])
-        if not is_http(url):  # The mirrors behind one address may tag equal files differently.
-            _check_tag(request, stat_of(meta))
-        try:
-            return memoryview(reply.bytes())
-        except Exception:
-            # obstore itself resumes a reply that breaks off, but only one with an ETag.
-            if meta["e_tag"] or not retries:
-                raise
-            retries -= 1
-    raise local.changed(url, f"it now ends before byte {start}")
+    with web.get(_web_url(url), None if request.is_whole() else (start, stop)) as reply:
+        _check_file(url, listed, reply.size, reply.versions)
+        if (reply.start, reply.stop or listed.size) == (start, stop):
+            return memoryview(reply.read())
+        if (reply.start, reply.stop or listed.size) == (0, listed.size):
+            raise _no_ranges()
+    raise Failure(outages.WRONG_REPLY, "the server sent other bytes than those asked for")
+
+
+def _from_bucket(request: Request) -> memoryview:
+    try:
+        return clients.attempt(request.url, functools.partial(_get, request))
+    except Failure as failure:
+        if failure.code != NO_RANGE:
+            raise
+    # Some servers, rclone's S3 among them, send the right bytes with status 200, which obstore
+    # refuses. It accepts them from a client that sends the range as a header of its own.
+    header = {"Range": f"bytes={request.start}-{request.stop - 1}"}
+    return clients.attempt(request.url, functools.partial(_get_by_header, request), headers=header)
+
+
+def _get(request: Request, store: clients.Store, key: str) -> memoryview:
+    """obstore checks that the reply's range is the one asked for."""
+    options: GetOptions = {} if request.is_whole() else {"range": (request.start, request.stop)}
+    reply = store.get(key, options=options)
+    _check_file(request.url, request.stat, reply.meta["size"], _versions(reply.meta))
+    return memoryview(reply.bytes())
 
 
 def _get_by_header(request: Request, store: clients.Store, key: str) -> memoryview:
     reply = store.get(key)
-    found = stat_of(reply.meta)
-    _check_tag(request, found)
-    if found.size != request.stop - request.start:
-        raise SourceError(
-            f"Cannot read {shown(request.url)}: the server does not support range requests. "
-            "Download the file, or use another server."
-        ) from OSError(errno.ENOTSUP, "no range requests")
+    _check_file(request.url, request.stat, None, _versions(reply.meta))
+    if reply.meta["size"] == request.stat.size:
+        raise _no_ranges()
     return memoryview(reply.bytes())
 
 
-def _check_tag(request: Request, found: Stat) -> None:
-    versions = {request.stat.version, found.version}
-    if len(versions) == 2 and all(version.startswith("tag") for version in versions):
-        raise local.changed(request.url, "its ETag differs")
+def _check_file(url: str, listed: Stat, size: int | None, versions: list[str]) -> None:
+    """Compares what a reply says about its file with what was listed."""
+    if size is not None:
+        local.check_size(url, listed.size, size)
+    # A proxy may mark a tag as weak, by W/ before it, though the file is the same.
+    kind, _, expected = listed.version.replace('W/"', "").partition(" ")
+    for version in versions:
+        if version.startswith(f"{kind} ") and version.replace('W/"', "") != f"{kind} {expected}":
+            raise local.changed(url, "its ETag differs" if kind == "tag" else "its time differs")
+
+
+def _check_length(found: int, expected: int) -> None:
+    if found != expected:
+        raise Failure(outages.WRONG_REPLY, f"the server sent {found} bytes instead of {expected}")
+
+
+def _no_ranges() -> Failure:
+    advice = "Download the file, or use another server."
+    return Failure(NO_RANGE, "the server does not support range requests", advice)
+
+
+def _versions(meta: "ObjectMeta") -> list[str]:
+    return versions_of(meta["e_tag"], meta["last_modified"].timestamp())
+
+
+def _is_on_web(url: str) -> bool:
+    return is_http(url) or has_odd_key(url)
+
+
+def _web_url(url: str) -> str:
+    return url if is_http(url) else aws.signed(url)

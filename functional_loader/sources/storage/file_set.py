@@ -7,16 +7,18 @@ exactly the bytes asked for, or raises a `SourceError` that names the file.
 import copy
 import hashlib
 import io
+import socket
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.storage import local, remote
 from functional_loader.sources.storage.cache import RangeCache
-from functional_loader.sources.storage.fetching import Request
+from functional_loader.sources.storage.fetching import Request, lacks_ranges
 from functional_loader.sources.storage.locations import Stat, is_url, plain, shown
 from functional_loader.sources.storage.strings import Strings
 from functional_loader.tensors import Array
@@ -42,7 +44,7 @@ class FileSet:
         self.remote = any(map(is_url, locations))
         self.sizes = np.array([stat.size for stat in stats or ()], np.int64)
         self._versions = Strings.of(stat.version for stat in stats or ())
-        self._cache = cache
+        self._cache, self._machine = cache, socket.gethostname()
         # Files with no folder in common go by their base names, never by their full paths.
         has_root = root.strip("/") and not root.endswith("://")
         names = [
@@ -52,6 +54,13 @@ class FileSet:
         self._names = Strings.of(names)
         implied = all(root + name == path for name, path in zip(names, locations, strict=True))
         self._locations = None if implied else Strings.of(locations)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        # Another machine may have its own copy of local files, with other modification times.
+        if self._machine != socket.gethostname() and not self.remote:
+            self._versions = Strings.of([""] * len(self.sizes))
+            self._machine = socket.gethostname()
 
     def __len__(self) -> int:
         return len(self._names.bounds) - 1
@@ -97,19 +106,18 @@ class FileSet:
         results = [b""] * len(ranges)
         requests: dict[int, Request] = {}
         for file, rows in rows_of.items():
-            location, size = self.location(file), self.size(file)
+            location, stat = self.location(file), self.stat(file)
             wanted = [ranges[row] for row in rows]
             for start, stop in wanted:
-                if not 0 <= start <= stop <= size:
+                if not 0 <= start <= stop <= stat.size:
                     raise SourceError(
-                        f"{shown(location)} is cut off or damaged: it has {size} bytes, "
+                        f"{shown(location)} is cut off or damaged: it has {stat.size} bytes, "
                         f"but bytes {start} to {stop} are needed."
                     )
             if is_url(location):
-                stat = self.stat(file)
                 requests |= {row: Request(location, stat, *ranges[row]) for row in rows}
             else:
-                for row, data in zip(rows, local.read_ranges(location, size, wanted), strict=True):
+                for row, data in zip(rows, local.read_ranges(location, stat, wanted), strict=True):
                     results[row] = data
         if requests:
             fetched = remote.read_ranges(list(requests.values()), self._cache)
@@ -120,7 +128,8 @@ class FileSet:
     def read_whole(self, files: Sequence[int]) -> list[bytes]:
         if self.remote:
             return self.read_ranges(files, [0] * len(files), map(self.size, files))
-        return [local.read_whole(self.location(file)) for file in files]
+        stats = map(self.stat, files) if len(self.sizes) else [None] * len(files)
+        return list(map(local.read_whole, map(self.location, files), stats))
 
     def only(self, chosen: Sequence[int]) -> "FileSet":
         locations, stats = list(map(self.location, chosen)), list(map(self.stat, chosen))
@@ -132,7 +141,7 @@ class FileSet:
         return other
 
     def open(self, file: int) -> "RangeFile":
-        """A seekable binary file with no buffer and no descriptor: each `read` is one range."""
+        """A seekable binary file with no buffer: each `read` is one range."""
         return RangeFile(self, file)
 
 
@@ -143,6 +152,7 @@ def _integers(values: Iterable[int]) -> Iterable[int]:
 class RangeFile(io.RawIOBase):
     def __init__(self, files: FileSet, file: int) -> None:
         self._files, self._file, self._position = files, file, 0
+        self._download: IO[bytes] | None = None
 
     def readable(self) -> bool:
         return True
@@ -162,9 +172,24 @@ class RangeFile(io.RawIOBase):
         if start >= end:
             return b""
         stop = end if size is None or size < 0 else min(start + size, end)
-        data = self._files.read(self._file, start, stop)
+        data = self._read(start, stop)
         self._position = stop
         return data
+
+    def _read(self, start: int, stop: int) -> bytes:
+        if self._download is None:
+            try:
+                return self._files.read(self._file, start, stop)
+            except SourceError as error:
+                # A stream reads the whole file anyway, so it can do without ranges.
+                if start or stop < remote.PIECE or not lacks_ranges(error):
+                    raise
+            self._download = remote.downloaded(
+                self._files.location(self._file), self._files.stat(self._file)
+            )
+            weakref.finalize(self, self._download.close)
+        self._download.seek(start)
+        return self._download.read(stop - start)
 
     def readall(self) -> bytes:
         return self.read()

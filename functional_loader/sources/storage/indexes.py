@@ -5,7 +5,6 @@ whole list is stored too, so reopening it reads one file. Nothing is ever writte
 """
 
 import contextlib
-import fcntl
 import hashlib
 import io
 import json
@@ -18,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader.progress import progress_bar
-from functional_loader.sources.storage import index_files, local, remote
+from functional_loader.sources.storage import index_files, local, locks, remote
 from functional_loader.sources.storage.compression import buffered
 from functional_loader.sources.storage.file_set import FileSet, RangeFile
 from functional_loader.sources.storage.index_files import Index
@@ -33,7 +32,7 @@ _CLOCK_TICK = 0.02
 
 def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
     """The index of all the files. `kind` names the format that `scan` reads."""
-    folder = _folder()
+    folder = local.cache_folder("indexes")
     whole = _Entry(folder, kind, files, range(len(files)))
     if (index := whole.load(mapped=True)) is not None:
         return index
@@ -43,12 +42,6 @@ def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
             if len(files) > 1:
                 whole.save(index)
     return index
-
-
-def _folder() -> str:
-    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
-    root = os.environ.get("FUNCTIONAL_LOADER_CACHE") or os.path.join(home, "functional_loader")
-    return os.path.join(os.path.expanduser(root), "indexes")
 
 
 class _Entry:
@@ -85,8 +78,7 @@ def _scan_lock(path: str) -> Iterator[None]:
     """Lets one rank scan while the others wait. Without a lock all scan, which is only slower."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            os.makedirs(os.path.dirname(path), exist_ok=True)
-            fcntl.flock(stack.enter_context(open(path + ".lock", "ab")), fcntl.LOCK_EX)
+            stack.enter_context(locks.locked(path + ".lock"))
         yield
 
 

@@ -9,6 +9,13 @@ from functional_loader.errors import SourceError
 from functional_loader.sources.storage.locations import Stat, is_hidden, shown
 
 
+def cache_folder(kind: str) -> str:
+    """Where the package keeps things of this kind between runs."""
+    home = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    root = os.environ.get("FUNCTIONAL_LOADER_CACHE") or os.path.join(home, "functional_loader")
+    return os.path.join(os.path.expanduser(root), kind)
+
+
 def unreadable(path: str, error: OSError) -> SourceError:
     if isinstance(error, FileNotFoundError):
         what = "is a link to nothing" if os.path.islink(path) else "does not exist"
@@ -20,7 +27,7 @@ def changed(location: str, how: str) -> SourceError:
     """The error for a file that is no longer what was listed, which `on_error` must not skip."""
     error = SourceError(
         f"{shown(location)} has changed since the source was opened: {how}. "
-        "Restore the file, or open the source again."
+        "Open the source again to read the file as it is now."
     )
     error.__cause__ = OSError(errno.ESTALE, "the file has changed")
     return error
@@ -29,6 +36,13 @@ def changed(location: str, how: str) -> SourceError:
 def check_size(location: str, listed: int, found: int) -> None:
     if found != listed:
         raise changed(location, f"it had {listed} bytes and now has {found}")
+
+
+def check_unchanged(path: str, listed: Stat, found: os.stat_result) -> None:
+    """Compares the size and the modification time. A chmod or a new link changes neither."""
+    check_size(path, listed.size, found.st_size)
+    if listed.version and not listed.version.startswith(f"{found.st_mtime_ns}:"):
+        raise changed(path, "it has the same size, but a new modification time")
 
 
 def stat(path: str) -> Stat:
@@ -78,21 +92,26 @@ def _node(folder: str | Path) -> tuple[int, int]:
     return found.st_dev, found.st_ino
 
 
-def read_whole(path: str) -> bytes:
+def read_whole(path: str, listed: Stat | None = None) -> bytes:
     try:
         with open(path, "rb", buffering=0) as file:
-            return file.readall()
+            data = file.readall()
+            if listed:
+                check_unchanged(path, listed, os.fstat(file.fileno()))
+            return data
     except OSError as error:
         raise unreadable(path, error) from error
 
 
-def read_ranges(path: str, size: int, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
-    """The bytes of each (start, stop) in a file that must still have `size` bytes."""
+def read_ranges(path: str, listed: Stat, ranges: Iterable[tuple[int, int]]) -> list[bytes]:
+    """The bytes of each (start, stop) in a file that must still be as it was listed."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_BINARY", 0))
         try:
-            check_size(path, size, os.fstat(descriptor).st_size)
-            return [_read(descriptor, path, start, stop) for start, stop in ranges]
+            found = [_read(descriptor, path, start, stop) for start, stop in ranges]
+            # Checked last, so that a write during these reads is noticed too.
+            check_unchanged(path, listed, os.fstat(descriptor))
+            return found
         finally:
             os.close(descriptor)
     except OSError as error:
@@ -100,10 +119,18 @@ def read_ranges(path: str, size: int, ranges: Iterable[tuple[int, int]]) -> list
 
 
 def _read(descriptor: int, path: str, start: int, stop: int) -> bytes:
-    data = os.pread(descriptor, stop - start, start)
+    data = _pread(descriptor, stop - start, start)
     while len(data) < stop - start:  # One call returns at most 2 GB.
-        more = os.pread(descriptor, stop - start - len(data), start + len(data))
+        more = _pread(descriptor, stop - start - len(data), start + len(data))
         if not more:
-            raise changed(path, f"it now ends at byte {start + len(data)}")
+            raise changed(path, f"it now ends before byte {stop}")
         data += more
     return data
+
+
+def _seek_and_read(descriptor: int, size: int, start: int) -> bytes:
+    os.lseek(descriptor, start, os.SEEK_SET)
+    return os.read(descriptor, size)
+
+
+_pread = getattr(os, "pread", _seek_and_read)  # Windows has no pread.

@@ -1,11 +1,13 @@
 """Memory maps of local files. Each keeps a file descriptor open, so their number is limited."""
 
 import mmap
+import os
 import threading
 import weakref
 from typing import IO
 
 from functional_loader.sources.storage import local
+from functional_loader.sources.storage.locations import Stat
 
 _budget = threading.Semaphore(32)
 
@@ -31,6 +33,10 @@ def try_map_path(path: str, size: int) -> mmap.mmap | None:
         raise local.unreadable(path, error) from error
 
 
-def check_mapped(path: str, size: int) -> None:
+def check_mapped(path: str, listed: Stat) -> None:
     """Call before each read: touching a map past its file's new end kills the process."""
-    local.check_size(path, size, local.stat(path).size)
+    try:
+        found = os.stat(path)
+    except OSError as error:
+        raise local.unreadable(path, error) from error
+    local.check_unchanged(path, listed, found)

@@ -1,0 +1,87 @@
+"""The threads on which a process waits for the network.
+
+They are daemon threads, unlike `ThreadPoolExecutor`'s, so a stalled request delays neither Ctrl-C
+nor the exit. Once their caller has left, requests are neither started nor tried again.
+"""
+
+import functools
+import os
+import queue
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+CONCURRENCY = 64
+_thread = threading.local()  # On a thread of the pool, `abandoned` is set once the caller has left.
+
+
+def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
+    """`function` of each item, on threads that the process's sources share."""
+    # Nested calls run in turn: if all the pool's threads waited on the pool, it would deadlock.
+    if len(items) < 2 or hasattr(_thread, "abandoned"):
+        return [function(item) for item in items]
+    return _pool(os.getpid()).run([functools.partial(function, item) for item in items])
+
+
+def interruptibly(action: Callable[[], R]) -> R:
+    """Runs compiled code that does not look for Ctrl-C, while the main thread does."""
+    if threading.current_thread() is not threading.main_thread():
+        return action()
+    return _pool(os.getpid()).run([action])[0]
+
+
+def pause(seconds: float) -> None:
+    """Sleeps before another try, or raises if nobody waits for the result any more."""
+    if not hasattr(_thread, "abandoned"):
+        time.sleep(seconds)
+    elif _thread.abandoned.wait(seconds):
+        raise CancelledError
+
+
+class _Pool:
+    def __init__(self) -> None:
+        self._tasks: queue.Queue[tuple[Callable[[], Any], Future[Any], threading.Event]]
+        self._tasks, self._threads, self._lock = queue.Queue(), 0, threading.Lock()
+
+    def run(self, actions: Sequence[Callable[[], R]]) -> list[R]:
+        futures: list[Future[R]] = [Future() for _ in actions]
+        abandoned = threading.Event()
+        try:
+            for action, future in zip(actions, futures, strict=True):
+                self._tasks.put((action, future, abandoned))
+            self._grow()
+            return [future.result() for future in futures]
+        finally:
+            abandoned.set()
+
+    def _grow(self) -> None:
+        with self._lock:
+            while self._threads < min(self._tasks.unfinished_tasks, CONCURRENCY):
+                name = "functional_loader.read"
+                threading.Thread(target=self._serve, name=name, daemon=True).start()
+                self._threads += 1
+
+    def _serve(self) -> None:
+        while True:
+            _perform(*self._tasks.get())
+            self._tasks.task_done()
+
+
+def _perform(action: Callable[[], R], future: Future[R], abandoned: threading.Event) -> None:
+    _thread.abandoned = abandoned
+    if not abandoned.is_set():
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+
+@functools.cache
+def _pool(process: int) -> _Pool:
+    """A forked child has none of its parent's threads, so it gets a pool of its own."""
+    return _Pool()
