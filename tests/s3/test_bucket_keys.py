@@ -111,6 +111,14 @@ def test_a_machine_with_no_credentials_is_told_so_soon(server, tmp_path, monkeyp
     assert sum(pauses) < 2
 
 
+def test_an_objects_name_is_not_taken_for_the_cause(server, tmp_path):
+    path = write(tmp_path / "bucket/TokenRequestCredentials", b"x")
+    source = Files(f"s3://bucket/{path.name}")
+    path.unlink()
+    with pytest.raises(SourceError, match="does not exist"):
+        source[0]
+
+
 def test_tensorstore_says_that_it_cannot_read_azure():
     with pytest.raises(SourceError, match="no Azure driver"):
         TensorStore("az://container/a.zarr")

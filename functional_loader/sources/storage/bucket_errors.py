@@ -16,7 +16,8 @@ _KEYS = {
     "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE"),
     "az": ("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", "AZURE"),
 }
-_LOGGING_IN = re.compile(r"TokenRequest|/latest/api/token|/latest/meta-data|Credential|AccountKey")
+_LOGGING_IN = re.compile(r"source: \w*(TokenRequest|Credential)|/latest/(api/token|meta-data)")
+_PASSING = (outages.INTERRUPTED, outages.UNREACHABLE, errno.ETIMEDOUT)
 NO_RANGE = errno.ENOTSUP  # The reply's status does not say that it holds a range.
 ODD_KEY = errno.EILSEQ  # obstore refuses keys with `//`, `.` or `..` parts or control characters.
 
@@ -32,21 +33,15 @@ def diagnose(url: str, error: Exception) -> Failure:
         advice = "Rename that object, or name the wanted folders so that it is not listed."
         return Failure(ODD_KEY, f"obstore cannot handle a key: {_summary(text)}", advice)
     failure = _of_request(text, keys)
-    if _LOGGING_IN.search(text.partition("<")[0]) and not re.search(r"<Code>", text):
-        waits = failure and failure.code in (
-            outages.INTERRUPTED,
-            outages.UNREACHABLE,
-            errno.ETIMEDOUT,
-        )
-        reason = (
-            f"no usable credentials were found: {failure.reason if failure else _summary(text)}"
-        )
-        return Failure(outages.UNREACHABLE if waits else errno.EACCES, reason, keys)
+    if _LOGGING_IN.search(text):
+        why = failure.reason if failure else _summary(text)
+        # The service that hands out tokens may be down, or this machine may have none.
+        code = outages.UNREACHABLE if failure and failure.code in _PASSING else errno.EACCES
+        return Failure(code, f"no usable credentials were found: {why}", keys)
     if isinstance(error, FileNotFoundError):
         return outages.of_status(404, keys)
-    return failure or Failure(
-        errno.EINVAL, _summary(text), f"Check the URL and the {cloud}_ settings."
-    )
+    advice = f"Check the URL and the {cloud}_ settings."
+    return failure or Failure(errno.EINVAL, _summary(text), advice)
 
 
 def _of_request(text: str, keys: str) -> Failure | None:

@@ -47,7 +47,7 @@ _warned: dict[str, float] = {}
 _reached: set[str] = set()
 
 
-@dataclass
+@dataclass(eq=False)
 class Failure(Exception):
     """One failed try, in words that hold no secret.
 
