@@ -18,7 +18,7 @@ def decode(data: Any, *, exif: bool = True) -> NDArray[np.uint8]:
 
     Args:
         data: Encoded bytes, a Pillow image, or an array with its channels last.
-        exif: Whether to turn the image upright, as its EXIF orientation says.
+        exif: Whether to turn the image upright, as its EXIF or XMP orientation says.
 
     Raises:
         OSError: The file is empty, cut off, damaged, no image, or over 2**27 pixels.
@@ -37,8 +37,8 @@ class Upright:
     """
 
     def __init__(self, image: Any, exif: bool) -> None:
-        self._stored = open_image(image)
-        self._orientation = read_orientation(self._stored.exif) if exif else UPRIGHT
+        self._stored = stored = open_image(image)
+        self._orientation = read_orientation(stored.exif, stored.xmp) if exif else UPRIGHT
         self.size = self._orientation.turn_size(self._stored.size)
 
     def whole(self) -> NDArray[np.uint8]:

@@ -16,7 +16,8 @@ from functional_loader.images.stored import CUT_OFF, PillowImage, StoredImage, c
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd7\xff]")
 _START, _END = b"\xff\xd8", b"\xff\xd9"
 _FRAMES = (b"\xff\xc0", b"\xff\xc1", b"\xff\xc2")  # baseline, extended, progressive
-_SCAN, _EXIF = b"\xff\xda", b"\xff\xe1"
+_SCAN, _METADATA = b"\xff\xda", b"\xff\xe1"
+_EXIF, _XMP = b"Exif\0\0", b"http://ns.adobe.com/xap/1.0/\0"
 _FRAME = struct.Struct(">BHHB")  # bits, height, width, channels
 _MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}  # in memory, in the file
 
@@ -28,7 +29,7 @@ def open_jpeg(data: bytes) -> StoredImage | None:
     """Reads the header alone. Returns None for all but the common kinds of 8-bit JPEG."""
     if not data.startswith(_START):
         return None
-    frame, exif, scan = _find_segments(data)
+    frame, metadata, scan = _find_segments(data)
     # The search begins at the scan because a thumbnail has an end marker of its own.
     if data.rfind(_END, scan) < 0:
         raise OSError(CUT_OFF)
@@ -38,23 +39,25 @@ def open_jpeg(data: bytes) -> StoredImage | None:
     if bits != 8 or channels not in _MODES:
         return None
     check_size(width, height)
-    return StoredImage((width, height), exif, functools.partial(_top_rows, data, frame))
+    exif, xmp = metadata.get(_EXIF, b""), metadata.get(_XMP, b"")
+    return StoredImage((width, height), exif, xmp, functools.partial(_top_rows, data, frame))
 
 
-def _find_segments(data: bytes) -> tuple[int | None, bytes, int]:
-    """Returns the frame header's offset, the EXIF block, and the offset at which pixels begin."""
-    frame, exif, offset = None, b"", len(_START)
+def _find_segments(data: bytes) -> tuple[int | None, dict[bytes, bytes], int]:
+    """Returns the frame header's offset, the EXIF and XMP blocks, and where the pixels begin."""
+    frame, offset = None, len(_START)
+    metadata: dict[bytes, bytes] = {}
     while match := _MARKER.search(data, offset):
         marker, body = match[0], match.end() + 2
         if marker == _END:
-            return None, exif, match.start()
+            return None, metadata, match.start()
         offset = match.end() + int.from_bytes(data[match.end() : body])
         if marker == _SCAN:
-            return frame, exif, offset
+            return frame, metadata, offset
         if marker in _FRAMES and frame is None:
             frame = body
-        elif marker == _EXIF and not exif and data.startswith(b"Exif\0\0", body):
-            exif = data[body:offset]
+        elif marker == _METADATA and data.startswith((_EXIF, _XMP), body):
+            metadata.setdefault(_EXIF if data.startswith(_EXIF, body) else _XMP, data[body:offset])
     raise OSError(CUT_OFF)
 
 

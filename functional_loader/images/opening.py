@@ -4,6 +4,7 @@ A bad file is an `OSError` with no errno, which marks it as the record's fault a
 machine's. No Pillow global is changed, and none lets a cut-off file of a common format pass.
 """
 
+import contextlib
 import io
 from typing import Any
 
@@ -11,10 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functional_loader.images.jpeg import open_jpeg
+from functional_loader.images.png import without_metadata
 from functional_loader.images.stored import CUT_OFF, PillowImage, StoredImage, check_size, pillow
 
 # Pillow's decoders that never ask for more than a whole file holds. Others read until its end.
 _EXACT_DECODERS = ("zip", "gif", "raw", "jpeg", "tga_rle", "pcx")
+_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two TIFF tags, and a value of the second.
 
 
 def open_image(image: Any) -> StoredImage:
@@ -51,6 +54,15 @@ class _File(io.BytesIO):
 
 
 def _load_file(data: bytes) -> PillowImage:
+    try:
+        return _load(data)
+    except OSError as error:
+        if "MAX_TEXT_" not in str(error):
+            raise
+    return _load(without_metadata(data))
+
+
+def _load(data: bytes) -> PillowImage:
     if not data:
         raise OSError("image file is empty. Copy or download it again.")
     file = _File(data)
@@ -61,9 +73,11 @@ def _load_file(data: bytes) -> PillowImage:
     except (pillow().DecompressionBombError, pillow().DecompressionBombWarning) as error:
         raise OSError(f"image is too large: {error} Store a smaller copy.") from error
     except Exception as error:
+        if not isinstance(error, OSError):
+            raise OSError(f"image file is truncated, or Pillow refuses it: {error}.") from error
         raise OSError(
-            f"image file is truncated, damaged or in no format that Pillow reads: its "
-            f"{len(data):,} bytes begin with {data[:16]!r}."
+            f"image file is truncated, or in no format that Pillow reads: its {len(data):,} bytes "
+            f"begin with {data[:16]!r}."
         ) from error
     if image.format == "EPS":
         raise OSError("image file is PostScript, a program, and is not run. Store it as a PNG.")
@@ -75,28 +89,43 @@ def _load_file(data: bytes) -> PillowImage:
     except MemoryError:
         raise
     except Exception as error:
-        damaged = f"image file is damaged: {error}. Copy or download it again."
-        raise OSError(CUT_OFF if file.cut_off else damaged) from error
+        cause = f"image file cannot be decoded by Pillow as {image.format}: {error}."
+        raise OSError(CUT_OFF if file.cut_off else cause) from error
     return image
 
 
 def _from_pillow(image: PillowImage) -> StoredImage:
     check_size(*image.size)
     image.load()  # A PNG may keep its EXIF block after the pixels.
-    exif = image.info.get("exif")
+    exif, xmp = _metadata(image.info)
     if image.mode == "F" or image.mode.startswith("I"):
         image = _array_to_pillow(_deep_pixels(image))  # `convert` would clip these to white.
     elif image.mode not in ("RGB", "L"):
         # Pillow warns when a palette with alpha goes straight to RGB.
         image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-    return StoredImage(image.size, exif if isinstance(exif, bytes) else b"", lambda rows: image)
+    return StoredImage(image.size, exif, xmp, lambda rows: image)
+
+
+def _metadata(info: dict[str, Any]) -> tuple[bytes, bytes]:
+    """The EXIF block and the XMP packet. ImageMagick writes a PNG's EXIF as hexadecimal text."""
+    exif, xmp = info.get("exif"), info.get("XML:com.adobe.xmp") or info.get("xmp")
+    if not exif and (text := info.get("Raw profile type exif")):
+        with contextlib.suppress(ValueError):
+            exif = bytes.fromhex("".join(text.split("\n")[3:]))
+    xmp = xmp.encode(errors="replace") if isinstance(xmp, str) else xmp
+    return exif if isinstance(exif, bytes) else b"", xmp if isinstance(xmp, bytes) else b""
 
 
 def _deep_pixels(image: PillowImage) -> NDArray[Any]:
-    pixels = np.asarray(image)
-    # Pillow holds some 16-bit files, such as PGM, in 32 bits.
-    is_16_bit = image.mode == "I" and pixels.min() >= 0 and pixels.max() < 2**16
-    return pixels.astype(np.uint16) if is_16_bit else pixels
+    """Pixels of more than 8 bits: as uint16 over their whole range, if the file tells that."""
+    pixels, tags = np.asarray(image), getattr(image, "tag_v2", {})
+    # Pillow holds the 16 bits of a PGM, and in older versions of a PNG, in 32.
+    is_16_bit = image.mode.startswith("I;16") or image.format in ("PPM", "PNG")
+    bits = tags.get(_BITS, [16 if is_16_bit else 32])[0]
+    if image.mode == "F" or bits > 16 or pixels.min() < 0:
+        return pixels
+    pixels = pixels.astype(np.uint16) << np.uint16(16 - bits)
+    return ~pixels if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else pixels
 
 
 def _array_to_pillow(array: NDArray[Any]) -> PillowImage:

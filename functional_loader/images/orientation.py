@@ -1,5 +1,6 @@
-"""EXIF orientation. Damaged EXIF data counts as none: it never costs an image or warns."""
+"""Orientation, from EXIF or else XMP. Damaged metadata counts as none, with no warning."""
 
+import re
 import struct
 from typing import NamedTuple
 
@@ -48,17 +49,25 @@ _BY_VALUE = {
     8: Orientation(mirror_x=True, swap=True),
 }
 _LONG = 4  # The standard asks for a 16-bit value, but some writers use this 32-bit type.
+_IN_XMP = re.compile(rb"""tiff:Orientation\s*(?:=\s*["']|>\s*)(\d)""")
 
 
-def read_orientation(exif: bytes) -> Orientation:
-    """Returns the orientation in an EXIF block.
+def read_orientation(exif: bytes, xmp: bytes) -> Orientation:
+    value = _in_exif(exif)
+    if value is None and (found := _IN_XMP.search(xmp)):
+        value = int(found[1])
+    return _BY_VALUE.get(value or 1, UPRIGHT)
+
+
+def _in_exif(exif: bytes) -> int | None:
+    """Returns the orientation's number in an EXIF block.
 
     Pillow's reader warns of damage to any tag, which is common in data sets, and warnings cannot
     be silenced in one thread alone.
     """
     tiff = exif.removeprefix(b"Exif\0\0")
     if not tiff.startswith((b"II", b"MM")):
-        return UPRIGHT
+        return None
     order = "<" if tiff.startswith(b"II") else ">"
     try:
         (directory,) = struct.unpack_from(order + "I", tiff, 4)
@@ -67,7 +76,7 @@ def read_orientation(exif: bytes) -> Orientation:
             tag, kind = struct.unpack_from(order + "HH", tiff, entry)
             if tag == _TAG:
                 layout = order + ("I" if kind == _LONG else "H")
-                return _BY_VALUE.get(struct.unpack_from(layout, tiff, entry + 8)[0], UPRIGHT)
+                return int(struct.unpack_from(layout, tiff, entry + 8)[0])
     except struct.error:
         pass
-    return UPRIGHT
+    return None

@@ -21,12 +21,14 @@ class StoredImage(NamedTuple):
     Attributes:
         size: Its width and height.
         exif: Its EXIF block, or nothing.
+        xmp: Its XMP packet, or nothing.
         top_rows: Gives at least that many of its first rows, in mode "RGB" or "L". The result
             may be the user's own image, so it is never edited.
     """
 
     size: Size
     exif: bytes
+    xmp: bytes
     top_rows: Callable[[int], PillowImage]
 
 

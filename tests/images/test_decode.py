@@ -4,7 +4,7 @@ import struct
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
 from functional_loader.images import decode
 from tests.images.pictures import FILES, JPEGS, by_pillow, encode, photo, with_segment
@@ -112,3 +112,60 @@ def test_exif_is_read_in_any_layout_and_ignored_where_cut(mark, order, kind, val
     assert_array_equal(decode(with_segment(JPEGS["4:2:0"], b"\xff\xe1", block)), np.rot90(plain))
     for end in range(len(block) - 2):
         assert_array_equal(decode(with_segment(JPEGS["4:2:0"], b"\xff\xe1", block[:end])), plain)
+
+
+def png_with(**texts):
+    info = PngImagePlugin.PngInfo()
+    for key, text in texts.items():
+        info.add_itxt(key, text, zip=True)
+    return info
+
+
+@pytest.mark.parametrize("xmp", ['tiff:Orientation="6"', "<tiff:Orientation>6</tiff:Orientation>"])
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "TIFF"])
+def test_orientation_in_xmp_is_applied_once_and_yields_to_exif(format, xmp):
+    options = {
+        "JPEG": {"xmp": xmp.encode()},
+        "PNG": {"pnginfo": png_with(**{"XML:com.adobe.xmp": xmp})},
+        "TIFF": {"tiffinfo": {700: xmp.encode()}},
+    }[format]
+    data, plain = encode(photo(), format, **options), by_pillow(encode(photo(), format))
+    for image in (data, Image.open(io.BytesIO(data)), by_pillow(data)):
+        assert_array_equal(decode(image), np.rot90(plain, -1))
+    if format != "TIFF":
+        assert_array_equal(decode(data, exif=False), plain)
+        assert_array_equal(decode(encode(photo(), format, 1, **options)), plain)
+
+
+def test_orientation_in_imagemagicks_text_chunk_is_applied():
+    exif = Image.Exif()
+    exif[0x0112] = 8
+    text = f"\nexif\n{len(exif.tobytes())}\n{exif.tobytes().hex()}\n"
+    data = encode(photo(), "PNG", pnginfo=png_with(**{"Raw profile type exif": text}))
+    for image in (data, by_pillow(data)):
+        assert_array_equal(decode(image), np.rot90(RGB))
+
+
+def test_a_png_with_more_metadata_than_pillow_takes_is_decoded_upright():
+    texts = {"workflow": " " * 2**21, "XML:com.adobe.xmp": 'tiff:Orientation="8"'}
+    assert_array_equal(decode(encode(photo(), "PNG", icc_profile=bytes(2**21))), RGB)
+    assert_array_equal(decode(encode(photo(), "PNG", pnginfo=png_with(**texts))), np.rot90(RGB))
+
+
+def test_32_bits_are_refused_however_small_the_values():
+    image = Image.fromarray(np.int32([[0, 200]]))
+    for given in (image, encode(image, "TIFF")):
+        with pytest.raises(ValueError, match="int32 have no known range"):
+            decode(given)
+
+
+@pytest.mark.parametrize(
+    ("bits", "photometric", "pixels", "expected"),
+    [(12, 1, b"\x80\x0f\xff", [128, 255]), (16, 0, b"\0\0\xff\xff", [255, 0])],
+    ids=["12 bits", "white is zero"],
+)
+def test_a_tiffs_tags_say_what_its_numbers_mean(bits, photometric, pixels, expected):
+    tags = {256: 2, 257: 1, 258: bits, 262: photometric, 273: 86, 279: len(pixels)}
+    entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
+    data = b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels
+    assert decode(data)[0, :, 0].tolist() == expected
