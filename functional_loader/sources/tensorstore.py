@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from functional_loader import hashing
-from functional_loader.errors import PipelineError
+from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.formats import tensorstore_specs as specs
+from functional_loader.sources.formats import zarr_attributes
 from functional_loader.sources.formats.tensorstore_errors import attempt
 from functional_loader.sources.storage import local
 from functional_loader.sources.storage.block_reads import check_range
@@ -31,8 +32,12 @@ class TensorStore:
 
     def __init__(self, store: Any, axis: int | str = 0) -> None:
         ts, store = specs.library(), specs.open_store(store)
-        axis = _checked_axis(store, axis)
         self._locations = specs.locations_of(store)
+        _check_readable(store, self._name())
+        attributes, labels, self._marker = zarr_attributes.describe(store, self._name())
+        axis = _checked_axis(store, axis, labels)
+        zarr_attributes.warn_if_encoded(attributes, self._name())
+        self._fill = 0 if not self._marker or store.fill_value is None else store.fill_value.flat[0]
         self._place = axis, list(store.origin), list(store.shape)
         # Explicit bounds keep a worker's view the same even if the array has grown since.
         store = store[ts.d[:].mark_bounds_implicit[False].translate_to[0]][ts.d[axis].transpose[0]]
@@ -105,19 +110,43 @@ class TensorStore:
             lambda: f"Cannot read {what()} of {self._name()}",
             listed=True,
         )
-        # An absent chunk stands for the fill value, so a vanished array would read as zeros.
-        for folder in self._locations[:1]:
-            if not is_url(folder):
-                local.stat(folder)
+        self._check_still_there(data)
         return data
 
+    def _check_still_there(self, data: Array) -> None:
+        """An absent chunk stands for the fill value, so a removed array would read as that."""
+        name = self._name()
+        if self._locations and not is_url(name):
+            local.stat(name)
+        if not self._marker or not _has_blank_record(data, self._fill):
+            return
+        if specs.read_key(self._store.kvstore, self._marker, name) is None:
+            raise local.changed(name, f"its {self._marker} does not exist any more")
 
-def _checked_axis(store: Any, axis: int | str) -> int:
-    labels = list(store.domain.labels)
+
+def _has_blank_record(data: Array, fill: Any) -> bool:
+    def is_fill(values: Array) -> Any:
+        return values == fill if fill == fill else np.isnan(values)
+
+    if not data.size:
+        return False
+    rows = data.reshape(len(data), -1)
+    return bool(is_fill(rows[is_fill(rows[:, 0])]).all(1).any())
+
+
+def _check_readable(store: Any, name: str) -> None:
+    if store.dtype.name in ("char", "byte"):
+        raise SourceError(
+            f"{name} holds byte strings (dtype S or V), which TensorStore hands to NumPy empty. "
+            "Read them with zarr: fl.source(zarr.open_array(path)[:].tolist())."
+        )
     if not store.readable:
         raise PipelineError("The TensorStore is open for writing only. Open it with read=True.")
     if any(not dimension.finite for dimension in store.domain):
         raise PipelineError(f"The TensorStore is unbounded: {store.domain}. Pass a slice of it.")
+
+
+def _checked_axis(store: Any, axis: int | str, labels: list[str]) -> int:
     if isinstance(axis, str) and axis and axis in labels:
         return labels.index(axis)
     if isinstance(axis, int | np.integer) and -store.rank <= axis < store.rank:

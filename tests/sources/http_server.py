@@ -35,6 +35,7 @@ class Server(ThreadingHTTPServer):
         self.delay = 0
         self.tags = True
         self.range_status = 206
+        self.absent = 404
         self.query = None  # When set, a request with any other query is refused.
         self.barrier = None  # When set, a request waits there for the others.
         self.connections = []
@@ -85,7 +86,7 @@ class Handler(BaseHTTPRequestHandler):
         elif "list-type" in query:
             self.reply(200, self.listing(key.strip("/"), query), cut=fault == "cut")
         elif not path.is_file():
-            self.reply(404, b"")
+            self.reply(server.absent, b"")
         else:
             self.send_file(path, None if fault == "whole" else wanted, fault)
 

@@ -1,3 +1,4 @@
+import json
 import pickle
 import shutil
 
@@ -215,3 +216,86 @@ def test_a_signature_reaches_the_server_and_no_message(tmp_path):
     said = checks.everything_said(damaged.value) + checks.everything_said(refused.value)
     assert "SECRET" not in said + repr(source) + source.record_name(0)
     assert checks.is_outage(refused.value) and not checks.is_outage(damaged.value)
+
+
+@pytest.mark.parametrize("kind", FORMATS)
+def test_an_array_removed_from_a_server_or_its_folder_does_not_read_as_zeros(tmp_path, kind):
+    write(tmp_path / "a", kind, np.concatenate([0 * DATA[:4], DATA]))
+    with serve(tmp_path) as server:
+        sources = [TensorStore(f"{server.url}/a"), TensorStore(tmp_path / "a")]
+        assert [source[0].tolist() for source in sources] == [[0] * 6] * 2
+        shutil.rmtree(tmp_path / "a")
+        (tmp_path / "a").mkdir()
+        for source in sources:
+            with pytest.raises(SourceError, match="does not exist any more") as caught:
+                source[9]
+            assert checks.is_outage(caught.value)
+
+
+def test_zarr_2_opens_where_absent_keys_are_forbidden(tmp_path):
+    write(tmp_path / "a", "zarr2")
+    with serve(tmp_path) as server:
+        server.absent = 403
+        assert TensorStore(f"{server.url}/a")[0].tolist() == DATA[0].tolist()
+        with pytest.raises(SourceError, match="403"):
+            TensorStore(f"{server.url}/b")
+
+
+def as_xarray(folder, version, data, attributes, fill=None):
+    """An array of the dimensions place and time, with its attributes where xarray puts them."""
+    names = ["place", "time"]
+    if version == 2:
+        spec = {"driver": "zarr", "metadata": {"dtype": data.dtype.str, "fill_value": fill}}
+    else:
+        attributes = attributes | ({} if fill is None else {"_FillValue": fill})
+        spec = {"driver": "zarr3", "metadata": {"attributes": attributes, "dimension_names": names}}
+    spec["kvstore"] = {"driver": "file", "path": str(folder)}
+    store = ts.open(spec, create=True, dtype=data.dtype, shape=data.shape).result()
+    store.write(data).result()
+    if version == 2:
+        (folder / ".zattrs").write_text(json.dumps(attributes | {"_ARRAY_DIMENSIONS": names}))
+    return store
+
+
+@pytest.mark.parametrize(
+    ("version", "stored", "attributes", "fill", "values"),
+    [
+        (2, np.int16([30, -9]), {"scale_factor": 0.25, "add_offset": 273}, -9, [280.5, np.nan]),
+        (3, np.int16([30, -9]), {"scale_factor": 0.25, "add_offset": 273}, -9, [280.5, np.nan]),
+        (3, np.float64([1, -9999]), {}, "AAAAAICHw8A=", [1, np.nan]),
+        (2, np.float32([1, 1e20]), {"missing_value": 1e20}, "NaN", [1, np.nan]),
+        (2, np.int8([-2, -1]), {"_Unsigned": "true"}, -1, [254, np.nan]),
+    ],
+)
+def test_packed_values_warn_with_the_way_to_unpack_them(
+    tmp_path, version, stored, attributes, fill, values
+):
+    store = as_xarray(tmp_path, version, stored[None], attributes, fill)
+    for given in (tmp_path, store):
+        with pytest.warns(UserWarning, match=next(iter(attributes), "_FillValue")) as caught:
+            record = TensorStore(given)[0]
+        assert record.tolist() == stored.tolist()
+        advice = eval(str(caught[0].message).partition("add .map")[2])
+        np.testing.assert_array_equal(advice(record), values)
+
+
+@pytest.mark.parametrize(("version", "nan"), [(2, "NaN"), (3, "AAAAAAAA+H8=")])
+def test_xarrays_dimensions_name_the_axis_and_plain_values_do_not_warn(tmp_path, version, nan):
+    store = as_xarray(tmp_path, version, DATA.astype(float), {"scale_factor": 1.0}, nan)
+    for given in (tmp_path, store.T):
+        assert checks.records_of(TensorStore(given, axis="time")) == DATA.T.tolist()
+    assert checks.records_of(TensorStore(store[2], axis="time")) == DATA[2].tolist()
+
+
+def test_times_stored_as_numbers_warn(tmp_path):
+    as_xarray(tmp_path, 2, DATA, {"units": "days since 2020-01-01"})
+    with pytest.warns(UserWarning, match="days since 2020"):
+        TensorStore(tmp_path)
+
+
+@pytest.mark.parametrize("dtype", ["|S3", "|V3"])
+def test_byte_strings_are_refused_and_never_empty(tmp_path, dtype):
+    kvstore, metadata = {"driver": "file", "path": str(tmp_path)}, {"dtype": dtype, "shape": [2]}
+    ts.open({"driver": "zarr", "kvstore": kvstore, "metadata": metadata}, create=True).result()
+    with pytest.raises(SourceError, match="holds byte strings"):
+        TensorStore(tmp_path)

@@ -16,7 +16,7 @@ from functional_loader.sources.storage.locations import is_url, normalise, shown
 if TYPE_CHECKING:
     from tensorstore import TensorStore
 
-_DRIVERS = {"zarr.json": "zarr3", ".zarray": "zarr", "attributes.json": "n5"}
+MARKERS = {"zarr3": "zarr.json", "zarr": ".zarray", "n5": "attributes.json"}
 
 
 def library() -> Any:
@@ -59,27 +59,53 @@ def _open_location(location: str) -> Any:
         local.stat(location)
     kvstore = _kvstore(location)
 
-    def marker() -> tuple[str, bytes]:
-        files = ts.KvStore.open(kvstore, context=_context()).result()
-        for name in _DRIVERS:
-            if (found := files.read(name).result()).state == "value":
-                return name, found.value
-        return "", b""
-
-    found, content = attempt(marker, lambda: f"Cannot open {name}", location)
+    files = attempt(
+        lambda: ts.KvStore.open(kvstore, context=_context()).result(),
+        lambda: f"Cannot open {name}",
+        location,
+    )
+    driver, content = _marker(files, location)
     describes_array = re.search(rb'"(shape|dimensions)"', content) and b'"group"' not in content
     if not describes_array and (members := _members(location)):
         raise SourceError(f"{name} is a group, not an array. Name one of its members: {members}.")
-    if not found:
+    if not driver:
         raise SourceError(
-            f"{name} is not a zarr or N5 array: it has none of {', '.join(_DRIVERS)}. "
+            f"{name} is not a zarr or N5 array: it has none of {', '.join(MARKERS.values())}. "
             "Name the folder of one array."
         )
-    return _open({"driver": _DRIVERS[found], "kvstore": kvstore}, name, listed=True)
+    return _open({"driver": driver, "kvstore": kvstore}, name, listed=True)
+
+
+def _marker(files: Any, location: str) -> tuple[str, bytes]:
+    """The driver of the array in a folder, and the content of the file that shows it."""
+    refusal = None
+    for driver, marker in MARKERS.items():
+        try:
+            if (content := read_key(files, marker, location, listed=False)) is not None:
+                return driver, content
+        except SourceError as error:
+            # Without the right to list a bucket, an absent key is answered with 403.
+            if not isinstance(error.__cause__, PermissionError):
+                raise
+            refusal = refusal or error
+    if refusal:
+        raise refusal
+    return "", b""
+
+
+def read_key(files: Any, key: str, url: str, listed: bool = True) -> bytes | None:
+    """A file in an array's folder, or None if it is absent."""
+    found = attempt(
+        lambda: files.read(key).result(),
+        lambda: f"Cannot read {key} of {shown(url)}",
+        url,
+        listed=listed,
+    )
+    return found.value if found.state == "value" else None
 
 
 def _members(folder: str) -> list[str]:
-    found = (path for name in _DRIVERS for path in glob.glob(f"*/{name}", root_dir=folder))
+    found = (path for name in MARKERS.values() for path in glob.glob(f"*/{name}", root_dir=folder))
     return sorted(map(os.path.dirname, found))
 
 
@@ -122,7 +148,7 @@ def _context() -> Any:
 
 def anchored(store: "TensorStore") -> Any:
     """The store on absolute paths. With a relative one, it reads as empty from another folder."""
-    files = [] if store.kvstore is None else _objects(store.kvstore.spec().to_json())
+    files = [] if store.kvstore is None else spec_objects(store.kvstore.spec().to_json())
     relative = any(node["driver"] == "file" and node.get("path", "")[:1] != "/" for node in files)
     return open_store(portable(store)) if relative and store.transaction is None else store
 
@@ -141,7 +167,7 @@ def portable(store: "TensorStore") -> Any:
         spec = store.spec(minimal_spec=True, unbind_context=True).to_json()
     except (ValueError, NotImplementedError):  # A virtual array pickles, but has no JSON form.
         return store
-    for node in _objects(spec):
+    for node in spec_objects(spec):
         if node.get("driver") == "memory":
             return None
         if node.get("driver") == "file":
@@ -154,21 +180,21 @@ def portable(store: "TensorStore") -> Any:
     return spec
 
 
-def _objects(spec: Any) -> Iterator[dict[str, Any]]:
+def spec_objects(spec: Any) -> Iterator[dict[str, Any]]:
     if isinstance(spec, dict):
         yield spec
         for key in ("base", "kvstore", "layers"):
-            yield from _objects(spec.get(key))
+            yield from spec_objects(spec.get(key))
     elif isinstance(spec, list):
         for layer in spec:
-            yield from _objects(layer)
+            yield from spec_objects(layer)
 
 
 def locations_of(store: "TensorStore") -> list[str]:
     """The folders and URLs, without secrets, that hold a store's data."""
     spec = portable(store.with_transaction(None)) if store.kvstore is None else None
     found = []
-    for node in _objects(spec if store.kvstore is None else store.kvstore.spec().to_json()):
+    for node in spec_objects(spec if store.kvstore is None else store.kvstore.spec().to_json()):
         driver, path = node.get("driver"), node.get("path", "")
         if driver == "file":
             found.append(os.path.abspath(path))
