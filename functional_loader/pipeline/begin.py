@@ -55,9 +55,10 @@ def stream(
     function("stream's read", read)
     names = None
     if isinstance(parts, str | os.PathLike):
+        from functional_loader.sources.storage.choosing import suffixes_of
         from functional_loader.sources.storage.listing import expand
 
-        files = expand(parts)
+        files = expand(parts, suffixes_of(read))
         parts, names = [path for path, _ in files], [relative for _, relative in files]
     if isinstance(parts, set | frozenset) or not isinstance(parts, Iterable):
         raise PipelineError(

@@ -72,7 +72,7 @@ class ArrayRecord(FileSource[bytes]):
         chunks = defaultdict(list)
         for place in places:
             chunks[place // group].append(place)
-        with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
+        with blaming(lambda: f"{files.shown(file)} cannot be opened again"):
             reader = _reader(files, file)
         reading: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
         if isinstance(reader, Mirror):

@@ -107,9 +107,11 @@ def _library() -> Any:
 
 def _contents(files: FileSet, file: int) -> tuple[list[str], Array, Array]:
     """A file's column names, its batches' messages, and its other messages."""
-    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not an Arrow IPC file"):
+    where = files.shown(file)
+    with blaming(lambda: f"{where} is cut off, damaged or not an Arrow IPC file"):
         messages = ipc.find_messages(files, file)
-        is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
+    is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
+    with blaming(lambda: f"{where} has a schema that pyarrow cannot read"):
         return _schema(files, file, messages[0])[1], messages[is_batch], messages[~is_batch]
 
 

@@ -2,7 +2,10 @@
 
 import codecs
 import io
+import itertools
 import json
+import re
+import warnings
 from array import array
 from collections.abc import Iterator, Sequence
 from typing import IO, Any
@@ -21,9 +24,12 @@ from functional_loader.tensors import Array
 
 _LINE_LIMIT = 2**27
 _DEPTH_LIMIT = 100
+_BLANK_LIMIT = 10**6
 _BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_OPENS_DOCUMENT = re.compile(rb'\{|\[\s*\{?|\[.*[}\]]\s*,|\{\s*"[^"]*"\s*:\s*[\[{]')
+_CONVERT = "not JSON Lines. Write one record on each line, for example with: jq -c '.[]'"
 
 
 class JsonLines(FileSource[Any]):
@@ -37,6 +43,11 @@ class JsonLines(FileSource[Any]):
 
     def _open(self, files: FileSet) -> Array:
         counts, _, self._rows, _ = index_of(files, "jsonl", _scan)
+        lone = np.flatnonzero(counts == 1)
+        starts, stops, _ = self._rows[counts.cumsum()[lone] - 1].T
+        heads = files.read_ranges(lone, starts, np.minimum(stops, starts + 4096))
+        for file, head in zip(lone.tolist(), heads, strict=True):
+            _check_only_line(head, files.shown(file))
         return counts
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -69,8 +80,17 @@ def read_json_lines(path: PathLike) -> Iterator[Any]:
     for file in range(len(files)):
         where = files.shown(file)
         with decompressed(files, file) as stream:
-            for line, _, number in _lines(stream, where):
+            lines = _lines(stream, where)
+            first = list(itertools.islice(lines, 1))
+            if first and first[0][0].lstrip(_BLANK).startswith(b"["):
+                first += itertools.islice(lines, 1)
+                if len(first) == 1:
+                    _check_only_line(first[0][0][:4096], where)
+            for line, _, number in itertools.chain(first, lines):
                 yield _parse(line, where, number)
+
+
+vars(read_json_lines)["suffixes"] = JsonLines._SUFFIXES
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
@@ -86,13 +106,12 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
 
 def _lines(stream: IO[bytes], where: str) -> Iterator[tuple[bytes, int, int]]:
     """Each line that is not blank, with its offset and its number."""
-    start, number, first = 0, 0, True
+    start = number = last_number = last_stop = 0
     while line := stream.readline(_LINE_LIMIT + 1):
         number += 1
         filled = line.lstrip(_BLANK)
-        if first and filled:
+        if filled and not last_number:
             _check_first(line, where)
-            first = False
         if len(line) > _LINE_LIMIT:
             raise SourceError(
                 f"{where}, line {number} is longer than the limit of {_LINE_LIMIT:,} bytes. "
@@ -100,21 +119,41 @@ def _lines(stream: IO[bytes], where: str) -> Iterator[tuple[bytes, int, int]]:
             )
         if filled:
             yield line, start, number
+            last_number, last_stop = number, start + len(line)
+        elif number - last_number > _BLANK_LIMIT or start - last_stop > _LINE_LIMIT:
+            raise SourceError(
+                f"{where} is blank from line {last_number + 1} on, past the limit of "
+                f"{_BLANK_LIMIT:,} lines or {_LINE_LIMIT:,} bytes. Remove the blank lines."
+            )
         start += len(line)
 
 
 def _check_first(line: bytes, where: str) -> None:
     """Refuses a file whose first line shows that it is not UTF-8 JSON Lines, and says why."""
-    encoding, text = json.detect_encoding(line[:4].ljust(4)), line[:4096].strip(_BLANK)
+    encoding, text = json.detect_encoding(line[:4].ljust(4)), line.strip(_BLANK)
     if not encoding.startswith("utf-8") and line[:4].strip(b"\0"):
         raise SourceError(f"{where} is encoded as {encoding[:6].upper()}. Save it as UTF-8.")
-    if text in (b"[", b"{", b"[{"):
-        raise SourceError(
-            f"{where} is one JSON document spread over many lines, not JSON Lines. "
-            "Write one record on each line, for example with: jq -c '.[]'"
-        )
+    if _OPENS_DOCUMENT.fullmatch(text):
+        raise SourceError(f"{where} is one JSON document spread over many lines, {_CONVERT}")
     if b"}\r{" in line or b"]\r[" in line:
         raise SourceError(f"{where} ends its lines with CR alone. Save it with LF or CRLF.")
+
+
+def _check_only_line(head: bytes, where: str) -> None:
+    """`json.dump` writes a list of records as one line, which would pass for one record."""
+    if not (text := head.lstrip(_BLANK)).startswith(b"["):
+        return
+    if not any(suffix in where.rpartition("/")[2].lower() for suffix in JsonLines._SUFFIXES):
+        raise SourceError(
+            f"{where} is one JSON document, an array, {_CONVERT}. If the array is one record, "
+            "name the file .jsonl."
+        )
+    if text[1:].lstrip().startswith(b"{"):
+        warnings.warn(
+            f"{where} holds one array of objects, which is read as one record. If each object is "
+            f"a record, the file is {_CONVERT}",
+            stacklevel=1,
+        )
 
 
 def _parse(line: bytes, where: str, number: int) -> Any:

@@ -1,10 +1,12 @@
 """Parquet files. Opening reads only footers, and a read only a row group's wanted columns."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from functional_loader.errors import SourceError
 from functional_loader.extras import require
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.storage.block_reads import blaming, survey
@@ -13,6 +15,8 @@ from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.tables.partitions import partition_types, partition_values
 from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
+
+_PIECE = 3 * 2**29
 
 
 class Parquet(TableFiles):
@@ -41,7 +45,7 @@ class Parquet(TableFiles):
         footer = self._footers.get(file, lambda: _open(self._files.open(file)).metadata)
         ranges = self._ranges(footer.row_group(number)) if self._files.remote else []
         reader = _open(_Prefetched(self._files, file, ranges), footer)
-        table = reader.read_row_group(number, self._columns, use_threads=False)
+        table = _read_group(reader, number, self._columns)
         for key, value in partition_values(self._files.name(file), self._partitions).items():
             if key in self._columns and key not in table.schema.names:
                 import pyarrow as pa
@@ -83,14 +87,42 @@ def _open(file: RangeFile, footer: Any = None) -> Any:
     )
 
 
+def _read_group(reader: Any, number: int, columns: list[str]) -> Any:
+    """A nested column holds at most 2 GiB in one piece, so a larger one is read in several."""
+    import pyarrow as pa
+
+    group = reader.metadata.row_group(number)
+    rows = group.num_rows // (1 + group.total_byte_size // _PIECE)
+    while True:
+        try:
+            if rows == group.num_rows:
+                return reader.read_row_group(number, columns, use_threads=False)
+            batches = reader.iter_batches(max(rows, 1), [number], columns, use_threads=False)
+            return pa.Table.from_batches(list(batches))
+        except (pa.ArrowException, OSError) as error:
+            # The footer counts a repeated value once, so the group may be larger than it says.
+            if rows <= 1 or not re.search("chunked array|overflow|cannot contain more", str(error)):
+                raise
+            rows //= 4
+
+
 def _contents(files: FileSet, file: int) -> tuple[list[str], Array]:
     """A file's column names, and the number of rows in each of its row groups."""
-    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not a Parquet file"):
+    where, size = files.shown(file), files.size(file)
+
+    def failure() -> str:
+        if files.read(file, max(size - 4, 0), size) in (b"PAR1", b"PARE"):
+            return f"{where} has a footer that pyarrow cannot read"
+        return f"{where} is cut off, or is not a Parquet file"
+
+    with blaming(failure):
         reader = _open(files.open(file))
-        footer = reader.metadata
+        footer, names = reader.metadata, reader.schema_arrow.names
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-        if min(rows, default=0) < 0 or sum(rows) != footer.num_rows:
-            raise ValueError(
-                f"its row groups do not add up to the {footer.num_rows} rows it claims"
-            )
-        return reader.schema_arrow.names, np.array(rows, np.int64)
+    # Some writers leave the total at 0. Each group's own count is checked as it is read.
+    if min(rows, default=0) < 0 or footer.num_rows not in (0, sum(rows)):
+        raise SourceError(
+            f"{where} is damaged: its row groups do not add up to the {footer.num_rows} rows that "
+            "it claims."
+        )
+    return names, np.array(rows, np.int64)

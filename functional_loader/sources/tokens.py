@@ -1,17 +1,17 @@
 """Windows of flat token files. A window never spans two files, and a batch is one gather."""
 
-import io
 import operator
-import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
+from functional_loader.sources.formats.token_files import inspect
 from functional_loader.sources.storage import maps
+from functional_loader.sources.storage.block_reads import survey
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
-from functional_loader.sources.storage.compression import compression_of
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, checked_indices
 from functional_loader.sources.storage.listing import PathLike, Paths
@@ -23,25 +23,24 @@ if TYPE_CHECKING:
 
 # With more files a batch takes few rows from each, and a gather is no faster than ranged reads.
 _MOST_MAPPED = 8
-_NPY_MAGIC = b"\x93NUMPY"
-_NPY_HEADER_LIMIT = 4096
 
 
 class Tokens(FileSource[Array]):
-    """Windows of `length` tokens from flat `.bin` or `.npy` files. A record is a 1-D array.
+    """Windows of `length` tokens from flat files. A record is a 1-D array.
 
     The tokens after a file's last whole window are left out.
 
     Args:
         paths: A file, a folder, a glob or a list of them; paths or URLs.
         length: The number of tokens in a window.
-        dtype: The tokens' integer type. A `.npy` file states its own; a raw file needs it.
+        dtype: The tokens' integer type. Needed unless a header, or an index beside the file,
+            states it.
         stride: The distance between the starts of windows; `length` by default.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
     """
 
-    _SUFFIXES = (".bin", ".npy")
+    _SUFFIXES = (".bin", ".npy", ".ds")
 
     def __init__(
         self,
@@ -60,14 +59,19 @@ class Tokens(FileSource[Array]):
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
     def _open(self, files: FileSet) -> Array:
-        self._stored, self._starts = _survey(files, self._given)
+        found = survey(files, partial(inspect, given=self._given))
+        types, starts, is_npy = zip(*found, strict=True)
+        self._stored = _common_type(files, types, self._given)
+        self._starts: Array = np.array(starts, np.int64)
+        self._headers = self._starts[(self._starts > 0) & ~np.array(is_npy)]
         tokens = (files.sizes - self._starts) // self._stored.itemsize
         if tokens.max() < self._length:
             raise SourceError(
                 f"No file holds a window of {self._length} tokens: the longest, "
                 f"{files.shown(int(tokens.argmax()))}, has {tokens.max()}. Use a shorter length."
             )
-        return np.maximum((tokens - self._length) // self._stride + 1, 0)
+        counts: Array = np.maximum((tokens - self._length) // self._stride + 1, 0)
+        return counts
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_mapped": {}}
@@ -91,6 +95,12 @@ class Tokens(FileSource[Array]):
     @property
     def _is_array(self) -> bool:
         return not self.remote
+
+    @property
+    def identity(self) -> str:
+        """A digest of the files' relative names, their window counts and their headers' sizes."""
+        # A state made while a header passed for tokens stands for other windows, maybe as many.
+        return self._files.identity(np.concatenate([self._layout.counts, self._headers]))
 
     @property
     def lengths(self) -> Array:
@@ -137,58 +147,14 @@ def _integer_type(dtype: Any) -> np.dtype[Any]:
     raise PipelineError(f'Tokens: dtype must be an integer type such as "uint16", not {dtype!r}.')
 
 
-def _survey(files: FileSet, given: np.dtype[Any] | None) -> tuple[np.dtype[Any], Array]:
-    """The one type of all the files' tokens, and the byte at which each file's tokens start."""
-    every = range(len(files))
-    heads = files.read_ranges(every, [0] * len(files), np.minimum(files.sizes, _NPY_HEADER_LIMIT))
-    common, starts = given, []
-    for file, head in enumerate(heads):
-        where, size = files.shown(file), files.size(file)
-        if head.startswith(_NPY_MAGIC):
-            dtype, start = _npy_header(head, where, size)
-        else:
-            dtype, start = _raw_type(head, where, size, given), 0
-        if common is not None and dtype != common:
+def _common_type(
+    files: FileSet, types: Sequence[np.dtype[Any]], given: np.dtype[Any] | None
+) -> np.dtype[Any]:
+    common = types[0] if given is None else given
+    for file, dtype in enumerate(types):
+        if dtype != common:
             other = f"{files.shown(0)} holds" if given is None else "dtype is"
-            raise SourceError(f"{where} holds {dtype} tokens, but {other} {common}. Use one type.")
-        common = dtype
-        starts.append(start)
-    return np.dtype(common), np.array(starts, np.int64)
-
-
-def _raw_type(head: bytes, where: str, size: int, given: np.dtype[Any] | None) -> np.dtype[Any]:
-    # Tokens can look like any magic number, so the name has to agree.
-    if (kind := compression_of(head)) and not where.lower().endswith(".bin"):
-        raise SourceError(f"{where} is compressed with {kind}. Decompress it first.")
-    if given is None:
-        raise PipelineError(
-            f"{where} has no .npy header, so it does not state its tokens' type. "
-            'Pass the one that it was written with, as in Tokens(..., dtype="uint16").'
-        )
-    if size % given.itemsize:
-        raise SourceError(
-            f"{where} has {size} bytes, which is not a whole number of {given} tokens. "
-            "The file is cut off, or dtype is wrong."
-        )
-    return given
-
-
-def _npy_header(head: bytes, where: str, size: int) -> tuple[np.dtype[Any], int]:
-    stream, npy = io.BytesIO(head), np.lib.format
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            old = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, _, dtype = read_header(stream)
-    except Exception as error:  # NumPy lets the errors of Python's own parser through.
-        raise SourceError(f"{where} has a damaged .npy header: {error}") from error
-    if len(shape) != 1 or dtype.kind not in "iu":
-        raise SourceError(
-            f"{where} holds {dtype} of shape {shape}, not a flat array of integers. "
-            'To read its rows, use fl.source(np.load(path, mmap_mode="r")).'
-        )
-    if (expected := stream.tell() + shape[0] * dtype.itemsize) != size:
-        raise SourceError(
-            f"{where} is cut off or damaged: it has {size} bytes, and its header says {expected}."
-        )
-    return dtype, stream.tell()
+            raise SourceError(
+                f"{files.shown(file)} holds {dtype} tokens, but {other} {common}. Use one type."
+            )
+    return common

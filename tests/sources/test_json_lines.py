@@ -1,9 +1,11 @@
 import json
 
 import pytest
+from backports import zstd
 
 from functional_loader.errors import SourceError
 from functional_loader.sources import JsonLines, json_lines, read_json_lines
+from functional_loader.sources.storage import compression
 from tests.sources.writers import COMPRESSORS, is_skippable, mutations, write
 
 RECORDS = [{"text": "a\u2028b\x85é\n", "x": 1}, {"text": "", "x": 0.5}, [1, None], "s", 0]
@@ -100,6 +102,83 @@ def test_a_compressed_file_streams_and_json_lines_says_so(path, kind):
         JsonLines(path)
     with pytest.raises(SourceError, match=r"x\.jsonl is cut off"):
         list(read_json_lines(write(path, data[:-3])))
+
+
+@both_readers
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"a": 1}, {"a": 2}]',
+        '\ufeff\n [{"a": 1}, {"a": 2}]\r\n\n',
+        "[1, 2]\n",
+        '[{"a": 1},\n{"a": 2},\n{"a": 3}]\n',
+        '[ {\n"a": 1\n} ]\n',
+        '{"data": [\n{"a": 1}\n]}\n',
+    ],
+)
+def test_one_json_document_is_never_one_record(tmp_path, reader, text):
+    with pytest.raises(SourceError, match=r"a\.json is one JSON document.*jq -c"):
+        list(reader(write(tmp_path / "a.json", text.encode())))
+
+
+@both_readers
+def test_arrays_are_records_where_the_lines_or_the_name_say_so(path, reader):
+    assert list(reader(write(path.with_name("a.json"), b"[1]\n[2]"))) == [[1], [2]]
+    assert list(reader(write(path, b"[1, 2]\n"))) == [[1, 2]]
+    write(path, b'[{"a": 1}]')
+    for _ in ("scanned", "from the cached index"):
+        with pytest.warns(UserWarning, match="one array of objects"):
+            assert list(reader(path)) == [[{"a": 1}]]
+
+
+@pytest.mark.parametrize("kind", COMPRESSORS)
+@pytest.mark.parametrize("at", [0, 1, 7, 12, -6])
+def test_a_damaged_stream_among_several_never_ends_the_file_early(path, kind, at):
+    stream = COMPRESSORS[kind](b"1\n" * 100)
+    damaged = bytearray(stream)
+    damaged[at] ^= 0xFF
+    try:
+        records = list(read_json_lines(write(path, stream + damaged + stream)))
+    except SourceError as error:
+        assert "x.jsonl" in str(error)
+    else:  # gzip checks no time stamp, and these zstd and lz4 streams have no checksum.
+        assert kind not in ("xz", "bzip2") and len(records) > 200
+
+
+@pytest.mark.parametrize("zeros", [4, 2**17])
+def test_padding_between_xz_streams_is_passed_over(path, zeros):
+    stream = COMPRESSORS["xz"](b"1\n" * 100) + bytes(zeros)
+    assert list(read_json_lines(write(path, stream * 3))) == [1] * 300
+
+
+@pytest.mark.parametrize(("kind", "zeros"), [("xz", 3), ("bzip2", 4), ("zstd", 4)])
+def test_zeros_where_no_padding_may_be_are_lost_data(path, kind, zeros):
+    stream = COMPRESSORS[kind](b"1\n")
+    assert list(read_json_lines(write(path, stream + bytes(zeros)))) == [1]
+    with pytest.raises(SourceError, match="zero bytes lie between two streams"):
+        list(read_json_lines(write(path, stream + bytes(zeros) + stream)))
+
+
+def test_zstd_with_the_longest_window_is_read_or_says_what_it_needs(path, monkeypatch):
+    writer = zstd.ZstdCompressor(options={zstd.CompressionParameter.window_log: 31})
+    write(path, writer.compress(TEXT.encode()) + writer.flush())
+    assert list(read_json_lines(path)) == RECORDS
+    monkeypatch.setattr(compression, "_zstd", lambda: None)
+    with pytest.raises(SourceError, match=r"cannot be decompressed.*Install backports\.zstd"):
+        list(read_json_lines(path))
+    assert list(read_json_lines(write(path, COMPRESSORS["zstd"](TEXT.encode())))) == RECORDS
+
+
+@pytest.mark.parametrize("kind", [*COMPRESSORS, "none"])
+@pytest.mark.parametrize("blank", [b"\n", b" " * 200 + b"\r\n"])
+def test_endless_blank_lines_are_refused(path, kind, blank, monkeypatch):
+    monkeypatch.setattr(json_lines, "_BLANK_LIMIT", 100)
+    monkeypatch.setattr(json_lines, "_LINE_LIMIT", 1000)
+    compress = COMPRESSORS.get(kind, bytes)
+    reader = read_json_lines if kind in COMPRESSORS else JsonLines
+    assert list(reader(write(path, compress((b"1\n" + blank * 4) * 50)))) == [1] * 50
+    with pytest.raises(SourceError, match="blank from line 2 on, past the limit"):
+        list(reader(write(path, compress(b"1\n" + blank * (101 if blank == b"\n" else 9)))))
 
 
 def test_a_mutated_file_reads_as_the_json_module_reads_it(path):

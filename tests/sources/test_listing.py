@@ -39,6 +39,10 @@ def test_hidden_files_and_markers_are_left_out_unless_named(tmp_path):
         ("a/?.txt", ["9.txt"]),
         ("[a]-*", ["a-b/x.txt"]),
         ("a/{9..10}.txt", ["9.txt", "10.txt"]),
+        ("{a,B}.txt", ["a.txt", "B.txt"]),
+        ("{a/{9..10},B}.txt", ["a/9.txt", "a/10.txt", "B.txt"]),
+        ("{B,a{,-b/x}}.txt", ["B.txt", "a.txt", "a-b/x.txt"]),
+        ("a/**/*.{bin,txt}", ["z/deep.bin", "10.txt", "9.txt"]),
     ],
 )
 def test_globs_select_files_below_their_fixed_folder(tmp_path, pattern, expected):
@@ -50,6 +54,14 @@ def test_brackets_in_a_real_name_are_no_glob(tmp_path):
     touch_all(tmp_path, ["[v1]/a[0].txt", "v/a0.txt"])
     for paths in ("[v1]", "[v1]/*.txt", "[v1]/a[0].txt"):
         assert names(tmp_path / paths) == ["a[0].txt"]
+
+
+def test_braces_in_a_real_folder_or_in_a_query_are_text(tmp_path):
+    touch_all(tmp_path, ["{a,b}/0.txt", "{a,b}/1.txt", "a/2.txt"])
+    for paths in ("{a,b}", "{a,b}/*.txt", "{a,b}/{0,1}.txt"):
+        assert names(tmp_path / paths) == ["0.txt", "1.txt"]
+    urls = [url for url, _ in expand("https://one.invalid/{a,b}.tar?q={1,2}")]
+    assert urls == [f"https://one.invalid/{name}.tar?q={{1,2}}" for name in "ab"]
 
 
 def test_a_list_keeps_its_order_and_tells_equal_base_names_apart(tmp_path):
@@ -90,6 +102,7 @@ def test_a_folder_gives_the_formats_own_files_where_it_has_any(tmp_path):
         ("empty", "no file at or in .*empty"),
         ("links", "broken is a link to nothing"),
         ("a{0..99999999}", "from 1 to 1,000,000 files"),
+        ("{a,b}" * 40, "at most 10,000 choices"),
     ],
 )
 def test_paths_that_name_nothing_are_an_error(tmp_path, path, message):

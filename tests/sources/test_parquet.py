@@ -64,3 +64,72 @@ def test_a_remote_row_group_costs_one_request_for_only_the_wanted_columns(tmp_pa
     [(_, _, wanted)] = server.requests
     first, last = map(int, wanted.removeprefix("bytes=").split("-"))
     assert last - first < 2000
+
+
+def test_a_footer_whose_total_is_zero_goes_by_its_row_groups(tmp_path):
+    pq.write_table(pa.table({"x": range(55)}), path := tmp_path / "a.parquet")
+    data = path.read_bytes()
+    total = data.index(b"\x16\x6e\x19", len(data) - 8 - int.from_bytes(data[-8:-4], "little"))
+    path.write_bytes(data[: total + 1] + b"\0" + data[total + 2 :])
+    assert pq.read_metadata(path).num_rows == 0
+    assert [row["x"] for row in Parquet(path)] == list(range(55))
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        None,
+        pa.ArrowNotImplementedError("Nested data conversions not implemented for chunked array"),
+        pa.ArrowInvalid("offset overflow while concatenating arrays"),
+    ],
+)
+def test_a_row_group_too_large_for_one_array_is_read_in_pieces(tmp_path, monkeypatch, refusal):
+    """The footer shows its size, or else pyarrow refuses it. A real one would need over 2 GiB."""
+
+    def read_whole(*arguments, **options):
+        raise refusal or AssertionError("The footer's size was ignored.")
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", read_whole)
+    monkeypatch.setattr("functional_loader.sources.parquet._PIECE", 2**30 if refusal else 100)
+    rows = [{"a": {"b": str(n)}} for n in range(90)]
+    pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet", row_group_size=60)
+    checks.assert_every_way_reads(Parquet(path), rows)
+
+
+def test_what_pyarrow_cannot_read_is_not_called_damaged(tmp_path):
+    (path := tmp_path / "a.parquet").write_bytes(b"PARE" + bytes(20) + b"\4\0\0\0PARE")
+    with pytest.raises(SourceError, match=r"a footer that pyarrow cannot read: .*ncrypt"):
+        Parquet(path)
+
+
+def test_partitions_that_differ_only_by_zeros_stay_apart(tmp_path):
+    for folder in ("m=01/id=007", "m=02/id=7"):
+        (tmp_path / folder).mkdir(parents=True)
+        pq.write_table(pa.table({"x": [0]}), tmp_path / folder / "a.parquet")
+    assert [(row["m"], row["id"]) for row in Parquet(tmp_path)] == [(1, "007"), (2, "7")]
+    with pytest.warns(UserWarning, match="'id=007': read as an integer"):
+        assert Parquet(tmp_path / "m=01")[0]["id"] == 7
+
+
+def test_nanoseconds_are_kept_without_pandas(tmp_path):
+    types = {"at": pa.timestamp("ns", "Europe/Paris"), "for": pa.duration("ns")}
+    columns = {name: pa.array([1001, None], kind) for name, kind in types.items()}
+    columns["in"] = pa.array([[1001], []], pa.list_(pa.timestamp("ns")))
+    columns["whole"] = pa.array([1000, 0], pa.timestamp("ns"))
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    code = """
+class Hide:
+    def find_spec(self, name, *rest):
+        if name == "pandas":
+            raise ModuleNotFoundError(name)
+sys.meta_path.insert(0, Hide())
+import datetime, numpy as np, functional_loader as fl
+from functional_loader.sources import Parquet
+at, whole = np.datetime64(1001, "ns"), datetime.datetime(1970, 1, 1, microsecond=1)
+rows = Parquet(value)
+assert rows[0] == {"at": at, "for": np.timedelta64(1001, "ns"), "in": [at], "whole": whole}
+assert rows[1]["at"] is None
+pipeline = fl.source(Parquet(value, ["at"]))[[0, 0]].batch(2)
+assert list(pipeline.step(pipeline.init())[0]["at"]) == [at, at]
+"""
+    checks.in_fresh_process(code, path)

@@ -1,11 +1,14 @@
 import gzip
+import subprocess
 import tarfile
 import tracemalloc
 
 import pytest
 
+import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Tar, read_tar
+from functional_loader.sources.formats import tar_members
 from tests.sources.writers import COMPRESSORS, mutations, tar_bytes, write
 
 MEMBERS = [("a.jpg", b"A" * 700), ("a.cls", b"1"), ("b.jpg", b"B" * 512), ("b.cls", b"")]
@@ -44,6 +47,84 @@ def test_clutter_makes_no_sample(path, reader):
 @both_readers
 def test_archives_joined_end_to_end_are_read_whole(path, reader):
     assert list(reader(write(path, tar_bytes(MEMBERS[:2]) + tar_bytes(MEMBERS[2:])))) == SAMPLES
+
+
+def unpadded(members):
+    """As Go's and Rust's writers end an archive: with two blocks of zeros and no more."""
+    size = sum(512 + len(data) + -len(data) % 512 for _, data in members)
+    return tar_bytes(members)[: size + 1024]
+
+
+@both_readers
+@pytest.mark.parametrize("first", [tar_bytes, unpadded])
+@pytest.mark.parametrize("second", [tar_bytes, unpadded])
+def test_joined_archives_may_be_unpadded_and_repeat_their_keys(path, reader, first, second):
+    data = first(MEMBERS) + tar_bytes([]) + second(MEMBERS[2:]) + second(MEMBERS)
+    assert list(reader(write(path, data))) == [*SAMPLES, SAMPLES[1], *SAMPLES]
+
+
+def test_joined_archives_may_share_samples_and_keep_their_own_links(path):
+    write(path, tar_bytes(MEMBERS[::2]) + tar_bytes(MEMBERS[1::2]))
+    assert list(Tar(path)) == SAMPLES
+    parts = [tar_bytes([("t", data), ("a.x", tarfile.LNKTYPE, "t")]) for data in (b"1", b"2")]
+    assert [sample["x"] for sample in Tar(write(path, b"".join(parts)))] == [b"1", b"2"]
+
+
+@both_readers
+def test_a_dot_folder_holds_samples_and_a_field_may_be_named_crc(path, reader):
+    names = [".cache/d/a.txt", ".cache/d/a.crc", ".git/b.idx", "d/.ipynb_checkpoints/a.txt"]
+    write(path, tar_bytes([(name, b"1") for name in [*names, ".cache/d/.a.txt.crc"]]))
+    assert list(reader(path)) == [{"__key__": ".cache/d/a", "txt": b"1", "crc": b"1"}]
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ([("m.x", b"1"), ("m.X", b"2"), ("m.y", b"3")], "a second 'x' field"),
+        ([("m.__key__", b"1")], "a second '__key__' field"),
+        ([("m.x", tarfile.SYMTYPE, "../elsewhere")], "not a file in the archive"),
+        ([("m.x", tarfile.GNUTYPE_SPARSE, "")], "sparse"),
+        ([("m.x", bytes(1001))], "the limit is 1,000"),
+    ],
+)
+def test_a_bad_sample_costs_only_itself(path, bad, message, monkeypatch):
+    monkeypatch.setattr(tar_members, "_MEMBER_LIMIT", 1000)
+    source = Tar(write(path, tar_bytes([*MEMBERS[:2], *bad, *MEMBERS[2:]])))
+    with pytest.raises(SourceError, match=rf"x\.tar.*{message}"):
+        source[1]
+    assert source.record_name(1) == "x.tar, key m"
+    pipeline = fl.source(source).on_error("skip")
+    first, state = pipeline.step(pipeline.init())
+    assert [first, pipeline.step(state)[0]] == SAMPLES
+
+
+@pytest.mark.parametrize("format", ["gnu", "posix"])
+def test_a_member_that_gnu_tar_stored_as_sparse_spares_the_others(path, format):
+    with write(path.with_name("m.x"), b"").open("wb") as file:
+        for piece in range(40):
+            file.seek(piece * 2**16)
+            file.write(b"data")
+    write(path.with_name("n.x"), b"sound")
+    options = ["--sparse", "--hole-detection=raw", f"--format={format}"]
+    subprocess.run(["tar", "cf", path, *options, "m.x", "n.x"], cwd=path.parent)
+    with pytest.raises(SourceError, match=r"m\.x is sparse"):
+        Tar(path)[0]
+    assert Tar(path)[1] == {"__key__": "n", "x": b"sound"}
+
+
+def test_a_key_that_comes_again_is_not_sent_to_a_reader_that_refuses_it(path):
+    write(path, tar_bytes([("a.txt", b"1"), ("b.txt", b"2"), ("a.txt", b"3")]))
+    with pytest.raises(SourceError, match="a key of its own") as caught:
+        list(read_tar(path))
+    assert "sources.Tar" not in str(caught.value)
+
+
+def test_a_stream_of_endless_entries_without_samples_is_refused(path, monkeypatch):
+    monkeypatch.setattr(tar_members, "_EMPTY_LIMIT", 50)
+    folders = [("d", tarfile.DIRTYPE, "")] * 40
+    assert list(read_tar(write(path, tar_bytes(folders + MEMBERS + folders)))) == SAMPLES
+    with pytest.raises(SourceError, match="more than 50 entries in a row"):
+        list(read_tar(write(path, gzip.compress(tar_bytes(folders * 2 + MEMBERS)))))
 
 
 def test_scattered_members_are_joined_or_named(path):

@@ -1,11 +1,16 @@
 import gzip
+import io
+import pickle
+import struct
 
 import numpy as np
 import pytest
 
+import functional_loader as fl
 from functional_loader.errors import LoaderError, PipelineError, SourceError
 from functional_loader.sources import Documents, Tokens
-from tests.sources.writers import mutations, write, write_megatron
+from tests.sources.http_server import serve
+from tests.sources.writers import COMPRESSORS, mutations, tar_bytes, write, write_megatron
 
 DOCUMENTS = [[[1, 2], [3]], [[]], [[40000, 5, 6, 7]], []]
 
@@ -82,6 +87,84 @@ def test_compressed_tokens_are_refused(tmp_path):
         Tokens(tmp_path, 2, "u1")
 
 
+def llmc(magic, version, count):
+    return struct.pack("<3i", magic, version, count).ljust(1024, b"\0")
+
+
+@pytest.mark.parametrize(
+    ("header", "dtype"),
+    [
+        (llmc(20240520, 1, 4), "uint16"),
+        (llmc(20240801, 7, 4), "uint32"),
+        (b"LITPKDS" + struct.pack("<QBQ", 1, 4, 4), "int32"),
+    ],
+    ids=["llm.c", "llm.c for Llama", "lit-gpt"],
+)
+def test_a_header_is_no_tokens_and_states_their_type(tmp_path, header, dtype):
+    data = header + np.array([5, 6, 7, 8], dtype).tobytes()
+    path = write(tmp_path / "a.bin", data)
+    for source in (Tokens(path, 4), Tokens(path, 4, dtype)):
+        assert [(window.tolist(), window.dtype) for window in source] == [([5, 6, 7, 8], dtype)]
+    with pytest.raises(SourceError, match=f"holds {dtype} tokens, as its header says"):
+        Tokens(path, 4, "uint8")
+    with pytest.raises(SourceError, match="cut off"):
+        Tokens(write(path, data[:-4]), 1)
+
+
+def test_a_state_that_counted_a_header_as_tokens_is_refused(tmp_path):
+    path = write(tmp_path / "a.bin", bytes(1024 + 4096))
+    as_raw = Tokens(path, 1024, "uint16")
+    write(path, llmc(20240520, 1, 2048) + bytes(4096))
+    source = Tokens(path, 1024, "uint16")
+    assert len(source) == len(as_raw) == 2
+    with pytest.raises(fl.StateMismatch):
+        fl.source(source).step(fl.source(as_raw).init())
+
+
+def test_the_index_beside_a_megatron_file_states_its_type(tmp_path):
+    write_megatron(tmp_path / "a", [[[1, 2, 3, 70000]]], "<i4", 4)
+    with serve(tmp_path) as server:
+        for paths in (tmp_path, tmp_path / "a.*", f"{server.url}/a.bin?signature=1"):
+            with pytest.raises(SourceError, match=r"int32 tokens, as the index.*dtype is uint16"):
+                Tokens(paths, 4, "uint16")
+            for dtype in (None, "uint32"):
+                assert Tokens(paths, 4, dtype)[0].tolist() == [1, 2, 3, 70000]
+
+
+@pytest.mark.parametrize("paths", ["", "*", "*.ds*"])
+def test_datatroves_index_is_no_tokens_and_states_their_type(tmp_path, paths):
+    write(tmp_path / "0.ds", np.arange(4, dtype="<u4").tobytes())
+    write(tmp_path / "0.ds.index", np.array([1, 4], "<u8").tobytes())
+    write(tmp_path / "0.ds.metadata", b"gpt2|4\n4\n4.00 T")
+    write(tmp_path / "0.ds.loss", bytes(4))
+    assert [window.tolist() for window in Tokens(tmp_path / paths, 2)] == [[0, 1], [2, 3]]
+    with pytest.raises(SourceError, match="holds uint32 tokens"):
+        Tokens(tmp_path / paths, 2, "uint16")
+
+
+def npz():
+    np.savez(file := io.BytesIO(), np.arange(9))
+    return file.getvalue()
+
+
+OTHERS = {
+    "zip archive": npz(),
+    "pickle": pickle.dumps(list(range(99)), 4),
+    "safetensors": struct.pack("<Q", 8) + b'{"a": 1}',
+    "tar archive": tar_bytes([("a.bin", bytes(8))]),
+    "Megatron index": b"MMIDIDX\0\0" + bytes(25),
+    "questions and answers": llmc(20240522, 1, 4),
+    "litData": struct.pack("<3I", 1, 12, 16) + bytes(4),
+    **{f"compressed with {kind}": compress(bytes(99)) for kind, compress in COMPRESSORS.items()},
+}
+
+
+@pytest.mark.parametrize("what", OTHERS)
+def test_another_format_named_bin_is_no_tokens(tmp_path, what):
+    with pytest.raises(SourceError, match=what):
+        Tokens(write(tmp_path / "chunk-0-0.bin", OTHERS[what]), 2, "uint8")
+
+
 def test_a_mutated_npy_file_is_whole_or_an_error(tmp_path):
     np.save(path := tmp_path / "a.npy", np.arange(1, 13, dtype="u2"))
     for data in mutations(path.read_bytes(), 300):
@@ -101,6 +184,47 @@ def test_documents_come_whole_with_their_lengths(tmp_path, dtype, code, name):
     assert [document.tolist() for document in source] == [[1, 2, 3], [], [40000, 5, 6, 7], []]
     assert source.lengths.tolist() == [3, 0, 4, 0]
     assert source[0].dtype == dtype
+
+
+@pytest.mark.parametrize("sizes", [[], [3], [2, 0, 1]])
+@pytest.mark.parametrize(("dtype", "code"), [("<u2", 8), ("<u4", 9), ("<u8", 10)])
+def test_fairseqs_index_has_a_document_for_each_sentence(tmp_path, sizes, dtype, code):
+    offsets = np.cumsum([0, *sizes])[:-1].astype("<i8") * np.dtype(dtype).itemsize
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQ", 1, code, len(sizes))
+    write(tmp_path / "a.idx", header + np.array(sizes, "<i4").tobytes() + offsets.tobytes())
+    write(tmp_path / "a.bin", np.arange(sum(sizes), dtype=dtype).tobytes())
+    source = Documents(tmp_path / "a")
+    assert source.lengths.tolist() == sizes
+    assert [token for document in source for token in document] == list(range(sum(sizes)))
+
+
+@pytest.mark.parametrize(
+    "paths",
+    [
+        *(".", "*", "**", "*.bin", "*.idx", "p?_text", "p{0..2}_text", "p{0,1,2}_text.bin"),
+        ["p0_text", "p1_text.idx", "p2*"],
+    ],
+)
+def test_documents_joins_the_pairs_of_a_folder_a_glob_or_a_list(tmp_path, paths, monkeypatch):
+    for number, documents in enumerate([[[[1, 2]], [[3]]], [], [[[4], [5, 6]]]]):
+        write_megatron(tmp_path / f"p{number}_text", documents)
+    write(tmp_path / "dict.txt", b"a 1")
+    monkeypatch.chdir(tmp_path)
+    source = Documents(paths)
+    assert [some.tolist() for some in source.__getitems__([2, 0, 1])] == [[4, 5, 6], [1, 2], [3]]
+    assert (source.lengths.tolist(), source.blocks.tolist()) == ([2, 1, 3], [2, 1])
+    assert source.record_name(2) == "p2_text.bin, record 0"
+    assert source.identity == Documents(tmp_path).identity
+
+
+def test_pairs_that_do_not_belong_together_are_refused(tmp_path):
+    write_megatron(tmp_path / "a", DOCUMENTS)
+    write_megatron(tmp_path / "b", DOCUMENTS, "<i4", 4)
+    with pytest.raises(SourceError, match=r"b\.bin holds int32 tokens, but .*a\.bin holds uint16"):
+        Documents(tmp_path)
+    (tmp_path / "b.idx").unlink()
+    with pytest.raises(SourceError, match=r"b\.idx does not exist"):
+        Documents(tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -18,19 +18,29 @@ BLOCK = 512
 _MEMBER_LIMIT = 2**31
 _METADATA_LIMIT = 2**20
 _PADDING_LIMIT = 2**22
+_EMPTY_LIMIT = 2**18
 _GNU_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _METADATA = (*_GNU_FIELDS, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE, tarfile.XGLTYPE)
 _PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=\n]+)=")
 
 
 class Member(NamedTuple):
-    """A file or a link. `link` is its target's name; `checksum` is that of its header block."""
+    """A file or a link.
+
+    Attributes:
+        checksum: The CRC-32 of its header block.
+        link: The name of a link's target.
+        archive: Where its archive starts, which is not 0 if several were joined by `cat`.
+        problem: Why its data cannot be used, or nothing.
+    """
 
     name: str
     start: int
     size: int
     checksum: int
     link: str | None
+    archive: int
+    problem: str = ""
 
 
 class Archive:
@@ -38,6 +48,8 @@ class Archive:
 
     def __init__(self, stream: IO[bytes], where: str, size: int | None = None) -> None:
         self._stream, self._where, self._size, self._position = stream, where, size, 0
+        self._start = self._gap = 0  # Where the current archive, and the zeros before it, begin.
+        self._unread = 0  # Headers since the data of a member was last read.
 
     def __iter__(self) -> Iterator[Member]:
         fields: dict[str, str] = {}
@@ -50,24 +62,52 @@ class Archive:
                 raise self._damaged(start, str(error)) from None
             if size < 0:
                 raise self._damaged(start, "negative size")
+            if info.type == tarfile.GNUTYPE_SPARSE:
+                self._skip_sparse_map(header)
+                start = self._position
             if info.type in _METADATA:
                 fields |= self._metadata(info)
             else:
-                name = _clean(fields.get("path", info.name))
-                if info.type == tarfile.GNUTYPE_SPARSE or any("sparse" in key for key in fields):
-                    raise SourceError(f"{self._where}: {name} is sparse. Pack it without --sparse.")
-                if info.islnk() or info.issym():
-                    folder = posixpath.dirname(name) if info.issym() else ""
-                    target = posixpath.join(folder, fields.get("linkpath", info.linkname))
-                    yield Member(name, start, 0, 0, _clean(target))
-                elif info.isreg():
-                    self._check_size(name, size)
-                    yield Member(name, start, size, zlib.crc32(header), None)
+                if info.islnk() or info.issym() or info.isreg():
+                    yield self._member(info, fields, size, zlib.crc32(header))
                 fields = {}
             if not (info.islnk() or info.issym() or info.isdir() or info.isdev()):
                 self._skip_to(start + size + -size % BLOCK, f"the member {info.name}")
 
-    def read(self, size: int, what: str) -> bytes:
+    def data(self, member: Member) -> bytes:
+        """The content of the member that was yielded last."""
+        self._unread = 0
+        return self._read(member.size, f"the member {member.name}")
+
+    def _member(self, info: tarfile.TarInfo, fields: dict[str, str], size: int, crc: int) -> Member:
+        name = _clean(fields.get("GNU.sparse.name") or fields.get("path", info.name))
+        if info.islnk() or info.issym():
+            folder = posixpath.dirname(name) if info.issym() else ""
+            target = posixpath.join(folder, fields.get("linkpath", info.linkname))
+            return Member(name, self._position, 0, 0, _clean(target), self._start)
+        problem = ""
+        if info.type == tarfile.GNUTYPE_SPARSE or any("sparse" in key for key in fields):
+            problem = f"{name} is sparse. Pack it without --sparse."
+        elif size > _MEMBER_LIMIT:
+            problem = f"{name} claims {size:,} bytes, and the limit is {_MEMBER_LIMIT:,}."
+        return Member(name, self._position, size, crc, None, self._start, problem)
+
+    def _skip_sparse_map(self, header: bytes) -> None:
+        """GNU's sparse header goes on in further blocks, each of which says if another follows."""
+        more = header[482]
+        while more:
+            self._count_header()
+            more = self._read(BLOCK, "a sparse member's header")[504]
+
+    def _count_header(self) -> None:
+        self._unread += 1
+        if self._size is None and self._unread > _EMPTY_LIMIT:
+            raise SourceError(
+                f"{self._where} has more than {_EMPTY_LIMIT:,} entries in a row that belong to no "
+                "sample. Pack it without them."
+            )
+
+    def _read(self, size: int, what: str) -> bytes:
         """The next bytes, read in pieces so that a false size allocates nothing."""
         pieces = []
         while size > 0:
@@ -81,35 +121,47 @@ class Archive:
     def _skip_to(self, position: int, what: str) -> None:
         if self._size is None:
             while self._position < position:
-                self.read(min(position - self._position, 2**22), what)
+                self._read(min(position - self._position, 2**22), what)
         elif position > self._size:
             raise self._cut_off(self._size, what)
         else:
             self._position = self._stream.seek(position)
 
     def _next_header(self) -> bytes | None:
-        header, zeros = self.read(BLOCK, "a header or the archive's end marker"), 0
+        self._count_header()
+        header, zeros = self._read(BLOCK, "a header or the archive's end marker"), 0
         while not header.strip(b"\0"):
             zeros += len(header)
             header = self._stream.read(BLOCK)
             self._position += len(header)
             if not header:
+                self._check_joins(zeros)
                 return None
             if zeros > _PADDING_LIMIT:
                 break
-        # tar pads an archive to 10,240 bytes, so only there can `cat` have appended another.
-        joined = 2 * BLOCK <= zeros <= _PADDING_LIMIT
-        if zeros and not (joined and self._position % tarfile.RECORDSIZE == BLOCK):
-            first = self._position - len(header) - zeros
-            raise self._damaged(first + BLOCK, "zeros before the end")
+        if zeros:  # An archive ends with two blocks of zeros or more, and another may follow it.
+            self._start = self._position - len(header)
+            self._gap = self._start - zeros
+            if not 2 * BLOCK <= zeros <= _PADDING_LIMIT:
+                raise self._damaged(self._gap + BLOCK, "zeros before the end")
         return header
+
+    def _check_joins(self, zeros: int) -> None:
+        """Tells members that were overwritten with zeros from the end of one archive of several.
+
+        tar pads each archive to a multiple of 10,240 bytes. If the padding at the end fits the
+        whole file and not the last archive, the file was written as one.
+        """
+        whole, last = self._position, self._position - self._start
+        if zeros > 2 * BLOCK and not whole % tarfile.RECORDSIZE and last % tarfile.RECORDSIZE:
+            raise self._damaged(self._gap + BLOCK, "zeros before the end")
 
     def _metadata(self, info: tarfile.TarInfo) -> dict[str, str]:
         """The fields that a long name's or a pax header sets for the next member."""
         start = self._position
         if info.size > _METADATA_LIMIT:
             raise self._damaged(start, f"it claims {info.size:,} bytes of names")
-        data = self.read(info.size, "a long name")
+        data = self._read(info.size, "a long name")
         if info.type in _GNU_FIELDS:
             return {_GNU_FIELDS[info.type]: decode(data.partition(b"\0")[0])}
         fields, at = {}, 0
@@ -122,15 +174,6 @@ class Archive:
                 fields[decode(record[2])] = decode(data[record.end() : end - 1])
             at = end
         return {} if info.type == tarfile.XGLTYPE else fields
-
-    def _check_size(self, name: str, size: int) -> None:
-        if self._size is not None and self._position + size > self._size:
-            raise self._cut_off(self._size, f"the member {name}")
-        if size > _MEMBER_LIMIT:
-            raise SourceError(
-                f"{self._where}: the member {name} claims {size:,} bytes, "
-                f"and the limit is {_MEMBER_LIMIT:,}."
-            )
 
     def _cut_off(self, end: int, what: str) -> SourceError:
         kind = "cut off" if end >= BLOCK else "cut off, or is not a tar archive"

@@ -1,10 +1,12 @@
 """Recognises compressed files by their first bytes, and reads any file from start to end."""
 
 import contextlib
+import importlib
 import io
 import re
+import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import IO, Any
 
 from functional_loader.errors import SourceError
@@ -16,6 +18,9 @@ _MAGIC = re.compile(
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<lz4>\x04\x22\x4d\x18)"
     rb"|(?P<zip>PK\x03\x04)"
 )
+# What a decoder says of a sound file that needs more than it has.
+_NOT_DAMAGE = re.compile(r"memory|dictionary|unsupported", re.I)
+_LARGEST_ZSTD_WINDOW = 31  # As a power of two: that of `zstd --long=31`.
 
 
 def compression_of(head: bytes) -> str | None:
@@ -52,7 +57,10 @@ def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
         try:
             yield stream
         except errors as error:
-            raise SourceError(f"{where} is cut off or damaged: {kind}: {error}") from error
+            is_sound = _NOT_DAMAGE.search(str(error))
+            what = "cannot be decompressed" if is_sound else "is cut off or damaged"
+            advice = " Install backports.zstd." if "requires too much memory" in str(error) else ""
+            raise SourceError(f"{where} {what}: {kind}: {error}.{advice}") from error
 
 
 def _decompressor(kind: str, raw: IO[bytes], where: str) -> tuple[Any, list[type[Exception]]]:
@@ -63,12 +71,67 @@ def _decompressor(kind: str, raw: IO[bytes], where: str) -> tuple[Any, list[type
     if kind == "bzip2":
         import bz2
 
-        return bz2.BZ2File(raw), []
+        return io.BufferedReader(_Streams(raw, bz2.BZ2Decompressor), 2**18), []
     if kind == "xz":
         import lzma
 
-        return lzma.LZMAFile(raw), [lzma.LZMAError]
+        streams = _Streams(raw, lzma.LZMADecompressor, padded=True)
+        return io.BufferedReader(streams, 2**18), [lzma.LZMAError]
     if kind == "zip":
         raise SourceError(f"{where} is a zip archive. Unpack it first.")
+    if kind == "zstd" and (zstd := _zstd()):  # pyarrow's decoder stops at windows of 128 MiB.
+        options = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW}
+        streams = _Streams(raw, lambda: zstd.ZstdDecompressor(options=options))
+        return io.BufferedReader(streams, 2**18), [zstd.ZstdError]
     arrow = require("pyarrow", "arrow", f"A file compressed with {kind}")
     return io.BufferedReader(arrow.CompressedInputStream(raw, kind), 2**18), []
+
+
+def _zstd() -> Any:
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+    return None
+
+
+class _Streams(io.RawIOBase):
+    """Decompresses streams that lie end to end, as parallel compressors and `cat` write them.
+
+    `BZ2File` and `LZMAFile` take a later stream's damage, or padding, for the end of the file.
+
+    Args:
+        start: Makes the decompressor for one stream.
+        padded: Whether the format allows zeros between streams. After the last, all may have them.
+    """
+
+    def __init__(self, raw: IO[bytes], start: Callable[[], Any], padded: bool = False) -> None:
+        self._raw, self._start, self._padded, self._stream = raw, start, padded, start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        output = b""
+        while not output:
+            data = b""
+            if self._stream.eof:
+                if not (data := self._next_stream()):
+                    return 0
+                self._stream = self._start()
+            elif self._stream.needs_input and not (data := self._raw.read(2**16)):
+                raise EOFError("the file ends within a stream")
+            output = self._stream.decompress(data, len(buffer))
+        buffer[: len(output)] = output
+        return len(output)
+
+    def _next_stream(self) -> bytes:
+        """The first bytes of the next stream, or none at the end of the file."""
+        data, zeros = self._stream.unused_data or self._raw.read(2**16), 0
+        while data and not data.strip(b"\0"):
+            data, zeros = self._raw.read(2**16), zeros + len(data)
+        rest: bytes = data.lstrip(b"\0")
+        zeros += len(data) - len(rest)
+        if rest and zeros and (zeros % 4 or not self._padded):
+            raise OSError(f"{zeros} zero bytes lie between two streams")
+        return rest

@@ -7,11 +7,28 @@ from collections.abc import Iterator
 from functional_loader.errors import SourceError
 
 _RANGE = re.compile(r"\{(\d{1,18})\.\.(\d{1,18})\}")
-_MOST_NUMBERED = 10**6
+_MOST_NUMBERED, _MOST_CHOICES = 10**6, 10**4
+# The innermost braces that hold a comma. They may hold ranges too.
+_CHOICE = re.compile(r"\{((?:[^{},]|\{\d+\.\.\d+\})*,(?:[^{}]|\{\d+\.\.\d+\})*)\}")
 
 
 def is_glob(text: str) -> bool:
     return any(character in text for character in "*?[")
+
+
+def choices(text: str) -> list[str]:
+    """Spells out each choice, in order: "{a,b}.tar" gives "a.tar" and "b.tar"."""
+    texts = [text]
+    while any(found := list(map(_CHOICE.search, texts))):
+        spelled: dict[str, None] = {}  # Braces within braces would repeat the outer choices.
+        for some, choice in zip(texts, found, strict=True):
+            start, stop = choice.span() if choice else (0, 0)
+            for option in choice[1].split(",") if choice else [""]:
+                spelled[some[:start] + option + some[stop:]] = None
+            if len(spelled) > _MOST_CHOICES:
+                raise SourceError(f"Braces may spell out at most {_MOST_CHOICES:,} choices.")
+        texts = list(spelled)
+    return texts
 
 
 def numbered(text: str, copies: int = 1) -> Iterator[str]:

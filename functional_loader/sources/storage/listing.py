@@ -1,20 +1,23 @@
 """Turns a reader's `paths` into files, in an order that is the same on every machine.
 
-A folder or a glob gives its visible files in code-point order of their relative paths. A list
-keeps its order. A file's name is its path below the deepest folder that holds every entry.
+A folder or a glob gives the files that `choosing` accepts, in code-point order of their relative
+paths. A list keeps its order. A file's name is its path below the deepest folder that holds every
+entry.
 """
 
 import errno
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.storage import local, remote
+from functional_loader.sources.storage import delta_log, local, remote
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
+from functional_loader.sources.storage.choosing import choose, warn
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.globs import Glob, is_glob, numbered
+from functional_loader.sources.storage.globs import Glob, choices, is_glob, numbered
 from functional_loader.sources.storage.locations import (
     Stat,
     is_hidden,
@@ -27,8 +30,6 @@ from functional_loader.sources.storage.locations import (
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
-
-_AFTER_SUFFIX = r"([-_]\d+(-of-\d+)?)?(\.(gz|bz2|xz|zst|zstd|lz4))?$"
 
 
 class Found(NamedTuple):
@@ -58,36 +59,54 @@ def list_files(
     return FileSet(found.root, found.locations, every, kept)
 
 
-def expand(paths: Paths) -> list[tuple[str, str]]:
+def expand(paths: Paths, suffixes: Sequence[str] = ()) -> list[tuple[str, str]]:
     """Each file's full path or URL, and its relative name, which holds no secret."""
-    found = find(paths)
+    found = find(paths, suffixes)
     files = FileSet(found.root, found.locations, None, None)
     return [(location, files.name(file)) for file, location in enumerate(found.locations)]
 
 
 def find(paths: Paths, suffixes: Sequence[str] = ()) -> Found:
     """The locations of the files that `paths` names, and the folder that holds them all."""
-    single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
-    if isinstance(paths, set | frozenset):
-        raise PipelineError("paths is a set, whose order differs between runs. Pass sorted(paths).")
     roots, locations, stats = set(), [], {}
-    for path in [paths] if single else paths:  # type: ignore[union-attr]
-        location = location_of(path)
-        for entry in [location] if os.path.lexists(location) else numbered(location):
-            found = _find_entry(entry, suffixes, listed=not single or entry != location)
-            roots.add(plain(found.root))
-            locations += found.locations
-            stats.update(found.stats)
+    for entry, listed in entries_of(paths):
+        found = _find_entry(entry, suffixes, listed)
+        roots.add(plain(found.root))
+        locations += found.locations
+        stats.update(found.stats)
     if not locations:
         raise SourceError("paths is an empty list. Name at least one file.")
     common = os.path.commonprefix(list(roots))  # noqa: RUF071 (commonpath would mangle a URL)
     return Found(common[: common.rfind("/") + 1], locations, stats)
 
 
+def entries_of(paths: Paths) -> Iterator[tuple[str, bool]]:
+    """Each file, folder or glob in `paths`, and whether a list or braces gave it."""
+    single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+    if isinstance(paths, set | frozenset):
+        raise PipelineError("paths is a set, whose order differs between runs. Pass sorted(paths).")
+    for path in [paths] if single else paths:  # type: ignore[union-attr]
+        location = location_of(path)
+        yield from ((entry, not single or entry != location) for entry in _spelled_out(location))
+
+
 def location_of(path: object) -> str:
     if not isinstance(path, str | os.PathLike):
         raise PipelineError(f"A path must be a str or a Path, not {type(path).__name__}.")
     return normalise(path)
+
+
+def _spelled_out(location: str) -> list[str]:
+    """What the braces in a location stand for. Those in a real name, or in a query, are text."""
+    if "{" not in location or os.path.lexists(location):
+        return [location]
+    if is_url(location):
+        path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
+        texts = [some + mark + query for some in choices(path)]
+    else:
+        folder = next(str(above) for above in Path(location).parents if os.path.isdir(above))
+        texts = [folder + some for some in choices(location[len(folder) :])]
+    return [entry for text in texts for entry in numbered(text, len(texts))]
 
 
 def find_below(root: str, pattern: str = "") -> Found:
@@ -103,6 +122,20 @@ def find_below(root: str, pattern: str = "") -> Found:
     return Found(root, [root + name for name in names], stats)
 
 
+def with_ending(location: str, old: str, new: str) -> str:
+    """The location with the end of its path, which the pattern `old` matches, replaced."""
+    path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
+    return re.sub(f"(?:{old})$", new, path, count=1) + mark + query
+
+
+def find_beside(location: str, old: str, new: str) -> FileSet | None:
+    """The file whose name ends with `new` in place of `old`, if there is one that may be read."""
+    other = with_ending(location, re.escape(old), new)
+    if other == location or not (remote.is_file if is_url(other) else os.path.isfile)(other):
+        return None
+    return FileSet("", [other], [(remote.stat if is_url(other) else local.stat)(other)], None)
+
+
 def _find_entry(entry: str, suffixes: Sequence[str], listed: bool) -> Found:
     parent = shown(entry).rpartition("/")[0] + "/"
     is_pattern = is_glob(entry) and not _is_literal(entry)
@@ -110,16 +143,41 @@ def _find_entry(entry: str, suffixes: Sequence[str], listed: bool) -> Found:
         found = find_below(*_split_glob(entry))
     elif _is_folder(entry, suffixes if listed else None):
         found = find_below(entry)
-        usual = list(filter(_has_suffix(suffixes), found.locations)) if suffixes else []
-        found = found._replace(locations=usual or found.locations)
     else:
         return Found(parent, [entry], {})
+    names = [location[len(found.root) :] for location in found.locations]
+    chosen = [found.root + name for name in choose(names, shown(entry), suffixes, is_pattern)]
+    found = found._replace(locations=_without_deleted(chosen))
     if not found.locations:
         what = "No file matches" if is_pattern else "There is no file at or in"
         raise SourceError(
             f"{what} {shown(entry)}. Check the path; hidden files and markers do not count."
         ) from FileNotFoundError(errno.ENOENT, "no such file")
     return found
+
+
+def _without_deleted(locations: list[str]) -> list[str]:
+    """Leaves out the files that a Delta table has deleted, or never committed."""
+    tables = delta_log.possible_tables(locations)
+    deleted: set[str] = set()
+    for table, log in zip(tables, remote.concurrently(_delta_log, list(tables)), strict=True):
+        if log is not None:
+            current = delta_log.current_files(log)
+            gone = [name for path in tables[table] if (name := path[len(table) :]) not in current]
+            warn(shown(table), gone, "passed over, since the Delta table's log has it no more.")
+            deleted.update(table + name for name in gone)
+    return [location for location in locations if location not in deleted]
+
+
+def _delta_log(table: str) -> FileSet | None:
+    try:
+        found = find_below(table + delta_log.LOG)
+    except SourceError as error:
+        if not isinstance(error.__cause__, FileNotFoundError | PermissionError):
+            raise
+        return None
+    stats = [found.stats[location] for location in found.locations] if found.stats else None
+    return FileSet(found.root, found.locations, stats, None) if found.locations else None
 
 
 def _is_literal(entry: str) -> bool:
@@ -141,10 +199,6 @@ def _is_folder(entry: str, file_suffixes: Sequence[str] | None) -> bool:
     if file_suffixes is not None and "." in entry.rpartition("/")[2]:
         return False  # Asking about each file of a long list in turn would take minutes.
     return not remote.is_file(entry)
-
-
-def _has_suffix(suffixes: Sequence[str]) -> Callable[[str], object]:
-    return re.compile(f"({'|'.join(map(re.escape, suffixes))}){_AFTER_SUFFIX}", re.I).search
 
 
 def _split_glob(entry: str) -> tuple[str, str]:

@@ -12,6 +12,8 @@ from typing import BinaryIO, NamedTuple
 
 import numpy as np
 
+from functional_loader.errors import SourceError
+from functional_loader.sources.storage.compression import compression_of
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.tensors import Array
 
@@ -28,7 +30,9 @@ def find_messages(files: FileSet, file: int) -> Array:
     stream = io.BufferedReader(files.open(file), 2**16 if files.remote else 2**12)
     start = stream.read(6)
     if other := _OTHER_FORMATS.get(start[:4]):
-        raise ValueError(f"it is {other}")
+        raise SourceError(f"{files.shown(file)} is {other}.")
+    if kind := compression_of(start):
+        raise SourceError(f"{files.shown(file)} is compressed with {kind}. Decompress it first.")
     found = _in_file(files, file) if start == _MAGIC else _in_stream(stream, files.size(file))
     messages = np.frombuffer(found, np.int64).reshape(-1, 4)
     kinds = messages[:, KIND]

@@ -5,6 +5,8 @@ gives. No value shares memory with the Arrow array. Offsets are checked as they 
 damaged file raises `ValueError` without a whole mapped batch being read to validate it.
 """
 
+import functools
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -52,7 +54,21 @@ def record_getter(pa: Any, fields: Any, arrays: list[Any]) -> Getter:
 
 def _as_py(array: Any) -> Getter:
     array.validate(full=True)
+    if getattr(array.type, "unit", None) == "ns" and not _has_pandas():
+        kind = "M8[ns]" if str(array.type).startswith("timestamp") else "m8[ns]"
+        numbers = array.view("int64").to_pylist()
+        # Without pandas, `as_py` fails on a time that is finer than a microsecond.
+        if any(number % 1000 for number in numbers if number):
+            return lambda i: None if numbers[i] is None else np.int64(numbers[i]).view(kind)
     return lambda i: array[i].as_py()
+
+
+@functools.cache
+def _has_pandas() -> bool:
+    try:
+        return bool(importlib.import_module("pandas"))
+    except ImportError:
+        return False
 
 
 def _extension(pa: Any, array: Any) -> Getter:

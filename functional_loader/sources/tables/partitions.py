@@ -4,22 +4,33 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
+from functional_loader.sources.storage.choosing import warn
 from functional_loader.sources.storage.file_set import FileSet
 
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 def partition_types(files: FileSet) -> dict[str, type]:
-    """The keys that every file's folders have. One is `int` if all its values are integers."""
-    types: dict[str, type] = dict.fromkeys(_texts(files.name(0)), int)
-    for file in range(len(files) if types else 0):
+    """The keys that every file's folders have, each with its type."""
+    values: dict[str, set[str]] = {key: set() for key in _texts(files.name(0))}
+    for file in range(len(files) if values else 0):
         texts = _texts(files.name(file))
-        types = {
-            key: kind if re.fullmatch(rf"-?[0-9]{{1,18}}|{_NULL}", texts[key]) else str
-            for key, kind in types.items()
-            if key in texts
-        }
-    return types
+        values = {key: seen for key, seen in values.items() if key in texts}
+        for key, seen in values.items():
+            seen.add(texts[key])
+    return {key: _type_of(key, sorted(seen - {_NULL}), files.root) for key, seen in values.items()}
+
+
+def _type_of(key: str, texts: list[str], root: str) -> type:
+    """Integers, unless that would merge two partitions, such as `007` and `7`."""
+    if not all(re.fullmatch(r"-?[0-9]{1,18}", text) for text in texts):
+        return str
+    if len(set(map(int, texts))) < len(texts):
+        return str
+    # Two digits are a month, a day or an hour. More are likely to be a code.
+    padded = [f"{key}={text}" for text in texts if text.startswith("0") and len(text) > 2]
+    warn(root, padded, "read as an integer. If its zeros matter, restore them with str(x).zfill.")
+    return int
 
 
 def partition_values(name: str, types: dict[str, type]) -> dict[str, Any]:

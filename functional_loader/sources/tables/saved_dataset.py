@@ -52,4 +52,9 @@ def _listed(files: FileSet, file: int) -> list[str] | None:
         state = json.loads(files.read(file, 0, min(files.size(file), _LARGEST_MANIFEST)))
         if not isinstance(state, dict) or "_data_files" not in state:
             return None
+        if state.get("_indices_data_files"):
+            raise SourceError(
+                f"{files.shown(file)} selects rows by a file of indices, as old versions of "
+                "`datasets` did. Load it with `datasets`, and save it again."
+            )
         return [entry["filename"] for entry in state["_data_files"]]

@@ -87,7 +87,7 @@ class TableFiles(FileSource[dict[str, Any]]):
         path, count = self._files.shown(file), int(self._block_rows.counts[block])
         first = int(self._block_rows.bounds[block] - self._layout.bounds[file])
         place = f"{self._BLOCK} {number} (rows {first} to {first + count - 1})"
-        with blaming(lambda: f"{path} is damaged in {place}"):
+        with blaming(lambda: f"{path} cannot be decoded in {place}"):
             table = self._decode(file, number)
             if table.num_rows != count:
                 raise ValueError(f"it holds {table.num_rows} rows")

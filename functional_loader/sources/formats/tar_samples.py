@@ -1,0 +1,120 @@
+"""Groups a tar archive's members into WebDataset samples, for an index or as a stream."""
+
+import json
+import re
+from array import array
+from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from functional_loader.errors import SourceError
+from functional_loader.sources.formats.tar_members import Archive, Member
+from functional_loader.sources.storage.index_files import Index
+
+KEY = "__key__"
+_MOST_LINKS = 16
+# What operating systems and tools leave in a folder. Fewer names than in a listing: an archive's
+# paths often begin in a folder such as `.cache`, and a field may have any name.
+_CLUTTER = re.compile(
+    r"(^|/)(\.[^/]*|(?i:thumbs\.db|desktop\.ini))$"
+    r"|(^|/)(__MACOSX|__pycache__|_temporary|\.(git|hg|svn|ipynb_checkpoints|AppleDouble|fseventsd"
+    r"|Trash[^/]*|Spotlight[^/]*))/"
+)
+
+
+@dataclass(slots=True)
+class _TarSample:
+    key: str
+    archive: int
+    fields: dict[str, Any]
+    problem: str = ""
+
+    def takes(self, member: Member, extension: str) -> bool:
+        """Archives joined by `cat` may each number their samples from the start."""
+        return member.archive == self.archive or extension not in self.fields
+
+
+def index_samples(archive: Archive) -> Index:
+    """Notes each sample as the JSON of `[key, {extension: [start, size, header's CRC]}]`.
+
+    A bad sample has the text of its error in place of the dict, so it spoils no other.
+    """
+    members = list(archive)
+    # A link leads into its own archive, and failing that into one that was joined to it.
+    by_name = {(member.name, where): member for member in members for where in (member.archive, -1)}
+    samples: list[_TarSample] = []
+    latest: dict[str, _TarSample] = {}
+    for member, key, extension in _fields(members):
+        if (sample := latest.get(key)) is None or not sample.takes(member, extension):
+            sample = latest[key] = _TarSample(key, member.archive, {})
+            samples.append(sample)
+        target = _followed(member, by_name)
+        sample.problem = sample.problem or _problem(target, extension, sample.fields)
+        sample.fields[extension] = target.start, target.size, target.checksum
+    rows, notes, encode = array("q"), bytearray(), json.JSONEncoder(separators=(",", ":")).encode
+    for sample in samples:
+        rows.append(len(notes))
+        notes += encode([sample.key, sample.problem or sample.fields]).encode()
+        rows.append(len(notes))
+    return Index.of_file(rows, 2, notes)
+
+
+def stream_samples(archive: Archive, where: str) -> Iterator[dict[str, Any]]:
+    """The samples of an archive that is read once. Only the names of earlier ones are kept."""
+    sample: dict[str, Any] = {}
+    latest: dict[str, _TarSample] = {}
+    shared: dict[tuple[str, ...], dict[str, Any]] = {}  # Most samples have the same fields.
+    for member, key, extension in _fields(archive):
+        if (known := latest.get(key)) is None or not known.takes(member, extension):
+            if sample:
+                done = latest[sample[KEY]]
+                done.fields = shared.setdefault(tuple(done.fields), done.fields)
+                yield sample
+            known, sample = _TarSample(key, member.archive, {}), {KEY: key}
+            latest[key] = known
+        if problem := _problem(member, extension, known.fields):
+            raise SourceError(f"{where}: {problem}")
+        if member.link is not None:
+            raise SourceError(
+                f"{where}: the member {member.name} is a link, which a stream cannot follow. Read "
+                "the uncompressed archive with sources.Tar, or pack it with tar --dereference "
+                "--hard-dereference."
+            )
+        if key != sample[KEY]:
+            raise SourceError(
+                f"{where}: the members of the sample {key} are not adjacent. Read the "
+                "uncompressed archive with sources.Tar, or pack it with tar --sort=name."
+            )
+        known.fields[extension], sample[extension] = None, archive.data(member)
+    if sample:
+        yield sample
+
+
+def _fields(members: Iterable[Member]) -> Iterator[tuple[Member, str, str]]:
+    """Each member that belongs to a sample, with its key and its extension."""
+    for member in members:
+        _, dot, extension = member.name.rpartition("/")[2].partition(".")
+        if dot and not _CLUTTER.search(member.name):
+            yield member, member.name[: -len(extension) - 1], extension.lower()
+
+
+def _problem(member: Member, extension: str, fields: Container[str]) -> str:
+    if extension in fields or extension == KEY:
+        return (
+            f"the member {member.name} gives its sample a second {extension!r} field. "
+            "Pack it again, with a key of its own for each sample."
+        )
+    return member.problem and f"the member {member.problem}"
+
+
+def _followed(member: Member, by_name: dict[tuple[str, int], Member]) -> Member:
+    target = member
+    for _ in range(_MOST_LINKS):
+        if target.link is None:
+            return target
+        anywhere = by_name.get((target.link, -1), target)
+        target = by_name.get((target.link, target.archive), anywhere)
+    return member._replace(
+        problem=f"{member.name} is a link to {member.link}, which is not a file in the archive. "
+        "Pack it with tar --dereference."
+    )
