@@ -11,6 +11,7 @@ from bench import data, report
 from bench.race import race
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
+RACES += ["recipe"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 GPU = ["gpu_images", "gpu_big"]
 
@@ -38,7 +39,7 @@ def arguments() -> argparse.Namespace:
 
 def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     names, files = set(options.names), {}
-    if names & {"images", "variants", "profiling", "gpu_images"}:
+    if names & {"images", "recipe", "variants", "profiling", "gpu_images"}:
         files["images"] = options.images or data.photos(folder / "photos")
     if "variants" in names:
         files["archives"] = data.archives(files["images"], folder / "archives")
