@@ -6,6 +6,7 @@ import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from time import perf_counter
 from typing import Any, Literal, NoReturn, Self, TypeVar
@@ -20,7 +21,8 @@ from functional_loader.runtime.executors.base import Executor
 from functional_loader.runtime.scheduling.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
 from functional_loader.runtime.stats import Meter
-from functional_loader.runtime.system import environment
+from functional_loader.runtime.system import capacity, environment
+from functional_loader.runtime.work.shipping import Shipper
 from functional_loader.state import State
 
 T = TypeVar("T")
@@ -77,8 +79,10 @@ class Loader:
     ) -> None:
         self._program = program_of(pipeline, "Loader")
         given = prefetch, memory_limit, timeout, worker_init, worker_env, ray_options
-        self._settings = Settings(self._program, workers, executor, *given, _ray_room)
+        self._configure = partial(Settings, self._program, workers, executor, *given, _ray_room)
+        self._settings = self._configure()
         self._meter, self._closed = Meter(self._program.find(Profile)), False
+        self._shipper = Shipper(self._program, worker_init)
         self._begin_in_this_process()
         if self._settings.workers and not environment.unpacking:
             self._restart()
@@ -99,7 +103,7 @@ class Loader:
         self._stop()
         module, name = _EXECUTORS[self._settings.executor]
         kind = getattr(import_module(f"{__package__}.executors.{module}"), name)
-        executor = kind(self._program, self._settings, self._meter)
+        executor = kind(self._program, self._settings, self._meter, self._shipper)
         self._running = weakref.finalize(self, _abandon, executor, self._pid, weakref.ref(self))
         try:
             executor.start()
@@ -115,6 +119,8 @@ class Loader:
         if self._running and (held := self._running.peek()):
             held[2][0].close()
             self._running.detach()
+        if self._closed:
+            self._shipper.clear()
 
     def step(self, state: State) -> tuple[Any, State]:
         """The batch that `state` stands for, and the state after it. Any state will do at any time.
@@ -151,6 +157,11 @@ class Loader:
         return batch, step
 
     def _take(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
+        if not self._meter.steps and self._settings.ranks != capacity.ranks():
+            # Lightning launches the other ranks within `fit`, after a script has made its loaders.
+            before, self._settings = self._settings.workers, self._configure()
+            if self._settings.workers != before:
+                self._stop()
         if (scheduler := self._scheduler) and scheduler.consistent:
             return scheduler.step(state, horizon)
         if self._settings.workers:
@@ -204,7 +215,7 @@ class Loader:
     def close(self) -> None:
         """Ends the workers, from any thread or handler. The caller's batches stay as they are."""
         self._closed = True
-        if self._pid != os.getpid() or not self._settings.workers:
+        if self._running is None or self._pid != os.getpid():
             return
         if scheduler := self._scheduler:
             scheduler.closed = True  # Wakes a step that is waiting.
@@ -243,5 +254,6 @@ def _abandon(executor: Executor, pid: int, reference: "weakref.ref[Loader]") -> 
         # A daemon thread that still steps would print an error. Its workers end with this process.
         if loader._caller in sys._current_frames().keys() - {threading.get_ident()}:
             return
-        loader._closed = True
+        # A generator may call `close` later still, when modules such as `os` are gone.
+        loader._closed, loader._running = True, None
     executor.close()

@@ -58,6 +58,7 @@ class Settings:
         if worker_env and executor == "thread":
             raise PipelineError("worker_env has no effect on threads, which share the trainer's.")
         limit = _positive("memory_limit", memory_limit, "bytes")
+        self.ranks = capacity.ranks()
         self.memory_limit = int(min(limit or capacity.memory() // 4, 2**62))
         self.stated_limit = limit is not None
         self.prefetch = optional_integer("prefetch", prefetch, 0)

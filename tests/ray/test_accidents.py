@@ -118,3 +118,16 @@ def test_a_timeout_is_for_one_record_and_not_for_a_batch(cluster):
     with fl.Loader(pipeline, 1, "ray", timeout=4) as loader:
         assert loader.step(pipeline.init())[0].tolist() == list(range(30))
         assert loader.stats()["restarts"] == 0
+
+
+def test_a_replacement_runs_the_code_that_the_loader_started_with(cluster, tmp_path, monkeypatch):
+    (tmp_path / "edited.py").write_text("import os\ndef work(n): return 1, os.getpid()")
+    monkeypatch.syspath_prepend(tmp_path)
+    pipeline = fl.source([0]).map(lambda n: __import__("edited").work(n))
+    path = {"PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    with fl.Loader(pipeline, 1, "ray", prefetch=0, worker_env=path) as loader:
+        (_, first), state = loader.step(pipeline.init())
+        (tmp_path / "edited.py").write_text("import os\ndef work(n): return 22, os.getpid()")
+        os.kill(first, signal.SIGKILL)
+        (version, second), _ = loader.step(state)
+    assert version == 1 and second != first

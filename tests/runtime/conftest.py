@@ -16,7 +16,7 @@ def _no_process_or_descriptor_is_left():
     yield
     if own.num_fds() > before:
         gc.collect()
-    assert support.workers() == []
+    assert support.processes() == []
     assert own.num_fds() <= before
 
 

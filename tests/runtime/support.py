@@ -41,8 +41,8 @@ def rows(runner, pipeline, **horizon):
     return found
 
 
-def workers():
-    """This process's children that are workers, or were and have not been reaped."""
+def templates():
+    """This process's children that are templates, or were and have not been reaped."""
     found = []
     for child in psutil.Process().children():
         with suppress(psutil.NoSuchProcess):
@@ -50,6 +50,20 @@ def workers():
                 found.append(child)
     return [child for child in found if child.pid not in OTHERS]
 
+
+def workers():
+    """The templates' children, and those that have outlived their template."""
+    for template in templates():
+        with suppress(psutil.NoSuchProcess):
+            _SEEN.update(dict.fromkeys(template.children()))
+    return [worker for worker in _SEEN if not is_gone(worker)]
+
+
+def processes():
+    return templates() + workers()
+
+
+_SEEN = {}
 
 OTHERS = set()
 """Processes that were there before the test began."""

@@ -9,7 +9,7 @@ import pytest
 
 import functional_loader as fl
 from tests.runtime.accidents import die, first_time, image, until
-from tests.runtime.support import images, is_gone, numbers, rows, workers
+from tests.runtime.support import images, is_gone, numbers, rows, templates, workers
 
 WAYS = {
     "SIGKILL": "was killed by SIGKILL",
@@ -39,11 +39,11 @@ def test_a_death_at_start_up_changes_nothing(how, tmp_path, caplog):
     assert WAYS[how] in caplog.text
 
 
-def test_workers_killed_before_they_import_anything_are_replaced():
+def test_a_template_killed_before_it_imports_anything_is_replaced():
     pipeline = images()
     with fl.Loader(pipeline, 2) as loader:
-        for worker in workers():
-            worker.kill()
+        [template] = templates()
+        template.kill()
         assert rows(loader, pipeline) == list(range(40))
 
 

@@ -10,7 +10,7 @@ import pytest
 import functional_loader as fl
 from functional_loader.runtime.executors import base as executor_module
 from tests.runtime.accidents import hold_the_gil, until
-from tests.runtime.support import numbers, rows, workers
+from tests.runtime.support import numbers, processes, rows, workers
 
 
 @pytest.fixture
@@ -100,7 +100,7 @@ def test_close_ends_workers_that_are_hung_stopped_or_starting(tmp_path):
     until((tmp_path / "2").exists)
     workers()[0].suspend()
     loader.close()
-    assert workers() == []
+    assert processes() == []
     loader.close()
     with pytest.raises(fl.LoaderError, match="closed"):
         loader.step(pipeline.init())
@@ -112,6 +112,6 @@ def test_close_from_another_thread_wakes_a_waiting_step(executor, stuck, tmp_pat
         epoch = thread.submit(rows, loader, stuck)
         until((tmp_path / "stuck").exists)
         loader.close()
-        assert workers() == []
+        assert processes() == []
         with pytest.raises(fl.LoaderError, match="closed"):
             epoch.result(60)

@@ -15,7 +15,7 @@ import pytest
 
 import functional_loader as fl
 from tests.runtime.accidents import image, until
-from tests.runtime.support import images, numbers, rows, trainer, workers
+from tests.runtime.support import images, numbers, processes, rows, trainer, workers
 
 
 @contextmanager
@@ -86,7 +86,7 @@ def test_close_from_a_handler_at_any_point_of_a_step_leaves_nothing(executor, po
         with pytest.raises(fl.LoaderError, match="closed"), at_point(point, loader.close):
             for _ in range(point + 1):
                 kept.append(loader.step(kept[-1][1]))
-        assert workers() == []
+        assert processes() == []
         assert [n for batch, _ in kept for n in batch[:, 0, 0]] == list(range(4 * len(kept)))
 
 
@@ -129,7 +129,7 @@ def test_ctrl_c_while_a_worker_is_being_started_leaves_nothing(monkeypatch):
             fl.Loader(images(), 2)
     finally:
         signal.signal(signal.SIGINT, earlier)
-    assert workers() == []
+    assert processes() == []
 
 
 WAITS = """
@@ -181,7 +181,7 @@ def test_workers_stay_up_while_a_preempted_trainer_finishes_its_step(number, tmp
     with trainer(tmp_path, code) as process:
         until((tmp_path / "waiting").exists)
         os.killpg(process.pid, number)
-        for worker in psutil.Process(process.pid).children():  # As Slurm does.
+        for worker in psutil.Process(process.pid).children(recursive=True):  # As Slurm does.
             worker.send_signal(number)
         (tmp_path / "go").touch()
         assert process.communicate(timeout=60) == ("[4 5 6 7] 8 0\n", "")
@@ -191,7 +191,7 @@ def test_workers_outlast_the_trainers_signals_from_their_first_moment():
     pipeline = images()
     with fl.Loader(pipeline, 2) as loader:
         for _ in range(2):
-            for worker in workers():
+            for worker in processes():
                 for name in "INT", "TERM", "HUP", "USR1", "USR2":
                     worker.send_signal(signal.Signals[f"SIG{name}"])
             assert rows(loader, pipeline) == list(range(40))

@@ -15,9 +15,9 @@ from tests.runtime.support import (
     is_gone,
     numbers,
     output_of,
+    processes,
     rows,
     trainer,
-    workers,
 )
 from tests.runtime.systems import LIKE_MACOS
 
@@ -54,7 +54,7 @@ def test_a_killed_trainer_takes_its_workers_with_it_within_three_seconds(case, t
         family = psutil.Process(process.pid).children(recursive=True)
         family = [each for each in family if os.getsid(each.pid) != process.pid]
         helpers = [each for each in family if each.name() == "sleep"]
-        assert (len(family), len(helpers)) == (4, 2)
+        assert (len(family), len(helpers)) == (5, 2)
         try:
             paths = [m.path for each in family for m in each.memory_maps()]
             shared = [path for path in paths if path.startswith(("/dev/shm", str(temporary)))]
@@ -76,9 +76,9 @@ def test_a_trainer_killed_while_its_workers_start_takes_them_with_it(tmp_path):
     """
     with trainer(tmp_path, code) as process:
         process.stdout.readline()
-        family = psutil.Process(process.pid).children()
+        until(lambda: len(psutil.Process(process.pid).children(recursive=True)) == 3)
+        family = psutil.Process(process.pid).children(recursive=True)
         process.kill()
-        assert len(family) == 2
         until(lambda: all(map(is_gone, family)), seconds=3)
 
 
@@ -87,7 +87,7 @@ def test_a_dropped_loader_ends_its_workers_and_its_batch_stays(executor):
     loader = fl.Loader(pipeline, 2, executor)
     batch, _ = loader.step(pipeline.init())
     del loader
-    assert workers() == []
+    assert processes() == []
     until(lambda: set(threading.enumerate()) <= threads)
     assert batch[:, 5, 5].tolist() == [0, 1, 2, 3]
 
@@ -163,12 +163,12 @@ def test_several_threads_may_share_one_loader(executor):
 
 def test_an_idle_loader_has_no_thread_and_its_workers_never_wake():
     def wakes():
-        return [sum(worker.num_ctx_switches()) for worker in workers()]
+        return [sum(worker.num_ctx_switches()) for worker in processes()]
 
     def still():
         before = wakes()
         time.sleep(0.5)
-        return wakes() == before and all(w.status() == psutil.STATUS_SLEEPING for w in workers())
+        return wakes() == before and all(w.status() == psutil.STATUS_SLEEPING for w in processes())
 
     threads = set(threading.enumerate())
     with fl.Loader(images(), 2, timeout=5) as loader:

@@ -3,6 +3,7 @@
 import ctypes
 import time
 
+import numpy as np
 import pytest
 
 import functional_loader as fl
@@ -58,6 +59,16 @@ def test_memory_limit_bounds_what_is_computed_ahead(executor, journal):
     with fl.Loader(pipeline, 2, executor, prefetch=100, memory_limit=6 << 20) as loader:
         for step, _ in enumerate(loader.iterate(pipeline.init(), steps=30)):
             assert max(done.read()) <= step + 3
+
+
+@pytest.mark.parametrize("wrap", [lambda array: array, lambda array: {"x": [array.tobytes()]}])
+def test_memory_limit_bounds_the_windows_computed_ahead(executor, wrap, journal):
+    done = journal()
+    pipeline = fl.source(range(160)).map(lambda n: wrap(np.full(1 << 13, done.note(n))))
+    pipeline = pipeline.filter(lambda _: True, window=16).map(lambda _: 0).batch(1)
+    with fl.Loader(pipeline, 3, executor, prefetch=2, memory_limit=4 << 20) as loader:
+        for step, _ in enumerate(loader.iterate(pipeline.init(), epochs=1)):
+            assert max(done.read()) < step + 3 * 16  # A window is 1 MB.
 
 
 def test_iterate_computes_nothing_past_its_end(executor, journal):

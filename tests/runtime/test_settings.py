@@ -2,14 +2,16 @@
 
 import os
 import pickle
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import functional_loader as fl
 from functional_loader.runtime.system import capacity
-from tests.runtime.support import images, output_of, workers
+from tests.runtime.support import images, output_of, processes, workers
 
 
 @pytest.fixture
@@ -19,7 +21,7 @@ def machine(monkeypatch, tmp_path):
     def describe(mask=64, variables=(), cgroup="0::/job/step", files=()):
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(mask)))
-        for name in *capacity._RANKS, "SLURM_CPUS_ON_NODE":
+        for name in *capacity._RANKS, "SLURM_CPUS_ON_NODE", "LOCAL_RANK", "WORLD_SIZE":
             monkeypatch.delenv(name, raising=False)
         for name, value in dict(variables).items():
             monkeypatch.setenv(name, value)
@@ -37,6 +39,7 @@ def automatic(pipeline):
         return loader.stats()["workers"]
 
 
+SLURM = {"SLURM_STEP_TASKS_PER_NODE": "4"}
 V1 = {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us": "100000"}
 
 
@@ -54,11 +57,30 @@ V1 = {"cpu,cpuacct/cpu.cfs_quota_us": "300000", "cpu,cpuacct/cpu.cfs_period_us":
         ({"variables": {"OMPI_COMM_WORLD_LOCAL_SIZE": "4"}}, 16),
         ({"mask": 8, "variables": {"SLURM_STEP_TASKS_PER_NODE": "4(x2),3"}}, 8),
         ({"variables": {"LOCAL_WORLD_SIZE": "2"}, "files": {"cpu.max": "800000 100000"}}, 4),
+        ({"mask": 16, "variables": {"LOCAL_RANK": "0", "WORLD_SIZE": "8"}}, 2),
+        ({"mask": 16, "variables": {"WORLD_SIZE": "8"}}, 16),
+        ({"mask": 8, "variables": SLURM | {"LOCAL_RANK": "1", "WORLD_SIZE": "8"}}, 8),
     ],
 )
 def test_auto_follows_the_mask_the_quota_and_the_ranks(machine, facts, expected):
     machine(**facts)
     assert automatic(images()) == expected
+
+
+def test_auto_takes_a_job_of_several_machines_to_have_a_rank_on_each_gpu(machine, monkeypatch):
+    machine(variables={"LOCAL_RANK": "2", "WORLD_SIZE": "32"})
+    torch = SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 4))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    assert capacity.cores() == 16
+
+
+def test_auto_counts_the_ranks_that_are_launched_before_the_first_step(machine, monkeypatch):
+    machine(mask=4)
+    with fl.Loader(images()) as loader:
+        monkeypatch.setenv("LOCAL_RANK", "0")
+        monkeypatch.setenv("WORLD_SIZE", "4")
+        loader.step(images().init())
+        assert loader.stats()["workers"] == len(workers()) == 1
 
 
 def test_auto_follows_a_real_mask(tmp_path):
@@ -81,7 +103,7 @@ def test_auto_stays_inline_for_arrays_with_no_user_function(machine):
     assert automatic(arrays.map(dict).batch(3)) == automatic(arrays.batch(3, collate=list)) == 4
     with fl.Loader(arrays.batch(3)) as loader:
         assert loader.step(arrays.batch(3).init())[0]["x"].shape == (3, 3)
-        assert workers() == []
+        assert processes() == []
 
 
 def test_seeded_globals_run_inline_instead_of_in_threads():

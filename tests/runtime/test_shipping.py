@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import os
 import pickle
 import threading
@@ -62,6 +63,7 @@ def test_a_script_with_no_guard_runs_once_and_gets_its_own_classes_back(tmp_path
 
 
 MODULE = """
+import functools
 import os
 import functional_loader as fl
 with open("imports", "a") as file:
@@ -80,7 +82,7 @@ def test_a_module_may_make_a_loader_as_it_is_imported(tmp_path):
     import data, psutil
     print(data.loader.step(data.pipeline.init())[0], len(psutil.Process().children(True)))
     """
-    assert output_of(tmp_path, code) == "[0 2 4 6] 1"
+    assert output_of(tmp_path, code) == "[0 2 4 6] 2"
 
 
 def test_a_module_that_steps_a_loader_as_it_is_imported_is_told_what_to_do(tmp_path):
@@ -317,9 +319,35 @@ def test_what_cannot_be_pickled_is_named():
     inner = fl.source(range(4)).map(lambda n: lock and n, name="deep")
     mixed = fl.mix({"a": fl.source(range(4)), "b": inner}, {"a": 1, "b": 1})
     for pipeline, name in (bad, "'work'"), (mixed, "'deep'"), (fl.source([lock]), "'source'"):
-        with pytest.raises(fl.PipelineError, match=f"stage {name} cannot be sent.*lock"):
+        with pytest.raises(fl.PipelineError, match=f"stage {name} cannot be sent.*lock.*cached_"):
             fl.Loader(pipeline, 2)
     with pytest.raises(fl.PipelineError, match="worker_init cannot be sent"):
         fl.Loader(numbers(abs), 1, worker_init=lambda _: lock)
     with fl.Loader(bad, 1, "thread") as loader:
         assert rows(loader, bad) == list(range(40))
+
+
+@pytest.mark.parametrize("mode", ["rb", "r"])
+def test_a_file_in_a_cached_property_is_opened_anew_by_each_worker(mode, tmp_path):
+    (tmp_path / "digits").write_text("0123")
+
+    class Digits:
+        @functools.cached_property
+        def file(self):
+            return (tmp_path / "digits").open(mode)
+
+        @functools.cached_property
+        def opened_by(self):
+            return os.getpid()
+
+        def __len__(self):
+            return 4
+
+        def __getitem__(self, index):
+            return int(os.pread(self.file.fileno(), 1, index)), self.opened_by
+
+    pipeline = fl.source(source := Digits()).batch(4)
+    pipeline.step(pipeline.init())
+    with source.file, fl.Loader(pipeline, 1) as loader:
+        (digits, pids), _ = loader.step(pipeline.init())
+    assert (digits.tolist(), set(pids)) == ([0, 1, 2, 3], {os.getpid()})  # The rest still travels.

@@ -163,6 +163,28 @@ def test_where_descriptors_cannot_be_passed_the_default_is_threads(tmp_path):
     assert output_of(tmp_path, code) == "[ 0 -1 -2 -3] True\nTrue"
 
 
+def test_threads_need_no_module_that_windows_lacks(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(LIKE_WINDOWS)
+    code = """
+    import logging
+    logging.disable()
+    stream = fl.stream(range(2), lambda part: range(8 * part, 8 * part + 8), window=4)
+    pipeline = stream.filter(lambda n: n % 2).map(lambda n: n if n < 9 else time.sleep(600))
+    pipeline = pipeline.batch(4)
+    with fl.Loader(pipeline, 2, "thread", timeout=1, memory_limit=1 << 20) as loader:
+        batch, state = loader.step(pipeline.init())
+        try:
+            loader.step(state)
+        except fl.WorkerError as error:
+            print(batch, "no progress" in str(error), loader.stats()["steps"])
+    try:
+        import functional_loader.runtime.executors.process.pool
+    except ImportError as error:
+        print(error.name in ("fcntl", "resource"))
+    """
+    assert output_of(tmp_path, code) == "[1 3 5 7] True 1\nTrue"
+
+
 def test_a_trainer_with_closed_standard_streams_gets_the_right_bytes(tmp_path):
     code = """
     for stream in range(3):

@@ -16,6 +16,7 @@ from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
 from functional_loader.runtime.work.jobs import Job, Outcome, Progress, Report, record_at
+from functional_loader.runtime.work.shipping import Shipper
 
 log = logging.getLogger("functional_loader")
 
@@ -64,6 +65,7 @@ class Executor:
     program: Program
     settings: Settings
     meter: Meter
+    shipper: Shipper
 
     def __post_init__(self) -> None:
         self.workers: list[Worker] = []

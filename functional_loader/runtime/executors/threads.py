@@ -9,10 +9,10 @@ from queue import SimpleQueue
 from time import monotonic
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.core.sample import bytes_in
 from functional_loader.runtime.executors.base import Executor, Worker
+from functional_loader.runtime.system.sizes import size_of
 from functional_loader.runtime.work import jobs
-from functional_loader.runtime.work.jobs import STEPS, Job, Progress, Report
+from functional_loader.runtime.work.jobs import Job, Progress, Report
 
 _GRACE = 0.5
 
@@ -100,9 +100,7 @@ class _Thread(Worker):
         program = self._executor.program
         report = jobs.perform(program, job.items, job.inputs, self._workspace, lambda r: r)
         with suppress(Exception):  # The size only steers prefetching, and any object may be here.
-            if job.track == STEPS:
-                size = int(bytes_in(report.outcomes[0].result))
-                return report._replace(size=size * len(job.items))
+            return report._replace(size=int(size_of(report.outcomes[0].result)) * len(job.items))
         return report
 
     def _tell(self, news: Report | str | None) -> None:

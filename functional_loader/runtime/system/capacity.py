@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -22,8 +23,8 @@ def cores() -> int:
     machine = os.cpu_count() or 1
     mask = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else machine
     job = min(machine, _number("SLURM_CPUS_ON_NODE") or machine, *_quotas())
-    # torchrun's ranks share one mask. Slurm and MPI may have given each a mask of its own.
-    return max(min(mask // (_number("LOCAL_WORLD_SIZE") or 1), job // _ranks()), 1)
+    # A launcher's ranks share one mask. Slurm and MPI may have given each a mask of its own.
+    return max(min(mask // _launched(), job // ranks()), 1)
 
 
 def memory() -> int:
@@ -33,11 +34,31 @@ def memory() -> int:
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
     for folder in _cgroups("memory"):
         limits += _integers(folder / "memory.max") + _integers(folder / "memory.limit_in_bytes")
-    return min(limits) // _ranks()
+    return min(limits) // ranks()
 
 
-def _ranks() -> int:
+def ranks() -> int:
+    """How many trainers share this machine."""
+    return max(_launched(), _stated())
+
+
+def _stated() -> int:
     return next(filter(None, map(_number, _RANKS)), 1)
+
+
+def _launched() -> int:
+    """How many ranks torchrun or Lightning has started here."""
+    if count := _number("LOCAL_WORLD_SIZE"):
+        return count
+    if "LOCAL_RANK" not in os.environ or _stated() > 1:
+        return 1
+    # Lightning tells only the size of the whole job. It runs at most one rank on each GPU.
+    world, cards = _number("WORLD_SIZE"), 0
+    if torch := sys.modules.get("torch"):
+        cards = torch.cuda.device_count()
+        if not world and torch.distributed.is_available() and torch.distributed.is_initialized():
+            world = torch.distributed.get_world_size()
+    return max(min(world, cards or world), _number("LOCAL_RANK") + 1)
 
 
 def _number(variable: str) -> int:

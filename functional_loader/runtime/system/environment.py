@@ -21,6 +21,7 @@ _ONE_THREAD = (
 
 _DEFAULTS = {
     **dict.fromkeys(_ONE_THREAD, "1"),
+    "JE_ARROW_MALLOC_CONF": "background_thread:false",  # Or importing Arrow starts a thread.
     "TOKENIZERS_PARALLELISM": "false",
     "CUDA_VISIBLE_DEVICES": "",
     "HIP_VISIBLE_DEVICES": "",

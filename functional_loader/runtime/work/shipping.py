@@ -4,26 +4,24 @@ Only what the trainer has just pickled is ever unpickled here.
 """
 
 import io
-import mmap
-import os
 import pickle
-import socket
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import cache
-from pathlib import Path
-from types import FunctionType
+from functools import cache, cached_property
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
 
-from functional_loader.errors import PipelineError, SourceError
+from functional_loader.errors import PipelineError
 from functional_loader.pickled import is_swapped_array, reduce_swapped
 from functional_loader.pipeline.run.program import Program
-from functional_loader.runtime.system import environment, memory
+from functional_loader.runtime.system import environment
+from functional_loader.runtime.system.snapshot import Snapshot
+from functional_loader.runtime.work import arrays, libraries
 from functional_loader.runtime.work.results import set_aside
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 
@@ -36,6 +34,30 @@ class Shipment(NamedTuple):
     """The pickle, and then the memory of its large arrays."""
     definitions: list[Any]
     """The classes and functions that travel by value. Results refer to them by number."""
+    libraries: list[str]
+    """The installed modules that it needs."""
+
+
+class Shipper:
+    """Takes the pipeline and its code once, so that workers started later get the very same."""
+
+    def __init__(self, program: Program, worker_init: Any) -> None:
+        self._program, self._worker_init = program, worker_init
+        self._snapshot: Snapshot | None = None
+        self._shipment: Shipment | None = None
+
+    @property
+    def snapshot(self) -> Snapshot:
+        self._snapshot = self._snapshot or Snapshot()
+        return self._snapshot
+
+    @property
+    def shipment(self) -> Shipment:
+        self._shipment = self._shipment or pack(self._program, self._worker_init)
+        return self._shipment
+
+    def clear(self) -> None:
+        self._snapshot = self._shipment = None
 
 
 def pack(program: Program, worker_init: Any) -> Shipment:
@@ -50,7 +72,8 @@ def pack(program: Program, worker_init: Any) -> Shipment:
         except Exception as error:
             raise PipelineError(
                 f"{name} cannot be sent to the workers: {type(error).__name__}: {error}. Open "
-                'files, locks and connections on first use, or use executor="thread".'
+                "files, locks and connections in a functools.cached_property, so that each worker "
+                'opens its own. Or leave them out in __getstate__, or use executor="thread".'
             ) from error
         if (size := file.tell() - before) > _HUGE:
             warnings.warn(
@@ -60,7 +83,8 @@ def pack(program: Program, worker_init: Any) -> Shipment:
             )
     definitions = list(pickler.definitions)
     pickler.dump((program, worker_init, definitions))
-    return Shipment([np.frombuffer(file.getvalue(), np.uint8), *buffers], definitions)
+    parts = [np.frombuffer(file.getvalue(), np.uint8), *buffers]
+    return Shipment(parts, definitions, libraries.needed(pickler.named.values(), definitions))
 
 
 def _callers_level() -> int:
@@ -88,78 +112,48 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.definitions: dict[Any, None] = {}
-        self._deleted = cache(_deleted_maps)
-
-    def _by_path(self, array: Array) -> Any:
-        """The `np.memmap` that `array` is a view of, if its path still leads to the same bytes."""
-        path = getattr(mapped := _memmap_beneath(array), "filename", None)
-        found = path and os.path.isfile(path) and os.path.realpath(path) not in self._deleted()
-        return mapped if found else None
+        self._deleted = cache(arrays.deleted_maps)
+        self._cached: Callable[[type], set[str]] = cache(_cached_properties)
+        self.named: dict[int, Any] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        if type(value) in (np.ndarray, np.memmap):
+        if (kind := type(value)) in (np.ndarray, np.memmap):
             if value.nbytes >= _LEAST_SHARED and not value.dtype.hasobject:
-                return _reduce_array(value, self._by_path(value))
+                return arrays.reduce(value, self._deleted)
             if is_swapped_array(plain := np.asarray(value)):
                 return reduce_swapped(plain)
         elif is_plain_tensor(value):
+            self.named[id(kind)] = kind
             return to_tensor, (to_numpy(value),)
+        elif kind is cached_property:  # On Python 3.11 it holds a lock.
+            return cached_property, (value.func,), {"attrname": value.attrname}
+        elif (names := self._cached(kind)) and (reduced := _unopened(value, names)):
+            return reduced
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type | FunctionType):
             self.definitions[value] = None
+        elif isinstance(value, type | FunctionType | ModuleType):
+            self.named[id(value)] = value
         return reduced
 
 
-def _reduce_array(array: Array, mapped: Any) -> tuple[Any, ...]:
-    """A memmap's view goes as a path. Any other goes as the memory beneath it, if that is less."""
-    reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    below, span = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + array.itemsize
-    if mapped is not None:
-        offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
-        file = str(mapped.filename), socket.gethostname(), os.stat(mapped.filename).st_ino
-        place = file, array.flags.writeable, offset - below + span, offset
-        return _from_file, (*place, array.shape, array.dtype, array.strides)
-    if span > array.nbytes:
-        array, below, span = np.ascontiguousarray(array), 0, array.nbytes
-    corner = [slice(-1, None) if stride < 0 else slice(1) for stride in array.strides]
-    lowest = np.asarray(array)[*corner, ...].reshape(1).view(np.uint8)
-    raw = pickle.PickleBuffer(np.lib.stride_tricks.as_strided(lowest, (span,), (1,)).data)
-    return np.ndarray, (array.shape, array.dtype, raw, below, array.strides)
+def _cached_properties(kind: type) -> set[str]:
+    members = (each for base in kind.__mro__ for each in vars(base).items())
+    return {name for name, member in members if type(member) is cached_property}
 
 
-def _memmap_beneath(array: Any) -> Any:
-    while array is not None and not isinstance(base := getattr(array, "base", None), mmap.mmap):
-        array = base
-    return array if isinstance(array, np.memmap) and array.mode != "c" else None
+def _unopened(value: Any, cached: set[str]) -> tuple[Any, ...] | None:
+    """How to pickle `value` without the cached properties that cannot travel, if it has any."""
+    own = getattr(value, "__dict__", {})
+    if left := {name for name in cached if name in own and not _can_travel(own[name])}:
+        match value.__reduce_ex__(5):
+            case make, arguments, dict(state), *rest:
+                return make, arguments, {k: v for k, v in state.items() if k not in left}, *rest
+    return None
 
 
-def _deleted_maps() -> set[str]:
-    """The paths that no longer lead to the file that this process mapped. Only Linux can tell."""
-    with suppress(OSError):
-        lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
-        ending = " (deleted)"
-        return {n.split(None, 5)[5].removesuffix(ending) for n in lines if n.endswith(ending)}
-    return set()
-
-
-def _from_file(
-    file: tuple[str, str, int], writable: bool, end: int, offset: int, *layout: Any
-) -> Array:
-    shape, dtype, strides = layout
-    if len(whole := _mapped(*file, writable)) < end:
-        raise SourceError(f"{file[0]} is shorter than when the trainer mapped it.")
-    return np.ndarray(shape, dtype, whole, offset, strides)
-
-
-@cache
-def _mapped(path: str, machine: str, inode: int, writable: bool) -> Array:
-    try:
-        with open(path, "r+b" if writable else "rb") as file:
-            if os.fstat(file.fileno()).st_ino != inode and machine == socket.gethostname():
-                raise SourceError(f"{path} has been replaced since the trainer mapped it.")
-            size = os.fstat(file.fileno()).st_size
-            return memory.mapped(file.fileno(), 0, size, writable=writable)
-    except OSError as error:
-        raise SourceError(
-            f"A worker cannot map {path}: {error.strerror}. Every worker must see it at that path."
-        ) from None
+def _can_travel(value: Any) -> bool:
+    with suppress(Exception):
+        # cloudpickle would send a text file as a copy of all that is in it.
+        return not isinstance(value, io.IOBase) and bool(cloudpickle.dumps(value, 5, lambda _: 0))
+    return False

@@ -1,1 +1,1 @@
-"""The process executor: fresh interpreters that write batches into shared memory."""
+"""The process executor: forks of one fresh interpreter, which write batches into shared memory."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 _CHUNK = 1 << 16
 
 
@@ -34,7 +34,7 @@ class Channel:
         unsent = self.unsent
         try:
             while unsent:
-                del unsent[: self.socket.send(unsent, _NO_SIGPIPE)]
+                del unsent[: self.socket.send(unsent, NO_SIGPIPE)]
         except BlockingIOError:
             pass
         except ConnectionError:

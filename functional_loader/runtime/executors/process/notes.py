@@ -1,7 +1,8 @@
-"""A small file in which a worker leaves what must outlast it: its place, and its last words."""
+"""A small file that outlasts a worker, and tells the trainer its place, end and last words."""
 
 import os
 
+from functional_loader.runtime.executors.process.template import FATE, FATE_AT
 from functional_loader.runtime.system import memory
 
 SIZE, TEXT = 1 << 16, 64
@@ -14,7 +15,17 @@ class Notes:
         memory.reserve(file, 0, SIZE)
         os.lseek(file, TEXT, os.SEEK_SET)
         self._pages = memory.mapped(file, 0, SIZE).data
-        self.words = self._pages[:32].cast("Q")
+        self.words = self._pages[:FATE_AT].cast("Q")
+
+    @property
+    def pid(self) -> int:
+        """0 until the worker has been forked."""
+        return int(FATE.unpack_from(self._pages, FATE_AT)[0])
+
+    @property
+    def exit_code(self) -> int | None:
+        _, code, ended = FATE.unpack_from(self._pages, FATE_AT)
+        return code if ended else None
 
     def text(self) -> str:
         return bytes(self._pages[TEXT:]).partition(b"\0")[0].decode(errors="replace")

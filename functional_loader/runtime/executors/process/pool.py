@@ -1,7 +1,9 @@
 """The process executor's side in the trainer."""
 
 import os
+import pickle
 import select
+import signal
 import sys
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -11,12 +13,13 @@ from typing import Any
 from functional_loader.runtime.executors.base import Executor, Worker
 from functional_loader.runtime.executors.process import forks
 from functional_loader.runtime.executors.process.arena import Arena, Held, Slot
-from functional_loader.runtime.executors.process.child import Child, Launch
+from functional_loader.runtime.executors.process.child import Child
+from functional_loader.runtime.executors.process.launcher import Launch, Launcher
 from functional_loader.runtime.executors.process.signals import CANNOT_START
 from functional_loader.runtime.executors.process.slots import whole_grains
 from functional_loader.runtime.executors.process.worker import Reply
 from functional_loader.runtime.system import environment, memory
-from functional_loader.runtime.work import results, shipping
+from functional_loader.runtime.work import results
 from functional_loader.runtime.work.jobs import Report
 from functional_loader.runtime.work.server import Answer
 
@@ -30,54 +33,69 @@ class Processes(Executor):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._children: dict[int, Child] = {}
+        self._launcher: Launcher | None = None
         self._poll = select.poll()
         self._cleanup = ExitStack()
-        self._greeting: tuple[Any, ...] | None = None
 
     def start(self) -> None:
-        folder = None
-        with suppress(OSError):
-            folder = os.getcwd()
-        path = [os.fspath(entry) for entry in sys.path if isinstance(entry, str | os.PathLike)]
-        variables = environment.variables(os.environ, self.settings.worker_env)
         try:
-            memory.occupy_standard_streams()
-            self.arena = Arena(self.settings.workers, self.settings.memory_limit)
-            self._cleanup.callback(self.arena.close)
-            self._cleanup.callback(os.close, shipment := memory.nameless_file())
-            self._launch = Launch(path, folder, variables, shipment)
+            self._launch = self._open_files()
             self._cleanup.callback(forks.running.pop, self.arena, None)
             forks.running[self.arena] = self.disown
-            super().start()  # They import NumPy while the pipeline is pickled.
+            self._template()  # It imports NumPy while the pipeline is pickled.
             places = self._ship()
         except OSError as error:
             raise memory.refusal("shared memory for the pipeline", error) from None
-        self._greeting = sys.argv, environment.log_levels(), self.arena.maps.stride, places
-        for child in self._children.values():
-            self._greet(child)
+        self._greeting = environment.log_levels(), self.arena.maps.stride, places
+        super().start()
+
+    def _open_files(self) -> Launch:
+        memory.occupy_standard_streams()
+        self.arena = Arena(self.settings.workers, self.settings.memory_limit)
+        self._cleanup.callback(self.arena.close)
+        self._cleanup.callback(os.close, shipment := memory.nameless_file())
+        self._cleanup.callback(os.close, setup := memory.nameless_file())
+        snapshot, folder = self.shipper.snapshot, None
+        memory.write(setup, 0, pickle.dumps((snapshot, sys.argv)))
+        with suppress(OSError):
+            folder = os.getcwd()
+        variables = environment.variables(os.environ, self.settings.worker_env)
+        return Launch(snapshot.path, folder, variables, setup, shipment, self.arena.file)
 
     def _ship(self) -> list[slice]:
-        shipment = shipping.pack(self.program, self.settings.worker_init)
-        self._definitions, places, start = shipment.definitions, [], 0
+        shipment, launch, places, start = self.shipper.shipment, self._launch, [], 0
         for data in shipment.parts:
-            memory.write(self._launch.shipment, start, data)
+            memory.write(launch.shipment, start, data)
             places.append(slice(start, start + len(data)))
             start += -(-len(data) // 64) * 64
+        # The shipper keeps the parts for a restart. As views of this file, they cost no memory.
+        whole = memory.mapped(launch.shipment, 0, places[-1].stop, writable=False)
+        shipment.parts[:] = [whole[place] for place in places]
+        names = " ".join(shipment.libraries).encode()
+        memory.write(launch.setup, os.fstat(launch.setup).st_size, b"\0" + names)
+        self._definitions = shipment.definitions
         return places
+
+    def _template(self) -> Launcher:
+        if self._launcher and self._launcher.is_alive():
+            return self._launcher
+        if self._launcher:
+            self._launcher.close()
+        try:
+            self._launcher = Launcher(self._launch)
+        except OSError as error:
+            raise memory.refusal("a process for the workers", error) from None
+        return self._launcher
 
     def _start(self, number: int) -> Worker:
         try:
-            child = Child(number, self._launch, self.arena, self._poll)
+            child = Child(number, self._template(), self.arena, self._poll)
         except OSError as error:
             raise memory.refusal(f"a process for worker {number}", error) from None
         others = [other for other in self._children.values() if other.number != number]
         self._children = {each.descriptor: each for each in (*others, child)}
-        self._greet(child)
+        child.tell((self.settings.info(number), *self._greeting))
         return child
-
-    def _greet(self, child: Child) -> None:
-        if self._greeting:
-            child.tell((self.settings.info(child.number), *self._greeting))
 
     def wait(self, seconds: float) -> None:
         self._poll.poll(seconds * 1000)
@@ -96,7 +114,7 @@ class Processes(Executor):
             if type(message) is Reply:
                 self._report(child, self._unpacked(child.slots.popleft(), *message))
             elif message is None:
-                child.ready = True
+                child.welcome()
             else:
                 environment.log_forwarded(message)
 
@@ -105,14 +123,19 @@ class Processes(Executor):
         return answer.report(self._definitions, hold, whole_grains(used))
 
     def _watch(self, worker: Worker, seconds: float) -> None:
-        if isinstance(worker, Child) and worker.is_alive():
+        if isinstance(worker, Child) and worker.is_stranded():
+            self._bury(worker)
+        else:
             super()._watch(worker, seconds)
 
     def _bury(self, child: Child) -> None:
-        how = child.ending()
-        if not child.ready and child.process.returncode == CANNOT_START:
-            raise self._cannot_start(child, child.notes.text())
-        self._died(child, how, child.notes.text())
+        code, last_words = child.ending()
+        if not child.ready and code == CANNOT_START:
+            raise self._cannot_start(child, last_words)
+        how = "has ended" if code is None else f"exited with status {code}"
+        with suppress(ValueError):
+            how = f"was killed by {signal.Signals(-(code or 0)).name}"
+        self._died(child, how, last_words)
 
     def open(self, result: Held) -> Any:
         view, slot, (_, data, places, refers) = result.view, result.slot, result.placed
@@ -129,7 +152,7 @@ class Processes(Executor):
         children, deadline = list(self._children.values()), monotonic() + _GRACE
         try:
             for child in children:
-                child.channel.socket.close()
+                child.ask_to_end()
             for child in children:
                 if child.ready:
                     child.await_exit(deadline)
@@ -139,10 +162,12 @@ class Processes(Executor):
             for child in children:
                 child.await_exit(deadline + 2 * _GRACE)
             self.workers, self._children = [], {}
+            if self._launcher:
+                self._launcher.close()  # Last, since it reaps the workers.
             self._cleanup.close()
 
     def disown(self) -> None:
-        for child in self._children.values():
-            child.disown()
-        for file in self.arena.file, self._launch.shipment:
+        for each in filter(None, [*self._children.values(), self._launcher]):
+            each.disown()
+        for file in self.arena.file, self._launch.shipment, self._launch.setup:
             os.close(file)

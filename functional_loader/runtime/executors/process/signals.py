@@ -1,17 +1,50 @@
-"""What signals and exit statuses mean to a worker."""
+"""What signals and exit statuses mean to a worker and its template."""
 
 import ctypes
 import faulthandler
 import fcntl
 import os
+import select
 import signal
 import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 TRAINERS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 """Slurm sends these to every process of a job. The trainer decides what they mean."""
 
 SHOW_STACK = signal.SIGURG
 CANNOT_START = 86
+
+
+@contextmanager
+def last_words_in(notes: int) -> Iterator[None]:
+    """A failure to start ends the process, with its traceback where the trainer will find it."""
+    try:
+        yield
+    except BaseException:
+        os.write(notes, traceback.format_exc()[-60000:].encode(errors="replace"))
+        os._exit(CANNOT_START)
+
+
+def send(pid: int, number: int) -> None:
+    """To a process that may have ended. A negative `pid` stands for its whole group."""
+    with suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
+def tie(lifeline: int, group: int) -> None:
+    """Has the kernel signal the group when the pipe closes: that works during any C call too."""
+    with suppress(OSError):
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
+        if hasattr(fcntl, "F_SETSIG"):
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    poll = select.poll()
+    poll.register(lifeline, select.POLLIN)
+    if poll.poll(0):  # It has closed already.
+        send(-group, signal.SIGKILL)
 
 
 def settle(notes: int, lifeline: int) -> None:

@@ -1,6 +1,7 @@
 """A worker process's whole life: unpack the pipeline, then do jobs until the channel closes."""
 
 import gc
+import logging
 import math
 import os
 import socket
@@ -14,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from functional_loader.errors import WorkerError
-from functional_loader.runtime.executors.process import signals
 from functional_loader.runtime.executors.process.channel import Channel
 from functional_loader.runtime.executors.process.notes import Notes
 from functional_loader.runtime.executors.process.slots import Placed, SlotMaps, Writer
+from functional_loader.runtime.executors.process.template import WorkerFiles
 from functional_loader.runtime.system import environment, memory
 from functional_loader.runtime.work import results
 from functional_loader.runtime.work.jobs import WorkerWorkspace
@@ -67,7 +68,8 @@ class ProcessServer(Server):
 
         if (greeting := next(self._messages, None)) is None:
             os._exit(0)
-        info, sys.argv[:], levels, stride, places = greeting
+        info, levels, stride, places = greeting
+        logging.root.handlers.clear()  # A library may have added one in the template.
         environment.forward_logs(levels, self._log)
         self._maps = SlotMaps(arena, stride)
         whole = memory.mapped(shipment, 0, os.fstat(shipment).st_size, shared=False)
@@ -115,15 +117,19 @@ class ProcessServer(Server):
         return self._workspace.writer.place(self._packer.pack(result, _LEAST_SHARED))
 
 
-def start(notes: int, end: int, lifeline: int, shipment: int, arena: int) -> ProcessServer:
-    for file in notes, end, lifeline, shipment, arena:
+def start(own: WorkerFiles, shipment: int, arena: int) -> ProcessServer:
+    for file in *own, shipment, arena:
         os.set_inheritable(file, False)
-    signals.settle(notes, lifeline)
+    # Or all forks would draw the same numbers. Python's own generator sees to that itself.
+    if "numpy.random" in sys.modules:
+        np.random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
     with suppress(AttributeError):
         sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
     with suppress(AttributeError, OSError):
         # A worker that wakes then waits its turn, instead of taking the trainer's core.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
-    connection = socket.socket(fileno=end)
+    connection = socket.socket(fileno=own.channel)
     os.register_at_fork(after_in_child=connection.close)
-    return ProcessServer(Channel(connection, blocking=True), Notes(notes), shipment, arena)
+    return ProcessServer(Channel(connection, blocking=True), Notes(own.notes), shipment, arena)

@@ -6,6 +6,7 @@ batch cannot be lost, is writable, and holds no part of the object store however
 
 import itertools
 import math
+import pickle
 import weakref
 from time import monotonic, sleep
 from typing import Any
@@ -20,7 +21,6 @@ from functional_loader.runtime.executors.ray.handle import Actor, InStore
 from functional_loader.runtime.executors.ray.progress import ProgressActor
 from functional_loader.runtime.executors.ray.worker import RayReply
 from functional_loader.runtime.system import environment
-from functional_loader.runtime.work import shipping
 from functional_loader.runtime.work.jobs import Report
 from functional_loader.runtime.work.results import Parcel
 
@@ -48,9 +48,9 @@ class Actors(Executor):
 
     def start(self) -> None:
         super().start()  # Ray finds them nodes while the pipeline is pickled.
-        shipment = shipping.pack(self.program, self.settings.worker_init)
+        shipment = self.shipper.shipment
         self._definitions = shipment.definitions
-        self._shipment = ray.put(shipment.parts)
+        self._shipment = ray.put((pickle.dumps(self.shipper.snapshot), shipment.parts))
         for actor in self.workers:
             self._greet(actor)
         room, asked = self._cluster.room(), self.settings.workers

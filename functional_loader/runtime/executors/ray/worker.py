@@ -101,7 +101,9 @@ class RayServer(Server):
         self._opened: dict[int, Any] = {}
         serial, info, levels, timeout = pickle.loads(greeting)
         environment.forward_logs(levels, logs.append)
-        parts = [aligned_copy(p) if len(p) <= _LARGEST_PRIVATE else p for p in shipment]
+        snapshot, parts = shipment
+        pickle.loads(snapshot).install()
+        parts = [aligned_copy(p) if len(p) <= _LARGEST_PRIVATE else p for p in parts]
         super().__init__(parts, info, ReportingWorkspace(serial, progress))
         if timeout is not None:
             self._workspace.keep_telling(timeout)
