@@ -1,4 +1,9 @@
-"""Readers for the files that people already have. Each is a `Source`: pass it to `fl.source`."""
+"""Readers for the files that people already have. Each is a `Source`: pass it to `fl.source`.
+
+`paths` is a file, a folder, a glob or a list of them, as paths or URLs. `cache` is a local folder
+that keeps up to `cache_limit` bytes of what is read from an object store. `columns` names the
+columns of a table to read; by default, all of them.
+"""
 
 import importlib
 from typing import TYPE_CHECKING

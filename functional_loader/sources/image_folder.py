@@ -9,6 +9,7 @@ import numpy as np
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
+from functional_loader.sources.storage.choosing import choose, warn
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.listing import PathLike, find_below, location_of
 from functional_loader.sources.storage.locations import shown
@@ -18,6 +19,7 @@ _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
+_OTHER_IMAGES = (".heic", ".heif", ".jxl", ".j2k", ".tga", ".exr", ".dng", ".cr2", ".nef", ".dcm")
 
 
 class ImageFolder(WholeFiles):
@@ -46,7 +48,8 @@ class ImageFolder(WholeFiles):
         kept = RangeCache.optional(cache, cache_limit)
         found = find_below(location_of(root))
         where = shown(found.root)
-        images = [path for path in found.locations if path.lower().endswith(_EXTENSIONS)]
+        names = [path[len(found.root) :] for path in found.locations]
+        images = [found.root + name for name in _images(names, where)]
         if not images:
             raise SourceError(
                 f"{where} holds no images. Expected files such as <class>/a.jpg, "
@@ -72,6 +75,13 @@ class ImageFolder(WholeFiles):
 
     def _record(self, file: int, data: bytes) -> dict[str, Any]:
         return {"image": data, "label": int(self._labels[file])}
+
+
+def _images(names: list[str], where: str) -> list[str]:
+    others = [name for name in names if name.lower().endswith(_OTHER_IMAGES)]
+    warn(where, others, "passed over for its extension. Convert it, or use sources.Files.")
+    images = [name for name in names if name.lower().endswith(_EXTENSIONS)]
+    return choose(images, where, suffixes=(), is_glob=False)
 
 
 def _class_folder(name: str, root: str) -> str:

@@ -11,6 +11,7 @@ import pytest
 import functional_loader as fl
 from functional_loader import sources
 from functional_loader.sources.storage.listing import expand
+from tests.sources.http_server import as_s3, serve
 from tests.sources.writers import tar_bytes, touch_all, write
 
 JSONL, PARQUET, ARROW = (r._SUFFIXES for r in (sources.JsonLines, sources.Parquet, sources.Arrow))
@@ -107,6 +108,14 @@ def test_a_stream_keeps_to_its_extensions(tmp_path, wrap, read, name, data, samp
         pipeline.step(fl.stream([tmp_path / name, stats], read).init())
 
 
+def test_an_image_folder_follows_the_same_rules(tmp_path):
+    touch_all(tmp_path, ["train/cat/a.jpg", "train/cat/b.HEIC", "val/cat/a.jpg", "_tmp/a.jpg"])
+    with pytest.warns(UserWarning) as caught:
+        assert sources.ImageFolder(tmp_path).classes == ["train", "val"]
+    for warning, text in zip(caught, ["b.HEIC", "_tmp/a.jpg", "['train', 'val']"], strict=True):
+        assert text in str(warning.message)
+
+
 def delta(folder, *commits):
     """A table of files that hold their own number. A commit is its actions, by file number."""
 
@@ -128,6 +137,16 @@ def test_a_delta_table_gives_only_its_current_files(tmp_path, paths):
     write(tmp_path / "table/_delta_log/00000000000000000001.checkpoint.parquet", b"no rows")
     with pytest.warns(UserWarning, match=r"part-0.* and 1 more: passed over.*Delta"):
         assert [row["x"] for row in sources.Parquet(tmp_path / paths)] == [1, 2]
+
+
+def test_a_delta_table_in_a_bucket_gives_only_its_current_files(tmp_path, monkeypatch):
+    delta(tmp_path / "bucket/table", [("add", 0, {}), ("add", 1, {})], [("remove", 0, {})])
+    delta(tmp_path / "bucket/plain")
+    with serve(tmp_path) as server:
+        as_s3(server, monkeypatch)
+        with pytest.warns(UserWarning, match="Delta"):
+            assert [row["x"] for row in sources.Parquet("s3://bucket/table/*/*.parquet")] == [1]
+        assert len(sources.Parquet("s3://bucket/plain")) == 4
 
 
 def test_files_named_as_deltas_are_need_no_log(tmp_path):
