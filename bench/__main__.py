@@ -11,7 +11,7 @@ from bench import data, report
 from bench.race import race
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
-RACES += ["recipe"]
+RACES += ["recipe", "table"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 GPU = ["gpu_images", "gpu_big"]
 
@@ -45,6 +45,9 @@ def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
         files["archives"] = data.archives(files["images"], folder / "archives")
     if "tokens" in names:
         files["tokens"] = data.token_file(folder / "tokens.bin")
+    if "table" in names:
+        files["table"] = data.table(folder / "table.parquet")
+        files["table_lists"] = data.table(folder / "lists.parquet", lists=True)
     if "zarr" in names:
         files["zarr"] = data.zarr(folder / "rows.zarr")
     if names & {"packing", "packing_2048"}:

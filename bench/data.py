@@ -71,6 +71,21 @@ def zarr(path: Path, rows: int = 2**17) -> Path:
     return path
 
 
+def table(path: Path, lists: bool = False, groups: int = 20, rows: int = 50_000) -> Path:
+    """Like a click log: measurements, and ids from vocabularies of up to a million."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    rng, count = np.random.default_rng(0), groups * rows
+    columns = {f"dense{n}": rng.random(count, np.float32) for n in range(14)}
+    columns |= {f"id{n}": rng.integers(10 ** (1 + n % 6), size=count) for n in range(26)}
+    if lists:
+        offsets = np.append(0, rng.integers(1, 41, count).cumsum())
+        columns["history"] = pa.ListArray.from_arrays(offsets, tokens(offsets[-1]).astype(np.int32))
+    pq.write_table(pa.table(columns), path, row_group_size=rows)
+    return path
+
+
 def documents(path: Path, text: Path | None) -> Path:
     """A text's paragraphs as byte tokens or, without one, documents with lengths like speeches."""
     if text:

@@ -15,6 +15,7 @@ from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.sources.tables import arrow_messages as ipc
 from functional_loader.sources.tables.arrow_messages import KIND, NUMBER, START, STOP
+from functional_loader.sources.tables.arrow_rows import ArrowRows
 from functional_loader.sources.tables.saved_dataset import MANIFEST, SPLITS, data_files
 from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
@@ -52,11 +53,15 @@ class Arrow(TableFiles):
         self._maps: Recent[Any] = Recent(_MAPS)
         return counts
 
-    def _records(self, block: int, places: list[int]) -> list[Any]:
+    def _block(self, block: int) -> ArrowRows:
         if self._mapped:
             file, _ = self._file_blocks.locate(block)
             maps.check_mapped(self._files.location(file), self._files.stat(file))
-        return super()._records(block, places)
+        return super()._block(block)
+
+    def _schema(self, file: int) -> Any:
+        message, _ = _schema(self._files, file, self._others[self._other_bounds[file]])
+        return _library().ipc.open_stream(message).schema
 
     def _decode(self, file: int, number: int) -> Any:
         """Hands pyarrow a stream of just the schema, this batch's dictionaries and this batch."""

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,6 +13,8 @@ from functional_loader.sources.protocol import Source
 from functional_loader.sources.storage.block_reads import blaming, survey
 from functional_loader.sources.storage.file_set import FileSet, RangeFile
 from functional_loader.sources.storage.recent import Recent
+from functional_loader.sources.tables import nulls
+from functional_loader.sources.tables.parquet_statistics import Statistics
 from functional_loader.sources.tables.partitions import partition_types, partition_values
 from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
@@ -32,7 +35,8 @@ class Parquet(TableFiles):
     _REQUIRES = "pyarrow.parquet", "parquet"
 
     def _survey(self, files: FileSet) -> tuple[list[list[str]], Sequence[Array]]:
-        names, rows = zip(*survey(files, _contents), strict=True)
+        self._statistics = Statistics(self._wanted)
+        names, rows = zip(*survey(files, partial(_contents, self._statistics)), strict=True)
         self._partitions = partition_types(files)
         self._footers: Recent[Any] = Recent(16)
         return [[*own, *(key for key in self._partitions if key not in own)] for own in names], rows
@@ -40,6 +44,15 @@ class Parquet(TableFiles):
     def read_block(self, start: int, stop: int) -> Source:
         """Records `start` to `stop`, decoded together."""
         return self._read_block(start, stop)
+
+    def _warn(self) -> None:
+        where = self._files.shown(0) if len(self._files) == 1 else self._files.root
+        nulls.warn_of_nulls(where, sorted(self._statistics.nulls), self._fill)
+        if not self._stored_types:
+            nulls.warn_of_large_integers(where, sorted(self._statistics.large))
+
+    def _schema(self, file: int) -> Any:
+        return _open(self._files.open(file)).schema_arrow
 
     def _decode(self, file: int, number: int) -> Any:
         footer = self._footers.get(file, lambda: _open(self._files.open(file)).metadata)
@@ -106,7 +119,7 @@ def _read_group(reader: Any, number: int, columns: list[str]) -> Any:
             rows //= 4
 
 
-def _contents(files: FileSet, file: int) -> tuple[list[str], Array]:
+def _contents(statistics: Statistics, files: FileSet, file: int) -> tuple[list[str], Array]:
     """A file's column names, and the number of rows in each of its row groups."""
     where, size = files.shown(file), files.size(file)
 
@@ -119,6 +132,7 @@ def _contents(files: FileSet, file: int) -> tuple[list[str], Array]:
         reader = _open(files.open(file))
         footer, names = reader.metadata, reader.schema_arrow.names
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
+        statistics.add(footer, reader.schema_arrow)
     # Some writers leave the total at 0. Each group's own count is checked as it is read.
     if min(rows, default=0) < 0 or footer.num_rows not in (0, sum(rows)):
         raise SourceError(

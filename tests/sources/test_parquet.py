@@ -10,6 +10,7 @@ from tests.sources.http_server import serve
 from tests.sources.test_arrow_rows import TABLE
 
 
+@pytest.mark.filterwarnings("ignore:.* has nulls in", "ignore:.* has integers of")
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
 def test_values_are_those_that_pyarrow_reads(tmp_path, compression):
     path = tmp_path / "part-0.PARQUET"

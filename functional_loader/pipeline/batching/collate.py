@@ -1,16 +1,15 @@
 """Samples into a batch. Arrays are written into their rows as they arrive, and copied only then."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from functional_loader import trees
 from functional_loader.errors import SampleError
 from functional_loader.sources.adapters.arrays import stacks
+from functional_loader.sources.adapters.columns import Empty, Ragged, values_of
 from functional_loader.tensors import Array, is_tensor, to_numpy
-
-Empty: TypeAlias = Callable[[tuple[int, ...], Any], Array]
 
 _PYTHON_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _TEXT = {str, bytes, type(None)}
@@ -57,6 +56,18 @@ def collate(samples: Sequence[Any]) -> Any:
     for row, sample in enumerate(samples):
         column.add(row, sample)
     return column.finish()
+
+
+def collate_column(column: Array | Ragged | list[Any]) -> Any:
+    """What `collate` gives for the column's values."""
+    if isinstance(column, np.ndarray):
+        # A single number that is taken from an array loses that array's byte order.
+        swapped = column.ndim == 1 and not column.dtype.isnative and not column.dtype.names
+        return column.astype(column.dtype.newbyteorder("=")) if swapped else column
+    if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():
+        return column.values.reshape(len(column.lengths), column.lengths[0])
+    values = values_of(column)
+    return values if _TEXT.issuperset(map(type, values)) else collate(values)
 
 
 def column_for(first: Any, path: str, size: int, empty: Empty) -> "_Branch | _Arrays | _Values":

@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 from functional_loader import trees
 from functional_loader.errors import SampleError
-from functional_loader.pipeline.batching.collate import Mismatch, column_for
+from functional_loader.pipeline.batching.collate import Mismatch, collate_column, column_for
+from functional_loader.pipeline.batching.padding import PadToLongest
 from functional_loader.pipeline.core.failures import FAILURES
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.sample import Address, Sample
@@ -29,9 +30,6 @@ def collate_into(
     for row, sample in enumerate(samples):
         if sample.error:
             raise sample.error
-        if sample.rows:
-            batch.value = sample.value
-            return
         seen.append(sample.records)
         try:
             if collate is None:
@@ -51,6 +49,17 @@ def collate_into(
     except FAILURES as cause:
         error = _failure(cause, batch, seen, info, load)
         raise error from error.__cause__
+
+
+def collate_columns(columns: Any, pad: PadToLongest | None) -> Any:
+    """The batch of samples that were read as columns, or None if it takes their rows to judge."""
+    lists = (column for _, column in trees.leaves(columns) if isinstance(column, list))
+    if any(trees.children(column[0]) is not None for column in lists):
+        return None
+    try:
+        return pad._on_columns(columns) if pad else trees.map_leaves(collate_column, columns)
+    except FAILURES:
+        return None  # Only the rows know their records, which the error must name.
 
 
 def _failure(

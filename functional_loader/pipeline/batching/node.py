@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import PipelineError, StateError
 from functional_loader.pipeline.batching.collate import Padded
-from functional_loader.pipeline.batching.collator import Collate, collate_into
+from functional_loader.pipeline.batching.collator import Collate, collate_columns, collate_into
 from functional_loader.pipeline.batching.padding import PadToLongest
 from functional_loader.pipeline.batching.steps import Steps
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
@@ -103,19 +104,27 @@ class BatchNode(Steps):
     def _collated(self, spans: list[Span], load: LoadContext) -> Iterator[Sample]:
         """The one batch, made lazily so that a `profile` stage below can time it."""
         rows, valid = self.own_rows(spans)
-        samples: Iterable[Sample]
         if valid is not None and not valid.all():
             distinct = list(dict.fromkeys(rows))
             found = map(kept, self.samples.load(spans, distinct, load))
             samples = map(dict(zip(distinct, found, strict=True)).__getitem__, rows)
+            work = partial(self.collated, samples, len(rows), spans, load)
         else:
-            samples = (self.samples.load if self.collate else self.samples.gather)(
-                spans, rows, load
-            )
-        batch = load.call(self.info, partial(self.collated, samples, len(rows), spans, load))
+            work = partial(self._gathered, spans, rows, load)
+        batch = load.call(self.info, work)
         if valid is not None:
             batch.value = Padded(batch.value, valid)
         yield batch
+
+    def _gathered(self, spans: list[Span], rows: Rows, load: LoadContext) -> Sample:
+        """By columns, if the nodes above can give them and no function of the user's needs rows."""
+        if self.collate is None or type(self.collate) is PadToLongest:
+            samples = self.samples.gather(spans, rows, load)
+            if not (first := next(samples)).rows:
+                return self.collated(chain([first], samples), len(rows), spans, load)
+            if (value := collate_columns(first.value, self.collate)) is not None:
+                return Sample(value, (), spans[0].epoch, spans[0].start, owned=True)
+        return self.collated(self.samples.load(spans, rows, load), len(rows), spans, load)
 
     def collated(
         self, samples: Iterable[Sample], size: int, spans: list[Span], load: LoadContext

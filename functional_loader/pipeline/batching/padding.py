@@ -9,9 +9,16 @@ import numpy as np
 
 from functional_loader import trees
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batching.collate import Mismatch, as_numbers, collate, common_dtype
+from functional_loader.pipeline.batching.collate import (
+    Mismatch,
+    as_numbers,
+    collate,
+    collate_column,
+    common_dtype,
+)
 from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.core.site import integer
+from functional_loader.sources.adapters.columns import Ragged
 from functional_loader.tensors import Array
 
 
@@ -40,8 +47,15 @@ class PadToLongest:
         object.__setattr__(self, "fields", field_names(self.fields))
 
     def __call__(self, samples: Sequence[Any]) -> Any:
-        step = self.multiple_of
-        return collate_padded(samples, self.fields, self.value, lambda n: -(-n // step) * step)
+        return collate_padded(samples, self.fields, self.value, self._width)
+
+    def _on_columns(self, columns: Any) -> Any:
+        """The same for samples that were read as columns."""
+        padded = _pad_columns(dict(trees.leaves(columns)), self.fields, self.value, self._width)
+        return trees.with_leaves(columns, padded)
+
+    def _width(self, longest: int) -> int:
+        return -(-longest // self.multiple_of) * self.multiple_of
 
 
 def field_names(fields: Any) -> tuple[Any, ...] | None:
@@ -73,19 +87,41 @@ def collate_padded(
     flat = [dict(trees.leaves(sample)) for sample in samples]
     if any(leaves.keys() != flat[0].keys() for leaves in flat):
         return collate(samples)  # It says how they differ.
+    columns = {path: [leaves[path] for leaves in flat] for path in flat[0]}
+    return trees.with_leaves(samples[0], _pad_columns(columns, fields, pad, width))
+
+
+def _pad_columns(
+    columns: dict[str, Any], fields: Sequence[Any] | None, pad: Any, width: Callable[[int], int]
+) -> list[Any]:
     names = None if fields is None else [str(field) for field in fields]
-    if unknown := [n for n in [*(names or ()), *_keys(pad)] if n not in flat[0]]:
-        raise Unfit(f"there is no field {unknown[0]!r} to pad: the sample has {list(flat[0])}.")
-    columns = []
-    for path in flat[0]:
-        values = [leaves[path] for leaves in flat]
-        wanted = names is None or path in names
+    if unknown := [n for n in [*(names or ()), *_keys(pad)] if n not in columns]:
+        raise Unfit(f"there is no field {unknown[0]!r} to pad: the sample has {list(columns)}.")
+    pad = {str(key): value for key, value in pad.items()} if isinstance(pad, Mapping) else pad
+    collated = []
+    for path, column in columns.items():
+        pad_one = _pad if isinstance(column, list) else _pad_at_once
         try:
-            padded = _pad(path, values, pad, width) if wanted else None
-            columns.append(collate(values) if padded is None else padded)
+            padded = pad_one(path, column, pad, width) if names is None or path in names else None
+            collated.append(collate_column(column) if padded is None else padded)
         except Mismatch as mismatch:
             raise mismatch.at(path) from None
-    return trees.with_leaves(samples[0], columns)
+    return collated
+
+
+def _pad_at_once(path: str, column: Any, pad: Any, width: Callable[[int], int]) -> Array | None:
+    """For an array or a `Ragged`. `None` if its rows are single values."""
+    if isinstance(column, Ragged):
+        length, dtype = width(int(column.lengths.max())), column.values.dtype
+        batch = np.full((len(column.lengths), length), pad_value(pad, path, dtype), dtype)
+        batch[np.arange(length) < column.lengths[:, None]] = column.values
+        return batch
+    if column.ndim == 1:
+        return None
+    rows, length, *rest = column.shape
+    batch = np.full((rows, width(length), *rest), pad_value(pad, path, column.dtype), column.dtype)
+    batch[:, :length] = column
+    return batch
 
 
 def _keys(pad: Any) -> list[str]:
@@ -94,6 +130,8 @@ def _keys(pad: Any) -> list[str]:
 
 def _pad(path: str, values: list[Any], pad: Any, width: Callable[[int], int]) -> Array | None:
     """`None` for values that are no sequences of one kind: `collate` judges those."""
+    if isinstance(values[0], str | bytes):
+        return None
     arrays: list[Any] = [as_numbers(value, path, row) for row, value in enumerate(values)]
     if any(array is None or not array.ndim for array in arrays):
         return None
@@ -106,8 +144,7 @@ def _pad(path: str, values: list[Any], pad: Any, width: Callable[[int], int]) ->
             raise Mismatch(path, sides, "Give them one dtype and one number of axes in a map.")
     length, *rest = map(max, zip(*(arrays[row].shape for row in rows), strict=True))
     dtype = np.dtype(promoted or lead.dtype)
-    named = {str(key): value for key, value in pad.items()} if isinstance(pad, Mapping) else pad
-    batch = np.full((len(values), width(length), *rest), pad_value(named, path, dtype), dtype)
+    batch = np.full((len(values), width(length), *rest), pad_value(pad, path, dtype), dtype)
     for row in rows:
         batch[row][tuple(slice(size) for size in arrays[row].shape)] = arrays[row]
     return batch

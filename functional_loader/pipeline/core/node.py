@@ -11,6 +11,9 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, ClassVar, Protocol, Self, TypeAlias, runtime_checkable
 
+import numpy as np
+
+from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.load import LoadContext, Op
 from functional_loader.pipeline.core.plan import (
     Entries,
@@ -81,6 +84,11 @@ class SampleNode(Node):
     lanes = 1
 
     @cached_property
+    def has_columns(self) -> bool:
+        """Whether nothing acts on single samples, and all the sources can be read as columns."""
+        return False
+
+    @cached_property
     def has_tasks(self) -> bool:
         return any(member.has_tasks for member in self.members())
 
@@ -120,7 +128,17 @@ class SampleNode(Node):
         return _across(self._load, spans, rows, load)
 
     def gather(self, spans: list[Span], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        """As `load`, or else one sample that holds all the rows, if they can be read collated."""
+        """As `load`, or else one sample that holds all the rows, if they can be read as columns."""
+        if len(spans) == 1:
+            return self._gather(spans[0], rows, load)
+        if self.has_columns:
+            owners, divided = _divide(spans, rows)
+
+            def read(number: int, _: object) -> Iterator[Sample]:
+                return self._gather(spans[number], dict(divided)[number], load)
+
+            if joined := join_parts(np.array(owners), read, spans[0].epoch, spans[0].start, load):
+                return iter([joined])
         return self.load(spans, rows, load)
 
     def survey(self, spans: list[Span], rows: Rows, load: LoadContext) -> Iterator[Sample]:
@@ -134,6 +152,9 @@ class SampleNode(Node):
 
     def _load(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         raise NotImplementedError
+
+    def _gather(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return self.load([span], rows, load)
 
     def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         raise NotImplementedError

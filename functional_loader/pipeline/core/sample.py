@@ -38,7 +38,7 @@ class Sample:
     owned: bool = False
     """Whether nothing else can refer to the value, so that user code needs no copy of it."""
     rows: int = 0
-    """If not 0, the value is this many samples that were read together, and are collated."""
+    """If not 0, the value is this many samples that were read together, as columns."""
 
     def describe(self, catalogue: Catalogue) -> str:
         if not self.records:

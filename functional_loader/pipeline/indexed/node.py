@@ -12,6 +12,7 @@ import numpy as np
 from functional_loader.hashing import Key, epoch_key
 from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.orders import InPlace, Lanes, Order, Ranges
+from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
 from functional_loader.pipeline.core.plan import PlanContext, Planning, Results, Span, Task
@@ -72,6 +73,10 @@ class IndexedNode(SampleNode):
     def is_bare(self) -> bool:
         """Whether the samples are one reader's records, untouched."""
         return len(self.leaves) == 1 and all(op.passive for op in self.leaves[0].ops)
+
+    @cached_property
+    def has_columns(self) -> bool:
+        return all(r.has_columns and all(op.passive for op in ops) for r, ops in self.leaves)
 
     @property
     def arrays(self) -> Description | None:
@@ -157,10 +162,8 @@ class IndexedNode(SampleNode):
             return every[rows.start : rows.stop : rows.step]
         return [every[row] for row in rows]
 
-    def gather(self, spans: list[Span], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        if len(spans) > 1 or not self.is_bare:
-            return self.load(spans, rows, load)
-        return self._load(spans[0], rows, load, whole=True)
+    def _gather(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return self._load(span, rows, load, whole=self.is_bare or self.has_columns)
 
     def _load(
         self, span: Span, rows: Rows, load: LoadContext, whole: bool = False
@@ -175,12 +178,17 @@ class IndexedNode(SampleNode):
         if len(self.leaves) == 1:
             reader, ops = self.leaves[0]
             return run_each(ops, reader.samples(records, epoch, positions, load, whole), load)
-        owners, samples = np.searchsorted(self.firsts, records, "right") - 1, {}
-        for owner in np.unique(owners).tolist():
-            (reader, ops), rows = self.leaves[owner], np.flatnonzero(owners == owner)
+        owners = np.searchsorted(self.firsts, records, "right") - 1
+
+        def of_leaf(owner: int, rows: Array, whole: bool = True) -> Iterator[Sample]:
+            reader, ops = self.leaves[owner]
             own = records[rows] - self.firsts[owner], epoch, [positions[n] for n in rows.tolist()]
-            samples[owner] = run_each(ops, reader.samples(*own, load, False), load)
-        return interleave(owners.tolist(), samples)
+            return run_each(ops, reader.samples(*own, load, whole), load)
+
+        if whole and (joined := join_parts(owners, of_leaf, epoch, positions[0], load)):
+            return iter([joined])
+        found = {n: of_leaf(n, np.flatnonzero(owners == n), False) for n in set(owners.tolist())}
+        return interleave(owners.tolist(), found)
 
     def addresses(self, record: int) -> tuple[Address, ...]:
         leaf = bisect_right(self.firsts, record) - 1

@@ -1,6 +1,7 @@
 """Reads one source: in bulk where it can, from shared blocks where storage is compressed."""
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ from functional_loader.pipeline.core.plan import Summary, Task
 from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.sources.adapters.arrays import stacks
+from functional_loader.sources.adapters.columns import from_parts, from_records
 from functional_loader.sources.adapters.description import Description
 from functional_loader.tensors import Array
 
@@ -26,11 +28,12 @@ class Reader(Protocol):
     size: int
     blocks: Blocks | None
     has_tasks: bool
+    has_columns: bool
 
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        """A sample for each record or, if `whole` allows it, one that holds them collated."""
+        """A sample for each record or, if `whole` allows it, one that holds them as columns."""
 
     def addresses(self, index: int) -> tuple[Address, ...]: ...
 
@@ -63,6 +66,7 @@ class SourceReader(Member):
         found = ((n, _blocks_of(c)) for n, c in enumerate(self._columns) if c.read_block)
         self._compressed = {number: blocks for number, blocks in found if blocks}
         self.has_tasks = bool(self._compressed)
+        self.has_columns = not seeded and all(c.is_array or c.read_columns for c in self._columns)
 
     def record(self, index: int) -> Record:
         name = self.offers.record_name(index) if self.offers.record_name else None
@@ -120,8 +124,14 @@ class SourceReader(Member):
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
         load.workspace.mark(None)
-        fetched = [self._fetch(n, indices, load, whole) for n in range(len(self._columns))]
-        if whole and are_collated(fetched):
+        numbers = range(len(self._columns))
+        if whole and self.has_columns:
+            fetched = [self._as_columns(number, indices, load) for number in numbers]
+            whole = all(columns is not None for columns in fetched)
+        if not (whole and self.has_columns):
+            fetched = [self._fetch(number, indices, load, whole) for number in numbers]
+            whole = whole and are_collated(fetched)
+        if whole:
             batch = self.offers.join(iter(fetched))
             yield Sample(batch, (), epoch, positions[0], owned=True, rows=len(indices))
             return
@@ -147,6 +157,27 @@ class SourceReader(Member):
     def _read_columns(self, fetched: list[Any], row: int, index: int) -> Any:
         return self.offers.join(self._read(fetched, row, index, n) for n in range(len(fetched)))
 
+    def _as_columns(self, number: int, indices: Array, load: LoadContext) -> Any:
+        """A leaf's records as columns, or `None` if each must be read, and may fail, alone."""
+        read, columns = self._columns[number].read_columns, None
+        with suppress(*FAILURES):
+            if read and number in self._compressed and load.inputs:
+                starts = (stored := self._compressed[number]).start(stored.containing(indices))
+                read_block = partial(self._block_columns, number, indices - starts, load)
+                columns = from_parts(starts, read_block, load.workspace.empty)
+            elif read and not _one_by_one(load):
+                columns = read(indices)
+        if columns is None and (records := self._fetch(number, indices, load, True)) is not None:
+            return from_records(records)
+        return columns
+
+    def _block_columns(
+        self, number: int, offsets: Array, load: LoadContext, start: int, rows: Array
+    ) -> Any:
+        if not hasattr(type(load.inputs.get(key := (self.id, number, start))), "read_columns"):
+            return None
+        return load.take(key, len(rows)).read_columns(offsets[rows])
+
     def _fetch(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
         """A column's records from one read, or `None` if each must be read, and may fail, alone."""
         column = self._columns[number]
@@ -155,8 +186,7 @@ class SourceReader(Member):
                 return column.read_in_bulk(indices)
             if number in self._compressed and load.inputs:
                 return self._from_blocks(number, indices, load, whole)
-            careful = load.workspace.careful or (load.observer and load.observer.one_by_one)
-            if self._seeded or (not column.read_block and (careful or len(indices) < 2)):
+            if self._seeded or (not column.read_block and (_one_by_one(load) or len(indices) < 2)):
                 return None
             return column.read_in_bulk(indices.tolist())
         except FAILURES:
@@ -183,6 +213,10 @@ class SourceReader(Member):
         blocks: list[Any] = [load.inputs.get((self.id, number, start)) for start in wanted]
         alike = are_collated(blocks) and len({(b.shape[1:], b.dtype) for b in blocks}) == 1
         return _stacked(rows, blocks[0], load) if whole and alike else rows
+
+
+def _one_by_one(load: LoadContext) -> bool:
+    return load.workspace.careful or bool(load.observer and load.observer.one_by_one)
 
 
 def are_collated(columns: list[Any]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader.order.blocks import side_by_side
+from functional_loader.pipeline.core.columns import columns_in
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Task
@@ -21,7 +22,7 @@ class Zipped:
         self.keys, self.parts = list(parts), list(parts.values())
         self.size = self.parts[0].length
         self._compressed = [part for part in self.parts if part.has_tasks]
-        self._arrays = all(part.arrays for part in self.parts)
+        self.has_columns = all(part.has_columns for part in self.parts)
         self.has_tasks = bool(self._compressed)
         self.blocks = side_by_side([part.order.blocks for part in self._compressed or self.parts])
 
@@ -40,24 +41,22 @@ class Zipped:
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        def sides(whole: bool) -> Iterator[tuple[Sample, ...]]:
-            found = (
-                p.samples(p.locate(0, 0, indices), epoch, positions, load, whole)
-                for p in self.parts
-            )
-            return zip(*(map(_owned, side) for side in found), strict=True)
+        def sides(whole: bool) -> Iterator[Iterator[Sample]]:
+            for part in self.parts:
+                yield part.samples(part.locate(0, 0, indices), epoch, positions, load, whole)
 
-        first = next(sides(True)) if whole and self._arrays else ()
-        if first and all(side.rows for side in first):
-            yield self._join(first)
-        else:
-            yield from map(self._join, sides(False))
+        if whole and self.has_columns:
+            value = dict(zip(self.keys, map(columns_in, sides(True)), strict=True))
+            if all(columns is not None for columns in value.values()):
+                yield Sample(value, (), epoch, positions[0], rows=len(indices))
+                return
+        yield from map(self._join, zip(*(map(_owned, side) for side in sides(False)), strict=True))
 
     def _join(self, sides: Sequence[Sample]) -> Sample:
         value = dict(zip(self.keys, (side.value for side in sides), strict=True))
         error, first = next((side.error for side in sides if side.error), None), sides[0]
         place = first.epoch, first.position
-        return Sample(value, addresses(sides), *place, error=error, owned=True, rows=first.rows)
+        return Sample(value, addresses(sides), *place, error=error, owned=True)
 
 
 def _owned(sample: Sample) -> Sample:

@@ -10,6 +10,7 @@ import numpy as np
 
 from functional_loader.hashing import Key, fold, key_of, split
 from functional_loader.order import mixture
+from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.load import LoadContext, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
 from functional_loader.pipeline.core.plan import (
@@ -191,6 +192,25 @@ class MixNode(SampleNode):
 
     def _load(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return run_each(self.ops, self._joined(span, rows, load, survey=False), load)
+
+    @cached_property
+    def has_columns(self) -> bool:
+        return all(op.passive for op in self.ops) and all(p.node.has_columns for p in self.parts)
+
+    def _gather(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return run_each(self.ops, self._as_columns(span, rows, load), load)
+
+    def _as_columns(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        if self.has_columns:
+            owners, own = self._route(load.seed, span, rows)
+
+            def read(number: int, _: object) -> Iterator[Sample]:
+                return self.parts[number].node.gather(span.detail.spans[number], own[number], load)
+
+            if joined := join_parts(np.array(owners), read, span.epoch, span.start, load):
+                yield joined
+                return
+        yield from self._joined(span, rows, load, survey=False)
 
     def _survey(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return self._joined(span, rows, load, survey=True)

@@ -27,6 +27,7 @@ class Description:
     remote: bool = False
     is_array: bool = False
     """Whether a bulk read runs no user code, and gives a new array that nothing else refers to."""
+    read_columns: Callable[[Array], Any] | None = None
 
     @property
     def leaves(self) -> list["Description"]:
@@ -88,6 +89,7 @@ def describe(source: Any) -> Description:
         (identity,) if isinstance(identity, str) else (),
         getattr(source, "remote", False) is True,
         bulk_read is not None and _gathers(source),
+        _reader(source, "read_columns"),
     )
 
 

@@ -12,44 +12,44 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from functional_loader.sources.tables import arrow_buffers as buffers
 from functional_loader.tensors import Array
 
 Getter: TypeAlias = Callable[[int], Any]
 # None where the range holds a null or lists of unequal lengths, for which an array has no place.
 Dense: TypeAlias = Callable[[int, int], Array | None]
 
-_DTYPES: dict[str, str] = {
-    **{f"{sign}int{bits}": f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)},
-    "halffloat": "float16",
-    "float": "float32",
-    "double": "float64",
-    "bool": "bool",
-}
-_TEXT_OFFSETS = {"string": "i4", "large_string": "i8", "binary": "i4", "large_binary": "i8"}
 
+def getter(pa: Any, array: Any, stored_types: bool = False) -> Getter:
+    """A function from an index in `array` to the value there.
 
-def getter(pa: Any, array: Any) -> Getter:
-    """A function from an index in `array` to the value there."""
+    With `stored_types`, a single number is a NumPy scalar of the array's type.
+    """
     if isinstance(array.type, pa.BaseExtensionType):
-        return _extension(pa, array)
-    name, valid = str(array.type), _valid(array)
-    if name in _DTYPES:
-        get: Getter = _numbers(array).item
-    elif name in _TEXT_OFFSETS:
+        return _extension(pa, array, stored_types)
+    name, valid = str(array.type), buffers.valid(array)
+    if name in buffers.DTYPES:
+        numbers = buffers.numbers(array)
+        get: Getter = numbers.__getitem__ if stored_types and name != "bool" else numbers.item
+    elif name in buffers.TEXT_OFFSETS:
         get = _text(array, name)
-    elif _is_list(pa, array):
-        get = _lists(pa, array)
+    elif buffers.is_list(pa, array):
+        get = _lists(pa, array, stored_types)
     elif isinstance(array.type, pa.StructType):
-        get = record_getter(pa, array.type, [array.field(i) for i in range(array.type.num_fields)])
+        get = record_getter(pa, fields_of(array), stored_types)
     else:
         return _as_py(array)
     return get if valid is None else lambda i: get(i) if valid[i] else None
 
 
-def record_getter(pa: Any, fields: Any, arrays: list[Any]) -> Getter:
+def record_getter(pa: Any, arrays: dict[str, Any], stored_types: bool) -> Getter:
     """A function from an index to the dict of the values that `arrays` have there."""
-    getters = [(field.name, getter(pa, array)) for field, array in zip(fields, arrays, strict=True)]
+    getters = [(name, getter(pa, array, stored_types)) for name, array in arrays.items()]
     return lambda i: {name: get(i) for name, get in getters}
+
+
+def fields_of(struct: Any) -> dict[str, Any]:
+    return {field.name: struct.field(number) for number, field in enumerate(struct.type)}
 
 
 def _as_py(array: Any) -> Getter:
@@ -71,7 +71,7 @@ def _has_pandas() -> bool:
         return False
 
 
-def _extension(pa: Any, array: Any) -> Getter:
+def _extension(pa: Any, array: Any, stored_types: bool) -> Getter:
     kind = array.type
     if isinstance(kind, pa.FixedShapeTensorType):
         flat, shape = getter(pa, array.storage), kind.shape
@@ -84,33 +84,11 @@ def _extension(pa: Any, array: Any) -> Getter:
         return tensor
     # Another library's type is known only where that library is imported, so read what it stores.
     built_in = not isinstance(kind, pa.ExtensionType)
-    return _as_py(array) if built_in else getter(pa, array.storage)
-
-
-# These read the buffers themselves because pyarrow's `to_numpy` imports pandas in every worker.
-def _view(array: Any, dtype: str, count: int) -> Array:
-    if not len(array):
-        return np.zeros(count, dtype)
-    return np.frombuffer(array.buffers()[1], dtype, count, array.offset * np.dtype(dtype).itemsize)
-
-
-def _bits(array: Any, buffer: int) -> Array:
-    first, skipped = divmod(array.offset, 8)
-    packed = np.frombuffer(array.buffers()[buffer] or b"", np.uint8)[first:]
-    return np.unpackbits(packed, count=skipped + len(array), bitorder="little")[skipped:].view(bool)
-
-
-def _valid(array: Any) -> Array | None:
-    return _bits(array, 0) if array.null_count and array.buffers()[0] is not None else None
-
-
-def _numbers(array: Any) -> Array:
-    dtype = _DTYPES[str(array.type)]
-    return _bits(array, 1) if dtype == "bool" else _view(array, dtype, len(array))
+    return _as_py(array) if built_in else getter(pa, array.storage, stored_types)
 
 
 def _spans(array: Any, dtype: str, limit: int) -> Callable[[int], tuple[int, int]]:
-    offset = _view(array, dtype, len(array) + 1).item
+    offset = buffers.view(array, dtype, len(array) + 1).item
 
     def span(i: int) -> tuple[int, int]:
         start, stop = offset(i), offset(i + 1)
@@ -123,7 +101,7 @@ def _spans(array: Any, dtype: str, limit: int) -> Callable[[int], tuple[int, int
 
 def _text(array: Any, name: str) -> Getter:
     data = memoryview(array.buffers()[2] or b"")
-    span, decode = _spans(array, _TEXT_OFFSETS[name], len(data)), name.endswith("string")
+    span, decode = _spans(array, buffers.TEXT_OFFSETS[name], len(data)), name.endswith("string")
 
     def get(i: int) -> str | bytes:
         start, stop = span(i)
@@ -132,23 +110,15 @@ def _text(array: Any, name: str) -> Getter:
     return get
 
 
-def _is_list(pa: Any, array: Any) -> bool:
-    return type(array.type) in (pa.ListType, pa.LargeListType, pa.FixedSizeListType)
-
-
-def _offset_dtype(pa: Any, array: Any) -> str:
-    return "i8" if isinstance(array.type, pa.LargeListType) else "i4"
-
-
-def _lists(pa: Any, array: Any) -> Getter:
+def _lists(pa: Any, array: Any, stored_types: bool) -> Getter:
     if isinstance(array.type, pa.FixedSizeListType):
         size, first = array.type.list_size, array.offset
 
         def span(i: int, /) -> tuple[int, int]:
             return (first + i) * size, (first + i + 1) * size
     else:
-        span = _spans(array, _offset_dtype(pa, array), len(array.values))
-    item, dense = getter(pa, array.values), _dense(pa, array.values)
+        span = _spans(array, buffers.offset_dtype(pa, array), len(array.values))
+    item, dense = getter(pa, array.values, stored_types), _dense(pa, array.values)
 
     def get(i: int) -> Any:
         start, stop = span(i)
@@ -161,16 +131,16 @@ def _lists(pa: Any, array: Any) -> Getter:
 
 def _dense(pa: Any, array: Any) -> Dense | None:
     """For numbers, or lists of them at any depth: a range of values as one array."""
-    if str(array.type) in _DTYPES:
-        numbers = _numbers(array)
+    if str(array.type) in buffers.DTYPES:
+        numbers = buffers.numbers(array)
 
         def view(start: int, stop: int, /) -> Array | None:
             return numbers[start:stop]
-    elif _is_list(pa, array) and (inner := _dense(pa, array.values)) is not None:
+    elif buffers.is_list(pa, array) and (inner := _dense(pa, array.values)) is not None:
         view = _dense_lists(pa, array, inner)
     else:
         return None
-    valid = _valid(array)
+    valid = buffers.valid(array)
     if valid is None:
         return view
     return lambda start, stop: view(start, stop) if valid[start:stop].all() else None
@@ -178,7 +148,9 @@ def _dense(pa: Any, array: Any) -> Dense | None:
 
 def _dense_lists(pa: Any, array: Any, inner: Dense) -> Dense:
     fixed, limit = isinstance(array.type, pa.FixedSizeListType), len(array.values)
-    offsets = None if fixed else _view(array, _offset_dtype(pa, array), len(array) + 1)
+    offsets = (
+        None if fixed else buffers.view(array, buffers.offset_dtype(pa, array), len(array) + 1)
+    )
     fixed_size, skipped = array.type.list_size if fixed else 0, array.offset
 
     def view(start: int, stop: int) -> Array | None:

@@ -3,12 +3,14 @@
 Every record has the same keys in the same order, however each file orders its columns.
 """
 
-from collections.abc import Iterable, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
+from functional_loader.sources.adapters.columns import from_blocks
 from functional_loader.sources.storage.block_reads import (
     JoinedBlocks,
     as_blocks,
@@ -21,12 +23,13 @@ from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, RecordLayout
 from functional_loader.sources.storage.listing import PathLike, Paths
 from functional_loader.sources.storage.recent import Recent
-from functional_loader.sources.tables.arrow_rows import ArrowRows, repeated
+from functional_loader.sources.tables import nulls
+from functional_loader.sources.tables.arrow_rows import ArrowRows, repeated, whole_column
 from functional_loader.tensors import Array
 
 
 class TableFiles(FileSource[dict[str, Any]]):
-    """The base of a reader of tables. A reader adds `_survey`, `_decode` and `_BLOCK`."""
+    """The base of a reader of tables. A reader adds `_survey`, `_schema`, `_decode`, `_BLOCK`."""
 
     _BLOCK: str  # The format's word for a block, for messages.
 
@@ -35,6 +38,8 @@ class TableFiles(FileSource[dict[str, Any]]):
         paths: Paths,
         columns: Iterable[str] | None = None,
         *,
+        stored_types: bool = False,
+        fill: Mapping[str, Any] | None = None,
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
@@ -43,16 +48,25 @@ class TableFiles(FileSource[dict[str, Any]]):
         Args:
             paths: A file, a folder, a glob or a list of them; paths or URLs.
             columns: The names of the columns to read. By default, all of them.
+            stored_types: Whether single numbers keep their column's type, such as float32 or
+                uint64. By default they are Python's numbers, and batch as int64 and float64.
+            fill: For some columns, the value that replaces a null.
             cache: A local folder that keeps what is read from an object store.
             cache_limit: The most bytes that `cache` holds.
         """
         self._wanted = checked_columns(columns)
+        self._stored_types, self._fill = stored_types, nulls.checked_fill(fill)
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
+        if self._fill:
+            nulls.check_fits(
+                self._fill, self._columns, self._schema(int(self._layout.counts.argmax()))
+            )
+        self._warn()
 
     def _open(self, files: FileSet) -> Array:
         names, rows = self._survey(files)
         totals = np.array([counts.sum() for counts in rows], np.int64)
-        self._columns = _common_columns(files, names, totals, self._wanted)
+        self._columns = common_columns(files, names, totals, self._wanted)
         self._block_rows = RecordLayout(np.concatenate(rows))
         self._file_blocks = RecordLayout([len(counts) for counts in rows])
         self._decoded: Recent[ArrowRows] = Recent(1)  # A loop over rows decodes a block once.
@@ -69,6 +83,24 @@ class TableFiles(FileSource[dict[str, Any]]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return gather(self._block_rows, indices, self._records)
 
+    def read_columns(self, indices: Array) -> Any:
+        """The records at `indices` as columns. See `fl.Source`."""
+        return from_blocks(
+            self._block_rows.bounds, indices, lambda b, rows: self._block(b).read_columns(rows)
+        )
+
+    def column(self, name: str) -> Array:
+        """A column's value in every record, as one array. `columns` need not include it.
+
+        Compare it to choose rows, as in `fl.source(rows)[rows.column("year") > 2020]`.
+        """
+        narrow = copy.copy(self)
+        narrow._wanted, narrow._fill = [name], {name: self._fill.get(name)}
+        narrow._open(self._files)
+        return whole_column(
+            map(narrow._rows, np.flatnonzero(self._block_rows.counts).tolist()), name
+        )
+
     @property
     def blocks(self) -> Array | int:
         """The number of rows in each row group or record batch that has any."""
@@ -79,8 +111,10 @@ class TableFiles(FileSource[dict[str, Any]]):
         return parts[0] if len(parts) == 1 else JoinedBlocks(parts)
 
     def _records(self, block: int, places: list[int]) -> list[Any]:
-        rows = self._decoded.get(block, lambda: self._rows(block))
-        return [rows[place] for place in places]
+        return self._block(block).__getitems__(places)
+
+    def _block(self, block: int) -> ArrowRows:
+        return self._decoded.get(block, lambda: self._rows(block))
 
     def _rows(self, block: int, start: int = 0, stop: int | None = None) -> ArrowRows:
         file, number = self._file_blocks.locate(block)
@@ -93,7 +127,16 @@ class TableFiles(FileSource[dict[str, Any]]):
                 raise ValueError(f"it holds {table.num_rows} rows")
             table.validate()
             table = table.select(self._columns).slice(start, (stop or count) - start)
-            return ArrowRows(table, (path, first + start))
+            return ArrowRows(
+                nulls.filled(table, self._fill), (path, first + start), self._stored_types
+            )
+
+    def _warn(self) -> None:
+        """Tells of values that would stop a run, where the files' statistics show any."""
+
+    def _schema(self, file: int) -> Any:
+        """A file's pyarrow `Schema`."""
+        raise NotImplementedError
 
     def _decode(self, file: int, number: int) -> Any:
         """A block of a file, as a pyarrow `Table` or `RecordBatch` with at least `_columns`."""
@@ -110,8 +153,8 @@ def checked_columns(columns: Iterable[str] | None) -> list[str] | None:
     return sorted(names) if isinstance(columns, set | frozenset) else names
 
 
-def _common_columns(
-    files: FileSet, names: Sequence[Sequence[str]], counts: Array, wanted: list[str] | None
+def common_columns(
+    files: FileSet, names: Sequence[Sequence[str]], counts: Any, wanted: list[str] | None
 ) -> list[str]:
     used = np.flatnonzero(counts).tolist()  # A file with no rows may have been given no columns.
     columns = wanted or list(names[used[0] if used else 0])
