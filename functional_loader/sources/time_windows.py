@@ -9,6 +9,7 @@ from functional_loader import hashing, trees
 from functional_loader.errors import PipelineError
 from functional_loader.sources.adapters.adapt import as_source
 from functional_loader.sources.adapters.arrays import ArrayRows, Columns
+from functional_loader.sources.adapters.chunked import without_labels
 from functional_loader.sources.adapters.description import describe
 from functional_loader.sources.formats.episodes import check_fields, episode_bounds
 from functional_loader.sources.formats.window_rows import Excerpt, WindowRows
@@ -46,7 +47,8 @@ class TimeWindows:
     ) -> None:
         if edge not in ("drop", "pad"):
             raise PipelineError(f'edge must be "drop" or "pad", not {edge!r}.')
-        self._source, self._offsets, self._edge = as_source(source), _checked(offsets), edge
+        self._source = without_labels(as_source(source))
+        self._offsets, self._edge = _checked(offsets), edge
         columns = describe(self._source).leaves
         fields = check_fields(self._source, list(offsets))
         if edge == "pad" and (taken := [n for n in offsets if f"{n}_is_pad" in fields]):

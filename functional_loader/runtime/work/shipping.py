@@ -23,6 +23,7 @@ from functional_loader.runtime.system import environment
 from functional_loader.runtime.system.snapshot import Snapshot
 from functional_loader.runtime.work import arrays, libraries
 from functional_loader.runtime.work.results import set_aside
+from functional_loader.sources.adapters.hdf5 import reduce_hdf5
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 
 _LEAST_SHARED = 4096
@@ -129,6 +130,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return cached_property, (value.func,), {"attrname": value.attrname}
         elif (names := self._cached(kind)) and (reduced := _unopened(value, names)):
             return reduced
+        elif reopened := reduce_hdf5(value):
+            return reopened
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type | FunctionType):
             self.definitions[value] = None

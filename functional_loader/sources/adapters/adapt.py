@@ -10,6 +10,7 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import PipelineError
 from functional_loader.pickled import SharedList
+from functional_loader.sources.adapters import chunked
 from functional_loader.sources.adapters.arrays import ArrayRows, Columns
 from functional_loader.sources.protocol import Source
 from functional_loader.tensors import is_tensor, to_numpy
@@ -39,6 +40,8 @@ def as_source(data: Any) -> Source | Columns:
         return ArrayRows(to_numpy(data))
     if isinstance(data, list):
         return SharedList(data)
+    if (opened := _chunked(data)) is not None:
+        return opened
     # Other mappings, such as a tokenizer's output or an .npz file, are columns if they have names.
     named = isinstance(data, Mapping) and isinstance(next(iter(data), ""), str)
     if named or isinstance(data, tuple | dict):
@@ -64,6 +67,18 @@ def as_source(data: Any) -> Source | Columns:
     if not isinstance(data, Source):
         raise _no_index(data)
     return data
+
+
+def _chunked(data: Any) -> Source | Columns | None:
+    if derives_from(data, "h5py", "Dataset"):
+        return chunked.Hdf5Rows(data)
+    if derives_from(data, "zarr", "Array"):
+        return chunked.ZarrRows(data)
+    if derives_from(data, "xarray", "DataArray", "Variable"):
+        return chunked.XarrayRows(data)
+    if derives_from(data, "xarray", "Dataset"):
+        return _columns(chunked.variables_of(data))
+    return None
 
 
 class _Field:
