@@ -47,6 +47,7 @@ nav:
   - Data:
       - Files: sources.md
       - Tables and arrays: tables-and-arrays.md
+      - Other formats: other-formats.md
       - Object stores: object-stores.md
       - Images: images.md
   - Frameworks:

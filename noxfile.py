@@ -21,6 +21,9 @@ JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
 TRAINERS = ["lightning", "transformers", "datasets", "accelerate"]
 AZURITE = "azurite@3.35.0"
+ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask"]
+WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
+WRITERS += ["brotli", "python-snappy", "zstd", "xxhash"]  # For Mosaic's.
 FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,remote"
 
 QUICK = [
@@ -87,6 +90,15 @@ def trainers(session):
     """Lightning, the Hugging Face Trainer and Accelerate."""
     session.install("-e", ".[torch,images]", *TORCH, *TRAINERS, *PYTEST)
     pytest(session, "tests/trainers", parallel=False)
+
+
+@nox.session
+def libraries(session):
+    """Data that other libraries write or have open, and a stand-in for the hub. Needs Linux."""
+    session.install("-e", f".[{FORMATS},huggingface]", *TORCH, *ARRAYS, *WRITERS, *PYTEST)
+    # Only its writer is used, and its requirements would hold back NumPy and the hub's client.
+    session.install("--no-deps", "mosaicml-streaming")
+    pytest(session, "tests/libraries", parallel=False, within=loopback_only())
 
 
 @nox.session
@@ -186,7 +198,7 @@ def bench(session):
     peers = [*TORCH, "grain", "opencv-python-headless"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
-    extras = ".[images,tensorstore,remote,jax,ray]"
+    extras = ".[images,tensorstore,parquet,remote,jax,ray]"
     session.install("-e", extras, *peers, "matplotlib", "psutil")
     if "--simd" in session.posargs:
         session.run("uv", "pip", "uninstall", "pillow")

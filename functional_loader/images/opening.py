@@ -6,6 +6,7 @@ machine's. No Pillow global is changed, and none lets a cut-off file of a common
 
 import contextlib
 import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -22,6 +23,8 @@ _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two TIFF tags, and a value 
 
 def open_image(image: Any) -> StoredImage:
     """Returns any accepted input as a stored image. The input is left as it was."""
+    if isinstance(image, dict) and image.keys() == {"bytes", "path"}:  # As Hugging Face stores it.
+        image = Path(image["path"]).read_bytes() if image["bytes"] is None else image["bytes"]
     if isinstance(image, bytes | bytearray | memoryview):
         data = bytes(image)
         return open_jpeg(data) or _from_pillow(_load_file(data))

@@ -11,22 +11,30 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from functional_loader.sources.array_record import ArrayRecord
     from functional_loader.sources.arrow import Arrow
+    from functional_loader.sources.csv import Csv
     from functional_loader.sources.documents import Documents
     from functional_loader.sources.files import Files
+    from functional_loader.sources.huggingface import HuggingFace
     from functional_loader.sources.image_folder import ImageFolder
     from functional_loader.sources.json_lines import JsonLines, read_json_lines
+    from functional_loader.sources.mds import MDS
     from functional_loader.sources.parquet import Parquet
     from functional_loader.sources.tar import Tar, read_tar
     from functional_loader.sources.tensorstore import TensorStore
-    from functional_loader.sources.tfrecord import TFRecord
+    from functional_loader.sources.tf_example import parse_example
+    from functional_loader.sources.tfrecord import TFRecord, read_tfrecord
     from functional_loader.sources.time_windows import TimeWindows
     from functional_loader.sources.tokens import Tokens
+    from functional_loader.sources.zip import Zip
 
 __all__ = [
+    "MDS",
     "ArrayRecord",
     "Arrow",
+    "Csv",
     "Documents",
     "Files",
+    "HuggingFace",
     "ImageFolder",
     "JsonLines",
     "Parquet",
@@ -35,8 +43,11 @@ __all__ = [
     "TensorStore",
     "TimeWindows",
     "Tokens",
+    "Zip",
+    "parse_example",
     "read_json_lines",
     "read_tar",
+    "read_tfrecord",
 ]
 
 _MODULES = {
@@ -44,8 +55,10 @@ _MODULES = {
     "ImageFolder": "image_folder",
     "JsonLines": "json_lines",
     "TimeWindows": "time_windows",
+    "parse_example": "tf_example",
     "read_json_lines": "json_lines",
     "read_tar": "tar",
+    "read_tfrecord": "tfrecord",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept misspelt names.

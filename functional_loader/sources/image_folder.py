@@ -8,10 +8,11 @@ import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
+from functional_loader.sources.formats.zip_members import ZipMembers, zipped_folder
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.choosing import choose, warn
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.listing import PathLike, find_below, location_of
+from functional_loader.sources.storage.listing import PathLike, find_below, list_files, location_of
 from functional_loader.sources.storage.locations import shown
 
 # Part of the order's format: another extension would change which files are records.
@@ -29,7 +30,7 @@ class ImageFolder(WholeFiles):
     order of their relative paths. Links are followed. Hidden entries and `__MACOSX` are ignored.
 
     Args:
-        root: The folder, as a path or a URL.
+        root: The folder, as a path or a URL. It may be a zip archive, or lie in one: `a.zip/train`.
         classes: The class names in label order. Pass the training set's `classes` to a validation
             set, so that their labels agree even if it lacks a class. By default, the sorted names
             of the folders that hold images.
@@ -45,17 +46,23 @@ class ImageFolder(WholeFiles):
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        kept = RangeCache.optional(cache, cache_limit)
-        found = find_below(location_of(root))
-        where = shown(found.root)
-        names = [path[len(found.root) :] for path in found.locations]
-        images = [found.root + name for name in _images(names, where)]
-        if not images:
+        location = location_of(root)
+        if zipped := zipped_folder(location):
+            files = _in_archive(*zipped, cache, cache_limit)
+        else:
+            files = _in_folder(location, cache, cache_limit)
+        where = shown(location).rstrip("/") + "/"
+        if not len(files):
             raise SourceError(
                 f"{where} holds no images. Expected files such as <class>/a.jpg, "
                 f"with one of the extensions {' '.join(_EXTENSIONS)}."
             )
-        folders = [_class_folder(path[len(found.root) :], where) for path in images]
+        folders = [_class_folder(files.name(file), where) for file in range(len(files))]
+        if zipped and classes is None and len(set(folders)) == 1:
+            raise SourceError(
+                f"All the images in {where} are in the folder {folders[0]!r}. If that holds the "
+                f"classes, pass '{where}{folders[0]}'. If it is a class, pass `classes`."
+            )
         self._classes = tuple(sorted(set(folders))) if classes is None else _checked(classes)
         labels = {name: label for label, name in enumerate(self._classes)}
         if unknown := sorted(set(folders) - set(labels)):
@@ -64,9 +71,7 @@ class ImageFolder(WholeFiles):
                 f"{unknown[0]!r}. Add them to `classes`, or move them away."
             )
         self._labels = np.array([labels[folder] for folder in folders], np.int32)
-        # A local folder is not asked for sizes: a million more calls would slow the start.
-        stats = [found.stats[path] for path in images] if found.stats else None
-        super().__init__(FileSet(where, images, stats, kept))
+        super().__init__(files)
 
     @property
     def classes(self) -> list[str]:
@@ -82,6 +87,23 @@ def _images(names: list[str], where: str) -> list[str]:
     warn(where, others, "passed over for its extension. Convert it, or use sources.Files.")
     images = [name for name in names if name.lower().endswith(_EXTENSIONS)]
     return choose(images, where, suffixes=(), is_glob=False)
+
+
+def _in_folder(root: str, cache: PathLike | None, cache_limit: int) -> FileSet:
+    kept, found = RangeCache.optional(cache, cache_limit), find_below(root)
+    names = [path[len(found.root) :] for path in found.locations]
+    images = [found.root + name for name in _images(names, shown(found.root))]
+    # A local folder is not asked for sizes: a million more calls would slow the start.
+    stats = [found.stats[path] for path in images] if found.stats else None
+    return FileSet(shown(found.root), images, stats, kept)
+
+
+def _in_archive(archive: str, folder: str, cache: PathLike | None, cache_limit: int) -> FileSet:
+    members = ZipMembers.of(list_files(archive, cache=cache, cache_limit=cache_limit))
+    below = (member for member in range(len(members)) if members.name(member).startswith(folder))
+    named = {members.name(member).removeprefix(folder): member for member in below}
+    images = _images(list(named), f"{members.root}/{folder}")
+    return members.only([named[name] for name in images], folder)
 
 
 def _class_folder(name: str, root: str) -> str:

@@ -7,15 +7,18 @@ checksum (4).
 import io
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import IO
 
 from functional_loader.errors import SourceError
 from functional_loader.extras import require
-from functional_loader.sources.storage.compression import compression_of
+from functional_loader.sources.storage.compression import buffered, compression_of, decompressed
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.sources.storage.indexes import index_of
 from functional_loader.sources.storage.layout import FileSource, checked_indices
+from functional_loader.sources.storage.listing import PathLike, list_files
 from functional_loader.tensors import Array
 
 _RECORD_LIMIT = 2**31
@@ -25,7 +28,8 @@ _HEADER = struct.Struct("<Q4s")
 class TFRecord(FileSource[bytes]):
     """Uncompressed TFRecord files. A record is its bytes, of which there may be up to 2 GiB.
 
-    The first use scans the files for their records' offsets, and caches what it finds.
+    The first use scans the files for their records' offsets, and caches what it finds. For
+    compressed files, see `read_tfrecord`.
     """
 
     _SUFFIXES = (".tfrecord", ".tfrecords", ".tfrec")
@@ -62,38 +66,81 @@ def _checksummer() -> Callable[[bytes], bytes]:
     return checksum
 
 
+def read_tfrecord(path: PathLike) -> Iterator[bytes]:
+    """Yields the records of a file, for `fl.stream(paths, read_tfrecord)`.
+
+    The file may be compressed with gzip, as TFX writes it, or in the other ways of `read_tar`.
+    """
+    files, checksum = list_files(path, TFRecord._SUFFIXES), _checksummer()
+    for file in range(len(files)):
+        where, start = files.shown(file), 0
+        with _content(files, file) as stream:
+            while header := stream.read(_HEADER.size):
+                length = _length(header, where, start, checksum)
+                _check_limit(length, where, start)
+                data, expected = stream.read(length), stream.read(4)
+                if checksum(data) != expected:
+                    fault = "is cut off" if len(expected) < 4 else "does not match its checksum"
+                    raise SourceError(f"{where}: the record at offset {start} {fault}.")
+                yield data
+                start += _HEADER.size + length + 4
+
+
+read_tfrecord.suffixes = TFRecord._SUFFIXES  # type: ignore[attr-defined]
+
+
+def _content(files: FileSet, file: int) -> AbstractContextManager[IO[bytes]]:
+    """A first record's length can look like the mark of a compression, so its checksum decides."""
+    head = files.open(file).read(_HEADER.size)
+    if _checksummer()(head[:8]) == head[8:]:
+        return buffered(files.open(file), files.remote)
+    return decompressed(files, file)
+
+
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
     """A row is a stored record's first byte and the byte after its end."""
     rows, start, checksum = array("q"), 0, _checksummer()
     while start < size:
         stream.seek(start)
-        header = stream.read(_HEADER.size)
-        if len(header) < _HEADER.size:
-            raise SourceError(f"{where} is cut off in the header of the record at offset {start}.")
-        length, expected = _HEADER.unpack(header)
-        if checksum(header[:8]) != expected:
-            raise _bad_length(header, where, start)
+        length = _length(stream.read(_HEADER.size), where, start, checksum)
         stop = start + _HEADER.size + length + 4
         if stop > size:
             raise SourceError(
                 f"{where} is cut off: it has {size} bytes, but the record at offset {start} "
                 f"ends at {stop}."
             )
-        if length > _RECORD_LIMIT:
-            raise SourceError(
-                f"{where}: the record at offset {start} has {length:,} bytes, "
-                f"and the limit is {_RECORD_LIMIT:,}."
-            )
+        _check_limit(length, where, start)
         rows.extend((start, stop))
         start = stop
     return Index.of_file(rows, 2)
 
 
+def _length(header: bytes, where: str, start: int, checksum: Callable[[bytes], bytes]) -> int:
+    if len(header) < _HEADER.size:
+        raise SourceError(f"{where} is cut off in the header of the record at offset {start}.")
+    length, expected = _HEADER.unpack(header)
+    if checksum(header[:8]) != expected:
+        raise _bad_length(header, where, start)
+    return int(length)
+
+
+def _check_limit(length: int, where: str, start: int) -> None:
+    if length > _RECORD_LIMIT:
+        raise SourceError(
+            f"{where}: the record at offset {start} has {length:,} bytes, "
+            f"and the limit is {_RECORD_LIMIT:,}."
+        )
+
+
 def _bad_length(header: bytes, where: str, start: int) -> SourceError:
     is_zlib = header[0] == 0x78 and int.from_bytes(header[:2], "big") % 31 == 0
     if start == 0 and (kind := "zlib" if is_zlib else compression_of(header)):
+        stream = (
+            "" if kind in ("zlib", "zip") else ", or use fl.stream(paths, sources.read_tfrecord)"
+        )
         return SourceError(
-            f"{where} is compressed with {kind}, so it cannot be read by offset. Decompress it."
+            f"{where} is compressed with {kind}, so it cannot be read by offset. "
+            f"Decompress it{stream}."
         )
     what = "damaged" if start else "damaged, or is not a TFRecord file"
     return SourceError(

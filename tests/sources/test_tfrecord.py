@@ -4,8 +4,9 @@ import zlib
 
 import pytest
 
+import functional_loader as fl
 from functional_loader.errors import SourceError
-from functional_loader.sources import TFRecord, tfrecord
+from functional_loader.sources import TFRecord, read_tfrecord, tfrecord
 from tests.sources.writers import is_skippable, mutations, tfrecord_bytes, tfrecord_checksum, write
 
 RECORDS = [b"first", b"", bytes(range(256))]
@@ -67,3 +68,26 @@ def test_every_mutation_is_noticed(path):
     for data in set(mutations(DATA, 100)) - valid:
         with pytest.raises(SourceError, match=r"x\.tfrecord"):
             list(TFRecord(write(path, data)))
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+def test_a_stream_reads_a_folder_of_files_that_may_be_compressed(tmp_path, pack):
+    records = [b"x" * 0x088B1F, b"", b"last"]  # The first length begins as a gzip file does.
+    write(tmp_path / "data-00000-of-00001.tfrecord.gz", pack(tfrecord_bytes(records)))
+    pipeline = fl.stream(tmp_path, read_tfrecord).batch(8)
+    assert pipeline.step(pipeline.init())[0] == records
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda data: gzip.compress(data)[:-9], "cut off or damaged: gzip"),
+        (lambda data: gzip.compress(data[:-1]), "offset 19 is cut off"),
+        (lambda data: data.replace(b"two", b"owt"), "offset 19 does not match its checksum"),
+        (zlib.compress, "compressed with zlib"),
+    ],
+)
+def test_a_stream_notices_damage(tmp_path, spoil, said):
+    path = write(tmp_path / "a.tfrecord", spoil(tfrecord_bytes([b"one", b"two"])))
+    with pytest.raises(SourceError, match=said):
+        list(read_tfrecord(path))

@@ -1,0 +1,186 @@
+"""Mosaic's MDS shards, as their `index.json` lists them.
+
+A shard holds its number of samples, each sample's offset and the end, its settings, and the
+samples. Compression covers all of that.
+"""
+
+import bz2
+import json
+import os
+import struct
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functional_loader.errors import SourceError
+from functional_loader.extras import require
+from functional_loader.sources.formats.mds_columns import decoder, split_sample
+from functional_loader.sources.storage.block_reads import (
+    JoinedBlocks,
+    blaming,
+    gather,
+    pieces,
+)
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT
+from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.layout import FileSource
+from functional_loader.sources.storage.listing import PathLike, list_files, location_of
+from functional_loader.sources.storage.locations import shown
+from functional_loader.sources.storage.recent import Recent
+from functional_loader.sources.tables.table_files import checked_columns
+from functional_loader.tensors import Array
+
+_INDEX = "index.json"
+_ARROW_CODECS = {"gz": "gzip", "br": "brotli", "zstd": "zstd", "snappy": "snappy"}
+_SPAN = struct.Struct("<II")
+
+
+class MDS(FileSource[dict[str, Any]]):
+    """The samples that Mosaic's `MDSWriter` wrote, as dicts. JPEG and PNG columns stay encoded.
+
+    A block is a shard. Shuffle compressed shards with `blocks=`, or each sample costs a whole one.
+
+    Args:
+        root: The folder that holds `index.json`, as a path or a URL.
+        columns: The names of the columns to read. By default, all. Pickled ones are refused.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        columns: Iterable[str] | None = None,
+        *,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        folder = location_of(root).removesuffix(f"/{_INDEX}").rstrip("/") + "/"
+        self._shards = _read_index(folder, checked_columns(columns))
+        paths = [folder + shard.name for shard in self._shards]
+        super().__init__(paths, cache=cache, cache_limit=cache_limit)
+
+    def _open(self, files: FileSet) -> list[int]:
+        for file, shard in enumerate(self._shards):
+            if files.size(file) != shard.size:
+                raise SourceError(
+                    f"{files.shown(file)} has {files.size(file)} bytes, but {_INDEX} says "
+                    f"{shard.size}. Copy or download both again."
+                )
+        self._unpacked: Recent[_Samples] = Recent(1)
+        self._compressed = any(shard.codec for shard in self._shards)
+        if self._compressed:
+            self.read_block = self._read_block
+        return [shard.samples for shard in self._shards]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        if self._compressed:
+            return gather(self._layout, indices, self._from_unpacked)
+        files, places = self._layout.locate_all(indices)
+        spans = self._files.read_ranges(files, 4 + 4 * places, 4 + 4 * places + _SPAN.size)
+        starts, stops = np.frombuffer(b"".join(spans), "<u4").reshape(-1, 2).T
+        stored = self._files.read_ranges(files, starts, stops)
+        return [
+            self._shards[file].record(data, place)
+            for file, data, place in zip(files, stored, places, strict=True)
+        ]
+
+    @property
+    def identity(self) -> str:
+        """A digest of the shards' names and sample counts, whether or not they are compressed."""
+        names = [f"mds/{shard.raw_name}" for shard in self._shards]
+        return FileSet("mds/", names, None, None).identity(self._layout.counts)
+
+    def _from_unpacked(self, file: int, places: list[int]) -> list[dict[str, Any]]:
+        samples = self._unpacked.get(
+            file, lambda: self._unpack(file, 0, self._shards[file].samples)
+        )
+        return [samples[place] for place in places]
+
+    def _read_block(self, start: int, stop: int) -> JoinedBlocks:
+        return JoinedBlocks([self._unpack(*piece) for piece in pieces(self._layout, start, stop)])
+
+    def _unpack(self, file: int, start: int, stop: int) -> "_Samples":
+        shard, (data,) = self._shards[file], self._files.read_whole([file])
+        with blaming(lambda: f"{self._files.shown(file)} is damaged"):
+            if shard.codec == "bz2":
+                data = bz2.BZ2Decompressor().decompress(data, shard.raw_size)
+            elif shard.codec:
+                pa = require("pyarrow", "arrow", f"An MDS shard compressed with {shard.codec}")
+                data = pa.decompress(data, shard.raw_size, _ARROW_CODECS[shard.codec])
+        return _Samples(shard, np.frombuffer(data, np.uint8), range(start, stop))
+
+
+class _Shard(NamedTuple):
+    """`name`, `size` and `codec` are those of the form that is read."""
+
+    where: str
+    name: str
+    size: int
+    codec: str | None
+    raw_name: str
+    raw_size: int
+    samples: int
+    column_sizes: list[int | None]
+    wanted: dict[str, tuple[int, str]]  # Each column's place in a sample, and its encoding.
+
+    def record(self, data: bytes, place: int) -> dict[str, Any]:
+        with blaming(lambda: f"{self.where} is damaged in record {place}"):
+            parts = split_sample(data, self.column_sizes)
+            return {name: decoder(kind)(parts[at]) for name, (at, kind) in self.wanted.items()}
+
+
+class _Samples:
+    """Some samples of an unpacked shard. Workers share its bytes, and each decodes its own."""
+
+    def __init__(self, shard: _Shard, data: Array, places: range) -> None:
+        self._shard, self._data, self._places = shard, data, places
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        place = self._places[index]
+        start, stop = _SPAN.unpack_from(self._data.data, 4 + 4 * place)
+        return self._shard.record(self._data[start:stop].tobytes(), place)
+
+
+def _read_index(folder: str, columns: list[str] | None) -> list[_Shard]:
+    index = list_files(folder + _INDEX)
+    with blaming(lambda: f"{index.shown(0)} is damaged, or is no index of MDS shards"):
+        entries = json.loads(index.read_whole([0])[0])["shards"]
+        if not entries:
+            raise ValueError("it lists none")
+        return [_shard(folder, entry, columns or entries[0]["column_names"]) for entry in entries]
+
+
+def _shard(folder: str, entry: dict[str, Any], columns: list[str]) -> _Shard:
+    if (entry["format"], entry["version"]) != ("mds", 2):
+        raise ValueError(f"a shard has the format {entry['format']}, version {entry['version']}")
+    raw = entry["raw_data"]
+    # The writer keeps only the compressed form. Mosaic's reader may have unpacked it since.
+    packed = entry["compression"] and not os.path.exists(folder + raw["basename"])
+    stored, codec = (
+        (entry["zip_data"], entry["compression"].split(":")[0]) if packed else (raw, None)
+    )
+    if ".." in stored["basename"].split("/") or codec not in (None, "bz2", *_ARROW_CODECS):
+        raise ValueError(f"it lists {stored['basename']!r}, compressed with {codec}")
+    where = shown(folder + stored["basename"])
+    sizes, wanted = entry["column_sizes"], _wanted(entry, columns, where)
+    as_read = stored["basename"], stored["bytes"], codec
+    return _Shard(where, *as_read, raw["basename"], raw["bytes"], entry["samples"], sizes, wanted)
+
+
+def _wanted(entry: dict[str, Any], columns: list[str], where: str) -> dict[str, tuple[int, str]]:
+    stored = dict(zip(entry["column_names"], enumerate(entry["column_encodings"]), strict=True))
+    for name in columns:
+        if name not in stored:
+            raise SourceError(f"{where} has no column {name!r}. Its columns are {list(stored)}.")
+        try:
+            decoder(stored[name][1])
+        except LookupError as error:
+            raise SourceError(
+                f"Column {name!r} of {where} {error.args[0]}. Name the others in columns=."
+            ) from None
+    return {name: stored[name] for name in columns}

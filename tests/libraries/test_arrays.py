@@ -1,0 +1,131 @@
+import io
+
+import h5py
+import numpy as np
+import pytest
+import torch
+import xarray as xr
+import zarr
+
+import functional_loader as fl
+from functional_loader import sources
+from tests.sources.checks import plain
+
+VALUES = np.arange(60, dtype=np.float32).reshape(20, 3) / 2
+KINDS = ["h5py", "zarr", "sharded zarr", "netCDF", "xarray over zarr", "dask"]
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:numpy.ndarray size")
+
+
+@pytest.fixture
+def opened(request, tmp_path):
+    """`VALUES` in chunks of 4 rows. xarray's are packed into integers."""
+    kind, path = request.param, tmp_path / "data"
+    if kind == "h5py":
+        with h5py.File(path, "w") as file:
+            yield file.create_dataset("x", data=VALUES.astype(">f4"), chunks=(4, 2), compression=1)
+    elif kind.endswith("zarr") and "xarray" not in kind:
+        shards = (8, 3) if "sharded" in kind else None
+        yield zarr.create_array(path, data=VALUES, chunks=(4, 3), shards=shards)
+    else:
+        made = xr.Dataset({"x": (("time", "y"), VALUES)}, {"time": 10 * np.arange(20)})
+        packing = {"dtype": "int16", "scale_factor": np.float32(0.5), "_FillValue": -1}
+        if kind == "xarray over zarr":
+            made.to_zarr(path, encoding={"x": {**packing, "chunks": (4, 3)}})
+        else:
+            made.to_netcdf(path, encoding={"x": {**packing, "chunksizes": (4, 3)}})
+        engine = "zarr" if "zarr" in kind else "netcdf4"
+        with xr.open_dataset(path, engine=engine, chunks={} if kind == "dask" else None) as data:
+            yield data["x"]
+
+
+class InChunks:
+    blocks = 4
+
+    def __len__(self):
+        return len(VALUES)
+
+    def __getitem__(self, index):
+        return VALUES[index]
+
+
+def epoch(pipeline, **options):
+    with fl.Loader(pipeline, **(options or {"workers": 0})) as loader:
+        return [plain(batch) for batch, _ in loader.iterate(pipeline.init(seed=1), epochs=1)]
+
+
+@pytest.mark.parametrize("opened", KINDS, indirect=True)
+def test_chunks_are_blocks_here_and_on_workers(opened):
+    expected = epoch(fl.source(InChunks()).shuffle(blocks=2).batch(6))
+    shuffled = fl.source(opened).shuffle(blocks=2)
+    assert epoch(shuffled.batch(6)) == epoch(shuffled.map(np.asarray).batch(6)) == expected
+    assert epoch(shuffled.batch(6), workers=1, executor="process") == expected
+    assert epoch(fl.source(opened)[[7, 2, 7]].batch(3)) == [VALUES[[7, 2, 7]].tolist()]
+    assert shuffled.batch(6).step(shuffled.init())[0].dtype.isnative
+
+
+@pytest.mark.parametrize("opened", KINDS, indirect=True)
+def test_time_windows_are_those_of_the_same_array_in_memory(opened):
+    def windows(values):
+        return sources.TimeWindows(
+            {"x": values, "n": np.arange(20)}, {"x": [-1, 2]}, [9, 11], "pad"
+        )
+
+    assert windows(opened).blocks == 4 and type(windows(opened)[3]["x"]) is np.ndarray
+    assert epoch(fl.source(windows(opened)).batch(6)) == epoch(fl.source(windows(VALUES)).batch(6))
+
+
+@pytest.mark.parametrize("opened", ["h5py"], indirect=True)
+def test_a_chunk_is_read_once_an_epoch(opened, monkeypatch):
+    reads, read = [], h5py.Dataset.__getitem__
+    monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: reads.append(a[1]) or read(*a))
+    epoch(fl.source(opened).shuffle(blocks=2).batch(3))
+    assert sorted(rows.start for rows in reads) == [0, 4, 8, 12, 16]
+
+
+@pytest.mark.parametrize("opened", ["h5py", "zarr", "netCDF"], indirect=True)
+def test_an_array_inside_a_torch_data_set_reaches_workers(opened):
+    class Rows(torch.utils.data.Dataset):
+        def __init__(self, array):
+            self.array, self.file = array, getattr(array, "file", None)
+
+        def __len__(self):
+            return 20
+
+        def __getitem__(self, index):
+            return np.asarray(self.array[index], np.float32)
+
+    found = epoch(fl.source(Rows(opened)).batch(20), workers=1, executor="process")
+    assert found == [VALUES.tolist()]
+
+
+@pytest.mark.parametrize("opened", ["netCDF"], indirect=True)
+def test_xarray_records_keep_their_labels_and_a_data_set_is_its_variables(opened):
+    assert epoch(fl.source(opened)[:3].map(lambda row: int(row.time)).batch(3)) == [[0, 10, 20]]
+    data = xr.Dataset({"x": opened, "turned": opened.T, "first": opened[:, 0]})
+    expected = {"x": VALUES.tolist(), "turned": VALUES.tolist(), "first": VALUES[:, 0].tolist()}
+    assert epoch(fl.source(data).batch(20)) == [expected]
+    with pytest.raises(fl.PipelineError, match=r"along 'time', which \['map'\].*data\[\['x'"):
+        fl.source(data.assign(map=("y", [1, 2, 3])))
+
+
+def test_a_group_is_columns_and_a_state_moves_to_the_same_values_in_memory(tmp_path):
+    columns = {"name": [b"a", b"bc", b""], "x": np.arange(3)}
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.update(columns)
+        on_disk, in_memory = (fl.source(data).shuffle().batch(3) for data in (file, columns))
+        assert plain(on_disk.step(in_memory.init())[0]) == plain(in_memory.step(on_disk.init())[0])
+
+
+def test_what_would_go_wrong_is_said(tmp_path):
+    with h5py.File(io.BytesIO(), "w") as file:
+        data = file.create_dataset("x", data=VALUES)
+        with pytest.raises(fl.PipelineError, match=r'no path that a worker.*executor="thread"'):
+            epoch(fl.source(data), workers=1, executor="process")
+        with pytest.raises(fl.PipelineError, match="no dimensions"):
+            fl.source(file.create_dataset("one", data=1))
+        data.attrs["scale_factor"] = 2
+        with pytest.warns(UserWarning, match="packed, with scale_factor.*xarray"):
+            fl.source(data)
+    with pytest.raises(fl.PipelineError, match="closed"):
+        fl.source(data)
