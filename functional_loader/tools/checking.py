@@ -13,10 +13,10 @@ from functional_loader.errors import LoaderError, MissingExtra
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
 from functional_loader.pipeline.batching.collate import Padded
 from functional_loader.pipeline.batching.node import Singles
-from functional_loader.pipeline.core.failures import Unfit
+from functional_loader.pipeline.core.failures import Fatal, Unfit
 from functional_loader.pipeline.core.load import LoadContext, Workspace, run
 from functional_loader.pipeline.core.observer import Observer
-from functional_loader.pipeline.core.plan import Span, total
+from functional_loader.pipeline.core.plan import Span, Work, total
 from functional_loader.pipeline.core.sample import Record, Sample, kept
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.run.program import Program
@@ -24,6 +24,7 @@ from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.progress import progress_bar
 from functional_loader.runtime.loader import Loader
+from functional_loader.runtime.work.jobs import Accident
 from functional_loader.tools.passes import exposed, passes
 
 _MIXED_STEPS = 4
@@ -33,6 +34,7 @@ class Fault(NamedTuple):
     records: tuple[Record, ...]
     """One, or all those in a zipped sample or a packed row, or none where a batch failed whole."""
     stage: str
+    """Empty where a worker was lost, since only the record is known then."""
     error: str
 
 
@@ -58,6 +60,8 @@ class _Faults(Observer):
     def failed(self, info: StageInfo, sample: Sample, cause: BaseException) -> None:
         if isinstance(cause, MissingExtra):
             raise cause  # No record is to blame, and every one would be listed.
+        if isinstance(cause, Fatal):
+            return  # The trainer has noted it as an `Accident`.
         why = str(cause)
         if not isinstance(cause, Unfit | LoaderError):
             why = traceback.format_exception_only(cause)[0]
@@ -89,7 +93,8 @@ class _Checker(Program):
         batches = self.batches
         samples = batches.samples.load(spans, range(total(spans)), load)
         good = [kept(sample) for sample in samples if sample.error is None]
-        if isinstance(batches, Singles) or not good:
+        load.workspace.mark(None)  # A crash from here on is no one record's doing.
+        if isinstance(batches, Singles) or not good or None in load.workspace.fatal:
             return
         size = max((batches.size if self._fills else batches.count_rows(spans)) // self._hosts, 1)
         quiet = replace(load, observer=None, workspace=Workspace())
@@ -138,7 +143,18 @@ def _form(sample: Sample) -> str:
     return repr([(path, form(leaf)) for path, leaf in trees.leaves(sample.value)])
 
 
-def check(pipeline: Pipeline, seed: int, workers: int | Literal["auto"]) -> Findings:
+def _fault_of(accident: Accident, program: Program) -> Fault:
+    item, address, how = accident
+    if address:
+        return Fault((program.record(address),), "", f"its worker {how}")
+    assert isinstance(item, Work)
+    batch = Sample(None, (), item.spans[0].epoch, item.spans[0].start)
+    return Fault((), "", f"its worker {how} (in {batch.describe(program.record)})")
+
+
+def check(
+    pipeline: Pipeline, seed: int, workers: int | Literal["auto"], timeout: float | None = None
+) -> Findings:
     pipeline.init(seed)
     program = program_of(pipeline, "check")
     stages = exposed(program.stages)
@@ -153,7 +169,7 @@ def check(pipeline: Pipeline, seed: int, workers: int | Literal["auto"]) -> Find
     with progress_bar("Checking", known, "step") as bar:
         for checker, steps in work:
             own = pipeline_of(checker)
-            with Loader(own, workers) as loader:
+            with Loader(own, workers, timeout=timeout) as loader:
                 try:
                     epochs = None if steps or checker.batches.samples.uneven else 1
                     for _, state in loader.iterate(own.init(seed), epochs, steps):
@@ -166,7 +182,8 @@ def check(pipeline: Pipeline, seed: int, workers: int | Literal["auto"]) -> Find
                     # A filter below a mix may well keep nothing of one part.
                     if not (checker.branch and "epoch is empty" in str(error)):
                         findings.stopped = str(error) or "The check was interrupted."
-            for fault in loader._tally().take(Fault):
+            lost = [_fault_of(each, checker) for each in loader._tally().take(Accident)]
+            for fault in lost + loader._tally().take(Fault):
                 faults.setdefault(fault.records or fault, fault)
             findings.records += 0 if steps else sum(loader._tally().take(int))
             if findings.stopped:

@@ -73,6 +73,13 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument(
         "--workers", type=_at_least(0), metavar="N", help="processes (default: one for each core)"
     )
+    check.add_argument(
+        "--timeout",
+        type=float,
+        default=60.0,
+        metavar="SECONDS",
+        help="after which a record counts as hung (default: 60)",
+    )
     return parser
 
 

@@ -40,11 +40,12 @@ def explain(arguments: Namespace) -> Answer:
 def check(arguments: Namespace) -> Answer:
     pipeline = find_pipeline(arguments.pipeline, for_workers=arguments.workers != 0)
     workers: Any = "auto" if arguments.workers is None else arguments.workers
-    found = checking.check(pipeline, arguments.seed or 0, workers)
+    found = checking.check(pipeline, arguments.seed or 0, workers, arguments.timeout)
     lines, bad = [], []
     for records, stage, error in found.faults:
         named = ", ".join(map(str, records)) or "a batch"
-        lines.append(printable(f"{named}: stage {stage!r}: {error}"))
+        where = f"{named}: stage {stage!r}" if stage else named
+        lines.append(printable(f"{where}: {error}"))
         bad.append({"records": [r._asdict() for r in records], "stage": stage, "error": error})
     batches = sum(not fault.records for fault in found.faults)
     summary = f"Loaded {counted(found.records, 'record')}: {len(bad) - batches or 'none'} bad"

@@ -1,4 +1,5 @@
 import os
+import time
 
 import numpy as np
 import pytest
@@ -114,10 +115,46 @@ def test_a_stage_below_batch_fails_for_a_batch():
     assert fault.records == () and "position 4" in fault.error
 
 
-def test_a_record_that_kills_workers_is_named():
-    pipeline = frail(numbers(40)).map(lambda n: os._exit(1) if n == 30 else n).batch(8)
+def deadly(pipeline):
+    return pipeline.map(lambda n: os._exit(1) if n in (28, 29, 30, 31, 39) else n)
+
+
+DEADLY = {
+    "in a batch": deadly(frail(numbers(40))).batch(8),
+    "above a window": deadly(frail(numbers(40))).filter(lambda _: True, window=16).batch(8),
+    "below a window": deadly(frail(numbers(40)).filter(lambda _: True, window=16)).batch(8),
+    "in a stream": deadly(frail(fl.stream([40], range, window=16))).batch(8),
+}
+
+
+@pytest.mark.parametrize("name", DEADLY)
+def test_records_that_kill_workers_are_listed_with_the_rest(name):
+    findings = check(DEADLY[name], 0, 2)
+    assert [index for _, index in listed(findings)] == [0, 1, 2, 28, 29, 30, 31, 39]
+    assert findings.faults[-1][1:] == ("", "its worker exited with status 1")
+    assert findings.records == 40
+
+
+def test_a_record_that_hangs_its_worker_is_listed_with_the_rest():
+    pipeline = frail(numbers(60).map(lambda n: time.sleep(600) if n == 30 else n)).batch(8)
+    findings = check(pipeline, 0, 1, timeout=2)
+    assert [index for _, index in listed(findings)] == [0, 1, 2, 30, 50]
+    assert findings.faults[3].error == "its worker made no progress for 2 s"
+
+
+def test_a_batch_that_kills_workers_is_blamed_on_no_record():
+    pipeline = frail(numbers(60)).batch(8).map(lambda batch: os._exit(1) if 20 in batch else batch)
     findings = check(pipeline, 0, 1)
-    assert len(findings.faults) == 3 and "record 30" in findings.stopped
+    assert [index for _, index in listed(findings)] == [0, 1, 2, 50]
+    assert "status 1 (in the batch at position 16 of" in findings.faults[0].error
+
+
+def test_a_reader_that_kills_workers_ends_only_its_own_part():
+    def read(part):
+        return (os._exit(1) if n == 13 else n for n in range(part, part + 10))
+
+    findings = check(frail(fl.stream([10, 45], read, window=4)).batch(2), 0, 1)
+    assert (findings.stopped, [fault.stage for fault in findings.faults]) == (None, ["", "frail"])
 
 
 def test_an_interrupted_check_tells_what_it_found():

@@ -181,3 +181,11 @@ def test_long_work_shows_a_bar_on_a_terminal(run, tmp_path):
         while more := file.read(4096):
             shown += more
     assert b"Checking" in shown and done.stdout == "Loaded 3 records: none bad.\n"
+
+
+def test_check_outlives_a_record_that_hangs(run, tmp_path):
+    hangs = "fl.source(range(9)).map(lambda n: time.sleep(600 * (n == 4))).map(str).batch(3)"
+    (tmp_path / "hangs.py").write_text(f"import time, functional_loader as fl\ntrain = {hangs}")
+    done = run("check hangs.py:train --workers 1 --timeout 2")
+    listed = "record 4: its worker made no progress for 2 s\nLoaded 9 records: 1 bad.\n"
+    assert (done.returncode, done.stdout) == (1, listed)

@@ -16,6 +16,10 @@ class Unfit(ValueError):
     """One of the package's own stages cannot use a sample. No traceback would help."""
 
 
+class Fatal(Exception):
+    """Raised in a record's place, since working on it has killed or hung a worker."""
+
+
 def is_about_the_record(error: BaseException | None) -> bool:
     """Whether `on_error` may act. If another try could succeed, acting would break purity."""
     seen = set()

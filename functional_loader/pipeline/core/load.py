@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from functional_loader.errors import LoaderError, MissingExtra, SampleError, SourceError
-from functional_loader.pipeline.core.failures import FAILURES, Unfit, is_about_the_record
+from functional_loader.pipeline.core.failures import FAILURES, Fatal, Unfit, is_about_the_record
 from functional_loader.pipeline.core.observer import Observer, Tally
 from functional_loader.pipeline.core.sample import Address, Catalogue, Sample
 from functional_loader.pipeline.core.site import StageInfo
@@ -29,6 +29,9 @@ class Workspace:
     """Whether to read records one by one, so that a crash points at one."""
     copies_batches = False
     """Whether each batch is copied out of this process before the next is loaded."""
+    fatal: tuple[Address | None, ...] = ()
+    """What the job in hand must pass over, for a tool that lists the records that kill workers.
+    `mark` raises `Fatal` for these records. `None` stands for the work on the whole batch."""
 
     def __init__(self) -> None:
         self.tally = Tally()
@@ -70,7 +73,10 @@ class LoadContext:
 
     def marked(self, sample: Sample) -> Sample:
         """For a sample that was stored: its record is the one being worked on again."""
-        self.workspace.mark(sample.records[0] if sample.records else None)
+        try:
+            self.workspace.mark(sample.records[0] if sample.records else None)
+        except Fatal:
+            sample.error = SampleError(f"{self.describe(sample)} has cost a worker.")
         return sample
 
     def describe(self, sample: Sample) -> str:

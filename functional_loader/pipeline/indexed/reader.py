@@ -138,9 +138,9 @@ class SourceReader(Member):
         owned = not self.has_tasks and all(records is not None for records in fetched)
         read, mark = self._read_columns if self.offers.columns else self._read, load.workspace.mark
         for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
-            mark(address := (self.id, index))
-            sample = Sample(None, (address,), epoch, position, owned=owned)
+            sample = Sample(None, (address := (self.id, index),), epoch, position, owned=owned)
             try:
+                mark(address)
                 if self._seeded:
                     draw = entropy(load.seed, self.info.salt, epoch, position)
                     sample.value = with_seeded_globals(draw, partial(read, fetched, row, index))

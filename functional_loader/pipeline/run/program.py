@@ -48,7 +48,7 @@ class Program:
     """Pickled, it is its stages alone, and builds itself again where it arrives."""
 
     strict = True
-    """Whether planning raises the failures that it finds in windows."""
+    """Whether failures in windows, and records that kill or hang workers, are raised."""
 
     def __init__(
         self,

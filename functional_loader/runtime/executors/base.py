@@ -15,7 +15,15 @@ from functional_loader.pipeline.core.sample import Address
 from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.stats import Meter
-from functional_loader.runtime.work.jobs import Job, Outcome, Progress, Report, record_at
+from functional_loader.runtime.work.jobs import (
+    STEPS,
+    Accident,
+    Job,
+    Outcome,
+    Progress,
+    Report,
+    record_at,
+)
 from functional_loader.runtime.work.shipping import Shipper
 
 log = logging.getLogger("functional_loader")
@@ -41,6 +49,8 @@ class Worker:
         """Whether its jobs were planned before the caller jumped to another state."""
         self.failed_starts = 0
         self.ticks, self.stalled = -1, 0.0
+        self.fate = ""
+        """How it was lost, as in "was killed by SIGSEGV"."""
 
     def send(self, job: Job) -> None:
         """Never waits. A worker does its jobs in the order sent."""
@@ -149,7 +159,8 @@ class Executor:
         return WorkerError(f"Worker {worker.number} cannot start:\n\n{why.rstrip()}")
 
     def _died(self, worker: Worker, how: str, last_words: str = "") -> None:
-        """For a worker that has ended. `how` is as in "was killed by SIGSEGV"."""
+        """For a worker that has ended. `how` becomes its `fate`."""
+        worker.fate = how
         failed_starts = 0 if worker.ready else worker.failed_starts + 1
         if failed_starts >= _DEATHS_AT_START:
             raise self._cannot_start(worker, f"It {how}, {failed_starts} times.\n\n{last_words}")
@@ -188,7 +199,8 @@ class Executor:
         worker.ticks = ticks
         if worker.stalled < timeout:
             return
-        what = f"Worker {worker.number} made no progress for {timeout:g} s {self._on(address)}."
+        worker.fate = f"made no progress for {timeout:g} s"
+        what = f"Worker {worker.number} {worker.fate} {self._on(address)}."
         error = None
         if address or worker.jobs[0].accidents:  # Otherwise retry record by record, to name one.
             advice = "If that can take so long, raise timeout=. It stood at:"
@@ -210,7 +222,7 @@ class Executor:
         if item is not None and jobs:
             jobs[:1] = map(jobs[0].alone, range(len(jobs[0].items)))
             jobs[item].accidents += (address,)
-            if error:
+            if error and not self._pass_over(jobs[item], address, worker.fate):
                 self._finished.append((jobs.pop(item), Report([Outcome(error=error)])))
         for job in jobs:
             if job.pinned:
@@ -218,3 +230,11 @@ class Executor:
             else:
                 self._again.append(job)
         return successor
+
+    def _pass_over(self, job: Job, address: Address | None, how: str) -> bool:
+        """For a program that lists failures and goes on. False if the job must fail after all."""
+        if self.program.strict or address in job.fatal or not (address or job.track == STEPS):
+            return False
+        job.fatal, job.accidents = (*job.fatal, address), (address,)
+        self.meter.tally.findings.append(Accident(job.items[0], address, how))
+        return True

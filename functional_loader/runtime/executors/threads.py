@@ -96,7 +96,7 @@ class _Thread(Worker):
             del job
 
     def _do(self, job: Job) -> Report:
-        self._workspace.careful = bool(job.accidents)
+        self._workspace.careful, self._workspace.fatal = bool(job.accidents), job.fatal
         program = self._executor.program
         report = jobs.perform(program, job.items, job.inputs, self._workspace, lambda r: r)
         with suppress(Exception):  # The size only steers prefetching, and any object may be here.

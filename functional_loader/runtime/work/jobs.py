@@ -7,6 +7,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from functional_loader.errors import LoaderError, SampleError, WorkerError
+from functional_loader.pipeline.core.failures import Fatal
 from functional_loader.pipeline.core.load import Workspace
 from functional_loader.pipeline.core.observer import Tally
 from functional_loader.pipeline.core.plan import Task, Work
@@ -45,6 +46,8 @@ class Job:
     accidents: tuple[Address | None, ...] = ()
     """The record in hand each time that a worker was lost on this job. After that, the job reads
     its records one by one, so that the next accident points at one."""
+    fatal: tuple[Address | None, ...] = ()
+    """As in `Workspace`."""
     orphaned: int = 0
     """How often its worker died with no item in hand, which is seldom the job's doing."""
 
@@ -59,6 +62,14 @@ class Report(NamedTuple):
     size: int = 0
     """Bytes of results."""
     tally: Tally | None = None
+
+
+class Accident(NamedTuple):
+    """A finding, where the program is not strict: what keeps costing workers, and how."""
+
+    item: Work | Task
+    address: Address | None
+    how: str
 
 
 class Progress(NamedTuple):
@@ -86,6 +97,8 @@ class WorkerWorkspace(Workspace):
         words = self.words
         words[0] += 1
         words[2], words[3] = address or (0, 0)
+        if self.fatal and address and address in self.fatal:
+            raise Fatal
 
 
 def progress_of(words: Sequence[int]) -> Progress:

@@ -49,7 +49,8 @@ class Child(Worker):
     def send(self, job: Job) -> None:
         self.slots.append(slot := self._arena.take(self.number))
         inputs = {key: (held.serial, held.placed) for key, held in job.inputs.items()}
-        self.tell(Request(job.items, inputs, slot.number, slot.size, bool(job.accidents)))
+        careful = bool(job.accidents)
+        self.tell(Request(job.items, inputs, slot.number, slot.size, careful, job.fatal))
 
     def tell(self, message: Any) -> None:
         self.channel.send(message)

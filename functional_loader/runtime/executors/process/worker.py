@@ -36,6 +36,7 @@ class Request(NamedTuple):
     slot: int
     reserved: int
     careful: bool
+    fatal: tuple[Any, ...]
 
 
 class Reply(NamedTuple):
@@ -94,7 +95,7 @@ class ProcessServer(Server):
 
     def serve(self) -> None:
         workspace = self._workspace
-        for items, inputs, slot, reserved, workspace.careful in self._messages:
+        for items, inputs, slot, reserved, workspace.careful, workspace.fatal in self._messages:
             writer = workspace.writer = Writer(self._maps, slot, reserved)
             answer = self._answer(items, inputs, self._keep)
             self._send(Reply(answer, writer.reserved, writer.used))
