@@ -52,7 +52,8 @@ class Snapshot:
         for own in (each for each in folders if not is_installed(each)):
             for file in Path(own).glob("*.py"):
                 with suppress(OSError):
-                    self._sources[os.path.abspath(file)] = file.read_bytes(), file.stat().st_mtime
+                    modified = file.stat().st_mtime  # First, or old text could get a new time.
+                    self._sources[os.path.abspath(file)] = file.read_bytes(), modified
 
     def install(self) -> None:
         self._at_home = self._machine == socket.gethostname()
