@@ -93,6 +93,26 @@ def test_a_death_in_a_batched_read_is_traced_to_its_record():
         rows(loader, pipeline)
 
 
+def test_a_block_that_kills_three_workers_fails_the_steps_that_need_it():
+    class Source:
+        blocks = 4
+
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, index):
+            return index
+
+        def read_block(self, start, stop):
+            return die("exit") if start == 4 else list(range(start, stop))
+
+    pipeline = fl.source(Source()).batch(4)
+    with fl.Loader(pipeline, 1) as loader:
+        _, state = loader.step(pipeline.init())
+        with pytest.raises(fl.WorkerError, match="record 4, which has now cost 3 workers"):
+            loader.step(state)
+
+
 def test_deaths_on_different_records_of_a_batch_are_not_held_against_it(tmp_path):
     pipeline = numbers(lambda n: die("exit") if first_time(tmp_path / str(n)) else n, count=4)
     with fl.Loader(pipeline, 1) as loader:

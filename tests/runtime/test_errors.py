@@ -128,6 +128,8 @@ def test_a_bad_state_is_a_state_error_and_the_loader_goes_on(executor, journal):
             loader.step(numbers(abs, count=41).init())
         with pytest.raises(fl.StateError, match="not a dict"):
             loader.step(state.to_dict())
+        with pytest.raises(fl.StateError, match="not a NoneType"):
+            loader.step(None)
         assert loader.step(state)[0].tolist() == [4, 5, 6, 7]
     assert started.read() == [0]
 

@@ -82,11 +82,13 @@ def test_a_slow_start_is_logged_and_does_not_count(executor, monkeypatch, caplog
 
 
 def test_a_rewind_does_not_queue_behind_a_hung_batch_that_nobody_wants(executor, stuck, tmp_path):
-    with fl.Loader(stuck, 2, executor) as loader:
-        loader.step(stuck.init())
+    with fl.Loader(stuck, 2, executor, prefetch=4) as loader:
+        dealer = loader._scheduler.executor
+        until(lambda: dealer.collect(False) or all(worker.ready for worker in dealer.workers))
+        next(loader.iterate(stuck.init(), steps=2))  # The hung worker has room for another job.
         until((tmp_path / "stuck").exists)
-        later = loader.iterate(stuck.skip(stuck.init(seed=1), 7), steps=3)
-        assert [batch[0] for batch, _ in later] == [28, 32, 36]
+        later = loader.iterate(stuck.skip(stuck.init(seed=1), 7), steps=30)
+        assert [batch[0] for batch, _ in later] == list(range(28, 148, 4))
 
 
 def test_close_ends_workers_that_are_hung_stopped_or_starting(tmp_path):

@@ -109,3 +109,19 @@ def test_any_state_will_do_at_any_time(executor):
             state, batch, after = steps[n]
             found, state = loader.step(state)
             assert (found.tolist(), state) == (batch.tolist(), after)
+
+
+def test_steps_that_were_planned_before_a_jump_are_not_started_after_it(journal):
+    done = journal()
+    pipeline = numbers(lambda n: time.sleep(0.02) or done.note(n), count=900, size=1)
+    with fl.Loader(pipeline, 1, "thread", prefetch=50) as loader:
+        loader.step(pipeline.init())
+        loader.step(pipeline.skip(pipeline.init(), 500))
+    assert not set(done.read()) & set(range(10, 500))
+
+
+def test_a_step_that_is_not_planned_yet_is_no_jump(monkeypatch):
+    jumps, pipeline = [], numbers(abs)
+    with fl.Loader(pipeline, 1, "thread", prefetch=0) as loader:
+        monkeypatch.setattr(loader._scheduler.executor, "turn_away", lambda: jumps.append(1))
+        assert (rows(loader, pipeline), jumps) == (list(range(40)), [1])

@@ -207,10 +207,9 @@ class Scheduler:
             self._send_expected()
 
     def _send_expected(self) -> None:
-        if self._steps_left is None or len(self._queue) < self._steps_left:
-            lists = [entries for _, entries in self._cache.expected.values() if entries]
-            room = self._pace.affordable
-            self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
+        lists = [entries for _, entries in self._cache.expected.values() if entries]
+        room = self._pace.affordable
+        self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
 
     def _can_start(self, receiver: _Pending | Entry) -> bool:
         """Whether its inputs are there. If they are not, they are asked for."""
