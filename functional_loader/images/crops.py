@@ -1,18 +1,15 @@
 """The crops for training and evaluation. Each is frozen, picklable and safe to share by threads."""
 
 import dataclasses
-import math
-import numbers
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from functional_loader.errors import PipelineError
+from functional_loader.images import arguments
+from functional_loader.images.arguments import ratios, settle, shares, sides, switch, width_height
+from functional_loader.images.boxes import draw_box
 from functional_loader.images.decoding import Upright
-from functional_loader.images.stored import MAX_PIXELS, Box, Size
-
-_TRIES = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,34 +39,14 @@ class RandomResizedCrop:
     exif: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        _settle_size(self)
-        _settle_range(self, "scale", 1.0, "0 < low <= high <= 1, such as (0.08, 1)")
-        _settle_range(self, "ratio", math.inf, "0 < low <= high, such as (3 / 4, 4 / 3)")
-        _settle_switch(self, "flip")
-        _settle_switch(self, "exif")
+        settle(self, size=sides, scale=shares, ratio=ratios, flip=switch, exif=switch)
 
     def __call__(self, image: Any, rng: "np.random.Generator") -> NDArray[np.uint8]:
         """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
         upright = Upright(image, self.exif)
-        box = self._draw_box(*upright.size, rng)
+        box = draw_box(upright.size, self.scale, self.ratio, rng)
         flip = self.flip and rng.random() < 0.5
-        return upright.resized(box, _width_height(self.size), flip=flip)
-
-    def _draw_box(self, width: int, height: int, rng: "np.random.Generator") -> Box:
-        (smallest, largest), (narrowest, widest) = self.scale, self.ratio
-        for _ in range(_TRIES):
-            share, shape, x, y = rng.random(4).tolist()
-            area = width * height * (smallest + share * (largest - smallest))
-            ratio = narrowest * (widest / narrowest) ** shape  # Uniform in its logarithm.
-            w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
-            if 0 < w <= width and 0 < h <= height:
-                left, top = int(x * (width - w + 1)), int(y * (height - h + 1))
-                return left, top, left + w, top + h
-        # No draw fitted: take the largest central box with an allowed ratio.
-        w = max(1, min(width, round(height * widest)))
-        h = max(1, min(height, round(width / narrowest)))
-        left, top = (width - w) // 2, (height - h) // 2
-        return left, top, left + w, top + h
+        return upright.resized(box, width_height(self.size), flip=flip)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,18 +68,18 @@ class CenterCrop:
     exif: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        _settle_size(self)
-        _settle_switch(self, "exif")
+        settle(self, size=sides, exif=switch)
         if self.resize is not None:
-            shorter = min(_width_height(self.size))
-            if not _is_length(self.resize) or self.resize < shorter:
-                raise _refusal(self, "resize", f"None or an integer of at least size, {shorter}")
+            shorter = min(width_height(self.size))
+            if not arguments.is_count(self.resize) or self.resize < shorter:
+                rule = f"None or an integer of at least size, {shorter}"
+                raise arguments.refusal(type(self).__name__, "resize", self.resize, rule)
             object.__setattr__(self, "resize", int(self.resize))
 
     def __call__(self, image: Any) -> NDArray[np.uint8]:
         """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
         upright = Upright(image, self.exif)
-        width, height = _width_height(self.size)
+        width, height = width_height(self.size)
         left, right, w = self._middle(upright.size[0], min(upright.size), width)
         top, bottom, h = self._middle(upright.size[1], min(upright.size), height)
         pixels = upright.resized((left, top, right, bottom), (w, h))
@@ -117,47 +94,3 @@ class CenterCrop:
         kept = min(wanted, resized)
         start = round((resized - kept) / 2)
         return start * side / resized, (start + kept) * side / resized, kept
-
-
-def _width_height(size: int | tuple[int, int]) -> Size:
-    return (size, size) if isinstance(size, int) else (size[1], size[0])
-
-
-def _is_length(value: Any) -> bool:
-    return isinstance(value, int | np.integer) and not isinstance(value, bool) and int(value) > 0
-
-
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 2
-
-
-def _settle_size(crop: Any) -> None:
-    size: int | tuple[int, int]
-    if _is_length(crop.size):
-        size = int(crop.size)
-    elif _is_pair(crop.size) and all(map(_is_length, crop.size)):
-        size = int(crop.size[0]), int(crop.size[1])
-    else:
-        raise _refusal(crop, "size", "a positive integer, or a pair (height, width) of them")
-    if math.prod(_width_height(size)) > MAX_PIXELS:
-        raise _refusal(crop, "size", f"at most {MAX_PIXELS:,} pixels in all")
-    object.__setattr__(crop, "size", size)
-
-
-def _settle_range(crop: Any, name: str, ceiling: float, rule: str) -> None:
-    pair = getattr(crop, name)
-    is_real = _is_pair(pair) and all(isinstance(x, numbers.Real) and math.isfinite(x) for x in pair)
-    if not (is_real and 0 < pair[0] <= pair[1] <= ceiling):
-        raise _refusal(crop, name, f"a pair (low, high) with {rule}")
-    object.__setattr__(crop, name, (float(pair[0]), float(pair[1])))
-
-
-def _settle_switch(crop: Any, name: str) -> None:
-    if not isinstance(getattr(crop, name), bool | np.bool_):
-        raise _refusal(crop, name, "True or False")
-    object.__setattr__(crop, name, bool(getattr(crop, name)))
-
-
-def _refusal(crop: Any, name: str, rule: str) -> PipelineError:
-    given = f"{name}={getattr(crop, name)!r}"
-    return PipelineError(f"{type(crop).__name__} cannot take {given}: it must be {rule}.")

@@ -13,6 +13,7 @@ from PIL import Image
 
 from functional_loader.errors import PipelineError
 from functional_loader.images import CenterCrop, RandomResizedCrop
+from functional_loader.images.boxes import draw_box
 from tests.images.pictures import FILES, JPEGS, assert_within_a_level, by_pillow, encode, photo
 
 BILINEAR = Image.Resampling.BILINEAR
@@ -21,7 +22,7 @@ sides = st.integers(1, 90)
 
 def assert_is_pillows_box(crop, data, seed):
     whole = by_pillow(data)
-    box = crop._draw_box(*whole.size, default_rng(seed))
+    box = draw_box(whole.size, crop.scale, crop.ratio, default_rng(seed))
     expected = whole.resize(crop.size[::-1], BILINEAR, box)
     assert_within_a_level(crop(data, default_rng(seed)), expected)
 
@@ -68,7 +69,7 @@ TORCHVISION = {
 @pytest.mark.parametrize("size", TORCHVISION)
 def test_boxes_are_distributed_as_torchvisions(size):
     crop, rng = RandomResizedCrop(8), default_rng(0)
-    boxes = np.array([crop._draw_box(*size, rng) for _ in range(20_000)])
+    boxes = np.array([draw_box(size, crop.scale, crop.ratio, rng) for _ in range(20_000)])
     assert boxes.min() == 0
     assert tuple(boxes[:, 2:].max(axis=0)) == size
     boxes[:, 2:] -= boxes[:, :2]
