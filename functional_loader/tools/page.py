@@ -30,6 +30,8 @@ th, td { padding: 3px 16px 3px 0; text-align: left; vertical-align: top; min-wid
 .grid { display: grid; gap: 12px; grid-template-columns: repeat(auto-fill, minmax(140px, 1fr)) }
 figure { margin: 0; font-size: 12px; overflow-wrap: anywhere }
 img { width: 100%; aspect-ratio: 1; object-fit: contain; background: #8882 }
+.wide { grid-template-columns: repeat(auto-fill, minmax(min(480px, 100%), 1fr)) }
+.wide img { aspect-ratio: auto; max-height: 160px; object-position: left }
 img.small { image-rendering: pixelated }
 .row { display: flex; margin: 3px 0; font-size: 12px; line-height: 22px }
 .row b { flex: none; width: 28px; font-weight: normal }
@@ -48,8 +50,11 @@ def _parts(sheet: Sheet) -> Iterator[str]:
     yield _tag("pre", "\n".join(sheet.stages))
     yield _table(("field", "shape", "dtype", "range"), sheet.fields)
     for name, pictures in sheet.pictures.items():
-        figures = (_figure(pixels, sheet.caption(row)) for row, pixels in enumerate(pictures))
-        yield f'{_tag("h2", name)}<div class="grid">{"".join(figures)}</div>'
+        figures = (
+            _figure(pixels, sheet.caption(row)) for row, pixels in enumerate(pictures.pixels)
+        )
+        kind = "grid wide" if pictures.wide else "grid"
+        yield f'{_tag("h2", name)}<div class="{kind}">{"".join(figures)}</div>'
     for name, rows in sheet.segments.items():
         yield _tag("h2", name)
         for row, segments in enumerate(rows):

@@ -1,4 +1,4 @@
-"""Recognises a field that holds images, and makes small RGB pictures of them."""
+"""Recognises a field that holds images or clips, and makes small RGB pictures of them."""
 
 from typing import Any, NamedTuple
 
@@ -10,17 +10,20 @@ from functional_loader.tensors import Array
 
 _LEAST_SIDE, _LONGEST_SIDE = 8, 320
 _CHANNELS = (1, 3, 4)
-_NOT_FINITE = (255, 0, 255)
+_FRAMES_SHOWN = 6
+NOT_FINITE = (255, 0, 255)
 
 
 class Pictures(NamedTuple):
     pixels: list[Array]
     remark: str
+    wide: bool = False
 
 
 def as_pictures(items: list[Any]) -> Pictures | None:
     """A picture for each row, or `None` if the field holds no images."""
-    found = [_image(item) for item in items]
+    wide = all(getattr(item, "ndim", 0) == 4 and len(item) > 1 for item in items)
+    found = [_strip(item) if wide else _image(item) for item in items]
     images = [image for image in found if image is not None]
     if not images:
         return None
@@ -35,7 +38,14 @@ def as_pictures(items: list[Any]) -> Pictures | None:
         low, high = least, most
         remark = f" (black is {low:.4g}, white is {high:.4g})"
     broken = np.full((_LEAST_SIDE, _LEAST_SIDE, 1), np.nan)
-    return Pictures([_picture(broken if i is None else i, low, high) for i in found], remark)
+    return Pictures([_picture(broken if i is None else i, low, high) for i in found], remark, wide)
+
+
+def _strip(clip: Any) -> Array | None:
+    """A few evenly spaced frames, from the first to the last, side by side."""
+    numbers = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES_SHOWN)).round().astype(int)
+    frames = [frame for number in numbers if (frame := _image(clip[number])) is not None]
+    return np.concatenate(frames, axis=1) if frames else None
 
 
 def _image(item: Any) -> Array | None:
@@ -74,5 +84,5 @@ def _picture(image: Array, low: float, high: float) -> Array:
     with np.errstate(all="ignore"):
         levels = np.nan_to_num((image - low) / ((high - low) or 1)).clip(0, 1) * 255
     pixels = np.broadcast_to(levels.round().astype(np.uint8), (*image.shape[:2], 3)).copy()
-    pixels[~np.isfinite(image).all(axis=2)] = _NOT_FINITE
+    pixels[~np.isfinite(image).all(axis=2)] = NOT_FINITE
     return pixels

@@ -25,7 +25,7 @@ def poster(sheet: Sheet) -> bytes:
     canvas.table([("field", "shape", "dtype", "range"), *sheet.fields])
     for name, pictures in sheet.pictures.items():
         canvas.heading(name)
-        canvas.grid(pictures, sheet.caption)
+        canvas.grid(pictures.pixels, sheet.caption, 2 if pictures.wide else _COLUMNS)
     for name, rows in sheet.segments.items():
         canvas.heading(name)
         for row, segments in enumerate(rows):
@@ -75,23 +75,26 @@ class _Canvas:
                 x += min(width, most)
             self._y += _LINE
 
-    def grid(self, pictures: list[Array], caption: Callable[[int], list[str]]) -> None:
+    def grid(
+        self, pictures: list[Array], caption: Callable[[int], list[str]], columns: int
+    ) -> None:
+        width = (_WIDTH + _GAP) // columns - _GAP
         height = _SIDE + len(caption(0)) * _LINE + _GAP + 2
         for row, pixels in enumerate(pictures):
-            x, y = row % _COLUMNS * (_SIDE + _GAP), self._y + row // _COLUMNS * height
-            scale, ways = _SIDE / max(pixels.shape), self._image.Resampling
+            x, y = row % columns * (width + _GAP), self._y + row // columns * height
+            scale, ways = min(_SIDE / len(pixels), width / pixels.shape[1]), self._image.Resampling
             size = [max(round(side * scale), 1) for side in pixels.shape[1::-1]]
             way = ways.NEAREST if scale > 1 else ways.LANCZOS
-            place = _MARGIN + x + (_SIDE - size[0]) // 2, y + (_SIDE - size[1]) // 2
+            place = _MARGIN + x + (width - size[0]) // 2, y + (_SIDE - size[1]) // 2
             self._pictures.append((self._image.fromarray(pixels).resize(size, way), place))
             first, *values = caption(row)
             number, _, name = first.partition("  ")
             indent, y = self._small.getlength(f"{number}  "), y + _SIDE + 2
-            self._text(x, y, number, _SIDE, fill=_GREY)
-            self._text(x + indent, y, name, _SIDE - indent, keep_end=True)
+            self._text(x, y, number, width, fill=_GREY)
+            self._text(x + indent, y, name, width - indent, keep_end=True)
             for line, value in enumerate(values, 1):
-                self._text(x, y + line * _LINE, value, _SIDE, fill=_GREY)
-        self._y += -(-len(pictures) // _COLUMNS) * height
+                self._text(x, y + line * _LINE, value, width, fill=_GREY)
+        self._y += -(-len(pictures) // columns) * height
 
     def strip(self, row: int, segments: list[Segment]) -> None:
         x, y = 28.0, self._y

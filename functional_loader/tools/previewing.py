@@ -31,8 +31,8 @@ def preview(
 ) -> Path:
     """Writes a page or a picture of one batch, up to its first 64 rows, and returns the path.
 
-    Images appear as a labelled grid, packed rows are coloured by segment, and every field has its
-    shape, dtype and range.
+    Images appear as a labelled grid, clips as strips of frames and sounds as spectrograms. Packed
+    rows are coloured by segment, and every field has its shape, dtype and range.
 
     Args:
         pipeline: What to load.

@@ -9,7 +9,8 @@ import numpy as np
 
 from functional_loader import trees
 from functional_loader.tensors import Array, is_tensor, to_numpy
-from functional_loader.tools.pictures import as_pictures
+from functional_loader.tools.pictures import Pictures, as_pictures
+from functional_loader.tools.spectrograms import as_spectrograms
 from functional_loader.tools.text import printable, shortened
 
 MOST_ROWS = 64
@@ -39,7 +40,7 @@ class Sheet:
     """What each row that is shown was made of."""
     values: dict[str, list[str]] = field(default_factory=dict)
     """By field: each row's number or text."""
-    pictures: dict[str, list[Array]] = field(default_factory=dict)
+    pictures: dict[str, Pictures] = field(default_factory=dict)
     segments: dict[str, list[list[Segment]]] = field(default_factory=dict)
 
     def caption(self, row: int) -> list[str]:
@@ -66,8 +67,8 @@ def sheet_of(batch: Any, rows: Sequence[list[str]], title: str, stages: str, sin
         items = [_as_array(item) for item in column[:MOST_ROWS]]
         if path.endswith("segment_ids") and all(map(_is_ids, items)):
             sheet.segments[name] = list(map(_segments, items, shown))
-        elif found := as_pictures(items):
-            sheet.pictures[name + found.remark] = found.pixels
+        elif found := as_pictures(items) or as_spectrograms(items):
+            sheet.pictures[name + found.remark] = found
         elif all(not isinstance(i, np.ndarray) or i.size <= _LONGEST_VECTOR for i in items):
             sheet.values[name] = list(map(_value, items))
     return sheet

@@ -139,3 +139,20 @@ def test_only_a_png_needs_pillow(tmp_path, monkeypatch):
 def test_other_formats_are_refused(tmp_path):
     with pytest.raises(fl.PipelineError, match=r"\.html and \.png"):
         preview(numbers(), tmp_path / "batch.pdf")
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3), (0, 3, 1, 2)])
+def test_a_clip_is_a_strip_of_frames_from_its_first_to_its_last(page, axes):
+    clip = np.random.default_rng(0).integers(0, 256, (11, 10, 12, 3), np.uint8)
+    (strip,) = page(fl.source([clip.transpose(axes)]).batch(1)).pictures()
+    assert np.array_equal(strip, np.hstack(clip[::2]))
+
+
+def test_a_sound_is_a_spectrogram_and_an_embedding_is_not(page, tmp_path):
+    high, low = (np.sin(np.arange(8000) * np.pi * share) for share in (3 / 4, 1 / 4))
+    sounds = fl.source([np.concatenate([high, low]), low]).batch(2, collate=list)
+    both, short = (picture.sum(axis=2) for picture in page(sounds).pictures())
+    assert both[:, [10, -10]].argmax(axis=0).tolist() == [32, 96]
+    assert short[:, 10].argmax() == 96 and not short[:, -10].any()
+    assert preview(sounds, tmp_path / "sounds.png").stat().st_size
+    assert not page(fl.source(np.ones((2, 4096), np.float32)).batch(2)).pictures()
