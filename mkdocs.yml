@@ -50,6 +50,9 @@ nav:
       - Other formats: other-formats.md
       - Object stores: object-stores.md
       - Images: images.md
+      - Video: video.md
+      - Audio: audio.md
+      - Robot data: robots.md
   - Frameworks:
       - JAX: jax.md
       - PyTorch: torch.md

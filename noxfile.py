@@ -119,6 +119,13 @@ def ray(session):
     pytest(session, "tests/ray", parallel=False, within=loopback_only())
 
 
+@nox.session
+def media(session):
+    """Video, sound and robot data. Needs Linux, and rclone on PATH."""
+    session.install("-e", ".[video,audio,lerobot,remote,jax]", "optax", "pandas", *PYTEST)
+    pytest(session, "tests/media", within=loopback_only())
+
+
 def install_pillow_simd(session):
     session.install("--no-cache-dir", "-e", ".[simd]", env={"CC": "cc -mavx2"})
     session.run("python", "-c", "import PIL; assert '.post' in PIL.__version__, PIL.__version__")
@@ -173,7 +180,7 @@ def docs(session):
     """Runs every example in the docs and the docstrings, and builds the site into site/."""
     site = ["mkdocs<2", "mkdocs-material", "mkdocstrings[python]", "ruff"]
     libraries = [*TORCH, *TRAINERS, *JAX_TOOLS, "grain", "pandas"]
-    session.install("-e", f".[{FORMATS},jax,torch]", *libraries, *site, *PYTEST)
+    session.install("-e", f".[{FORMATS},video,audio,jax,torch]", *libraries, *site, *PYTEST)
     session.run("mkdocs", "build", "--strict")
     pytest(session, "tests/docs", "tests/api", parallel=False)
 

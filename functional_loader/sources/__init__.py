@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from functional_loader.sources.array_record import ArrayRecord
     from functional_loader.sources.arrow import Arrow
+    from functional_loader.sources.clips import Clips
     from functional_loader.sources.csv import Csv
     from functional_loader.sources.documents import Documents
     from functional_loader.sources.files import Files
     from functional_loader.sources.huggingface import HuggingFace
     from functional_loader.sources.image_folder import ImageFolder
     from functional_loader.sources.json_lines import JsonLines, read_json_lines
+    from functional_loader.sources.lerobot import LeRobot
     from functional_loader.sources.mds import MDS
     from functional_loader.sources.parquet import Parquet
     from functional_loader.sources.tar import Tar, read_tar
@@ -31,12 +33,14 @@ __all__ = [
     "MDS",
     "ArrayRecord",
     "Arrow",
+    "Clips",
     "Csv",
     "Documents",
     "Files",
     "HuggingFace",
     "ImageFolder",
     "JsonLines",
+    "LeRobot",
     "Parquet",
     "TFRecord",
     "Tar",

@@ -48,7 +48,7 @@ class TimeWindows:
         if edge not in ("drop", "pad"):
             raise PipelineError(f'edge must be "drop" or "pad", not {edge!r}.')
         self._source = without_labels(as_source(source))
-        self._offsets, self._edge = _checked(offsets), edge
+        self._offsets, self._edge = checked_offsets(offsets), edge
         columns = describe(self._source).leaves
         fields = check_fields(self._source, list(offsets))
         if edge == "pad" and (taken := [n for n in offsets if f"{n}_is_pad" in fields]):
@@ -151,7 +151,7 @@ def _count(blocks: Any, rows: int) -> float:
     return len(blocks) if np.ndim(blocks) else rows / int(blocks)
 
 
-def _checked(offsets: Mapping[str, Iterable[int]]) -> dict[str, Array]:
+def checked_offsets(offsets: Mapping[str, Iterable[int]]) -> dict[str, Array]:
     example = 'as in {"state": [-1, 0], "action": range(8)}'
     if not isinstance(offsets, Mapping) or not offsets:
         raise PipelineError(f"offsets must give each field's distances in rows, {example}.")

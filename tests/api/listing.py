@@ -5,7 +5,7 @@ import importlib
 import inspect
 from functools import cached_property
 
-MODULES = ["", ".sources", ".images", ".jax", ".torch", ".tools"]
+MODULES = ["", ".sources", ".images", ".video", ".audio", ".jax", ".torch", ".tools"]
 SPECIAL = ["__call__", "__enter__", "__getitem__", "__getitems__", "__len__"]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import functional_loader as fl
-from functional_loader import images, sources, tools
+from functional_loader import audio, images, sources, tools, video
 
 Path("data").write_bytes(b"\x01" + bytes(63))
 pipeline = fl.source(np.zeros((4, 8, 8, 3), np.uint8)).batch(2)
@@ -17,6 +17,10 @@ FEATURES = [
     ("images", lambda: images.decode(b"data")),
     ("images", lambda: fl.Loader(crop, workers=1).step(crop.init())),
     ("images", lambda: tools.preview(pipeline, "batch.png")),
+    ("video", lambda: video.decode(b"data")),
+    ("video", lambda: sources.Clips("data", 1)),
+    ("audio", lambda: audio.decode(b"RIFF", 8000)),
+    ("lerobot", lambda: sources.LeRobot("data")),
     ("tensorstore", lambda: sources.TensorStore("data")),
     ("parquet", lambda: sources.Parquet("data")),
     ("arrow", lambda: sources.Arrow("data")),

@@ -1,0 +1,1 @@
+"""What video, sound and robot data share: their inputs, FFmpeg's containers, and exact frames."""

@@ -1,0 +1,75 @@
+"""Gives chosen frames of a video, and its true length."""
+
+import dataclasses
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from functional_loader.images import arguments
+from functional_loader.sources.media.frames import open_video
+from functional_loader.sources.media.inputs import as_encoded
+from functional_loader.sources.media.pixels import View
+from functional_loader.tensors import Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Info:
+    """What a video really holds, whatever its header claims.
+
+    Attributes:
+        frames: The number of frames in a decode from the start.
+        fps: The mean number of frames a second.
+        seconds: `frames / fps`.
+        height: Of an upright frame, in pixels.
+        width: Of an upright frame, in pixels.
+        pixel_aspect: The width of a pixel over its height, as a player shows it.
+    """
+
+    frames: int
+    fps: float
+    seconds: float
+    height: int
+    width: int
+    pixel_aspect: float
+
+
+def info(data: Any) -> Info:
+    """Returns a video's length, rate and size. It takes and raises what `decode` does."""
+    video = open_video(as_encoded(data))
+    (width, height), fps = video.size, video.facts.fps
+    return Info(len(video), fps, len(video) / fps, height, width, video.pixel_aspect)
+
+
+def decode(
+    data: Any, frames: Iterable[int] | None = None, *, size: int | tuple[int, int] | None = None
+) -> NDArray[np.uint8]:
+    """Returns frames as upright RGB uint8, time × height × width × 3.
+
+    Args:
+        data: Encoded bytes, a path, a URL, or Hugging Face's dict of `bytes` and `path`.
+        frames: Their numbers in a decode from the start, in any order and with any repeats. A
+            negative one counts from the end. By default, all of them.
+        size: The side, or the `(height, width)`, to which the whole of each frame is resized.
+
+    Raises:
+        OSError: The file is empty, cut off, damaged or no video, or the result is over 4 GiB.
+        IndexError: The video has no such frame.
+    """
+    view = View(arguments.optional_size("video.decode", size))
+    video = open_video(as_encoded(data))
+    numbers = np.arange(len(video)) if frames is None else _numbers(frames, len(video))
+    return video.read(numbers, view)
+
+
+def _numbers(frames: Any, length: int) -> Array:
+    if isinstance(frames, range) and frames:
+        _numbers([frames[0], frames[-1]], length)  # Before a vast range becomes an array.
+    given = np.asarray(list(frames) if isinstance(frames, Iterable) else frames)
+    if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
+        rule = "a list of frame numbers, such as [0] or range(16)"
+        raise arguments.refusal("video.decode", "frames", frames, rule)
+    if (outside := given[(given < -length) | (given >= length)]).size:
+        raise IndexError(f"Frame {outside[0]} is out of range: the video has {length} frames.")
+    return given.astype(np.int64) % length

@@ -1,0 +1,167 @@
+import json
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import functional_loader as fl
+from functional_loader import tools
+from functional_loader.sources import LeRobot, Parquet
+from tests.docs.blocks import ROOT
+from tests.media.films import encode, from_the_start, scenes
+from tests.media.robots import ACTIONS, records, write
+from tests.sources.checks import assert_every_way_reads, plain, records_of
+
+VERSIONS = ["v2.0", "v2.1", "v3.0"]
+WINDOWS = {"action": range(-1, 3), "cam": [-2, 0]}
+
+
+def edit_info(root, change):
+    change(info := json.loads((root / "meta/info.json").read_text()))
+    (root / "meta/info.json").write_text(json.dumps(info))
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("camera", ["video", "image"])
+def test_windows_are_clamped_to_their_episode(version, camera, tmp_path):
+    frames = write(tmp_path, version, camera)
+    source = LeRobot(tmp_path, WINDOWS, episodes=[2, 1])
+    assert_every_way_reads(source, plain(list(records(frames, WINDOWS, [1, 2]))))
+    assert (source.identity, source.blocks) == ("8cc1d5003e330fb4", 9)  # States depend on both.
+    assert source.episodes == {1: 9, 2: 4} and source.record_name(10) == "episode 2, frame 1"
+    assert LeRobot(tmp_path, size=(8, 16))[0]["cam"].shape == (8, 16, 3)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_the_stored_statistics_are_those_of_the_whole_set(version, tmp_path):
+    write(tmp_path, version)
+    stats = LeRobot(tmp_path, episodes=[0]).stats["action"]
+    for kind in "min", "max", "mean", "std":
+        np.testing.assert_allclose(stats[kind], getattr(ACTIONS, kind)(axis=0), atol=1e-6)
+
+
+def test_missing_files_are_named_by_episode_and_camera_and_the_advice_works(tmp_path):
+    write(tmp_path, "v2.0")
+    edit_info(tmp_path, lambda info: info["features"].update(wrist={"dtype": "video"}))
+    (tmp_path / "videos/chunk-000/cam/episode_000001.mp4").unlink()
+    with pytest.raises(fl.SourceError, match=r"'cam' for episode 1; .*'wrist' for episode 0, 1, 2"):
+        LeRobot(tmp_path)
+    source = LeRobot(tmp_path, {"action": [0]}, features=["cam"], episodes=[0, 2])
+    assert len(source) == 9 and source[8].keys() == {"cam", "action", "action_is_pad", "task"}
+
+
+def test_a_video_that_is_short_or_damaged_fails_its_own_frames(tmp_path):
+    write(tmp_path, "v2.1")
+    (tmp_path / "videos/chunk-000/cam/episode_000001.mp4").write_bytes(encode(scenes(8)))
+    (tmp_path / "videos/chunk-001/cam/episode_000002.mp4").write_bytes(b"")
+    source = LeRobot(tmp_path)
+    with pytest.raises(fl.SourceError, match=r"Episode 1, camera 'cam'.* has 8 frames"):
+        source[13]
+    with pytest.raises(fl.SourceError, match=r"Episode 2, camera 'cam'.* is empty"):
+        source[14]
+    pipeline = fl.source(source).on_error("skip").batch(18)
+    assert len(pipeline.step(pipeline.init())[0]["task"]) == 13
+
+
+def test_a_video_at_another_rate_is_read_by_time(tmp_path):
+    write(tmp_path, "v2.1")
+    (tmp_path / "videos/chunk-000/cam/episode_000000.mp4").write_bytes(
+        fast := encode(scenes(10), rate=50)
+    )
+    assert np.array_equal(LeRobot(tmp_path)[3]["cam"], from_the_start(fast)[6])
+
+
+def test_a_table_that_lacks_rows_or_columns_is_refused(tmp_path):
+    write(tmp_path, "v3.0")
+    table = pd.read_parquet(path := tmp_path / "data/chunk-000/file-000.parquet")
+    table[:-1].to_parquet(path)
+    with pytest.raises(fl.SourceError, match=r"Episode 1 should have 9 frames.* has 8"):
+        LeRobot(tmp_path)
+    table.drop(columns="action").to_parquet(path)
+    with pytest.raises(fl.SourceError, match="no column 'action'"):
+        LeRobot(tmp_path)
+
+
+def test_text_grids_and_ragged_lists_keep_their_form(tmp_path):
+    write(tmp_path, "v3.0")
+    table = pd.read_parquet(path := tmp_path / "data/chunk-000/file-001.parquet")
+    more = {"note": list("abcd"), "grid": [[[1, 2], [3, 4]]] * 4, "ids": [[1], [2, 3], [], [4]]}
+    table.assign(**more).to_parquet(path)
+    kinds = {"note": {"dtype": "string"}, "grid": {"dtype": "float32"}, "ids": {"dtype": "int64"}}
+    edit_info(tmp_path, lambda info: info["features"].update(kinds))
+    record = LeRobot(tmp_path, features=more, episodes=[2])[1]
+    assert plain(record) == {name: values[1] for name, values in more.items()} | {
+        "task": "lift the cube"
+    }
+    assert record["grid"].dtype == np.float32
+
+
+def test_metadata_with_a_byte_order_mark_and_blank_lines(tmp_path):
+    frames = write(tmp_path, "v2.1")
+    for path in (tmp_path / "meta").iterdir():
+        path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes().replace(b"\n", b"\r\n\r\n") + b"\r\n")
+    assert records_of(LeRobot(tmp_path)) == plain(list(records(frames, {})))
+
+
+def test_what_cannot_be_read_says_so(tmp_path):
+    write(tmp_path, "v3.0")
+    for options, message in [
+        ({"features": ["actions"]}, "no feature 'actions', only"),
+        ({"windows": {"state": [0]}}, "no feature 'state'"),
+        ({"windows": {"action": [0.04]}}, "whole numbers"),
+        ({"episodes": [3]}, "no episode 3"),
+        ({"episodes": 2}, "a list of episodes' numbers"),
+    ]:
+        with pytest.raises(fl.PipelineError, match=message):
+            LeRobot(tmp_path, **options)
+    with pytest.raises(fl.SourceError, match=r"has no meta/info\.json"):
+        LeRobot(tmp_path / "data")
+    edit_info(tmp_path, lambda info: info["features"]["cam"].update(info={"is_depth_map": True}))
+    with pytest.raises(fl.SourceError, match="'cam' holds depth"):
+        LeRobot(tmp_path)
+    edit_info(tmp_path, lambda info: info.update(codebase_version="v1.6"))
+    with pytest.raises(fl.SourceError, match=r"format v1\.6"):
+        LeRobot(tmp_path)
+
+
+def test_under_a_shuffle_of_blocks_each_episodes_pictures_are_read_once(tmp_path, monkeypatch):
+    write(tmp_path, "v2.1", "image")
+    groups, decode = [], Parquet._decode
+    monkeypatch.setattr(Parquet, "_decode", lambda s, *at: groups.append(at) or decode(s, *at))
+    pipeline = fl.source(LeRobot(tmp_path, WINDOWS)).shuffle(blocks=2).batch(2)
+    with fl.Loader(pipeline, workers=0) as loader:
+        assert len(list(loader.iterate(pipeline.init(0), epochs=1))) == 9
+    assert len(groups) == len(set(groups)) == 6
+
+
+def test_sets_of_different_formats_mix_and_the_laws_hold(tmp_path):
+    write(tmp_path / "old", "v2.1", "image"), write(tmp_path / "new", "v3.0")
+    parts = {n: fl.source(LeRobot(tmp_path / n, WINDOWS)).shuffle(blocks=2) for n in ("old", "new")}
+    tools.check_pipeline(fl.mix(parts, {"old": 1, "new": 2}).batch(4))
+
+
+@pytest.mark.parametrize("camera", ["video", "image"])
+def test_a_set_comes_from_an_object_store(camera, s3, bucket, tmp_path):
+    frames = write(bucket / "set", "v3.0", camera)
+    source = LeRobot(f"{s3}/set", WINDOWS, cache=tmp_path / "cache")
+    assert records_of(source) == plain(list(records(frames, WINDOWS)))
+    assert source.remote and source.identity == LeRobot(bucket / "set").identity
+
+
+def test_from_the_hub_only_the_chosen_files_are_downloaded(hub, tmp_path):
+    frames = write(tmp_path, "v3.0")
+    hub.push("someone/robot", tmp_path)
+    source = LeRobot("hf://datasets/someone/robot", WINDOWS, episodes=[2])
+    assert records_of(source) == plain(list(records(frames, WINDOWS, [2])))
+    fetched = {path.rpartition("/")[2] for _, path in hub.requests if path.endswith(".mp4")}
+    assert fetched == {"file-001.mp4"}
+
+
+def test_the_example_learns_a_policy(tmp_path):
+    command = [sys.executable, ROOT / "docs/examples/train_policy.py", "--steps", "150"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    # The actions are standardised, so a policy that ignores the camera scores about 1.
+    assert float(done.stdout.split()[-1]) < 0.5
