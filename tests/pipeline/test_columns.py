@@ -10,6 +10,8 @@ import pytest
 import functional_loader as fl
 from functional_loader import sources
 from functional_loader.sources.tables.arrow_rows import ArrowRows
+from functional_loader.sources.tables.packed_rows import PackedRows
+from tests.sources.checks import shipped
 
 SIZE = 192
 NUMBERS = ["int8", "uint16", "int64", "uint64", "float16", "float32", "float64", "bool"]
@@ -84,11 +86,13 @@ def generated(seed, folder):
     """Samples, and what turns them into a host's batches."""
     rng = np.random.default_rng(seed)
     names = rng.choice(list(COLUMNS), 3, replace=False).tolist()
+    wide = {f"wide {n}": str(rng.choice(NUMBERS)) for n in range(rng.choice([0, 6]))}
     usual, stored_types = np.dtype(rng.choice(NUMBERS)), bool(rng.integers(2))
 
     def part(number):
         dtype = usual if rng.random() < 0.85 else np.dtype(rng.choice(NUMBERS))
-        table = pa.table({name: COLUMNS[name](rng, dtype) for name in rng.permutation(names)})
+        columns = {name: COLUMNS[name](rng, dtype) for name in rng.permutation(names)}
+        table = pa.table(columns | {name: numbers(rng, own, SIZE) for name, own in wide.items()})
         return stored(rng, table, folder / f"{seed}-{number}", stored_types)
 
     def ordered(source):
@@ -134,6 +138,8 @@ def outcomes(pipeline):
 def rows_made(monkeypatch):
     made, make = [], ArrowRows._row
     monkeypatch.setattr(ArrowRows, "_row", lambda *args: made.append(1) or make(*args))
+    row = PackedRows.__getitem__
+    monkeypatch.setattr(PackedRows, "__getitem__", lambda *args: made.append(1) or row(*args))
     return made
 
 
@@ -170,6 +176,18 @@ def test_no_row_is_made_and_the_batch_is_the_callers(tmp_path, rows_made, execut
             steps = loader.iterate(pipeline.init(seed=5), steps=4)
             assert [exactly(batch) for batch, _ in steps] == expected == list(outcomes(pipeline))
     assert not rows_made
+
+
+@pytest.mark.parametrize("stored_types", [False, True])
+def test_a_wide_block_gives_the_rows_that_the_file_does(tmp_path, stored_types):
+    rng = np.random.default_rng(0)
+    columns = {"text": ["a"] * 9000, **{kind: numbers(rng, kind, 9000) for kind in NUMBERS}}
+    pq.write_table(pa.table(columns), tmp_path / "a.parquet")
+    source = sources.Parquet(tmp_path / "a.parquet", stored_types=stored_types)
+    block = shipped(source.read_block(5, 9000))
+    assert type(block) is PackedRows and len(block) == 8995
+    for row in [*range(0, 8995, 97), 8994]:
+        assert exactly(block[row]) == exactly(source[5 + row])
 
 
 def test_a_subclass_that_changes_its_records_is_read_by_rows(tmp_path):

@@ -63,7 +63,7 @@ def collate_column(column: Array | Ragged | list[Any]) -> Any:
     if isinstance(column, np.ndarray):
         # A single number that is taken from an array loses that array's byte order.
         swapped = column.ndim == 1 and not column.dtype.isnative and not column.dtype.names
-        return column.astype(column.dtype.newbyteorder("=")) if swapped else column
+        return np.ascontiguousarray(column, column.dtype.newbyteorder("=") if swapped else None)
     if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():
         return column.values.reshape(len(column.lengths), column.lengths[0])
     values = values_of(column)

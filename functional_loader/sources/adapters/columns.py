@@ -62,18 +62,22 @@ def from_parts(owners: Array, read: Callable[[int, Array], Any], empty: Empty = 
     Gives None if `read` does, if the parts have different fields, or, without reading, if the rows
     are so scattered that reading them one by one is faster.
     """
-    order = owners.argsort(kind="stable")
-    starts = np.flatnonzero(np.diff(owners[order], prepend=-1))
+    by_part = owners.argsort(kind="stable")
+    starts = np.flatnonzero(np.diff(owners[by_part], prepend=-1))
     if not 0 < len(starts) <= max(1, len(owners) // _LEAST_ROWS_A_PART):
         return None
     # The first row's part leads: as in collating, it decides the order of the fields.
-    rows = sorted(np.split(order, starts)[1:], key=lambda own: own[0])
+    rows = sorted(np.split(by_part, starts)[1:], key=lambda own: own[0])
     parts = []
     for own in rows:
         if (part := read(int(owners[own[0]]), own)) is None:
             return None
         parts.append(part)
-    return parts[0] if len(parts) == 1 else _fieldwise(parts, partial(_merged, rows, empty))
+    if len(parts) == 1:
+        return parts[0]
+    order = np.empty_like(by_part)
+    order[np.concatenate(rows)] = np.arange(len(owners))
+    return _fieldwise(parts, partial(_merged, rows, order, empty))
 
 
 def from_records(records: Any) -> Any:
@@ -90,6 +94,8 @@ def values_of(column: Any) -> list[Any]:
 
 def _fieldwise(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any]) -> Any:
     """The tree that all parts have, with `join` of their leaves. None if their trees differ."""
+    if all(type(part) is np.ndarray for part in parts):
+        return join(parts)
     if (fields := trees.children(parts[0])) is None:
         one_of_each_type = dict(zip(map(type, parts), parts, strict=True)).values()
         return join(parts) if all(trees.children(one) is None for one in one_of_each_type) else None
@@ -100,17 +106,16 @@ def _fieldwise(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any]) -> An
     return None if any(own is None for own in joined.values()) else trees.rebuild(parts[0], joined)
 
 
-def _merged(rows: Sequence[Array], empty: Empty, parts: Sequence[Any]) -> Any:
-    """The column in which `parts[n]` fills `rows[n]`."""
+def _merged(rows: Sequence[Array], order: Array, empty: Empty, parts: Sequence[Any]) -> Any:
+    """The column in which `parts[n]` fills `rows[n]`. `order` takes it from the joined parts."""
     kinds = set(map(type, parts))
     if kinds == {np.ndarray} and len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
-        column = empty((sum(map(len, rows)), *parts[0].shape[1:]), parts[0].dtype)
+        column = empty((len(order), *parts[0].shape[1:]), parts[0].dtype)
+        if column.ndim == 1:  # For single numbers, two simple copies beat one scattered one.
+            return np.concatenate(parts, dtype=column.dtype).take(order, out=column, mode="clip")
         for own, part in zip(rows, parts, strict=True):
             column[own] = part
         return column
-    places = np.concatenate(rows)
-    order = np.empty_like(places)
-    order[places] = np.arange(len(places))
     if kinds == {Ragged} and len({part.values.dtype for part in parts}) == 1:
         lengths = np.concatenate([part.lengths for part in parts])
         values = np.concatenate([part.values for part in parts])

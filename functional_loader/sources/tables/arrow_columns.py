@@ -41,7 +41,8 @@ def _fast(pa: Any, array: Any, stored_types: bool) -> Taker | None:
     """For rows that are not null. The function gives None for rows that it has no form for."""
     kind, name = array.type, str(array.type)
     if name in buffers.DTYPES:
-        return buffers.numbers(array).take if stored_types else _widened(buffers.numbers(array))
+        numbers = buffers.numbers(array)
+        return numbers.take if stored_types else lambda rows: widened(numbers.take(rows))
     if name in buffers.TEXT_OFFSETS:
         return _text(array, name)
     if isinstance(kind, pa.StructType):
@@ -59,15 +60,10 @@ def _fast(pa: Any, array: Any, stored_types: bool) -> Taker | None:
     return None
 
 
-def _widened(numbers: Array) -> Taker:
+def widened(numbers: Array) -> Array | list[int]:
     """As Python's numbers collate. An integer that int64 cannot hold is left for that to report."""
-    dtype, may_overflow = _AS_PYTHON[numbers.dtype.kind], numbers.dtype == np.uint64
-
-    def take(rows: Array) -> Array | None:
-        column: Array = numbers.take(rows).astype(dtype, copy=False)
-        return None if may_overflow and column.min() < 0 else column
-
-    return take
+    column: Array = numbers.astype(_AS_PYTHON[numbers.dtype.kind], copy=False)
+    return numbers.tolist() if numbers.dtype == np.uint64 and column.min() < 0 else column
 
 
 def _spans(offsets: Array, rows: Array, limit: int) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.adapters.columns import from_blocks
+from functional_loader.sources.protocol import Source
 from functional_loader.sources.storage.block_reads import (
     JoinedBlocks,
     as_blocks,
@@ -25,6 +26,7 @@ from functional_loader.sources.storage.listing import PathLike, Paths
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.tables import nulls
 from functional_loader.sources.tables.arrow_rows import ArrowRows, repeated, whole_column
+from functional_loader.sources.tables.packed_rows import packed
 from functional_loader.tensors import Array
 
 
@@ -106,8 +108,9 @@ class TableFiles(FileSource[dict[str, Any]]):
         """The number of rows in each row group or record batch that has any."""
         return as_blocks(self._block_rows.counts)
 
-    def _read_block(self, start: int, stop: int) -> ArrowRows | JoinedBlocks:
-        parts = [self._rows(*piece) for piece in pieces(self._block_rows, start, stop)]
+    def _read_block(self, start: int, stop: int) -> Source:
+        parts: list[Source]
+        parts = [self._rows(*piece, form=packed) for piece in pieces(self._block_rows, start, stop)]
         return parts[0] if len(parts) == 1 else JoinedBlocks(parts)
 
     def _records(self, block: int, places: list[int]) -> list[Any]:
@@ -116,7 +119,9 @@ class TableFiles(FileSource[dict[str, Any]]):
     def _block(self, block: int) -> ArrowRows:
         return self._decoded.get(block, lambda: self._rows(block))
 
-    def _rows(self, block: int, start: int = 0, stop: int | None = None) -> ArrowRows:
+    def _rows(
+        self, block: int, start: int = 0, stop: int | None = None, form: Any = ArrowRows
+    ) -> Any:
         file, number = self._file_blocks.locate(block)
         path, count = self._files.shown(file), int(self._block_rows.counts[block])
         first = int(self._block_rows.bounds[block] - self._layout.bounds[file])
@@ -127,9 +132,7 @@ class TableFiles(FileSource[dict[str, Any]]):
                 raise ValueError(f"it holds {table.num_rows} rows")
             table.validate()
             table = table.select(self._columns).slice(start, (stop or count) - start)
-            return ArrowRows(
-                nulls.filled(table, self._fill), (path, first + start), self._stored_types
-            )
+            return form(nulls.filled(table, self._fill), (path, first + start), self._stored_types)
 
     def _warn(self) -> None:
         """Tells of values that would stop a run, where the files' statistics show any."""

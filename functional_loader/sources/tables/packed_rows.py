@@ -1,0 +1,75 @@
+"""A decoded block of a wide table, with the numbers of each row side by side.
+
+A shuffled batch takes scattered rows. From Arrow's columns, every single number is then a miss of
+the processor's cache. From here, a whole row's numbers are one short copy.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from functional_loader.sources.tables import arrow_buffers as buffers
+from functional_loader.sources.tables.arrow_columns import widened
+from functional_loader.sources.tables.arrow_rows import ArrowRows
+from functional_loader.tensors import Array
+
+_LEAST_COLUMNS = 4
+_TILE_BYTES = 2**18  # Rows are visited once for each column, so these must stay in the cache.
+
+
+def packed(table: Any, origin: tuple[str, int], stored_types: bool) -> "PackedRows | ArrowRows":
+    """The rows of a pyarrow `Table` or `RecordBatch`, in the form that is faster to shuffle."""
+    batches = table.to_batches() if hasattr(table, "to_batches") else [table]
+    names = [
+        field.name
+        for field, column in zip(table.schema, table.columns, strict=True)
+        if str(field.type) in buffers.DTYPES and field.type != "bool" and not column.null_count
+    ]
+    if len(names) < _LEAST_COLUMNS or len(batches) != 1 or "" in names:
+        return ArrowRows(table, origin, stored_types)
+    columns = {name: buffers.numbers(batches[0][name]) for name in names}
+    numbers = _side_by_side(columns, table.num_rows)
+    others = [name for name in table.schema.names if name not in columns]
+    rest = ArrowRows(table.select(others), origin, stored_types) if others else None
+    return PackedRows(table.schema.names, numbers, rest, stored_types)
+
+
+def _side_by_side(columns: dict[str, Array], count: int) -> Array:
+    fields = np.dtype([(name, column.dtype) for name, column in columns.items()], align=True)
+    rows, tile = np.empty(count, fields), max(_TILE_BYTES // fields.itemsize, 256)
+    pairs = [(rows[name], column) for name, column in columns.items()]
+    for start in range(0, count, tile):
+        for field, column in pairs:
+            field[start : start + tile] = column[start : start + tile]
+    return rows
+
+
+class PackedRows:
+    """`numbers` has a field for each column of numbers with no null, and `rest` the others."""
+
+    def __init__(
+        self, names: Sequence[str], numbers: Array, rest: ArrowRows | None, stored_types: bool
+    ) -> None:
+        self._names, self._rest, self._stored_types = names, rest, stored_types
+        # As plain bytes, a row is copied at once and not field by field.
+        self._fields, self._bytes = numbers.dtype, numbers.view(np.uint8).reshape(len(numbers), -1)
+        self._packed: Sequence[str] = numbers.dtype.names or ()
+
+    def __len__(self) -> int:
+        return len(self._bytes)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        row = self._bytes[index].view(self._fields)[0]
+        values = dict(zip(self._packed, row if self._stored_types else row.item(), strict=True))
+        return values if self._rest is None else self._joined(values, self._rest[index])
+
+    def read_columns(self, indices: Array) -> dict[str, Any]:
+        rows = self._bytes.take(indices, axis=0).view(self._fields)[:, 0]
+        numbers: dict[str, Any] = {name: rows[name] for name in self._packed}
+        if not self._stored_types:
+            numbers = {name: widened(column) for name, column in numbers.items()}
+        return self._joined(numbers, self._rest.read_columns(indices) if self._rest else {})
+
+    def _joined(self, numbers: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
+        return {name: numbers[name] if name in numbers else others[name] for name in self._names}
