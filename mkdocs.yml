@@ -41,6 +41,7 @@ nav:
       - The loader: loader.md
       - Checkpoints: checkpoints.md
       - Language models: language-models.md
+      - Caching: caching.md
       - Scaling: scaling.md
       - Inspecting: inspecting.md
       - Troubleshooting: troubleshooting.md

@@ -24,12 +24,12 @@ AZURITE = "azurite@3.35.0"
 ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
 WRITERS += ["brotli", "python-snappy", "zstd", "xxhash"]  # For Mosaic's.
-FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,remote"
+FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,cache,remote"
 
 QUICK = [
     *map(str, Path("tests").glob("test_*.py")),
     *(f"tests/{name}" for name in ("order", "pipeline", "laws", "stored", "runtime")),
-    *(f"tests/{name}" for name in ("sources", "images", "tools")),
+    *(f"tests/{name}" for name in ("sources", "images", "tools", "caching")),
 ]
 
 
@@ -115,7 +115,7 @@ def s3(session):
 @nox.session
 def ray(session):
     """On a real two-node cluster. Needs Linux."""
-    session.install("-e", ".[ray,images]", *PYTEST)
+    session.install("-e", ".[ray,images,cache]", *PYTEST)
     pytest(session, "tests/ray", parallel=False, within=loopback_only())
 
 
@@ -148,7 +148,7 @@ def simd(session):
 )
 def lowest(session, extra):
     """With the lowest versions that pyproject.toml allows."""
-    extras = FORMATS if extra == "formats" else f"{extra},images"
+    extras = FORMATS if extra == "formats" else f"{extra},images,cache"
     session.install("--resolution", "lowest-direct", "-e", f".[{extras}]")
     frozen = Path(session.create_tmp(), "frozen.txt")
     listed = session.run(
@@ -202,10 +202,10 @@ def gpu(session):
 @nox.session
 def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
-    peers = [*TORCH, "grain", "opencv-python-headless"]
+    peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
-    extras = ".[images,tensorstore,parquet,remote,jax,ray]"
+    extras = ".[images,tensorstore,parquet,cache,remote,jax,ray]"
     session.install("-e", extras, *peers, "matplotlib", "psutil")
     if "--simd" in session.posargs:
         session.run("uv", "pip", "uninstall", "pillow")

@@ -13,6 +13,7 @@ from bench.race import race
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
 RACES += ["recipe", "table"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
+OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 GPU = ["gpu_images", "gpu_big"]
 
 

@@ -16,6 +16,7 @@ from functional_loader.sources.protocol import Source
 from functional_loader.state import State
 
 if TYPE_CHECKING:
+    from functional_loader.caching.building import cache
     from functional_loader.pipeline.api import Pipeline
     from functional_loader.pipeline.batching.collate import Padded
     from functional_loader.pipeline.batching.padding import PadToLongest
@@ -43,6 +44,7 @@ __all__ = [
     "StateMismatch",
     "WorkerError",
     "WorkerInfo",
+    "cache",
     "concat",
     "mix",
     "source",
@@ -53,6 +55,7 @@ __all__ = [
 # Imported on first use: a worker process then starts with only the modules that it needs.
 _HOMES = {
     **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.begin"),
+    "cache": "caching.building",
     "Context": "pipeline.core.draws",
     "Loader": "runtime.loader",
     "PadToLongest": "pipeline.batching.padding",

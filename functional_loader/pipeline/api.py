@@ -26,6 +26,7 @@ from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.bucket import Bucket
 from functional_loader.pipeline.stages.compose import as_indexed
+from functional_loader.pipeline.stages.map_many import MapMany
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_if_thrashing
 from functional_loader.seeds import checked_seed
@@ -205,6 +206,21 @@ class Pipeline:
     ) -> "Pipeline":
         """Keeps the samples for which `fn` is true. `window` sizes the tasks, not the result."""
         return self._then(filters.Filter(fn, optional_integer("window", window), name=name))
+
+    def map_many(
+        self,
+        fn: Callable[[list[Any]], Sequence[Any]],
+        *,
+        field: Any = None,
+        window: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """As `map`, where `fn` takes a list of samples and returns as many, as tokenisers can.
+
+        It gets a window's samples at once, so the pipeline has no index below it, as below a
+        filter. Each result should depend on its own sample alone.
+        """
+        return self._then(MapMany(fn, field, optional_integer("window", window), name=name))
 
     def flat_map(
         self,

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from functional_loader.sources.array_record import ArrayRecord
     from functional_loader.sources.arrow import Arrow
+    from functional_loader.sources.cache import Cache
     from functional_loader.sources.clips import Clips
     from functional_loader.sources.csv import Csv
     from functional_loader.sources.documents import Documents
@@ -33,6 +34,7 @@ __all__ = [
     "MDS",
     "ArrayRecord",
     "Arrow",
+    "Cache",
     "Clips",
     "Csv",
     "Documents",

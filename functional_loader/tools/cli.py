@@ -32,17 +32,20 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=_PROGRAM, description="See inside a pipeline.")
+    parser = _Parser(prog=_PROGRAM, description="See inside a pipeline, or store it.")
     verbs = parser.add_subparsers(dest="verb", required=True, metavar="VERB")
 
-    def verb(name: str, summary: str, has_state: bool = True) -> argparse.ArgumentParser:
+    def verb(
+        name: str, summary: str, has_state: bool = True, has_seed: bool = True
+    ) -> argparse.ArgumentParser:
         own = verbs.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         own.set_defaults(command=getattr(commands, name))
         own.add_argument(
             "pipeline", help="file.py:name or module:name: a pipeline, or a function returning one"
         )
-        start = own.add_mutually_exclusive_group()
-        start.add_argument("--seed", type=_at_least(0), help="the run's seed (default: 0)")
+        if has_seed:
+            start = own.add_mutually_exclusive_group()
+            start.add_argument("--seed", type=_at_least(0), help="the run's seed (default: 0)")
         if has_state:
             start.add_argument(
                 "--state", metavar="FILE", help="JSON from state.to_dict(), or - for standard input"
@@ -71,15 +74,25 @@ def _parser() -> argparse.ArgumentParser:
     verb("explain", "List the records in one batch.")
     check = verb("check", "Load one epoch and list every bad record. Exits 1 if any is.", False)
     check.add_argument(
-        "--workers", type=_at_least(0), metavar="N", help="processes (default: one for each core)"
-    )
-    check.add_argument(
         "--timeout",
         type=float,
         default=60.0,
         metavar="SECONDS",
         help="after which a record counts as hung (default: 60)",
     )
+    cache = verb("cache", "Build what is missing of a cache.", has_state=False, has_seed=False)
+    cache.add_argument(
+        "path", nargs="?", help="where to store it (default: the pipeline calls fl.cache itself)"
+    )
+    cache.add_argument("--version", help="as in fl.cache: needed with a path")
+    cache.add_argument("--executor", choices=["process", "thread", "ray"])
+    for own in check, cache:
+        own.add_argument(
+            "--workers",
+            type=_at_least(0),
+            metavar="N",
+            help="how many (default: one for each core)",
+        )
     return parser
 
 

@@ -4,11 +4,14 @@ from argparse import Namespace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.caching import building
+from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.progress import progress_bar
+from functional_loader.sources.cache import Cache
 from functional_loader.state import State
 from functional_loader.tools import checking, previewing, profiling
-from functional_loader.tools.targets import find_pipeline, read_state
+from functional_loader.tools.targets import Mistake, find_pipeline, read_state
 from functional_loader.tools.text import counted, printable
 
 
@@ -54,6 +57,24 @@ def check(arguments: Namespace) -> Answer:
         lines.append(f"The rest could not be loaded: {first_line(found.stopped)}")
     data = {"records": found.records, "bad": bad, "stopped": found.stopped}
     return Answer("\n".join(lines), data, int(bool(bad or found.stopped)))
+
+
+def cache(arguments: Namespace) -> Answer:
+    given = {name: vars(arguments)[name] for name in ("version", "workers", "executor")}
+    options = {name: value for name, value in given.items() if value is not None}
+    if bool(options) if arguments.path is None else "version" not in options:
+        raise Mistake("Give a path and --version, or no options if the pipeline calls fl.cache.")
+    pipeline = find_pipeline(
+        arguments.pipeline, for_workers=bool(options) and given["workers"] != 0
+    )
+    if options:
+        pipeline = building.cache(pipeline, arguments.path, **options)
+    sources = [stage.source for stage in program_of(pipeline, "cache").find(FromSource).values()]
+    found = {source._files.root: len(source) for source in sources if isinstance(source, Cache)}
+    if not found:
+        raise Mistake(f"{arguments.pipeline} calls no fl.cache. Give a path and --version.")
+    lines = [printable(f"{path} holds {counted(n, 'sample')}.") for path, n in found.items()]
+    return Answer("\n".join(lines), {"samples": found})
 
 
 def first_line(message: str) -> str:

@@ -72,6 +72,7 @@ STAGES = [
     lambda r, d, n: r.map(m.fragile).filter(m.most).on_error("skip"),
     lambda r, d, n: r.filter(d(m.most, m.most, m.few), window=d.window()),
     lambda r, d, n: r.flat_map(m.copies, window=d.window()),
+    lambda r, d, n: r.map_many(m.by_company, window=d.window()),
     _pack,
     _pack,
     lambda r, d, n: _pack(r.filter(m.most), d, n),

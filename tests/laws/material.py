@@ -151,6 +151,11 @@ def few(sample):
     return _mark(sample) % 5 == 1
 
 
+def by_company(samples):
+    """Each result shows how many samples came with it, so that another grouping cannot pass."""
+    return [shift(sample) if len(samples) % 2 else sample for sample in samples]
+
+
 def copies(sample):
     for _ in range(_mark(sample) % 4):
         yield shift(sample)

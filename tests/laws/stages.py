@@ -237,6 +237,14 @@ class Stages:
         step = _each_good(lambda item: [item] if fn(copy.deepcopy(item.value)) else [])
         return _dependent(above, site, step, ["filter"], window)
 
+    def map_many(above, site, fn, window=None):
+        def together(items):
+            good = [copy.deepcopy(item.value) for item in items if item.value is not FAILED]
+            made = iter(fn(good) if good else ())
+            return [i if i.value is FAILED else replace(i, value=next(made)) for i in items]
+
+        return _dependent(above, site, together, ["map_many"], window)
+
     def flat_map(above, site, fn, window=None):
         def expand(item):
             values = map(copy.deepcopy, fn(copy.deepcopy(item.value)))

@@ -57,6 +57,7 @@ STAGES = {
     "filter": lambda p: p.filter(odd, window=25).batch(7, "drop", list),
     "rare filter": lambda p: p.filter(lambda x: x["id"] % 40 == 0, window=5).batch(2, "drop", list),
     "flat_map": lambda p: p.flat_map(lambda x: [x["id"]] * 3, window=25).batch(7),
+    "map_many": lambda p: p.map_many(list, window=25).batch(7, "keep", list),
     "skip": lambda p: p.on_error("skip").batch(7, "keep", list),
     "pack": lambda p: p.pack(16, **PACK).batch(2),
     "pack, split": lambda p: p.pack(4, split=True, **PACK).batch(3),

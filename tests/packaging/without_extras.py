@@ -26,6 +26,8 @@ FEATURES = [
     ("arrow", lambda: sources.Arrow("data")),
     ("array-record", lambda: sources.ArrayRecord("data")),
     ("tfrecord", lambda: sources.TFRecord("data")),
+    ("cache", lambda: fl.cache(fl.source(range(4)), "cached", version="1")),
+    ("cache", lambda: sources.Cache("cached")),
     ("remote", lambda: sources.Files("http://127.0.0.1:1/data")),
     ("jax", lambda: import_module("functional_loader.jax").traceable(pipeline)),
     ("torch", lambda: import_module("functional_loader.torch").DataLoader(pipeline)),

@@ -38,8 +38,14 @@ def bucket(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def s3(bucket, tmp_path, monkeypatch):
-    with rclone(bucket.parent, tmp_path / "log", "--auth-key", "TESTKEY,TESTSECRET") as url:
+def rclone_options():
+    return []
+
+
+@pytest.fixture
+def s3(bucket, tmp_path, monkeypatch, rclone_options):
+    login = "--auth-key", "TESTKEY,TESTSECRET"
+    with rclone(bucket.parent, tmp_path / "log", *login, *rclone_options) as url:
         monkeypatch.setenv("AWS_ENDPOINT_URL", url)
         monkeypatch.setenv("AWS_ACCESS_KEY_ID", "TESTKEY")
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "TESTSECRET")
@@ -47,9 +53,9 @@ def s3(bucket, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def gs(bucket, tmp_path, monkeypatch):
+def gs(bucket, tmp_path, monkeypatch, rclone_options):
     """The same server as Cloud Storage, whose XML interface reads and lists as S3's does."""
-    with rclone(bucket.parent, tmp_path / "log") as url:
+    with rclone(bucket.parent, tmp_path / "log", *rclone_options) as url:
         fields = '"private_key": "", "private_key_id": "", "client_email": ""'
         account = f'{{"gcs_base_url": "{url}", "disable_oauth": true, {fields}}}'
         monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", account)

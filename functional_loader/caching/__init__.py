@@ -1,0 +1,1 @@
+"""Builds the caches that `sources.Cache` reads."""

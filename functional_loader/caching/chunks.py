@@ -1,0 +1,148 @@
+"""Writes a cache's chunks, and tells which are missing.
+
+A *piece* is what one worker is given: a run of positions, which makes one chunk, or a stream's
+part, which makes one for each run of its samples. A chunk is done once its files exist, and has
+the same bytes whoever writes it. So claims only keep builders from doing the same work. Nobody
+ever waits for one, which is why a killed builder's claims need no clock to expire.
+"""
+
+import contextlib
+import hashlib
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator
+from itertools import chain, count, islice
+
+import numpy as np
+
+from functional_loader.caching.inputs import Encoded, Inputs
+from functional_loader.caching.recipe import RECIPE, Recipe
+from functional_loader.errors import SourceError
+from functional_loader.sources.formats.cache_layout import CHUNKS, ROW
+from functional_loader.sources.storage.writing import Folder
+from functional_loader.tensors import Array
+
+CLAIM = ".claim"
+_NOTES = "build/"
+_DIGEST_SIZE = 32
+
+
+class Chunks:
+    def __init__(self, folder: Folder, inputs: Inputs, recipe: Recipe) -> None:
+        self.folder, self.inputs, self._cuts, self._recipe = (
+            folder,
+            inputs,
+            recipe.cuts,
+            recipe.digest,
+        )
+        self.pieces = inputs.length if inputs.stream else len(recipe.cuts) - 1
+
+    def describe(self, piece: int) -> str:
+        if self.inputs.stream:
+            return f"the chunks of {self.inputs.name_of(piece)}"
+        return f"the chunk of positions {self._cuts[piece]} to {self._cuts[piece + 1] - 1}"
+
+    def of_piece(self, piece: int, stored: set[str]) -> list[str] | None:
+        """The names of a piece's chunks, if all of them are among the folder's `stored` names."""
+        chunks = 1
+        if self.inputs.stream:
+            if _end(piece) not in stored:
+                return None
+            chunks = self._checked(_end(piece)).view("<i8").item()
+        names = [_name(piece, number) for number in range(chunks)]
+        return names if all(stored >= {CHUNKS + name, _rows(name)} for name in names) else None
+
+    def rows(self, name: str) -> Array:
+        """A chunk's share of the index, counted from the chunk's own first byte."""
+        return self._checked(_rows(name)).view(ROW)
+
+    def build(self, piece: int, helping: bool, force: bool) -> None:
+        """Writes those of a piece's missing chunks that nobody has claimed or, with `force`, all.
+
+        Only a builder that is `helping` joins a part that another has begun.
+        """
+        if self.inputs.stream:
+            self._build_part(piece, helping, force)
+            return
+        with self._claimed(name := _name(piece, 0), force) as mine:
+            if mine:
+                self._write(name, self.inputs.of_positions(*self._cuts[piece : piece + 2]))
+
+    def _build_part(self, piece: int, helping: bool, force: bool) -> None:
+        samples = self.inputs.read(piece)
+        for number in count():
+            if helping and self.folder.exists(_end(piece)):
+                return
+            with self._claimed(name := _name(piece, number), force) as mine:
+                if not (mine or number or helping or force):
+                    return
+                run = islice(samples, self._cuts)
+                if not (first := list(islice(run, 1))):
+                    self._note(_end(piece), number.to_bytes(8, "little"))
+                    return
+                if mine:
+                    start = number * self._cuts
+                    self._write(name, self.inputs.of_samples(piece, start, chain(first, run)))
+                deque(run, maxlen=0)
+
+    @contextlib.contextmanager
+    def _claimed(self, name: str, force: bool) -> Iterator[bool]:
+        """Whether to write this chunk."""
+        folder, claim = self.folder, _NOTES + name + CLAIM
+        if self._is_done(name):
+            yield False
+        elif not folder.create(claim):
+            yield force
+        else:
+            try:  # Its writer may have finished, and dropped its claim, since the first look.
+                yield not self._is_done(name)
+            finally:
+                with contextlib.suppress(SourceError):  # A claim that stays only costs time.
+                    folder.delete([claim])
+
+    def _is_done(self, name: str) -> bool:
+        return self.folder.exists(CHUNKS + name) and self.folder.exists(_rows(name))
+
+    def _write(self, name: str, samples: Iterable[Encoded]) -> None:
+        if not self.folder.exists(RECIPE):
+            raise SourceError(
+                f"A worker cannot see {self.folder.shown(RECIPE)}. Build in a bucket, or in a "
+                "folder that all machines share, and do not delete it meanwhile."
+            )
+        with self.folder.writing(CHUNKS + name) as file:
+
+            def written() -> Iterator[tuple[int, int, int]]:
+                stop = 0
+                for data, length in samples:
+                    stop += file.write(data)
+                    yield stop, zlib.crc32(data), length
+
+            self._note(_rows(name), np.fromiter(written(), ROW).tobytes())
+
+    def _note(self, name: str, data: bytes) -> None:
+        self.folder.write(name, data + self._digest(name, data))
+
+    def _checked(self, name: str) -> Array:
+        stored = self.folder.read(name)
+        data, digest = stored[:-_DIGEST_SIZE], stored[-_DIGEST_SIZE:]
+        if digest != self._digest(name, data):
+            raise SourceError(
+                f"{self.folder.shown(name)} is damaged, or was written for another pipeline. "
+                "Delete it, and call fl.cache again."
+            )
+        return np.frombuffer(data, np.uint8)
+
+    def _digest(self, name: str, data: bytes) -> bytes:
+        return hashlib.sha256((self._recipe + name).encode() + data).digest()
+
+
+def _name(piece: int, number: int) -> str:
+    return f"{piece:06}-{number:06}.msgpack"
+
+
+def _rows(name: str) -> str:
+    return f"{_NOTES}{name}.rows"
+
+
+def _end(piece: int) -> str:
+    return f"{_NOTES}{piece:06}.end"

@@ -1,0 +1,154 @@
+"""What a cache is built from. The first builder stores it, and every later call is held to it."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functional_loader.caching.inputs import Inputs
+from functional_loader.caching.workers import on_one_worker
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.core.fingerprints import difference
+from functional_loader.sources.formats.cache_layout import from_json, to_json
+from functional_loader.sources.storage.writing import PARTIAL, Folder
+
+RECIPE = "recipe.json"
+
+RUN = 8192
+"""Inputs for one chunk: enough to repay its files, and few enough to lose little to a kill."""
+
+_FEWEST_CHUNKS, _FEWEST_OF_BLOCKS, _MOST_CHUNKS = 64, 16, 4096
+_PROBED = 16, 128, 1024, 8192
+
+
+class Recipe(NamedTuple):
+    """
+    Attributes:
+        files: The source files' sizes, by name.
+        probes: For a few runs of inputs: the position or part at which each begins, its number of
+            inputs, and a digest of its samples.
+        cuts: The positions at which chunks begin, and then the length. For a stream, the number of
+            a part's samples that go to one chunk.
+    """
+
+    version: str
+    fingerprint: int
+    files: dict[str, int]
+    probes: list[tuple[int, int, str]]
+    cuts: Any
+
+    @property
+    def digest(self) -> str:
+        return hashlib.sha256(to_json(self._asdict())).hexdigest()
+
+
+def agree_on_recipe(
+    folder: Folder, inputs: Inputs, version: str, options: Mapping[str, Any]
+) -> Recipe:
+    """The folder's recipe, if the pipeline fits it. An empty folder gets the pipeline's."""
+    if not folder.exists(RECIPE):
+        others = {name for name in folder.names() if not name.endswith(PARTIAL)}
+        if not others:
+            probes = on_one_worker(partial(_first_probes, inputs), options)
+            made = Recipe(version, inputs.fingerprint, _sizes(inputs), probes, _cuts(inputs))
+            if not folder.exists(RECIPE):
+                folder.write(RECIPE, to_json(made._asdict()))
+                return made
+        elif not folder.exists(RECIPE):  # Another builder may have begun just now.
+            raise PipelineError(
+                f"{folder.shown()} holds {min(others)}, but no {RECIPE}, so it is not a cache. "
+                "Give fl.cache a new or an empty folder."
+            )
+    where, advice = folder.shown(RECIPE), "Restore it, or delete its folder to build anew."
+    stored = Recipe(**from_json(folder.read(RECIPE), Recipe._fields, where, advice))
+    if why := _difference(stored, inputs, version, options):
+        raise stale(folder, why)
+    return stored
+
+
+def stale(folder: Folder, why: str) -> PipelineError:
+    return PipelineError(
+        f"The cache at {folder.shown()} does not fit this pipeline: {why}. Give fl.cache another "
+        "path, or delete that folder to build it anew. To read a finished cache as it is, use "
+        "fl.source(fl.sources.Cache(path))."
+    )
+
+
+def _difference(
+    stored: Recipe, inputs: Inputs, version: str, options: Mapping[str, Any]
+) -> str | None:
+    if stored.version != version:
+        return f"it has version {stored.version!r}, not {version!r}"
+    if why := _other_file(stored.files, _sizes(inputs)):
+        return f"it was built from other source files ({why})"
+    if stored.fingerprint != inputs.fingerprint:
+        return f"it was built from {difference(stored.fingerprint, inputs.fingerprint)}"
+    again = on_one_worker(lambda: [_probe(inputs, *probe[:2]) for probe in stored.probes], options)
+    for (start, count, digest), found in zip(stored.probes, again, strict=True):
+        if found != digest:
+            where = f"of {inputs.name_of(start)}" if inputs.stream else f"from position {start}"
+            return (
+                f"the first {count} inputs {where} now give other samples, so a function or the "
+                "data has changed, or a function is not deterministic"
+            )
+    return None
+
+
+def _other_file(stored: dict[str, int], found: dict[str, int]) -> str | None:
+    for name in sorted(stored | found) if stored and found else ():
+        if name not in found or name not in stored:
+            return f"{name} is {'new' if name in found else 'gone'}"
+        if stored[name] != found[name]:
+            return f"{name} had {stored[name]} bytes, and has {found[name]}"
+    return None
+
+
+def _sizes(inputs: Inputs) -> dict[str, int]:
+    """Sizes stay the same when data is copied. Times and tags do not."""
+    sources = inputs.files()
+    sizes = {
+        files.name(file) + f" of source {number}" * (len(sources) > 1): size
+        for number, files in enumerate(sources)
+        for file, size in enumerate(files.sizes.tolist())
+    }
+    return dict(sorted(sizes.items()))
+
+
+def _first_probes(inputs: Inputs) -> list[tuple[int, int, str]]:
+    """At the start, the middle and the end. Each grows until a sample comes through the filters."""
+    last, probes = max(inputs.length - (1 if inputs.stream else _PROBED[0]), 0), []
+    for start in sorted({0, last // 2, last}):
+        for count in _PROBED:
+            if digest := _probe(inputs, start, count):
+                break
+        probes.append((start, count, digest))
+    return probes
+
+
+def _probe(inputs: Inputs, start: int, count: int) -> str:
+    """A digest of what these inputs give, or nothing if they give nothing."""
+    if inputs.stream:
+        samples = inputs.of_samples(start, 0, islice(inputs.read(start), count))
+    else:
+        samples = inputs.of_positions(start, start + count)
+    digest, data = hashlib.sha256(), None
+    for data, _ in samples:
+        digest.update(data)
+    return "" if data is None else digest.hexdigest()
+
+
+def _cuts(inputs: Inputs) -> list[int] | int:
+    if inputs.stream:
+        return RUN
+    length, blocks = inputs.length, inputs.block_edges()
+    # Each chunk decodes the blocks that it touches, so chunks keep to whole blocks where they can.
+    chunks = min(max(-(-length // RUN), _FEWEST_CHUNKS), _MOST_CHUNKS)
+    if blocks is not None and len(blocks) <= _FEWEST_OF_BLOCKS:
+        chunks, blocks = _FEWEST_OF_BLOCKS, None
+    starts = np.arange(0, length, -(-length // chunks))
+    if blocks is not None:
+        starts = blocks[blocks.searchsorted(starts, "right") - 1]
+    return [*np.unique(starts - starts % inputs.unit).tolist(), length]

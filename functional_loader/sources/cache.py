@@ -1,0 +1,168 @@
+"""What `fl.cache` has stored. A record is one range of one file, checked each time it is read."""
+
+import hashlib
+import io
+import os
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from functional_loader.errors import SourceError
+from functional_loader.sources.formats.cache_layout import CHUNKS, INDEX, MANIFEST, ROW, Manifest
+from functional_loader.sources.formats.cached_samples import decode, library
+from functional_loader.sources.storage import local, maps
+from functional_loader.sources.storage.block_reads import check_range
+from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
+from functional_loader.sources.storage.file_set import FileSet
+from functional_loader.sources.storage.layout import FileSource, RecordLayout, checked_indices
+from functional_loader.sources.storage.listing import PathLike, list_files, location_of
+from functional_loader.sources.storage.locations import Stat, is_url, shown
+from functional_loader.sources.storage.strings import bounds_of
+from functional_loader.tensors import Array
+
+_WORTH_MAPPING = 2**20
+_REBUILD = "Delete it, and call fl.cache again: that builds this file alone."
+
+
+class Cache(FileSource[Any]):
+    """The samples of a finished `fl.cache`. It needs neither their pipeline nor its data.
+
+    A block is a run of records that take about 1 MiB.
+
+    Args:
+        path: The cache's folder: a path or a URL.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+    """
+
+    def __init__(
+        self, path: PathLike, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
+    ) -> None:
+        library()
+        root = location_of(path).rstrip("/") + "/"
+        kept = RangeCache.optional(cache, cache_limit)
+        manifest = _read_manifest(root)
+        self._digest, self._block = manifest.digest, manifest.block
+        names, counts, sizes = zip(*manifest.chunks, strict=True)
+        # The manifest says all that a listing would, so opening costs the same at any size.
+        version = f"cache {manifest.digest}" if is_url(root) else ""
+        stats = [Stat(size, version) for size in sizes]
+        self._paths = [root + CHUNKS + name for name in names]
+        self._files = FileSet(shown(root), self._paths, stats, kept)
+        self._layout, self._firsts = RecordLayout(counts), bounds_of(self._files.sizes)
+        stat = Stat(len(self) * ROW.itemsize, version)
+        index = FileSet(root, [root + INDEX], [stat], kept)
+        if self.remote:
+            self.read_block = self._read_block
+        else:
+            _check_sizes(self._files)
+            _check_sizes(index)
+        self._index = _read_index(index, manifest.digest)
+
+    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
+        return list(map(decode, self._read(checked_indices(indices, len(self)))))
+
+    @property
+    def blocks(self) -> int:
+        """The number of records in each block but the last."""
+        return self._block
+
+    @property
+    def identity(self) -> str:
+        """A digest of every record's size and checksum, in order."""
+        return self._digest[:32]
+
+    @property
+    def lengths(self) -> Array | None:
+        """The length of each record's longest sequence, or `None` if a record has no sequence."""
+        lengths = self._index["length"]
+        return lengths if lengths.min(initial=0) >= 0 else None
+
+    def _read(self, chosen: Array) -> list[bytes]:
+        chunks = self._layout.bounds.searchsorted(chosen, "right") - 1
+        stops, firsts = self._index["stop"], self._firsts[chunks]
+        ranges = chunks, stops[chosen - 1] * (chosen > 0) - firsts, stops[chosen] - firsts
+        pieces = self._files.read_ranges(*ranges) if self.remote else self._read_local(*ranges)
+        found, expected = list(map(zlib.crc32, pieces)), self._index["checksum"][chosen].tolist()
+        if found != expected:
+            chunk, place = self._layout.locate(chosen[np.not_equal(found, expected)][0])
+            raise SourceError(
+                f"{self._files.shown(chunk)} is damaged at record {place}. {_REBUILD}"
+            )
+        return pieces
+
+    def _read_local(self, chunks: Array, starts: Array, stops: Array) -> list[bytes]:
+        """Shuffled records seldom share a chunk, so grouping them by file costs more than it saves.
+
+        The checksums stand in for `FileSet`'s check that a file has not changed.
+        """
+        pieces = []
+        try:
+            for chunk, start, stop in zip(
+                chunks.tolist(), starts.tolist(), stops.tolist(), strict=True
+            ):
+                descriptor = os.open(self._paths[chunk], os.O_RDONLY)
+                try:
+                    pieces.append(os.pread(descriptor, stop - start, start))
+                finally:
+                    os.close(descriptor)
+        except OSError as error:
+            raise local.unreadable(self._paths[chunk], error) from error
+        return pieces
+
+    def _read_block(self, start: int, stop: int) -> "_Block":
+        check_range(start, stop, len(self))
+        pieces = self._read(np.arange(start, stop))  # Neighbouring ranges share one request.
+        bounds = bounds_of(np.array(list(map(len, pieces))))
+        return _Block(np.frombuffer(b"".join(pieces), np.uint8), bounds)
+
+
+@dataclass(frozen=True)
+class _Block:
+    """Checked records in one array, which processes share. Each decodes only those it needs."""
+
+    data: Array
+    bounds: Array
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        return decode(self.data.data[self.bounds[index] : self.bounds[index + 1]])
+
+
+def _read_manifest(root: str) -> Manifest:
+    try:
+        (data,) = list_files([root + MANIFEST]).read_whole([0])
+    except SourceError as error:
+        if not isinstance(error.__cause__, FileNotFoundError):
+            raise
+        raise SourceError(
+            f"There is no finished cache at {shown(root)}: it has no {MANIFEST}. Check the path, "
+            "or call fl.cache to finish building it."
+        ) from error.__cause__
+    return Manifest.of(data, shown(root + MANIFEST))
+
+
+def _read_index(file: FileSet, expected: str) -> Array:
+    """A large local index is mapped, and checked from its file, so that it takes no memory yet."""
+    size = file.size(0)
+    is_large = not file.remote and size >= _WORTH_MAPPING
+    mapped = maps.try_map_path(file.location(0), size) if is_large else None
+    content = mapped or file.read(0, 0, size)
+    stored = file.open(0) if mapped else io.BytesIO(content)
+    if hashlib.file_digest(stored, "sha256").hexdigest() != expected:
+        raise SourceError(f"{file.shown(0)} is damaged. {_REBUILD}")
+    return np.frombuffer(content, ROW)
+
+
+def _check_sizes(files: FileSet) -> None:
+    for file in range(len(files)):
+        if (size := local.stat(files.location(file)).size) != files.size(file):
+            raise SourceError(
+                f"{files.shown(file)} is damaged: it has {size} bytes, and should have "
+                f"{files.size(file)}. {_REBUILD}"
+            )

@@ -1,0 +1,50 @@
+import numpy as np
+import pytest
+
+import functional_loader as fl
+from functional_loader.sources import Cache
+from tests.caching.support import inline, samples, typed
+from tests.sources.checks import assert_every_way_reads
+from tests.sources.http_server import serve
+
+
+def documents(count):
+    return fl.source(range(count)).map(lambda n: np.full(2000 + n % 7 * 500, n, np.uint16))
+
+
+def test_every_way_reads_the_same_here_and_over_a_network(tmp_path):
+    inline(fl.stream([70, 0, 20], range).map(lambda n: {"n": n, "text": "a" * n}), tmp_path)
+    expected = [{"n": n, "text": "a" * n} for n in [*range(70), *range(20)]]
+    assert_every_way_reads(Cache(tmp_path), expected)
+    with serve(tmp_path) as server:
+        assert_every_way_reads(Cache(server.url), expected)
+
+
+def test_a_block_shuffle_fetches_each_block_once_in_a_large_range(tmp_path, monkeypatch):
+    monkeypatch.setattr("functional_loader.caching.recipe.RUN", 500)
+
+    def rows(source):
+        return fl.source(source).shuffle(blocks=4).pack(8192, lengths=True).batch(8)
+
+    inline(documents(1500), tmp_path)
+    with serve(tmp_path) as server:
+        source = Cache(server.url)
+        assert len(server.requests) == 3
+        assert typed(samples(rows(source))) == typed(samples(rows(Cache(tmp_path))))
+    blocks, chunks = -(-1500 // source.blocks), 4
+    assert blocks == 11 and len(server.requests) - 3 <= blocks + chunks - 1
+
+
+def test_damage_in_a_fetched_block_names_the_chunk(tmp_path):
+    inline(documents(8), tmp_path)
+    chunk = tmp_path / "chunks/000003-000000.msgpack"
+    chunk.write_bytes(chunk.read_bytes()[:-1] + b"!")
+    with serve(tmp_path) as server, pytest.raises(fl.SourceError, match=f"{chunk.name} is dam"):
+        samples(fl.source(Cache(server.url)).shuffle(blocks=2))
+
+
+def test_a_large_index_reaches_the_workers(tmp_path, monkeypatch):
+    monkeypatch.setattr("functional_loader.sources.cache._WORTH_MAPPING", 1)
+    pipeline = inline(documents(40), tmp_path).shuffle().pack(8192, lengths=True).batch(4)
+    with fl.Loader(pipeline, 1) as loader:
+        assert typed(loader.step(pipeline.init())) == typed(pipeline.step(pipeline.init()))
