@@ -49,7 +49,7 @@ def loopback_only():
 @nox.session
 def tests(session):
     """Lint, types, and all tests that need no framework and no server."""
-    session.install("-e", f".[{FORMATS}]", "pandas", *PYTEST, *LINTERS)
+    session.install("-e", f".[{FORMATS}]", "pandas", "requests", *PYTEST, *LINTERS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
@@ -156,7 +156,7 @@ def lowest(session, extra):
     )
     frozen.write_text(listed)
     tools = {
-        "formats": ["pandas"],
+        "formats": ["pandas", "requests"],
         "jax": [*JAX_TOOLS, "orbax-checkpoint==0.11.13"],  # The newest fails on the lowest JAX.
         "torch": ["torchvision", "scikit-learn"],
     }

@@ -1,8 +1,17 @@
 """The package's errors. Each says what went wrong, where, and what to do about it."""
 
 
+def printable(text: str) -> str:
+    """`text` on one line, with control codes and undecodable bytes spelled out."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 class LoaderError(Exception):
     """The base of every error that this package raises."""
+
+    def __str__(self) -> str:
+        # A file's name may hold codes that a terminal would obey.
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class PipelineError(LoaderError):

@@ -1,8 +1,8 @@
 """A place in a pipeline's stream, and its stored form."""
 
 import contextlib
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from functional_loader.errors import StateError
@@ -67,6 +67,30 @@ class State:
             raise damaged(f"it has the unknown key {min(map(str, unknown))!r}")
         numbers = {name: _number(name, data[name]) for name in _NUMBERS}
         return cls(carry=_carry(data["carry"]), **numbers)
+
+    @classmethod
+    def merge(cls, states: Iterable["State"]) -> "State":
+        """The state that any number of hosts can resume from, given every host's after one step.
+
+        Hosts' states differ only where lanes stand above a data-dependent stage or a mix: each
+        then holds its own lanes. Equal states merge to themselves.
+
+        Raises:
+            StateError: The states are of different steps, runs or pipelines.
+        """
+        listed = list(states)
+        if not listed or not all(isinstance(state, State) for state in listed):
+            raise StateError("merge takes a list of states. Read stored ones with State.from_dict.")
+        first, carry = listed[0], dict[str, tuple[int, ...]]()
+        for state in listed:
+            differing = [n for n in _NUMBERS if getattr(state, n) != getattr(first, n)]
+            differing += [n for n, own in state.carry if carry.setdefault(n, own) != own]
+            if differing:
+                raise StateError(
+                    f"These states differ in {differing[0]!r}, so they are not of one step of one "
+                    "run. Take every host's state after the same batch."
+                )
+        return replace(first, carry=tuple(sorted(carry.items())))
 
     def __repr__(self) -> str:
         if "_leaf" in vars(self) and "seed" not in vars(self):

@@ -12,24 +12,37 @@ from functional_loader.hashing import Key, fold, split
 from functional_loader.order.arithmetic import Arithmetic, Integers
 from functional_loader.order.blocks import Blocks
 from functional_loader.order.orders import Lanes, Order, Ranges, Reorder
-from functional_loader.order.permutation import permute
+from functional_loader.order.permutation import permute, unpermute
 
 
 class _Line:
     """One epoch's permuted blocks. A *slot* is a block's place, an *offset* a record's."""
 
     def __init__(self, key: Key, blocks: Blocks) -> None:
-        self._key, self._blocks, self.count = key, blocks, blocks.count
-        # The outer blocks may be short. They go to slots known beforehand, so that offsets among
-        # equal blocks follow from arithmetic, with no table.
+        self._key, self.count = key, blocks.count
         self._outer = [0, self.count - 1][: self.count]
         self._outer_slots = permute(fold(key, 0), self.count, np.arange(len(self._outer)))
-        self._offsets = None
-        if blocks.edges is not None:
-            sizes = np.diff(blocks.edges)[self.block(np.arange(self.count))]
-            self._offsets = np.concatenate([[0], sizes.cumsum()])
-        outer = np.array(self._outer)
-        self._lacking = blocks.size - (blocks.start(outer + 1) - blocks.start(outer))
+        # Offsets follow from the usual size by arithmetic. Only blocks of other sizes are listed.
+        self._usual = int(blocks.sizes[np.diff(blocks.numbers).argmax()])
+        odd = blocks.in_runs(blocks.sizes != self._usual)
+        slots = self._slot_of(odd)
+        odd, self._odd_slots = (
+            odd[by_slot := slots.argsort()],
+            np.append(slots[by_slot], self.count),
+        )
+        lacking = self._usual - (blocks.start(odd + 1) - blocks.start(odd))
+        self._lacking = np.append(0, lacking.cumsum())
+        self._odd_ends = self.offset(self._odd_slots[:-1] + 1)
+
+    def _slot_of(self, blocks: Integers) -> Integers:
+        slots = np.zeros_like(blocks)
+        if (inner := self.count - 2) > 0:
+            slots = unpermute(fold(self._key, 1), inner, (blocks - 1).clip(0, inner - 1))
+            for slot in sorted(self._outer_slots):
+                slots += slots >= slot
+        for block, slot in zip(self._outer, self._outer_slots, strict=True):
+            slots[blocks == block] = slot
+        return slots
 
     def block(self, slots: Integers) -> Integers:
         blocks = np.zeros_like(slots)
@@ -41,15 +54,11 @@ class _Line:
         return blocks
 
     def offset(self, slots: Integers) -> Integers:
-        if self._offsets is not None:
-            return self._offsets[slots]
-        return slots * self._blocks.size - (slots[:, None] > self._outer_slots) @ self._lacking
+        return slots * self._usual - self._lacking[self._odd_slots.searchsorted(slots)]
 
     def slot(self, offsets: Integers) -> Integers:
-        if self._offsets is not None:
-            return self._offsets.searchsorted(offsets, "right") - 1
-        passed = offsets[:, None] >= self.offset(self._outer_slots + 1)
-        return (offsets + passed @ self._lacking) // self._blocks.size
+        passed = self._odd_ends.searchsorted(offsets, "right")
+        return np.minimum((offsets + self._lacking[passed]) // self._usual, self._odd_slots[passed])
 
 
 class _Group:

@@ -1,75 +1,116 @@
-"""How storage groups records. Equal blocks cost no memory, however many there are."""
+"""How storage groups records. A run of equal blocks costs no memory, however long it is."""
 
 import itertools
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from math import lcm
 
 import numpy as np
 
+from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest_bytes
 from functional_loader.order.arithmetic import Integers
 from functional_loader.tensors import Array
 
 _MOST_GROWTH = 16
+_MANY_UNEQUAL, _MOST_UNEQUAL = 2**24, 2**28
 
 
-@dataclass(frozen=True, eq=False)
 class Blocks:
-    """Cuts `range(length)` at `edges`, or else wherever `index + shift` divides by `size`."""
+    """Cuts `range(length)` into runs, and each run into blocks of one size.
 
-    length: int
-    size: int = 0
-    shift: int = 0
-    edges: Array | None = None
+    Attributes:
+        starts: Each run's first record, and then the length.
+        numbers: Each run's first block, and then the count.
+        sizes: The size of each run's blocks.
+    """
+
+    def __init__(self, starts: Array, sizes: Array) -> None:
+        filled = np.diff(starts) > 0
+        firsts, sizes = starts[:-1][filled], sizes[filled]
+        differs = np.diff(sizes, prepend=0) != 0
+        self.starts, self.sizes = np.append(firsts[differs], starts[-1]), sizes[differs]
+        self.numbers = np.append(0, np.cumsum(np.diff(self.starts) // self.sizes))
+        self.length, self.count = int(self.starts[-1]), int(self.numbers[-1])
+        self._steps = np.append(self.sizes, 1)
+
+    @staticmethod
+    def of(length: int, size: int) -> "Blocks":
+        """Equal blocks, but for a shorter last one."""
+        size = min(size, length) or 1
+        return Blocks(
+            np.array([0, length - length % size, length]), np.array([size, length % size])
+        )
 
     @staticmethod
     def at(edges: Array) -> "Blocks":
-        """Blocks between these edges, which include 0 and the length. Empty ones are left out."""
-        edges = np.unique(edges)
-        return Blocks(int(edges[-1]), edges=edges)
-
-    @property
-    def count(self) -> int:
-        return int(self.containing(self.length - 1)) + 1 if self.length else 0
+        """Blocks between these ascending edges, which include 0 and the length."""
+        return Blocks(edges, np.diff(edges))
 
     def containing(self, records: Integers) -> Integers:
-        if self.edges is None:
-            return (records + self.shift) // self.size
-        return self.edges.searchsorted(records, "right") - 1
+        run = self.starts.searchsorted(records, "right") - 1
+        return self.numbers[run] + (records - self.starts[run]) // self._steps[run]
 
     def start(self, blocks: Integers) -> Integers:
         """Each block's first record. The block after the last starts at `length`."""
-        if self.edges is None:
-            return np.minimum(np.maximum(blocks * self.size - self.shift, 0), self.length)
-        return self.edges[blocks]
+        run = self.numbers.searchsorted(blocks, "right") - 1
+        return self.starts[run] + (blocks - self.numbers[run]) * self._steps[run]
+
+    def in_runs(self, chosen: Array) -> Array:
+        """The numbers of all blocks in the runs that this mask marks."""
+        counts = np.diff(self.numbers)[chosen]
+        _check_table(int(counts.sum()))
+        shifts = self.numbers[:-1][chosen] - (counts.cumsum() - counts)
+        return np.asarray(np.arange(counts.sum()) + shifts.repeat(counts))
 
     def all_edges(self) -> Array:
-        return np.asarray(self.start(np.arange(self.count + 1)))
+        return np.append(self.start(self.in_runs(self.sizes > 0)), self.length)
 
     def digest(self) -> int:
-        """Stands for the sizes: each run of equal blocks, as its first one's number and size."""
-        numbers = np.arange(self.count) if self.edges is not None else np.array([0, 1, -1])
-        numbers = np.unique(numbers % self.count) if self.count else numbers[:0]
-        sizes = self.start(numbers + 1) - self.start(numbers)
-        runs = np.stack([numbers, sizes], axis=1)[np.diff(sizes, prepend=0) != 0]
-        return digest_bytes(runs.astype("<i8").tobytes())
+        """Stands for the sizes: each run, as its first block's number and its blocks' size."""
+        return digest_bytes(np.stack([self.numbers[:-1], self.sizes], 1).astype("<i8").tobytes())
 
-    def between(self, start: int, stop: int) -> "Blocks":
-        if self.edges is None:
-            return Blocks(stop - start, self.size, (start + self.shift) % self.size)
-        return Blocks.at(self.edges.clip(start, stop) - start)
+    def _sizes_between(self, cuts: Array) -> Array:
+        sizes = self._steps[self.starts.searchsorted(cuts[:-1], "right") - 1]
+        return np.asarray(np.minimum(sizes, np.diff(cuts)))
+
+    def sliced(self, picked: range) -> "Blocks":
+        """The blocks of the records that a forward slice picks."""
+        if not picked:
+            return Blocks.of(0, 1)
+        start, stop, step = picked.start, picked[-1] + 1, picked.step
+        inner = self.start(self.containing(np.array([start, stop - 1])) + np.array([1, 0]))
+        cuts = np.unique(np.concatenate([self.starts, inner]).clip(start, stop))
+        whole = Blocks(cuts - start, self._sizes_between(cuts))
+        # Where the step does not divide the size, the blocks keep unequal numbers of records.
+        uneven = (whole.sizes > step) & (whole.sizes % step > 0)
+        cuts = np.union1d(whole.starts, whole.start(whole.in_runs(uneven)))
+        sizes, kept = whole._sizes_between(cuts), -(-cuts // step)
+        is_one_block = sizes == np.diff(cuts)
+        return Blocks(kept, np.where(is_one_block, np.diff(kept), np.maximum(sizes // step, 1)))
 
     def covering(self, start: int, stop: int) -> list[tuple[int, int]]:
         """The ranges of the whole blocks that hold records `start` to `stop`."""
-        first, last = self.containing(start), self.containing(stop - 1)
-        edges = self.start(np.arange(first, last + 2)).tolist()
-        return list(itertools.pairwise(edges))
+        first, last = self.containing(np.array([start, stop - 1])).tolist()
+        return list(itertools.pairwise(self.start(np.arange(first, last + 2)).tolist()))
+
+
+def _check_table(count: int) -> None:
+    if count > _MANY_UNEQUAL:
+        why = (
+            f"{count:,} blocks of unequal sizes need tables of about {count * 64 / 1e9:,.0f} GB in "
+            "each process. Put partition below shuffle(blocks=), slice by a step that divides the "
+            "blocks' size, and mix or shuffle separately the parts whose blocks differ."
+        )
+        if count > _MOST_UNEQUAL:
+            raise PipelineError(f"{why} The limit is 2**28 such blocks.")
+        warnings.warn(why, stacklevel=2)
 
 
 def end_to_end(parts: Sequence[Blocks]) -> Blocks:
     offsets = np.cumsum([0] + [part.length for part in parts])
-    return Blocks.at(np.concatenate([p.all_edges() + offsets[i] for i, p in enumerate(parts)]))
+    starts = [part.starts[:-1] + offsets[number] for number, part in enumerate(parts)]
+    return Blocks(np.concatenate([*starts, offsets[-1:]]), np.concatenate([p.sizes for p in parts]))
 
 
 def side_by_side(parts: Sequence[Blocks | None]) -> Blocks | None:
@@ -88,6 +129,7 @@ def side_by_side(parts: Sequence[Blocks | None]) -> Blocks | None:
 
 
 def _common(a: Blocks, b: Blocks) -> Blocks:
-    if a.edges is None and b.edges is None and not a.shift and not b.shift:
-        return Blocks(a.length, min(lcm(a.size, b.size), max(a.length, 1)))
+    sizes = [int(each.sizes[0]) if each.count else 1 for each in (a, b)]
+    if [a.digest(), b.digest()] == [Blocks.of(a.length, size).digest() for size in sizes]:
+        return Blocks.of(a.length, lcm(*sizes))
     return Blocks.at(np.intersect1d(a.all_edges(), b.all_edges()))

@@ -121,11 +121,8 @@ class Sliced(Reorder):
 
     @cached_property
     def blocks(self) -> Blocks | None:
-        blocks, picked = self.above.blocks, self._picked
-        if blocks is None or picked.step < 0:
-            return None
-        blocks = blocks.between(picked.start, max(picked.start, picked.stop))
-        return blocks if picked.step == 1 else Blocks.at(-(-blocks.all_edges() // picked.step))
+        blocks = self.above.blocks
+        return None if blocks is None or self._picked.step < 0 else blocks.sliced(self._picked)
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         if abs(self._picked.step) > self.above.reach:  # Most of the blocks between are not read.
@@ -158,7 +155,7 @@ class Repeated(Reorder):
     @cached_property
     def blocks(self) -> Blocks | None:
         blocks = self.above.blocks
-        return blocks and Blocks.at(blocks.all_edges() * self._times)
+        return blocks and Blocks(blocks.starts * self._times, blocks.sizes * self._times)
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         return self.above.neighbourhood(key, start // self._times, -(-stop // self._times), lanes)

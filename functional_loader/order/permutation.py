@@ -1,5 +1,6 @@
 """A keyed permutation of any length up to 2**62, evaluated at any positions without a table."""
 
+from collections.abc import Callable
 from typing import Any
 
 from functional_loader.hashing import Key, Words, fold, scramble
@@ -14,24 +15,33 @@ _ROUNDS = 6
 
 def permute(key: Key, length: int, positions: Integers, on: Arithmetic = NUMPY) -> Integers:
     """What stands at `positions` in the permutation of `range(length)` that `key` names."""
-    xp = on.xp
     if length <= _SORTED_UP_TO:
-        return on.ranked(_hashes(key, length, xp), positions)
+        return on.ranked(_hashes(key, length, on.xp), positions)
+    return on.walk(_feistel(key, length, on.xp, backwards=False), positions, length)
 
+
+def unpermute(key: Key, length: int, values: Integers) -> Integers:
+    """Where `values` stand in that permutation."""
+    if length <= _SORTED_UP_TO:
+        return sorting_order(key, length).argsort()[values]
+    return NUMPY.walk(_feistel(key, length, NUMPY.xp, backwards=True), values, length)
+
+
+def _feistel(key: Key, length: int, xp: Any, backwards: bool) -> Callable[[Integers], Integers]:
+    """A bijection of the integers that have as many bits as those below `length`."""
     bits = (length - 1).bit_length()
     low_bits = bits // 2
-    low_mask, high_mask = (1 << low_bits) - 1, (1 << bits - low_bits) - 1
-    round_keys = [fold(key, number) for number in range(_ROUNDS // 2)]
+    low_mask = (1 << low_bits) - 1
+    masks = (1 << bits - low_bits) - 1, low_mask
+    rounds = [pair for number in range(_ROUNDS // 2) for pair in enumerate(fold(key, number))]
 
-    def feistel(values: Integers) -> Integers:
-        high = (values >> low_bits).astype(xp.uint32)
-        low = (values & low_mask).astype(xp.uint32)
-        for first, second in round_keys:
-            high = high ^ (scramble(low ^ first) & high_mask)
-            low = low ^ (scramble(high ^ second) & low_mask)
-        return (high.astype(values.dtype) << low_bits) | low.astype(values.dtype)
+    def apply(values: Integers) -> Integers:
+        halves = [(values >> low_bits).astype(xp.uint32), (values & low_mask).astype(xp.uint32)]
+        for half, word in reversed(rounds) if backwards else rounds:
+            halves[half] = halves[half] ^ (scramble(halves[1 - half] ^ word) & masks[half])
+        return (halves[0].astype(values.dtype) << low_bits) | halves[1].astype(values.dtype)
 
-    return on.walk(feistel, positions, length)
+    return apply
 
 
 def sorting_order(keys: Key, length: int) -> Integers:

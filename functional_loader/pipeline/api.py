@@ -171,23 +171,29 @@ class Pipeline:
         action: Literal["replace", "skip"],
         *,
         limit: int | None = None,
+        errors: type[Exception] | Sequence[type[Exception]] = (),
         name: str | None = None,
     ) -> "Pipeline":
         """Logs and passes over records that fail above this stage.
 
-        Failures that another try might not repeat are always raised: `MemoryError`, timeouts,
-        connection errors, `ImportError`, and an `OSError` with an errno.
+        Failures that another try might not repeat are raised: `MemoryError`, timeouts, connection
+        errors, HTTP's 429 and 5xx, `ImportError`, and an `OSError` with an errno.
 
         Args:
             action: `"replace"` draws another record of the stream above, so the epoch keeps its
                 length. `"skip"` leaves the record out, as a filter does.
             limit: Substitutes to try for one sample (16 by default), or failures to skip in one
                 window (by default, any number).
+            errors: Classes of such failures to pass over all the same, such as
+                `FileNotFoundError`. A resume is exact only if the same records fail each time.
         """
         one_of("on_error's action", action, "replace", "skip")
+        also: Any = tuple(errors) if isinstance(errors, list | tuple) else (errors,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in also):
+            raise PipelineError(f"on_error's errors must be exception classes, not {errors!r}.")
         if action == "skip":
-            return self._then(filters.Skip(optional_integer("limit", limit, 0), name=name))
-        return self._then(maps.Replace(optional_integer("limit", limit) or 16, name=name))
+            return self._then(filters.Skip(optional_integer("limit", limit, 0), also, name=name))
+        return self._then(maps.Replace(optional_integer("limit", limit) or 16, also, name=name))
 
     def profile(
         self, label: str | None = None, iters_per_measurement: int = 1, *, name: str | None = None
@@ -375,6 +381,11 @@ class Pipeline:
         steps = integer("skip's steps", steps, 0)
         with self._inline() as inline:
             return inline.drive(self._program.skip(state, steps, inline.cache))
+
+    def count_steps(self, state: State) -> int:
+        """The steps left in the state's epoch. Where only the data can tell, it computes them."""
+        with self._inline() as inline:
+            return inline.drive(self._program.count_steps(state, inline.cache))
 
     def explain(self, state: State) -> Explanation:
         """The records in the batch that `state` gives, as a tuple that prints as a table.

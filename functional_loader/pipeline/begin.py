@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from functional_loader.errors import PipelineError
+from functional_loader.hashing import digest
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.core.site import function, integer, optional_integer
 from functional_loader.pipeline.stages.base import Stages
@@ -53,21 +54,27 @@ def stream(
         name: What errors and `explain` call this stream.
     """
     function("stream's read", read)
-    names = None
+    names, sizes = None, None
     if isinstance(parts, str | os.PathLike):
         from functional_loader.sources.storage.choosing import suffixes_of
-        from functional_loader.sources.storage.listing import expand
+        from functional_loader.sources.storage.listing import list_files
 
-        files = expand(parts, suffixes_of(read))
-        parts, names = [path for path, _ in files], [relative for _, relative in files]
+        files = list_files(parts, suffixes_of(read))
+        names, sizes = list(map(files.name, range(len(files)))), files.sizes.tolist()
+        parts = list(map(files.location, range(len(files))))
     if isinstance(parts, set | frozenset) or not isinstance(parts, Iterable):
         raise PipelineError(
             f"stream's parts must have an order, as a list has, not be {parts!r:.60}."
         )
     if not (listed := list(parts)):
         raise PipelineError("stream has no parts to read.")
-    settings = integer("interleave", interleave), optional_integer("window", window)
-    return Pipeline((FromStream(listed, read, *settings, seed_globals, names, name=name),))
+    if sizes is None and all(
+        isinstance(p, str | os.PathLike) and os.path.isfile(p) for p in listed
+    ):
+        sizes = list(map(os.path.getsize, listed))
+    settings = integer("interleave", interleave), optional_integer("window", window), seed_globals
+    known = sizes and digest(sizes) >> 12  # Short enough for any JSON reader.
+    return Pipeline((FromStream(listed, read, *settings, names, known or None, name=name),))
 
 
 def concat(parts: Sequence[Pipeline], *, name: str | None = None) -> Pipeline:

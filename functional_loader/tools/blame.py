@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_loader.errors import LoaderError, PipelineError
+from functional_loader.errors import LoaderError, PipelineError, printable
 from functional_loader.pipeline.core.site import is_within, part_of
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.sources.adapters.adapt import derives_from
-from functional_loader.tools.text import printable
 from functional_loader.tools.tracing import Output, Trace
 
 

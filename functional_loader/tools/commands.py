@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 from functional_loader.caching import building
+from functional_loader.errors import printable
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.progress import progress_bar
@@ -12,7 +13,7 @@ from functional_loader.sources.cache import Cache
 from functional_loader.state import State
 from functional_loader.tools import checking, previewing, profiling
 from functional_loader.tools.targets import Mistake, find_pipeline, read_state
-from functional_loader.tools.text import counted, printable
+from functional_loader.tools.text import counted
 
 
 class Answer(NamedTuple):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
-from functional_loader.errors import PipelineError
+from functional_loader.errors import PipelineError, printable
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.core.site import integer, is_within, part_of
 from functional_loader.pipeline.run.inline import Inline
@@ -32,7 +32,7 @@ class StageProfile(NamedTuple):
 
     @property
     def title(self) -> str:
-        return text.printable(f"{self.part}: {self.name}" if self.part else self.name)
+        return printable(f"{self.part}: {self.name}" if self.part else self.name)
 
 
 @dataclass(frozen=True, repr=False)

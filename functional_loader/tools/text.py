@@ -3,11 +3,6 @@
 from collections.abc import Sequence
 
 
-def printable(text: str) -> str:
-    """`text` on one line, with control codes and undecodable bytes spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
-
-
 def shortened(text: str, most: int) -> str:
     return text if len(text) <= most else f"{text[: most - 3]}..."
 

@@ -44,7 +44,10 @@ class Tracer(Observer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._generators = _generators()
-        name = self.unit.key if isinstance(self.unit, Task) else self.unit.spans[0][:3]
+        # The rest of a key may tell where the run began, and a stream's window is the same anyway.
+        name = (
+            self.unit.key[:4] if isinstance(self.unit, Task) else ("step", *self.unit.spans[0][:3])
+        )
         self.tally.findings.append(trace := Trace(name, []))  # Now, in case the unit fails.
         self._outputs = trace.outputs
 

@@ -193,3 +193,17 @@ class Log:
 def note_visit(log, source, sample, context):
     log.add(source, sample["id"], context.epoch, context.position)
     return sample
+
+
+FLAKY = 4
+
+
+def time_out_once(folder, sample):
+    """Fails `FLAKY` times in all, in whichever process first meets such a record."""
+    if (kind := sample["id"] % 11) < FLAKY:
+        try:
+            (folder / str(kind)).touch(exist_ok=False)
+        except FileExistsError:
+            return sample
+        raise TimeoutError
+    return sample

@@ -18,7 +18,7 @@ from hypothesis import HealthCheck, Phase, given, seed, settings
 import functional_loader as fl
 from tests.laws.compare import arrays, exact, expected_rows, rows, through_json
 from tests.laws.generator import STEPS, Case, accepted, cases
-from tests.laws.material import Log, note_visit
+from tests.laws.material import FLAKY, Log, note_visit, time_out_once
 from tests.laws.recipe import Recipe, build, every_call, sharded, with_parts
 from tests.laws.streams import Barren
 
@@ -37,13 +37,17 @@ def shard_counts(recipe):
     return [count for count in (2, 3, 4, 6, 12) if accepted(sharded, recipe, 0, count)]
 
 
+def below_sources(recipe, add):
+    first, *rest = recipe.calls
+    start = Recipe([with_parts(first, lambda part: below_sources(part, add))])
+    return Recipe([*(add(start) if first.verb in ("source", "stream") else start).calls, *rest])
+
+
 def watched(recipe, log, numbers):
     """The recipe with a map below each source and stream that logs every visit."""
-    first, *rest = recipe.calls
-    start = Recipe([with_parts(first, lambda part: watched(part, log, numbers))])
-    if first.verb in ("source", "stream"):
-        start = start.map_with_context(partial(note_visit, log, next(numbers)))
-    return Recipe([*start.calls, *rest])
+    return below_sources(
+        recipe, lambda r: r.map_with_context(partial(note_visit, log, next(numbers)))
+    )
 
 
 def check_purity(case, run):
@@ -115,6 +119,23 @@ def check_once(case, run):
         assert [visit for visit, times in visits.items() if times > 1] == []
 
 
+def check_passing_failures(case, run):
+    first, steps = case.expected()
+    with tempfile.TemporaryDirectory() as folder:
+        recipe = below_sources(case.recipe, lambda r: r.map(partial(time_out_once, Path(folder))))
+        state = fl.State.from_dict(first)
+        with run(recipe) as loader:
+            for step in steps:
+                for _ in range(FLAKY + 1):
+                    try:
+                        batch, after = loader.step(state)
+                        break
+                    except fl.SampleError as error:
+                        assert "TimeoutError" in str(error)
+                assert (rows(batch), after.to_dict()) == (expected_rows(step), step.after)
+                state = after
+
+
 def check_ownership(case, run):
     first, steps = case.expected()
     with run(case.recipe) as loader:
@@ -174,6 +195,9 @@ def laws(examples, **options):
             partial(check_hosts, most=3 if options else 12)
         )
         test_each_visit_is_loaded_once = for_any_pipeline(check_once)
+        test_a_retry_after_a_passing_failure_changes_nothing = for_any_pipeline(
+            check_passing_failures
+        )
         test_a_kept_batch_never_changes = for_any_pipeline(check_ownership)
         test_the_order_is_the_documented_one = for_any_pipeline(check_format)
 

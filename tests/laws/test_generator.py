@@ -8,7 +8,7 @@ import functional_loader as fl
 from tests.laws.generator import Dice, accepted, propose
 from tests.laws.recipe import parts_of
 
-NOT_STAGES = {"init", "step", "iterate", "skip", "explain", "adopt", "shard"}
+NOT_STAGES = {"init", "step", "iterate", "skip", "explain", "adopt", "shard", "count_steps"}
 
 
 def words(call):

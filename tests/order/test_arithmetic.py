@@ -25,7 +25,11 @@ def blocks_with_edges(draw, length):
     equal = tuple(sorted({0, *range(size - shift, length, size), length}))
     unequal = tuple(sorted({0, *draw(st.lists(st.integers(0, length), max_size=30)), length}))
     forms = [(Blocks.at(np.array(edges)), edges) for edges in (equal, unequal)]
-    return draw(st.sampled_from([(Blocks(length, size, shift), equal), *forms]))
+    return draw(
+        st.sampled_from(
+            [(Blocks.of(length + shift, size).sliced(range(shift, length + shift)), equal), *forms]
+        )
+    )
 
 
 any_blocks = st.integers(1, 200).flatmap(blocks_with_edges)
@@ -43,7 +47,7 @@ def test_a_block_shuffle_is_the_documented_permutation(key, stored, group, lanes
 
 
 def test_many_blocks_and_long_groups_are_as_documented():
-    blocks, edges = Blocks(6001, 3), (*range(0, 6001, 3), 6001)
+    blocks, edges = Blocks.of(6001, 3), (*range(0, 6001, 3), 6001)
     order = BlockShuffled(InPlace(6001, blocks), 9, blocks, 400, 2)
     found = order.locate((1, 2), np.arange(6001), NUMPY).tolist()
     assert found == documented.block_shuffle(documented.fold((1, 2), 9, 0), edges, 400, 2)
@@ -57,8 +61,8 @@ def test_blocks_side_by_side_are_as_documented(parts):
 
 
 def test_labels_in_one_chunk_leave_the_images_their_blocks():
-    assert side_by_side([Blocks(10**6, 10**6), Blocks(10**6, 100)]).count == 10**4
-    assert side_by_side([Blocks(10**6, 250), Blocks(10**6, 100)]).count == 2000
+    assert side_by_side([Blocks.of(10**6, 10**6), Blocks.of(10**6, 100)]).count == 10**4
+    assert side_by_side([Blocks.of(10**6, 250), Blocks.of(10**6, 100)]).count == 2000
 
 
 @seeded
@@ -88,3 +92,12 @@ def test_rows_are_laid_out_as_documented(name, lengths):
     rows = getattr(packing, name)(lengths, 16)
     found = [[(d, t) for d, a, b in rows.row(n) for t in range(a, b)] for n in range(rows.size)]
     assert found == getattr(documented, name)(lengths, 16)
+
+
+@seeded
+@given(any_blocks, st.slices(200))
+def test_a_slice_keeps_together_what_was_in_one_block(stored, cut):
+    blocks, edges = stored
+    picked = range(edges[-1])[cut.start : cut.stop : abs(cut.step or 1)]
+    expected = sorted({sum(index < edge for index in picked) for edge in edges})
+    assert blocks.sliced(picked).all_edges().tolist() == expected

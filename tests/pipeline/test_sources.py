@@ -151,6 +151,15 @@ def test_concat_and_zip():
         lambda p: p.shuffle(),
         lambda p: p.shuffle(blocks=4, lanes=2),
         lambda p: p.split([0.9, 0.1])[0].repeat_each(2).shuffle(),
+        lambda p: p[3::4].shuffle(blocks=4),
+        lambda p: p.partition(1, 2).shuffle(blocks=4),
+        lambda p: (
+            p[::4]
+            .repeat_each(3)
+            .shuffle(blocks=40)
+            .map_with_context(lambda n, c: n + c.position % 128 * 10**13)
+        ),
+        lambda p: fl.concat([p[: 10**12 // 2 + 7], p[10**12 // 2 + 7 :]]).shuffle(blocks=4),
         lambda p: fl.mix({"a": fl.concat([p, p[1::2]]).shuffle()}, {"a": 1}),
     ],
 )

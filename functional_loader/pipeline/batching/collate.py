@@ -198,6 +198,10 @@ def _has_huge_integer(value: Any) -> bool:
     return type(value) is int and not -(2**63) <= value < 2**63
 
 
+def _has_null(value: Any) -> bool:
+    return any(map(_has_null, value)) if isinstance(value, list) else value is None
+
+
 def _is_array(value: Any) -> bool:
     # A Pillow image offers only __array_interface__, and stays an object.
     has_array = hasattr(value, "__array__") and hasattr(value, "shape")
@@ -220,6 +224,8 @@ def _describe(value: Any) -> str:
         return f"a {type(value).__name__} with the fields {list(branches)}"
     if _is_array(value):
         return f"{to_numpy(value).dtype}{list(value.shape)}"
+    if isinstance(value, list) and _has_null(value):
+        return f"a list of {len(value)} items with a null (None) in it"
     if isinstance(value, list):
         return f"a list of {len(value)} {type(_innermost(value)).__name__ if value else 'items'}"
     return "None" if value is None else f"a Python {type(value).__name__}"

@@ -7,8 +7,9 @@ the last, planning looks one batch ahead.
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from functional_loader.errors import LoaderError, PipelineError, WorkerError
+from functional_loader.errors import LoaderError, PipelineError
 from functional_loader.order.epochs import EpochSteps
+from functional_loader.pipeline.core.failures import verdict
 from functional_loader.pipeline.core.node import Jumps, Member, Node, SampleNode
 from functional_loader.pipeline.core.plan import PlanContext, Planning, Span, total
 from functional_loader.pipeline.core.site import Shard
@@ -92,9 +93,9 @@ class Steps(Node):
         ahead = replace(context, carry=dict(context.carry))
         try:
             left = total((yield from self.samples.take(ahead, epoch, cursor, self._least)))
-        except WorkerError:
-            raise  # Another host's workers may not fail, and its state would then differ.
-        except LoaderError:
+        except LoaderError as error:
+            if verdict(error).may_pass:
+                raise  # Another host may not meet it, and their states would then differ.
             return False  # Samples may hide behind a failure, which the next step raises.
         if left < self._least:
             context.carry.update(ahead.carry)

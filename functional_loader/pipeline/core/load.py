@@ -11,13 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from functional_loader.errors import LoaderError, MissingExtra, SampleError, SourceError
-from functional_loader.pipeline.core.failures import FAILURES, Fatal, Unfit, is_about_the_record
+from functional_loader.pipeline.core.failures import (
+    FAILURES,
+    Fatal,
+    Unfit,
+    final,
+    is_about_the_record,
+)
 from functional_loader.pipeline.core.observer import Observer, Tally
 from functional_loader.pipeline.core.sample import Address, Catalogue, Sample
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.tensors import Array
 
 T = TypeVar("T")
+
+_MISTAKES = NameError, AttributeError, TypeError, LookupError, NotImplementedError
+"""Errors that mostly come from the code, so that every record would fail alike."""
 
 log = logging.getLogger("functional_loader")
 
@@ -53,6 +62,8 @@ class LoadContext:
     """The results of the tasks that it needs, by key."""
     workspace: Workspace
     catalogue: Catalogue
+    can_skip: Callable[[BaseException], bool]
+    """Whether any stage of the pipeline might pass over this failure."""
     observer: Observer | None = None
 
     def take(self, key: Any, count: int) -> Any:
@@ -79,6 +90,15 @@ class LoadContext:
             sample.error = SampleError(f"{self.describe(sample)} has cost a worker.")
         return sample
 
+    def until_fatal(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        """Ends with the first failure that nothing can skip, since no step will get past that."""
+        for sample in samples:
+            if sample.error and not self.can_skip(sample.error):
+                final(sample.error)
+                yield sample
+                return
+            yield sample
+
     def describe(self, sample: Sample) -> str:
         return sample.describe(self.catalogue)
 
@@ -97,8 +117,11 @@ class LoadContext:
         else:
             lines = traceback.format_exception(cause)
             advice = ""
-            if sample.records and is_about_the_record(cause):
-                advice = '\n  To go on without it, add .on_error("skip") or "replace" below it.'
+            if sample.records and is_about_the_record(cause) and not isinstance(cause, _MISTAKES):
+                advice = (
+                    "\n  If only a few records fail like this, go on without them: add "
+                    '.on_error("skip") or "replace" below this stage.'
+                )
             headline = traceback.format_exception_only(cause)[0].strip()
             error = SampleError(f"{where}: {headline}{advice}\n\n{''.join(lines).rstrip()}")
             error.__cause__ = cause
@@ -112,8 +135,6 @@ class Op:
     info: StageInfo
     passive = False
     """Whether it only watches, so that it can be given a whole batch in place of its samples."""
-    substitutes = False
-    """Whether it may put another record in a sample's place."""
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
         """Acts on a sample."""

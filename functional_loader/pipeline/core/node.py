@@ -92,6 +92,13 @@ class SampleNode(Node):
     def has_tasks(self) -> bool:
         return any(member.has_tasks for member in self.members())
 
+    @cached_property
+    def entries(self) -> list[str]:
+        """The names of its entries in the carry, with those of the nodes above it."""
+        carry: Entries = {}
+        self.admit(carry, 0, adopt=True)
+        return list(carry)
+
     # Planning
 
     def take(

@@ -98,6 +98,15 @@ class Work(NamedTuple):
     spans: list[Span]
 
 
+class Barren(NamedTuple):
+    """Windows in a row with no output. A rare filter has so many that only this much is kept."""
+
+    first: tuple[Any, ...]
+    """The key of the first one's task."""
+    windows: int
+    after: Entries
+
+
 class Results:
     """What a plan may ask of its driver. This base serves plans that wait for nothing."""
 
@@ -107,6 +116,12 @@ class Results:
     def summary(self, task: Task) -> Summary | None:
         """What the task told the planner, or `None` if it has not run."""
         raise NotImplementedError
+
+    def passed(self, task: Task, barren: Barren) -> None:
+        """Says that the task's window is the last of `barren`, which stands for it from now on."""
+
+    def barren(self, task: Task) -> Barren | None:
+        """The run that this task's window begins, if a recent plan has passed it."""
 
     def forget(self) -> None:
         """Says that the summaries asked for so far will not be asked for again."""

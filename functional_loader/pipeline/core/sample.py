@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
 from functional_loader import trees
-from functional_loader.errors import LoaderError
+from functional_loader.errors import LoaderError, printable
 
 Address: TypeAlias = tuple[int, int]
 """The number of a source within its pipeline, and of a record within that source."""
@@ -17,7 +17,7 @@ class Record(NamedTuple):
     name: str | None
 
     def __str__(self) -> str:
-        name = f" ({self.name})" if self.name else ""
+        name = f" ({printable(self.name)})" if self.name else ""
         return f"record {self.index}{name}" + (f" of {self.source!r}" if self.source else "")
 
 

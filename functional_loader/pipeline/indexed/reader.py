@@ -7,10 +7,11 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from functional_loader.errors import SourceError
 from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks, side_by_side
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
-from functional_loader.pipeline.core.failures import FAILURES
+from functional_loader.pipeline.core.failures import FAILURES, verdict
 from functional_loader.pipeline.core.load import LoadContext, log
 from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Summary, Task
@@ -95,6 +96,7 @@ class SourceReader(Member):
             if len(block) != stop - start:
                 raise ValueError(f"it gave {len(block)} records")
         except FAILURES as error:
+            _raise_if_outage(error, load)
             # Some of its records may be sound. Read directly, each fails in its own step.
             block = None
             log.warning(
@@ -189,7 +191,8 @@ class SourceReader(Member):
             if self._seeded or (not column.read_block and (_one_by_one(load) or len(indices) < 2)):
                 return None
             return column.read_in_bulk(indices.tolist())
-        except FAILURES:
+        except FAILURES as error:
+            _raise_if_outage(error, load)
             return None
 
     def _from_blocks(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
@@ -219,6 +222,12 @@ def _one_by_one(load: LoadContext) -> bool:
     return load.workspace.careful or bool(load.observer and load.observer.one_by_one)
 
 
+def _raise_if_outage(error: BaseException, load: LoadContext) -> None:
+    """The package's readers have waited it out already, and would do so again for one record."""
+    if isinstance(error, SourceError) and verdict(error).outage and not load.can_skip(error):
+        raise error
+
+
 def are_collated(columns: list[Any]) -> bool:
     """Whether these are what collating their rows would give."""
     return all(type(column) is np.ndarray and stacks(column) for column in columns)
@@ -245,5 +254,5 @@ def _blocks_of(offers: Description) -> Blocks | None:
         compressed = [c for c in offers.columns if any(leaf.read_block for leaf in c.leaves)]
         return side_by_side([_blocks_of(column) for column in compressed or offers.columns])
     if isinstance(offers.blocks, int):
-        return Blocks(len(offers.source), offers.blocks)
+        return Blocks.of(len(offers.source), offers.blocks)
     return None if offers.blocks is None else Blocks.at(np.append(0, offers.blocks.cumsum()))

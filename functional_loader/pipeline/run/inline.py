@@ -1,5 +1,6 @@
 """Runs plans in the calling thread, and the loop behind every `iterate`."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -133,10 +134,17 @@ def _steps(
     end: int | None,
     left: int | None,
 ) -> Iterator[tuple[Any, State]]:
-    horizon = Horizon(end, left)
+    horizon, first = Horizon(end, left), state
     while left != 0 and (end is None or state.epoch < end):
         batch, taken = step(state, horizon)
         if end is not None and taken.epoch >= end:
+            if state is first:
+                warnings.warn(
+                    f"Epoch {state.epoch} has no batch left after cursor {state.cursor}, so this "
+                    "loop yields nothing and the state stays as it is. To go on into the next "
+                    "epoch, count from the state: iterate(state, epochs=total - state.epoch).",
+                    stacklevel=2,
+                )
             return
         state = taken.after
         if left is not None:

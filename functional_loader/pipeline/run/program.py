@@ -8,8 +8,9 @@ from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
-from functional_loader.errors import StateError, StateMismatch
+from functional_loader.errors import PipelineError, StateError, StateMismatch
 from functional_loader.order.permutation import MAX_LENGTH
+from functional_loader.pipeline.core.failures import is_about_the_record
 from functional_loader.pipeline.core.fingerprints import difference
 from functional_loader.pipeline.core.load import LoadContext, Workspace
 from functional_loader.pipeline.core.node import Node
@@ -28,7 +29,8 @@ from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import branch_of
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
-from functional_loader.pipeline.stages.maps import Profile
+from functional_loader.pipeline.stages.filters import Skip
+from functional_loader.pipeline.stages.maps import Profile, Replace
 from functional_loader.state import State, damaged
 
 S = TypeVar("S", bound=Stage)
@@ -72,14 +74,18 @@ class Program:
         """The stages of this kind by their ids, those in the parts included."""
         return {at: stage for at, stage in self.stages_by_id.items() if isinstance(stage, kind)}
 
+    @property
+    def has_own_state(self) -> bool:
+        """Whether this host's states hold its own lanes only, so that saving must merge them."""
+        return False
+
     @cached_property
     def fingerprint(self) -> int:
         return fingerprint_of(self.stages, self.node)
 
     def adopt(self, state: State) -> State:
         cursor, carry = self._admit(state, adopt=True)
-        own: Entries = {}
-        self.batches.samples.admit(own, 0, adopt=True)
+        own = set(self.batches.samples.entries)
         # A part that is gone keeps its place. A window that is gone would only grow stale.
         branches = {"", *own}
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
@@ -134,6 +140,19 @@ class Program:
         epoch, cursor = yield from self.batches.skip(context, epoch, cursor, steps)
         return self.state(context.seed, epoch, cursor, context.carry)
 
+    def count_steps(self, state: State, results: Results) -> Planning[int]:
+        context, epoch, cursor = self._start(state, results)
+        if self.batches.arithmetic:
+            return self.batches.arithmetic.steps_until(cursor, 1)
+        if self.batches.samples.endless:
+            raise PipelineError("This pipeline is endless, so its epoch has no last step.")
+        steps, now = 0, epoch
+        while now == epoch:
+            results.forget()
+            spans, now, cursor = yield from self.batches.plan(context, now, cursor)
+            steps += spans[0].epoch == epoch
+        return steps
+
     def next_epoch(self, state: State) -> State:
         """The next epoch's first state, for one that has no batch left in its own."""
         self.batches.samples.restart(carry := dict(state.carry))
@@ -143,10 +162,10 @@ class Program:
         self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> LoadContext:
         if self.observer is None:
-            return LoadContext(unit.seed, inputs, workspace, self.record)
+            return LoadContext(unit.seed, inputs, workspace, self.record, self.can_skip)
         observer = self.observer(unit, inputs, workspace.tally, self.record)
         results = {key: timed.result for key, timed in inputs.items()}
-        return LoadContext(unit.seed, results, workspace, self.record, observer)
+        return LoadContext(unit.seed, results, workspace, self.record, self.can_skip, observer)
 
     def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
         """A step's batch. `inputs` has the results of the step's needs, by key."""
@@ -178,6 +197,10 @@ class Program:
             work.spans, rows, self._context(work, inputs, Workspace())
         )
         return zip(samples, [True] * len(rows) if valid is None else valid.tolist(), strict=True)
+
+    def can_skip(self, error: BaseException) -> bool:
+        stages: list[Skip | Replace] = [*self.find(Skip).values(), *self.find(Replace).values()]
+        return not self.strict or any(is_about_the_record(error, s.errors) for s in stages)
 
     def record(self, address: Address) -> Record:
         return self.members[address[0]].record(address[1])

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
-from functional_loader.pipeline.core.plan import Results, Summary, Task
+from functional_loader.pipeline.core.plan import Barren, Results, Summary, Task
 
 
 class Entry:
@@ -35,15 +35,22 @@ class ResultCache(Results):
         self._latest: tuple[tuple[Task, ...], list[Entry]] = (), []
         self._consulted: dict[Hashable, Entry] = {}
         self._open: dict[str, Entry] = {}
-        self._earlier: object = None
+        self._earlier: dict[Hashable, Entry] = {}
+        self._barren: dict[Hashable, Barren] = {}
+        self._barren_earlier: dict[Hashable, Barren] = {}
         self.expected: dict[str, tuple[Hashable, list[Entry]]] = {}
 
     def forget(self) -> None:
+        self._barren, self._barren_earlier = {}, self._barren
         # The last plan may have looked ahead into a window. Keep it for one more plan to claim.
-        if self._consulted:
-            self._earlier, self._consulted = (self._consulted, dict(self.expected)), {}
-        else:
-            self._earlier = None
+        self._earlier, self._consulted = self._consulted, {}
+
+    def passed(self, task: Task, barren: Barren) -> None:
+        self._consulted.pop(task.key, None)
+        self._barren[barren.first] = barren
+
+    def barren(self, task: Task) -> Barren | None:
+        return self._barren.get(task.key) or self._barren_earlier.get(task.key)
 
     def entry(self, task: Task) -> Entry:
         entry = self._entries.get(task.key)
@@ -75,5 +82,8 @@ class ResultCache(Results):
     def expect(
         self, track: str, current: Hashable, following: Callable[[int], Sequence[Task]]
     ) -> None:
+        # A window that the last plan has looked at lies behind what that plan came to expect.
+        if current in self._earlier:
+            return
         if self._ahead and self.expected.get(track, (None,))[0] != current:
             self.expected[track] = current, [self.entry(task) for task in following(self._ahead)]

@@ -54,6 +54,7 @@ class _Expand(Op):
 
 class Skip(WindowStage):
     limit: int | None = None
+    errors: tuple[type, ...] = ()
     verb = "on_error"
 
     @property
@@ -67,7 +68,7 @@ class Skip(WindowStage):
         for sample in samples:
             if sample.error is None:
                 sample.value, sample.owned = trees.fresh(sample.value), True
-            elif is_about_the_record(sample.error):
+            elif is_about_the_record(sample.error, self.errors):
                 if skipped != self.limit:
                     skipped += 1
                     passed_over(sample, "skipped", load)

@@ -1,12 +1,13 @@
 """The stages that act on one sample, or one batch, at a time."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from functional_loader import trees
-from functional_loader.errors import SampleError
+from functional_loader.errors import PipelineError, SampleError
 from functional_loader.pipeline.batching.collate import Padded
 from functional_loader.pipeline.batching.node import BatchNode
 from functional_loader.pipeline.core.draws import Context, entropy, generator, with_seeded_globals
@@ -15,8 +16,9 @@ from functional_loader.pipeline.core.load import LoadContext, Op, log
 from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import Shard, StageInfo, function
-from functional_loader.pipeline.indexed.node import IndexedNode
+from functional_loader.pipeline.indexed.node import IndexedNode, Leaf
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.tensors import Array
 
 
 class UserStage(Stage):
@@ -38,6 +40,14 @@ class Map(UserStage):
     field: Any = None
     seed_globals: bool = False
     verb = "map"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.field, Hashable):
+            raise PipelineError(
+                f"{self.verb}'s field must be one key, not {self.field!r:.60}. Add a {self.verb} "
+                "for each field, or leave out field= to get the whole sample."
+            )
 
     @property
     def kind(self) -> str:
@@ -110,6 +120,7 @@ def no_field(field: Any, value: Any) -> Unfit:
 
 class Replace(Stage):
     limit: int
+    errors: tuple[type, ...] = ()
     verb = "on_error"
 
     def build(self, above: Node, info: StageInfo) -> Node:
@@ -118,35 +129,57 @@ class Replace(Stage):
                 'can "replace" only in an indexed stream, where a substitute can be drawn. Move it '
                 'above the mix, the batch or the data-dependent stage, or use "skip".'
             )
-        return above.each(_Substitute(above, info, self.limit))
+        return above.each(Substitute(info, self, above))
 
     def __repr__(self) -> str:
         return f"on_error('replace', limit={self.limit})"
 
 
-class _Substitute(Op):
-    substitutes = True
-
-    def __init__(self, above: IndexedNode, info: StageInfo, limit: int) -> None:
-        self._above, self.info, self._limit = above, info, limit
+@dataclass(eq=False)
+class Substitute(Op):
+    info: StageInfo
+    stage: Replace
+    above: IndexedNode
+    allowed: Array | None = None
+    """The records that have a weight, sorted, where a `sample` below gives others none."""
 
     def recover(self, sample: Sample, load: LoadContext) -> None:
-        first, epoch = sample.error, sample.epoch
-        for attempt in range(self._limit):
-            if not is_about_the_record(sample.error):
+        first, limit, errors = sample.error, self.stage.limit, self.stage.errors
+        for attempt in range(limit):
+            if sample.error is None or not is_about_the_record(sample.error, errors):
                 return
             passed_over(sample, "replaced", load)
-            draw = entropy(load.seed, self.info.salt, epoch, sample.position, attempt)
-            position = int.from_bytes(draw[:16], "little") % self._above.length
-            records = self._above.locate(load.seed, epoch, np.array([position]))
-            other = next(self._above.samples(records, epoch, [sample.position], load, False))
+            records = self._draw(load.seed, sample, attempt)
+            other = next(self.above.samples(records, sample.epoch, [sample.position], load, False))
             sample.value, sample.records, sample.error = other.value, other.records, other.error
             sample.owned = other.owned
-            if sample.error is None:
-                return
-        if is_about_the_record(sample.error):
-            why = f"stage {self.info.label!r} tried {self._limit} substitutes, and they failed too"
+        if sample.error and is_about_the_record(sample.error, errors):
+            why = f"stage {self.info.label!r} tried {limit} substitutes, and they failed too"
             sample.error = gave_up(why, first)
+
+    def _draw(self, seed: int, sample: Sample, attempt: int) -> Array:
+        draw = entropy(seed, self.info.salt, sample.epoch, sample.position, attempt)
+        number = int.from_bytes(draw[:16], "little")
+        records = self.above.locate(seed, sample.epoch, np.array([number % self.above.length]))
+        if self.allowed is None or records[0] in self.allowed:
+            return records
+        return self.allowed[[number % len(self.allowed)]]
+
+
+def substituting_among(node: IndexedNode, records: Callable[[], Array]) -> IndexedNode:
+    """`node`, with its substitutes confined to these sorted records."""
+    changed: dict[int, Op] = {}
+    for leaf, first in zip(node.leaves, node.firsts, strict=False):
+        for op in leaf.ops:  # An op's own node begins with the first leaf that holds it.
+            if isinstance(op, Substitute) and id(op) not in changed:
+                own = records() - first
+                own = own[(own >= 0) & (own < op.above.firsts[-1])]
+                above = substituting_among(op.above, own.view)
+                changed[id(op)] = replace(op, above=above, allowed=own)
+    leaves = (
+        Leaf(reader, tuple(changed.get(id(op), op) for op in ops)) for reader, ops in node.leaves
+    )
+    return replace(node, leaves=tuple(leaves))
 
 
 def passed_over(sample: Sample, how: str, load: LoadContext) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from fractions import Fraction
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +18,7 @@ from functional_loader.pipeline.core.site import Shard, StageInfo
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import as_indexed, as_windows, reordered
+from functional_loader.pipeline.stages.maps import Substitute, substituting_among
 from functional_loader.tensors import Array, to_numpy
 
 
@@ -27,7 +29,7 @@ def unseeded(above: Node, info: StageInfo) -> IndexedNode:
             "cannot follow shuffle or sample: it would pick other records for each seed and epoch. "
             "Shuffle below it instead."
         )
-    if any(op.substitutes for leaf in indexed.leaves for op in leaf.ops):
+    if any(isinstance(op, Substitute) for leaf in indexed.leaves for op in leaf.ops):
         raise info.refuse(
             'cannot follow on_error("replace"), whose substitutes would come from outside a '
             "subset, or differ between the sides of a zip. Put on_error below it."
@@ -128,7 +130,12 @@ class WeightedSample(Stage):
                 "cannot follow shuffle or sample, which would part the weights from their records. "
                 "Its draws are random already."
             )
+        indexed = substituting_among(indexed, cache(partial(self._weighted_records, indexed)))
         return reordered(indexed, info, Weighted(indexed.order, info.salt, self.ends, self.length))
+
+    def _weighted_records(self, above: IndexedNode) -> Array:
+        has_weight = (np.diff(self.ends, prepend=0) != 0).any(axis=0)
+        return np.unique(above.locate(0, 0, np.flatnonzero(has_weight)))
 
     def ordering(self) -> Any:
         return ["sample", self.length, digest_bytes(self.ends.astype("<u4", copy=False).data)]

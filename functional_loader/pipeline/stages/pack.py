@@ -63,6 +63,10 @@ def as_sequence(field: Any, value: Any, owned: bool) -> Array:
     return array
 
 
+def _is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple | bytes) or getattr(value, "ndim", 0) > 0
+
+
 def _form(sample: Mapping[Any, Array]) -> dict[Any, tuple[Any, ...]]:
     return {field: (array.dtype, array.shape[1:]) for field, array in sample.items()}
 
@@ -79,6 +83,11 @@ class _Packing(Grouping):
     def measure(self, document: Sample) -> int:
         sample, fields = document.value, self._stage.fields
         bare = type(sample) is np.ndarray or type(sample) is tuple
+        if type(sample) is tuple and any(map(_is_sequence, sample)):
+            raise Unfit(
+                f"it is a tuple of {len(sample)} sequences, which have no names in a packed row. "
+                'Make it a dict in a map, as in {"tokens": pair[0], "labels": pair[1]}.'
+            )
         branches = None if bare else trees.children(sample)
         if branches is None:
             branches = {"tokens": sample}

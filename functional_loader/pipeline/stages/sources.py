@@ -65,12 +65,13 @@ class FromStream(Stage):
     window: int | None = None
     seed_globals: bool = False
     names: Sequence[str] | None = field(default=None, repr=False)
+    sizes: int | None = field(default=None, repr=False)
     verb = "stream"
 
     def build(self, above: Node, info: StageInfo) -> Node:
         parts = StreamParts(info, self.inputs, self.read, self.name_of, self.seed_globals)
         title = self.name or info.branch.lstrip("/")
-        return WindowNode(info, StreamFeed(parts, self.interleave, self.window, title))
+        return WindowNode(info, StreamFeed(parts, self.interleave, self.window, title, self.sizes))
 
     def name_of(self, number: int) -> str:
         """What a part is called, wherever it is stored and with no secret of its URL."""

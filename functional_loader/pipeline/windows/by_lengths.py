@@ -89,6 +89,8 @@ class ByLengthsNode(WindowNode):
             return {}
         samples = self._before_last(self.above.load(spans, rows, load), load)
         documents, lengths = self.grouping.measured(samples, load)
+        if len(documents) < len(rows):  # A failure has ended the reading.
+            return dict.fromkeys(rows, documents[-1]) | dict(zip(rows, documents, strict=False))
         stated = (each.value for each in self.above.survey(spans, rows, load))
         for document, length, expected in zip(documents, lengths, stated, strict=True):
             if document.error is None and length != expected:

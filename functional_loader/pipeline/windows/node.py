@@ -15,6 +15,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode
 from functional_loader.pipeline.core.plan import (
+    Barren,
     Entries,
     Group,
     PlanContext,
@@ -103,26 +104,33 @@ class WindowNode(SampleNode, Member):
         self, context: PlanContext, epoch: int, cursor: int, count: int
     ) -> Planning[list[Span[Taken]]]:
         """A window that forms batches of its own gives exactly one of them, whatever `count`."""
-        carry, spans, barren = context.carry, [], 0
+        carry, spans, barren = context.carry, [], None
         while count > 0:
             (offset,) = carry[self.id]
             if (window := self.feed.open(context, epoch, self.spec, offset > 0)) is None:
                 break
             task = self._task(context.seed, window)
+            if passed := context.results.barren(task):
+                carry.update((barren := passed).after)
+                self._check(barren)
+                continue
             summary = yield from self._summary(context, window, task)
             stop, group = _next_outputs(summary, offset, count)
             # A failure before the offset counts too: it is new, and has shifted what follows.
             if context.strict and summary.failures and min(summary.failures) < stop:
                 raise summary.failures[min(summary.failures)]
-            if (size := stop - offset) > 0:
-                taken = Taken(task, offset, group, self._shared(summary, offset, stop))
-                spans.append(Span(epoch, cursor, size, taken))
-                cursor, count, barren = cursor + size, 0 if group else count - size, 0
-            else:
-                self._check_barren(barren := barren + 1)
             carry[self.id] = (stop if stop < summary.size else 0,)
             if stop >= summary.size:
                 self.feed.close(carry, window, summary)
+            if (size := stop - offset) > 0:
+                taken = Taken(task, offset, group, self._shared(summary, offset, stop))
+                spans.append(Span(epoch, cursor, size, taken))
+                cursor, count, barren = cursor + size, 0 if group else count - size, None
+            elif not summary.size:
+                first, windows, _ = barren or Barren(task.key, 0, {})
+                barren = Barren(first, windows + 1, {name: carry[name] for name in self.entries})
+                context.results.passed(task, barren)
+                self._check(barren)
         return spans
 
     def _task(self, seed: int, window: WindowInput) -> Task:
@@ -142,11 +150,12 @@ class WindowNode(SampleNode, Member):
             summary = context.results.summary(task)
         return summary
 
-    def _check_barren(self, windows: int) -> None:
-        if windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
+    def _check(self, barren: Barren) -> None:
+        if barren.windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
             raise PipelineError(
-                f"Giving up after {windows * self.window:,} samples in a row: {self.why_empty()}. "
-                "If that is as it should be, leave those records out with a subset."
+                f"Giving up after {barren.windows * self.window:,} samples in a row: "
+                f"{self.why_empty()}. If that is as it should be, leave "
+                "those records out with a subset."
             )
 
     def _shared(self, summary: Summary, start: int, stop: int) -> Sequence[tuple[int, int, int]]:
@@ -165,7 +174,7 @@ class WindowNode(SampleNode, Member):
 
     def _before_last(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
         for ops, step in self.steps:
-            samples = run_each(ops, samples, load)
+            samples = load.until_fatal(run_each(ops, samples, load))
             if step is not self.last:
                 samples = step.apply(samples, load)
         return samples

@@ -75,7 +75,7 @@ class WindowStep:
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
         """The outputs in the form that is stored. Only a window's last step is asked."""
-        return Outputs.of(self.apply(samples, load))
+        return Outputs.of(load.until_fatal(self.apply(samples, load)))
 
     def outputs(
         self, stored: Outputs, offsets: Iterable[int], load: LoadContext

@@ -5,7 +5,7 @@ The carry's entry is the open window's start and stop. The other node's entries 
 
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import TypeAlias
 
 from functional_loader.errors import StateMismatch
@@ -46,12 +46,6 @@ class RangeFeed:
     def layouts(self) -> list[int]:
         return self.above.layouts()
 
-    @cached_property
-    def _names_above(self) -> list[str]:
-        entries: Entries = {}
-        self.above.admit(entries, 0, adopt=True)
-        return list(entries)
-
     def admit(
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
@@ -83,7 +77,7 @@ class RangeFeed:
             lasting = self._weighs.pin(carry) if self._weighs else None
             stop = start + min(spec.size - start % spec.size, lasting or spec.size)
             carry[self._name] = start, (stop := min(stop, length or stop))
-        place = tuple(map(carry.__getitem__, self._names_above))
+        place = tuple(map(carry.__getitem__, self.above.entries))
         return self._range(context.seed, epoch, start, stop, place, spec)
 
     def _plan_range(
@@ -95,7 +89,7 @@ class RangeFeed:
         place: tuple[tuple[int, ...], ...],
         spec: WindowSpec,
     ) -> Range:
-        context = PlanContext(seed, dict(zip(self._names_above, place, strict=True)), Results())
+        context = PlanContext(seed, dict(zip(self.above.entries, place, strict=True)), Results())
         spans = at_once(self.above.take(context, epoch, start, stop - start))
         needs = self.above.needs(seed, spans, spec.rows(start, stop - start), context.results)
         after = {**context.carry, self._name: (stop, stop)}

@@ -6,11 +6,13 @@ The carry's entry is the reader's `Place` at the start of the open window.
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from functional_loader.hashing import epoch_key, split
+from functional_loader.errors import StateMismatch
+from functional_loader.hashing import digest, epoch_key, split
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Entries, PlanContext, Summary, Task, entry
@@ -35,6 +37,12 @@ class Stretch(NamedTuple):
     size: int
     place: tuple[int, ...]
     """At or before that window. A reader that has lost its own place starts from here."""
+    origin: int
+    """Stands for the place at which this run of windows began.
+
+    A window is read ahead before its own place is known, so its key holds its number. After
+    `adopt`, two places can have one number, and this tells them apart.
+    """
 
 
 Read: TypeAlias = WindowInput[Task[Stretch]]
@@ -46,6 +54,8 @@ class StreamFeed(Member):
     interleave: int
     window: int | None
     title: str
+    sizes: int | None
+    """A digest of the parts' sizes, where they are files."""
 
     default_window = 1024
     endless = False
@@ -55,6 +65,7 @@ class StreamFeed(Member):
         self.id, self._name = self.parts.id, self.parts.info.entry("stream")
         self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.inputs)))
         self._readers: dict[tuple[int, ...], StreamReader] = {}
+        self._origin = lru_cache(4096)(lambda seed, epoch, place: list[int]())
 
     def members(self) -> Iterator[Member]:
         yield self
@@ -69,6 +80,7 @@ class StreamFeed(Member):
     def admit(
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
+        self._admit_sizes(carry, adopt)
         _, turn, opened, ordinals, _ = Place.of(entry(carry, self._name, self._first, adopt))
         if turn < len(ordinals) and max(ordinals) <= opened <= len(self.parts.inputs):
             return True
@@ -77,11 +89,23 @@ class StreamFeed(Member):
         self.restart(carry)
         return False
 
+    def _admit_sizes(self, carry: Entries, adopt: bool) -> None:
+        if self.sizes is None:
+            return
+        name = self.parts.info.entry("files")
+        if carry.get(name, (self.sizes,)) != (self.sizes,) and not adopt:
+            raise StateMismatch(
+                f"A file of the stream{f' {self.title!r}' if self.title else ''} has another size "
+                "than when the state was saved, so samples could be lost or repeated. Put the "
+                "files back, or go on from the same place with pipeline.adopt(state)."
+            )
+        carry[name] = (self.sizes,)
+
     def restart(self, carry: Entries) -> None:
         carry[self._name] = self._first
 
     def _input(self, seed: int, stretch: Stretch) -> Read:
-        key = seed, stretch.epoch, stretch.number
+        key = seed, stretch.epoch, stretch.number, stretch.origin
         task = Task((self.id, *key), self._name, seed, stretch, pinned=True)
         return WindowInput(key, task, (task,), {})
 
@@ -89,10 +113,13 @@ class StreamFeed(Member):
         place = Place.of(numbers := context.carry[self._name])
         if place.opened == len(self.parts.inputs) and not any(place.ordinals + place.given):
             return None
-        return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers))
+        origin = (self._origin(context.seed, epoch, numbers) or [digest(numbers)])[0]
+        return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers, origin))
 
     def close(self, carry: Entries, window: Read, summary: Summary) -> None:
-        carry[self._name] = summary.place
+        carry[self._name], task = summary.place, window.args
+        known = self._origin(task.seed, task.args.epoch, summary.place)
+        known[:] = known or [task.args.origin]
 
     def following(
         self, context: PlanContext, window: Read, spec: WindowSpec, count: int
@@ -110,7 +137,7 @@ class StreamFeed(Member):
         return (load.marked(read.sample(n)) for n in sorted({*own, *read.failures})), read.place
 
     def compute(self, task: Task[Stretch], load: LoadContext) -> tuple[Outputs, Summary]:
-        epoch, number, size, _ = task.args
+        epoch, number, size, *_ = task.args
         samples, place = self._read(task.args, load)
         if self.parts.salts and samples:
             key, count = epoch_key(task.seed, epoch), len(samples)
@@ -122,18 +149,22 @@ class StreamFeed(Member):
         return outputs, outputs.summary()
 
     def _read(self, stretch: Stretch, load: LoadContext) -> tuple[list[Sample], tuple[int, ...]]:
-        epoch, number, size, place = stretch
+        epoch, number, size, place, origin = stretch
         # A reader is taken out while in use, so that threads never share one. The process id
         # makes a forked child open its own.
-        run = os.getpid(), load.seed, epoch, size
+        run = os.getpid(), load.seed, epoch, size, origin
         reader = self._readers.pop((*run, number), None)
-        if reader is None or (Place.of(place).window == number and reader.place != place):
-            reader = StreamReader(self.parts, epoch, Place.of(place))
-        samples: list[Sample] = []
-        while reader.number < number:  # A failure on the way has shifted this window.
-            samples += [sample for sample in reader.window(size, load) if sample.error]
-        samples += load.watched(self.parts.info, reader.window(size, load))
-        for stale in list(self._readers)[:-1]:
-            self._readers.pop(stale, None)
-        self._readers[*run, number + 1] = reader
+        reader = reader or StreamReader(self.parts, epoch, Place.of(place))
+        samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
+        if reader.number > number:  # Or else a failure has ended it, and a retry must start anew.
+            for stale in list(self._readers)[:-1]:
+                self._readers.pop(stale, None)
+            self._readers[*run, number + 1] = reader
         return samples, reader.place
+
+    def _up_to(
+        self, reader: StreamReader, number: int, size: int, load: LoadContext
+    ) -> Iterator[Sample]:
+        while reader.number < number:  # A failure on the way would shift this window.
+            yield from (sample for sample in reader.window(size, load) if sample.error)
+        yield from load.watched(self.parts.info, reader.window(size, load))

@@ -13,7 +13,7 @@ import numpy as np
 
 from functional_loader import pickled
 from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline.core.failures import final, is_about_the_record
+from functional_loader.pipeline.core.failures import verdict
 from functional_loader.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 
 
@@ -110,8 +110,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def _reduce_error(self, error: LoaderError) -> tuple[Any, ...]:
         """The message holds the traceback, so a cause that cannot travel is left behind."""
-        if not is_about_the_record(error):
-            final(error)
+        verdict(error)  # Kept in its attributes, for when the cause is gone.
         file = io.BytesIO()
         with suppress(Exception):
             _Pickler(file, self._packer, None).dump(error.__cause__)
