@@ -81,13 +81,21 @@ def read_tar(path: PathLike) -> Iterator[dict[str, Any]]:
     The archive may be compressed with gzip, bzip2 or xz, or with zstd or lz4 if pyarrow is
     installed. It is read once, in order, so a sample's members must be adjacent and not links.
     """
+    for sample in _with_failures(path):
+        if isinstance(sample, SourceError):
+            raise sample
+        yield sample
+
+
+def _with_failures(path: PathLike) -> Iterator[dict[str, Any] | SourceError]:
+    """What `fl.stream` calls for `read_tar`, since a generator that has raised cannot go on."""
     files = list_files(path, suffixes=Tar._SUFFIXES)
     for file in range(len(files)):
         with decompressed(files, file) as stream:
             yield from stream_samples(Archive(stream, files.shown(file)), files.shown(file))
 
 
-vars(read_tar)["suffixes"] = Tar._SUFFIXES
+vars(read_tar).update(suffixes=Tar._SUFFIXES, _with_failures=_with_failures)
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:

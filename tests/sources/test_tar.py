@@ -49,6 +49,14 @@ def test_archives_joined_end_to_end_are_read_whole(path, reader):
     assert list(reader(write(path, tar_bytes(MEMBERS[:2]) + tar_bytes(MEMBERS[2:])))) == SAMPLES
 
 
+def epoch(pipeline):
+    samples, state = [], pipeline.init()
+    while not state.epoch:
+        sample, state = pipeline.step(state)
+        samples.append(sample)
+    return samples
+
+
 def unpadded(members):
     """As Go's and Rust's writers end an archive: with two blocks of zeros and no more."""
     size = sum(512 + len(data) + -len(data) % 512 for _, data in members)
@@ -93,9 +101,21 @@ def test_a_bad_sample_costs_only_itself(path, bad, message, monkeypatch):
     with pytest.raises(SourceError, match=rf"x\.tar.*{message}"):
         source[1]
     assert source.record_name(1) == "x.tar, key m"
-    pipeline = fl.source(source).on_error("skip")
-    first, state = pipeline.step(pipeline.init())
-    assert [first, pipeline.step(state)[0]] == SAMPLES
+    for pipeline in (fl.source(source), fl.stream(path, read_tar)):
+        with pytest.raises(SourceError, match=r"x\.tar: the member m\."):
+            epoch(pipeline)
+        assert epoch(pipeline.on_error("skip")) == SAMPLES
+
+
+@pytest.mark.parametrize("executor", ["thread", "process"])
+def test_a_stream_skips_a_repeated_key_in_workers_and_partitions(path, executor):
+    write(path, gzip.compress(tar_bytes([(f"{key}.{x}", b"") for key in "abacd" for x in "xy"])))
+    keys, found = fl.stream(path, read_tar, window=2), []
+    for index in range(2):
+        part = keys.partition(index, 2).on_error("skip")
+        with fl.Loader(part, workers=1, executor=executor) as loader:
+            found += [sample["__key__"] for sample, _ in loader.iterate(part.init(), steps=2)]
+    assert found == list("adbc")
 
 
 @pytest.mark.parametrize("format", ["gnu", "posix"])

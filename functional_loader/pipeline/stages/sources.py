@@ -69,7 +69,10 @@ class FromStream(Stage):
     verb = "stream"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        parts = StreamParts(info, self.inputs, self.read, self.name_of, self.seed_globals)
+        # A wrapper made by `functools.wraps` has copied the attribute, and must not be bypassed.
+        is_wrapper = hasattr(self.read, "__wrapped__")
+        read = self.read if is_wrapper else getattr(self.read, "_with_failures", self.read)
+        parts = StreamParts(info, self.inputs, read, self.name_of, self.seed_globals)
         title = self.name or info.branch.lstrip("/")
         return WindowNode(info, StreamFeed(parts, self.interleave, self.window, title, self.sizes))
 

@@ -11,7 +11,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from functional_loader.errors import StateMismatch
+from functional_loader.errors import SourceError, StateMismatch
 from functional_loader.hashing import digest, epoch_key, split
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Member
@@ -145,6 +145,8 @@ class StreamFeed(Member):
             samples = sorted((samples[n] for n in order.tolist()), key=lambda s: s.error is None)
         for offset, sample in enumerate(samples):
             sample.position = number * size + offset
+            if isinstance(sample.value, SourceError):  # Yielded by a reader that can go on.
+                sample.error = load.failure(self.parts.info, sample, sample.value)
         outputs = replace(Outputs.of(samples), place=place)
         return outputs, outputs.summary()
 

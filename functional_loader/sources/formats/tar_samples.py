@@ -59,35 +59,41 @@ def index_samples(archive: Archive) -> Index:
     return Index.of_file(rows, 2, notes)
 
 
-def stream_samples(archive: Archive, where: str) -> Iterator[dict[str, Any]]:
-    """The samples of an archive that is read once. Only the names of earlier ones are kept."""
-    sample: dict[str, Any] = {}
-    latest: dict[str, _TarSample] = {}
+def stream_samples(archive: Archive, where: str) -> Iterator[dict[str, Any] | SourceError]:
+    """The samples of an archive that is read once, with its error in place of a bad one."""
+    earlier: dict[str, _TarSample] = {}
     shared: dict[tuple[str, ...], dict[str, Any]] = {}  # Most samples have the same fields.
+
+    def finish(sample: _TarSample) -> dict[str, Any] | SourceError:
+        names = shared.setdefault(tuple(sample.fields), dict.fromkeys(sample.fields))
+        earlier[sample.key] = _TarSample(sample.key, sample.archive, names)
+        if sample.problem:
+            return SourceError(f"{where}: {sample.problem}")
+        return {KEY: sample.key, **sample.fields}
+
+    sample = None
     for member, key, extension in _fields(archive):
-        if (known := latest.get(key)) is None or not known.takes(member, extension):
+        if sample is None or key != sample.key or not sample.takes(member, extension):
             if sample:
-                done = latest[sample[KEY]]
-                done.fields = shared.setdefault(tuple(done.fields), done.fields)
-                yield sample
-            known, sample = _TarSample(key, member.archive, {}), {KEY: key}
-            latest[key] = known
-        if problem := _problem(member, extension, known.fields):
-            raise SourceError(f"{where}: {problem}")
-        if member.link is not None:
-            raise SourceError(
-                f"{where}: the member {member.name} is a link, which a stream cannot follow. Read "
-                "the uncompressed archive with sources.Tar, or pack it with tar --dereference "
+                yield finish(sample)
+            sample = _TarSample(key, member.archive, {})
+            if key in earlier and earlier[key].takes(member, extension):
+                sample.problem = _problem(member, extension, earlier[key].fields)
+                if not sample.problem:  # A part of it has been yielded, so skipping cannot help.
+                    raise SourceError(
+                        f"{where}: the members of the sample {key} are not adjacent. Read the "
+                        "uncompressed archive with sources.Tar, or pack it with tar --sort=name."
+                    )
+        sample.problem = sample.problem or _problem(member, extension, sample.fields)
+        if member.link is not None and not sample.problem:
+            sample.problem = (
+                f"the member {member.name} is a link, which a stream cannot follow. Read the "
+                "uncompressed archive with sources.Tar, or pack it with tar --dereference "
                 "--hard-dereference."
             )
-        if key != sample[KEY]:
-            raise SourceError(
-                f"{where}: the members of the sample {key} are not adjacent. Read the "
-                "uncompressed archive with sources.Tar, or pack it with tar --sort=name."
-            )
-        known.fields[extension], sample[extension] = None, archive.data(member)
+        sample.fields[extension] = None if sample.problem else archive.data(member)
     if sample:
-        yield sample
+        yield finish(sample)
 
 
 def _fields(members: Iterable[Member]) -> Iterator[tuple[Member, str, str]]:
