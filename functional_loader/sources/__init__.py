@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from functional_loader.sources.image_folder import ImageFolder
     from functional_loader.sources.json_lines import JsonLines, read_json_lines
     from functional_loader.sources.lerobot import LeRobot
+    from functional_loader.sources.manifest import with_manifest
     from functional_loader.sources.mds import MDS
     from functional_loader.sources.parquet import Parquet
     from functional_loader.sources.tar import Tar, read_tar
@@ -54,6 +55,7 @@ __all__ = [
     "read_json_lines",
     "read_tar",
     "read_tfrecord",
+    "with_manifest",
 ]
 
 _MODULES = {
@@ -65,6 +67,7 @@ _MODULES = {
     "read_json_lines": "json_lines",
     "read_tar": "tar",
     "read_tfrecord": "tfrecord",
+    "with_manifest": "manifest",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept misspelt names.

@@ -13,7 +13,7 @@ import numpy as np
 from functional_loader.extras import require
 from functional_loader.pickled import SharedList
 from functional_loader.sources.formats.array_record_mirror import Mirror
-from functional_loader.sources.storage import local, maps, remote
+from functional_loader.sources.storage import local, maps, recording, remote
 from functional_loader.sources.storage.block_reads import as_blocks, blaming, gather, pieces, survey
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource
@@ -104,6 +104,8 @@ def _open_path(path: str) -> Any:
 def _reader(files: FileSet, file: int) -> Any:
     path = files.location(file)
     make = partial(Mirror, files, file, _open_path) if is_url(path) else partial(_open_path, path)
+    if recording.being_written():  # An open reader would hide from the manifest what it has read.
+        return make()
     # A forked child must not share a reader's descriptors, or a mirror's file, with its parent.
     return _readers.get((path, files.stat(file), os.getpid()), make)
 

@@ -50,6 +50,7 @@ class Glob:
     """A pattern for relative paths. `**` stands for any number of folders."""
 
     def __init__(self, pattern: str) -> None:
+        self.pattern = pattern
         self._parts = [part for part in pattern.split("/") if part]
 
     def __bool__(self) -> bool:

@@ -5,6 +5,7 @@ version counts as missing, and the data is scanned again. Its stamp digests the 
 """
 
 import contextlib
+import mmap
 import os
 import struct
 import zlib
@@ -43,18 +44,23 @@ class Index(NamedTuple):
         return Index(sizes[:1], sizes[1:], table, np.frombuffer(notes, np.uint8))
 
 
-def write(path: str, stamp: bytes, index: Index) -> None:
+def stored(stamp: bytes, index: Index) -> list[memoryview]:
+    """The pieces of the stored form, without a copy of the rows."""
     shape = _SHAPE.pack(len(index.counts), *index.rows.shape, len(index.notes))
     integers = [np.ascontiguousarray(part, "<i8").reshape(-1).data for part in index[:3]]
     parts = [memoryview(shape), *integers, index.notes.data]
     checksum = 0
     for part in parts:
         checksum = zlib.crc32(part, checksum)
+    return [memoryview(_HEADER.pack(_MAGIC, VERSION, checksum, stamp)), *parts]
+
+
+def write(path: str, stamp: bytes, index: Index) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     partial = f"{path}.{os.urandom(8).hex()}.partial"
     try:
         with open(partial, "wb") as file:
-            file.writelines([_HEADER.pack(_MAGIC, VERSION, checksum, stamp), *parts])
+            file.writelines(stored(stamp, index))
         os.replace(partial, path)
     except BaseException:
         with contextlib.suppress(OSError):
@@ -77,10 +83,15 @@ def read(path: str, stamp: bytes, mapped: bool) -> Index | None:
             large = mapped and file.tell() >= _WORTH_MAPPING
             file.seek(0)
             content = (maps.try_map(file) if large else None) or file.read()
-        files, records, columns, notes = _SHAPE.unpack_from(content, _HEADER.size)
-        body = np.frombuffer(content, np.uint8, offset=_HEADER.size + _SHAPE.size)
-        integers = body[: len(body) - notes].view("<i8")
-        rows = integers[2 * files :].reshape(records, columns)
+        return parse(content)
     except (OSError, ValueError, struct.error):
         return None
+
+
+def parse(content: bytes | mmap.mmap) -> Index:
+    """An index over its stored form, which must have passed a checksum."""
+    files, records, columns, notes = _SHAPE.unpack_from(content, _HEADER.size)
+    body = np.frombuffer(content, np.uint8, offset=_HEADER.size + _SHAPE.size)
+    integers = body[: len(body) - notes].view("<i8")
+    rows = integers[2 * files :].reshape(records, columns)
     return Index(integers[:files], integers[files : 2 * files], rows, body[len(body) - notes :])

@@ -16,8 +16,9 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader.errors import SourceError
 from functional_loader.progress import progress_bar
-from functional_loader.sources.storage import index_files, local, locks, remote
+from functional_loader.sources.storage import index_files, local, locks, recording, remote
 from functional_loader.sources.storage.compression import buffered
 from functional_loader.sources.storage.file_set import FileSet, RangeFile
 from functional_loader.sources.storage.index_files import Index
@@ -34,6 +35,24 @@ def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
     """The index of all the files. `kind` names the format that `scan` reads."""
     folder = local.cache_folder("indexes")
     whole = _Entry(folder, kind, files, range(len(files)))
+    if (manifest := recording.being_read()) and whole.versioned:
+        if (stored := recording.recall("index", whole.question)) is None:
+            raise SourceError(
+                f"The manifest {manifest.where}, written at {manifest.written}, has no index of "
+                f"the {len(files)} {kind} file(s) now in {files.root}. Files were added, removed "
+                "or changed, or it is another source's. Write it again, with write=True."
+            )
+        return index_files.parse(stored)
+    with recording.using(None):  # A manifest takes the index, and not all that the scans read.
+        index = _cached_or_scanned(whole, folder, files, kind, scan)
+    if recording.being_written():
+        recording.record("index", whole.question, b"".join(index_files.stored(whole.stamp, index)))
+    return index
+
+
+def _cached_or_scanned(
+    whole: "_Entry", folder: str, files: FileSet, kind: str, scan: Scan
+) -> Index:
     if (index := whole.load(mapped=True)) is not None:
         return index
     with _scan_lock(whole.path):
@@ -51,16 +70,17 @@ class _Entry:
         stats = [tuple(files.stat(file)) for file in chosen]
         name = _digest([unsigned(files.location(file)) for file in chosen]).hex()[:40]
         self.path = os.path.join(folder, f"{kind}-{name}.v{index_files.VERSION}")
-        self._stamp = _digest(stats)
-        self._versioned = all(version for _, version in stats)
+        self.stamp = _digest(stats)
+        self.versioned = all(version for _, version in stats)
+        self.question = f"{os.path.basename(self.path)} {self.stamp.hex()}"
 
     def load(self, mapped: bool) -> Index | None:
-        return index_files.read(self.path, self._stamp, mapped) if self._versioned else None
+        return index_files.read(self.path, self.stamp, mapped) if self.versioned else None
 
     def save(self, index: Index) -> None:
         try:
-            if self._versioned:
-                index_files.write(self.path, self._stamp, index)
+            if self.versioned:
+                index_files.write(self.path, self.stamp, index)
         except OSError as error:
             warnings.warn(
                 f"Cannot keep indexes in {os.path.dirname(self.path)}: {error.strerror}. The next "

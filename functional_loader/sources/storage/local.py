@@ -27,7 +27,7 @@ def changed(location: str, how: str) -> SourceError:
     """The error for a file that is no longer what was listed, which `on_error` must not skip."""
     error = SourceError(
         f"{shown(location)} has changed since the source was opened: {how}. "
-        "Open the source again to read the file as it is now."
+        "To read it as it is now, open the source again. If it has a manifest, write that again."
     )
     error.__cause__ = OSError(errno.ESTALE, "the file has changed")
     return error

@@ -4,6 +4,7 @@ They are daemon threads, unlike `ThreadPoolExecutor`'s, so a stalled request del
 nor the exit. Once their caller has left, requests are neither started nor tried again.
 """
 
+import contextvars
 import functools
 import os
 import queue
@@ -53,7 +54,8 @@ class _Pool:
         abandoned = threading.Event()
         try:
             for action, future in zip(actions, futures, strict=True):
-                self._tasks.put((action, future, abandoned))
+                in_context = functools.partial(contextvars.copy_context().run, action)
+                self._tasks.put((in_context, future, abandoned))
             self._grow()
             return [future.result() for future in futures]
         finally:
