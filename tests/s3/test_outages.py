@@ -177,15 +177,17 @@ def test_a_stalled_request_is_tried_again(server, root, monkeypatch):
     assert bytes(source[1]) == DATA[1024:2048]
 
 
-def test_the_rest_of_a_batch_is_dropped_after_a_failure(server, tmp_path):
-    for number in range(1000):
-        write(tmp_path / f"bucket/d/{number}", b"x")
-    source = Files("s3://bucket/d/")
-    server.faults, server.requests = [403] * 2000, []
-    with pytest.raises(SourceError, match="403"):
-        source.__getitems__(range(1000))
+@pytest.mark.parametrize(("status", "tries"), [(403, 1), (503, 12)])
+def test_a_window_stops_at_its_first_failure(server, root, monkeypatch, tmp_path, status, tries):
+    os.truncate(tmp_path / "bucket/a.bin", 2**27)
+    source = Tokens(f"{root}/a.bin", 1, "u1", stride=2**15)  # Too far apart to share requests.
+    pipeline = fl.source(source).filter(len, window=len(source)).batch(4)
+    monkeypatch.setenv(SETTING, "10")
+    server.faults, server.requests = [status] * 10**5, []
+    with pytest.raises(SourceError, match=str(status)):
+        pipeline.step(pipeline.init(seed=0))
     pool._pool(os.getpid())._tasks.join()
-    assert len(server.requests) < 1000
+    assert len(server.requests) <= (64 + 1) * tries < len(source)
 
 
 @pytest.fixture

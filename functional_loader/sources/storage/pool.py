@@ -1,7 +1,8 @@
 """The threads on which a process waits for the network.
 
 They are daemon threads, unlike `ThreadPoolExecutor`'s, so a stalled request delays neither Ctrl-C
-nor the exit. Once their caller has left, requests are neither started nor tried again.
+nor the exit. After a failure no further request starts, and once the caller has left none is tried
+again.
 """
 
 import contextvars
@@ -12,7 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
-from typing import Any, TypeVar
+from typing import Generic, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -44,22 +45,39 @@ def pause(seconds: float) -> None:
         raise CancelledError
 
 
+class _Job(Generic[R]):
+    """One caller's actions. It gets all their results, or the first error in their order."""
+
+    def __init__(self, count: int) -> None:
+        self.futures: list[Future[R]] = [Future() for _ in range(count)]
+        self.abandoned = threading.Event()
+        self._failed = count  # A row that has failed, so that no later one is needed.
+
+    def perform(self, row: int, action: Callable[[], R]) -> None:
+        _thread.abandoned = self.abandoned
+        if row < self._failed and not self.abandoned.is_set():
+            try:
+                self.futures[row].set_result(action())
+            except BaseException as error:
+                self._failed = min(self._failed, row)
+                self.futures[row].set_exception(error)
+
+
 class _Pool:
     def __init__(self) -> None:
-        self._tasks: queue.Queue[tuple[Callable[[], Any], Future[Any], threading.Event]]
-        self._tasks, self._threads, self._lock = queue.Queue(), 0, threading.Lock()
+        self._tasks: queue.Queue[Callable[[], None]] = queue.Queue()
+        self._threads, self._lock = 0, threading.Lock()
 
     def run(self, actions: Sequence[Callable[[], R]]) -> list[R]:
-        futures: list[Future[R]] = [Future() for _ in actions]
-        abandoned = threading.Event()
+        job: _Job[R] = _Job(len(actions))
         try:
-            for action, future in zip(actions, futures, strict=True):
-                in_context = functools.partial(contextvars.copy_context().run, action)
-                self._tasks.put((in_context, future, abandoned))
+            for row, action in enumerate(actions):
+                context = contextvars.copy_context()  # It holds the manifest that is in use.
+                self._tasks.put(functools.partial(context.run, job.perform, row, action))
             self._grow()
-            return [future.result() for future in futures]
+            return [future.result() for future in job.futures]
         finally:
-            abandoned.set()
+            job.abandoned.set()
 
     def _grow(self) -> None:
         with self._lock:
@@ -70,17 +88,8 @@ class _Pool:
 
     def _serve(self) -> None:
         while True:
-            _perform(*self._tasks.get())
+            self._tasks.get()()
             self._tasks.task_done()
-
-
-def _perform(action: Callable[[], R], future: Future[R], abandoned: threading.Event) -> None:
-    _thread.abandoned = abandoned
-    if not abandoned.is_set():
-        try:
-            future.set_result(action())
-        except BaseException as error:
-            future.set_exception(error)
 
 
 @functools.cache
