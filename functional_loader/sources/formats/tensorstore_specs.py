@@ -59,10 +59,9 @@ def _open_location(location: str) -> Any:
         local.stat(location)
     kvstore = _kvstore(location)
 
+    # Not given the URL: this sends no request, so its success must not vouch for the server.
     files = attempt(
-        lambda: ts.KvStore.open(kvstore, context=_context()).result(),
-        lambda: f"Cannot open {name}",
-        location,
+        lambda: ts.KvStore.open(kvstore, context=_context()).result(), lambda: f"Cannot open {name}"
     )
     driver, content = _marker(files, location)
     describes_array = re.search(rb'"(shape|dimensions)"', content) and b'"group"' not in content
