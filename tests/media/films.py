@@ -38,8 +38,11 @@ def scenes(count, width=64, height=64, seed=0):
 
 def encode(frames, kind="h264.mp4", *, options=None, times=None, setup=None, muxer=None, rate=25):
     codec, usual = KINDS[kind]
+    options = dict(options or usual)
+    if codec == "libx264":  # With AVX-512 it gives other bytes each time.
+        options["x264-params"] = "asm=0:" + options.get("x264-params", "")
     with av.open(file := io.BytesIO(), "w", kind.partition(".")[2], options=muxer or {}) as out:
-        stream = out.add_stream(codec, rate, options or usual)
+        stream = out.add_stream(codec, rate, options)
         stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         stream.codec_context.thread_count = 1
         if setup:

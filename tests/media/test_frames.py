@@ -6,7 +6,8 @@ import pytest
 from PIL import Image
 
 from functional_loader import video
-from functional_loader.sources.media import packets
+from functional_loader.sources.media import frames, packets
+from functional_loader.sources.storage.recent import Recent
 from tests.media.films import KINDS, encode, film, from_the_start, remuxed, scenes
 
 
@@ -144,6 +145,14 @@ def test_every_kind_of_input_gives_the_same_frames(tmp_path):
     for given in inputs:
         assert np.array_equal(video.decode(given, iter([-1, 3, 3])), expected)
     assert video.decode(data, []).shape == (0, 64, 64, 3)
+
+
+def test_a_table_that_took_a_whole_decode_is_kept_on_disk(tmp_path, monkeypatch):
+    (path := tmp_path / "a.avi").write_bytes(film("mpeg4.avi"))
+    expected = video.decode(path, [30])
+    monkeypatch.setattr(frames, "_tables", Recent(1))
+    monkeypatch.setattr(frames, "scan", None)
+    assert np.array_equal(video.decode(path, [30]), expected)
 
 
 def test_a_rewritten_file_is_not_read_by_its_old_table(tmp_path):

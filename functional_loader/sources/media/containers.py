@@ -76,9 +76,7 @@ def _open(file: File, kind: str, index_only: bool) -> Any:
             container_options=_NOTHING_ELSE | (_INDEX_ONLY if index_only else {}),
             **lenient,
         )
-    except MemoryError:
-        raise
-    except av.FFmpegError:
+    except av.FFmpegError:  # Even for want of memory: only a damaged header asks for much.
         raise OSError(
             f"{kind} file is truncated, damaged or in no format that FFmpeg reads: its "
             f"{file.size:,} bytes begin with {file.read_at(0, 16)!r}."

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader.images.orientation import Orientation
-from functional_loader.sources.media.containers import as_damage, pyav
+from functional_loader.sources.media.containers import as_damage, is_mp4, pyav
 from functional_loader.sources.media.inputs import (
     Encoded,
     InFile,
@@ -17,6 +17,7 @@ from functional_loader.sources.media.inputs import (
     InStream,
     check_fits,
     damaged,
+    opened,
 )
 from functional_loader.sources.media.packets import Codec, Packets
 from functional_loader.sources.media.pixels import View, filters_for, to_rgb
@@ -27,7 +28,7 @@ from functional_loader.sources.storage.indexes import index_of
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.tensors import Array
 
-_WORTH_STORING = 2**24  # A smaller local file is scanned again for little more than a lookup costs.
+_LARGE = 2**24
 _tables: Recent[Index] = Recent(256)
 
 
@@ -108,9 +109,7 @@ class Video:
     def _runs(self, numbers: Array) -> Iterator[tuple[int, set[int]]]:
         """Each key packet to jump to, with the wanted packets that are reached from there."""
         first, last, wanted = 0, -2, set[int]()
-        for key, packet in zip(
-            self.keys[numbers].tolist(), self._shown[numbers].tolist(), strict=True
-        ):
+        for key, packet in np.stack([self.keys[numbers], self._shown[numbers]], 1).tolist():
             if key > last + 1:
                 if wanted:
                     yield first, wanted
@@ -149,15 +148,21 @@ class Video:
 
 
 def open_video(encoded: InMemory | InFile) -> Video:
-    """The video, from a table that this process or, for a large or remote file, the disk keeps."""
+    """The video, from a table that this process or the disk keeps, where one does."""
 
     def table() -> Index:
-        if isinstance(encoded, InFile) and (encoded.files.remote or encoded.size >= _WORTH_STORING):
+        if isinstance(encoded, InFile) and _is_worth_storing(encoded):
             return stored_tables(encoded.files.only([encoded.file]))
         return scan(encoded)
 
     index = _tables.get(encoded.key(), table)
     return Video(encoded, index.rows, index.notes)
+
+
+def _is_worth_storing(encoded: InFile) -> bool:
+    """A small local MP4 is scanned again for about the cost of one frame. Others are read whole."""
+    with opened(encoded, "video") as file:
+        return encoded.files.remote or encoded.size >= _LARGE or not is_mp4(file)
 
 
 def stored_tables(files: FileSet) -> Index:

@@ -7,28 +7,18 @@ frames, only the first frame is decoded. Where they may not, the whole video is,
 import contextlib
 import json
 from array import array
-from fractions import Fraction
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from functional_loader.images.orientation import UPRIGHT, Orientation
-from functional_loader.images.stored import MAX_PIXELS
-from functional_loader.sources.media.containers import best_stream, indexed_bytes, is_mp4
-from functional_loader.sources.media.cut_off import check_whole, cut_off
-from functional_loader.sources.media.inputs import Encoded, File, damaged, opened
-from functional_loader.sources.media.packets import COPIED_SETTINGS, Codec, Packets, skipping
+from functional_loader.sources.media.demuxing import NO_FRAMES, NO_STAMP, Listing, list_packets
+from functional_loader.sources.media.inputs import Encoded, damaged
 from functional_loader.sources.storage.index_files import Index
 from functional_loader.tensors import Array
 
 COLUMNS = 6
 """Row n has packet n's position, size and stamp, and frame n's packet, key packet and time."""
-
-_SELF_CONTAINED = ("h264", "hevc", "av1", "vp9")  # Their packets need only the stream's header.
-_ONE_FRAME_A_PACKET = (*_SELF_CONTAINED, "mjpeg", "prores", "ffv1")
-_WITH_TRUE_TIMES = ("mov", "matroska", "mpegts", "flv")
-_FURTHEST_REORDERING = 64
-_NO_STAMP = -(2**62)
 
 
 class Facts(NamedTuple):
@@ -52,26 +42,9 @@ class Facts(NamedTuple):
     codec: Any
 
 
-class _Listing(NamedTuple):
-    """What the container says. `key` and `hidden` are flags of each packet."""
-
-    packets: Packets
-    key: Array
-    hidden: Array
-    decoder: Any
-    has_true_times: bool
-    states_reordering: bool
-    tick: Fraction
-    stated_fps: float
-    pixel_aspect: float
-
-
 def scan(encoded: Encoded) -> Index:
     """The video's table, with its `Facts` as the notes."""
-    with opened(encoded, "video") as file:
-        check_whole(file, "video")
-        with best_stream(file, "video", index_only=is_mp4(file)) as stream:
-            listing = _list_packets(encoded, file, stream)
+    listing = list_packets(encoded)
     first = _first_frame(listing)
     # Some muxers give reordered frames their times of decoding. Two fields may be two packets.
     mistimed = listing.decoder.has_b_frames and not listing.states_reordering
@@ -88,62 +61,11 @@ def scan(encoded: Encoded) -> Index:
     return Index.of_file(array("q", rows.tobytes()), COLUMNS, json.dumps(facts).encode())
 
 
-def _list_packets(encoded: Encoded, file: File, stream: Any) -> _Listing:
-    decoder, name = stream.codec_context, stream.codec_context.codec.canonical_name
-    if decoder.width * decoder.height > MAX_PIXELS:
-        raise OSError(
-            f"video is too large: {decoder.width} × {decoder.height} pixels is over the limit of "
-            f"{MAX_PIXELS:,}. Store a smaller copy."
-        )
-    mp4 = is_mp4(file)
-    by_range = mp4 and name in _SELF_CONTAINED
-    if mp4:
-        # FFmpeg tells a packet's time only along with its bytes, which need not be the real ones.
-        file.blank = indexed_bytes(stream, file)
-    rows, untimed, delayed = array("q"), False, False
-    for packet in skipping(stream, 0):
-        if packet.is_corrupt and mp4:
-            raise cut_off("video")
-        by_range = by_range and not packet.has_sidedata("new_extradata")
-        untimed, delayed = untimed or packet.pts is None, delayed or packet.pts != packet.dts
-        stamp = next((t for t in (packet.pts, packet.dts) if t is not None), _NO_STAMP)
-        rows.extend([packet.pos or 0, packet.size, stamp, packet.is_keyframe, packet.is_discard])
-    if not rows:
-        raise OSError("video has no frames. Leave it out of the data.")
-    positions, sizes, stamps, key, hidden = np.frombuffer(rows, np.int64).reshape(-1, 5).T
-    extradata = decoder.extradata or b""
-    # How far frames come out of order. A decoder that had to learn it would drop some meanwhile.
-    late = np.arange(len(stamps)) - stamps.argsort(kind="stable").argsort()
-    settings = {setting: int(getattr(decoder, setting)) for setting in COPIED_SETTINGS}
-    settings["reorder_depth"] = min(int(late.max()), 16)
-    codec = Codec(decoder.name, extradata.hex(), settings) if by_range else None
-    has_true_times = (
-        stream.container.format.name.startswith(_WITH_TRUE_TIMES)
-        and name in _ONE_FRAME_A_PACKET
-        and not untimed
-        and len(np.unique(stamps[hidden == 0])) == (hidden == 0).sum()
-        and (late.max() <= _FURTHEST_REORDERING or hidden.any())
-    )
-    return _Listing(
-        Packets(encoded, positions, sizes, stamps, codec),
-        *(
-            key > 0,
-            hidden > 0,
-            decoder,
-            bool(has_true_times),
-            bool(late.any() or (delayed and mp4)),
-            stream.time_base,
-        ),
-        float(stream.guessed_rate or stream.average_rate or 25),
-        float(stream.sample_aspect_ratio or 1),
-    )
-
-
-def _from_first_key(listing: _Listing) -> range:
+def _from_first_key(listing: Listing) -> range:
     return range(int(listing.key.argmax()), len(listing.key))
 
 
-def _first_frame(listing: _Listing) -> Any:
+def _first_frame(listing: Listing) -> Any:
     run, stamps = _from_first_key(listing), listing.packets.stamps
     # The decoder holds frames back, so the earliest comes sooner if it is given nothing more.
     runs = [run[:1], run] if stamps[run[0]] == stamps[run[0] :].min() else [run]
@@ -154,7 +76,7 @@ def _first_frame(listing: _Listing) -> Any:
     raise damaged("video", "none of its frames can be decoded")
 
 
-def _order_by_times(listing: _Listing, first: int) -> tuple[Array, Array]:
+def _order_by_times(listing: Listing, first: int) -> tuple[Array, Array]:
     """Each frame's packet and key packet. Frames before `first` refer to what was cut away."""
     stamps = listing.packets.stamps
     shown = np.flatnonzero(~listing.hidden & (stamps >= stamps[first]))
@@ -162,7 +84,7 @@ def _order_by_times(listing: _Listing, first: int) -> tuple[Array, Array]:
     return shown, _keys(listing, shown, listing.key, stamps)
 
 
-def _order_by_decoding(listing: _Listing) -> tuple[Array, Array]:
+def _order_by_decoding(listing: Listing) -> tuple[Array, Array]:
     key, labels = np.zeros_like(listing.key), []
     for frame in listing.packets.decode(_from_first_key(listing)):
         if frame.pts is not None:
@@ -176,9 +98,9 @@ def _order_by_decoding(listing: _Listing) -> tuple[Array, Array]:
     return shown, _keys(listing, shown, key, rank)
 
 
-def _keys(listing: _Listing, shown: Array, key: Array, order: Array) -> Array:
+def _keys(listing: Listing, shown: Array, key: Array, order: Array) -> Array:
     if not len(shown):
-        raise OSError("video has no frames. Leave it out of the data.")
+        raise OSError(NO_FRAMES)
     keys = np.union1d(np.flatnonzero(key), _from_first_key(listing)[:1])
     latest = keys.searchsorted(shown, "right") - 1
     # A frame that is decoded after a key frame but shown before it refers to the group before.
@@ -186,15 +108,15 @@ def _keys(listing: _Listing, shown: Array, key: Array, order: Array) -> Array:
     return keys[latest.clip(0)]  # type: ignore[no-any-return]
 
 
-def _times(listing: _Listing, shown: Array) -> tuple[Array, float]:
+def _times(listing: Listing, shown: Array) -> tuple[Array, float]:
     """Each frame's time since the first, and the unit. Where stamps fail, frames come evenly."""
     stamps = np.sort(listing.packets.stamps[shown])
-    if stamps[0] != _NO_STAMP and np.diff(stamps).all():
-        return stamps - stamps[0], float(listing.tick)
+    if stamps[0] != NO_STAMP and np.diff(stamps).all():
+        return stamps - stamps[0], listing.tick
     return np.arange(len(shown)), 1 / listing.stated_fps
 
 
-def _tells_unused_frames(listing: _Listing) -> bool:
+def _tells_unused_frames(listing: Listing) -> bool:
     """In HEVC with several temporal layers, a higher layer may refer to a "non-reference" frame."""
     name, header = listing.decoder.name, listing.decoder.extradata or b""
     one_layer = len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
