@@ -1,7 +1,6 @@
-"""`fl.cache`: finds what is missing, has it built, and then writes the index and the manifest."""
+"""`fl.cache`: finds what is missing, has it built, and opens the result."""
 
 import contextlib
-import hashlib
 import inspect
 import random
 import threading
@@ -10,9 +9,10 @@ from functools import partial
 from time import monotonic
 from typing import Any
 
-from functional_loader.caching.chunks import CLAIM, Chunks
+from functional_loader.caching.chunks import Chunks
+from functional_loader.caching.finishing import finish, is_finished
 from functional_loader.caching.inputs import Inputs
-from functional_loader.caching.recipe import agree_on_recipe, stale
+from functional_loader.caching.recipe import agree_on_recipe
 from functional_loader.caching.workers import Jobs, on_workers
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pipeline.api import Pipeline
@@ -20,14 +20,9 @@ from functional_loader.pipeline.begin import source
 from functional_loader.progress import progress_bar
 from functional_loader.runtime.loader import Loader
 from functional_loader.sources.cache import Cache
-from functional_loader.sources.formats.cache_layout import CHUNKS, INDEX, MANIFEST, Manifest
-from functional_loader.sources.storage import pool
 from functional_loader.sources.storage.listing import PathLike
 from functional_loader.sources.storage.locations import is_url
-from functional_loader.sources.storage.writing import PARTIAL, Folder, open_folder
-
-_BLOCK_BYTES = 2**20
-_READ_AT_ONCE = 16
+from functional_loader.sources.storage.writing import open_folder
 
 
 def cache(pipeline: Pipeline, path: PathLike, *, version: str, **loader_options: Any) -> Pipeline:
@@ -58,27 +53,12 @@ def cache(pipeline: Pipeline, path: PathLike, *, version: str, **loader_options:
     inspect.signature(Loader).bind(pipeline, **loader_options)  # Even if nothing is missing.
     folder, inputs = open_folder(path), Inputs(pipeline)
     recipe = agree_on_recipe(folder, inputs, version, loader_options)
-    if not _is_finished(folder, recipe.digest):
+    if not is_finished(folder, recipe.digest):
         chunks = Chunks(folder, inputs, recipe)
         with _showing_progress(chunks):
             names = _build(chunks, loader_options)
-        _finish(chunks, names, recipe.digest)
+        finish(chunks, names, recipe.digest)
     return source(Cache(folder.root))
-
-
-def _manifest(folder: Folder, recipe: str) -> Manifest | None:
-    if not folder.exists(MANIFEST):
-        return None
-    manifest = Manifest.of(folder.read(MANIFEST), folder.shown(MANIFEST))
-    if manifest.recipe != recipe:
-        raise stale(folder, "two different pipelines began to build it at once")
-    return manifest
-
-
-def _is_finished(folder: Folder, recipe: str) -> bool:
-    if (manifest := _manifest(folder, recipe)) is None:
-        return False
-    return folder.names() >= {INDEX, *(CHUNKS + name for name, _, _ in manifest.chunks)}
 
 
 def _build(chunks: Chunks, options: Mapping[str, Any]) -> list[str]:
@@ -105,36 +85,9 @@ def _survey(chunks: Chunks, found: list[list[str] | None]) -> list[int]:
     """Enters the chunks of the pieces that are now done in `found`, and returns the others."""
     unknown = [piece for piece, names in enumerate(found) if names is None]
     look = partial(chunks.of_piece, stored=chunks.folder.names())
-    for piece, names in zip(unknown, _each(chunks.folder)(look, unknown), strict=True):
+    for piece, names in zip(unknown, chunks.folder.each(look, unknown), strict=True):
         found[piece] = names
     return [piece for piece in unknown if found[piece] is None]
-
-
-def _each(folder: Folder) -> Any:
-    return pool.concurrently if is_url(folder.root) else map
-
-
-def _finish(chunks: Chunks, names: list[str], recipe: str) -> None:
-    """Joins the chunks' rows into the index. The manifest comes last, and marks the end."""
-    folder, digest, listed = chunks.folder, hashlib.sha256(), []
-    records = size = 0
-    with folder.writing(INDEX) as file:
-        for at in range(0, len(names), _READ_AT_ONCE):
-            some = names[at : at + _READ_AT_ONCE]
-            for name, stored in zip(some, _each(folder)(chunks.rows, some), strict=True):
-                rows, own = stored.copy(), int(stored["stop"].max(initial=0))
-                rows["stop"] += size
-                digest.update(data := rows.tobytes())
-                file.write(data)
-                listed.append((name, len(rows), own))
-                records, size = records + len(rows), size + own
-        if not records:
-            raise PipelineError("The pipeline gives no samples, so there is nothing to cache.")
-        if (earlier := _manifest(folder, recipe)) and earlier.digest != digest.hexdigest():
-            raise stale(folder, "a chunk that was built again has other samples than before")
-    block = max(_BLOCK_BYTES * records // size, 1)
-    folder.write(MANIFEST, Manifest(recipe, digest.hexdigest(), block, listed).to_bytes())
-    folder.delete(name for name in folder.names() if name.endswith((CLAIM, PARTIAL)))
 
 
 @contextlib.contextmanager

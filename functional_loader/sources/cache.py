@@ -1,8 +1,8 @@
 """What `fl.cache` has stored. A record is one range of one file, checked each time it is read."""
 
+import contextlib
 import hashlib
 import io
-import os
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ import numpy as np
 from functional_loader.errors import SourceError
 from functional_loader.sources.formats.cache_layout import CHUNKS, INDEX, MANIFEST, ROW, Manifest
 from functional_loader.sources.formats.cached_samples import decode, library
-from functional_loader.sources.storage import local, maps
+from functional_loader.sources.storage import local, maps, scattered
 from functional_loader.sources.storage.block_reads import check_range
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.file_set import FileSet
@@ -46,12 +46,15 @@ class Cache(FileSource[Any]):
         kept = RangeCache.optional(cache, cache_limit)
         manifest = _read_manifest(root)
         self._digest, self._block = manifest.digest, manifest.block
+        self._has_lengths = manifest.lengths
         names, counts, sizes = zip(*manifest.chunks, strict=True)
-        # The manifest says all that a listing would, so opening costs the same at any size.
+        # The manifest says all that a listing would, so a bucket needs none.
         version = f"cache {manifest.digest}" if is_url(root) else ""
         stats = [Stat(size, version) for size in sizes]
-        self._paths = [root + CHUNKS + name for name in names]
-        self._files = FileSet(shown(root), self._paths, stats, kept)
+        paths = [root + CHUNKS + name for name in names]
+        self._files = FileSet(shown(root), paths, stats, kept)
+        is_direct = scattered.IS_POSSIBLE and not self.remote
+        self._scattered = scattered.ScatteredReads(paths) if is_direct else None
         self._layout, self._firsts = RecordLayout(counts), bounds_of(self._files.sizes)
         stat = Stat(len(self) * ROW.itemsize, version)
         index = FileSet(root, [root + INDEX], [stat], kept)
@@ -78,39 +81,24 @@ class Cache(FileSource[Any]):
     @property
     def lengths(self) -> Array | None:
         """The length of each record's longest sequence, or `None` if a record has no sequence."""
-        lengths = self._index["length"]
-        return lengths if lengths.min(initial=0) >= 0 else None
+        return self._index["length"] if self._has_lengths else None
 
     def _read(self, chosen: Array) -> list[bytes]:
         chunks = self._layout.bounds.searchsorted(chosen, "right") - 1
         stops, firsts = self._index["stop"], self._firsts[chunks]
         ranges = chunks, stops[chosen - 1] * (chosen > 0) - firsts, stops[chosen] - firsts
-        pieces = self._files.read_ranges(*ranges) if self.remote else self._read_local(*ranges)
-        found, expected = list(map(zlib.crc32, pieces)), self._index["checksum"][chosen].tolist()
-        if found != expected:
-            chunk, place = self._layout.locate(chosen[np.not_equal(found, expected)][0])
-            raise SourceError(
-                f"{self._files.shown(chunk)} is damaged at record {place}. {_REBUILD}"
-            )
-        return pieces
-
-    def _read_local(self, chunks: Array, starts: Array, stops: Array) -> list[bytes]:
-        """Shuffled records seldom share a chunk, so grouping them by file costs more than it saves.
-
-        The checksums stand in for `FileSet`'s check that a file has not changed.
-        """
-        pieces = []
-        try:
-            for chunk, start, stop in zip(
-                chunks.tolist(), starts.tolist(), stops.tolist(), strict=True
-            ):
-                descriptor = os.open(self._paths[chunk], os.O_RDONLY)
-                try:
-                    pieces.append(os.pread(descriptor, stop - start, start))
-                finally:
-                    os.close(descriptor)
-        except OSError as error:
-            raise local.unreadable(self._paths[chunk], error) from error
+        expected = self._index["checksum"][chosen].tolist()
+        if self._scattered:
+            with contextlib.suppress(OSError):  # The read below says what is wrong.
+                pieces = self._scattered.read(*ranges)
+                if list(map(zlib.crc32, pieces)) == expected:
+                    return pieces
+        pieces = self._files.read_ranges(*ranges)
+        for index, piece, checksum in zip(chosen.tolist(), pieces, expected, strict=True):
+            if zlib.crc32(piece) != checksum:
+                chunk, place = self._layout.locate(index)
+                where = self._files.shown(chunk)
+                raise SourceError(f"{where} is damaged at record {place}. {_REBUILD}")
         return pieces
 
     def _read_block(self, start: int, stop: int) -> "_Block":

@@ -1,8 +1,12 @@
+import threading
+
 import numpy as np
+import psutil
 import pytest
 
 import functional_loader as fl
 from functional_loader.sources import Cache
+from functional_loader.sources.storage import scattered
 from tests.caching.support import inline, samples, typed
 from tests.sources.checks import assert_every_way_reads
 from tests.sources.http_server import serve
@@ -48,3 +52,23 @@ def test_a_large_index_reaches_the_workers(tmp_path, monkeypatch):
     pipeline = inline(documents(40), tmp_path).shuffle().pack(8192, lengths=True).batch(4)
     with fl.Loader(pipeline, 1) as loader:
         assert typed(loader.step(pipeline.init())) == typed(pipeline.step(pipeline.init()))
+
+
+def test_few_of_many_chunks_stay_open_and_none_once_the_source_is_dropped(tmp_path, monkeypatch):
+    monkeypatch.setattr(scattered, "_budget", threading.Semaphore(3))
+    inline(fl.stream([1] * 12, range), tmp_path)
+
+    def open_chunks():
+        return sum(str(tmp_path) in file.path for file in psutil.Process().open_files())
+
+    source = Cache(tmp_path)
+    assert source.__getitems__([*range(12)] * 2) == [0] * 24 and open_chunks() == 3
+    del source
+    assert open_chunks() == 0
+
+
+def test_a_chunk_that_goes_missing_is_named(tmp_path):
+    stored = inline(documents(8), tmp_path)
+    (tmp_path / "chunks/000003-000000.msgpack").unlink()
+    with pytest.raises(fl.SourceError, match=r"000003-000000\.msgpack does not exist"):
+        samples(stored)

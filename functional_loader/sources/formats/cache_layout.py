@@ -21,12 +21,14 @@ class Manifest(NamedTuple):
         recipe: The SHA-256 of the recipe that the chunks were built by.
         digest: The SHA-256 of the index.
         block: The number of records in a block.
+        lengths: Whether every record has a length.
         chunks: Each chunk's file name, records and bytes, in order.
     """
 
     recipe: str
     digest: str
     block: int
+    lengths: bool
     chunks: list[tuple[str, int, int]]
 
     def to_bytes(self) -> bytes:

@@ -3,12 +3,12 @@
 import contextlib
 import os
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO, Any, TypeVar
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.storage import clients, local
+from functional_loader.sources.storage import clients, local, pool
 from functional_loader.sources.storage.listing import PathLike, find_below, location_of
 from functional_loader.sources.storage.locations import is_http, is_url, shown
 
@@ -41,6 +41,10 @@ class Folder:
 
     def _listing(self) -> set[str]:
         return {location[len(self.root) :] for location in find_below(self.root).locations}
+
+    def each(self, read: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
+        """`read` of each item: side by side, if it waits on a network."""
+        return pool.concurrently(read, items) if is_url(self.root) else list(map(read, items))
 
     def exists(self, name: str) -> bool:
         return os.path.exists(self.root + name)
