@@ -12,15 +12,19 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
+from typing import TypeVar
 
 import numpy as np
 
 from functional_loader.caching.inputs import Encoded, Inputs
 from functional_loader.caching.recipe import RECIPE, Recipe
+from functional_loader.caching.workers import Job
 from functional_loader.errors import SourceError
 from functional_loader.sources.formats.cache_layout import CHUNKS, ROW
 from functional_loader.sources.storage.writing import Folder
 from functional_loader.tensors import Array
+
+T = TypeVar("T")
 
 CLAIM = ".claim"
 _NOTES = "build/"
@@ -56,20 +60,22 @@ class Chunks:
         """A chunk's share of the index, counted from the chunk's own first byte."""
         return self._checked(_rows(name)).view(ROW)
 
-    def build(self, piece: int, helping: bool, force: bool) -> None:
+    def build(self, job: Job, force: bool) -> None:
         """Writes those of a piece's missing chunks that nobody has claimed or, with `force`, all.
 
-        Only a builder that is `helping` joins a part that another has begun.
+        A worker joins a part that another has begun only once all parts have been given out.
         """
         if self.inputs.stream:
-            self._build_part(piece, helping, force)
+            self._build_part(job, force)
             return
-        with self._claimed(name := _name(piece, 0), force) as mine:
+        with self._claimed(name := _name(job.number, 0), force) as mine:
             if mine:
-                self._write(name, self.inputs.of_positions(*self._cuts[piece : piece + 2]))
+                start, stop = self._cuts[job.number : job.number + 2]
+                self._write(name, _ticking(self.inputs.of_positions(start, stop), job))
 
-    def _build_part(self, piece: int, helping: bool, force: bool) -> None:
-        samples = self.inputs.read(piece)
+    def _build_part(self, job: Job, force: bool) -> None:
+        piece, helping = job.number, job.again
+        samples = _ticking(self.inputs.read(piece), job)
         for number in count():
             if helping and self.folder.exists(_end(piece)):
                 return
@@ -81,8 +87,8 @@ class Chunks:
                     self._note(_end(piece), number.to_bytes(8, "little"))
                     return
                 if mine:
-                    start = number * self._cuts
-                    self._write(name, self.inputs.of_samples(piece, start, chain(first, run)))
+                    made = self.inputs.of_samples(piece, number * self._cuts, chain(first, run))
+                    self._write(name, _ticking(made, job))
                 deque(run, maxlen=0)
 
     @contextlib.contextmanager
@@ -134,6 +140,12 @@ class Chunks:
 
     def _digest(self, name: str, data: bytes) -> bytes:
         return hashlib.sha256((self._recipe + name).encode() + data).digest()
+
+
+def _ticking(items: Iterator[T], job: Job) -> Iterator[T]:
+    for item in items:
+        job.tick()
+        yield item
 
 
 def _name(piece: int, number: int) -> str:

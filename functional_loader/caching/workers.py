@@ -1,17 +1,23 @@
 """Calls a function on a loader's workers, so that every executor, and its retries, can build."""
 
 import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from functional_loader.errors import LoaderError
+from functional_loader.errors import LoaderError, WorkerError
 from functional_loader.pipeline.begin import source
-from functional_loader.pipeline.core.draws import Context
+from functional_loader.pipeline.core.load import LoadContext, Op
+from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.sample import Sample
+from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.stages.maps import UserStage
 from functional_loader.runtime.loader import Loader
 
 T = TypeVar("T")
@@ -35,26 +41,51 @@ class Jobs:
         return self.name_of(self.numbers[index])
 
 
-def on_workers(
-    work: Callable[[int, bool], T], jobs: Jobs, again: bool, options: Mapping[str, Any]
-) -> list[T]:
-    """`work(job, False)` for each job. With `again`, idle workers then get `work(job, True)`."""
+class Job(NamedTuple):
+    """
+    Attributes:
+        again: Whether this job has been given out before.
+        tick: Tells the loader's `timeout` that the work goes on.
+    """
 
-    def attempt(job: int, context: Context) -> T | LoaderError:
+    number: int
+    again: bool
+    tick: Callable[[], None]
+
+
+class _Work(UserStage):
+    verb = "cache"
+
+    def build(self, above: Node, info: StageInfo) -> Node:
+        return above.each(_Attempt(self.fn, info))
+
+
+@dataclass
+class _Attempt(Op):
+    work: Callable[[Job], Any]
+    info: StageInfo
+
+    def apply(self, sample: Sample, load: LoadContext) -> None:
+        tick = partial(load.workspace.mark, sample.records[0])
         try:
-            return work(job, context.epoch > 0)
+            sample.value = self.work(Job(sample.value, sample.epoch > 0, tick))
         except LoaderError as error:
-            return error  # Raised, it would be blamed on this stage, with advice that cannot work.
+            sample.error = error  # Raised, it would be blamed on this stage, and on the job.
 
-    pipeline, results = source(jobs).map_with_context(attempt, name="cache"), []
+
+def on_workers(
+    work: Callable[[Job], T], jobs: Jobs, again: bool, options: Mapping[str, Any]
+) -> list[T]:
+    """`work` of each job. With `again`, workers that would be idle then get the jobs again."""
+    pipeline = source(jobs)._then(_Work(work, name="cache"))
     with _importers_sent_by_value(), Loader(pipeline, **options) as loader:
-        workers = int(loader.stats()["workers"])
-        steps = len(jobs) + again * max(len(jobs), 2 * workers)
-        for result, _ in loader.iterate(pipeline.init(), steps=steps):
-            if isinstance(result, LoaderError):
-                raise result
-            results.append(result)
-    return results
+        steps = len(jobs) + again * max(len(jobs), 2 * int(loader.stats()["workers"]))
+        try:
+            return [result for result, _ in loader.iterate(pipeline.init(), steps=steps)]
+        except WorkerError as error:  # The loader takes a job for a record.
+            message = re.sub(r"record \d+ \((the .*?)\)(?=[,.])", r"\1", str(error), count=1)
+            advice = "To find the record, run `functional-loader check` on the pipeline."
+            raise WorkerError(re.sub(r"Look at that record[^.]*\.", advice, message)) from None
 
 
 def on_one_worker(work: Callable[[], T], options: Mapping[str, Any]) -> T:
@@ -62,7 +93,7 @@ def on_one_worker(work: Callable[[], T], options: Mapping[str, Any]) -> T:
     if not any(options.get(name) for name in ("worker_init", "worker_env", "ray_options")):
         return work()
     jobs, workers = Jobs([0], lambda _: "the first few samples"), options.get("workers") != 0
-    return on_workers(lambda *_: work(), jobs, False, {**options, "workers": int(workers)})[0]
+    return on_workers(lambda _: work(), jobs, False, {**options, "workers": int(workers)})[0]
 
 
 @contextlib.contextmanager

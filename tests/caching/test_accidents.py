@@ -5,11 +5,13 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import functional_loader as fl
+from functional_loader.pipeline.core.load import Workspace
 from functional_loader.sources import Cache
 from tests.caching.support import (
     calls,
@@ -79,6 +81,21 @@ def test_a_worker_that_is_killed_costs_nothing_but_its_chunk(data, whole, tmp_pa
 
     fl.cache(texts(data, dying), tmp_path / "cache", version="1", workers=1)
     assert (tmp_path / "died").exists() and contents(tmp_path / "cache") == whole
+
+
+def test_a_crash_names_its_chunk_and_the_way_to_the_record(tmp_path):
+    pipeline = fl.source(range(200)).map(lambda n: os._exit(9) if n == 120 else n)
+    with pytest.raises(fl.WorkerError, match=r"on the chunk of positions 100 to 149, .* check`"):
+        fl.cache(pipeline, tmp_path, version="1", workers=1)
+
+
+def test_timeout_counts_from_the_last_sample_and_not_from_the_start_of_a_part(
+    tmp_path, monkeypatch
+):
+    marks = []
+    monkeypatch.setattr(Workspace, "mark", lambda self, address: marks.append(self))
+    inline(fl.stream([3000], range).filter(lambda n: n % 10 == 7), tmp_path)
+    assert max(Counter(marks).values()) >= 3000  # No chunk's own workspace sees so many.
 
 
 def test_a_full_disk_is_an_error_that_loses_no_finished_chunk(tmp_path):

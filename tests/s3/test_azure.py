@@ -124,3 +124,9 @@ def test_a_wrong_setting_fails_at_once_and_is_not_shown(
     with pytest.raises(SourceError, match=message) as caught:
         Files(az)
     assert pauses == [] and "V1JPTkc" not in repr(chain(caught.value))
+
+
+def test_a_cache_is_built_in_a_container(az):
+    pipeline = fl.stream([3, 0, 4], range).map(lambda n: bytes([n]) * 2**21)
+    stored = fl.cache(pipeline, f"{az}/cache", version="1", workers=0).batch(7, collate=list)
+    assert stored.step(stored.init())[0] == [bytes([n]) * 2**21 for n in (0, 1, 2, 0, 1, 2, 3)]
