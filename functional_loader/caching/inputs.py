@@ -43,7 +43,9 @@ class Inputs:
         top, self._rest = divide(program.stages)
         self._top = Pipeline(top)
         self.stream = top[0] if isinstance(top[0], FromStream) else None
-        self.fingerprint = pipeline.init().fingerprint
+        # Adding a skip changes no chunk that was built without it, so a failed build may go on.
+        counted = [stage for stage in self._rest if stage.kind != "skip"]
+        self.fingerprint = Pipeline((*top, *counted)).init().fingerprint
         self.length = len(self.stream.inputs) if self.stream else self._top.steps_per_epoch or 0
         packs = any(stage.kind == "pack" for stage in self._rest)
         self.unit = (packs and program.node.window) or 1

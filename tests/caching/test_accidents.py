@@ -162,6 +162,13 @@ def test_a_failure_names_its_record_and_the_build_resumes_once_it_is_mended(data
     assert not calls(log).keys() & range(16, 50)
 
 
+def test_the_advice_to_skip_a_bad_record_lets_the_build_go_on(tmp_path):
+    pipeline = fl.source(range(200)).map(lambda n: n // (n != 120))
+    with pytest.raises(fl.SampleError, match=r'add .on_error\("skip"\)'):
+        inline(pipeline, tmp_path)
+    assert samples(inline(pipeline.on_error("skip"), tmp_path)) == [*range(120), *range(121, 200)]
+
+
 def test_a_failed_read_is_never_skipped(tmp_path):
     def read(part):
         yield from range(70)
