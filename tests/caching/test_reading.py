@@ -1,3 +1,4 @@
+import gc
 import threading
 
 import numpy as np
@@ -55,6 +56,7 @@ def test_a_large_index_reaches_the_workers(tmp_path, monkeypatch):
 
 
 def test_few_of_many_chunks_stay_open_and_none_once_the_source_is_dropped(tmp_path, monkeypatch):
+    gc.collect()  # Or earlier tests' sources would return their shares to this budget.
     monkeypatch.setattr(scattered, "_budget", threading.Semaphore(3))
     inline(fl.stream([1] * 12, range), tmp_path)
 
