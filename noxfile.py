@@ -187,9 +187,9 @@ def docs(session):
 
 @nox.session
 def soak(session):
-    """200,000 steps with random kills, rewinds and resumes."""
-    session.install("-e", ".", *PYTEST)
-    pytest(session, "tests/soak", "-s", parallel=False)
+    """200,000 steps with random kills, outages, edits, rewinds and resumes. Needs Linux."""
+    session.install("-e", ".[remote]", *PYTEST)
+    pytest(session, "tests/soak", "-s", parallel=False, within=loopback_only())
 
 
 @nox.session
