@@ -142,6 +142,13 @@ def simd(session):
     pytest(session, "tests/images")
 
 
+@nox.session
+def fuzz(session):
+    """The compiled image module on damaged JPEGs, under sanitisers. Needs gcc and libjpeg-turbo."""
+    session.install("-e", ".[images]", "hatchling", *PYTEST)
+    pytest(session, "tests/fuzz", parallel=False)
+
+
 @nox.session(python=PYTHONS[0], venv_backend="uv")
 @nox.parametrize(
     "extra", ["formats", "jax", "torch", "ray"], ids=["formats", "jax", "torch", "ray"]

@@ -9,12 +9,15 @@ from pathlib import Path
 
 from bench import data, report
 from bench.race import race
+from bench.workloads import images_cached
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
 RACES += ["recipe", "table"]
+RACES += ["photos", "images_cached"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 GPU = ["gpu_images", "gpu_big"]
+ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
 
 
 def arguments() -> argparse.Namespace:
@@ -23,7 +26,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--images", type=Path, help="a folder of class folders of JPEGs")
     parser.add_argument("--text", type=Path, help="a text with blank lines between documents")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=3.0, help="of each timed run")
+    parser.add_argument("--seconds", type=float, help="of each timed run: 3, or 30 on a GPU")
     parser.add_argument("--only", default="", help="ours, and contenders with this in their name")
     parser.add_argument("--json", type=Path, help="where to write all figures")
     parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
@@ -40,8 +43,12 @@ def arguments() -> argparse.Namespace:
 
 def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
     names, files = set(options.names), {}
-    if names & {"images", "recipe", "variants", "profiling", "gpu_images"}:
+    if names & ON_IMAGES:
         files["images"] = options.images or data.photos(folder / "photos")
+    if "photos" in names:
+        files["photos"] = data.mosaics(files["images"], folder / "mosaics")
+    if "images_cached" in names:
+        files["shrunk"] = images_cached.build(files["images"], folder / "shrunk")
     if "variants" in names:
         files["archives"] = data.archives(files["images"], folder / "archives")
     if "tokens" in names:
@@ -67,7 +74,8 @@ def main() -> None:
             module = importlib.import_module(f"bench.{'workloads.' * (name not in OTHERS)}{name}")
             print(f"\n## {name}\n\n{module.__doc__}\n", flush=True)
             if name not in OTHERS:
-                results[name] = race(name, files, options.rounds, options.seconds, options.only)
+                seconds = options.seconds or (30 if name in GPU else 3)
+                results[name] = race(name, files, options.rounds, seconds, options.only)
                 units[name] = module.UNIT
                 print(report.race_table(results[name], module.UNIT))
             else:

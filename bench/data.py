@@ -26,6 +26,22 @@ def photos(folder: Path, count: int = 320) -> Path:
     return folder
 
 
+def mosaics(images: Path, folder: Path, count: int = 32) -> Path:
+    """Photos of 3,000 × 2,250, each made of 6 × 6 of the images, so that they are as detailed."""
+    from PIL import Image
+
+    rng = np.random.default_rng(0)
+    paths = image_paths(images)[:400]
+    tiles = [Image.open(path).convert("RGB").resize((500, 375)) for path in paths]
+    (folder / "class").mkdir(parents=True)
+    for number in range(count):
+        mosaic = Image.new("RGB", (3000, 2250))
+        for place, tile in enumerate(rng.integers(len(tiles), size=36)):
+            mosaic.paste(tiles[tile], (place % 6 * 500, place // 6 * 375))
+        mosaic.save(folder / "class" / f"{number}.jpg", quality=85)
+    return folder
+
+
 def image_paths(folder: str) -> list[str]:
     paths = Path(folder).glob("*/**/*")
     return sorted(str(path) for path in paths if path.suffix.lower() in (".jpg", ".jpeg"))

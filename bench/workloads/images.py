@@ -25,10 +25,17 @@ def cropped(source, field="image"):
     return fl.source(source).shuffle().random_map(crop, field=field)
 
 
-def from_folder(data, **options):
+def from_folder(data, batch=BATCH, **options):
     from functional_loader.sources import ImageFolder
 
-    return ours(cropped(ImageFolder(data["images"])).batch(BATCH, "wrap"), **options)
+    return ours(cropped(ImageFolder(data["images"])).batch(batch, "wrap"), **options)
+
+
+def without_compiled_code(data, batch=BATCH):
+    from functional_loader.images import compiled
+
+    compiled.library = lambda: None  # Only threads share this process's modules.
+    return from_folder(data, batch, executor="thread")
 
 
 class TorchImages:
@@ -47,8 +54,8 @@ class TorchImages:
         return {"image": self.crop(decode_image(self.paths[index], "RGB")), "label": index}
 
 
-def with_torch(data):
-    return torch_loader(TorchImages(data["images"]), BATCH, CORES)
+def with_torch(data, batch=BATCH):
+    return torch_loader(TorchImages(data["images"]), batch, CORES)
 
 
 def opencv_crop(path, rng):
@@ -71,14 +78,14 @@ def opencv_crop(path, rng):
     return {"image": cv2.flip(image, 1) if rng.random() < 0.5 else image, "label": 0}
 
 
-def with_grain(data, how):
-    return grain_loader(image_paths(data["images"]), BATCH, how, opencv_crop)
+def with_grain(data, how, batch=BATCH):
+    return grain_loader(image_paths(data["images"]), batch, how, opencv_crop)
 
 
-def with_dali(data):
+def with_dali(data, batch=BATCH):
     from nvidia.dali import fn, pipeline_def
 
-    @pipeline_def(batch_size=BATCH, num_threads=CORES, device_id=None, seed=0)
+    @pipeline_def(batch_size=batch, num_threads=CORES, device_id=None, seed=0)
     def graph():
         paths = image_paths(data["images"])
         encoded, labels = fn.readers.file(files=paths, shuffle_after_epoch=True)
@@ -112,6 +119,7 @@ def decoding_alone(data, library):
 
 CONTENDERS = [
     Contender("functional_loader", "ours", from_folder),
+    Contender("functional_loader, threads, not compiled", "ours", without_compiled_code),
     Contender("torch, workers", "peer", with_torch),
     Contender("Grain, processes", "peer", partial(with_grain, how="processes")),
     Contender("Grain, threads", "peer", partial(with_grain, how="threads")),

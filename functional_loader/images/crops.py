@@ -9,7 +9,15 @@ from numpy.typing import NDArray
 from functional_loader.images import arguments
 from functional_loader.images.arguments import ratios, settle, shares, sides, switch, width_height
 from functional_loader.images.boxes import draw_box
+from functional_loader.images.cuts import INTERPOLATIONS, Cut
 from functional_loader.images.decoding import Upright
+from functional_loader.images.stored import Size
+
+
+def interpolation(who: str, name: str, value: Any) -> str:
+    if not isinstance(value, str) or value not in INTERPOLATIONS:
+        raise arguments.refusal(who, name, value, '"bilinear", "bicubic" or "nearest"')
+    return value
 
 
 @dataclasses.dataclass(frozen=True)
@@ -17,7 +25,7 @@ class RandomResizedCrop:
     """Cuts a random box from an image and resizes it, for `random_map`.
 
     Boxes are distributed as torchvision's are. Give it encoded bytes where you can: a JPEG is
-    then decoded only as far as the box.
+    then decoded only within the box.
 
     Args:
         size: The result's side, or its `(height, width)`.
@@ -25,6 +33,7 @@ class RandomResizedCrop:
         ratio: The least and the greatest width of the box over its height.
         flip: Whether to mirror half of the results, left to right.
         exif: Whether to turn the image upright first, as its EXIF orientation says.
+        interpolation: "bilinear", "bicubic" or "nearest". The first two are antialiased.
 
     Examples:
         >>> crop = RandomResizedCrop(32, flip=True)
@@ -37,16 +46,21 @@ class RandomResizedCrop:
     ratio: tuple[float, float] = (3 / 4, 4 / 3)
     flip: bool = False
     exif: bool = dataclasses.field(default=True, kw_only=True)
+    interpolation: str = dataclasses.field(default="bilinear", kw_only=True)
 
     def __post_init__(self) -> None:
         settle(self, size=sides, scale=shares, ratio=ratios, flip=switch, exif=switch)
+        settle(self, interpolation=interpolation)
 
     def __call__(self, image: Any, rng: "np.random.Generator") -> NDArray[np.uint8]:
         """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
         upright = Upright(image, self.exif)
-        box = draw_box(upright.size, self.scale, self.ratio, rng)
+        return upright.cut([self._cut(upright.size, rng)])[0]
+
+    def _cut(self, size: Size, rng: "np.random.Generator") -> Cut:
+        box = draw_box(size, self.scale, self.ratio, rng)
         flip = self.flip and rng.random() < 0.5
-        return upright.resized(box, width_height(self.size), flip=flip)
+        return Cut(box, width_height(self.size), flip, self.interpolation)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +71,7 @@ class CenterCrop:
         size: The result's side, or its `(height, width)`.
         resize: If given, the image's shorter side is first brought to this length.
         exif: Whether to turn the image upright first, as its EXIF orientation says.
+        interpolation: "bilinear", "bicubic" or "nearest". The first two are antialiased.
 
     Examples:
         >>> CenterCrop(224, resize=256)(np.zeros((375, 500, 3), np.uint8)).shape
@@ -66,9 +81,10 @@ class CenterCrop:
     size: int | tuple[int, int]
     resize: int | None = None
     exif: bool = dataclasses.field(default=True, kw_only=True)
+    interpolation: str = dataclasses.field(default="bilinear", kw_only=True)
 
     def __post_init__(self) -> None:
-        settle(self, size=sides, exif=switch)
+        settle(self, size=sides, exif=switch, interpolation=interpolation)
         if self.resize is not None:
             shorter = min(width_height(self.size))
             if not arguments.is_count(self.resize) or self.resize < shorter:
@@ -79,14 +95,13 @@ class CenterCrop:
     def __call__(self, image: Any) -> NDArray[np.uint8]:
         """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
         upright = Upright(image, self.exif)
-        width, height = width_height(self.size)
-        left, right, w = self._middle(upright.size[0], min(upright.size), width)
-        top, bottom, h = self._middle(upright.size[1], min(upright.size), height)
-        pixels = upright.resized((left, top, right, bottom), (w, h))
-        if (w, h) == (width, height):
-            return pixels
-        border = [(gap // 2, gap - gap // 2) for gap in (height - h, width - w, 0)]
-        return np.pad(pixels, border)
+        return upright.cut([self._cut(upright.size)])[0]
+
+    def _cut(self, size: Size) -> Cut:
+        frame = width_height(self.size)
+        left, right, width = self._middle(size[0], min(size), frame[0])
+        top, bottom, height = self._middle(size[1], min(size), frame[1])
+        return Cut((left, top, right, bottom), (width, height), False, self.interpolation, frame)
 
     def _middle(self, side: int, shorter: int, wanted: int) -> tuple[float, float, int]:
         """Returns where the crop starts and ends along a side, and its length in the result."""

@@ -1,17 +1,20 @@
 """Gives an image, or a box of it, upright and as an RGB array that the caller owns."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from functional_loader.images.cuts import Cut, window_of
 from functional_loader.images.opening import open_image
 from functional_loader.images.orientation import UPRIGHT, read_orientation
 from functional_loader.images.resizing import resize
-from functional_loader.images.stored import Box, PillowImage, Size, pillow
+from functional_loader.images.stored import Box, Rgb, Size, as_array
+from functional_loader.images.values import stored_values
 
 
-def decode(data: Any, *, exif: bool = True) -> NDArray[np.uint8]:
+def decode(data: Any, *, exif: bool = True, convert: bool = True) -> NDArray[Any]:
     """Returns a whole image as RGB uint8, height × width × 3.
 
     Grey, palette and CMYK images become RGB, alpha is dropped, and 16 bits are scaled to 8.
@@ -19,6 +22,8 @@ def decode(data: Any, *, exif: bool = True) -> NDArray[np.uint8]:
     Args:
         data: Encoded bytes, a Pillow image, or an array with its channels last.
         exif: Whether to turn the image upright, as its EXIF or XMP orientation says.
+        convert: False gives the numbers that are stored, as for a mask or a depth map: a palette's
+            indices, 16 bits or floats, as height × width, with channels only if there are several.
 
     Raises:
         OSError: The file is empty, cut off, damaged, no image, or over 2**27 pixels.
@@ -27,7 +32,7 @@ def decode(data: Any, *, exif: bool = True) -> NDArray[np.uint8]:
         >>> decode(b"P5 2 1 255 \\x00\\xff").tolist()  # A grey PGM file of two pixels.
         [[[0, 0, 0], [255, 255, 255]]]
     """
-    return Upright(data, exif).whole()
+    return Upright(data, exif).whole() if convert else stored_values(data, exif)
 
 
 class Upright:
@@ -41,17 +46,41 @@ class Upright:
         self._orientation = read_orientation(stored.exif, stored.xmp) if exif else UPRIGHT
         self.size = self._orientation.turn_size(self._stored.size)
 
-    def whole(self) -> NDArray[np.uint8]:
-        return _to_array(self._orientation.turn(self._stored.top_rows(self._stored.size[1])))
+    def whole(self) -> Rgb:
+        pixels, turn = self._stored.window((0, 0, *self._stored.size), 1), self._orientation
+        is_array = isinstance(pixels, np.ndarray)
+        # A copy, since the next stage may edit its sample in place.
+        return (turn.turn_array(pixels) if is_array else as_array(turn.turn(pixels))).copy()
 
-    def resized(self, box: Box, size: Size, *, flip: bool = False) -> NDArray[np.uint8]:
-        box = self._orientation.stored_box(box, self._stored.size)
-        image = resize(self._stored, box, self._orientation.turn_size(size))
-        image = self._orientation.turn(image)
-        # Pillow holds a pixel in one 32-bit word, so it flips ten times as fast as NumPy.
-        return _to_array(image.transpose(pillow().Transpose.FLIP_LEFT_RIGHT) if flip else image)
+    def resized(self, box: Box, size: Size) -> Rgb:
+        return self.cut([Cut(box, size)])[0]
 
+    def cut(self, cuts: Sequence[Cut]) -> list[Rgb]:
+        """Makes all the cuts from one decode, of no more of the image than they need."""
+        stored, turn = self._stored, self._orientation
+        if any(cut.interpolation == "nearest" for cut in cuts):
+            return self._cut_from_whole(cuts)
+        cuts_as_stored = [
+            cut._replace(box=turn.stored_box(cut.box, stored.size), size=turn.turn_size(cut.size))
+            for cut in cuts
+        ]
+        shrink = min(cut.shrink for cut in cuts) if stored.can_shrink else 1
+        window = window_of(cuts_as_stored, stored.size, shrink)
+        pixels = stored.window(window, shrink)
+        (x, y), results = window[:2], []
+        for cut, as_stored in zip(cuts, cuts_as_stored, strict=True):
+            left, top, right, bottom = (edge / shrink for edge in as_stored.box)
+            box = left - x, top - y, right - x, bottom - y
+            is_cubic = cut.interpolation == "bicubic"
+            finish = turn.flipped() if cut.flip else turn
+            results.append(cut.framed(resize(pixels, box, as_stored.size, is_cubic, finish)))
+        return results
 
-def _to_array(image: PillowImage) -> NDArray[np.uint8]:
-    # `asarray` would be read-only, and the next stage may edit its sample in place.
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+    def _cut_from_whole(self, cuts: Sequence[Cut]) -> list[Rgb]:
+        whole = self.whole()
+        return [
+            cut.framed(cut.nearest(whole))
+            if cut.interpolation == "nearest"
+            else Upright(whole, exif=False).cut([cut])[0]
+            for cut in cuts
+        ]

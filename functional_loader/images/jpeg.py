@@ -1,15 +1,24 @@
-"""Decodes a JPEG down to a given row and no further, with Pillow's decoder.
+"""Decodes a window of a JPEG: by the compiled module where there is one, else by Pillow.
 
-The decoder stops at the height in the frame header, so a copy of the file with a lower height
-costs only the rows that a crop needs. Pillow does not say where that header is, hence the walk
-over the segments here. A cut-off file is refused however few rows are wanted.
+A decoder stops at the height in the frame header, so a copy of the file with a lower height costs
+only the rows that a crop needs. Pillow does not say where that header is, hence the walk over the
+segments here. A cut-off file is refused however few rows are wanted.
 """
 
 import functools
 import re
 import struct
 
-from functional_loader.images.stored import CUT_OFF, PillowImage, StoredImage, check_size, pillow
+from functional_loader.images import compiled
+from functional_loader.images.stored import (
+    CUT_OFF,
+    Pixels,
+    StoredImage,
+    Window,
+    check_size,
+    cropped,
+    pillow,
+)
 
 # Like libjpeg, this passes over padding, stray bytes and the markers that have no segment. The
 # two must find the same frame header, since Pillow sizes its buffers by the width given to it.
@@ -23,6 +32,8 @@ _MODES = {1: ("L", "L"), 3: ("RGB", "RGB"), 4: ("CMYK", "CMYK;I")}  # in memory,
 
 # Colour is interpolated between rows, so the last rows decoded differ from the whole image's.
 _SPARE_ROWS = 2
+# A smaller file is never scaled within the decoder: it would save little, and err more.
+_LARGE = 2**20
 
 
 def open_jpeg(data: bytes) -> StoredImage | None:
@@ -40,7 +51,8 @@ def open_jpeg(data: bytes) -> StoredImage | None:
         return None
     check_size(width, height)
     exif, xmp = metadata.get(_EXIF, b""), metadata.get(_XMP, b"")
-    return StoredImage((width, height), exif, xmp, functools.partial(_top_rows, data, frame))
+    window = functools.partial(_window, data, frame)
+    return StoredImage((width, height), exif, xmp, window, can_shrink=width * height >= _LARGE)
 
 
 def _find_segments(data: bytes) -> tuple[int | None, dict[bytes, bytes], int]:
@@ -61,14 +73,26 @@ def _find_segments(data: bytes) -> tuple[int | None, dict[bytes, bytes], int]:
     raise OSError(CUT_OFF)
 
 
-def _top_rows(data: bytes, frame: int, rows: int) -> PillowImage:
+def _window(data: bytes, frame: int, window: Window, shrink: int) -> Pixels:
     bits, height, width, channels = _FRAME.unpack_from(data, frame)
-    height = min(height, rows + _SPARE_ROWS)
-    lowered = bytearray(data)
-    _FRAME.pack_into(lowered, frame, bits, height, width, channels)
+    height = min(height, (window[3] + _SPARE_ROWS) * shrink)
+
+    def lowered() -> bytes:
+        header = _FRAME.pack(bits, height, width, channels)
+        return b"".join((data[:frame], header, memoryview(data)[frame + _FRAME.size :]))
+
+    if native := compiled.library():
+        # It stops by itself, except in a progressive file, whose scans are all read at the start.
+        is_progressive = data.startswith(_FRAMES[2], frame - 4)
+        pixels = compiled.decode(native, lowered() if is_progressive else data, window, shrink)
+        if pixels is not None:
+            return pixels
+    # CMYK and damaged files come here too, so Pillow decides what is refused.
     mode, file_mode = _MODES[channels]
+    size = -(-width // shrink), -(-height // shrink)
     try:
-        image = pillow().frombytes(mode, (width, height), lowered, "jpeg", file_mode, "")
+        image = pillow().frombytes(mode, size, lowered(), "jpeg", file_mode, "", shrink, 0)
     except ValueError as error:
         raise OSError(f"image file is damaged: {error}. Copy or download it again.") from error
+    image = cropped(image, window)
     return image.convert("RGB") if mode == "CMYK" else image

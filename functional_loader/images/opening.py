@@ -6,7 +6,6 @@ machine's. No Pillow global is changed, and none lets a cut-off file of a common
 
 import contextlib
 import io
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,31 +13,50 @@ from numpy.typing import NDArray
 
 from functional_loader.images.jpeg import open_jpeg
 from functional_loader.images.png import without_metadata
-from functional_loader.images.stored import CUT_OFF, PillowImage, StoredImage, check_size, pillow
+from functional_loader.images.stored import (
+    CUT_OFF,
+    PillowImage,
+    StoredImage,
+    check_size,
+    cropped,
+    pillow,
+)
 
 # Pillow's decoders that never ask for more than a whole file holds. Others read until its end.
 _EXACT_DECODERS = ("zip", "gif", "raw", "jpeg", "tga_rle", "pcx")
-_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two TIFF tags, and a value of the second.
+BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two TIFF tags, and a value of the second.
 
 
-def open_image(image: Any) -> StoredImage:
-    """Returns any accepted input as a stored image. The input is left as it was."""
-    if isinstance(image, dict) and image.keys() == {"bytes", "path"}:  # As Hugging Face stores it.
-        image = Path(image["path"]).read_bytes() if image["bytes"] is None else image["bytes"]
+def unwrapped(image: Any) -> Any:
+    """Returns any accepted input as bytes, a Pillow image or an array of pixels."""
     if isinstance(image, bytes | bytearray | memoryview):
-        data = bytes(image)
-        return open_jpeg(data) or _from_pillow(_load_file(data))
+        return bytes(image)
     if isinstance(image, pillow().Image):
-        return _from_pillow(image)
+        return image
     if not hasattr(image, "__array__"):
         raise TypeError(
             f"expected encoded bytes, a Pillow image or an array, not {type(image).__name__}. "
             'For one field of a sample pass field="image"; for a path, read its bytes first.'
         )
     array = np.asarray(image)
-    if array.ndim == 1 and array.dtype == np.uint8:
-        return open_image(array.tobytes())
-    return _from_pillow(_array_to_pillow(array))
+    return array.tobytes() if array.ndim == 1 and array.dtype == np.uint8 else array
+
+
+def open_image(image: Any) -> StoredImage:
+    """Returns any accepted input as a stored image. The input is left as it was."""
+    pillow()  # The extra is needed alike with and without the compiled module.
+    image = unwrapped(image)
+    if isinstance(image, bytes):
+        return open_jpeg(image) or _from_pillow(load_file(image))
+    return _from_array(image) if isinstance(image, np.ndarray) else _from_pillow(image)
+
+
+def _from_array(array: NDArray[Any]) -> StoredImage:
+    if array.dtype != np.uint8 or array.shape[2:] != (3,):
+        return _from_pillow(_array_to_pillow(array))
+    size = array.shape[1], array.shape[0]
+    check_size(*size)
+    return StoredImage(size, b"", b"", lambda at, _: array[at[1] : at[3], at[0] : at[2]])
 
 
 class _File(io.BytesIO):
@@ -56,7 +74,7 @@ class _File(io.BytesIO):
         return data
 
 
-def _load_file(data: bytes) -> PillowImage:
+def load_file(data: bytes) -> PillowImage:
     try:
         return _load(data)
     except OSError as error:
@@ -100,16 +118,16 @@ def _load(data: bytes) -> PillowImage:
 def _from_pillow(image: PillowImage) -> StoredImage:
     check_size(*image.size)
     image.load()  # A PNG may keep its EXIF block after the pixels.
-    exif, xmp = _metadata(image.info)
+    exif, xmp = metadata(image.info)
     if image.mode == "F" or image.mode.startswith("I"):
         image = _array_to_pillow(_deep_pixels(image))  # `convert` would clip these to white.
     elif image.mode not in ("RGB", "L"):
         # Pillow warns when a palette with alpha goes straight to RGB.
         image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
-    return StoredImage(image.size, exif, xmp, lambda rows: image)
+    return StoredImage(image.size, exif, xmp, lambda window, _: cropped(image, window))
 
 
-def _metadata(info: dict[str, Any]) -> tuple[bytes, bytes]:
+def metadata(info: dict[str, Any]) -> tuple[bytes, bytes]:
     """The EXIF block and the XMP packet. ImageMagick writes a PNG's EXIF as hexadecimal text."""
     exif, xmp = info.get("exif"), info.get("XML:com.adobe.xmp") or info.get("xmp")
     if not exif and (text := info.get("Raw profile type exif")):
@@ -124,7 +142,7 @@ def _deep_pixels(image: PillowImage) -> NDArray[Any]:
     pixels, tags = np.asarray(image), getattr(image, "tag_v2", {})
     # Pillow holds the 16 bits of a PGM, and in older versions of a PNG, in 32.
     is_16_bit = image.mode.startswith("I;16") or image.format in ("PPM", "PNG")
-    bits = tags.get(_BITS, [16 if is_16_bit else 32])[0]
+    bits = tags.get(BITS, [16 if is_16_bit else 32])[0]
     if image.mode == "F" or bits > 16 or pixels.min() < 0:
         return pixels
     pixels = pixels.astype(np.uint16) << np.uint16(16 - bits)

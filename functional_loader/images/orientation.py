@@ -2,7 +2,9 @@
 
 import re
 import struct
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+from numpy.typing import NDArray
 
 from functional_loader.images.stored import Box, PillowImage, Size, pillow
 
@@ -26,6 +28,15 @@ class Orientation(NamedTuple):
         if self.mirror_y:
             top, bottom = stored[1] - bottom, stored[1] - top
         return left, top, right, bottom
+
+    def flipped(self) -> "Orientation":
+        """Returns this, followed by a mirroring of the upright image from left to right."""
+        return Orientation(self.mirror_x == self.swap, self.mirror_y != self.swap, self.swap)
+
+    def turn_array(self, pixels: NDArray[Any]) -> NDArray[Any]:
+        """Returns an upright view of a stored array."""
+        pixels = pixels[:: -1 if self.mirror_y else 1, :: -1 if self.mirror_x else 1]
+        return pixels.swapaxes(0, 1) if self.swap else pixels
 
     def turn(self, image: PillowImage) -> PillowImage:
         """Returns a stored image upright."""

@@ -4,11 +4,17 @@ import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
+import numpy as np
+from numpy.typing import NDArray
+
 from functional_loader import extras
 
 PillowImage: TypeAlias = Any
+Rgb: TypeAlias = NDArray[np.uint8]  # height × width × 3
+Pixels: TypeAlias = Rgb | PillowImage  # The latter in mode "RGB" or "L".
 Size: TypeAlias = tuple[int, int]  # width, height
 Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom
+Window: TypeAlias = tuple[int, int, int, int]  # A box of whole pixels.
 
 # Fixed, because Pillow's own limit is a global, which workers do not share with the trainer.
 MAX_PIXELS = 2**27
@@ -22,20 +28,38 @@ class StoredImage(NamedTuple):
         size: Its width and height.
         exif: Its EXIF block, or nothing.
         xmp: Its XMP packet, or nothing.
-        top_rows: Gives at least that many of its first rows, in mode "RGB" or "L". The result
+        window: Gives a window of the image, once that is made so many times smaller. The result
             may be the user's own image, so it is never edited.
+        can_shrink: Whether `window` takes 2, 4 and 8 as well as 1.
     """
 
     size: Size
     exif: bytes
     xmp: bytes
-    top_rows: Callable[[int], PillowImage]
+    window: Callable[[Window, int], Pixels]
+    can_shrink: bool = False
 
 
 @functools.cache
 def pillow() -> Any:
     """Returns `PIL.Image`, from Pillow or Pillow-SIMD."""
     return extras.require("PIL.Image", "images", "functional_loader.images")
+
+
+def as_array(pixels: Pixels) -> Rgb:
+    """Returns an array that may be read-only, or the user's own."""
+    if isinstance(pixels, np.ndarray):
+        return pixels
+    return np.asarray(pixels if pixels.mode == "RGB" else pixels.convert("RGB"))
+
+
+def cropped(image: PillowImage, window: Window) -> PillowImage:
+    if window == (0, 0, *image.size):
+        return image
+    # Not `crop`, which applies Pillow's own size limit.
+    part = pillow().new(image.mode, (window[2] - window[0], window[3] - window[1]), None)
+    part.paste(image, (-window[0], -window[1]))
+    return part
 
 
 def check_size(width: int, height: int) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
@@ -77,6 +78,11 @@ class ImageFolder(WholeFiles):
     def classes(self) -> list[str]:
         """The class names: label `i` is `classes[i]`."""
         return list(self._classes)
+
+    @property
+    def labels(self) -> NDArray[np.int64]:
+        """Each record's label, with no file read: for class weights, or a stratified `split`."""
+        return self._labels.astype(np.int64)
 
     def _record(self, file: int, data: bytes) -> dict[str, Any]:
         return {"image": data, "label": int(self._labels[file])}

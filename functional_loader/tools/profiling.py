@@ -6,6 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError, printable
+from functional_loader.images import backend, compiled
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.core.site import integer, is_within, part_of
 from functional_loader.pipeline.run.inline import Inline
@@ -127,7 +128,7 @@ def profile(
     steps = integer("profile's steps", steps)
     step_times = _STEP_TIMES if step_time is None else (_seconds(step_time),)
     state = pipeline.init() if state is None else state
-    run = Run(stages)
+    run, image_calls = Run(stages), _image_calls()
     with progress_bar("Profiling", steps + 1, "step") as bar:
         Inline(Program(stages)).step(state)  # Imports and opened files are paid for only once.
         bar.update(1)
@@ -146,9 +147,26 @@ def profile(
         rows.append(StageProfile(name, part_of(at), *figures, cost.calls / (records or 1)))
         if cost.records and (times := rows[-1].calls_per_record) >= _REPEATED:
             remarks.append(f"{rows[-1].title} reads or decodes each record {times:,.1f} times.")
+    if _image_calls() > image_calls:
+        remarks.append(_image_remark())
     serial = max((cost.seconds for cost in costs.values() if cost.serial), default=0.0) / steps
     return Profile(
         tuple(rows), steps, run.samples, total / steps, step_times, serial, tuple(remarks)
+    )
+
+
+def _image_calls() -> int:
+    """Grows with each decode or resize, also within a function of the user's own."""
+    counts = compiled.library.cache_info()
+    return counts.hits + counts.misses
+
+
+def _image_remark() -> str:
+    if compiled.library():
+        return "Images go through the compiled module."
+    return (
+        f"Images go through {backend()}. For the faster compiled module, install a C compiler and "
+        "libjpeg-turbo's headers, and then this package again."
     )
 
 

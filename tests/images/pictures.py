@@ -3,7 +3,16 @@
 import io
 
 import numpy as np
+from hypothesis import HealthCheck, settings
 from PIL import Image, ImageOps
+
+# The fixtures choose a backend, which all the examples of a test may share.
+examples = settings(
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.function_scoped_fixture],
+)
 
 
 def photo(width=96, height=72):

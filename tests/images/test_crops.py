@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
 from numpy.testing import assert_array_equal
@@ -14,7 +14,15 @@ from PIL import Image
 from functional_loader.errors import PipelineError
 from functional_loader.images import CenterCrop, RandomResizedCrop
 from functional_loader.images.boxes import draw_box
-from tests.images.pictures import FILES, JPEGS, assert_within_a_level, by_pillow, encode, photo
+from tests.images.pictures import (
+    FILES,
+    JPEGS,
+    assert_within_a_level,
+    by_pillow,
+    encode,
+    examples,
+    photo,
+)
 
 BILINEAR = Image.Resampling.BILINEAR
 sides = st.integers(1, 90)
@@ -33,7 +41,7 @@ def test_a_random_crop_is_pillows_resize_of_its_box(kind, resizer):
         assert_is_pillows_box(RandomResizedCrop(size), FILES[kind], seed)
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@examples
 @given(st.tuples(sides, sides), st.tuples(sides, sides), st.integers(1, 8), st.integers(0, 99))
 def test_a_random_crop_is_right_at_any_size_and_orientation(resizer, stored, size, turn, seed):
     assert_is_pillows_box(RandomResizedCrop(size), encode(photo(*stored), "JPEG", turn), seed)
@@ -48,7 +56,7 @@ def test_stopping_the_decoder_early_changes_no_pixel(kind, resizer):
 
 
 @pytest.mark.parametrize("orientation", [1, 6])
-def test_half_of_the_crops_are_mirrored(orientation):
+def test_half_of_the_crops_are_mirrored(orientation, resizer):
     data, flips = encode(photo(), "JPEG", orientation), 0
     for seed in range(200):
         plain = RandomResizedCrop(8)(data, default_rng(seed))
@@ -86,7 +94,7 @@ def test_a_strip_gives_its_middle(size, box, resizer):
     assert_within_a_level(pixels, photo(*size).resize((16, 16), BILINEAR, box))
 
 
-@settings(derandomize=True, database=None, deadline=None)
+@examples
 @given(st.tuples(sides, sides), st.integers(1, 40), st.integers(0, 30), st.integers(1, 8))
 def test_a_centre_crop_is_the_middle_of_pillows_resize(resizer, stored, size, extra, turn):
     data = encode(photo(*stored), "JPEG", turn)
@@ -102,6 +110,41 @@ def test_a_centre_crop_without_resize_changes_no_pixel(kind, resizer):
     whole = np.asarray(by_pillow(FILES[kind]))
     top, left = round((whole.shape[0] - 24) / 2), round((whole.shape[1] - 30) / 2)
     assert_array_equal(CenterCrop((24, 30))(FILES[kind]), whole[top : top + 24, left : left + 30])
+
+
+@pytest.mark.parametrize("turn", [1, 3, 6])
+@pytest.mark.parametrize("size", [(15, 19), (111, 143)])
+def test_bicubic_and_nearest_are_pillows(size, turn, resizer):
+    # Pale, because Pillow clips overshoot between its two passes, and the others do not.
+    data = encode(photo().point(lambda level: 64 + level // 2), "JPEG", turn)
+    whole = by_pillow(data)
+    for seed in range(5):
+        cubic = RandomResizedCrop(size, interpolation="bicubic")
+        box = draw_box(whole.size, cubic.scale, cubic.ratio, default_rng(seed))
+        expected = whole.resize(size[::-1], Image.Resampling.BICUBIC, box)
+        assert_within_a_level(cubic(data, default_rng(seed)), expected)
+    nearest = CenterCrop(55, resize=55, interpolation="nearest")
+    square = by_pillow(encode(photo(73, 73), "JPEG", turn))
+    expected = square.resize((55, 55), Image.Resampling.NEAREST)
+    assert_array_equal(nearest(encode(photo(73, 73), "JPEG", turn)), expected)
+
+
+def test_bicubic_overshoot_is_clipped(resizer):
+    edge = np.repeat([[0, 0, 255, 255]], 4, 0).astype(np.uint8)
+    row = CenterCrop(16, resize=16, interpolation="bicubic")(edge)[0, :, 0].astype(int)
+    assert (row[0], row[-1], np.diff(row).min()) == (0, 255, 0)
+
+
+def test_an_array_is_cropped_whatever_its_layout(resizer):
+    crop, pixels = RandomResizedCrop(20), np.asarray(photo())
+    for view in (
+        pixels[::-1],
+        pixels[::2],
+        pixels[:, ::-1],
+        pixels[..., ::-1],
+        pixels.swapaxes(0, 1),
+    ):
+        assert_array_equal(crop(view, default_rng(0)), crop(Image.fromarray(view), default_rng(0)))
 
 
 def test_a_small_image_gets_a_black_border(resizer):
@@ -141,9 +184,12 @@ def test_threads_share_a_crop(resizer):
 def test_crops_are_frozen_values():
     crop = RandomResizedCrop([np.int64(8), 6], scale=[0.5, 1], ratio=(1, 2), flip=True)
     assert repr(crop) == (
-        "RandomResizedCrop(size=(8, 6), scale=(0.5, 1.0), ratio=(1.0, 2.0), flip=True, exif=True)"
+        "RandomResizedCrop(size=(8, 6), scale=(0.5, 1.0), ratio=(1.0, 2.0), flip=True, exif=True, "
+        "interpolation='bilinear')"
     )
-    assert repr(CenterCrop(224, 256)) == "CenterCrop(size=224, resize=256, exif=True)"
+    assert repr(CenterCrop(224, 256)) == (
+        "CenterCrop(size=224, resize=256, exif=True, interpolation='bilinear')"
+    )
     assert {pickle.loads(pickle.dumps(crop))} == {crop}
     with pytest.raises(dataclasses.FrozenInstanceError):
         crop.size = 4
@@ -159,6 +205,7 @@ def test_crops_are_frozen_values():
         (CenterCrop, "size", [0, (8, 2.0)]),
         (CenterCrop, "resize", [0, 7, 9.5, (9, 9), True]),
         (CenterCrop, "exif", [None]),
+        (CenterCrop, "interpolation", ["cubic", BILINEAR, None]),
     ],
 )
 def test_a_bad_argument_is_refused_at_once(crop, name, values):

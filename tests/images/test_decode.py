@@ -19,7 +19,7 @@ def thrice(channel):
 
 
 @pytest.mark.parametrize("kind", FILES)
-def test_every_kind_of_file_gives_pillows_pixels(kind):
+def test_every_kind_of_file_gives_pillows_pixels(kind, decoder):
     expected = np.asarray(by_pillow(FILES[kind]))
     assert_array_equal(decode(FILES[kind]), expected, strict=True)
     assert_array_equal(decode(Image.open(io.BytesIO(FILES[kind]))), expected, strict=True)

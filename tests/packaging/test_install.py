@@ -41,6 +41,25 @@ def test_the_first_example_of_the_readme_runs(programs, tmp_path):
     assert (package / "py.typed").exists()
 
 
+BACKEND = "from functional_loader import images; print(images.backend())"
+
+
+def test_the_image_module_is_compiled(programs, tmp_path):
+    assert run(programs / "python", "-c", BACKEND, folder=tmp_path) == "compiled\n"
+
+
+@pytest.mark.parametrize("lack", ["CC=no-such-compiler", "CPPFLAGS=-nostdinc"])
+def test_without_a_compiler_or_headers_pillow_does_the_work(lack, requirements, tmp_path):
+    uv, python = [sys.executable, "-m", "uv"], tmp_path / "env/bin/python"
+    run(*uv, "venv", "--python", sys.executable, "env", folder=tmp_path)
+    build = [sys.executable, "-m", "build", "--wheel", "--installer=uv", "--outdir", tmp_path, ROOT]
+    run("env", lack, *build, folder=tmp_path)
+    (wheel,) = tmp_path.glob("*-py3-none-any.whl")
+    run(*uv, "pip", "install", "--python", python, wheel, "pillow", folder=tmp_path)
+    crop = "print(images.CenterCrop(2, resize=2)(b'P5 1 1 255 A').sum())"
+    assert run(python, "-c", f"{BACKEND}; {crop}", folder=tmp_path).split() == ["Pillow", "780"]
+
+
 def test_the_command_is_installed(programs, tmp_path):
     assert "explain" in run(programs / "functional-loader", "--help", folder=tmp_path)
 

@@ -16,6 +16,7 @@ def test_images_come_in_path_order_with_their_folders_label(tmp_path):
     folder = ImageFolder(tmp_path)
     assert contents(folder) == expected
     assert folder.classes == ["B", "a", "a-b"]
+    assert folder.labels.tolist() == [label for _, label in expected]
     assert folder.record_name(2) == "a/10.JPEG"
     assert type(folder[0]["label"]) is int
 

@@ -1,0 +1,88 @@
+"""Decoding a part of a JPEG, or a smaller one, against Pillow's decode of the whole."""
+
+import io
+
+import numpy as np
+import pytest
+from numpy.random import default_rng
+from numpy.testing import assert_array_equal
+from PIL import Image
+
+import functional_loader as fl
+from functional_loader import tools
+from functional_loader.images import CenterCrop, RandomResizedCrop, compiled, decode, jpeg
+from functional_loader.images.boxes import draw_box
+from tests.images.pictures import JPEGS, by_pillow, encode, photo
+
+MORE = {
+    "full blocks": encode(photo(), quality=100, subsampling=0),
+    "empty blocks": encode(photo(), quality=2),
+    "own codes": encode(photo(), quality=97, optimize=True),
+    "a restart a block": encode(photo(), restart_marker_blocks=1),
+    "a restart a row": encode(photo(), restart_marker_rows=1),
+    "grey, sampled 2 × 2": encode(photo().convert("L"), subsampling=2),
+}
+
+
+@pytest.mark.parametrize("shrink", [1, 2, 4, 8])
+@pytest.mark.parametrize("kind", JPEGS | MORE)
+def test_a_window_has_the_pixels_of_a_whole_decode(kind, shrink, decoder, monkeypatch):
+    data, rng = (JPEGS | MORE)[kind], default_rng(0)
+    image = Image.open(io.BytesIO(data))
+    image.draft(None, (image.width // shrink, image.height // shrink))
+    whole = np.asarray(image.convert("RGB"))
+    if decoder == "compiled" and kind != "cmyk":
+        monkeypatch.setattr(jpeg, "pillow", None)  # Falling back would hide a fault.
+    for _ in range(20):
+        edges = (sorted(rng.choice(side + 1, 2, False).tolist()) for side in image.size)
+        (left, right), (top, bottom) = edges
+        window = jpeg.open_jpeg(data).window((left, top, right, bottom), shrink)
+        pixels = window if isinstance(window, np.ndarray) else window.convert("RGB")
+        assert_array_equal(pixels, whole[top:bottom, left:right])
+
+
+@pytest.mark.parametrize("kind", ["4:2:0", "restart markers"])
+def test_damage_within_a_scan_gives_what_pillow_gives(kind, decoder):
+    data = JPEGS[kind]
+    for at in range(len(data) - 2000, len(data) - 20, 97):
+        for damaged in data[:at] + b"\xff\0" * 4 + data[at + 8 :], data[:at] + data[-10:]:
+            assert_array_equal(decode(damaged), by_pillow(damaged))
+
+
+@pytest.fixture(scope="module")
+def large():
+    """Detail at every scale, and sides that no scaling divides."""
+    size = 1203, 901
+    layers = [np.asarray(photo(side, side).resize(size), float) for side in (12, 60, 300, 900)]
+    return Image.fromarray((sum(layers) / 2 - 128).clip(0, 255).astype(np.uint8))
+
+
+@pytest.mark.parametrize("turn", [1, 7])
+def test_a_large_photo_is_scaled_in_the_decoder_and_stays_within_a_level(
+    large, turn, resizer, monkeypatch
+):
+    data, shrinks, decode_window = encode(large, "JPEG", turn, quality=90), [], jpeg._window
+    whole = by_pillow(data)
+    monkeypatch.setattr(jpeg, "_window", lambda *a: shrinks.append(a[-1]) or decode_window(*a))
+    for side in 24, 80, 160, 400:
+        crop = RandomResizedCrop(side, scale=(0.4, 0.6))
+        box = draw_box(whole.size, crop.scale, crop.ratio, default_rng(0))
+        expected = np.asarray(whole.resize((side, side), Image.Resampling.BILINEAR, box), int)
+        assert np.abs(crop(data, default_rng(0)) - expected).mean() <= 1
+    CenterCrop(8, resize=8)(encode(large.resize((1000, 1000))))
+    assert shrinks == [8, 4, 2, 1, 1]
+
+
+def test_a_profile_says_which_way_images_go():
+    files = fl.source([JPEGS["4:2:0"]] * 4)
+    said = str(tools.profile(files.map(lambda data: CenterCrop(8)(data)).batch(2), 1))
+    assert ("go through the compiled module" in said) == bool(compiled.library())
+    assert "Images go through" in said
+    assert "Images" not in str(tools.profile(files.map(len).batch(2), 1))
+
+
+def test_a_library_that_does_not_load_is_passed_over(monkeypatch, tmp_path):
+    (tmp_path / "native").mkdir()
+    (tmp_path / "native/libimages.so").write_bytes(b"built for another machine")
+    monkeypatch.setattr(compiled, "__file__", str(tmp_path / "compiled.py"))
+    assert compiled.library.__wrapped__() is None
