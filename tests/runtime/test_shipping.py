@@ -351,3 +351,9 @@ def test_a_file_in_a_cached_property_is_opened_anew_by_each_worker(mode, tmp_pat
     with source.file, fl.Loader(pipeline, 1) as loader:
         (digits, pids), _ = loader.step(pipeline.init())
     assert (digits.tolist(), set(pids)) == ([0, 1, 2, 3], {os.getpid()})  # The rest still travels.
+
+
+def test_a_padded_batch_comes_back_as_the_packages_own_class():
+    pipeline = fl.source(range(3)).map(abs).batch(4, "pad")
+    with fl.Loader(pipeline, 1) as loader:
+        assert type(loader.step(pipeline.init())[0]) is fl.Padded
