@@ -10,6 +10,7 @@ from functional_loader.jax.dtypes import field, is_numeric
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.indexed.zipped import Zipped
 from functional_loader.pipeline.stages.base import Stage, Stages, info_of
+from functional_loader.pipeline.stages.shuffle import Shuffle
 from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.sources.adapters.arrays import ArrayRows, Columns
 
@@ -42,6 +43,8 @@ def _obstacle(stage: Stage) -> str | None:
             "calls Python for each step. Do that work on the batch in your jitted function, or "
             "use functional_loader.jax.Loader."
         )
+    if isinstance(stage, Shuffle) and stage.lanes > 1:
+        return "has lanes, which only spare hosts their reads. Leave out lanes=."
     if not stage.traceable:
         return (
             "runs on the host. A traceable pipeline has only arrays, concat, zip, ordering "

@@ -9,10 +9,12 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from functional_loader.hashing import Key, fold, split
-from functional_loader.order.arithmetic import Arithmetic, Integers
+from functional_loader.order.arithmetic import NUMPY, Arithmetic, Integers
 from functional_loader.order.blocks import Blocks
-from functional_loader.order.orders import Lanes, Order, Ranges, Reorder
+from functional_loader.order.orders import Lanes, Listed, Order, Ranges, Reorder
 from functional_loader.order.permutation import permute, unpermute
+
+_AT_ONCE = 2**16
 
 
 class _Line:
@@ -80,6 +82,8 @@ class _Group:
 
 
 class BlockShuffled(Reorder):
+    shuffled, scatters = True, False
+
     def __init__(self, above: Order, salt: int, stored: Blocks, group: int, lanes: int) -> None:
         super().__init__(above, above.length, seeded=True)
         self._salt, self._stored, self._size, self.lanes = split(salt), stored, group, lanes
@@ -150,3 +154,48 @@ class BlockShuffled(Reorder):
     @cached_property
     def reach(self) -> int:
         return self.length // max(self._stored.count, 1) * self._size * self.lanes
+
+
+class Regrouped(Order):
+    """The block shuffle of a scattered subset: each stored block holds the subset's part of it."""
+
+    seeded, shuffled, scatters = True, True, False
+
+    def __init__(self, subset: Order, stored: Order, salt: int, group: int, lanes: int) -> None:
+        assert stored.blocks is not None
+        self._subset, self._stored, self._blocks = subset, stored, stored.blocks
+        self.length, self._settings = subset.length, (salt, group, lanes)
+        self._made = lru_cache(2)(self._make)
+
+    def _make(self, key: Key) -> BlockShuffled:
+        records = np.empty(self.length, np.int64)
+        for start in range(0, self.length, _AT_ONCE):
+            positions = np.arange(start, min(start + _AT_ONCE, self.length))
+            records[positions] = self._subset.locate(key, positions, NUMPY)
+        records.sort()
+        few = self.length < self._blocks.count
+        edges = (
+            self._blocks.start(self._blocks.containing(records))
+            if few
+            else self._blocks.all_edges()
+        )
+        blocks = Blocks.at(np.append(records.searchsorted(edges), self.length))
+        salt, group, lanes = self._settings
+        return BlockShuffled(Listed(self._stored, records), salt, blocks, group, lanes)
+
+    def _of(self, key: Key) -> BlockShuffled:
+        return self._made(key if self._subset.seeded else (0, 0))
+
+    def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return self._of(key).locate(key, positions, on)
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        return self._of(key).neighbourhood(key, start, stop, lanes)
+
+    def layouts(self) -> list[int]:
+        return [self._blocks.digest()]
+
+    @property
+    def reach(self) -> int:
+        _, group, lanes = self._settings
+        return -(-self.length // self._blocks.count) * group * lanes

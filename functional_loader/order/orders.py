@@ -28,6 +28,10 @@ class Order:
     length: int
     seeded: bool
     """Whether the order changes with the seed and the epoch."""
+    shuffled = False
+    """Whether neighbouring positions hold unrelated records."""
+    scatters = True
+    """Whether it has no neighbourhoods, so that each record's block is decoded for it alone."""
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         """The record at each position, in the epoch that `key` names."""
@@ -56,7 +60,7 @@ class Order:
 class InPlace(Order):
     length: int
     stored: Blocks | None = None
-    seeded = False
+    seeded = scatters = False
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return positions
@@ -90,6 +94,8 @@ class Reorder(Order):
 
 
 class Shuffled(Reorder):
+    shuffled = True
+
     def __init__(self, above: Order, salt: int) -> None:
         super().__init__(above, above.length, seeded=True)
         self._salt = split(salt)
@@ -113,6 +119,7 @@ class Dealt(Reorder):
 class Sliced(Reorder):
     def __init__(self, above: Order, picked: range) -> None:
         super().__init__(above, len(picked))
+        self.shuffled, self.scatters = above.shuffled, above.scatters
         # A step that is never taken may be too large for the integers that positions have.
         self._picked = picked if len(picked) != 1 else range(picked.start, picked.start + 1)
 
@@ -135,19 +142,46 @@ class Sliced(Reorder):
         return self.above.reach // abs(self._picked.step)
 
 
+class OneLane(Sliced):
+    def __init__(self, above: Order, lane: int, lanes: int) -> None:
+        super().__init__(above, range(lane, above.length, lanes))
+        self._lane = lane
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        first, last = self._picked[start], self._picked[stop - 1]
+        return self.above.neighbourhood(key, first, last + 1, (self._lane,))
+
+
 class Listed(Reorder):
     def __init__(self, above: Order, picked: Array) -> None:
         super().__init__(above, len(picked))
         self._picked = picked
+        self.scatters = above.scatters or above.seeded or bool((picked[1:] < picked[:-1]).any())
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return on.table(self._picked)[positions]
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        if self.scatters or (stored := self.above.blocks) is None:
+            return []
+        ranges, picked = [], self._picked
+        while start < stop:  # Block by block, since those between may hold none of these records.
+            first = int(picked[start])
+            start = int(picked.searchsorted(stored.covering(first, first + 1)[0][1]))
+            ranges += self.above.neighbourhood(
+                key, first, int(picked[min(start, stop) - 1]) + 1, lanes
+            )
+        return ranges
+
+    @property
+    def reach(self) -> int:
+        return 0 if self.scatters else -(-self.above.reach * self.length // self.above.length)
 
 
 class Repeated(Reorder):
     def __init__(self, above: Order, times: int) -> None:
         super().__init__(above, above.length * times)
-        self._times = times
+        self._times, self.scatters = times, above.scatters
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return positions // self._times
@@ -176,6 +210,7 @@ class Joined(Order):
         self._shifts = np.array([first - start for _, start, first in self._parts], np.int64)
         self._moving = [p for p in self._parts if type(p[0]) is not InPlace]
         self.length, self.seeded = starts[-1], any(part.seeded for part in parts)
+        self.scatters = any(part.scatters for part in parts)
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         xp = on.xp

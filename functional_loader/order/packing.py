@@ -1,8 +1,8 @@
-"""Lays a window's documents out in rows or in buckets, from their lengths alone."""
+"""Lays a window's documents out in rows or in groups, from their lengths or keys alone."""
 
 from bisect import bisect_left, insort
-from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -72,16 +72,18 @@ def fitted_rows(lengths: Sequence[int], width: int) -> Arrangement:
     return Arrangement.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])
 
 
-def bucketed(
-    lengths: Sequence[int], boundaries: Sequence[int], sizes: Sequence[int]
-) -> list[tuple[int, list[int]]]:
-    """Each batch's bucket and documents: full batches as they fill, then the rest by bucket."""
-    waiting: list[list[int]] = [[] for _ in boundaries]
+def grouped(
+    keys: Sequence[Any], sizes: Mapping[Any, int], first: Iterable[Any] = ()
+) -> list[tuple[Any, list[int]]]:
+    """Each batch's key and documents: full batches as they fill, and then the short ones.
+
+    Those come in the order of `first`, and then as their keys first appeared.
+    """
+    waiting: dict[Any, list[int]] = {key: [] for key in first}
     batches = []
-    for document, length in enumerate(lengths):
-        bucket = min(bisect_left(boundaries, length), len(boundaries) - 1)
-        waiting[bucket].append(document)
-        if len(waiting[bucket]) == sizes[bucket]:
-            batches.append((bucket, waiting[bucket]))
-            waiting[bucket] = []
-    return batches + [(bucket, rest) for bucket, rest in enumerate(waiting) if rest]
+    for document, key in enumerate(keys):
+        waiting.setdefault(key, []).append(document)
+        if len(waiting[key]) == sizes[key]:
+            batches.append((key, waiting[key]))
+            waiting[key] = []
+    return batches + [(key, rest) for key, rest in waiting.items() if rest]

@@ -18,6 +18,8 @@ def thresholds(weights: Array) -> Array:
 
 
 class Weighted(Reorder):
+    shuffled = True
+
     def __init__(self, above: Order, salt: int, ends: Array, length: int) -> None:
         super().__init__(above, length, seeded=True)
         self._salt, self._ends = split(salt), ends

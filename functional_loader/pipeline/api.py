@@ -26,9 +26,10 @@ from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.bucket import Bucket
 from functional_loader.pipeline.stages.compose import as_indexed
+from functional_loader.pipeline.stages.group import GroupBy
 from functional_loader.pipeline.stages.map_many import MapMany
 from functional_loader.pipeline.stages.pack import Pack
-from functional_loader.pipeline.stages.shuffle import Shuffle, warn_if_thrashing
+from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
 from functional_loader.seeds import checked_seed
 from functional_loader.state import State
 
@@ -67,23 +68,28 @@ class Pipeline:
     ) -> "Pipeline":
         """A new permutation in each epoch, which needs no memory.
 
-        On a stream it permutes the parts, and the samples within each window.
+        On a stream it permutes the parts, and the samples within each window. Below a mix or a
+        data-dependent stage, it shuffles the records above, if nothing has, and the outputs of
+        each window.
 
         Args:
             blocks: Permute the storage's blocks, and mix this many at a time. Each compressed
                 block is then decoded once an epoch.
-            lanes: Divide the blocks among this many lanes, and group each batch's rows by lane.
-                With as many shards as lanes, or a divisor, a host reads only its own blocks.
+            lanes: Divide the records, by whole blocks or files where there are enough, among this
+                many lanes, each of which gives an equal run of a batch's rows. A shard then reads
+                only its own lanes. With a data-dependent stage, a stream or a mix, the pipeline
+                is endless, and hosts' states are joined by `State.merge`.
         """
         blocks = optional_integer("shuffle's blocks", blocks)
         other = self._then(Shuffle(blocks, integer("shuffle's lanes", lanes), name=name))
         if blocks is None:
-            warn_if_thrashing(self._node)
+            warn_of_repeated_decoding(other._node, by_shuffle=True)
         return other
 
     def __getitem__(self, index: slice | Sequence[int] | Any) -> "Pipeline":
-        """A fixed subset, by a slice, a list of indices or a mask."""
-        return self._then(ordering.subset(index, self._length(ordering.Slice(range(0)))))
+        """A fixed subset, by a slice, a list of indices or a mask. With no index, only `[:n]`."""
+        info = info_of(self._stages, ordering.Slice(range(0)), self._node, "")
+        return self._then(ordering.subset(index, self._node, info))
 
     @overload
     def split(
@@ -115,7 +121,10 @@ class Pipeline:
         )
 
     def repeat_each(self, n: int, *, name: str | None = None) -> "Pipeline":
-        """Each record `n` times in a row. Every repeat has its own draws, in maps above too."""
+        """Each sample `n` times in a row, each time with its own draws.
+
+        That holds in the maps above it too, unless the samples have no index.
+        """
         return self._then(ordering.RepeatEach(integer("repeat_each's count", n), name=name))
 
     def partition(self, index: int, count: int, *, name: str | None = None) -> "Pipeline":
@@ -274,6 +283,10 @@ class Pipeline:
         sizes: Mapping[int, int],
         *,
         field: str | Sequence[str] | None = None,
+        axis: int | None = None,
+        too_long: Literal["error", "truncate", "skip"] = "error",
+        remainder: Literal["pad", "drop", "keep"] = "pad",
+        collate: Callable[[list[Any]], Any] | None = None,
         pad: Any = 0,
         lengths: Any = None,
         window: int | None = None,
@@ -284,6 +297,10 @@ class Pipeline:
         Args:
             sizes: The global batch size for each boundary. A sample goes to the least that fits.
             field: The field or fields to measure and pad. By default, every sequence.
+            axis: The axis to measure and pad, by default the first. -1 for time last.
+            too_long: What becomes of a sample that is longer than the last boundary.
+            remainder: As in `group`.
+            collate: Makes the batch, from samples whose `field` is padded already.
             pad: One value, or one for each field.
             lengths: As in `pack`.
             window: Samples sorted together. By default 32 times the sum of the sizes, or 1,024.
@@ -293,13 +310,48 @@ class Pipeline:
         table = {integer("A boundary", b): integer("A batch size", n) for b, n in sizes.items()}
         pad = checked_pad("bucket's pad", pad)
         settings = field_names(field), pad, _stated(lengths), optional_integer("window", window)
-        return self._then(Bucket(dict(sorted(table.items())), *settings, name=name))
+        one_of("bucket's too_long", too_long, "error", "truncate", "skip")
+        one_of("bucket's remainder", remainder, "pad", "drop", "keep")
+        if collate is not None:
+            function("bucket's collate", collate)
+        choices = optional_integer("bucket's axis", axis, -32), too_long, remainder, collate
+        return self._then(Bucket(dict(sorted(table.items())), *settings, *choices, name=name))
+
+    def group(
+        self,
+        key: Callable[[Any], Any],
+        size: int | Mapping[Any, int],
+        *,
+        remainder: Literal["pad", "drop", "keep"] = "pad",
+        window: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Sorts samples into batches of one `key(sample)`. Maps may follow, and then `batch()`.
+
+        Those maps run on this host's rows only, so decode there.
+
+        Args:
+            key: Gives a number, text, or a tuple of them.
+            size: The global batch size, or one for each key.
+            remainder: What becomes of the short batch that each key has as a window ends. With
+                `"pad"`, every batch is a `Padded`.
+            window: Samples sorted together. By default 32 times the sum of the sizes, or 256
+                times the one size, and at least 1,024.
+        """
+        one_of("group's remainder", remainder, "pad", "drop", "keep")
+        if isinstance(size, Mapping) and size:
+            size = {each: integer("A batch size", n) for each, n in size.items()}
+        else:
+            size = integer("group's size, unless a dict,", size)
+        return self._then(
+            GroupBy(key, size, remainder, optional_integer("window", window), name=name)
+        )
 
     # Batches
 
     def batch(
         self,
-        size: int,
+        size: int | None = None,
         remainder: Literal["keep", "drop", "wrap", "pad"] = "keep",
         collate: Callable[[list[Any]], Any] | None = None,
         *,
@@ -309,7 +361,7 @@ class Pipeline:
         """Collates `size` samples, counted over all hosts.
 
         Args:
-            size: Rows in the global batch. It may change at a resume.
+            size: Rows in the global batch. It may change at a resume. Below `group`, none.
             remainder: What becomes of an epoch's last, short batch. `"wrap"` fills it from the
                 next epoch. `"pad"` fills it with rows marked invalid, and makes every batch a
                 `Padded`.
@@ -319,7 +371,7 @@ class Pipeline:
         one_of("batch's remainder", remainder, "keep", "drop", "wrap", "pad")
         if collate is not None:
             function("batch's collate", collate)
-        size = integer("batch's size", size)
+        size = optional_integer("batch's size", size)
         return self._then(Batch(size, remainder, collate, seed_globals, name=name))
 
     def shard(self, index: int, count: int, *, name: str | None = None) -> "Pipeline":
@@ -351,6 +403,7 @@ class Pipeline:
     def init(self, seed: int = 0) -> State:
         """The state before the first batch."""
         self._program.batches.check_not_empty()
+        warn_of_repeated_decoding(self._node, by_shuffle=False)
         return self.adopt(State(checked_seed(seed)))
 
     def step(self, state: State) -> tuple[Any, State]:

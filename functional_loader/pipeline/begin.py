@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.core.site import function, integer, optional_integer
+from functional_loader.pipeline.core.site import function, integer, one_of, optional_integer
+from functional_loader.pipeline.run.measuring import mean_tokens
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.mix import Mix, schedule_of
 from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
@@ -78,7 +79,7 @@ def stream(
 
 
 def concat(parts: Sequence[Pipeline], *, name: str | None = None) -> Pipeline:
-    """Finite indexed pipelines, end to end."""
+    """Finite pipelines, one after another. If all have an index, so has the result."""
     if not isinstance(parts, Iterable) or isinstance(parts, Pipeline | Mapping):
         raise PipelineError("concat takes a list of pipelines.")
     return Pipeline((Concat(_stages_of("concat", dict(enumerate(parts))), name=name),))
@@ -94,6 +95,7 @@ def mix(
     weights: Mapping[str, float] | Mapping[int, Mapping[str, float]],
     length: int | None = None,
     *,
+    by: Literal["samples", "tokens"] = "samples",
     name: str | None = None,
 ) -> Pipeline:
     """Samples drawn from several pipelines, each of which cycles through its own epochs.
@@ -101,10 +103,12 @@ def mix(
     A state keeps each part's place by name, so weights may change and parts be added at a resume.
 
     Args:
-        parts: Pipelines without `batch`, by name.
+        parts: Pipelines by name. If they all have `batch`, each step is a batch of one part.
         weights: Each part's relative weight, or a schedule of such dicts, keyed by the number of
             samples drawn since `init` at which each takes over.
         length: Samples in an epoch. Without it, the mix is endless.
+        by: What the weights are shares of. For `"tokens"` they are divided by each part's mean
+            length, from its sources' `lengths` or else from up to 8,192 samples, read now.
         name: What errors call this stage.
     """
     _stages_of("mix", parts)
@@ -113,7 +117,12 @@ def mix(
     names = sorted(parts)
     stages = {key: parts[key]._stages for key in names}
     length = optional_integer("mix's length", length)
-    return Pipeline((Mix(stages, schedule_of(names, weights), length, name=name),))
+    one_of("mix's by", by, "samples", "tokens")
+    schedule, tokens = schedule_of(names, weights), None
+    if by == "tokens":
+        tokens = tuple(mean_tokens(stages[key], key) for key in names)
+        schedule = schedule_of(names, weights, tokens)
+    return Pipeline((Mix(stages, schedule, length, tokens, name=name),))
 
 
 def _stages_of(verb: str, parts: Mapping[Any, Pipeline]) -> tuple[Stages, ...]:

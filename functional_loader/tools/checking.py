@@ -12,7 +12,7 @@ from functional_loader import trees
 from functional_loader.errors import LoaderError, MissingExtra
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
 from functional_loader.pipeline.batching.collate import Padded
-from functional_loader.pipeline.batching.node import Singles
+from functional_loader.pipeline.batching.node import BatchNode, Singles
 from functional_loader.pipeline.core.failures import Fatal, Unfit
 from functional_loader.pipeline.core.load import LoadContext, Workspace, run
 from functional_loader.pipeline.core.observer import Observer
@@ -22,6 +22,7 @@ from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
+from functional_loader.pipeline.stages.shuffle import in_one_lane
 from functional_loader.progress import progress_bar
 from functional_loader.runtime.loader import Loader
 from functional_loader.runtime.work.jobs import Accident
@@ -90,7 +91,7 @@ class _Checker(Program):
         return type(self), (self._given, self.branch)
 
     def _batch(self, spans: list[Span], load: LoadContext) -> None:
-        batches = self.batches
+        batches, spans = self.batches.resolve(spans)
         samples = batches.samples.load(spans, range(total(spans)), load)
         good = [kept(sample) for sample in samples if sample.error is None]
         load.workspace.mark(None)  # A crash from here on is no one record's doing.
@@ -100,7 +101,7 @@ class _Checker(Program):
         quiet = replace(load, observer=None, workspace=Workspace())
 
         def collated(rows: list[Sample], count: int) -> Sample:
-            return self._collated(list(islice(cycle(rows), count)), len(rows), spans, quiet)
+            return _collated(batches, list(islice(cycle(rows), count)), len(rows), spans, quiet)
 
         def note(sample: Sample, error: LoaderError) -> None:
             load.failure(batches.info, sample, error.__cause__ or error)
@@ -123,16 +124,17 @@ class _Checker(Program):
             else:
                 run(batches.ops, batch, load)
 
-    def _collated(
-        self, rows: list[Sample], valid: int, spans: list[Span], load: LoadContext
-    ) -> Sample:
-        try:
-            batch = self.batches.collated(rows, len(rows), spans, load)
-        except LoaderError as error:
-            return Sample(None, (), spans[0].epoch, spans[0].start, error=error)
-        if self.batches.remainder == "pad":
-            batch.value = Padded(batch.value, np.arange(len(rows)) < valid)
-        return batch
+
+def _collated(
+    batches: BatchNode, rows: list[Sample], valid: int, spans: list[Span], load: LoadContext
+) -> Sample:
+    try:
+        batch = batches.collated(rows, len(rows), spans, load)
+    except LoaderError as error:
+        return Sample(None, (), spans[0].epoch, spans[0].start, error=error)
+    if batches.remainder == "pad":
+        batch.value = Padded(batch.value, np.arange(len(rows)) < valid)
+    return batch
 
 
 def _form(sample: Sample) -> str:
@@ -157,7 +159,7 @@ def check(
 ) -> Findings:
     pipeline.init(seed)
     program = program_of(pipeline, "check")
-    stages = exposed(program.stages)
+    stages = exposed(in_one_lane(program.stages) if program.has_own_state else program.stages)
     checkers = [_Checker(part, branch) for part, branch in passes(stages)]
     lengths = [checker.batches.steps_per_epoch for checker in checkers]
     work: list[tuple[_Checker, int | None]] = [(checker, None) for checker in checkers]

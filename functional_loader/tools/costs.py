@@ -14,7 +14,6 @@ from functional_loader.pipeline.core.plan import Span, Task
 from functional_loader.pipeline.core.sample import Sample, bytes_in
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.indexed.reader import Block
-from functional_loader.pipeline.mixing.node import Drawn
 from functional_loader.pipeline.run.inline import Inline
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stages
@@ -143,6 +142,9 @@ def _outputs_taken(spans: list[Span]) -> Counter[Any]:
     for span in spans:
         if isinstance(span.detail, Taken):
             taken[span.detail.task.key] += span.size
-        elif isinstance(span.detail, Drawn):
-            taken = sum(map(_outputs_taken, span.detail.spans.values()), taken)
+        elif span.detail:  # Spans of the parts of a mix, a concat or lanes.
+            inner = getattr(span.detail, "spans", span.detail)
+            taken = sum(
+                map(_outputs_taken, inner.values() if isinstance(inner, dict) else [inner]), taken
+            )
     return taken

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import functional_loader as fl
 from tests.laws import material as m
 from tests.laws.recipe import BEGIN, Recipe, build, every_call, parts_of
-from tests.laws.reference import Run
+from tests.laws.stages import run
 from tests.laws.streams import Barren
 
 STEPS = 14
@@ -58,6 +58,9 @@ STAGES = [
     lambda r, d, n: r[[d.randrange(-n, n) for _ in range(d(1, 5, 12))]],
     lambda r, d, n: r.split(d([0.5, 0.5], [0.7, 0.2, 0.1]), d(0, 1), which=d(0, 1)),
     lambda r, d, n: r.sample(d.weights(n), d(1, 7, 20)),
+    lambda r, d, n: r.shuffle(blocks=d(None, 2), lanes=2),
+    lambda r, d, n: r[: d(1, 5, 20)],
+    lambda r, d, n: r.split([0.7, 0.3], which=0).shuffle(blocks=2),
     lambda r, d, n: r.repeat_each(d(1, 2, 3)),
     lambda r, d, n: r.partition(*d((0, 1), (0, 2), (1, 2), (2, 3))),
     lambda r, d, n: r.partition(1, 2).random_map(m.jitter),
@@ -77,6 +80,7 @@ STAGES = [
     _pack,
     lambda r, d, n: _pack(r.filter(m.most), d, n),
     lambda r, d, n: _pack(r, d, n).filter(m.most),
+    lambda r, d, n: _pack(r, d, n).shuffle(),
 ]
 
 
@@ -102,7 +106,8 @@ def _alike(parts):
 
 
 def _concat(d, depth):
-    return BEGIN.concat([_samples(d, depth - 1, indexed=True) for _ in range(d(1, 2, 3))])
+    indexed = d(True, False)
+    return BEGIN.concat(_alike([_samples(d, depth - 1, indexed) for _ in range(d(1, 2, 3))]))
 
 
 def _zip(d, depth):
@@ -143,28 +148,50 @@ def accepted(make, *args):
         return None
 
 
+def _length(pipeline):
+    try:
+        return pipeline.steps_per_epoch or 9
+    except fl.PipelineError:  # It has lanes, and no batch yet.
+        return 9
+
+
+def _has_index(recipe):
+    return accepted(lambda: BEGIN.concat([recipe.on_error("replace")]))
+
+
 def _samples(d, depth, indexed=False):
     beginnings = [_source] * 3 + ([] if indexed else [_stream])
     if depth:
         beginnings += [_concat, _zip] + ([] if indexed else [_mix] * 4)
-    while not (found := accepted(d.choice(beginnings), d, depth)):
-        pass
+    found = None
+    while not found or (indexed and not _has_index(found[0])):
+        found = accepted(d.choice(beginnings), d, depth)
     for _ in range(d(0, 1, 2, 3, 4, 6)):
-        tried = accepted(d.choice(STAGES), found[0], d, found[1].steps_per_epoch or 9)
-        if tried and not (indexed and not accepted(lambda r: r.repeat_each(1), tried[0])):
+        tried = accepted(d.choice(STAGES), found[0], d, _length(found[1]))
+        if tried and not (indexed and not _has_index(tried[0])):
             found = tried
     return found[0]
 
 
 def propose(d):
+    if d.random() < 0.08:
+        parts = {
+            name: _samples(d, 0).batch(d(4, 6), d("drop", "wrap", "pad"), list) for name in "ab"
+        }
+        return BEGIN.mix(parts, {"a": 2, "b": 1}, d(None, 5))
     r = _samples(d, d(0, 1, 1, 2))
-    if lanes := accepted(lambda: r.shuffle(blocks=d(1, 2), lanes=d(2, 3)).random_map(m.jitter)):
-        r = d(r, lanes[0])
+    if lanes := accepted(
+        lambda: r.shuffle(blocks=d(None, 1, 2), lanes=d(2, 3)).random_map(m.jitter)
+    ):
+        r = d(r, r, lanes[0])
     collate = list if form(r) == "ragged" else d(None, None, list)
     sizes = {12: d(2, 6), 3: d(2, 4, 6), 6: d(2, 6)}
     batches = [r.batch(d(1, 4, 6, 6, 12), e, collate) for e in ("keep", "drop", "wrap", "pad")]
-    bucket = r.bucket(sizes, pad=d(0, -1), window=d.window(), lengths=_lengths(r, d))
-    return d(r, bucket, bucket, *batches, *batches)
+    options = {"remainder": d("pad", "pad", "drop", "keep"), "window": d.window()}
+    too_long = {"too_long": "skip"} if d.random() < 0.2 and sizes.pop(12) else {}
+    bucket = r.bucket(sizes, pad=d(0, -1), lengths=_lengths(r, d), **too_long, **options)
+    group = r.group(m.third, d(2, {0: 2, 1: 6, 2: 4}), **options).random_map(m.jitter)
+    return d(r, bucket, bucket, group.batch(collate=list), *batches, *batches)
 
 
 @dataclass
@@ -174,17 +201,24 @@ class Case:
 
     def expected(self, steps=STEPS):
         """The reference's first state, and its steps."""
-        run = Run(self.recipe, self.seed)
-        return run.state(), [run.step() for _ in range(steps)]
+        reference = run(self.recipe, self.seed)
+        return reference.state(), [reference.step() for _ in range(steps)]
+
+
+def _runs(pipeline):
+    try:
+        return pipeline.init()
+    except fl.PipelineError:
+        return None
 
 
 def generate(number, threads=False):
     d = Dice(number)
     d.threads = threads
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "shuffle.. decompresses")
+        warnings.filterwarnings("ignore", ".* decompresses")
         while True:
-            if found := accepted(propose, d):
+            if (found := accepted(propose, d)) and _runs(found[1]):
                 case = Case(found[0], d(0, 1, d.getrandbits(64)))
                 try:
                     case.expected(STEPS + 1)

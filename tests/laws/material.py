@@ -156,6 +156,10 @@ def by_company(samples):
     return [shift(sample) if len(samples) % 2 else sample for sample in samples]
 
 
+def third(sample):
+    return _mark(sample) % 3
+
+
 def copies(sample):
     for _ in range(_mark(sample) % 4):
         yield shift(sample)

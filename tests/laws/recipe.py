@@ -81,5 +81,6 @@ def build(recipe):
 
 def sharded(recipe, index, count):
     """The recipe with `shard` directly after its batch."""
-    at = 1 + next(n for n, call in enumerate(recipe.calls) if call.verb in ("batch", "bucket"))
+    ends = (n for n, call in enumerate(recipe.calls) if call.verb in ("batch", "bucket"))
+    at = 1 + next(ends, len(recipe.calls) - 1)
     return Recipe([*Recipe(recipe.calls[:at]).shard(index, count).calls, *recipe.calls[at:]])

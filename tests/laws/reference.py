@@ -1,13 +1,13 @@
 """docs/formats.md as a slow interpreter: one sample at a time, and with none of the package.
 
-`Run(recipe, seed)` gives each step's rows, their records, and the stored form of each state.
+`stages.run(recipe, seed)` gives each step's rows, their records, and the stored form of each state.
 """
 
+from dataclasses import dataclass
 from itertools import count
 from typing import NamedTuple
 
-from tests.laws.stages import interpret
-from tests.laws.streams import Barren
+from tests.laws.streams import Barren, Item, Stream
 
 
 class Step(NamedTuple):
@@ -16,14 +16,12 @@ class Step(NamedTuple):
     after: dict
 
 
-class Run:
-    def __init__(self, recipe, seed):
-        self._stream, self._seed = interpret(recipe, seed), seed
-        self._epoch, self._cursor, self._carry = 0, 0, {}
-        self._stream.begin(self._carry)
-        self._size, self._remainder = 1, "keep"
-        if (last := recipe.calls[-1]).verb == "batch":
-            self._size, self._remainder = (*last.args, "keep")[:2]
+class Steps:
+    """Cuts a stream into steps, from a place and a carry that it moves on."""
+
+    def __init__(self, stream, seed, carry, epoch=0, cursor=0):
+        self._stream, self._seed, self._carry = stream, seed, carry
+        self._epoch, self._cursor, (self._size, self._remainder) = epoch, cursor, stream.batch
 
     def state(self):
         return {
@@ -69,7 +67,7 @@ class Run:
             raise Barren
         if bucket := rows[0][1].bucket:
             rows += self._advance(bucket[2] - 1)
-            size, remainder = bucket[1], "pad"
+            remainder, size, _ = bucket
         self._end_epoch_without(least)
         while remainder == "wrap" and len(rows) < size:
             if not (more := self._advance(size - len(rows))):
@@ -78,7 +76,28 @@ class Run:
             self._end_epoch_without(least)
         while remainder == "pad" and len(rows) < size:
             rows.append((rows[-1][0] + 1, None))
+        if isinstance(inner := rows[0][1].value, Step):
+            return inner._replace(after=self.state())
         items = [item for _, item in sorted(rows, key=lambda row: row[0] % self._stream.lanes)]
         first = next(item for item in items if item)
         valid = [item is not None for item in items] if remainder == "pad" else None
         return Step([item or first for item in items], valid, self.state())
+
+
+@dataclass
+class WholeBatches(Stream):
+    """A mix's part that has a batch. Each item is one of its steps."""
+
+    above: Stream = None
+    name: str = ""
+
+    def begin(self, carry):
+        carry[self.name] = [0, 0]
+        self.above.begin(carry)
+
+    def draw(self, carry, epoch, cursor):
+        step = Steps(self.above, 0, dict(carry), *carry[self.name]).step()
+        carry.update(
+            {**step.after["carry"], self.name: [step.after["epoch"], step.after["cursor"]]}
+        )
+        return Item(step, (), epoch, cursor)

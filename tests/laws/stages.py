@@ -3,12 +3,15 @@
 import copy
 import random
 from dataclasses import replace
-from itertools import accumulate, groupby
+from itertools import accumulate, count, groupby
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import numpy as np
 
 from tests.laws import arithmetic as ar
+from tests.laws.recipe import Recipe
+from tests.laws.reference import Steps, WholeBatches
 from tests.laws.streams import (
     FAILED,
     WHOLE,
@@ -16,8 +19,10 @@ from tests.laws.streams import (
     Cut,
     Indexed,
     Item,
+    Lanes,
     Mix,
     Read,
+    Sequence,
     Site,
     Stream,
     Windows,
@@ -28,11 +33,21 @@ def _noted(stream, ordering):
     return replace(stream, orderings=(*stream.orderings, ordering))
 
 
+def _in_lane(above, site):
+    if not (site.lane and isinstance(above, Indexed) and above.lanes > 1):
+        return above
+    stream = _sliced(above, range(site.lane[0], above.length, above.lanes))
+    return replace(stream, lanes=1, lane=site.lane, shuffled=True)
+
+
 def _windows(above, site):
+    above = _in_lane(above, site)
     if isinstance(above, Windows):
         return above
     kept = above.partition, above.identities, above.orderings, above.layouts
-    return Cut(*kept, endless=above.endless, site=site, above=above)
+    above.begin(names := {})
+    mark = next("+" * n for n in count() if site.entry("offset" + "+" * n) not in names)
+    return Cut(*kept, endless=above.endless, lanes=above.lanes, site=site, mark=mark, above=above)
 
 
 def _dependent(above, site, step, ordering, window=None, default=256):
@@ -72,8 +87,110 @@ def _numbered(site, parts):
     return streams, {
         "identities": ([stream.identities for stream in streams],),
         "layouts": tuple(layout for s in streams if s.length for layout in s.layouts),
-        "compressed": any(stream.compressed for stream in streams),
+        "compressed": any(getattr(stream, "compressed", False) for stream in streams),
     }
+
+
+def _end_to_end(edges):
+    joined = (0,)
+    for own in edges:
+        joined = joined and own and (*joined, *(joined[-1] + edge for edge in own[1:]))
+    return joined
+
+
+def _in_place(stream):
+    return replace(stream, record=lambda _, index: index, size=stream.length, storage=stream.edges)
+
+
+def _sequence(site, parts, limit=None, **kept):
+    layouts = tuple(n for part in parts for n in (part.window or 0, *part.layouts))
+    return Sequence(**{**kept, "layouts": layouts}, site=site, parts=parts, limit=limit)
+
+
+def _shuffled_records(above, site, blocks, lanes):
+    if lanes > 1 and above.compressed and (above.edges or above.storage):
+        blocks = blocks or 1
+    if blocks is None:
+        stream = above.reordered(
+            above.length, lambda e, i: ar.permute(site.key(e), above.length, i)
+        )
+        return replace(stream, shuffled=True, scatters=True, lanes=lanes)
+
+    def pick(epoch, index):
+        places, edges = range(above.length), above.edges
+        if not edges:
+            places = sorted(places, key=lambda place: above.record(epoch, place))
+            records = [above.record(epoch, place) for place in places]
+            edges = tuple(sorted({sum(r < edge for r in records) for edge in above.storage}))
+        return places[ar.block_shuffle(site.key(epoch), edges, blocks, lanes)[index]]
+
+    layouts = (ar.layout(above.edges or above.storage),)
+    return replace(
+        above.reordered(above.length, pick),
+        lanes=lanes,
+        layouts=layouts,
+        shuffled=True,
+        scatters=False,
+    )
+
+
+def _shuffled_below(above, site, blocks, lanes, direct=False):
+    def outputs(items):
+        good = [item for item in items if item.value is not FAILED]
+        key = good and ar.fold(site.key(good[0].epoch), *ar.words(good[0].position))
+        failed = [item for item in items if item.value is FAILED]
+        return failed + [good[ar.permute(key, len(good), n)] for n in range(len(good))]
+
+    if isinstance(above, Indexed):
+        blocks = blocks if above.edges or (above.storage and above.size) else None
+        gathers = blocks and above.scatters and above.lanes == 1 and not site.lane
+        if above.shuffled and lanes == 1 and not gathers:
+            return above
+        return _in_lane(_shuffled_records(above, site, blocks, lanes), site)
+    if isinstance(above, Mix):
+        parts = {}
+        for branch, part in above.parts.items():
+            name = unquote(branch.rpartition("/")[2])
+            parts[branch] = _shuffled_below(
+                part, site._replace(salt=ar.digest(site.salt, name)), blocks, lanes
+            )
+        return replace(
+            above,
+            parts=parts,
+            lanes=max(p.lanes for p in parts.values()),
+            layouts=sum((p.layouts for p in parts.values()), ()),
+        )
+    if isinstance(above, Sequence):
+        return _windows(above, site).through(outputs, None, above.limit)
+    if isinstance(above, Cut):
+        feed = _shuffled_below(above.above, site, blocks, lanes)
+        above = replace(above, above=feed, lanes=feed.lanes, layouts=feed.layouts)
+    elif lanes > 1:
+        own = {"lane": site.lane} if site.lane else {"lanes": lanes}
+        above = replace(above, shuffles=(*above.shuffles, site), **own)
+    elif not above.shuffles or (direct and not above.steps):
+        above = replace(above, shuffles=(*above.shuffles, site))
+    if above.packs:
+        return replace(above, steps=(*above.steps, outputs))
+    return above.through(outputs, None, 0) if above.steps else above
+
+
+def _sorted_by(key, sizes, remainder, first=()):
+    """A window's step that forms batches of one key. `sizes(key)` is a full one's size."""
+
+    def step(items):
+        waiting, batches = {each: [] for each in first}, []
+        for item in items:
+            waiting.setdefault(own := key(item), []).append(item)
+            if len(waiting[own]) == sizes(own):
+                batches.append((own, waiting[own]))
+                waiting[own] = []
+        batches += [] if remainder == "drop" else waiting.items()
+        return [
+            replace(i, bucket=(remainder, sizes(k), len(own))) for k, own in batches for i in own
+        ]
+
+    return step
 
 
 def _sliced(above, picked):
@@ -100,27 +217,37 @@ class Stages:
 
         identity = [length, *([data.identity] if hasattr(data, "identity") else [])]
         stream = Indexed(identities=(identity,), length=length, at=at, edges=edges)
-        return replace(stream, compressed=hasattr(type(data), "read_block"))
+        return replace(_in_place(stream), compressed=hasattr(type(data), "read_block"))
 
     def stream(_, site, parts, read, interleave=1, window=None):
         identity = [len(parts), ar.digest([f"part {part}" for part in parts])]
-        stream = Read(identities=(identity,), site=site, asked=window, default=1024)
+        stream = Read(
+            identities=(identity,), site=site, asked=window, default=256 if site.lane else 1024
+        )
         stream = replace(stream, parts=parts, reader=read, slots=min(interleave, len(parts)))
         return _noted(stream, ["stream", interleave])
 
     def concat(_, site, parts):
         streams, shared = _numbered(site, parts)
+        ordering = ["concat", *(part.orderings for part in streams)]
+        if not all(isinstance(stream, Indexed) for stream in streams):
+            return _noted(_sequence(site, streams, identities=shared["identities"]), ordering)
         places = [(stream, index) for stream in streams for index in range(stream.length)]
-        edges = (0,)
-        for stream in streams:
-            if stream.length and edges:
-                edges = stream.edges and (*edges, *(edges[-1] + e for e in stream.edges[1:]))
+        firsts = dict(
+            zip(map(id, streams), accumulate((s.size for s in streams), initial=0), strict=False)
+        )
+        edges = _end_to_end(stream.edges for stream in streams if stream.length)
+        shared["storage"] = _end_to_end(stream.storage for stream in streams if stream.size)
+        shared["size"] = sum(stream.size for stream in streams)
+
+        def record(epoch, index):
+            return firsts[id(places[index][0])] + places[index][0].record(epoch, places[index][1])
 
         def at(epoch, index, position):
             return places[index][0].at(epoch, places[index][1], position)
 
-        stream = Indexed(length=len(places), at=at, edges=edges, **shared)
-        return _noted(stream, ["concat", *(part.orderings for part in streams)])
+        stream = Indexed(length=len(places), at=at, record=record, edges=edges, **shared)
+        return _noted(stream, ordering)
 
     def zip(_, site, parts):
         streams, shared = _numbered(site, parts.values())
@@ -135,33 +262,43 @@ class Stages:
 
         edges = ar.common_edges(stored) if stored else None
         stream = Indexed(length=streams[0].length, at=at, edges=edges, **shared)
-        return _noted(stream, ["zip", *(part.orderings for part in streams)])
+        return _noted(_in_place(stream), ["zip", *(part.orderings for part in streams)])
 
     def mix(_, site, parts, weights, length=None):
-        streams = {}
+        streams, digests = {}, {}
         for name in sorted(parts):
             escaped = "".join(f"%{ord(c):02X}" if c in "%/:#" else c for c in name)
             branch = f"{site.branch}/{escaped}"
-            streams[branch] = interpret(parts[name], site.seed, branch)
+            part = interpret(parts[name], site.seed, branch, site.lane)
+            digest, part, branch = (
+                part.fingerprint(),
+                _in_lane(part, site),
+                f"{site.scope}/{escaped}",
+            )
+            whole = WholeBatches(part.partition, above=part, name=f"{branch}:batch")
+            streams[branch], digests[branch] = whole if part.batched else part, digest
         phases = weights if 0 in weights else {0: weights}
         schedule = {n: ar.shares([w.get(p, 0) for p in sorted(parts)]) for n, w in phases.items()}
         partition = min({stream.partition for stream in streams.values()} - {WHOLE}, default=WHOLE)
-        stream = Mix(partition, length=length, endless=length is None)
+        stream = Mix(
+            partition,
+            length=length,
+            endless=length is None,
+            digests=digests,
+            lanes=max(s.lanes for s in streams.values()),
+        )
         return _noted(replace(stream, site=site, parts=streams, schedule=schedule), ["mix", length])
 
     def shuffle(above, site, blocks=None, lanes=1):
         above = _noted(above, ["shuffle", blocks, lanes])
-        if isinstance(above, Read):
-            return replace(above, shuffles=(*above.shuffles, site))
-        if blocks is None:
-            length = above.length
-            return above.reordered(length, lambda e, i: ar.permute(site.key(e), length, i))
-        stream = above.reordered(
-            above.length, lambda e, i: ar.block_shuffle(site.key(e), above.edges, blocks, lanes)[i]
-        )
-        return replace(stream, lanes=lanes, layouts=(ar.layout(above.edges),))
+        if isinstance(above, Indexed):
+            return _shuffled_records(above, site, blocks, lanes)
+        return _shuffled_below(above, site, blocks, lanes, direct=True)
 
     def subset(above, site, index):
+        if not isinstance(above, Indexed):
+            kept = {name: getattr(above, name) for name in ("partition", "identities", "orderings")}
+            return _noted(_sequence(site, [above], index.stop, **kept), ["first", index.stop])
         if isinstance(index, slice):
             picked = range(above.length)[index]
             return _noted(_sliced(above, picked), ["slice", picked.start, picked.step, len(picked)])
@@ -179,16 +316,26 @@ class Stages:
         ends = ar.thresholds(weights)
         stream = above.reordered(length, lambda e, i: ar.weighted(site.key(e), ends, i))
         halves = [end // ar.WORD for end in ends] + [end % ar.WORD for end in ends]
-        return _noted(stream, ["sample", length, ar.digest_bytes(ar.packed("I", halves))])
+        return _noted(
+            replace(stream, shuffled=True, scatters=True),
+            ["sample", length, ar.digest_bytes(ar.packed("I", halves))],
+        )
 
     def repeat_each(above, site, n):
+        def repeated(items):
+            return [replace(item, path=(*item.path, k)) for item in items for k in range(n)]
+
+        if not isinstance(above, Indexed) or above.lanes > 1:
+            return _dependent(above, site, repeated, ["repeat_each", n])
         edges = above.edges and tuple(edge * n for edge in above.edges)
         stream = above.reordered(above.length * n, lambda _, index: index // n, edges)
         return _noted(stream, ["repeat_each", n])
 
     def partition(above, site, index, hosts):
         if isinstance(above, Indexed):
-            stream = _sliced(above, range(index, above.length, hosts))
+            stream = replace(
+                _sliced(above, range(index, above.length, hosts)), shuffled=above.shuffled
+            )
         else:
             stream = replace(_windows(above, site), own=(index, hosts))
         return _noted(replace(stream, partition=(index, hosts)), ["partition", index, hosts])
@@ -276,33 +423,47 @@ class Stages:
             return outputs
 
         ordering, default = ["pack", width, split, too_long], min(max(4 * width, 1024), 8192)
-        return _dependent(above, site, pack_window, ordering, window, default)
+        default = min(max(width // 4, 256), 2048) if site.lane else default
+        return replace(_dependent(above, site, pack_window, ordering, window, default), packs=True)
 
-    def bucket(above, site, sizes, pad=0, window=None, **_):
-        def padded(item, boundary, members):
+    def bucket(above, site, sizes, pad=0, window=None, remainder="pad", too_long="error", **_):
+        def boundary(item):
+            return min((b for b in sizes if b >= len(item.value["tokens"])), default=None)
+
+        def padded(item):
             value = dict(item.value)
             for name in value.keys() - {"id"}:
-                value[name] = np.pad(
-                    value[name], (0, boundary - len(value[name])), constant_values=pad
-                )
-            return replace(item, value=value, bucket=(boundary, sizes[boundary], len(members)))
+                spare = boundary(item) - len(value[name])
+                value[name] = np.pad(value[name], (0, spare), constant_values=pad)
+            return replace(item, value=value)
 
-        def sort_window(items):
-            waiting, batches = {boundary: [] for boundary in sorted(sizes)}, []
-            for item in items:
-                boundary = min(b for b in sizes if b >= len(item.value["tokens"]))
-                waiting[boundary].append(item)
-                if len(waiting[boundary]) == sizes[boundary]:
-                    batches.append((boundary, waiting[boundary]))
-                    waiting[boundary] = []
-            batches += waiting.items()
-            return [padded(item, b, members) for b, members in batches for item in members]
+        def step(items):
+            sort = _sorted_by(boundary, sizes.get, remainder, sorted(sizes))
+            return list(map(padded, sort(filter(boundary, items))))
 
-        ordering, default = ["bucket", sorted(sizes.items())], max(32 * sum(sizes.values()), 1024)
-        return _dependent(above, site, sort_window, ordering, window, default)
+        changes = [word for word in (too_long, remainder) if word in ("skip", "drop")]
+        ordering = ["bucket", sorted(sizes.items()), *changes]
+        stream = _dependent(
+            above, site, step, ordering, window, max(32 * sum(sizes.values()), 1024)
+        )
+        return replace(stream, batched=True)
 
-    def batch(above, site, *_, **__):
-        return above
+    def group(above, site, key, size, remainder="pad", window=None):
+        one = isinstance(size, int)
+        step = _sorted_by(lambda i: key(i.value), lambda k: size if one else size[k], remainder)
+        stated = size if one else sorted([str(k), n] for k, n in size.items())
+        default = max(256 * size if one else 32 * sum(size.values()), 1024)
+        return _dependent(
+            above, site, step, ["group", stated, remainder == "drop"], window, default
+        )
+
+    def batch(above, site, size=1, remainder="keep", collate=None):
+        if above.lanes > 1 and not isinstance(above, Indexed):
+            own = [(lane, above.lanes) for lane in range(above.lanes)]
+            parts = [interpret(Recipe(site.calls), site.seed, site.branch, lane) for lane in own]
+            kept = WHOLE, above.identities, above.orderings, parts[0].layouts
+            above = Lanes(*kept, endless=True, parts=parts, size=size)
+        return replace(above, batch=(size, remainder), batched=True)
 
 
 def _kind(call):
@@ -311,12 +472,25 @@ def _kind(call):
     return "skip" if call.args == ("skip",) else call.verb
 
 
-def interpret(recipe, seed, branch=""):
+def interpret(recipe, seed, branch="", lane=None):
     stream, kinds = Stream(), []
     for call in recipe.calls:
         kind, partition = _kind(call), stream.partition
-        salt = ar.digest(branch, kind, kinds.count(kind), *(partition if partition[1] > 1 else ()))
-        site = Site(seed, branch, salt, partition)
+        apart = partition if partition[1] > 1 else ()
+        if (
+            lane
+            and kind != "shuffle"
+            and (kind == "mix" or (kinds and not isinstance(stream, Indexed)))
+        ):
+            apart += lane[:1]
+        salt = ar.digest(branch, kind, kinds.count(kind), *apart)
+        site = Site(seed, branch, salt, partition, lane, recipe.calls[: len(kinds)])
         stream = getattr(Stages, call.verb)(stream, site, *call.args, **call.options)
         kinds.append(kind)
     return stream
+
+
+def run(recipe, seed):
+    stream = interpret(recipe, seed)
+    stream.begin(carry := {})
+    return Steps(stream, seed, carry)

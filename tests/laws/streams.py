@@ -1,6 +1,7 @@
 """The reference's streams, which give one item at a time and keep the carry."""
 
 from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import NamedTuple
 
 from tests.laws import arithmetic as ar
@@ -21,7 +22,7 @@ class Item:
     position: int
     path: tuple = ()
     bucket: tuple | None = None
-    """The boundary, the batch size, and how many items the batch has."""
+    """The remainder, the batch size, and how many items the batch has."""
 
 
 class Site(NamedTuple):
@@ -29,9 +30,15 @@ class Site(NamedTuple):
     branch: str
     salt: int
     partition: tuple
+    lane: tuple | None = None
+    calls: tuple = ()
+
+    @property
+    def scope(self):
+        return f"@{self.lane[0]}{self.branch}" if self.lane else self.branch
 
     def entry(self, name):
-        return f"{self.branch}:{name}" if self.branch else name
+        return f"{self.scope}:{name}" if self.scope else name
 
     def key(self, epoch):
         return ar.key(self.seed, epoch, self.salt)
@@ -48,8 +55,10 @@ class Stream:
     maps: tuple = ()
     length: int | None = None
     endless: bool = False
+    batch: tuple = (1, "keep")
+    batched: bool = False
+    lanes: int = 1
     window = None
-    lanes = 1
 
     def begin(self, carry):
         pass
@@ -80,10 +89,18 @@ class Indexed(Stream):
     """`at(epoch, index, position)`: the item at `index`, which draws as at `position`."""
     edges: tuple | None = None
     compressed: bool = False
-    lanes: int = 1
+    lane: tuple | None = None
+    shuffled: bool = False
+    scatters: bool = False
+    """Whether the last shuffle or sample was not by blocks."""
+    record: object = None
+    """`record(epoch, index)`: its number among all the `size` records of the sources above."""
+    size: int = 0
+    storage: tuple | None = None
+    """The edges of those records' blocks."""
 
     def draw(self, carry, epoch, cursor):
-        index, hosts = self.partition
+        index, hosts = self.lane or self.partition
         return self.at(epoch, cursor, cursor * hosts + index) if cursor < self.length else None
 
     def each(self, fn):
@@ -93,7 +110,42 @@ class Indexed(Stream):
         def at(epoch, index, position):
             return self.at(epoch, pick(epoch, index), position)
 
-        return replace(self, at=at, length=length, edges=edges)
+        def record(epoch, index):
+            return self.record(epoch, pick(epoch, index))
+
+        return replace(self, at=at, record=record, length=length, edges=edges, shuffled=False)
+
+
+def _draw_from(part, branch, carry):
+    digest, epoch, cursor, share = carry[branch]
+    empty = 0
+    while (item := part.draw(carry, epoch, cursor)) is None:
+        if (empty := 0 if cursor else empty + 1) > 64 * branch.startswith("@"):
+            raise Barren
+        part.restart(carry)
+        epoch, cursor = epoch + 1, 0
+    place = [epoch + 1, 0] if cursor + 1 == part.length else [epoch, cursor + 1]
+    carry[branch] = [digest, *place, share]
+    return item
+
+
+@dataclass
+class Lanes(Stream):
+    parts: list = None
+    size: int = 0
+
+    @property
+    def window(self):
+        return self.parts[0].window
+
+    def begin(self, carry):
+        for number, part in enumerate(self.parts):
+            carry[f"@{number}"] = [0, 0, 0, 0]
+            part.begin(carry)
+
+    def draw(self, carry, epoch, cursor):
+        number = cursor % self.size // (self.size // len(self.parts))
+        return _draw_from(self.parts[number], f"@{number}", carry)
 
 
 @dataclass
@@ -101,11 +153,12 @@ class Mix(Stream):
     site: Site = None
     parts: dict = None
     schedule: dict = None
+    digests: dict = None
 
     def begin(self, carry):
         carry[self.site.entry("mix")] = [0]
         for branch, part in self.parts.items():
-            carry[branch] = [part.fingerprint(), 0, 0, 0]
+            carry[branch] = [self.digests[branch], 0, 0, 0]
             part.begin(carry)
 
     def _shares(self, drawn):
@@ -115,7 +168,8 @@ class Mix(Stream):
         (drawn,) = carry[self.site.entry("mix")]
         for (branch, part), share in zip(self.parts.items(), self._shares(drawn), strict=True):
             carry[branch] = [*carry[branch][:3], share]
-            part.pin(carry)
+            if isinstance(part, Mix) and len(part.schedule) == 1:
+                part.pin(carry)
         return min((start - drawn for start in self.schedule if start > drawn), default=None)
 
     def draw(self, carry, epoch, cursor):
@@ -125,20 +179,43 @@ class Mix(Stream):
         carry[name] = [drawn + 1]
         owner = ar.owner(ar.key(self.site.seed, self.site.salt), self._shares(drawn), drawn)
         branch, part = list(self.parts.items())[owner]
-        digest, own_epoch, own_cursor, share = carry[branch]
-        while (item := part.draw(carry, own_epoch, own_cursor)) is None:
-            if not own_cursor:
-                raise Barren
-            part.restart(carry)
-            own_epoch, own_cursor = own_epoch + 1, 0
-        place = [own_epoch + 1, 0] if own_cursor + 1 == part.length else [own_epoch, own_cursor + 1]
-        carry[branch] = [digest, *place, share]
+        item = _draw_from(part, branch, carry)
         return self.mapped(Item(item.value, item.records, epoch, cursor))
+
+
+@dataclass
+class Sequence(Stream):
+    site: Site = None
+    parts: list = None
+    limit: int | None = None
+
+    def begin(self, carry):
+        carry.update({self.site.entry("concat"): [0, 0]} if len(self.parts) > 1 else {})
+        for part in self.parts:
+            part.begin(carry)
+
+    def restart(self, carry):
+        carry.update({self.site.entry("concat"): [0, 0]} if len(self.parts) > 1 else {})
+        for part in self.parts:
+            part.restart(carry)
+
+    def draw(self, carry, epoch, cursor):
+        item, name = None, self.site.entry("concat")
+        if len(self.parts) == 1 and (self.limit is None or cursor < self.limit):
+            item = self.parts[0].draw(carry, epoch, cursor)
+        while len(self.parts) > 1 and not item and carry[name][0] < len(self.parts):
+            number, own = carry[name]
+            item = self.parts[number].draw(carry, epoch, own)
+            carry[name] = [number, own + 1] if item else [number + 1, 0]
+        return item and self.mapped(Item(item.value, item.records, epoch, cursor))
 
 
 @dataclass
 class Windows(Stream):
     site: Site = None
+    mark: str = ""
+    packs: bool = False
+    """Whether the last step is a pack."""
     steps: tuple = ()
     asked: int | None = None
     default: int = 0
@@ -154,7 +231,7 @@ class Windows(Stream):
     def through(self, step, asked, default):
         steps = (*self.steps, lambda items: list(map(self.mapped, items)), step)
         asked, default = asked or self.asked, max(default, self.default)
-        return replace(self, steps=steps, maps=(), asked=asked, default=default)
+        return replace(self, steps=steps, maps=(), asked=asked, default=default, packs=False)
 
     def begin(self, carry):
         self.restart(carry)
@@ -164,7 +241,7 @@ class Windows(Stream):
 
     def draw(self, carry, epoch, cursor):
         for _ in range(200):
-            (offset,) = carry[name := self.site.entry("offset")]
+            (offset,) = carry[name := self.site.entry("offset" + self.mark)]
             if not self.open(carry, epoch, offset):
                 return None
             place = epoch, repr(self.place(carry))
@@ -188,32 +265,36 @@ class Cut(Windows):
     above: Stream = None
 
     def begin(self, carry):
-        self.restart(carry)
         self.above.begin(carry)
+        self.restart(carry)
 
     def restart(self, carry):
-        carry.update({self.site.entry("offset"): [0], self.site.entry("window"): [0, 0]})
+        carry[self.site.entry("offset" + self.mark)] = [0]
+        carry[self.site.entry("window" + self.mark)] = [0, 0]
+        self.above.restart(carry)
 
     def open(self, carry, epoch, offset):
-        start, _ = carry[name := self.site.entry("window")]
+        start, _ = carry[name := self.site.entry("window" + self.mark)]
         if start == self.above.length:
             return False
         if not offset:
             stops = [(start // self.window + 1) * self.window, self.above.length]
             stops.append((lasting := self.above.pin(carry)) and start + lasting)
             carry[name] = [start, min(stop for stop in stops if stop)]
-        return True
+        may_end = self.above.length is None and not self.above.endless
+        return not may_end or self.above.draw(self.place(carry), epoch, start) is not None
 
     def place(self, carry):
-        names = {self.site.entry("window"): None}
+        names = {self.site.entry("window" + self.mark): None}
         self.above.begin(names)
         return {name: carry[name] for name in names}
 
     def read(self, carry, epoch):
         after = self.place(carry)
-        start, stop = after[name := self.site.entry("window")]
+        start, stop = after[name := self.site.entry("window" + self.mark)]
         after[name] = [stop, stop]
-        return [self.above.draw(after, epoch, cursor) for cursor in range(start, stop)], after
+        items = (self.above.draw(after, epoch, cursor) for cursor in range(start, stop))
+        return list(takewhile(bool, items)), after
 
 
 @dataclass
@@ -222,16 +303,23 @@ class Read(Windows):
     reader: object = None
     slots: int = 1
     shuffles: tuple = ()
+    lane: tuple = WHOLE
+
+    @property
+    def places(self):
+        """Those of the epoch's parts that its lane reads."""
+        index, lanes = self.lane
+        return range(index, len(self.parts), lanes) or [index % len(self.parts)]
 
     def restart(self, carry):
         carry[self.site.entry("offset")] = [0]
-        carry[self.site.entry("stream")] = [0] * (3 + 2 * self.slots)
+        carry[self.site.entry("stream")] = [0] * (3 + 2 * min(self.slots, len(self.places)))
 
     def place(self, carry):
         return carry[self.site.entry("stream")]
 
     def _is_over(self, opened, slots):
-        return opened == len(self.parts) and not any(slots)
+        return opened == len(self.places) and not any(slots)
 
     def open(self, carry, epoch, offset):
         _, _, opened, *slots = self.place(carry)
@@ -246,19 +334,23 @@ class Read(Windows):
 
     def read(self, carry, epoch):
         number, turn, opened, *slots = self.place(carry)
-        parts, found = self._shuffled(self.parts, epoch), []
+        parts, found = [self._shuffled(self.parts, epoch)[place] for place in self.places], []
+        (index, lanes), count = self.lane, len(self.parts)
+        sharing = sum(other % count == index % count for other in range(lanes))
         while len(found) < self.window and not self._is_over(opened, slots):
             ordinal, given = slots[2 * turn : 2 * turn + 2]
             if not ordinal and opened < len(parts):
                 ordinal = opened = opened + 1
             if ordinal:
-                samples = list(self.reader(parts[ordinal - 1]))
+                samples = list(enumerate(self.reader(parts[ordinal - 1])))[
+                    index // count :: sharing
+                ]
                 if given == len(samples):
                     slots[2 * turn : 2 * turn + 2] = 0, 0
                     continue
-                found.append((samples[given], (given,)))
+                found.append((samples[given][1], samples[given][:1]))
                 slots[2 * turn : 2 * turn + 2] = ordinal, given + 1
-            turn = (turn + 1) % self.slots
+            turn = (turn + 1) % (len(slots) // 2)
         found = self._shuffled(found, epoch, *ar.words(number))
         items = [Item(*pair, epoch, number * self.window + n) for n, pair in enumerate(found)]
         return items, {self.site.entry("stream"): [number + 1, turn, opened, *slots]}

@@ -32,8 +32,6 @@ def running(recipe, **options):
 
 
 def shard_counts(recipe):
-    if recipe.calls[-1].verb not in ("batch", "bucket"):
-        return []
     return [count for count in (2, 3, 4, 6, 12) if accepted(sharded, recipe, 0, count)]
 
 
@@ -92,10 +90,12 @@ def check_hosts(case, run, most=12):
         for index in range(count):
             with run(sharded(case.recipe, index, count)) as loader:
                 taken = loader.iterate(fl.State.from_dict(first), steps=STEPS)
-                hosts.append([(rows(batch), after.to_dict()) for batch, after in taken])
+                hosts.append([(rows(batch), after) for batch, after in taken])
         for step, found in zip(steps, zip(*hosts, strict=True), strict=True):
             assert [row for own, _ in found for row in own] == expected_rows(step)
-            assert [after for _, after in found] == [step.after] * count
+            states = [after for _, after in found]
+            assert fl.State.merge(states).to_dict() == step.after
+            assert len(set(states)) == 1 or "@0" in step.after["carry"]
             assert len({len(own) for own, _ in found}) == 1
 
 
@@ -186,7 +186,7 @@ def laws(examples, **options):
 
         return test
 
-    @pytest.mark.filterwarnings("ignore:shuffle.. decompresses")
+    @pytest.mark.filterwarnings("ignore:.* decompresses")
     class Laws:
         test_a_step_depends_on_its_state_alone = for_any_pipeline(check_purity)
         test_execution_changes_no_byte = for_any_pipeline(check_execution)

@@ -29,7 +29,7 @@ def passes(path, wanted):
     return all(any(word in stage for stage in stages) for word in wanted)
 
 
-@pytest.mark.filterwarnings("ignore:shuffle.. decompresses")
+@pytest.mark.filterwarnings("ignore:.* decompresses")
 def test_the_generator_reaches_every_stage_and_the_hard_combinations():
     methods = {name for name, _ in inspect.getmembers(fl.Pipeline, inspect.isfunction)}
     verbs = {name for name in methods - NOT_STAGES if not name.startswith("_")}
@@ -40,6 +40,17 @@ def test_the_generator_reaches_every_stage_and_the_hard_combinations():
         ["mix", "filter"],
         ["mix", "pack"],
         ["mix", "mix"],
+        ["stream", "mix", "pack"],
+        ["filter", "mix", "repeat_each"],
+        ["batch", "mix"],
+        ["shuffle lanes", "pack"],
+        ["stream", "mix", "shuffle lanes"],
+        ["mix", "shuffle"],
+        ["pack lengths", "shuffle"],
+        ["filter", "shuffle"],
+        ["split", "shuffle blocks"],
+        ["stream", "subset", "filter"],
+        ["stream", "concat"],
         ["mix", "bucket"],
         ["mix", "partition"],
         ["stream", "shuffle"],

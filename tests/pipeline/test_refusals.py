@@ -15,7 +15,6 @@ from tests.stored.catalogue import RECIPES
 P = numbers(10)
 BLOCKS = fl.source(Stored(12, 0, 3))
 STREAM = fl.stream([3], range)
-SCHEDULED = fl.mix({"a": P}, {0: {"a": 1}, 5: {"a": 2}})
 
 
 def mix(part):
@@ -37,7 +36,6 @@ REFUSALS = [
     (lambda: fl.stream([1], None), "must be a function"),
     (lambda: fl.concat([]), "at least one"),
     (lambda: fl.concat([P, [1]]), "part 1 is a list"),
-    (lambda: fl.concat([P, P.filter(bool)]), "part 1 is not one"),
     (lambda: fl.zip({"a": P, "b": P[1:]}), "equally long"),
     (lambda: fl.zip({"a": P.shuffle()}), "cannot follow shuffle"),
     (lambda: P.shuffle()[:5], "cannot follow shuffle"),
@@ -56,14 +54,14 @@ REFUSALS = [
     (lambda: P.sample([1, 2], 5), "2 weights for 10"),
     *[(lambda w=w: P.sample([w] * 10, 5), "finite numbers") for w in (0, -1, np.nan, np.inf, "a")],
     (lambda: P.repeat_each(2**62), "limit is 2"),
-    (lambda: P.shuffle(blocks=2), "no storage blocks"),
-    (lambda: BLOCKS.shuffle(lanes=2), "needs blocks="),
-    (lambda: BLOCKS.shuffle(2, 2).filter(bool), "only maps"),
     (lambda: BLOCKS.shuffle(2, 2).batch(3), "among 2 lanes"),
-    (lambda: mix(BLOCKS.shuffle(2, 2)), "lanes"),
     (lambda: fl.source(Stored(10**12, 0, 1000))[::3].shuffle(2), "Put partition below"),
     (lambda: P.map(str, field=["a", "b"]), "must be one key.*a map for each"),
     (lambda: P.on_error("skip", errors="OSError"), "exception classes"),
+    (lambda: P.batch(), "needs a size"),
+    (lambda: P.group(bool, {}), "group's size"),
+    (lambda: STREAM[:-1], "end of a slice"),
+    (lambda: fl.mix({"a": P}, {"a": 1}, by="words"), "'samples', 'tokens'"),
     (lambda: P.map(3), "must be a function"),
     (lambda: P.on_error("ignore"), "'replace', 'skip'"),
     (lambda: STREAM.on_error("replace"), 'use "skip"'),
@@ -81,7 +79,6 @@ REFUSALS = [
     (lambda: P.bucket({4: 4, 8: 3}).shard(0, 2), "3 is not a multiple of 2"),
     (lambda: P.partition(0, 2).batch(2, "pad").shard(0, 2), "a partition"),
     (lambda: P.filter(bool).partition(0, 2), "Move it above"),
-    (lambda: P.filter(bool).shuffle(), "Move it above"),
     (lambda: P.filter(bool, window=2).pack(4, window=3), "both 2 and 3"),
     (lambda: P.pack(4, split=True, too_long="skip"), "no use"),
     (lambda: P.pack(4, fields=["a"], pad={"b": 1}), "'b', which is not in fields"),
@@ -94,11 +91,6 @@ REFUSALS = [
     (lambda: P.pack(4, lengths=[1] * 10).filter(bool), "lengths="),
     (lambda: STREAM.pack(4, lengths=True), "no index"),
     (lambda: P.bucket({}), "batch sizes by boundary"),
-    (lambda: mix(P).shuffle(), "Move it into the parts"),
-    (lambda: mix(P.filter(bool)).pack(4), "Move it into the parts"),
-    (lambda: mix(STREAM).filter(bool), "Move it into the parts"),
-    (lambda: mix(SCHEDULED).filter(bool), "schedule of its own"),
-    (lambda: mix(P.batch(2)), "part 'a'.*batch"),
     (lambda: mix(P[:0]), "part 'a' is empty"),
     (lambda: mix(P).iterate(mix(P).init(), epochs=1), "no epochs"),
     (lambda: fl.mix({"a": P}, {"b": 1}), "weight for 'b'"),

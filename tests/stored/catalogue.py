@@ -79,6 +79,32 @@ RECIPES = {
     .filter(m.most)
     .pack(8, split=True, **PACKING)
     .batch(2),
+    "shuffle below a filter": DOCUMENTS.filter(m.most, window=9).shuffle().batch(2, "drop", list),
+    "shuffle below a pack": PACKED.shuffle().batch(2),
+    "shuffle below a mix": BEGIN.mix({"a": TABLE, "b": STREAM}, {"a": 1, "b": 1})
+    .shuffle()
+    .batch(4, "keep", list),
+    "block shuffle of a split": COMPRESSED.split([0.7, 0.3], which=0)
+    .shuffle(blocks=2)
+    .batch(4, "keep", list),
+    "pack below a mix of streams": BEGIN.mix(
+        {"a": STREAM, "b": TABLE.filter(m.most)}, {"a": 1, "b": 2}
+    )
+    .pack(8, split=True, **PACKING)
+    .batch(2),
+    "repeats of a stream": STREAM.repeat_each(3).random_map(m.jitter).batch(4, "keep", list),
+    "slice of a stream": STREAM[:13].filter(m.most).batch(2, "pad", list),
+    "concat of a stream": BEGIN.concat([STREAM, DOCUMENTS.filter(m.most)]).batch(6, "keep", list),
+    "mix of batches": BEGIN.mix({"a": TABLE.batch(4), "b": PACKED.batch(2)}, {"a": 1, "b": 1}),
+    "lanes above a pack": COMPRESSED.shuffle(lanes=3)
+    .filter(m.most)
+    .pack(8, fields=["tokens"], split=True)
+    .batch(3),
+    "lanes of a mix": BEGIN.mix({"a": STREAM, "b": DOCUMENTS}, {"a": 1, "b": 1})
+    .shuffle(lanes=2)
+    .random_map(m.jitter)
+    .batch(4, "keep", list),
+    "group": TABLE.shuffle().group(m.third, {0: 2, 1: 4, 2: 2}).random_map(m.jitter).batch(),
 }
 
 

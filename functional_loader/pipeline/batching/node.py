@@ -1,7 +1,7 @@
 """Picks this host's rows of each step, and loads them as a batch."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -44,6 +44,23 @@ class BatchNode(Steps):
     def sizes(self) -> Iterable[int]:
         """The sizes that a full batch can have."""
         return [self.size]
+
+    def resolve(self, spans: list[Span]) -> tuple["BatchNode", list[Span]]:
+        """The node whose batch a step is, with its spans. In a mix of batches, that is a part."""
+        return self, spans
+
+    def check_shardable(self, info: StageInfo) -> None:
+        if self.shard or not all(op.passive for op in self.ops):
+            raise info.refuse("must stand directly after batch or bucket, whose rows it divides.")
+
+    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> "BatchNode":
+        self.check_shardable(info)
+        called = f"shard({runs[0]}, {count}) cannot split"
+        if self.partition.count > 1 and count > 1:
+            raise PipelineError(f"{called} a partition, which is one host's already. Use one.")
+        self.check_divides(count, called)
+        samples = self.samples.for_shard(runs, count)
+        return replace(self, samples=samples, shard=Shard(runs[0], count), runs=runs)
 
     def check_divides(self, count: int, called: str) -> None:
         """Refuses, in a message that starts with `called`, unless all batches split evenly."""

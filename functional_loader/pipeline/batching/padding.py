@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from numbers import Number
 from typing import Any
 
@@ -81,18 +82,34 @@ def pad_value(pad: Any, field: Any, dtype: Any) -> Array:
 
 
 def collate_padded(
-    samples: Sequence[Any], fields: Sequence[Any] | None, pad: Any, width: Callable[[int], int]
+    samples: Sequence[Any],
+    fields: Sequence[Any] | None,
+    pad: Any,
+    width: Callable[[int], int],
+    axis: int = 0,
+    then: Callable[[list[Any]], Any] | None = None,
 ) -> Any:
-    """Collates, with each padded field as long as `width(its longest)`."""
+    """Collates, with each padded field as long as `width(its longest)` along `axis`.
+
+    With `then`, it only pads, and leaves the collating to that.
+    """
     flat = [dict(trees.leaves(sample)) for sample in samples]
     if any(leaves.keys() != flat[0].keys() for leaves in flat):
         return collate(samples)  # It says how they differ.
     columns = {path: [leaves[path] for leaves in flat] for path in flat[0]}
-    return trees.with_leaves(samples[0], _pad_columns(columns, fields, pad, width))
+    if then is None:
+        return trees.with_leaves(samples[0], _pad_columns(columns, fields, pad, width, axis))
+    padded = _pad_columns(columns, fields, pad, width, axis, others=lambda column: column)
+    return then([trees.with_leaves(samples[0], row) for row in zip(*padded, strict=True)])
 
 
 def _pad_columns(
-    columns: dict[str, Any], fields: Sequence[Any] | None, pad: Any, width: Callable[[int], int]
+    columns: dict[str, Any],
+    fields: Sequence[Any] | None,
+    pad: Any,
+    width: Callable[[int], int],
+    axis: int = 0,
+    others: Callable[[Any], Any] = collate_column,
 ) -> list[Any]:
     names = None if fields is None else [str(field) for field in fields]
     if unknown := [n for n in [*(names or ()), *_keys(pad)] if n not in columns]:
@@ -100,10 +117,10 @@ def _pad_columns(
     pad = {str(key): value for key, value in pad.items()} if isinstance(pad, Mapping) else pad
     collated = []
     for path, column in columns.items():
-        pad_one = _pad if isinstance(column, list) else _pad_at_once
+        pad_one = partial(_pad, axis=axis) if isinstance(column, list) else _pad_at_once
         try:
             padded = pad_one(path, column, pad, width) if names is None or path in names else None
-            collated.append(collate_column(column) if padded is None else padded)
+            collated.append(others(column) if padded is None else padded)
         except Mismatch as mismatch:
             raise mismatch.at(path) from None
     return collated
@@ -128,7 +145,9 @@ def _keys(pad: Any) -> list[str]:
     return [str(key) for key in pad] if isinstance(pad, Mapping) else []
 
 
-def _pad(path: str, values: list[Any], pad: Any, width: Callable[[int], int]) -> Array | None:
+def _pad(
+    path: str, values: list[Any], pad: Any, width: Callable[[int], int], axis: int
+) -> Array | None:
     """`None` for values that are no sequences of one kind: `collate` judges those."""
     if isinstance(values[0], str | bytes):
         return None
@@ -142,9 +161,10 @@ def _pad(path: str, values: list[Any], pad: Any, width: Callable[[int], int]) ->
         if arrays[row].ndim != lead.ndim or (promoted is None and arrays[row].dtype != lead.dtype):
             sides = {r: f"{arrays[r].dtype}{list(arrays[r].shape)}" for r in (rows[0], row)}
             raise Mismatch(path, sides, "Give them one dtype and one number of axes in a map.")
-    length, *rest = map(max, zip(*(arrays[row].shape for row in rows), strict=True))
-    dtype = np.dtype(promoted or lead.dtype)
-    batch = np.full((len(values), width(length), *rest), pad_value(pad, path, dtype), dtype)
+    shape = list(map(max, zip(*(arrays[row].shape for row in rows), strict=True)))
+    shape[axis], dtype = width(shape[axis]), np.dtype(promoted or lead.dtype)
+    batch = np.full((len(values), *shape), pad_value(pad, path, dtype), dtype)
     for row in rows:
-        batch[row][tuple(slice(size) for size in arrays[row].shape)] = arrays[row]
+        within = tuple(map(slice, map(min, arrays[row].shape, shape)))  # `bucket` may truncate.
+        batch[row][within] = arrays[row][within]
     return batch

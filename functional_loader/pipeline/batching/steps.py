@@ -4,15 +4,14 @@ The last batch of an epoch leads to `(epoch + 1, 0)`. Where only the data can te
 the last, planning looks one batch ahead.
 """
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from functional_loader.errors import LoaderError, PipelineError
 from functional_loader.order.epochs import EpochSteps
 from functional_loader.pipeline.core.failures import verdict
-from functional_loader.pipeline.core.node import Jumps, Member, Node, SampleNode
+from functional_loader.pipeline.core.node import Jumps, Node, SampleNode
 from functional_loader.pipeline.core.plan import PlanContext, Planning, Span, total
-from functional_loader.pipeline.core.site import Shard
 
 
 @dataclass(eq=False, repr=False)
@@ -26,16 +25,12 @@ class Steps(Node):
         length = self.samples.length
         self.arithmetic = None if length is None else EpochSteps(length, self.size, self.remainder)
 
-    @property
-    def partition(self) -> Shard:
-        return self.samples.partition
+    def inputs(self) -> Sequence[Node]:
+        return [self.samples]
 
     @property
     def window(self) -> int | None:
         return self.samples.window
-
-    def members(self) -> Iterator[Member]:
-        return self.samples.members()
 
     def layouts(self) -> list[int]:
         return self.samples.layouts()

@@ -5,7 +5,7 @@ node may follow which.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -57,16 +57,21 @@ class Node:
     def each(self, op: Op) -> Self:
         return replace(self, ops=(*self.ops, op))
 
+    def inputs(self) -> Sequence["Node"]:
+        """The nodes directly above it."""
+        return ()
+
     @property
     def partition(self) -> Shard:
-        return WHOLE
+        return min({node.partition for node in self.inputs()} - {WHOLE}, default=WHOLE)
 
     @property
     def window(self) -> int | None:
         return None
 
     def members(self) -> Iterator[Member]:
-        raise NotImplementedError
+        for node in self.inputs():
+            yield from node.members()
 
     def layouts(self) -> list[int]:
         """A digest of the storage blocks of each block shuffle, since they decide its order."""
@@ -98,6 +103,10 @@ class SampleNode(Node):
         carry: Entries = {}
         self.admit(carry, 0, adopt=True)
         return list(carry)
+
+    def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
+        """This node, for a host that gets these of the `count` runs of each batch's rows."""
+        return self
 
     # Planning
 
@@ -184,6 +193,19 @@ class Weighs(Protocol):
 
     def honours_pins(self, carry: Entries) -> bool:
         """Whether the open window can still be cut as it was."""
+
+
+def every_node(node: Node) -> Iterator[Node]:
+    yield node
+    for above in node.inputs():
+        yield from every_node(above)
+
+
+def placed(samples: Iterable[Sample], span: Span, rows: Rows) -> Iterator[Sample]:
+    """Samples of a part, which from here on draw by their place in `span`."""
+    for row, sample in zip(rows, samples, strict=True):
+        sample.epoch, sample.position, sample.draw_path = span.epoch, span.start + row, ()
+        yield sample
 
 
 def _divide(spans: list[Span], rows: Rows) -> tuple[list[int], list[tuple[int, list[int]]]]:

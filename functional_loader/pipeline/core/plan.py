@@ -48,6 +48,8 @@ class Task(Generic[Own]):
     needs: tuple["Task", ...] = ()
     pinned: bool = False
     """Whether the track's tasks go in order to one worker, which keeps a reader open for them."""
+    kept_with: tuple[Any, ...] | None = None
+    """The key of a task that is needed with this one, and for whose life its result is kept."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Task, (self.key, self.track, self.seed, self.args)  # Workers get inputs, not needs.
@@ -74,8 +76,10 @@ class Summary(NamedTuple):
     groups: Sequence[Group] = ()
     place: tuple[int, ...] = ()
     """Where a stream's reader stands after this window."""
-    continued: Array | None = None
-    """With `lengths=`: the document that each row takes over from the one before, or -1."""
+    bytes: int = 0
+    """About how much memory the result takes."""
+    cut: Array | None = None
+    """With `lengths=`, for each row: the documents that go on in the rows on either side, or -1."""
 
 
 class Span(NamedTuple, Generic[Own]):
@@ -107,6 +111,14 @@ class Barren(NamedTuple):
     after: Entries
 
 
+class Ahead(NamedTuple):
+    """Tasks that will be needed soon."""
+
+    tasks: Sequence[Task]
+    awaited: Sequence[Task] = ()
+    """What must be done before further ones can be named."""
+
+
 class Results:
     """What a plan may ask of its driver. This base serves plans that wait for nothing."""
 
@@ -127,9 +139,13 @@ class Results:
         """Says that the summaries asked for so far will not be asked for again."""
 
     def expect(
-        self, track: str, current: Hashable, following: Callable[[int], Sequence[Task]]
-    ) -> None:
-        """Says that `track` is at `current`, and that `following(n)` gives its next n tasks."""
+        self, track: str, current: Hashable, following: Callable[[int], Ahead]
+    ) -> list[Task]:
+        """Says that `track` is at `current`, and that `following(n)` gives its next n tasks.
+
+        Returns the tasks after which it is worth saying this again.
+        """
+        return []
 
 
 @dataclass(slots=True)
@@ -141,6 +157,10 @@ class PlanContext:
     results: Results
     strict: bool = True
     """Whether reaching a failed sample raises."""
+    windows: int = 1
+    """How many nodes of the pipeline hold windows."""
+    below_windows: bool = False
+    """Whether the samples go into another window, which takes failures as it does samples."""
     share: float = 1.0
     """The part of the pipeline's samples that the node being planned provides."""
 
@@ -159,12 +179,3 @@ def together(plans: dict[int, Planning[T]]) -> Planning[dict[int, T]]:
         if not waiting:
             return finished
         yield waiting
-
-
-def at_once(plan: Planning[T]) -> T:
-    """The result of a plan that waits for no task."""
-    try:
-        next(plan)
-    except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
-    raise AssertionError("the plan waits for a task")

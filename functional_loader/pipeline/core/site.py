@@ -2,10 +2,13 @@
 
 import contextlib
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from functional_loader.errors import PipelineError
+
+T = TypeVar("T")
 
 
 class Shard(NamedTuple):
@@ -18,6 +21,14 @@ class Shard(NamedTuple):
 WHOLE = Shard(0, 1)
 
 
+class Lane(NamedTuple):
+    """The lane that a copy of a pipeline is built for."""
+
+    own: Shard
+    shared: dict[Any, Any]
+    """What is equal in all lanes, so that a thousand of them hold it once."""
+
+
 @dataclass(frozen=True, slots=True)
 class StageInfo:
     branch: str
@@ -28,14 +39,28 @@ class StageInfo:
     salt: int
     """Sets this stage's draws apart. Stages of other kinds do not affect it."""
     partition: Shard
+    lane: Lane | None = None
+    above: tuple[Any, ...] = ()
+    """The stages above it in its branch."""
 
     @property
     def id(self) -> str:
         return f"{self.branch}:{self.number}"
 
+    @property
+    def scope(self) -> str:
+        """What the names of its entries in the carry begin with."""
+        return f"@{self.lane.own.index}{self.branch}" if self.lane else self.branch
+
     def entry(self, name: str) -> str:
-        """The name of one of this branch's entries in the carry."""
-        return f"{self.branch}:{name}" if self.branch else name
+        return f"{self.scope}:{name}" if self.scope else name
+
+    def once(self, make: Callable[[], T], *key: object) -> T:
+        """`make()`, or what it gave for this stage in another lane."""
+        shared, key = self.lane.shared if self.lane else {}, (self.id, *key)
+        if key not in shared:
+            shared[key] = make()
+        return shared[key]  # type: ignore[no-any-return]
 
     def refuse(self, why: str) -> PipelineError:
         return PipelineError(f"{self.label} {why}")
@@ -60,7 +85,7 @@ def part_of(stage_id: str) -> str:
 
 def branch_of(entry: str) -> str:
     """The branch that an entry of the carry belongs to."""
-    return entry.partition(":")[0] if entry.startswith("/") else ""
+    return entry.partition(":")[0] if entry.startswith(("/", "@")) else ""
 
 
 def integer(what: str, value: Any, least: int = 1) -> int:

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from functional_loader.hashing import Key, epoch_key
 from functional_loader.order.arithmetic import NUMPY
-from functional_loader.order.orders import InPlace, Lanes, Order, Ranges
+from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
 from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
-from functional_loader.pipeline.core.plan import PlanContext, Planning, Results, Span, Task
+from functional_loader.pipeline.core.plan import Ahead, PlanContext, Planning, Results, Span, Task
 from functional_loader.pipeline.core.sample import Address, Sample
 from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
 from functional_loader.pipeline.indexed.reader import Reader, SourceReader
@@ -44,12 +44,12 @@ class IndexedNode(SampleNode):
     order: Order
     lanes: int = 1
     stride: Shard = WHOLE
-    """The `partition` above. Samples draw by their positions before it, so hosts' draws differ."""
+    """Its partition or lane. Samples draw by their undivided positions, so that draws differ."""
     uneven: bool = False
     lengths: Array | None = None
     """Each record's, where `lengths=` has stated them."""
 
-    what = "shuffle(lanes=): only maps may stand between it and batch."
+    what = "shuffle(lanes=), whose lanes it would break up. Put it above that shuffle."
 
     def __post_init__(self) -> None:
         self.length: int = self.order.length
@@ -67,7 +67,7 @@ class IndexedNode(SampleNode):
 
     @property
     def partition(self) -> Shard:
-        return self.stride
+        return WHOLE if isinstance(self.order, OneLane) else self.stride
 
     @cached_property
     def is_bare(self) -> bool:
@@ -84,6 +84,16 @@ class IndexedNode(SampleNode):
         reader = self.leaves[0].reader
         offers = reader.offers if self.is_bare and isinstance(reader, SourceReader) else None
         return offers if offers and offers.is_array else None
+
+    def offered_lengths(self) -> Any:
+        """Each record's length, if all the sources state theirs."""
+        readers = (leaf.reader for leaf in self.leaves)
+        found: list[Any] = [
+            r.offers.lengths if isinstance(r, SourceReader) else None for r in readers
+        ]
+        if any(lengths is None for lengths in found):
+            return None
+        return found[0] if len(found) == 1 else np.concatenate(found)
 
     def members(self) -> Iterator[Member]:
         for leaf in self.leaves:
@@ -110,9 +120,9 @@ class IndexedNode(SampleNode):
             lanes = tuple(sorted({(span.start + row) % self.lanes for row in rows}))
         tasks = self.block_tasks(key, span.start, stop, lanes, self._track)
 
-        def following(_: int) -> Sequence[Task]:
+        def following(_: int) -> Ahead:
             end = min(stop + self.order.reach, self.length)
-            return self.block_tasks(key, stop, end, lanes, self._track) if stop < end else ()
+            return Ahead(self.block_tasks(key, stop, end, lanes, self._track) if stop < end else ())
 
         if tasks:
             results.expect(self._track, (key, tasks[0].key, tasks[-1].key), following)
@@ -146,6 +156,7 @@ class IndexedNode(SampleNode):
         known, first, records = self._located
         if known != (seed, epoch) or start < first or start + size > first + len(records):
             ahead = min(max(size * _SPANS_AHEAD, _LEAST_AHEAD), _MOST_AHEAD)
+            ahead = max(ahead // self.stride.count, 2 * size)  # A host may hold many lanes.
             first = max(start - 8 * size, 0)  # Threads take spans slightly out of order.
             first = max(first, start - ahead // 4)
             records = self.locate(seed, epoch, np.arange(first, min(first + ahead, self.length)))

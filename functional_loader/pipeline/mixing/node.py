@@ -1,7 +1,7 @@
 """Parts drawn by weight. Each keeps its own epoch and cursor in the carry, under its name."""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple, Self, TypeAlias
@@ -12,7 +12,7 @@ from functional_loader.hashing import Key, fold, key_of, split
 from functional_loader.order import mixture
 from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.load import LoadContext, run_each
-from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
+from functional_loader.pipeline.core.node import Rows, SampleNode, interleave, placed
 from functional_loader.pipeline.core.plan import (
     Entries,
     PlanContext,
@@ -25,7 +25,7 @@ from functional_loader.pipeline.core.plan import (
     total,
 )
 from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
+from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.mixing.part import MixPart
 from functional_loader.tensors import Array
 
@@ -55,25 +55,28 @@ class MixNode(SampleNode):
     length: int | None = None
     pinned: bool = False
     """Whether windows are cut from it. It then draws by the shares that the carry holds."""
+    shuffled: bool = False
+    """Whether a `shuffle` below has changed its parts, which their own fingerprints do not say."""
 
     what = "a mix, which has no index. Move it into the parts."
 
     def __post_init__(self) -> None:
         self._name, self.endless = self.info.entry("mix"), self.length is None
+        self.lanes = max(part.node.lanes for part in self.parts)
         self._starts = [start for start, _ in self.schedule]
         self._dealt: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint32)
-        self._mixes = {p.key: p.node for p in self.parts if isinstance(p.node, MixNode)}
+        self._mixes = {
+            p.key: p.node for p in self.parts if isinstance(p.node, MixNode) and p.node.pinned
+        }
 
-    @cached_property
-    def partition(self) -> Shard:
-        return min({part.node.partition for part in self.parts} - {WHOLE}, default=WHOLE)
+    def inputs(self) -> Sequence[SampleNode]:
+        return [part.node for part in self.parts]
+
+    def layouts(self) -> list[int]:
+        return [n for part in self.parts for n in part.node.layouts()] if self.shuffled else []
 
     def with_parts(self, change: Callable[[MixPart], SampleNode]) -> Self:
         return replace(self, parts=tuple(replace(p, node=change(p)) for p in self.parts))
-
-    def members(self) -> Iterator[Member]:
-        for part in self.parts:
-            yield from part.node.members()
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         entry(carry, self._name, (0,), adopt)
@@ -186,9 +189,7 @@ class MixNode(SampleNode):
             samples[number] = (node.survey if survey else node.load)(
                 span.detail.spans[number], own, load
             )
-        for row, sample in zip(rows, interleave(owners, samples), strict=True):
-            sample.epoch, sample.position, sample.draw_path = span.epoch, span.start + row, ()
-            yield sample
+        yield from placed(interleave(owners, samples), span, rows)
 
     def _load(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return run_each(self.ops, self._joined(span, rows, load, survey=False), load)

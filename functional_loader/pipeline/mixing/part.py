@@ -12,6 +12,8 @@ from functional_loader.pipeline.core.plan import Entries, PlanContext, Planning,
 from functional_loader.pipeline.indexed.node import IndexedNode
 
 _STRIDE = 8192
+_EMPTY_EPOCHS = 64
+"""A lane has other records in each epoch, so it may have none to give in a few."""
 
 
 class PartPlace(NamedTuple):
@@ -32,9 +34,12 @@ class MixPart:
     node: SampleNode
     fingerprint: Callable[[], int]
     """Lazy, since workers build the part too and never need it."""
+    in_lane: bool = False
 
     def empty(self) -> PipelineError:
-        return PipelineError(f"The mix's part {self.name!r} is empty: {self.node.why_empty()}.")
+        what = f"The mix's part {self.name!r}" if "/" in self.key else self.name.capitalize()
+        advice = " Use fewer lanes." if self.in_lane else ""
+        return PipelineError(f"{what} is empty: {self.node.why_empty()}.{advice}")
 
     def place(self, carry: Entries) -> PartPlace:
         return PartPlace(*carry[self.key])
@@ -68,12 +73,14 @@ class MixPart:
     def take(self, context: PlanContext, count: int) -> Planning[list[Span]]:
         fingerprint, epoch, cursor, share = context.carry[self.key]
         spans: list[Span] = []
+        empty = 0
         while count:
             found = yield from self.node.take(context, epoch, cursor, count)
             spans += found
             cursor, count = cursor + (taken := total(found)), count - taken
             if count or cursor == self.node.length:
-                if not cursor:
+                empty = 0 if cursor else empty + 1
+                if empty > _EMPTY_EPOCHS * self.in_lane:
                     raise self.empty()
                 self.node.restart(context.carry)
                 epoch, cursor = epoch + 1, 0

@@ -123,7 +123,10 @@ def iterate(
             "first would leave the others waiting. Iterate by steps= instead."
         )
     if epochs is not None and steps is None and samples.endless:
-        raise PipelineError("A mix without length= has no epochs. Iterate by steps= instead.")
+        raise PipelineError(
+            "A mix without length= has no epochs, nor have lanes above a data-dependent "
+            "stage or a mix. Iterate by steps= instead."
+        )
     program.check(state)
     return _steps(step, state, None if epochs is None else state.epoch + epochs, steps)
 

@@ -27,10 +27,12 @@ from functional_loader.pipeline.core.plan import (
 )
 from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import branch_of
+from functional_loader.pipeline.mixing.lanes import LanesNode
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
 from functional_loader.pipeline.stages.filters import Skip
 from functional_loader.pipeline.stages.maps import Profile, Replace
+from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.state import State, damaged
 
 S = TypeVar("S", bound=Stage)
@@ -64,6 +66,7 @@ class Program:
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
         self.observer = observer or (Observer if self.find(Profile) else None)
         self.members = {member.id: member for member in self.node.members()}
+        self._windows = sum(isinstance(each, WindowNode) for each in self.members.values())
         self.trusted: State | None = None
         """The state that this program made last, which needs no checking."""
 
@@ -77,7 +80,7 @@ class Program:
     @property
     def has_own_state(self) -> bool:
         """Whether this host's states hold its own lanes only, so that saving must merge them."""
-        return False
+        return isinstance(self.batches.samples, LanesNode)
 
     @cached_property
     def fingerprint(self) -> int:
@@ -89,6 +92,7 @@ class Program:
         # A part that is gone keeps its place. A window that is gone would only grow stale.
         branches = {"", *own}
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
+        carry = {n: carry[n] for n in carry if self.has_own_state or not n.startswith("@")}
         return self.state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:
@@ -123,17 +127,18 @@ class Program:
         results.forget()
         is_own = state is self.trusted
         cursor, carry = (state.cursor, dict(state.carry)) if is_own else self._admit(state)
-        return PlanContext(int(state.seed), carry, results, self.strict), int(state.epoch), cursor
+        context = PlanContext(int(state.seed), carry, results, self.strict, self._windows)
+        return context, int(state.epoch), cursor
 
     def plan(self, state: State, results: Results) -> Planning[Step]:
         context, epoch, cursor = self._start(state, results)
-        batches, seed = self.batches, context.seed
-        spans, epoch, cursor = yield from batches.plan(context, epoch, cursor)
+        spans, epoch, cursor = yield from self.batches.plan(context, epoch, cursor)
+        seed, (batches, own) = context.seed, self.batches.resolve(spans)
         needs: tuple[Task, ...] = ()
         if batches.samples.has_tasks:
-            needs = batches.samples.needs(seed, spans, batches.own_rows(spans).rows, results)
-        after, rows = self.state(seed, epoch, cursor, context.carry), batches.count_rows(spans)
-        return Step(state, after, spans[0].epoch, rows, Work(seed, spans), needs)
+            needs = batches.samples.needs(seed, own, batches.own_rows(own).rows, results)
+        after = self.state(seed, epoch, cursor, context.carry)
+        return Step(state, after, spans[0].epoch, batches.count_rows(own), Work(seed, spans), needs)
 
     def skip(self, state: State, steps: int, results: Results) -> Planning[State]:
         context, epoch, cursor = self._start(state, results)
@@ -192,10 +197,9 @@ class Program:
 
     def survey(self, work: Work, inputs: Mapping[Any, Any]) -> Iterator[tuple[Sample, bool]]:
         """Each of this host's rows with nothing read, and whether it is valid."""
-        rows, valid = self.batches.own_rows(work.spans)
-        samples = self.batches.samples.survey(
-            work.spans, rows, self._context(work, inputs, Workspace())
-        )
+        batches, spans = self.batches.resolve(work.spans)
+        rows, valid = batches.own_rows(spans)
+        samples = batches.samples.survey(spans, rows, self._context(work, inputs, Workspace()))
         return zip(samples, [True] * len(rows) if valid is None else valid.tolist(), strict=True)
 
     def can_skip(self, error: BaseException) -> bool:

@@ -5,19 +5,20 @@ or its track, which holds what it last used and what it expects next. So memory 
 number of tracks, and no task runs twice while the stream moves forward.
 """
 
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-from functional_loader.pipeline.core.plan import Barren, Results, Summary, Task
+from functional_loader.pipeline.core.plan import Ahead, Barren, Results, Summary, Task
 
 
 class Entry:
-    __slots__ = ("__weakref__", "done", "error", "inputs", "result", "started", "summary", "task")
+    """A task and its result. `kept` holds the entries that must live as long as this one."""
 
     def __init__(self, task: Task, inputs: list["Entry"]) -> None:
         self.task, self.inputs = task, inputs
-        self.started = self.done = False
+        self.started = self.done = self.looked_past = False
+        self.kept: list[Entry] = []
         self.result: Any = None
         self.summary: Summary | None = None
         self.error: BaseException | None = None
@@ -25,6 +26,14 @@ class Entry:
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
         self.result, self.summary, self.error = result, summary, error
         self.inputs, self.done = [], True
+
+
+class Expected(NamedTuple):
+    current: Hashable
+    entries: list[Entry]
+    awaited: list[Entry]
+    consulted: list[Entry]
+    """What a further try at naming the entries will look at again."""
 
 
 class ResultCache(Results):
@@ -38,7 +47,7 @@ class ResultCache(Results):
         self._earlier: dict[Hashable, Entry] = {}
         self._barren: dict[Hashable, Barren] = {}
         self._barren_earlier: dict[Hashable, Barren] = {}
-        self.expected: dict[str, tuple[Hashable, list[Entry]]] = {}
+        self.expected: dict[str, Expected] = {}
 
     def forget(self) -> None:
         self._barren, self._barren_earlier = {}, self._barren
@@ -56,6 +65,8 @@ class ResultCache(Results):
         entry = self._entries.get(task.key)
         if entry is None:
             entry = self._entries[task.key] = Entry(task, self.claim(task.needs))
+            if task.kept_with:
+                self._entries[task.kept_with].kept.append(entry)
         return entry
 
     def claim(self, tasks: tuple[Task, ...]) -> list[Entry]:
@@ -80,10 +91,20 @@ class ResultCache(Results):
         return entry.summary
 
     def expect(
-        self, track: str, current: Hashable, following: Callable[[int], Sequence[Task]]
-    ) -> None:
-        # A window that the last plan has looked at lies behind what that plan came to expect.
-        if current in self._earlier:
-            return
-        if self._ahead and self.expected.get(track, (None,))[0] != current:
-            self.expected[track] = current, [self.entry(task) for task in following(self._ahead)]
+        self, track: str, current: Hashable, following: Callable[[int], Ahead]
+    ) -> list[Task]:
+        if not self._ahead:
+            return []
+        known, window = self.expected.get(track), self._entries.get(current)
+        if known and known.current == current:
+            if not any(entry.done for entry in known.awaited):
+                return [entry.task for entry in known.awaited]
+        elif window and window.looked_past:
+            return []  # A plan has looked further already, and that must not be undone.
+        if window:
+            window.looked_past = True
+        tasks, awaited = following(self._ahead)
+        entries = [self.entry(task) for task in (*tasks, *awaited)]
+        consulted = list(self._consulted.values()) if awaited else []
+        self.expected[track] = Expected(current, entries, entries[len(tasks) :], consulted)
+        return list(awaited)

@@ -1,7 +1,7 @@
 """A stage is a frozen description with one job, and a pipeline is a tuple of them."""
 
 import reprlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
@@ -9,7 +9,8 @@ from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
 from functional_loader.pipeline.core.fingerprints import fingerprint
 from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.site import WHOLE, StageInfo
+from functional_loader.pipeline.core.site import WHOLE, Lane, StageInfo
+from functional_loader.pipeline.indexed.node import IndexedNode
 
 Stages: TypeAlias = tuple["Stage", ...]
 
@@ -97,19 +98,29 @@ def brief(value: Any) -> str:
     return text
 
 
-def info_of(above: Sequence[Stage], stage: Stage, node: Node | None, branch: str) -> StageInfo:
+def info_of(
+    above: Stages, stage: Stage, node: Node | None, branch: str, lane: Lane | None = None
+) -> StageInfo:
     if stage.name is not None and not isinstance(stage.name, str):
         raise PipelineError(f"A stage's name must be a string, not {stage.name!r}.")
     ordinal = sum(other.kind == stage.kind for other in above)
     partition = node.partition if node else WHOLE
-    salt = digest(branch, stage.kind, ordinal, *(partition if partition.count > 1 else ()))
-    return StageInfo(branch, len(above), stage.name or stage.label, salt, partition)
+    apart: tuple[int, ...] = partition if partition.count > 1 else ()
+    # Lanes must agree on a shuffle, and an indexed sample's position tells its lane anyway.
+    if lane and stage.kind != "shuffle" and (stage.kind == "mix" or node):
+        apart += () if isinstance(node, IndexedNode) else (lane.own.index,)
+    salt = digest(branch, stage.kind, ordinal, *apart)
+    return StageInfo(branch, len(above), stage.name or stage.label, salt, partition, lane, above)
 
 
-def build(stages: Stages, branch: str = "") -> Node:
+def build(stages: Stages, branch: str = "", lane: Lane | None = None) -> Node:
     node: Any = None
+    shared = lane.shared if lane else {}
     for number, stage in enumerate(stages):
-        node = stage.build(node, info_of(stages[:number], stage, node, branch))
+        info = info_of(stages[:number], stage, node, branch, lane)
+        node = shared.get(info.id) or stage.build(node, info)
+        if isinstance(node, IndexedNode):
+            shared[info.id] = node
     return node  # type: ignore[no-any-return]
 
 

@@ -1,25 +1,27 @@
 """Batches of samples of like length, each in one of a few fixed shapes."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate
+import warnings
+from bisect import bisect_left
+from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from functional_loader import trees
-from functional_loader.order.packing import Arrangement, Piece, bucketed
 from functional_loader.pipeline.batching.collator import Collate
-from functional_loader.pipeline.batching.node import BatchNode
 from functional_loader.pipeline.batching.padding import PadToLongest, collate_padded
 from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.plan import Group, Span
-from functional_loader.pipeline.core.sample import Sample
+from functional_loader.pipeline.core.plan import Span
+from functional_loader.pipeline.core.sample import Sample, kept
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
-from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.stages.group import GroupBatches, Sorting, group_of
+from functional_loader.pipeline.windows.grouping import SKIPPED
 from functional_loader.pipeline.windows.node import Taken
+
+_MUCH_SHORTER = 8
 
 
 class Bucket(Stage):
@@ -29,58 +31,35 @@ class Bucket(Stage):
     pad: Any = 0
     lengths: Any = None
     window: int | None = None
+    axis: int | None = None
+    too_long: str = "error"
+    remainder: str = "pad"
+    collate: Collate | None = None
     verb = "bucket"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        return _Buckets(
-            through(above, _Sorting(self, info)), 1, "pad", info, PadToLongest(), stage=self
-        )
+        samples = through(above, sorting := _ByLength(self, info))
+        collate = self.collate or PadToLongest()
+        return _Buckets(samples, 1, self.remainder, info, collate, sorting=sorting, stage=self)
 
     def ordering(self) -> Any:
-        return ["bucket", list(self.table.items())]
+        changes = ["skip"] * (self.too_long == "skip") + ["drop"] * (self.remainder == "drop")
+        return ["bucket", list(self.table.items()), *changes]
 
+    @property
+    def runs_user_code(self) -> bool:
+        return self.collate is not None
 
-class _Sorting(Grouping):
-    makes_batches = True
-
-    def __init__(self, stage: Bucket, info: StageInfo) -> None:
-        self._stage, self.info = stage, info
-        self.window, self.lengths = stage.window, stage.lengths
-        self._longest = max(stage.table)
-        # Each bucket ends a window with half a batch of filler on average.
-        self.default_window = max(32 * sum(stage.table.values()), 1024)
-
-    def measure(self, document: Sample) -> int:
-        document.value = trees.fresh(document.value)
-        leaves = dict(trees.leaves(document.value))
-        names = [str(field) for field in self._stage.field or leaves]
+    def sequences(self, value: Any) -> dict[str, Any]:
+        """The fields of a sample that are measured and padded."""
+        leaves = dict(trees.leaves(value))
+        names = [str(field) for field in self.field or leaves]
         if unknown := [name for name in names if name not in leaves]:
             raise Unfit(f"there is no field {unknown[0]!r}: the sample has {list(leaves)}.")
-        lengths = [len(leaves[name]) for name in names if _is_sequence(leaves[name])]
-        if not lengths or (self._stage.field and len(lengths) < len(names)):
+        found = {name: leaves[name] for name in names if _is_sequence(leaves[name])}
+        if not found or (self.field and len(found) < len(names)):
             raise Unfit(f"it needs arrays or lists of numbers to pad, and looked at {names}.")
-        return max(lengths)
-
-    def usable(self, length: int) -> int:
-        if not 0 <= length <= self._longest:
-            raise Unfit(
-                f"its length, {length}, fits no bucket: the last boundary is {self._longest}. "
-                "Add a boundary, or shorten or filter the samples above."
-            )
-        return length
-
-    def arrange(self, lengths: Sequence[int]) -> tuple[Arrangement, list[Group]]:
-        table = self._stage.table
-        batches = bucketed(lengths, list(table), list(table.values()))
-        rows = Arrangement.of([[(n, 0, lengths[n])] for _, members in batches for n in members])
-        ends = accumulate(len(members) for _, members in batches)
-        boundaries = [list(table)[bucket] for bucket, _ in batches]
-        return rows, [Group(end, table[b], b) for end, b in zip(ends, boundaries, strict=True)]
-
-    def assemble(
-        self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
-    ) -> Sample:
-        return replace(documents[0])
+        return found
 
 
 def _is_sequence(value: Any) -> bool:
@@ -89,23 +68,76 @@ def _is_sequence(value: Any) -> bool:
     return bool(getattr(value, "ndim", 0))
 
 
+class _ByLength(Sorting):
+    def __init__(self, stage: Bucket, info: StageInfo) -> None:
+        self._stage, self.info, self.window, self.lengths = stage, info, stage.window, stage.lengths
+        self.size, self.remainder = stage.table, stage.remainder
+        self.leftovers = self._boundaries = list(stage.table)
+        # Each bucket ends a window with half a batch of filler on average.
+        self.default_window = max(32 * sum(self.sizes), 1024)
+
+    def measure(self, document: Sample) -> int:
+        found, axis = self._stage.sequences(kept(document).value), self._stage.axis
+        if not axis:
+            return max(map(len, found.values()))
+        if flat := [
+            name for name, each in found.items() if not -np.ndim(each) <= axis < np.ndim(each)
+        ]:
+            raise Unfit(f"field {flat[0]!r} has no axis {axis}. Name those that have, in field=.")
+        return max(int(np.shape(each)[axis]) for each in found.values())
+
+    def usable(self, measure: int) -> Any:
+        longest, too_long = self._boundaries[-1], self._stage.too_long
+        if measure < 0 or (measure > longest and too_long == "error"):
+            raise Unfit(
+                f"its length, {measure}, fits no bucket: the last boundary is {longest}. "
+                'Add a boundary, or use too_long="truncate" or "skip".'
+            )
+        if measure > longest and too_long == "skip":
+            return SKIPPED
+        return self._boundaries[bisect_left(self._boundaries, min(measure, longest))]
+
+
 @dataclass(eq=False, repr=False, kw_only=True)
-class _Buckets(BatchNode):
+class _Buckets(GroupBatches):
     stage: Bucket
 
     what = "bucket, since it acts on samples. Put it above."
 
-    def sizes(self) -> Iterable[int]:
-        return self.stage.table.values()
-
-    def _full_size(self, spans: list[Span[Taken]]) -> int:
-        return _group(spans).size
-
     def _collator(self, spans: list[Span[Taken]], seed: int) -> Collate:
-        stage, boundary = self.stage, _group(spans).key
-        return lambda samples: collate_padded(samples, stage.field, stage.pad, lambda _: boundary)
+        stage, boundary = self.stage, group_of(spans).key
 
+        def collate(values: list[Any]) -> Any:
+            self._warn_of_traps(values)
+            padding = stage.field, stage.pad, lambda _: boundary, stage.axis or 0
+            return collate_padded(values, *padding, then=stage.collate)
 
-def _group(spans: list[Span[Taken]]) -> Group:
-    assert spans[0].detail.group is not None
-    return spans[0].detail.group
+        return collate
+
+    def _warn_of_traps(self, values: list[Any]) -> None:
+        """The defaults measure the first axis of every sequence, which may not be what is meant."""
+        stage, label = self.stage, self.info.label
+        rows = [stage.sequences(value) for value in values]
+        for name in rows[0] if stage.axis is None else ():
+            shapes: set[tuple[int, ...]] = {getattr(row.get(name), "shape", ()) for row in rows}
+            is_one_row = all(len(shape) > 1 and shape[0] == 1 < shape[-1] for shape in shapes)
+            if is_one_row or len({shape[1:] for shape in shapes}) > 1:
+                warnings.warn(
+                    f"Stage {label!r} measures and pads the first axis of {name or 'a sample'!r}, "
+                    "but its length seems to lie in another. Give axis=-1 for features or sound "
+                    "with time last, or axis=0 to keep this.",
+                    stacklevel=1,
+                )
+        longest = {name: max(len(row.get(name, ())) for row in rows) for name in rows[0]}
+        short, long = (pick(longest, key=longest.__getitem__) for pick in (min, max))
+        if (
+            not stage.field
+            and not stage.axis
+            and 0 < longest[short] * _MUCH_SHORTER < longest[long]
+        ):
+            warnings.warn(
+                f"Stage {label!r} pads {short!r} to the boundary that the much longer {long!r} "
+                f"needs. Give field={long!r} and collate=fl.PadToLongest(), or name both in "
+                "field= to keep this.",
+                stacklevel=1,
+            )

@@ -2,20 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from functional_loader.errors import PipelineError
-from functional_loader.order.orders import Order
+from functional_loader.order.orders import OneLane, Order
 from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.batching.node import BatchNode, Singles
 from functional_loader.pipeline.core.node import Node, SampleNode
 from functional_loader.pipeline.core.site import WHOLE, StageInfo
 from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.indexed.reader import SourceReader
 from functional_loader.pipeline.mixing.node import MixNode
-from functional_loader.pipeline.mixing.part import MixPart
+from functional_loader.pipeline.mixing.sequence import SequenceNode
 from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.node import WindowNode
@@ -30,7 +30,15 @@ def cannot_follow(above: Node, info: StageInfo) -> PipelineError:
 def as_samples(above: Node, info: StageInfo) -> SampleNode:
     if not isinstance(above, SampleNode):
         raise cannot_follow(above, info)
+    if _is_grouped(above):
+        raise info.refuse("cannot follow group: only maps may, and then batch(). Put it above.")
     return above
+
+
+def _is_grouped(node: Node) -> bool:
+    return (
+        isinstance(node, WindowNode) and isinstance(node.last, Grouping) and node.last.makes_batches
+    )
 
 
 def as_indexed(above: Node, info: StageInfo) -> IndexedNode:
@@ -39,9 +47,43 @@ def as_indexed(above: Node, info: StageInfo) -> IndexedNode:
     return above
 
 
+def in_lane(above: Node, info: StageInfo) -> SampleNode:
+    """`above`, with only its own lane's records if it is being built for a lane."""
+    samples = as_samples(above, info)
+    if not isinstance(samples, IndexedNode) or samples.lanes == 1:
+        return samples
+    if samples.length < samples.lanes:
+        raise info.refuse(
+            f"has {samples.length} records for {samples.lanes} lanes. Use fewer lanes."
+        )
+    if info.lane is None:
+        return samples
+    order = OneLane(samples.order, *info.lane.own)
+    return replace(
+        samples,
+        info=replace(samples.info, lane=info.lane),
+        order=order,
+        lanes=1,
+        stride=info.lane.own,
+    )
+
+
+def without_lanes(above: Node, info: StageInfo) -> SampleNode:
+    if (samples := as_samples(above, info)).lanes > 1:
+        raise info.refuse(
+            "cannot follow shuffle(lanes=), since no host knows what the other lanes give. "
+            "Leave out lanes=."
+        )
+    return samples
+
+
 def as_batches(node: Node) -> BatchNode:
     """The node that cuts a finished pipeline's steps."""
+    if _is_grouped(node):
+        raise PipelineError("group needs .batch() below it, which collates each group.")
     if isinstance(node, SampleNode):
+        if node.lanes > 1 and not isinstance(node, IndexedNode):
+            raise PipelineError("Lanes are shares of a batch. Add .batch(size).")
         return Singles(node, 1, "keep", StageInfo("", 0, "step", 0, WHOLE))
     assert isinstance(node, BatchNode)
     return node
@@ -54,24 +96,22 @@ def reordered(above: IndexedNode, info: StageInfo, order: Order) -> IndexedNode:
 
 
 def as_windows(above: Node, info: StageInfo) -> WindowNode:
-    if isinstance(above, WindowNode):
-        return above
-    return WindowNode(info, RangeFeed(info, _under_windows(above, info)))
+    samples = in_lane(above, info)
+    if isinstance(samples, WindowNode):
+        return samples
+    mark = ""  # Windows above and below a slice share a branch, and need entries of their own.
+    while isinstance(samples, SequenceNode) and info.entry(f"offset{mark}") in samples.entries:
+        mark += "+"
+    return WindowNode(
+        info.entry(f"offset{mark}"), RangeFeed(info.entry(f"window{mark}"), _pinned(samples))
+    )
 
 
-def _under_windows(above: Node, info: StageInfo) -> SampleNode:
-    if not isinstance(above, MixNode):
-        return as_indexed(above, info)
-
-    def of_part(part: MixPart) -> SampleNode:
-        said = f"cannot follow a mix whose part {part.name!r}"
-        if isinstance(part.node, WindowNode):
-            raise info.refuse(f"{said} is data-dependent or a stream. Move it into the parts.")
-        if isinstance(part.node, MixNode) and len(part.node.schedule) > 1:
-            raise info.refuse(f"{said} has a schedule of its own. Give it to the outer mix.")
-        return _under_windows(part.node, info)
-
-    return replace(above.with_parts(of_part), pinned=True)
+def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
+    """A mix whose weights hold for a whole window. An inner one with a schedule keeps to that."""
+    if not isinstance(node, MixNode) or (len(node.schedule) > 1 and not outermost):
+        return node
+    return replace(node.with_parts(lambda part: _pinned(part.node, False)), pinned=True)
 
 
 def through(above: Node, step: WindowStep) -> WindowNode:
@@ -80,8 +120,10 @@ def through(above: Node, step: WindowStep) -> WindowNode:
     if isinstance(windows, ByLengthsNode):
         raise info.refuse(
             f"would need every row of {windows.last.info.label} on every host, which is what "
-            "lengths= avoids. Leave out one of the two."
+            "lengths= avoids. Leave out lengths=."
         )
+    if isinstance(step, Grouping) and step.makes_batches:
+        without_lanes(windows, info)
     steps = (*windows.steps, (windows.ops, step))
     if not isinstance(step, Grouping) or step.lengths is None:
         return replace(windows, steps=steps, ops=())
@@ -91,9 +133,13 @@ def through(above: Node, step: WindowStep) -> WindowNode:
             "which samples reach it. Select the records with a subset, or leave out lengths=."
         )
     if not isinstance(feed := windows.feed, RangeFeed):
-        raise info.refuse("cannot use lengths= on a stream, whose records have no index.")
-    measured = _measured(feed.above, info, step.lengths)
-    return ByLengthsNode(windows.info, feed, steps, windows.own, above=measured, grouping=step)
+        raise _no_lengths(info)
+    measured = replace(feed, above=_measured(feed.above, info, step.lengths))
+    return ByLengthsNode(windows.id, measured, steps, windows.own)
+
+
+def _no_lengths(info: StageInfo) -> PipelineError:
+    return info.refuse("cannot use lengths= on samples that have no index. Leave out lengths=.")
 
 
 def _measured(above: SampleNode, info: StageInfo, lengths: Any) -> SampleNode:
@@ -105,16 +151,14 @@ def _measured(above: SampleNode, info: StageInfo, lengths: Any) -> SampleNode:
         return above.with_parts(
             lambda p: _measured(p.node, info, lengths is True or lengths[p.name])
         )
-    indexed = as_indexed(above, info)
-    if lengths is True:
-        readers = (leaf.reader for leaf in indexed.leaves)
-        offered: list[Any] = [
-            r.offers.lengths if isinstance(r, SourceReader) else None for r in readers
-        ]
-        if any(found is None for found in offered):
-            raise info.refuse("has lengths=True, but a source above it offers no `lengths`.")
-        lengths = offered[0] if len(offered) == 1 else np.concatenate(offered)
-    table = np.asarray(None if isinstance(lengths, Mapping) else lengths)
+    if not isinstance(indexed := above, IndexedNode):
+        raise _no_lengths(info)
+    if lengths is True and (lengths := info.once(indexed.offered_lengths, indexed.info.id)) is None:
+        raise info.refuse(
+            "has lengths=True, but a source above it offers no `lengths`. Give an array of them."
+        )
+    as_array = partial(np.asarray, None if isinstance(lengths, Mapping) else lengths)
+    table = info.once(as_array, indexed.info.id, "array")
     if table.shape != (indexed.firsts[-1],) or table.dtype.kind not in "iu":
         raise info.refuse(
             f"needs lengths= to be True, or one integer for each of the {indexed.firsts[-1]} "

@@ -1,7 +1,7 @@
 """The stage that begins a mix, and the checks on its weights."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from numbers import Real
@@ -9,12 +9,15 @@ from typing import Any
 
 from functional_loader.errors import PipelineError
 from functional_loader.order import mixture
+from functional_loader.pipeline.batching.node import BatchNode
 from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.site import StageInfo, branch_below, integer
+from functional_loader.pipeline.mixing.lanes import LanesNode
 from functional_loader.pipeline.mixing.node import MixNode, Schedule, Shares
 from functional_loader.pipeline.mixing.part import MixPart
 from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
-from functional_loader.pipeline.stages.compose import as_samples
+from functional_loader.pipeline.stages.compose import in_lane
+from functional_loader.pipeline.stages.mix_batches import MixedBatches, WholeBatches
 
 
 class Mix(Stage):
@@ -22,6 +25,8 @@ class Mix(Stage):
     """Sorted by name, so that the order in which the user wrote them changes nothing."""
     schedule: Schedule
     length: int | None
+    tokens: tuple[float, ...] | None = None
+    """Each part's mean length, where the weights were shares of tokens."""
     verb = "mix"
 
     def parts(self, branch: str) -> dict[str, Stages]:
@@ -32,7 +37,12 @@ class Mix(Stage):
 
     def build(self, above: Node, info: StageInfo) -> Node:
         parts = tuple(_part(name, stages, info) for name, stages in self.pipelines.items())
-        return MixNode(info, parts, self.schedule, self.length)
+        node = MixNode(info, parts, self.schedule, self.length)
+        if odd := [part.name for part in parts if part.node.lanes != node.lanes]:
+            raise info.refuse(f"needs shuffle(lanes={node.lanes}) in the part {odd[0]!r} too.")
+        if any(isinstance(part.node, WholeBatches) for part in parts):
+            return MixedBatches(node, 1, "keep", info)
+        return node
 
     def ordering(self) -> Any:
         return ["mix", self.length]
@@ -49,18 +59,20 @@ class Mix(Stage):
 def _part(name: str, stages: Stages, info: StageInfo) -> MixPart:
     branch = branch_below(info.branch, name)
     try:
-        node = as_samples(build(stages, branch), info)
+        built = build(stages, branch, info.lane)
+        node = WholeBatches(built) if isinstance(built, BatchNode) else in_lane(built, info)
     except PipelineError as error:
         raise PipelineError(f"In the part {name!r}: {error}") from None
-    if node.lanes > 1:
-        raise info.refuse(f"cannot take the part {name!r}: lanes do not survive a mix.")
-    part = MixPart(name, branch, node, cache(partial(fingerprint_of, stages, node)))
+    if isinstance(built, BatchNode) and isinstance(built.samples, LanesNode):
+        raise info.refuse(f"cannot take the batches of lanes in {name!r}. Batch below the mix.")
+    digest = cache(partial(fingerprint_of, stages, built))
+    part = MixPart(name, branch_below(info.scope, name), node, digest, info.lane is not None)
     if node.length == 0:
         raise part.empty()
     return part
 
 
-def schedule_of(names: list[str], weights: Any) -> Schedule:
+def schedule_of(names: list[str], weights: Any, tokens: Sequence[float] | None = None) -> Schedule:
     """Checks `mix`'s weights. In a schedule, a phase may leave out a part that it does not draw."""
     if not isinstance(weights, Mapping) or not weights:
         raise PipelineError(f"mix's weights must be a dict with a weight for each of {names}.")
@@ -73,13 +85,14 @@ def schedule_of(names: list[str], weights: Any) -> Schedule:
         raise PipelineError(f"mix has a weight for {unknown.pop()!r}, but its parts are {names}.")
     if missing := set(names) - weighted:
         raise PipelineError(f"mix has no weight for the part {min(missing)!r}. It may be 0.")
-    return tuple((start, _shares(names, starts[start])) for start in sorted(starts))
+    return tuple((start, _shares(names, starts[start], tokens)) for start in sorted(starts))
 
 
-def _shares(names: list[str], weights: Mapping[str, Any]) -> Shares:
+def _shares(names: list[str], weights: Mapping[str, Any], tokens: Sequence[float] | None) -> Shares:
     for name, weight in weights.items():
         if not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
             raise PipelineError(f"mix's weight for {name!r} is {weight!r}, not a number from 0 up.")
     if not any(weights.values()):
         raise PipelineError("mix's weights are all 0, so it has nothing to draw.")
-    return mixture.shares([float(weights.get(name, 0)) for name in names])
+    each = zip(names, tokens or [1] * len(names), strict=True)
+    return mixture.shares([float(weights.get(name, 0)) / mean for name, mean in each])

@@ -1,6 +1,6 @@
 """The stages that only decide which record stands at which position."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 from functools import cache, partial
@@ -13,12 +13,21 @@ from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest, digest_bytes
 from functional_loader.order import orders
 from functional_loader.order.weighted import Weighted, thresholds
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.site import Shard, StageInfo
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.node import Node, SampleNode
+from functional_loader.pipeline.core.sample import Sample, kept
+from functional_loader.pipeline.core.site import Shard, StageInfo, integer
 from functional_loader.pipeline.indexed.node import IndexedNode
+from functional_loader.pipeline.mixing.sequence import SequenceNode
 from functional_loader.pipeline.stages.base import Stage
-from functional_loader.pipeline.stages.compose import as_indexed, as_windows, reordered
+from functional_loader.pipeline.stages.compose import (
+    as_indexed,
+    as_windows,
+    reordered,
+    without_lanes,
+)
 from functional_loader.pipeline.stages.maps import Substitute, substituting_among
+from functional_loader.pipeline.stages.windowed import WindowStage
 from functional_loader.tensors import Array, to_numpy
 
 
@@ -63,8 +72,29 @@ class Pick(Stage):
         return ["pick", digest_bytes(self.indices.astype("<i8", copy=False).data)]
 
 
-def subset(index: Any, length: int) -> Stage:
+class First(Stage):
+    count: int
+    verb = "subset"
+
+    def build(self, above: Node, info: StageInfo) -> Node:
+        if (samples := without_lanes(above, info)).endless:
+            raise info.refuse(f"cannot cut an endless mix. Give the mix length={self.count}.")
+        return SequenceNode(info, (samples,), self.count)
+
+    def ordering(self) -> Any:
+        return ["first", self.count]
+
+
+def subset(index: Any, above: Node, info: StageInfo) -> Stage:
     """The stage for `pipeline[index]`."""
+    if isinstance(above, SampleNode) and not isinstance(above, IndexedNode):
+        if not isinstance(index, slice) or index.start or index.step not in (None, 1):
+            raise info.refuse(
+                "can take only the first samples, as in [:1000], of those that have no index. Take "
+                "any other subset above the mix or the data-dependent stage, or choose by filter."
+            )
+        return First(integer("The end of a slice of samples that have no index", index.stop))
+    length = as_indexed(above, info).length
     if isinstance(index, slice):
         try:
             return Slice(range(length)[index])
@@ -128,7 +158,7 @@ class WeightedSample(Stage):
         if indexed.order.seeded:
             raise info.refuse(
                 "cannot follow shuffle or sample, which would part the weights from their records. "
-                "Its draws are random already."
+                "Leave out the shuffle: its draws are random already."
             )
         indexed = substituting_among(indexed, cache(partial(self._weighted_records, indexed)))
         return reordered(indexed, info, Weighted(indexed.order, info.salt, self.ends, self.length))
@@ -154,14 +184,23 @@ def _weights(what: str, weights: Any) -> Array:
     return values
 
 
-class RepeatEach(Stage):
+class RepeatEach(WindowStage):
     count: int
     verb = "repeat_each"
     traceable = True
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        indexed = as_indexed(above, info)
-        return reordered(indexed, info, orders.Repeated(indexed.order, self.count))
+        # Above lanes, the repeats would go to different lanes. In a window they stay together.
+        if not isinstance(above, IndexedNode) or above.lanes > 1:
+            return super().build(above, info)
+        return reordered(as_indexed(above, info), info, orders.Repeated(above.order, self.count))
+
+    def apply(
+        self, samples: Iterator[Sample], info: StageInfo, load: LoadContext
+    ) -> Iterator[Sample]:
+        for sample in map(kept, samples):
+            for number in range(self.count):
+                yield replace(sample, draw_path=(*sample.draw_path, number), owned=False)
 
     def ordering(self) -> Any:
         return ["repeat_each", self.count]
@@ -177,6 +216,7 @@ class Partition(Stage):
         if above.partition.count > 1:
             raise info.refuse("cannot follow another partition. Use one, with the product of both.")
         own = Shard(self.index, self.count)
+        without_lanes(above, info)
         if isinstance(above, IndexedNode):
             length = as_indexed(above, info).length
             order = orders.Sliced(above.order, range(length)[own.index :: own.count])

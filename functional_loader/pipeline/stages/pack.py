@@ -18,7 +18,7 @@ from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import no_field
-from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
 from functional_loader.pipeline.windows.outputs import PickledSamples, Store
 from functional_loader.tensors import Array, to_numpy
 
@@ -77,6 +77,10 @@ class _Packing(Grouping):
         self.window, self.lengths = stage.window, stage.lengths
         # A window's last row is half empty on average, so it should have a few hundred rows.
         self.default_window = min(max(4 * stage.length, 1024), 8192)
+        if (
+            info.lane
+        ):  # A lone host holds a window for every lane. These still give 25 rows or more.
+            self.default_window = min(max(stage.length // 4, 256), 2048)
         self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
         self._ramp = np.arange(stage.length, dtype=np.int32)
 
@@ -105,8 +109,8 @@ class _Packing(Grouping):
         document.value = arrays
         return lengths.pop()
 
-    def usable(self, length: int) -> int:
-        stage = self._stage
+    def usable(self, measure: int) -> Any:
+        stage, length = self._stage, measure
         if length < 0:
             raise Unfit(f"lengths= says {length}.")
         if length <= stage.length or stage.split:
@@ -116,10 +120,10 @@ class _Packing(Grouping):
                 f"its {length} tokens do not fit a row of {stage.length}. "
                 'Use split=True, or too_long="truncate" or "skip".'
             )
-        return stage.length if stage.too_long == "truncate" else 0
+        return stage.length if stage.too_long == "truncate" else SKIPPED
 
-    def arrange(self, lengths: Sequence[int]) -> tuple[Arrangement, list[Group]]:
-        return (cut_rows if self.splits else fitted_rows)(lengths, self._stage.length), []
+    def arrange(self, measures: Sequence[int]) -> tuple[Arrangement, list[Group]]:
+        return (cut_rows if self.splits else fitted_rows)(measures, self._stage.length), []
 
     def store(self, documents: list[Sample]) -> Store:
         filled = [d.value for d in documents if len(next(iter(d.value.values())))]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field, replace
 from pathlib import PurePath
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -12,11 +12,12 @@ from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
 from functional_loader.order.orders import Joined
 from functional_loader.pickled import SharedList
-from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.node import Node, SampleNode
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.indexed.reader import SourceReader
 from functional_loader.pipeline.indexed.zipped import Zipped
+from functional_loader.pipeline.mixing.sequence import SequenceNode
 from functional_loader.pipeline.stages.base import (
     Stage,
     Stages,
@@ -25,12 +26,18 @@ from functional_loader.pipeline.stages.base import (
     identities,
     orderings,
 )
-from functional_loader.pipeline.stages.compose import as_indexed, reordered
+from functional_loader.pipeline.stages.compose import (
+    as_indexed,
+    reordered,
+    without_lanes,
+)
 from functional_loader.pipeline.stages.ordering import unseeded
 from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.pipeline.windows.stream_feed import StreamFeed
 from functional_loader.pipeline.windows.stream_reader import StreamParts
 from functional_loader.sources.adapters.description import describe
+
+N = TypeVar("N", bound=SampleNode)
 
 
 class FromSource(Stage):
@@ -74,7 +81,9 @@ class FromStream(Stage):
         read = self.read if is_wrapper else getattr(self.read, "_with_failures", self.read)
         parts = StreamParts(info, self.inputs, read, self.name_of, self.seed_globals)
         title = self.name or info.branch.lstrip("/")
-        return WindowNode(info, StreamFeed(parts, self.interleave, self.window, title, self.sizes))
+        return WindowNode(
+            info.entry("offset"), StreamFeed(parts, self.interleave, self.window, title, self.sizes)
+        )
 
     def name_of(self, number: int) -> str:
         """What a part is called, wherever it is stored and with no secret of its URL."""
@@ -113,19 +122,19 @@ class _Combination(Stage):
     def ordering(self) -> Any:
         return [self.verb, *(orderings(part) for part in self.pipelines)]
 
-    def _built(self, info: StageInfo) -> list[IndexedNode]:
+    def _built(self, info: StageInfo, kind: Callable[[Node, StageInfo], N]) -> list[N]:
         if not self.pipelines:
             raise info.refuse("needs at least one part.")
         parts = []
         for number, (branch, stages) in enumerate(self.parts(info.branch).items()):
             try:
-                parts.append(as_indexed(build(stages, branch), info))
+                parts.append(kind(build(stages, branch), info))
             except PipelineError as error:
-                raise info.refuse(
-                    f"takes finite indexed parts only, and part {number} is not one: {error}"
-                ) from None
+                raise info.refuse(f"cannot take part {number}: {error}") from None
             if parts[-1].partition.count > 1:
                 raise info.refuse("cannot take a partitioned part. Put partition below it.")
+            if parts[-1].endless:
+                raise info.refuse(f"would never get past part {number}. Give its mix a length=.")
         return parts
 
 
@@ -133,7 +142,10 @@ class Concat(_Combination):
     verb = "concat"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        parts = self._built(info)
+        nodes = self._built(info, without_lanes)
+        if not all(isinstance(node, IndexedNode) for node in nodes):
+            return SequenceNode(info, tuple(nodes))
+        parts = [as_indexed(node, info) for node in nodes]
         order = Joined([part.order for part in parts], [part.firsts[-1] for part in parts])
         leaves = tuple(leaf for part in parts for leaf in part.leaves)
         return reordered(IndexedNode(info, leaves, order), info, order)
@@ -144,7 +156,7 @@ class Zip(_Combination):
     verb = "zip"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        parts = [unseeded(part, info) for part in self._built(info)]
+        parts = [unseeded(part, info) for part in self._built(info, as_indexed)]
         lengths = {key: part.length for key, part in zip(self.keys, parts, strict=True)}
         if len(set(lengths.values())) > 1:
             raise info.refuse(f"needs equally long parts, and these have the lengths {lengths}.")

@@ -4,7 +4,7 @@ Each batch then loads only the documents in this host's rows. A document that is
 batches is a task of its own, so that it is still loaded once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -12,12 +12,13 @@ import numpy as np
 
 from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Rows, SampleNode
+from functional_loader.pipeline.core.node import Rows
 from functional_loader.pipeline.core.plan import Results, Span, Summary, Task, total
 from functional_loader.pipeline.core.sample import Sample, addresses
 from functional_loader.pipeline.windows.feed import WindowInput
 from functional_loader.pipeline.windows.grouping import Grouping, pieces_of
 from functional_loader.pipeline.windows.node import Taken, WindowNode
+from functional_loader.pipeline.windows.range_feed import RangeFeed
 
 
 class LengthsWork(NamedTuple):
@@ -27,11 +28,16 @@ class LengthsWork(NamedTuple):
     document: int | None = None
 
 
-@dataclass(eq=False, repr=False, kw_only=True)
+@dataclass(eq=False, repr=False)
 class ByLengthsNode(WindowNode):
-    above: SampleNode
-    """The feed's node, with the stated lengths for `survey` to give."""
-    grouping: Grouping
+    """Its feed's node has the stated lengths, for `survey` to give."""
+
+    feed: RangeFeed
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        assert isinstance(self.last, Grouping)
+        self.above, self.grouping = self.feed.above, self.last
 
     def _task(self, seed: int, window: WindowInput[list[Span]]) -> Task[LengthsWork]:
         return Task((self.id, *window.key), self.id, seed, LengthsWork(window.args))
@@ -49,21 +55,21 @@ class ByLengthsNode(WindowNode):
         assert outputs.arrangement is not None
         pieces, edges = outputs.arrangement
         pieces[:, 0] = np.array(rows, np.int64)[numbers][pieces[:, 0]]  # Now rows of the spans.
-        continued = None
+        cut = None
         if self.grouping.splits and len(pieces):
             firsts = pieces[edges[:-1]]
             continued = np.append(np.where(firsts[:, 1] > 0, firsts[:, 0], -1), -1)
-        return outputs, outputs.summary()._replace(continued=continued)
+            cut = np.stack([continued[:-1], continued[1:]], axis=1)
+            cut = cut if outputs.order is None else cut[outputs.order]
+        return outputs, outputs.summary()._replace(cut=cut)
 
-    def _shared(self, summary: Summary, start: int, stop: int) -> Sequence[tuple[int, int, int]]:
-        if summary.continued is None:
-            return ()
-        continued = summary.continued[start : stop + 1]
-        shared = []
-        for document in {int(continued[0]), int(continued[-1])} - {-1}:
-            within = np.flatnonzero(continued == document)
-            shared.append((document, int(within[0]) - 1, int(within[-1])))
-        return shared
+    def _shared(self, span: Span[Taken], rows: Rows) -> set[int]:
+        """The documents in these rows that another step may need too."""
+        if span.detail.summary is None or (cut := span.detail.summary.cut) is None:
+            return set()
+        cut = cut[span.detail.offset :][: span.size]
+        own = set(cut[np.asarray(rows, int)].ravel().tolist()) - {-1}
+        return own if self.grouping.salts else own & {cut[0, 0], cut[-1, 1]}
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results
@@ -72,12 +78,11 @@ class ByLengthsNode(WindowNode):
         blocks: tuple[Task, ...] = ()
         if self.above.has_tasks and self._rows(spans):
             blocks = self.above.needs(seed, spans, self._rows(spans), Results())
+        # Shuffled rows come back to a document at any time in the window.
+        track, kept_with = f"{self.id}:cut", task.key if self.grouping.salts else None
         documents = [
-            Task(
-                (*task.key, document), f"{self.id}:cut", seed, LengthsWork(spans, document), blocks
-            )
-            for document, first, last in span.detail.shared
-            if any(first <= own <= last for own in rows)
+            Task((*task.key, n), track, seed, LengthsWork(spans, n), blocks, kept_with=kept_with)
+            for n in self._shared(span, rows)
         ]
         return task, *blocks, *documents
 

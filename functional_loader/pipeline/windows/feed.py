@@ -1,11 +1,11 @@
 """What windows are cut from. A feed keeps the open window's place in the carry."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Generic, NamedTuple, Protocol
 
 from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Member
-from functional_loader.pipeline.core.plan import Entries, Own, PlanContext, Summary, Task
+from functional_loader.pipeline.core.node import Member, SampleNode
+from functional_loader.pipeline.core.plan import Entries, Own, PlanContext, Planning, Summary, Task
 from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import Shard
 
@@ -34,6 +34,7 @@ class Feed(Protocol[Own]):
     window: int | None
     default_window: int
     endless: bool
+    lanes: int
     partition: Shard
 
     def admit(
@@ -45,20 +46,22 @@ class Feed(Protocol[Own]):
 
     def open(
         self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
-    ) -> WindowInput[Own] | None:
+    ) -> Planning[WindowInput[Own] | None]:
         """The window that the carry names, or `None` after the epoch's last."""
 
     def close(self, carry: Entries, window: WindowInput[Own], summary: Summary) -> None: ...
 
     def following(
         self, context: PlanContext, window: WindowInput[Own], spec: WindowSpec, count: int
-    ) -> list[WindowInput[Own]]:
-        """Up to `count` windows after the open one, so that they can be computed early."""
+    ) -> tuple[list[WindowInput[Own]], list[Task]]:
+        """Up to `count` windows after the open one, and what keeps it from naming more."""
 
     def load(
         self, args: Own, spec: WindowSpec, load: LoadContext
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
         """A window's samples, and the place that `close` will find in its summary."""
+
+    def inputs(self) -> Sequence[SampleNode]: ...
 
     def members(self) -> Iterator[Member]: ...
 

@@ -1,7 +1,9 @@
-"""What `pack` and `bucket` share: a window's samples are measured, then arranged by length."""
+"""What `pack`, `bucket` and `group` share: a window's samples are measured, then arranged."""
 
+import copy
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any, Self
 
 import numpy as np
 
@@ -10,7 +12,16 @@ from functional_loader.pipeline.core.failures import FAILURES, Unfit
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.plan import Group
 from functional_loader.pipeline.core.sample import Sample, addresses
-from functional_loader.pipeline.windows.outputs import Outputs, PickledSamples, Store, WindowStep
+from functional_loader.pipeline.windows.outputs import (
+    Outputs,
+    PickledSamples,
+    Store,
+    WindowStep,
+    estimated_bytes,
+    shuffled_outputs,
+)
+
+SKIPPED = object()
 
 
 class Grouping(WindowStep):
@@ -19,16 +30,23 @@ class Grouping(WindowStep):
     splits = False
     """Whether a document may lie in several outputs."""
     makes_batches = False
+    salts: tuple[int, ...] = ()
+    """One for each `shuffle` directly below it."""
 
-    def measure(self, document: Sample) -> int:
-        """The document's length. Copies its value, in the form that `assemble` wants."""
+    def shuffled(self, salt: int) -> Self:
+        other = copy.copy(self)
+        other.salts += (salt,)
+        return other
+
+    def measure(self, document: Sample) -> Any:
+        """The document's length or key. Copies its value, in the form that `assemble` wants."""
         raise NotImplementedError
 
-    def usable(self, length: int) -> int:
-        """How much of a document of this length is used. Raises `Unfit` if it is refused."""
+    def usable(self, measure: Any) -> Any:
+        """What `arrange` is to make of this measure, or `SKIPPED`. Raises `Unfit` to refuse."""
         raise NotImplementedError
 
-    def arrange(self, lengths: Sequence[int]) -> tuple[Arrangement, list[Group]]:
+    def arrange(self, measures: Sequence[Any]) -> tuple[Arrangement, list[Group]]:
         """The pieces of each output and, for a bucket, how the outputs form batches."""
         raise NotImplementedError
 
@@ -42,7 +60,7 @@ class Grouping(WindowStep):
 
     def measured(
         self, documents: Iterator[Sample], load: LoadContext
-    ) -> tuple[list[Sample], list[int]]:
+    ) -> tuple[list[Sample], list[Any]]:
         """Each is measured, and so copied, before a map above can reuse its memory."""
         lengths = []
 
@@ -57,7 +75,7 @@ class Grouping(WindowStep):
         return list(load.watched(self.info, map(measure, documents), gives=False)), lengths
 
     def lay_out(
-        self, documents: list[Sample], lengths: list[int], load: LoadContext
+        self, documents: list[Sample], lengths: list[Any], load: LoadContext
     ) -> tuple[Outputs, list[int]]:
         """Outputs without their documents, and the numbers of the documents that they count.
 
@@ -66,9 +84,11 @@ class Grouping(WindowStep):
         numbers, used = [], []
         for number, (document, length) in enumerate(zip(documents, lengths, strict=True)):
             try:
-                if document.error is None:
-                    used.append(self.usable(length))
+                if document.error is None and (measure := self.usable(length)) is not SKIPPED:
+                    used.append(measure)
                     numbers.append(number)
+                elif document.error is None:
+                    load.workspace.tally.counts["skipped"] += 1
             except Unfit as cause:
                 document.error = load.failure(self.info, document, cause)
         failures = [document.error for document in documents if document.error]
@@ -78,12 +98,19 @@ class Grouping(WindowStep):
         if self.makes_batches:
             alone = [Group(offset + 1, 1) for offset in range(lead)]
             groups = alone + [group._replace(stop=group.stop + lead) for group in groups]
-        return Outputs(rows.size, (), dict(enumerate(failures)), rows, groups), numbers
+        outputs = Outputs(rows.size, (), dict(enumerate(failures)), rows, groups)
+        order = np.arange(rows.size - lead)
+        for salt in self.salts if len(order) else ():
+            first = documents[numbers[pieces[edges[order[0]], 0]]]
+            order = order[shuffled_outputs(load.seed, first, salt, len(order))]
+            outputs.order = np.append(np.arange(lead), order + lead)
+        return outputs, numbers
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
         documents, lengths = self.measured(samples, load)
         load.workspace.mark(None)
         outputs, numbers = self.lay_out(documents, lengths, load)
+        outputs.bytes = estimated_bytes(documents)
         outputs.store = load.call(self.info, lambda: self.store([documents[n] for n in numbers]))
         return outputs
 
@@ -105,7 +132,7 @@ class Grouping(WindowStep):
         if error := next(errors, stored.failures.get(offset)):
             return Sample(None, addresses(documents), 0, 0, error=error)
         try:
-            return self.assemble(documents, pieces, offset, load)
+            return self.assemble(documents, pieces, _row(stored, offset), load)
         except FAILURES as cause:
             sample = Sample(None, addresses(documents), documents[0].epoch, documents[0].position)
             sample.error = load.failure(self.info, sample, cause)
@@ -118,4 +145,8 @@ class Grouping(WindowStep):
 
 def pieces_of(stored: Outputs, offset: int) -> list[Piece]:
     assert stored.arrangement is not None
-    return stored.arrangement.row(offset)
+    return stored.arrangement.row(_row(stored, offset))
+
+
+def _row(stored: Outputs, offset: int) -> int:
+    return offset if stored.order is None else int(stored.order[offset])

@@ -4,17 +4,20 @@ What feeds it is cut into windows that never cross an epoch. A window becomes it
 task. The carry names the open window, in the feed's entry, and how many outputs it has given.
 """
 
+import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil
+from math import ceil, log2
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError
+from functional_loader.pipeline.core.failures import verdict
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode
 from functional_loader.pipeline.core.plan import (
+    Ahead,
     Barren,
     Entries,
     Group,
@@ -27,10 +30,11 @@ from functional_loader.pipeline.core.plan import (
     entry,
 )
 from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
+from functional_loader.pipeline.core.site import WHOLE, Shard
 from functional_loader.pipeline.windows.feed import Feed, WindowInput, WindowSpec
 from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, WindowStep
 
+_LARGE, _LARGE_IN_ALL = 2**28, 2**30
 _BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
 """So many in a row with no output are taken for a mistake, which would otherwise be a hang."""
 
@@ -41,25 +45,31 @@ class Taken(NamedTuple):
     task: Task
     offset: int
     group: Group | None
-    shared: Sequence[tuple[int, int, int]] = ()
-    """With `lengths=`: each document that other spans need too, and its first and last row."""
+    summary: Summary | None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Taken, (self.task, self.offset, self.group, None)  # Only planning needs the summary.
 
 
 @dataclass(eq=False, repr=False)
 class WindowNode(SampleNode, Member):
-    info: StageInfo
+    id: str
+    """The name of its entry in the carry, and of its tasks' track."""
     feed: Feed
     steps: tuple[tuple[tuple[Op, ...], WindowStep], ...] = ()
     """Each with the maps that stand just above it."""
     own: Shard = WHOLE
     """Which of each window's samples are kept, where `partition` stands directly on the feed."""
 
-    what = "a stream or a data-dependent stage, whose samples have no index. Move it above."
+    what = (
+        "a stream or a data-dependent stage, whose samples have no index. Move it above. To divide "
+        "a stream into sets, give each its own parts, or choose by filter."
+    )
     has_tasks = True
 
     def __post_init__(self) -> None:
-        self.id: str = self.info.entry("offset")
         self.endless, self.uneven = self.feed.endless, self.partition.count > 1
+        self.lanes = self.feed.lanes
         self.last = self.steps[-1][1] if self.steps else WindowStep()
         sharing: list[Feed | WindowStep] = [self.feed, *(step for _, step in self.steps)]
         asked = sorted({each.window for each in sharing if each.window})
@@ -68,6 +78,7 @@ class WindowNode(SampleNode, Member):
                 f"shares one window with the data-dependent stages above it, which cannot be both "
                 f"{asked[0]} and {asked[1]}. Give window= once."
             )
+        self._is_default = not asked
         size = asked[0] if asked else max(each.default_window for each in sharing)
         self.spec = WindowSpec(size or DEFAULT_WINDOW, self.own)
 
@@ -78,6 +89,9 @@ class WindowNode(SampleNode, Member):
     @property
     def window(self) -> int:
         return self.spec.size
+
+    def inputs(self) -> Sequence[SampleNode]:
+        return self.feed.inputs()
 
     def members(self) -> Iterator[Member]:
         yield self
@@ -107,7 +121,8 @@ class WindowNode(SampleNode, Member):
         carry, spans, barren = context.carry, [], None
         while count > 0:
             (offset,) = carry[self.id]
-            if (window := self.feed.open(context, epoch, self.spec, offset > 0)) is None:
+            window = yield from self.feed.open(context, epoch, self.spec, offset > 0)
+            if window is None:
                 break
             task = self._task(context.seed, window)
             if passed := context.results.barren(task):
@@ -116,14 +131,12 @@ class WindowNode(SampleNode, Member):
                 continue
             summary = yield from self._summary(context, window, task)
             stop, group = _next_outputs(summary, offset, count)
-            # A failure before the offset counts too: it is new, and has shifted what follows.
-            if context.strict and summary.failures and min(summary.failures) < stop:
-                raise summary.failures[min(summary.failures)]
+            _raise_failures(context, summary, stop)
             carry[self.id] = (stop if stop < summary.size else 0,)
             if stop >= summary.size:
                 self.feed.close(carry, window, summary)
             if (size := stop - offset) > 0:
-                taken = Taken(task, offset, group, self._shared(summary, offset, stop))
+                taken = Taken(task, offset, group, summary)
                 spans.append(Span(epoch, cursor, size, taken))
                 cursor, count, barren = cursor + size, 0 if group else count - size, None
             elif not summary.size:
@@ -139,16 +152,31 @@ class WindowNode(SampleNode, Member):
         return Task((self.id, *window.key), self.id, seed, window.args, window.needs)
 
     def _summary(self, context: PlanContext, window: WindowInput, task: Task) -> Planning[Summary]:
-        def following(count: int) -> list[Task]:
-            later = self.feed.following(context, window, self.spec, ceil(count * context.share))
-            return [self._task(context.seed, each) for each in later]
+        def following(count: int) -> Ahead:
+            wanted = ceil(count * context.share)
+            later, awaited = self.feed.following(context, window, self.spec, wanted)
+            return Ahead([self._task(context.seed, each) for each in later], awaited)
 
-        summary = context.results.summary(task)
-        context.results.expect(self.id, task.key, following)
-        while summary is None:
-            yield [task]
+        while True:
             summary = context.results.summary(task)
-        return summary
+            awaited = context.results.expect(self.id, task.key, following)
+            if summary is not None:
+                self._warn_if_large(summary.bytes, context.windows)
+                return summary
+            yield [task, *awaited]
+
+    def _warn_if_large(self, size: int, windows: int) -> None:
+        """The default windows count samples, whatever their size, and are part of the format."""
+        if (over := max(size / _LARGE, size * windows / _LARGE_IN_ALL)) > 1 and self._is_default:
+            self._is_default = False  # Once is enough.
+            smaller = 2 ** max(int(log2(self.window / over / 4)), 0)
+            each = f", and {windows} parts or lanes hold one each" if windows > 1 else ""
+            warnings.warn(
+                f"A window of {self.window:,} samples takes about {size / 1e6:,.0f} MB{each}. Give "
+                f"window={smaller} to {self.steps[-1][1].info.label if self.steps else 'stream'}. "
+                "That changes the order, so do it as a run begins.",
+                stacklevel=1,
+            )
 
     def _check(self, barren: Barren) -> None:
         if barren.windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
@@ -157,9 +185,6 @@ class WindowNode(SampleNode, Member):
                 f"{self.why_empty()}. If that is as it should be, leave "
                 "those records out with a subset."
             )
-
-    def _shared(self, summary: Summary, start: int, stop: int) -> Sequence[tuple[int, int, int]]:
-        return ()
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results
@@ -189,6 +214,13 @@ class WindowNode(SampleNode, Member):
     def _survey(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         stored = load.inputs[span.detail.task.key]
         return (self.last.records(stored, span.detail.offset + row) for row in rows)
+
+
+def _raise_failures(context: PlanContext, summary: Summary, stop: int) -> None:
+    """A failure before those that are taken counts too: it is new, and has shifted what follows."""
+    for offset, error in summary.failures.items() if context.strict else ():
+        if offset < stop and (not context.below_windows or verdict(error).final):
+            raise error
 
 
 def _next_outputs(summary: Summary, offset: int, count: int) -> tuple[int, Group | None]:

@@ -4,13 +4,18 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+import numpy as np
+
 from functional_loader.errors import LoaderError
+from functional_loader.hashing import epoch_key, fold, split
 from functional_loader.order.packing import Arrangement
+from functional_loader.order.permutation import permute
 from functional_loader.pickled import SharedList
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.plan import Group, Summary
-from functional_loader.pipeline.core.sample import Sample, kept
+from functional_loader.pipeline.core.sample import Sample, bytes_in, kept
 from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.tensors import Array
 
 DEFAULT_WINDOW = 256
 
@@ -41,6 +46,9 @@ class Outputs:
     arrangement: Arrangement | None = None
     groups: Sequence[Group] = ()
     place: tuple[int, ...] = ()
+    bytes: int = 0
+    order: Array | None = None
+    """Where the arrangement's rows are shuffled: the one that each output is."""
 
     @staticmethod
     def of(samples: Iterable[Sample]) -> "Outputs":
@@ -48,15 +56,26 @@ class Outputs:
         failures = {offset: sample.error for offset, sample in enumerate(listed) if sample.error}
         for offset in failures:
             listed[offset].value = None
-        return Outputs(len(listed), PickledSamples(listed), failures)
+        return Outputs(len(listed), PickledSamples(listed), failures, bytes=estimated_bytes(listed))
 
     def summary(self) -> Summary:
-        return Summary(self.size, self.failures, self.groups, self.place)
+        return Summary(self.size, self.failures, self.groups, self.place, self.bytes)
 
     def sample(self, offset: int) -> Sample:
         sample = self.store[offset]
         sample.error = self.failures.get(offset)
         return sample
+
+
+def estimated_bytes(samples: Sequence[Sample]) -> int:
+    some = samples[:: len(samples) // 64 + 1]
+    return sum(bytes_in(sample.value) for sample in some) * len(samples) // (len(some) or 1)
+
+
+def shuffled_outputs(seed: int, first: Sample, salt: int, count: int) -> Array:
+    """An order for a window's outputs. The place of the first one tells the windows apart."""
+    key = fold(epoch_key(seed, first.epoch), *split(salt), *split(first.position))
+    return np.asarray(permute(key, count, np.arange(count)))
 
 
 class WindowStep:

@@ -3,42 +3,49 @@
 The carry's entry is the open window's start and stop. The other node's entries stay at that start.
 """
 
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import TypeAlias
 
-from functional_loader.errors import StateMismatch
+from functional_loader.errors import LoaderError, StateMismatch
 from functional_loader.hashing import digest
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Member, SampleNode, Weighs
 from functional_loader.pipeline.core.plan import (
     Entries,
     PlanContext,
+    Planning,
     Results,
     Span,
     Summary,
-    at_once,
+    Task,
     entry,
     total,
 )
 from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.pipeline.windows.feed import WindowInput, WindowSpec
 from functional_loader.state import damaged
 
 Range: TypeAlias = WindowInput[list[Span]]
 
 
+@dataclass(eq=False, repr=False)
 class RangeFeed:
-    window: int | None = None
+    name: str
+    above: SampleNode
+
+    window: int | None = field(default=None, init=False)
     default_window = 0
 
-    def __init__(self, info: StageInfo, above: SampleNode) -> None:
-        self._name, self.above = info.entry("window"), above
-        self.endless, self.partition = above.endless, above.partition
-        self._weighs = above if isinstance(above, Weighs) else None
-        self._range = lru_cache(256)(self._plan_range)
+    def __post_init__(self) -> None:
+        self.endless, self.partition = self.above.endless, self.above.partition
+        self.lanes = self.above.lanes
+        self._weighs = self.above if isinstance(self.above, Weighs) else None
+        self._planned = lru_cache(256)(lambda *where: list[Range | None]())
+
+    def inputs(self) -> Sequence[SampleNode]:
+        return [self.above]
 
     def members(self) -> Iterator[Member]:
         return self.above.members()
@@ -49,13 +56,13 @@ class RangeFeed:
     def admit(
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
-        start, stop = entry(carry, self._name, (cursor, cursor), adopt)
+        start, stop = entry(carry, self.name, (cursor, cursor), adopt)
         start = self.above.admit(carry, start, adopt)
         fits = begun <= stop - start <= spec.size and stop <= (self.above.length or stop)
         if fits and not (begun and self._weighs and not self._weighs.honours_pins(carry)):
             return True
         if adopt:
-            carry[self._name] = start, start
+            carry[self.name] = start, start
             return False
         if not fits:
             raise damaged(f"its window, from {start} to {stop}, is none of this pipeline's")
@@ -65,47 +72,55 @@ class RangeFeed:
         )
 
     def restart(self, carry: Entries) -> None:
-        carry[self._name] = 0, 0
+        carry[self.name] = 0, 0
+        self.above.restart(carry)
 
-    def open(self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool) -> Range | None:
+    def open(
+        self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
+    ) -> Planning[Range | None]:
         carry, length = context.carry, self.above.length
-        start, stop = carry[self._name]
+        start, stop = carry[self.name]
         if not begun:
             if length is not None and start >= length:
                 return None
             # A window also ends where a schedule moves on, so that it has one set of weights.
             lasting = self._weighs.pin(carry) if self._weighs else None
             stop = start + min(spec.size - start % spec.size, lasting or spec.size)
-            carry[self._name] = start, (stop := min(stop, length or stop))
+            carry[self.name] = start, (stop := min(stop, length or stop))
         place = tuple(map(carry.__getitem__, self.above.entries))
-        return self._range(context.seed, epoch, start, stop, place, spec)
+        # Each step asks for the open window again, and planning it may have waited for tasks.
+        known = self._planned(context.seed, epoch, start, stop, place, spec)
+        if not known:
+            known.append((yield from self._plan(context, epoch, spec)))
+        return known[0]
 
-    def _plan_range(
-        self,
-        seed: int,
-        epoch: int,
-        start: int,
-        stop: int,
-        place: tuple[tuple[int, ...], ...],
-        spec: WindowSpec,
-    ) -> Range:
-        context = PlanContext(seed, dict(zip(self.above.entries, place, strict=True)), Results())
-        spans = at_once(self.above.take(context, epoch, start, stop - start))
-        needs = self.above.needs(seed, spans, spec.rows(start, stop - start), context.results)
-        after = {**context.carry, self._name: (stop, stop)}
-        return WindowInput((seed, epoch, start, stop, digest(place)), spans, needs, after)
+    def _plan(self, context: PlanContext, epoch: int, spec: WindowSpec) -> Planning[Range | None]:
+        seed, (start, stop) = context.seed, context.carry[self.name]
+        carry = {name: context.carry[name] for name in self.above.entries}
+        key = seed, epoch, start, stop, digest(list(carry.values()))
+        own = replace(context, carry=carry, below_windows=True)
+        if not (spans := (yield from self.above.take(own, epoch, start, stop - start))):
+            return None
+        needs = self.above.needs(seed, spans, spec.rows(start, total(spans)), Results())
+        return WindowInput(key, spans, needs, {**carry, self.name: (stop, stop)})
 
     def close(self, carry: Entries, window: Range, summary: Summary) -> None:
         carry.update(window.after)
 
     def following(
         self, context: PlanContext, window: Range, spec: WindowSpec, count: int
-    ) -> list[Range]:
+    ) -> tuple[list[Range], list[Task]]:
         found: list[Range] = []
         ahead = replace(context, carry=dict(window.after))
         first = epoch = window.args[0].epoch
         while len(found) < count:
-            if later := self.open(ahead, epoch, spec, begun=False):
+            try:
+                return found, next(self.open(ahead, epoch, spec, begun=False))
+            except StopIteration as end:
+                later = end.value
+            except LoaderError:
+                break  # The step that gets there will raise it.
+            if later:
                 found.append(later)
                 ahead.carry.update(later.after)
             elif epoch - first < min(context.results.further_epochs, count):
@@ -113,7 +128,7 @@ class RangeFeed:
                 epoch += 1
             else:
                 break
-        return found
+        return found, []
 
     def load(
         self, args: list[Span], spec: WindowSpec, load: LoadContext

@@ -4,7 +4,7 @@ The carry's entry is the reader's `Place` at the start of the open window.
 """
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
@@ -14,8 +14,15 @@ import numpy as np
 from functional_loader.errors import SourceError, StateMismatch
 from functional_loader.hashing import digest, epoch_key, split
 from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Member
-from functional_loader.pipeline.core.plan import Entries, PlanContext, Summary, Task, entry
+from functional_loader.pipeline.core.node import Member, SampleNode
+from functional_loader.pipeline.core.plan import (
+    Entries,
+    PlanContext,
+    Planning,
+    Summary,
+    Task,
+    entry,
+)
 from functional_loader.pipeline.core.sample import Record, Sample
 from functional_loader.pipeline.core.site import WHOLE
 from functional_loader.pipeline.windows.feed import WindowInput, WindowSpec
@@ -56,16 +63,20 @@ class StreamFeed(Member):
     title: str
     sizes: int | None
     """A digest of the parts' sizes, where they are files."""
+    lanes: int = 1
 
-    default_window = 1024
     endless = False
     partition = WHOLE
 
     def __post_init__(self) -> None:
         self.id, self._name = self.parts.id, self.parts.info.entry("stream")
-        self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.inputs)))
+        self.default_window = 256 if self.parts.info.lane else 1024
+        self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.own)))
         self._readers: dict[tuple[int, ...], StreamReader] = {}
         self._origin = lru_cache(4096)(lambda seed, epoch, place: list[int]())
+
+    def inputs(self) -> Sequence[SampleNode]:
+        return ()
 
     def members(self) -> Iterator[Member]:
         yield self
@@ -82,7 +93,7 @@ class StreamFeed(Member):
     ) -> bool:
         self._admit_sizes(carry, adopt)
         _, turn, opened, ordinals, _ = Place.of(entry(carry, self._name, self._first, adopt))
-        if turn < len(ordinals) and max(ordinals) <= opened <= len(self.parts.inputs):
+        if turn < len(ordinals) and max(ordinals) <= opened <= len(self.parts.own):
             return True
         if not adopt:
             raise damaged(f"its entry {self._name!r} names parts that the stream does not have")
@@ -109,9 +120,12 @@ class StreamFeed(Member):
         task = Task((self.id, *key), self._name, seed, stretch, pinned=True)
         return WindowInput(key, task, (task,), {})
 
-    def open(self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool) -> Read | None:
+    def open(
+        self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
+    ) -> Planning[Read | None]:
+        yield from ()
         place = Place.of(numbers := context.carry[self._name])
-        if place.opened == len(self.parts.inputs) and not any(place.ordinals + place.given):
+        if place.opened == len(self.parts.own) and not any(place.ordinals + place.given):
             return None
         origin = (self._origin(context.seed, epoch, numbers) or [digest(numbers)])[0]
         return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers, origin))
@@ -123,10 +137,10 @@ class StreamFeed(Member):
 
     def following(
         self, context: PlanContext, window: Read, spec: WindowSpec, count: int
-    ) -> list[Read]:
+    ) -> tuple[list[Read], list[Task]]:
         open_one = window.args.args
         later = (open_one._replace(number=open_one.number + 1 + n) for n in range(count))
-        return [self._input(context.seed, stretch) for stretch in later]
+        return [self._input(context.seed, stretch) for stretch in later], []
 
     def load(
         self, args: Task[Stretch], spec: WindowSpec, load: LoadContext

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.core.failures import FAILURES, final
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.core.site import WHOLE, Shard, StageInfo
 from functional_loader.tensors import Array
 
 _END = object()
@@ -50,10 +51,22 @@ class StreamParts:
     seed_globals: bool
     salts: tuple[int, ...] = ()
     """One for each `shuffle` below the stream."""
+    lane: Shard = WHOLE
 
     @cached_property
     def id(self) -> int:
-        return digest(self.info.branch) >> 1
+        return digest(self.info.scope) >> 1
+
+    @cached_property
+    def own(self) -> range:
+        """The places in an epoch's order of the parts that this lane reads."""
+        return range(self.lane.index % len(self.inputs), len(self.inputs), self.lane.count)
+
+    @cached_property
+    def stride(self) -> Shard:
+        """Which of a part's samples it takes. With more lanes than parts, several share a part."""
+        sharing = range(self.own[0], self.lane.count, len(self.inputs))
+        return Shard(sharing.index(self.lane.index), len(sharing))
 
     def shuffled(self, key: Key, length: int, positions: Array, *words: int) -> Array:
         for salt in self.salts:
@@ -76,7 +89,7 @@ class StreamReader:
         return self.number, self._turn, self._opened, *slots
 
     def window(self, size: int, load: LoadContext) -> Iterator[Sample]:
-        count = len(self._parts.inputs)
+        count = len(self._parts.own)
         while size and (self._opened < count or any(self._ordinals)):
             slot = self._turn
             if not self._ordinals[slot] and self._opened < count:
@@ -96,7 +109,7 @@ class StreamReader:
     def _next(self, slot: int, load: LoadContext) -> Sample | None:
         parts, given = self._parts, self._given[slot]
         part, values = self._open.get(slot) or (self._part(slot, load.seed), None)
-        address = parts.id, part << SAMPLE_BITS | given
+        address = parts.id, part << SAMPLE_BITS | given * parts.stride.count + parts.stride.index
         sample = Sample(None, (address,), self._epoch, 0)
         try:
             if values is None:
@@ -114,7 +127,10 @@ class StreamReader:
         return sample
 
     def _part(self, slot: int, seed: int) -> int:
-        ordinal, count = np.array([self._ordinals[slot] - 1]), len(self._parts.inputs)
+        ordinal, count = (
+            np.array([self._parts.own[self._ordinals[slot] - 1]]),
+            len(self._parts.inputs),
+        )
         return int(self._parts.shuffled(epoch_key(seed, self._epoch), count, ordinal)[0])
 
     def _reopen(self, part: int, given: int, load: LoadContext) -> Iterator[Any]:
@@ -123,6 +139,7 @@ class StreamReader:
         values: Iterator[Any] = self._call(
             lambda: iter(parts.read(trees.fresh(parts.inputs[part]))), part, 0, load
         )
+        values = islice(values, parts.stride.index, None, parts.stride.count)
         for passed in range(given):
             load.workspace.mark((parts.id, part << SAMPLE_BITS | passed))
             if self._call(partial(next, values, _END), part, passed + 1, load) is _END:

@@ -207,7 +207,9 @@ class Scheduler:
             self._send_expected()
 
     def _send_expected(self) -> None:
-        lists = [entries for _, entries in self._cache.expected.values() if entries]
+        # These come first, since a stream's reader must be asked for its windows in order.
+        self._send_tasks(e for each in self._cache.expected.values() for e in each.awaited)
+        lists = [each.entries for each in self._cache.expected.values() if each.entries]
         room = self._pace.affordable
         self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
 

@@ -1,0 +1,100 @@
+"""Lanes above data-dependent stages: each host does its share, and any number of them resumes."""
+
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+from functional_loader.tools import check_pipeline, profile
+from tests.laws.compare import through_json
+from tests.laws.material import Log
+from tests.laws.test_counting import Chunks
+from tests.pipeline.running import first, flat, numbers, take
+
+
+def tokens(number):
+    return np.full(number % 7 + 1, number + 1)
+
+
+def text(lanes):
+    web = fl.stream(range(0, 5000, 1000), lambda at: range(at, at + 300), interleave=2)
+    parts = {"web": web.filter(lambda n: n % 3), "books": numbers(9000)[5000:]}
+    mix = fl.mix(parts, {"web": 2, "books": 1}).shuffle(lanes=lanes)
+    return mix.map(tokens).pack(8, split=True, window=20).batch(32)
+
+
+def on_hosts(pipeline, hosts, state, steps):
+    taken = [take(pipeline.shard(host, hosts), steps, state) for host in range(hosts)]
+    rows = np.concatenate([[batch["tokens"] for batch in own] for own, _ in taken], axis=1)
+    return rows.tolist(), [through_json(after) for _, after in taken]
+
+
+@pytest.mark.parametrize("hosts", [1, 2, 16, 32])
+def test_saved_on_8_hosts_it_resumes_on_any_number(hosts):
+    pipeline = text(16)
+    whole, (end,) = on_hosts(pipeline, 1, pipeline.init(), 30)
+    before, states = on_hosts(pipeline, 8, pipeline.init(), 13)
+    after, states = on_hosts(pipeline, hosts, fl.State.merge(states), 17)
+    assert before + after == whole
+    assert fl.State.merge(states) == end
+
+
+def test_a_state_that_lacks_a_lane_says_how_to_recover_and_that_works():
+    pipeline = text(4)
+    _, (own, other) = on_hosts(pipeline, 2, pipeline.init(7), 3)
+    with pytest.raises(fl.StateError, match=r"lacks lane 2 of 4.*State.merge.*skip"):
+        pipeline.step(own)
+    assert pipeline.skip(pipeline.init(7), 3) == fl.State.merge([own, other])
+    with pytest.raises(fl.StateError, match="differ in 'cursor'"):
+        fl.State.merge([own, pipeline.shard(1, 2).step(other)[1]])
+
+
+SOURCES = {
+    "indexed": numbers(10**6),
+    "many files": fl.stream(range(0, 10**6, 500), lambda at: range(at, at + 500)),
+    "few files": fl.stream([0, 10**6], lambda at: range(at, at + 10**6)),
+}
+
+
+@pytest.mark.parametrize("kind", SOURCES)
+def test_one_host_of_1024_maps_what_a_lone_host_does(kind):
+    def mapped(hosts):
+        seen = []
+        rows = SOURCES[kind].shuffle(lanes=hosts).map(lambda n: seen.append(n) or tokens(n))
+        rows = rows.filter(len).pack(8, window=256).batch(8 * hosts)
+        take(rows.shard(hosts // 2, hosts), 40)
+        return len(seen)
+
+    assert mapped(1024) <= 1.5 * mapped(1)
+
+
+@pytest.mark.parametrize("files", [1, 3, 4, 8])
+def test_the_lanes_of_a_stream_divide_its_samples_however_many_files_it_has(files):
+    stream = fl.stream(range(files), lambda part: range(100 * part, 100 * part + 12))
+    lanes = np.array(
+        take(stream.shuffle(lanes=4).map_with_context(lambda n, c: [n, c.epoch]).batch(4), 24)[0]
+    )
+    samples = lanes[lanes[..., 1] == 0][:, 0]
+    assert sorted(samples) == [100 * part + n for part in range(files) for n in range(12)]
+
+
+def test_a_lane_decodes_only_its_own_blocks(tmp_path):
+    for host in range(4):
+        source = fl.source(Chunks(log := Log(tmp_path / str(host))))
+        pipeline = source.shuffle(lanes=4).filter(lambda n: n % 2, window=10).batch(4)
+        rows = flat(take(pipeline.shard(host, 4), 30)[0])
+        assert Counter(log.numbers()) == Counter({number // 10 for number in rows})
+
+
+def test_default_windows_waste_under_2_percent():
+    lengths = np.random.default_rng(0).lognormal(5.3, 0.8, 10**4).astype(int).clip(1, 2048)
+    documents = fl.source(lengths).shuffle(lanes=2).map(lambda n: np.ones(n, np.int8))
+    for split in (False, True):
+        rows = first(documents.pack(2048, split=split).batch(1000))
+        assert (rows["segment_ids"] == 0).mean() < 0.02
+
+
+def test_the_tools_take_lanes():
+    check_pipeline(text(4), workers=0)
+    assert profile(text(4), 2).samples == 64
