@@ -86,6 +86,6 @@ def test_a_reader_that_fails_while_it_catches_up_says_so():
     program = fl.stream([9, 9], lambda n: map(failing_on(0), range(n)), window=2)._program
     cache = ResultCache(ahead=2)
     next(program.plan(fl.State(0), cache))
-    ((_, ahead),) = cache.expected.values()
+    (ahead,) = (expected.entries for expected in cache.expected.values())
     _, summary = program.compute(ahead[-1].task, {}, Workspace())
     assert "no use for 0" in str(summary.failures[0])
