@@ -93,24 +93,40 @@ class Pipeline:
 
     @overload
     def split(
-        self, fractions: Mapping[str, float], key: int = 0, *, name: str | None = None
+        self,
+        fractions: Mapping[str, float],
+        key: int = 0,
+        *,
+        stratify: Any = None,
+        name: str | None = None,
     ) -> dict[str, "Pipeline"]: ...
 
     @overload
     def split(
-        self, fractions: Sequence[float], key: int = 0, *, name: str | None = None
+        self,
+        fractions: Sequence[float],
+        key: int = 0,
+        *,
+        stratify: Any = None,
+        name: str | None = None,
     ) -> tuple["Pipeline", ...]: ...
 
-    def split(self, fractions: Any, key: int = 0, *, name: str | None = None) -> Any:
+    def split(
+        self, fractions: Any, key: int = 0, *, stratify: Any = None, name: str | None = None
+    ) -> Any:
         """Disjoint random subsets, which depend on `key` and not on the seed or the epoch.
 
-        A list of fractions gives a tuple of pipelines, and a dict gives a dict.
+        A list of fractions gives a tuple of pipelines, and a dict gives a dict. `stratify` is a
+        label for each record, and gives every subset the same shares of the labels.
         """
         if isinstance(fractions, Mapping):
-            parts = self.split(list(fractions.values()), key, name=name)
+            parts = self.split(list(fractions.values()), key, stratify=stratify, name=name)
             return dict(zip(fractions, parts, strict=True))
         key = integer("split's key", key, 0)
         edges = ordering.split_edges(fractions, self._length(ordering.Split(0, 0, name=name)))
+        if stratify is not None:
+            strata = ordering.strata(stratify, edges, key)
+            return tuple(self._then(ordering.Pick(part, name=name)) for part in strata)
         pairs = itertools.pairwise(edges)
         return tuple(self._then(ordering.Split(a, b, key, name=name)) for a, b in pairs)
 

@@ -38,6 +38,31 @@ def test_a_split_is_disjoint_complete_and_depends_on_its_key_alone():
     assert len(set(epoch(numbers(1000).split([0.9, 0.1], key=1)[1])) & set(found[2])) < 30
 
 
+def test_a_stratified_split_has_exact_sizes_and_each_class_in_proportion():
+    labels = np.random.default_rng(0).permutation([0] * 500 + [1] * 30 + [*range(2, 472)])
+    parts = numbers(1000).split({"a": 0.7, "b": 0.2, "c": 0.1, "none": 0}, stratify=labels)
+    found = [epoch(parts[name]) for name in "abc"]
+    assert list(map(len, found)) == [700, 200, 100]
+    assert sorted(number for part in found for number in part) == list(range(1000))
+    assert [np.bincount(labels[x])[:2].tolist() for x in found] == [[350, 21], [100, 6], [50, 3]]
+    assert epoch(numbers(1000).split([0.9, 0.1], key=1, stratify=labels)[1]) != found[2]
+
+
+def test_a_stratified_split_deals_as_the_format_says():
+    labels = np.array(list("abbabbabbb"), object)
+    dealt = epoch(numbers(10).split([1])[0])
+    by_label = sorted(dealt, key=labels.__getitem__)
+    chosen = {by_label[place] for place in (1, 5, 8)}
+    first, rest = map(epoch, numbers(10).split([0.3, 0.7], stratify=labels))
+    assert (first, rest) == (
+        [n for n in dealt if n in chosen],
+        [n for n in dealt if n not in chosen],
+    )
+    for wrong in "label", labels[1:], [None] * 10:
+        with pytest.raises(fl.PipelineError, match="for each of the 10 records"):
+            numbers(10).split([0.5, 0.5], stratify=wrong)
+
+
 def test_sample_draws_by_weight_and_never_at_weight_zero():
     pipeline = numbers(5).sample([0, 1, 0, 3, 0], 20_000).batch(20_000)
     drawn = flat(epoch(pipeline))

@@ -12,6 +12,7 @@ import numpy as np
 from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest, digest_bytes
 from functional_loader.order import orders
+from functional_loader.order.strata import stratified
 from functional_loader.order.weighted import Weighted, thresholds
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Node, SampleNode
@@ -139,6 +140,19 @@ def split_edges(fractions: Sequence[float], length: int) -> list[int]:
         raise PipelineError(f"split's fractions must add up to 1, not to {values.sum():g}.")
     running = list(accumulate(map(Fraction, values.tolist()), initial=Fraction(0)))
     return [round(length * total / running[-1]) for total in running]
+
+
+def strata(labels: Any, edges: list[int], key: int) -> list[Array]:
+    """The records of each part of a stratified split."""
+    classes = to_numpy(labels)
+    if classes.dtype.kind == "O" and all(isinstance(label, str) for label in classes.flat):
+        classes = classes.astype(str)
+    if classes.shape != (edges[-1],) or classes.dtype.kind not in "biufUS":
+        raise PipelineError(
+            f"split's stratify must hold a number or a string for each of the {edges[-1]:,} "
+            f"records, not {labels!r:.60}. Below a subset, pass that subset's labels."
+        )
+    return stratified(classes, edges, digest("split", key))
 
 
 class WeightedSample(Stage):
