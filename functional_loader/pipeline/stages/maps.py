@@ -17,6 +17,7 @@ from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import Shard, StageInfo, function
 from functional_loader.pipeline.indexed.node import IndexedNode, Leaf
+from functional_loader.pipeline.stages import traps
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.tensors import Array
 
@@ -48,6 +49,7 @@ class Map(UserStage):
                 f"{self.verb}'s field must be one key, not {self.field!r:.60}. Add a {self.verb} "
                 "for each field, or leave out field= to get the whole sample."
             )
+        traps.warn_if_unseeded(self.fn, self.label)
 
     @property
     def kind(self) -> str:
@@ -81,6 +83,7 @@ class _Call(Op):
         self._stage, self.info = stage, info
         self.shard = shard or info.partition
         self.spawn = tuple(shard) if shard and shard.count > 1 else ()
+        self._is_suspect = traps.may_ignore_arrays(stage.fn)
 
     def draw(self, sample: Sample, seed: int, spawn: tuple[int, ...]) -> bytes:
         return entropy(
@@ -107,9 +110,17 @@ class _Call(Op):
         if not sample.owned:
             value = trees.fresh(value)
         if not self._stage.seed_globals:
-            return self._stage.call(value, self, sample, load.seed)
+            return self._run(value, sample, load.seed)
         draw = self.draw(sample, load.seed, (*self.spawn, 0))
-        return with_seeded_globals(draw, lambda: self._stage.call(value, self, sample, load.seed))
+        return with_seeded_globals(draw, lambda: self._run(value, sample, load.seed))
+
+    def _run(self, value: Any, sample: Sample, seed: int) -> Any:
+        if not self._is_suspect:
+            return self._stage.call(value, self, sample, seed)
+        images = traps.images_in(value)  # Before the call, which may edit the sample.
+        result = self._stage.call(value, self, sample, seed)
+        traps.warn_if_ignored(images, result, self._stage.label)
+        return result
 
 
 def no_field(field: Any, value: Any) -> Unfit:

@@ -32,6 +32,7 @@ from functional_loader.pipeline.stages.compose import (
     without_lanes,
 )
 from functional_loader.pipeline.stages.ordering import unseeded
+from functional_loader.pipeline.stages.traps import warn_if_unseeded
 from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.pipeline.windows.stream_feed import StreamFeed
 from functional_loader.pipeline.windows.stream_reader import StreamParts
@@ -45,6 +46,9 @@ class FromSource(Stage):
     seed_globals: bool = False
     verb = "source"
     traceable = True
+
+    def __post_init__(self) -> None:
+        warn_if_unseeded(self.source, f"source({type(self.source).__name__})")
 
     def build(self, above: Node, info: StageInfo) -> Node:
         title = self.name or info.branch.lstrip("/")
