@@ -51,6 +51,7 @@ nav:
       - Other formats: other-formats.md
       - Object stores: object-stores.md
       - Images: images.md
+      - An ImageNet recipe: imagenet.md
       - Video: video.md
       - Audio: audio.md
       - Robot data: robots.md

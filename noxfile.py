@@ -93,6 +93,13 @@ def trainers(session):
 
 
 @nox.session
+def augmentations(session):
+    """Beside torchvision's transforms and albumentations."""
+    session.install("-e", ".[torch,images]", *TORCH, "albumentations", *PYTEST)
+    pytest(session, "tests/augmentations", parallel=False)
+
+
+@nox.session
 def libraries(session):
     """Data that other libraries write or have open, and a stand-in for the hub. Needs Linux."""
     session.install("-e", f".[{FORMATS},huggingface]", *TORCH, *ARRAYS, *WRITERS, *PYTEST)
@@ -211,6 +218,7 @@ def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
     peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
+    peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
     extras = ".[images,tensorstore,parquet,cache,remote,jax,ray]"
     session.install("-e", extras, *peers, "matplotlib", "psutil")

@@ -16,8 +16,10 @@ RACES += ["recipe", "table"]
 RACES += ["photos", "images_cached"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
+OTHERS += ["evaluation"]
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
+ON_IMAGES |= {"evaluation"}
 
 
 def arguments() -> argparse.Namespace:
@@ -31,11 +33,13 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="where to write all figures")
     parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
     options = parser.parse_args()
-    options.names = options.names or RACES + OTHERS
+    options.names = options.names or [name for name in RACES + OTHERS if name != "evaluation"]
     if unknown := set(options.names) - {*RACES, *OTHERS, *GPU}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.images and not data.image_paths(options.images):
         parser.error(f"{options.images} has no JPEGs in class folders")
+    if "evaluation" in options.names and not options.images:
+        parser.error("evaluation needs --images, with a folder for each of ImageNet's classes")
     if options.text and not options.text.is_file():
         parser.error(f"{options.text} is not a file")
     return options
@@ -79,7 +83,7 @@ def main() -> None:
                 units[name] = module.UNIT
                 print(report.race_table(results[name], module.UNIT))
             else:
-                results[name] = module.run(files) if name == "profiling" else module.run()
+                results[name] = module.run(files) if name in ON_IMAGES else module.run()
                 print(report.figures_table(results[name]))
             if hasattr(module, "mixing"):
                 print(f"\n{report.figures_table(module.mixing())}")
