@@ -98,7 +98,7 @@ def generated(seed, folder):
     def ordered(source):
         subset = [slice(None), slice(5, 170), rng.random(SIZE) < 0.8][rng.integers(3)]
         samples = fl.source(source)[subset]
-        blocks = 2 if hasattr(source, "blocks") and isinstance(subset, slice) else None
+        blocks = 2 if hasattr(source, "blocks") else None
         return [samples, samples.shuffle(), samples.shuffle(blocks=blocks)][rng.integers(3)]
 
     arrays = {"n": np.arange(SIZE, dtype=">i4"), "m": numbers(rng, usual, SIZE, 2)}
@@ -188,6 +188,18 @@ def test_a_wide_block_gives_the_rows_that_the_file_does(tmp_path, stored_types):
     assert type(block) is PackedRows and len(block) == 8995
     for row in [*range(0, 8995, 97), 8994]:
         assert exactly(block[row]) == exactly(source[5 + row])
+
+
+def test_rows_chosen_by_a_column_keep_their_blocks(tmp_path, rows_made, monkeypatch):
+    pq.write_table(pa.table({"n": range(1000)}), tmp_path / "a.parquet", row_group_size=100)
+    rows = sources.Parquet(tmp_path / "a.parquet")
+    n = rows.column("n")
+    pipeline = fl.source(rows)[(n % 2 == 0) & (n >= 300)].shuffle(blocks=2).batch(50)
+    decoded, decode = [], sources.Parquet._decode
+    monkeypatch.setattr(sources.Parquet, "_decode", lambda *a: decoded.append(a[2]) or decode(*a))
+    batches = [batch["n"] for batch, _ in pipeline.iterate(pipeline.init(seed=0), epochs=1)]
+    assert sorted(np.concatenate(batches)) == list(range(300, 1000, 2))
+    assert sorted(decoded) == list(range(3, 10)) and not rows_made
 
 
 def test_a_subclass_that_changes_its_records_is_read_by_rows(tmp_path):
