@@ -6,6 +6,7 @@ machine's. No Pillow global is changed, and none lets a cut-off file of a common
 
 import contextlib
 import io
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,6 +30,8 @@ BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two TIFF tags, and a value o
 
 def unwrapped(image: Any) -> Any:
     """Returns any accepted input as bytes, a Pillow image or an array of pixels."""
+    if isinstance(image, dict) and image.keys() == {"bytes", "path"}:  # As Hugging Face stores it.
+        image = Path(image["path"]).read_bytes() if image["bytes"] is None else image["bytes"]
     if isinstance(image, bytes | bytearray | memoryview):
         return bytes(image)
     if isinstance(image, pillow().Image):

@@ -169,3 +169,9 @@ def test_a_tiffs_tags_say_what_its_numbers_mean(bits, photometric, pixels, expec
     entries = b"".join(struct.pack("<HHII", tag, 3, 1, value) for tag, value in tags.items())
     data = b"II*\0" + struct.pack("<IH", 8, len(tags)) + entries + bytes(4) + pixels
     assert decode(data)[0, :, 0].tolist() == expected
+
+
+def test_a_hugging_face_value_gives_its_bytes_or_else_its_file(tmp_path):
+    Image.fromarray(RGB).save(path := tmp_path / "a.png")
+    assert_array_equal(decode({"bytes": path.read_bytes(), "path": "elsewhere.png"}), RGB)
+    assert_array_equal(decode({"bytes": None, "path": str(path)}), RGB)
