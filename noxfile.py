@@ -228,3 +228,20 @@ def bench(session):
     session.run("python", "-m", "compileall", "-q", "-j0", session.virtualenv.location, "bench",
                 "functional_loader", silent=True, success_codes=[0, 1])  # fmt: skip
     session.run("python", "-m", "bench", *(word for word in session.posargs if word != "--simd"))
+
+
+@nox.session(python="3.12")
+def bench_media(session):
+    """The benchmarks `clips`, `robots` and `speech`. Needs Linux, and micromamba on PATH."""
+    peers = ["lerobot[dataset]==0.7.1", "lhotse==1.33.0", "torchaudio"]
+    session.install("-e", ".[images,parquet]", "soundfile", "soxr", *peers, "psutil")
+    # LeRobot works only with an older PyAV, so ours goes where only our contenders look.
+    session.install("--target", f"{session.virtualenv.location}/own_pyav", "av>=18.1")
+    ffmpeg = Path(".nox/ffmpeg").resolve()  # torchcodec brings none.
+    if not ffmpeg.exists():
+        create = ["micromamba", "create", "-qy", "-p", str(ffmpeg), "-c", "conda-forge", "ffmpeg=8"]
+        session.run_install(*create, external=True)
+    env = {"LD_LIBRARY_PATH": str(ffmpeg / "lib"), "HF_HUB_OFFLINE": "1", "SVT_LOG": "1"}
+    session.run(
+        "python", "-m", "bench", *(session.posargs or ["clips", "robots", "speech"]), env=env
+    )

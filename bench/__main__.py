@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import data, report
+from bench import data, media_data, report
 from bench.race import race
 from bench.workloads import images_cached
 
@@ -17,6 +17,7 @@ RACES += ["photos", "images_cached"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 OTHERS += ["evaluation"]
+MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
 ON_IMAGES |= {"evaluation"}
@@ -24,7 +25,9 @@ ON_IMAGES |= {"evaluation"}
 
 def arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="nox -s bench --", description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {', '.join(RACES + OTHERS + GPU)}")
+    parser.add_argument(
+        "names", nargs="*", help=f"any of {', '.join(RACES + OTHERS + MEDIA + GPU)}"
+    )
     parser.add_argument("--images", type=Path, help="a folder of class folders of JPEGs")
     parser.add_argument("--text", type=Path, help="a text with blank lines between documents")
     parser.add_argument("--rounds", type=int, default=5)
@@ -34,7 +37,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
     options = parser.parse_args()
     options.names = options.names or [name for name in RACES + OTHERS if name != "evaluation"]
-    if unknown := set(options.names) - {*RACES, *OTHERS, *GPU}:
+    if unknown := set(options.names) - {*RACES, *OTHERS, *MEDIA, *GPU}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.images and not data.image_paths(options.images):
         parser.error(f"{options.images} has no JPEGs in class folders")
@@ -64,6 +67,8 @@ def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
         files["zarr"] = data.zarr(folder / "rows.zarr")
     if names & {"packing", "packing_2048"}:
         files["documents"] = data.documents(folder / "documents.npz", options.text)
+    for name in names.intersection(MEDIA):
+        files[name] = getattr(media_data, name)(folder / name)
     os.sync()  # Or the first contenders would share the machine with the disk's writing.
     return {name: str(path.resolve()) for name, path in files.items()}
 

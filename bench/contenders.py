@@ -1,6 +1,7 @@
 """What a workload declares, and the few things that its contenders share."""
 
 import os
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
@@ -42,6 +43,11 @@ def ours(pipeline: Any, **options: Any) -> Iterator[Any]:
     with fl.Loader(pipeline, **options) as loader:
         for batch, _ in loader.iterate(pipeline.init(0)):
             yield batch
+
+
+def use_own_pyav() -> None:
+    """See the session `bench_media`."""
+    sys.path.insert(0, os.path.join(sys.prefix, "own_pyav"))
 
 
 def torch_loader(dataset: Any, size: int, workers: int, **options: Any) -> Iterable[Any]:

@@ -7,6 +7,19 @@ from pathlib import Path
 import numpy as np
 
 
+def photograph(size: tuple[int, int], rng: np.random.Generator) -> np.ndarray:
+    """Pixels with the spectrum of a photograph. `size` is the width and the height."""
+    from PIL import Image
+
+    pixels = np.full((size[1], size[0], 3), 128.0)
+    for scale, strength in (64, 40), (16, 22), (4, 12), (1, 7):
+        shape = size[1] // scale + 1, size[0] // scale + 1
+        noise = rng.normal(0, 1, (*shape, 1)) + rng.normal(0, 0.4, (*shape, 3))
+        coarse = Image.fromarray(np.clip(128 + strength * noise, 0, 255).astype(np.uint8))
+        pixels += np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)) - 128.0
+    return np.clip(pixels, 0, 255).astype(np.uint8)
+
+
 def photos(folder: Path, count: int = 320) -> Path:
     """JPEGs with the size, spectrum and bytes per pixel of photographs."""
     from PIL import Image
@@ -14,15 +27,9 @@ def photos(folder: Path, count: int = 320) -> Path:
     rng = np.random.default_rng(0)
     for number in range(count):
         size = [(500, 375), (375, 500), (500, 333)][number % 3]
-        pixels = np.full((size[1], size[0], 3), 128.0)
-        for scale, strength in (64, 40), (16, 22), (4, 12), (1, 7):
-            shape = size[1] // scale + 1, size[0] // scale + 1
-            noise = rng.normal(0, 1, (*shape, 1)) + rng.normal(0, 0.4, (*shape, 3))
-            coarse = Image.fromarray(np.clip(128 + strength * noise, 0, 255).astype(np.uint8))
-            pixels += np.asarray(coarse.resize(size, Image.Resampling.BICUBIC)) - 128.0
         path = folder / f"class{number % 10}" / f"{number}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8)).save(path, quality=95)
+        Image.fromarray(photograph(size, rng)).save(path, quality=95)
     return folder
 
 
