@@ -109,7 +109,7 @@ def main():
         return fl.source(frames).shuffle().map(sample)
 
     # Whole episodes are held out, since neighbouring frames are nearly the same.
-    train = samples(set(numbers) - set(numbers[::5])).batch(32, "drop")
+    train = samples(set(numbers) - set(numbers[::5])).batch(32, "wrap")
     held_out = samples(numbers[::5]).batch(256)
 
     params = initial_params(jax.random.key(0), HORIZON * len(stats["mean"]))
