@@ -14,7 +14,7 @@ Carry: TypeAlias = tuple[tuple[str, tuple[int, ...]], ...]
 _NUMBERS = ("seed", "epoch", "cursor", "fingerprint")
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class State:
     """All that a resume needs. `Pipeline.init` makes the first one, and `step` each next one.
 
@@ -22,7 +22,9 @@ class State:
         seed: Decides every order and every draw.
         epoch: Counts from 0.
         cursor: How many items of the global stream have entered `batch` in this epoch.
-        carry: A few integers for each mix part, window and stream, sorted by name.
+        carry: A few integers for each mix part, window and stream, sorted by name. Those
+            whose names begin with `~` are checks and counts. They do not change what follows, and
+            `==` leaves them out.
         fingerprint: Stands for the data and the ordering. 0 fits any pipeline.
 
     Examples:
@@ -37,6 +39,16 @@ class State:
     cursor: int = field(default_factory=int)
     carry: Carry = field(default_factory=tuple)
     fingerprint: int = field(default_factory=int)
+
+    def _place(self) -> tuple[Any, ...]:
+        carry = tuple(entry for entry in self.carry if not is_note(entry[0]))
+        return self.seed, self.epoch, self.cursor, carry, self.fingerprint
+
+    def __eq__(self, other: object) -> bool:
+        return self._place() == other._place() if isinstance(other, State) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._place())
 
     def to_dict(self) -> dict[str, Any]:
         """Plain JSON data, which `from_dict` of this and every later release reads."""
@@ -84,7 +96,9 @@ class State:
         first, carry = listed[0], dict[str, tuple[int, ...]]()
         for state in listed:
             differing = [n for n in _NUMBERS if getattr(state, n) != getattr(first, n)]
-            differing += [n for n, own in state.carry if carry.setdefault(n, own) != own]
+            differing += [
+                n for n, own in state.carry if carry.setdefault(n, own) != own and not is_note(n)
+            ]
             if differing:
                 raise StateError(
                     f"These states differ in {differing[0]!r}, so they are not of one step of one "
@@ -98,7 +112,8 @@ class State:
                 _ = self.seed
             except (TypeError, StateError):  # A tracer, a shape or a sharding.
                 return f"State({vars(self)['_leaf']!r})"
-        carry = f", carry={dict(self.carry)}" if self.carry else ""
+        entries = {name: own for name, own in self.carry if not is_note(name)}
+        carry = f", carry={entries}" if entries else ""
         return f"State(seed={self.seed}, epoch={self.epoch}, cursor={self.cursor}{carry})"
 
     if not TYPE_CHECKING:
@@ -109,6 +124,11 @@ class State:
                 raise AttributeError(f"'State' object has no attribute {name!r}")
             held.update(vars(held["_decode"](held["_leaf"])))
             return held[name]
+
+
+def is_note(name: str) -> bool:
+    """Whether an entry of the carry only checks or counts. A state may lack such entries."""
+    return name.startswith("~")
 
 
 def deferred(leaf: Any, decode: Callable[[Any], State]) -> State:

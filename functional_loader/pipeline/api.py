@@ -1,6 +1,7 @@
 """`Pipeline`: each method checks its arguments and adds a stage, or runs the stages."""
 
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -18,14 +19,17 @@ from functional_loader.pipeline.core.site import (
     optional_integer,
 )
 from functional_loader.pipeline.display import as_html, outline
+from functional_loader.pipeline.run.adopting import adopt
 from functional_loader.pipeline.run.explain import Explanation, explain
 from functional_loader.pipeline.run.inline import Inline, iterate
 from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.run.progress import Progress, progress
 from functional_loader.pipeline.stages import filters, maps, ordering
 from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.bucket import Bucket
 from functional_loader.pipeline.stages.compose import as_indexed
+from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.group import GroupBy
 from functional_loader.pipeline.stages.map_many import MapMany
 from functional_loader.pipeline.stages.pack import Pack
@@ -395,6 +399,20 @@ class Pipeline:
         index, count = checked_shard("shard", index, count)
         return self._then(ShardRows((index,), count, name=name))
 
+    def exclude(self, records: Iterable[Any], *, name: str | None = None) -> "Pipeline":
+        """Never gives these records, and moves nothing else. Every state goes on as it is.
+
+        In a packed row they become padding. Elsewhere another record takes the row, which in a
+        `Padded` batch is marked invalid.
+
+        Args:
+            records: What `explain` lists, or `(source, record)` pairs. A record of a stream of
+                several parts needs its part's name as a third item.
+        """
+        stage = Exclude.of(records, name)
+        list(stage.addresses(self._node.members(), ""))  # Refuses unknown ones now.
+        return self._then(stage)
+
     # Running
 
     @cached_property
@@ -420,7 +438,7 @@ class Pipeline:
         """The state before the first batch."""
         self._program.batches.check_not_empty()
         warn_of_repeated_decoding(self._node, by_shuffle=False)
-        return self.adopt(State(checked_seed(seed)))
+        return self._program.adopt(State(checked_seed(seed)))
 
     def step(self, state: State) -> tuple[Any, State]:
         """The batch that `state` stands for, and the state after it.
@@ -468,9 +486,30 @@ class Pipeline:
     def adopt(self, state: State) -> State:
         """`state`, made to fit this pipeline although its data or ordering differ.
 
-        The epoch and the cursor stay, but may now stand for other records.
+        The epoch and the cursor stay, but may now stand for other records: a warning says how
+        many may be repeated or lost. With another length in `pack`, no token is lost.
         """
-        return self._program.adopt(state)
+        with self._inline() as inline:
+            adopted, costs = adopt(self._program, inline, state)
+        if costs:
+            more = f" So do {len(costs) - 3} more." if len(costs) > 3 else ""
+            warnings.warn(f"adopt is not exact. {' '.join(costs[:3])}{more}", stacklevel=2)
+        return adopted
+
+    def reweigh(self, state: State, weights: Mapping[str, float] | None) -> State:
+        """`state`, with these weights for the pipeline's mix from now on, in place of its own.
+
+        The same loader goes on, and a checkpoint remembers them. Where windows are cut from the
+        mix, they apply from the next one. `None` goes back to the mix's own weights.
+        """
+        return self._program.reweigh(state, weights)
+
+    def progress(self, state: State) -> Progress:
+        """For each part by name, its `samples`, `epochs` and packed `tokens` since `init`.
+
+        The whole pipeline has the name `""`. The result prints as a table.
+        """
+        return progress(self._program, state)
 
     @property
     def steps_per_epoch(self) -> int | None:

@@ -37,5 +37,11 @@ def exact(batch):
     return rows(batch), [(array.dtype, array.shape, array.tobytes()) for array in arrays(batch)]
 
 
+def stored(state):
+    """Its stored form, without the checks and counts, which decide no order."""
+    data = state.to_dict()
+    return {**data, "carry": {n: own for n, own in data["carry"].items() if n[0] != "~"}}
+
+
 def through_json(state):
     return fl.State.from_dict(json.loads(json.dumps(state.to_dict())))

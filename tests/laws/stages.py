@@ -238,6 +238,9 @@ class Stages:
         )
         edges = _end_to_end(stream.edges for stream in streams if stream.length)
         shared["storage"] = _end_to_end(stream.storage for stream in streams if stream.size)
+        shared["substitutes"] = [
+            (cell, firsts[id(s)] + first) for s in streams for cell, first in s.substitutes
+        ]
         shared["size"] = sum(stream.size for stream in streams)
 
         def record(epoch, index):
@@ -314,6 +317,9 @@ class Stages:
 
     def sample(above, site, weights, length):
         ends = ar.thresholds(weights)
+        weighted = {above.record(0, n) for n, end in enumerate(ends) if end > [0, *ends][n]}
+        for cell, first in above.substitutes:
+            cell.allowed = sorted(n - first for n in weighted if 0 <= n - first < cell.size)
         stream = above.reordered(length, lambda e, i: ar.weighted(site.key(e), ends, i))
         halves = [end // ar.WORD for end in ends] + [end % ar.WORD for end in ends]
         return _noted(
@@ -367,18 +373,23 @@ class Stages:
                 above, site, lambda items: [i for i in items if i.value is not FAILED], ["skip"]
             )
 
+        cell = SimpleNamespace(allowed=None, size=above.size)
+
         def substitute(item):
             planned = item.records
             for attempt in range(16):
                 if item.value is FAILED:
                     data = ar.entropy(site.seed, site.salt, item.epoch, item.position, attempt)
-                    index = int.from_bytes(data[:16], "little") % above.length
+                    index = (number := int.from_bytes(data[:16], "little")) % above.length
+                    if cell.allowed and above.record(0, index) not in cell.allowed:
+                        records = [above.record(0, n) for n in range(above.length)]
+                        index = records.index(cell.allowed[number % len(cell.allowed)])
                     item = above.at(item.epoch, index, item.position)
             if item.value is FAILED:
                 raise Barren
             return replace(item, records=planned)
 
-        return above.each(substitute)
+        return replace(above.each(substitute), substitutes=[*above.substitutes, (cell, 0)])
 
     def filter(above, site, fn, window=None):
         step = _each_good(lambda item: [item] if fn(copy.deepcopy(item.value)) else [])

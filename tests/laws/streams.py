@@ -95,6 +95,8 @@ class Indexed(Stream):
     """Whether the last shuffle or sample was not by blocks."""
     record: object = None
     """`record(epoch, index)`: its number among all the `size` records of the sources above."""
+    substitutes: tuple = ()
+    """For each "replace" above: the records that it may draw, and its first record's number."""
     size: int = 0
     storage: tuple | None = None
     """The edges of those records' blocks."""

@@ -16,7 +16,7 @@ import pytest
 from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import functional_loader as fl
-from tests.laws.compare import arrays, exact, expected_rows, rows, through_json
+from tests.laws.compare import arrays, exact, expected_rows, rows, stored, through_json
 from tests.laws.generator import STEPS, Case, accepted, cases
 from tests.laws.material import FLAKY, Log, note_visit, time_out_once
 from tests.laws.recipe import Recipe, build, every_call, sharded, with_parts
@@ -154,7 +154,7 @@ def check_format(case, run):
     first, steps = case.expected()
     pipeline = build(case.recipe)
     state = pipeline.init(case.seed)
-    assert json.loads(json.dumps(state.to_dict())) == first
+    assert json.loads(json.dumps(stored(state))) == first
     replaced = any(call.args == ("replace",) for call in every_call(case.recipe))
     with run(case.recipe) as loader:
         for step in steps:
@@ -163,7 +163,7 @@ def check_format(case, run):
             assert replaced or listed == records
             batch, state = loader.step(state)
             assert rows(batch) == expected_rows(step)
-            assert state.to_dict() == step.after
+            assert stored(state) == step.after
 
 
 def laws(examples, **options):

@@ -9,6 +9,7 @@ from tests.laws.generator import Dice, accepted, propose
 from tests.laws.recipe import parts_of
 
 NOT_STAGES = {"init", "step", "iterate", "skip", "explain", "adopt", "shard", "count_steps"}
+NOT_STAGES |= {"exclude", "reweigh", "progress"}  # See test_steering.py.
 
 
 def words(call):

@@ -97,6 +97,7 @@ def test_each_part_goes_on_where_it_stopped_through_new_weights_and_parts(kind, 
         assert own == take(mix_of({name: 1}, kind), len(own))[0]
 
 
+@pytest.mark.filterwarnings("ignore:adopt is not exact")
 def test_below_a_mix_new_weights_apply_from_the_next_window():
     def filtered(weights):
         return mix_of(weights).filter(lambda _: True, window=10)

@@ -131,7 +131,8 @@ def test_a_state_of_another_pipeline_is_refused_until_it_is_adopted(saved, other
     for use in (other.step, other.explain, other.iterate, lambda s: other.skip(s, 1)):
         with pytest.raises(fl.StateMismatch, match=f"{why}.*adopt"):
             use(state)
-    adopted = other.adopt(state)
+    with pytest.warns(UserWarning, match="may be repeated, and as many lost"):
+        adopted = other.adopt(state)
     assert (adopted.epoch, adopted.cursor) == (state.epoch, state.cursor)
     assert other.step(adopted)[1] != adopted
 
@@ -143,6 +144,7 @@ def test_the_fingerprint_leaves_out_what_does_not_decide_the_order():
     assert fl.stream(["here/x"], list).init() == fl.stream(["s3://there/x?key=1"], iter).init()
 
 
+@pytest.mark.filterwarnings("ignore:adopt is not exact")
 @pytest.mark.parametrize("around", [lambda pipeline: pipeline, mix])
 def test_adopting_goes_on_from_the_same_place_when_a_window_comes_or_goes(around):
     samples, state = [], fl.State(0)

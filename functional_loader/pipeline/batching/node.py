@@ -130,12 +130,16 @@ class BatchNode(Steps):
             work = partial(self._gathered, spans, rows, load)
         batch = load.call(self.info, work)
         if valid is not None:
+            if load.excluded:  # Such rows hold substitutes, which an evaluation must not count.
+                valid &= [
+                    not load.excludes(s.records) for s in self.samples.survey(spans, rows, load)
+                ]
             batch.value = Padded(batch.value, valid)
         yield batch
 
     def _gathered(self, spans: list[Span], rows: Rows, load: LoadContext) -> Sample:
         """By columns, if the nodes above can give them and no function of the user's needs rows."""
-        if self.collate is None or type(self.collate) is PadToLongest:
+        if not load.excluded and (self.collate is None or type(self.collate) is PadToLongest):
             samples = self.samples.gather(spans, rows, load)
             if not (first := next(samples)).rows:
                 return self.collated(chain([first], samples), len(rows), spans, load)

@@ -14,6 +14,10 @@ def fingerprint(identities: list[Any], orderings: list[Any], node: Node) -> int:
     return data << _HALF | order
 
 
+def has_other_data(found: int, expected: int) -> bool:
+    return found >> _HALF != expected >> _HALF
+
+
 def difference(found: int, expected: int) -> str:
     """What two fingerprints disagree about."""
     data, order = divmod(found ^ expected, 2**_HALF)

@@ -65,6 +65,11 @@ class LoadContext:
     can_skip: Callable[[BaseException], bool]
     """Whether any stage of the pipeline might pass over this failure."""
     observer: Observer | None = None
+    excluded: frozenset[Address] = frozenset()
+    """What `exclude` names. It is empty in a task, whose result must not depend on that."""
+
+    def excludes(self, records: tuple[Address, ...]) -> bool:
+        return not self.excluded.isdisjoint(records)
 
     def take(self, key: Any, count: int) -> Any:
         """A task's result, of which `count` items are about to be used."""

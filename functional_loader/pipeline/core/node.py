@@ -24,12 +24,16 @@ from functional_loader.pipeline.core.plan import (
     Summary,
     Task,
 )
-from functional_loader.pipeline.core.sample import Record, Sample
+from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import WHOLE, Shard
 from functional_loader.state import damaged
 
 Rows: TypeAlias = Sequence[int]
 """Which items of some spans are wanted, counted from the first span's start."""
+
+
+WEIGHTS = "weights"
+"""The entry of the carry in which `reweigh` puts the shares of the pipeline's own mix."""
 
 
 class Member:
@@ -38,11 +42,17 @@ class Member:
     id: int | str
     has_tasks = True
     remote = False
+    title: str | None = None
+    """What errors and `explain` call it, if it is a source of records."""
 
     def compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
         raise NotImplementedError
 
     def record(self, index: int) -> Record:
+        raise NotImplementedError
+
+    def address(self, index: int, name: str | None) -> Address:
+        """The reverse of `record`."""
         raise NotImplementedError
 
 

@@ -78,6 +78,10 @@ class Summary(NamedTuple):
     """Where a stream's reader stands after this window."""
     bytes: int = 0
     """About how much memory the result takes."""
+    digest: int = 0
+    """Stands for the records in each output, or is 0 if a failure has cut the window short."""
+    tokens: Array | None = None
+    """For packed rows: the tokens before each, and then in all."""
     cut: Array | None = None
     """With `lengths=`, for each row: the documents that go on in the rows on either side, or -1."""
 

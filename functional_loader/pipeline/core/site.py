@@ -85,6 +85,7 @@ def part_of(stage_id: str) -> str:
 
 def branch_of(entry: str) -> str:
     """The branch that an entry of the carry belongs to."""
+    entry = entry.removeprefix("~")
     return entry.partition(":")[0] if entry.startswith(("/", "@")) else ""
 
 

@@ -9,10 +9,12 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from functional_loader.errors import PipelineError
 from functional_loader.hashing import Key, epoch_key
 from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
 from functional_loader.pipeline.core.columns import join_parts
+from functional_loader.pipeline.core.draws import entropy
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
 from functional_loader.pipeline.core.plan import Ahead, PlanContext, Planning, Results, Span, Task
@@ -24,6 +26,8 @@ from functional_loader.tensors import Array
 
 # An order costs about as much for thousands of positions as for one, so they are located ahead.
 _LEAST_AHEAD, _MOST_AHEAD, _SPANS_AHEAD = 1024, 32768, 256
+
+_MOST_SUBSTITUTES = 4096
 
 _epoch_key = lru_cache(256)(epoch_key)
 
@@ -180,7 +184,24 @@ class IndexedNode(SampleNode):
         self, span: Span, rows: Rows, load: LoadContext, whole: bool = False
     ) -> Iterator[Sample]:
         records = self.records(load.seed, span, rows)
+        if load.excluded:
+            records = np.array(
+                [self._substitute(n, span.epoch, load) for n in records.tolist()], int
+            )
         return self.samples(records, span.epoch, self._positions(span, rows), load, whole)
+
+    def _substitute(self, record: int, epoch: int, load: LoadContext) -> int:
+        """The record or, if it is excluded, another: the same for all its repeats in an epoch."""
+        other = record
+        for attempt in range(_MOST_SUBSTITUTES):
+            if not load.excludes(self.addresses(other)):
+                return other
+            draw = int.from_bytes(entropy(load.seed, epoch, record, attempt)[:16], "little")
+            other = self.locate(load.seed, epoch, np.array([draw % self.length])).item()
+        raise PipelineError(
+            f"exclude finds no substitute for {load.catalogue(self.addresses(record)[0])}, since "
+            "nearly all of its source is excluded. Take a subset instead, or give it no weight."
+        )
 
     def samples(
         self, records: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool

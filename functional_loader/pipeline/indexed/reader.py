@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from functional_loader.errors import SourceError
+from functional_loader.errors import PipelineError, SourceError
 from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks, side_by_side
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
@@ -55,9 +55,10 @@ class SourceReader(Member):
     """A plain source is read as one column, so that columns behave as they do alone."""
 
     id: int
+    title: str
 
     def __init__(self, offers: Description, info: StageInfo, title: str, seeded: bool) -> None:
-        self.offers, self.info, self._title, self._seeded = offers, info, title, seeded
+        self.offers, self.info, self.title, self._seeded = offers, info, title, seeded
         self.id, self.size, self.remote = (
             digest(info.branch) >> 1,
             len(offers.source),
@@ -71,7 +72,14 @@ class SourceReader(Member):
 
     def record(self, index: int) -> Record:
         name = self.offers.record_name(index) if self.offers.record_name else None
-        return Record(self._title, index, None if name is None else str(name))
+        return Record(self.title, index, None if name is None else str(name))
+
+    def address(self, index: int, name: str | None) -> Address:
+        if index >= self.size:
+            raise PipelineError(
+                f"{self.title or 'The source'} has no record {index}, only {self.size}."
+            )
+        return self.id, index
 
     def addresses(self, index: int) -> tuple[Address, ...]:
         return ((self.id, index),)

@@ -27,7 +27,7 @@ from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import WHOLE, Shard
 from functional_loader.pipeline.mixing.part import MixPart
 
-_LANE = re.compile(r"@(\d+)")
+_LANE = re.compile(r"~?@(\d+)")
 
 
 @dataclass(eq=False, repr=False)

@@ -8,11 +8,12 @@ from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from functional_loader.hashing import Key, fold, key_of, split
+from functional_loader.errors import StateMismatch
+from functional_loader.hashing import Key, digest, fold, key_of, split
 from functional_loader.order import mixture
 from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.load import LoadContext, run_each
-from functional_loader.pipeline.core.node import Rows, SampleNode, interleave, placed
+from functional_loader.pipeline.core.node import WEIGHTS, Rows, SampleNode, interleave, placed
 from functional_loader.pipeline.core.plan import (
     Entries,
     PlanContext,
@@ -80,12 +81,23 @@ class MixNode(SampleNode):
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         entry(carry, self._name, (0,), adopt)
+        if not self.info.branch and WEIGHTS in carry and not self._fits(carry[WEIGHTS]):
+            if not adopt:
+                raise StateMismatch(
+                    "The state has weights for other parts than this mix's. Give it new ones with "
+                    "pipeline.reweigh(state, weights), or None for the mix's own."
+                )
+            del carry[WEIGHTS]
         for part in self.parts:
             part.admit(carry, adopt)
         return super().admit(carry, cursor, adopt)
 
+    def _fits(self, weights: tuple[int, ...]) -> bool:
+        named = weights[:1] == (names_digest([part.name for part in self.parts]),)
+        return named and len(weights) == len(self.parts) + 1 and sum(weights[1:]) == mixture.TICKETS
+
     def pin(self, carry: Entries) -> int | None:
-        shares, lasting = self._scheduled(carry[self._name][0])
+        shares, lasting = self._scheduled(carry)
         for part, share in zip(self.parts, shares, strict=True):
             carry[part.key] = (*carry[part.key][:3], share)
         for mix in self._mixes.values():
@@ -97,8 +109,11 @@ class MixNode(SampleNode):
         drawn = (mix for key, mix in self._mixes.items() if shares[key])
         return sum(shares.values()) == mixture.TICKETS and all(m.honours_pins(carry) for m in drawn)
 
-    def _scheduled(self, drawn: int) -> tuple[Shares, int | None]:
-        """The shares for sample number `drawn`, and for how many samples they hold."""
+    def _scheduled(self, carry: Entries) -> tuple[Shares, int | None]:
+        """The shares for the next sample, and for how many samples they hold."""
+        if WEIGHTS in carry and not self.info.branch:
+            return carry[WEIGHTS][1:], None
+        (drawn,) = carry[self._name]
         phase = bisect_right(self._starts, drawn)
         lasting = self._starts[phase] - drawn if phase < len(self._starts) else None
         return self.schedule[phase - 1][1], lasting
@@ -107,7 +122,7 @@ class MixNode(SampleNode):
         """Draws `count` samples, in runs of constant shares: first number, size and shares."""
         while count > 0:
             (drawn,) = carry[self._name]
-            shares, lasting = self._scheduled(drawn)
+            shares, lasting = self._scheduled(carry)
             if self.pinned:
                 shares, lasting = tuple(part.place(carry).share for part in self.parts), None
             size = min(count, lasting or count)
@@ -215,6 +230,10 @@ class MixNode(SampleNode):
 
     def _survey(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return self._joined(span, rows, load, survey=True)
+
+
+def names_digest(names: list[str]) -> int:
+    return digest(names) >> 12
 
 
 @lru_cache(64)

@@ -43,7 +43,7 @@ class Gathers:
     @staticmethod
     def of(program: Program) -> "Gathers | None":
         batches, node = program.batches, program.batches.samples
-        if program.observer or type(batches) is not BatchNode:
+        if program.observer or program.excluded or type(batches) is not BatchNode:
             return None
         if batches.collate or batches.ops or batches.remainder == "pad":
             return None

@@ -4,6 +4,7 @@ It turns states into opaque work, and work into results. They need nothing else 
 """
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar
@@ -13,7 +14,7 @@ from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.core.failures import is_about_the_record
 from functional_loader.pipeline.core.fingerprints import difference
 from functional_loader.pipeline.core.load import LoadContext, Workspace
-from functional_loader.pipeline.core.node import Node
+from functional_loader.pipeline.core.node import WEIGHTS, Node, every_node
 from functional_loader.pipeline.core.observer import Observer, Timed
 from functional_loader.pipeline.core.plan import (
     Entries,
@@ -30,8 +31,11 @@ from functional_loader.pipeline.core.site import branch_of
 from functional_loader.pipeline.mixing.lanes import LanesNode
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
+from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
 from functional_loader.pipeline.stages.filters import Skip
 from functional_loader.pipeline.stages.maps import Profile, Replace
+from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.ordering import First
 from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.state import State, damaged
 
@@ -67,6 +71,13 @@ class Program:
         self.observer = observer or (Observer if self.find(Profile) else None)
         self.members = {member.id: member for member in self.node.members()}
         self._windows = sum(isinstance(each, WindowNode) for each in self.members.values())
+        self.excluded = frozenset(
+            address
+            for at, stage in self.find(Exclude).items()
+            for address in stage.addresses(self.members.values(), at.rpartition(":")[0])
+        )
+        if self.excluded:
+            check_excludable(self.node)
         self.trusted: State | None = None
         """The state that this program made last, which needs no checking."""
 
@@ -88,11 +99,18 @@ class Program:
 
     def adopt(self, state: State) -> State:
         cursor, carry = self._admit(state, adopt=True)
-        own = set(self.batches.samples.entries)
+        nodes = list(every_node(self.node))
+        own = {
+            *self.batches.samples.entries,
+            *(n.resized for n in nodes if isinstance(n, WindowNode)),
+        }
+        own |= {WEIGHTS} if isinstance(self.stages[0], Mix) else set()
         # A part that is gone keeps its place. A window that is gone would only grow stale.
         branches = {"", *own}
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
-        carry = {n: carry[n] for n in carry if self.has_own_state or not n.startswith("@")}
+        carry = {
+            n: carry[n] for n in carry if self.has_own_state or not branch_of(n).startswith("@")
+        }
         return self.state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:
@@ -158,6 +176,16 @@ class Program:
             steps += spans[0].epoch == epoch
         return steps
 
+    def reweigh(self, state: State, weights: Any) -> State:
+        mix = self.stages[0]
+        if not isinstance(mix, Mix) or any(isinstance(stage, First) for stage in self.stages):
+            raise PipelineError(
+                "reweigh needs a pipeline that begins with fl.mix, and has no slice below it."
+            )
+        self.check(state := replace(state, carry=tuple(e for e in state.carry if e[0] != WEIGHTS)))
+        entry = () if weights is None else ((WEIGHTS, mix.reweighed(weights)),)
+        return replace(state, carry=tuple(sorted(state.carry + entry)))
+
     def next_epoch(self, state: State) -> State:
         """The next epoch's first state, for one that has no batch left in its own."""
         self.batches.samples.restart(carry := dict(state.carry))
@@ -166,11 +194,16 @@ class Program:
     def _context(
         self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> LoadContext:
+        excluded = self.excluded if isinstance(unit, Work) else frozenset()
         if self.observer is None:
-            return LoadContext(unit.seed, inputs, workspace, self.record, self.can_skip)
+            return LoadContext(
+                unit.seed, inputs, workspace, self.record, self.can_skip, None, excluded
+            )
         observer = self.observer(unit, inputs, workspace.tally, self.record)
         results = {key: timed.result for key, timed in inputs.items()}
-        return LoadContext(unit.seed, results, workspace, self.record, self.can_skip, observer)
+        return LoadContext(
+            unit.seed, results, workspace, self.record, self.can_skip, observer, excluded
+        )
 
     def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
         """A step's batch. `inputs` has the results of the step's needs, by key."""
@@ -200,7 +233,10 @@ class Program:
         batches, spans = self.batches.resolve(work.spans)
         rows, valid = batches.own_rows(spans)
         samples = batches.samples.survey(spans, rows, self._context(work, inputs, Workspace()))
-        return zip(samples, [True] * len(rows) if valid is None else valid.tolist(), strict=True)
+        for sample, counts in zip(
+            samples, [True] * len(rows) if valid is None else valid.tolist(), strict=True
+        ):
+            yield sample, counts and self.excluded.isdisjoint(sample.records)
 
     def can_skip(self, error: BaseException) -> bool:
         stages: list[Skip | Replace] = [*self.find(Skip).values(), *self.find(Replace).values()]

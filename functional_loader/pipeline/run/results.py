@@ -5,6 +5,7 @@ or its track, which holds what it last used and what it expects next. So memory 
 number of tracks, and no task runs twice while the stream moves forward.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -32,8 +33,6 @@ class Expected(NamedTuple):
     current: Hashable
     entries: list[Entry]
     awaited: list[Entry]
-    consulted: list[Entry]
-    """What a further try at naming the entries will look at again."""
 
 
 class ResultCache(Results):
@@ -42,24 +41,28 @@ class ResultCache(Results):
         self._entries: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
         self._used: dict[str, list[Entry]] = {}
         self._latest: tuple[tuple[Task, ...], list[Entry]] = (), []
-        self._consulted: dict[Hashable, Entry] = {}
-        self._open: dict[str, Entry] = {}
-        self._earlier: dict[Hashable, Entry] = {}
-        self._barren: dict[Hashable, Barren] = {}
-        self._barren_earlier: dict[Hashable, Barren] = {}
+        # By track: what this plan has looked at, and what the last one did that looked there. A
+        # plan may look ahead, and a mix's part may wait many steps before it gets that far.
+        self._seen: defaultdict[str, dict[Hashable, Entry | Barren]] = defaultdict(dict)
+        self._earlier: dict[str, dict[Hashable, Entry | Barren]] = {}
         self.expected: dict[str, Expected] = {}
 
     def forget(self) -> None:
-        self._barren, self._barren_earlier = {}, self._barren
-        # The last plan may have looked ahead into a window. Keep it for one more plan to claim.
-        self._earlier, self._consulted = self._consulted, {}
+        if self._seen:
+            self._earlier.update(self._seen)
+            self._seen.clear()
 
     def passed(self, task: Task, barren: Barren) -> None:
-        self._consulted.pop(task.key, None)
-        self._barren[barren.first] = barren
+        self._seen[task.track].pop(task.key, None)
+        self._seen[task.track][barren.first] = barren
 
     def barren(self, task: Task) -> Barren | None:
-        return self._barren.get(task.key) or self._barren_earlier.get(task.key)
+        seen = self._seen[task.track]
+        found = seen.get(task.key) or self._earlier.get(task.track, {}).get(task.key)
+        if not isinstance(found, Barren):
+            return None
+        seen[task.key] = found
+        return found
 
     def entry(self, task: Task) -> Entry:
         entry = self._entries.get(task.key)
@@ -83,9 +86,7 @@ class ResultCache(Results):
         return self._latest[1]
 
     def summary(self, task: Task) -> Summary | None:
-        entry = self._consulted[task.key] = self.entry(task)
-        # A mix's part may go many steps before one of this host's rows claims its window.
-        self._open[task.track] = entry
+        entry = self._seen[task.track][task.key] = self.entry(task)
         if entry.error is not None:
             raise entry.error
         return entry.summary
@@ -105,6 +106,5 @@ class ResultCache(Results):
             window.looked_past = True
         tasks, awaited = following(self._ahead)
         entries = [self.entry(task) for task in (*tasks, *awaited)]
-        consulted = list(self._consulted.values()) if awaited else []
-        self.expected[track] = Expected(current, entries, entries[len(tasks) :], consulted)
+        self.expected[track] = Expected(current, entries, entries[len(tasks) :])
         return list(awaited)

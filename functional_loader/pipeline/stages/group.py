@@ -25,7 +25,6 @@ class Sorting(Grouping):
     """A document's measure leads to its key. Each output is one document."""
 
     makes_batches = True
-    remainder: str
     size: int | Mapping[Any, int]
     leftovers: Iterable[Any] = ()
     """The keys whose short batches come first. The others come as they first appeared."""

@@ -161,6 +161,8 @@ class Substitute(Op):
                 return
             passed_over(sample, "replaced", load)
             records = self._draw(load.seed, sample, attempt)
+            if load.excluded and load.excludes(self.above.addresses(records.item())):
+                continue
             other = next(self.above.samples(records, sample.epoch, [sample.position], load, False))
             sample.value, sample.records, sample.error = other.value, other.records, other.error
             sample.owned = other.owned

@@ -13,7 +13,7 @@ from functional_loader.pipeline.batching.node import BatchNode
 from functional_loader.pipeline.core.node import Node
 from functional_loader.pipeline.core.site import StageInfo, branch_below, integer
 from functional_loader.pipeline.mixing.lanes import LanesNode
-from functional_loader.pipeline.mixing.node import MixNode, Schedule, Shares
+from functional_loader.pipeline.mixing.node import MixNode, Schedule, Shares, names_digest
 from functional_loader.pipeline.mixing.part import MixPart
 from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
 from functional_loader.pipeline.stages.compose import in_lane
@@ -43,6 +43,16 @@ class Mix(Stage):
         if any(isinstance(part.node, WholeBatches) for part in parts):
             return MixedBatches(node, 1, "keep", info)
         return node
+
+    def reweighed(self, weights: Any) -> tuple[int, ...]:
+        """The carry's entry for these weights: a digest of the parts' names, and their shares."""
+        names = list(self.pipelines)
+        (_, shares), *later = schedule_of(names, weights, self.tokens)
+        if later:
+            raise PipelineError(
+                "reweigh takes one weight for each part. Give a schedule to fl.mix."
+            )
+        return names_digest(names), *shares
 
     def ordering(self) -> Any:
         return ["mix", self.length]

@@ -24,14 +24,14 @@ class WholeBatches(SampleNode):
     endless = True
 
     def __post_init__(self) -> None:
-        self._name = self.batches.info.entry("batch")
+        self.name = self.batches.info.entry("batch")
 
     def inputs(self) -> Sequence[Node]:
         return [self.batches]
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        epoch, own = entry(carry, self._name, (0, 0), adopt)
-        carry[self._name] = epoch, self.batches.samples.admit(carry, own, adopt)
+        epoch, own = entry(carry, self.name, (0, 0), adopt)
+        carry[self.name] = epoch, self.batches.samples.admit(carry, own, adopt)
         return cursor
 
     def take(
@@ -40,15 +40,15 @@ class WholeBatches(SampleNode):
         taken = []
         for position in range(cursor, cursor + count):
             spans, own_epoch, own_cursor = yield from self.batches.plan(
-                context, *context.carry[self._name]
+                context, *context.carry[self.name]
             )
-            context.carry[self._name] = own_epoch, own_cursor
+            context.carry[self.name] = own_epoch, own_cursor
             taken.append(Span(epoch, position, 1, spans))
         return taken
 
     def jump(self, context: PlanContext, count: int) -> Planning[None]:
-        epoch, cursor = context.carry[self._name]
-        context.carry[self._name] = yield from self.batches.skip(context, epoch, cursor, count)
+        epoch, cursor = context.carry[self.name]
+        context.carry[self.name] = yield from self.batches.skip(context, epoch, cursor, count)
 
 
 @dataclass(eq=False, repr=False)

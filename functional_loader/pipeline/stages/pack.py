@@ -82,6 +82,7 @@ class _Packing(Grouping):
         ):  # A lone host holds a window for every lane. These still give 25 rows or more.
             self.default_window = min(max(stage.length // 4, 256), 2048)
         self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
+        self.row_length = stage.length
         self._ramp = np.arange(stage.length, dtype=np.int32)
 
     def measure(self, document: Sample) -> int:
@@ -156,6 +157,10 @@ class _Packing(Grouping):
                 row[field][at:until] = array[start:stop]
             segment_ids[at:until] = segment + 1
             positions[at:until] = self._ramp[: until - at]
+            if load.excludes(documents[segment].records):
+                segment_ids[at:until] = positions[at:until] = 0
+                for field, array in row.items():
+                    array[at:until] = self._pad(field, array.dtype)
             at = until
         for field, array in row.items():
             array[at:] = self._pad(field, array.dtype)

@@ -14,9 +14,9 @@ from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Rows
 from functional_loader.pipeline.core.plan import Results, Span, Summary, Task, total
-from functional_loader.pipeline.core.sample import Sample, addresses
+from functional_loader.pipeline.core.sample import Address, Sample, addresses
 from functional_loader.pipeline.windows.feed import WindowInput
-from functional_loader.pipeline.windows.grouping import Grouping, pieces_of
+from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.node import Taken, WindowNode
 from functional_loader.pipeline.windows.range_feed import RangeFeed
 
@@ -92,6 +92,7 @@ class ByLengthsNode(WindowNode):
         """Loads these rows of a window's input, and holds each to the length that was stated."""
         if not rows:
             return {}
+        load = replace(load, excluded=frozenset())  # The rows must keep their layout.
         samples = self._before_last(self.above.load(spans, rows, load), load)
         documents, lengths = self.grouping.measured(samples, load)
         if len(documents) < len(rows):  # A failure has ended the reading.
@@ -106,16 +107,13 @@ class ByLengthsNode(WindowNode):
     def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         task, offsets = taken.task, [taken.offset + row for row in rows]
         stored = load.take(task.key, len(rows))
-        wanted = dict.fromkeys(
-            piece[0] for offset in offsets for piece in pieces_of(stored, offset)
-        )
+        wanted = dict.fromkeys(piece[0] for offset in offsets for piece in stored.pieces(offset))
         found = {n: load.take((*task.key, n), 1) for n in wanted if (*task.key, n) in load.inputs}
         found |= self._documents(task.args.spans, [n for n in wanted if n not in found], load)
         yield from self.grouping.outputs(replace(stored, store=found), offsets, load)
 
-    def _survey(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        task = span.detail.task
-        for row in rows:
-            numbers = [p[0] for p in pieces_of(load.inputs[task.key], span.detail.offset + row)]
-            documents = list(self.above.survey(task.args.spans, numbers, load)) if numbers else []
-            yield Sample(None, addresses(documents), 0, 0)
+    def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
+        numbers = [piece[0] for piece in load.inputs[taken.task.key].pieces(taken.offset + row)]
+        return addresses(
+            list(self.above.survey(taken.task.args.spans, numbers, load)) if numbers else []
+        )

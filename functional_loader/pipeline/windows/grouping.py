@@ -17,6 +17,7 @@ from functional_loader.pipeline.windows.outputs import (
     PickledSamples,
     Store,
     WindowStep,
+    digest_of,
     estimated_bytes,
     shuffled_outputs,
 )
@@ -30,6 +31,8 @@ class Grouping(WindowStep):
     splits = False
     """Whether a document may lie in several outputs."""
     makes_batches = False
+    remainder = ""
+    """Where it makes batches: what becomes of the short ones."""
     salts: tuple[int, ...] = ()
     """One for each `shuffle` directly below it."""
 
@@ -104,6 +107,11 @@ class Grouping(WindowStep):
             first = documents[numbers[pieces[edges[order[0]], 0]]]
             order = order[shuffled_outputs(load.seed, first, salt, len(order))]
             outputs.order = np.append(np.arange(lead), order + lead)
+        outputs.digest = digest_of([documents[number] for number in numbers], pieces, order)
+        if self.row_length:
+            before = np.append(0, np.cumsum(pieces[:, 2] - pieces[:, 1]))[rows.edges]
+            each = np.diff(before)[slice(None) if outputs.order is None else outputs.order]
+            outputs.tokens = np.append(0, each.cumsum())
         return outputs, numbers
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
@@ -126,27 +134,14 @@ class Grouping(WindowStep):
         return load.watched(self.info, made, calls=0, gives=not self.makes_batches)
 
     def _output(self, stored: Outputs, offset: int, load: LoadContext) -> Sample:
-        pieces = pieces_of(stored, offset)
+        pieces = stored.pieces(offset)
         documents = [stored.store[piece[0]] for piece in pieces]
         errors = (document.error for document in documents if document.error)
         if error := next(errors, stored.failures.get(offset)):
             return Sample(None, addresses(documents), 0, 0, error=error)
         try:
-            return self.assemble(documents, pieces, _row(stored, offset), load)
+            return self.assemble(documents, pieces, stored.row(offset), load)
         except FAILURES as cause:
             sample = Sample(None, addresses(documents), documents[0].epoch, documents[0].position)
             sample.error = load.failure(self.info, sample, cause)
             return sample
-
-    def records(self, stored: Outputs, offset: int) -> Sample:
-        documents = [stored.store[piece[0]] for piece in pieces_of(stored, offset)]
-        return Sample(None, addresses(documents), 0, 0)
-
-
-def pieces_of(stored: Outputs, offset: int) -> list[Piece]:
-    assert stored.arrangement is not None
-    return stored.arrangement.row(_row(stored, offset))
-
-
-def _row(stored: Outputs, offset: int) -> int:
-    return offset if stored.order is None else int(stored.order[offset])

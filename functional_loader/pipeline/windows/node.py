@@ -7,12 +7,13 @@ task. The carry names the open window, in the feed's entry, and how many outputs
 import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, log2
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from functional_loader.errors import PipelineError
+from functional_loader.errors import PipelineError, StateMismatch
+from functional_loader.pipeline.core.draws import entropy
 from functional_loader.pipeline.core.failures import verdict
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode
@@ -29,9 +30,10 @@ from functional_loader.pipeline.core.plan import (
     Task,
     entry,
 )
-from functional_loader.pipeline.core.sample import Sample
+from functional_loader.pipeline.core.sample import Address, Sample, addresses
 from functional_loader.pipeline.core.site import WHOLE, Shard
 from functional_loader.pipeline.windows.feed import Feed, WindowInput, WindowSpec
+from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, WindowStep
 
 _LARGE, _LARGE_IN_ALL = 2**28, 2**30
@@ -49,6 +51,18 @@ class Taken(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Taken, (self.task, self.offset, self.group, None)  # Only planning needs the summary.
+
+
+class Note(NamedTuple):
+    """What a state knows of its windows beside its place. Those of the first release lack it."""
+
+    digest: int
+    """Of the open window, or 0."""
+    window: int
+    row_length: int
+    outputs: int
+    """Given since `init`."""
+    tokens: int
 
 
 @dataclass(eq=False, repr=False)
@@ -69,6 +83,8 @@ class WindowNode(SampleNode, Member):
 
     def __post_init__(self) -> None:
         self.endless, self.uneven = self.feed.endless, self.partition.count > 1
+        self.row_length = next((s.row_length for _, s in self.steps[::-1] if s.row_length), 0)
+        self._note, self.resized = f"~{self.id}", f"{self.id}:resized"
         self.lanes = self.feed.lanes
         self.last = self.steps[-1][1] if self.steps else WindowStep()
         sharing: list[Feed | WindowStep] = [self.feed, *(step for _, step in self.steps)]
@@ -104,15 +120,64 @@ class WindowNode(SampleNode, Member):
         labels = " or ".join(repr(step.info.label) for _, step in self.steps)
         return f"stage {labels} keeps nothing" if labels else "its parts yield no samples"
 
+    def note(self, carry: Entries) -> Note | None:
+        found = carry.get(self._note, ())
+        return Note(*found) if len(found) == len(Note._fields) else None
+
+    def _spec(self, carry: Entries) -> WindowSpec:
+        """A window that was open when `adopt` changed the row length keeps its size."""
+        size = carry.get(self.resized)
+        return self.spec._replace(size=size[0]) if size and size[0] else self.spec
+
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         (offset,) = entry(carry, self.id, (0,), adopt)
-        if not self.feed.admit(carry, cursor, self.spec, offset > 0, adopt):
-            carry[self.id] = (0,)
+        if not self.feed.admit(carry, cursor, self._spec(carry), offset > 0, adopt):
+            self._close(carry)
+        if adopt:
+            note = self.note(carry) or Note(0, 0, 0, cursor, 0)
+            carry[self._note] = (
+                0,
+                self._spec(carry).size,
+                self.row_length,
+                note.outputs,
+                note.tokens,
+            )
         return cursor
 
     def restart(self, carry: Entries) -> None:
-        carry[self.id] = (0,)
+        self._close(carry)
         self.feed.restart(carry)
+
+    def _close(self, carry: Entries) -> None:
+        carry[self.id] = (0,)
+        carry.pop(self.resized, None)
+        if note := self.note(carry):
+            carry[self._note] = tuple(note._replace(digest=0, window=self.window))
+
+    def _advance(self, carry: Entries, summary: Summary, offset: int, stop: int) -> None:
+        carry[self.id] = (stop,)
+        if not (note := self.note(carry)):
+            return
+        if offset and note.digest and summary.digest not in (note.digest, 0):
+            raise StateMismatch(
+                f"The open window of {self._label} has other outputs than when the state was "
+                "saved, so samples would be lost and repeated: a function or the data changed. To "
+                "leave records out, undo that and use pipeline.exclude(records). To go on all the "
+                "same, use pipeline.adopt(state)."
+            )
+        before, given = summary.tokens, max(stop - offset, 0)
+        tokens = 0 if before is None or not given else before.item(stop) - before.item(offset)
+        carry[self._note] = (
+            summary.digest,
+            note.window,
+            note.row_length,
+            note.outputs + given,
+            note.tokens + tokens,
+        )
+
+    @property
+    def _label(self) -> str:
+        return self.last.info.label if self.steps else "stream"
 
     def take(
         self, context: PlanContext, epoch: int, cursor: int, count: int
@@ -121,7 +186,7 @@ class WindowNode(SampleNode, Member):
         carry, spans, barren = context.carry, [], None
         while count > 0:
             (offset,) = carry[self.id]
-            window = yield from self.feed.open(context, epoch, self.spec, offset > 0)
+            window = yield from self.feed.open(context, epoch, self._spec(carry), offset > 0)
             if window is None:
                 break
             task = self._task(context.seed, window)
@@ -132,8 +197,9 @@ class WindowNode(SampleNode, Member):
             summary = yield from self._summary(context, window, task)
             stop, group = _next_outputs(summary, offset, count)
             _raise_failures(context, summary, stop)
-            carry[self.id] = (stop if stop < summary.size else 0,)
+            self._advance(carry, summary, offset, stop)
             if stop >= summary.size:
+                self._close(carry)
                 self.feed.close(carry, window, summary)
             if (size := stop - offset) > 0:
                 taken = Taken(task, offset, group, summary)
@@ -141,7 +207,8 @@ class WindowNode(SampleNode, Member):
                 cursor, count, barren = cursor + size, 0 if group else count - size, None
             elif not summary.size:
                 first, windows, _ = barren or Barren(task.key, 0, {})
-                barren = Barren(first, windows + 1, {name: carry[name] for name in self.entries})
+                after = {n: carry[n] for n in self.entries if n in carry and n != self._note}
+                barren = Barren(first, windows + 1, after)
                 context.results.passed(task, barren)
                 self._check(barren)
         return spans
@@ -153,7 +220,7 @@ class WindowNode(SampleNode, Member):
 
     def _summary(self, context: PlanContext, window: WindowInput, task: Task) -> Planning[Summary]:
         def following(count: int) -> Ahead:
-            wanted = ceil(count * context.share)
+            wanted = 0 if self.resized in context.carry else ceil(count * context.share)
             later, awaited = self.feed.following(context, window, self.spec, wanted)
             return Ahead([self._task(context.seed, each) for each in later], awaited)
 
@@ -173,7 +240,7 @@ class WindowNode(SampleNode, Member):
             each = f", and {windows} parts or lanes hold one each" if windows > 1 else ""
             warnings.warn(
                 f"A window of {self.window:,} samples takes about {size / 1e6:,.0f} MB{each}. Give "
-                f"window={smaller} to {self.steps[-1][1].info.label if self.steps else 'stream'}. "
+                f"window={smaller} to {self._label}. "
                 "That changes the order, so do it as a run begins.",
                 stacklevel=1,
             )
@@ -205,15 +272,51 @@ class WindowNode(SampleNode, Member):
         return samples
 
     def _load(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._outputs(span.detail, rows, load), load)
+        if not load.excluded or self.last.row_length:
+            return run_each(self.ops, self._outputs(span.detail, rows, load), load)
+        others = [self._substitute(span, row, load) for row in rows]
+        samples = zip(self._outputs(span.detail, others, load), rows, others, strict=True)
+        own = (
+            sample
+            if row == other
+            else replace(sample, draw_path=(*sample.draw_path, span.start + row))
+            for sample, row, other in samples
+        )
+        return run_each(self.ops, own, load)
+
+    def _substitute(self, span: Span[Taken], row: int, load: LoadContext) -> int:
+        """The row or, if it is excluded, another of its window. In a group, another of that."""
+        task, offset, group, _ = span.detail
+        if not load.excludes(records := self._records(span.detail, row, load)):
+            return row
+        others = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
+        first = int.from_bytes(entropy(load.seed, span.epoch, *records[0])[:8], "little")
+        for number in range(first, first + len(others)):
+            if not load.excludes(
+                self._records(span.detail, other := others[number % len(others)], load)
+            ):
+                return other
+        if group and isinstance(self.last, Grouping) and self.last.remainder == "pad":
+            return row  # It is marked invalid.
+        raise PipelineError(
+            f"exclude finds no substitute for {load.catalogue(records[0])}, since its window or "
+            'group holds nothing else. Use a larger window=, or remainder="pad" in a group.'
+        )
 
     def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         stored = load.take(taken.task.key, len(rows))
         yield from self.last.outputs(stored, (taken.offset + row for row in rows), load)
 
     def _survey(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        stored = load.inputs[span.detail.task.key]
-        return (self.last.records(stored, span.detail.offset + row) for row in rows)
+        for row in rows:
+            records = self._records(span.detail, row, load)
+            if self.last.row_length:  # In a packed row, the excluded ones are padding.
+                records = tuple(record for record in records if record not in load.excluded)
+            yield Sample(None, records, 0, 0)
+
+    def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
+        stored = load.inputs[taken.task.key]
+        return addresses([stored.store[piece[0]] for piece in stored.pieces(taken.offset + row)])
 
 
 def _raise_failures(context: PlanContext, summary: Summary, stop: int) -> None:

@@ -2,18 +2,20 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 
 from functional_loader.errors import LoaderError
-from functional_loader.hashing import epoch_key, fold, split
-from functional_loader.order.packing import Arrangement
+from functional_loader.hashing import digest_bytes, epoch_key, fold, split
+from functional_loader.order.packing import Arrangement, Piece
 from functional_loader.order.permutation import permute
 from functional_loader.pickled import SharedList
+from functional_loader.pipeline.core.failures import verdict
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.plan import Group, Summary
-from functional_loader.pipeline.core.sample import Sample, bytes_in, kept
+from functional_loader.pipeline.core.sample import Sample, addresses, bytes_in, kept
 from functional_loader.pipeline.core.site import StageInfo
 from functional_loader.tensors import Array
 
@@ -47,6 +49,8 @@ class Outputs:
     groups: Sequence[Group] = ()
     place: tuple[int, ...] = ()
     bytes: int = 0
+    digest: int = 0
+    tokens: Array | None = None
     order: Array | None = None
     """Where the arrangement's rows are shuffled: the one that each output is."""
 
@@ -56,15 +60,37 @@ class Outputs:
         failures = {offset: sample.error for offset, sample in enumerate(listed) if sample.error}
         for offset in failures:
             listed[offset].value = None
-        return Outputs(len(listed), PickledSamples(listed), failures, bytes=estimated_bytes(listed))
+        return Outputs(
+            len(listed),
+            PickledSamples(listed),
+            failures,
+            bytes=estimated_bytes(listed),
+            digest=digest_of(listed),
+        )
 
     def summary(self) -> Summary:
-        return Summary(self.size, self.failures, self.groups, self.place, self.bytes)
+        is_whole = not any(verdict(error).final for error in self.failures.values())
+        known = self.size, self.failures, self.groups, self.place, self.bytes
+        return Summary(*known, self.digest * is_whole, self.tokens)
+
+    def row(self, offset: int) -> int:
+        return offset if self.order is None else int(self.order[offset])
+
+    def pieces(self, offset: int) -> list[Piece]:
+        """What an output is made of. Each piece begins with a number in the store."""
+        return self.arrangement.row(self.row(offset)) if self.arrangement else [(offset, 0, 0)]
 
     def sample(self, offset: int) -> Sample:
         sample = self.store[offset]
         sample.error = self.failures.get(offset)
         return sample
+
+
+def digest_of(samples: Sequence[Sample], *arrays: Array) -> int:
+    """32 bits, which keep a state short, and never 0."""
+    records = np.fromiter(chain.from_iterable(addresses(samples)), np.uint64)
+    data = b"".join(array.astype("<u8").tobytes() for array in (records, *arrays))
+    return digest_bytes(data) >> 32 | 1
 
 
 def estimated_bytes(samples: Sequence[Sample]) -> int:
@@ -85,6 +111,8 @@ class WindowStep:
     window: int | None = None
     """The size that the user asked for."""
     default_window = DEFAULT_WINDOW
+    row_length = 0
+    """The tokens in each output, if it packs."""
     lengths: Any = None
     """The samples' lengths, where the user stated them so that the plan alone can decide."""
 
@@ -100,7 +128,3 @@ class WindowStep:
         self, stored: Outputs, offsets: Iterable[int], load: LoadContext
     ) -> Iterator[Sample]:
         return (load.marked(stored.sample(offset)) for offset in offsets)
-
-    def records(self, stored: Outputs, offset: int) -> Sample:
-        """An output, for its records alone."""
-        return stored.sample(offset)

@@ -11,7 +11,7 @@ from typing import TypeAlias
 from functional_loader.errors import LoaderError, StateMismatch
 from functional_loader.hashing import digest
 from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Member, SampleNode, Weighs
+from functional_loader.pipeline.core.node import WEIGHTS, Member, SampleNode, Weighs
 from functional_loader.pipeline.core.plan import (
     Entries,
     PlanContext,
@@ -25,7 +25,7 @@ from functional_loader.pipeline.core.plan import (
 )
 from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.windows.feed import WindowInput, WindowSpec
-from functional_loader.state import damaged
+from functional_loader.state import damaged, is_note
 
 Range: TypeAlias = WindowInput[list[Span]]
 
@@ -42,6 +42,7 @@ class RangeFeed:
         self.endless, self.partition = self.above.endless, self.above.partition
         self.lanes = self.above.lanes
         self._weighs = self.above if isinstance(self.above, Weighs) else None
+        self._weights: tuple[int, ...] | None = None
         self._planned = lru_cache(256)(lambda *where: list[Range | None]())
 
     def inputs(self) -> Sequence[SampleNode]:
@@ -87,7 +88,7 @@ class RangeFeed:
             lasting = self._weighs.pin(carry) if self._weighs else None
             stop = start + min(spec.size - start % spec.size, lasting or spec.size)
             carry[self.name] = start, (stop := min(stop, length or stop))
-        place = tuple(map(carry.__getitem__, self.above.entries))
+        place = tuple(map(carry.get, self.above.entries))
         # Each step asks for the open window again, and planning it may have waited for tasks.
         known = self._planned(context.seed, epoch, start, stop, place, spec)
         if not known:
@@ -96,8 +97,8 @@ class RangeFeed:
 
     def _plan(self, context: PlanContext, epoch: int, spec: WindowSpec) -> Planning[Range | None]:
         seed, (start, stop) = context.seed, context.carry[self.name]
-        carry = {name: context.carry[name] for name in self.above.entries}
-        key = seed, epoch, start, stop, digest(list(carry.values()))
+        carry = {name: context.carry[name] for name in self.above.entries if name in context.carry}
+        key = seed, epoch, start, stop, digest([carry[n] for n in carry if not is_note(n)])
         own = replace(context, carry=carry, below_windows=True)
         if not (spans := (yield from self.above.take(own, epoch, start, stop - start))):
             return None
@@ -111,7 +112,10 @@ class RangeFeed:
         self, context: PlanContext, window: Range, spec: WindowSpec, count: int
     ) -> tuple[list[Range], list[Task]]:
         found: list[Range] = []
-        ahead = replace(context, carry=dict(window.after))
+        ahead = replace(context, carry={**context.carry, **window.after})
+        weights, self._weights = self._weights, context.carry.get(WEIGHTS)
+        if weights != self._weights:  # They may change again before the next window opens.
+            return [], []
         first = epoch = window.args[0].epoch
         while len(found) < count:
             try:

@@ -5,13 +5,13 @@ The carry's entry is the reader's `Place` at the start of the open window.
 
 import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from functional_loader.errors import SourceError, StateMismatch
+from functional_loader.errors import PipelineError, SourceError, StateMismatch
 from functional_loader.hashing import digest, epoch_key, split
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Member, SampleNode
@@ -23,7 +23,7 @@ from functional_loader.pipeline.core.plan import (
     Task,
     entry,
 )
-from functional_loader.pipeline.core.sample import Record, Sample
+from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import WHOLE
 from functional_loader.pipeline.windows.feed import WindowInput, WindowSpec
 from functional_loader.pipeline.windows.outputs import Outputs
@@ -60,7 +60,7 @@ class StreamFeed(Member):
     parts: StreamParts
     interleave: int
     window: int | None
-    title: str
+    title: str = field()
     sizes: int | None
     """A digest of the parts' sizes, where they are files."""
     lanes: int = 1
@@ -73,7 +73,7 @@ class StreamFeed(Member):
         self.default_window = 256 if self.parts.info.lane else 1024
         self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.own)))
         self._readers: dict[tuple[int, ...], StreamReader] = {}
-        self._origin = lru_cache(4096)(lambda seed, epoch, place: list[int]())
+        self._origin = lru_cache(4096)(lambda seed, epoch, size, place: list[int]())
 
     def inputs(self) -> Sequence[SampleNode]:
         return ()
@@ -88,6 +88,15 @@ class StreamFeed(Member):
         part, place = divmod(index, 2**SAMPLE_BITS)
         return Record(self.title, place, self.parts.name_of(part))
 
+    def address(self, index: int, name: str | None) -> Address:
+        parts = self.parts.numbers.get(name, []) if name else range(len(self.parts.inputs))
+        if len(parts) != 1:
+            raise PipelineError(
+                f"A stream's record needs the name of one part, and {name!r} fits {len(parts)}. "
+                "Pass what explain lists, or (source, record, name)."
+            )
+        return self.parts.id, parts[0] << SAMPLE_BITS | index
+
     def admit(
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
@@ -101,10 +110,10 @@ class StreamFeed(Member):
         return False
 
     def _admit_sizes(self, carry: Entries, adopt: bool) -> None:
-        if self.sizes is None:
+        name = "~" + self.parts.info.entry("files")
+        if self.sizes is None or not (adopt or name in carry):
             return
-        name = self.parts.info.entry("files")
-        if carry.get(name, (self.sizes,)) != (self.sizes,) and not adopt:
+        if not adopt and carry[name] != (self.sizes,):
             raise StateMismatch(
                 f"A file of the stream{f' {self.title!r}' if self.title else ''} has another size "
                 "than when the state was saved, so samples could be lost or repeated. Put the "
@@ -116,7 +125,7 @@ class StreamFeed(Member):
         carry[self._name] = self._first
 
     def _input(self, seed: int, stretch: Stretch) -> Read:
-        key = seed, stretch.epoch, stretch.number, stretch.origin
+        key = seed, stretch.epoch, stretch.number, stretch.size, stretch.origin
         task = Task((self.id, *key), self._name, seed, stretch, pinned=True)
         return WindowInput(key, task, (task,), {})
 
@@ -127,12 +136,12 @@ class StreamFeed(Member):
         place = Place.of(numbers := context.carry[self._name])
         if place.opened == len(self.parts.own) and not any(place.ordinals + place.given):
             return None
-        origin = (self._origin(context.seed, epoch, numbers) or [digest(numbers)])[0]
+        origin = (self._origin(context.seed, epoch, spec.size, numbers) or [digest(numbers)])[0]
         return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers, origin))
 
     def close(self, carry: Entries, window: Read, summary: Summary) -> None:
         carry[self._name], task = summary.place, window.args
-        known = self._origin(task.seed, task.args.epoch, summary.place)
+        known = self._origin(task.seed, task.args.epoch, task.args.size, summary.place)
         known[:] = known or [task.args.origin]
 
     def following(
@@ -146,7 +155,7 @@ class StreamFeed(Member):
         self, args: Task[Stretch], spec: WindowSpec, load: LoadContext
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
         read: Outputs = load.take(args.key, load.inputs[args.key].size)
-        own = spec.rows(args.args.number * spec.size, read.size)
+        own = spec.rows(args.args.number * args.args.size, read.size)
         # A failed part shifts every partition's samples, so each must hear of it.
         return (load.marked(read.sample(n)) for n in sorted({*own, *read.failures})), read.place
 

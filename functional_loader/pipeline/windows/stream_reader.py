@@ -58,6 +58,14 @@ class StreamParts:
         return digest(self.info.scope) >> 1
 
     @cached_property
+    def numbers(self) -> dict[str, list[int]]:
+        """The parts that have each name."""
+        found: dict[str, list[int]] = {}
+        for number in range(len(self.inputs)):
+            found.setdefault(self.name_of(number), []).append(number)
+        return found
+
+    @cached_property
     def own(self) -> range:
         """The places in an epoch's order of the parts that this lane reads."""
         return range(self.lane.index % len(self.inputs), len(self.inputs), self.lane.count)

@@ -55,6 +55,8 @@ class Scheduler:
         self._missing: dict[Entry, None] = {}
         self._last_epoch: int | None = None
         self._steps_left: int | None = None
+        self._handed: State | None = None
+        self._since_steered = self._steered_every = 0
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         if not isinstance(state, State):
@@ -62,6 +64,7 @@ class Scheduler:
         self.consistent = False
         queue = self._queue
         self._last_epoch, self._steps_left = horizon or _NO_HORIZON
+        self._expect_steering(state)
         if not queue or queue[0].state is not state:
             self._seek(state)
         if not (queue and queue[0].done):
@@ -80,8 +83,21 @@ class Scheduler:
         if first.error is not None:
             self._failed = self.consistent = True
             raise first.error
-        self.consistent = True
+        self._handed, self.consistent = first.step.after, True
         return first.result, first.step
+
+    def _expect_steering(self, state: State) -> None:
+        """A caller that reweighs every few steps would waste all that is computed beyond those."""
+        if (
+            (last := self._handed) is not state
+            and last
+            and state.cursor == last.cursor
+            and state != last
+        ):
+            self._since_steered, self._steered_every = 0, self._since_steered
+        if (left := self._steered_every - self._since_steered) > 0:
+            self._steps_left = min(self._steps_left or left, left)
+        self._since_steered += 1
 
     def _open(self, pending: _Pending) -> None:
         if pending.done and not pending.opened and pending.error is None:
