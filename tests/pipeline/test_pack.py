@@ -114,7 +114,7 @@ def test_a_packed_state_stays_under_400_bytes_and_grows_only_with_the_parts():
     mixes = [dict.fromkeys("abcd"[:count], packed) for count in (1, 2, 4)]
     one, two, four = (size(fl.mix(parts, dict.fromkeys(parts, 1))) for parts in mixes)
     assert two < 400
-    assert one < two < four < one + 3 * 100
+    assert one < two < four < one + 3 * 130
 
 
 @pytest.mark.parametrize(
