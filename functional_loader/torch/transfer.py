@@ -1,19 +1,32 @@
-"""Hands batches over as tensors, pinned or on a device, with the next copy already under way.
+"""Hands batches over as tensors, pinned or on a device, with the next copies already under way.
 
 A tensor is safe to use on the stream that is current when it is handed over. Whatever goes wrong
 with a batch that was fetched early is raised when that batch is asked for, or never.
 """
 
 import warnings
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from functional_loader.pipeline.run.program import Step
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.torch.convert import as_tensors, map_batch, moves_itself
 from functional_loader.torch.library import torch
+
+# Pinning is a copy, which for a large batch can take longer than the model's step. With a thread
+# for each of two batches, it has the time of two steps.
+_AHEAD = 2
+
+
+class _Begun(NamedTuple):
+    """A batch on its way. `done` gives it with the event of its copy, or raises."""
+
+    state: State
+    step: Step | None
+    done: Future[tuple[Any, Any]]
 
 
 class Transfer:
@@ -36,43 +49,52 @@ class Transfer:
 
 
 class Overlapped(Transfer):
-    """A thread pins each batch, and copies it on a stream of its own."""
+    """Threads pin each batch, and copy it on a stream apart from the model's."""
 
     def __init__(self, device: Any, backend: Any) -> None:
         super().__init__(device)
         self._backend = backend
         self._stream = None if device is None else backend.Stream(device)
-        self._thread = ThreadPoolExecutor(1, "functional_loader-transfer")
-        self._ahead: dict[State, Future[tuple[Any, Any, Step]]] = {}
+        self._threads = ThreadPoolExecutor(_AHEAD, "functional_loader-transfer")
+        self._ahead: deque[_Begun] = deque()
 
     def step(self, loader: Loader, state: State) -> tuple[Any, Step]:
-        early, self._ahead = self._ahead.get(state), {}
-        batch, copied, step = (early or self._begin(loader, state)).result()
-        try:
-            if loader._ready(step.after):
-                self._ahead[step.after] = self._begin(loader, step.after)
-        except Exception as error:
-            self._ahead[step.after] = Future()
-            self._ahead[step.after].set_exception(error)
+        if self._ahead and self._ahead[0].state != state:
+            self._ahead.clear()
+        begun = self._ahead.popleft() if self._ahead else self._begin(loader, state)
+        self._run_ahead(loader, begun)
+        batch, copied = begun.done.result()
+        assert begun.step is not None
         if copied is not None:
             current = self._backend.current_stream(self._device)
             current.wait_event(copied)
             batch = map_batch(partial(self._claim, current), batch)
-        return batch, step
+        return batch, begun.step
 
-    def _begin(self, loader: Loader, state: State) -> Future[tuple[Any, Any, Step]]:
+    def _run_ahead(self, loader: Loader, taken: _Begun) -> None:
+        while len(self._ahead) < _AHEAD and (last := (self._ahead or [taken])[-1].step):
+            try:
+                if not loader._ready(last.after):
+                    return
+                self._ahead.append(self._begin(loader, last.after))
+            except Exception as error:
+                self._ahead.append(_Begun(last.after, None, Future()))
+                self._ahead[-1].done.set_exception(error)
+
+    def _begin(self, loader: Loader, state: State) -> _Begun:
         index = self._backend.current_device() if self._device is None else self._device.index
-        return self._thread.submit(self._copy, index, *loader._step(state))
+        batch, step = loader._step(state)
+        return _Begun(state, step, self._threads.submit(self._copy, index, batch))
 
-    def _copy(self, index: int, batch: Any, step: Step) -> tuple[Any, Any, Step]:
+    def _copy(self, index: int, batch: Any) -> tuple[Any, Any]:
         self._backend.set_device(index)  # Or pinning would open a context on device 0.
         batch = map_batch(_pin, as_tensors(batch))
         if self._stream is None:
-            return batch, None, step
+            return batch, None
         # The copies read pinned memory, which torch keeps until they end. The loader's is free.
         with self._backend.stream(self._stream):
             batch = map_batch(self._send, batch)
-        return batch, self._stream.record_event(), step
+        return batch, self._stream.record_event()
 
     def _send(self, leaf: Any) -> Any:
         return leaf.to(self._device, non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf
@@ -84,8 +106,8 @@ class Overlapped(Transfer):
         return leaf
 
     def close(self) -> None:
-        self._ahead = {}
-        self._thread.shutdown()
+        self._ahead.clear()
+        self._threads.shutdown()
 
 
 def _pin(leaf: Any) -> Any:

@@ -1,7 +1,6 @@
 """`pin_memory` and `device` with no GPU, and the order of the calls that a GPU would get."""
 
 import contextlib
-import itertools
 import threading
 import time
 import types
@@ -44,11 +43,11 @@ def calls(monkeypatch):
 
     class Stream:
         def __init__(self, device, name="side"):
-            self.name, self._events = name, itertools.count()
+            self.name = name
 
         def record_event(self):
-            note("record", event := next(self._events))
-            return event
+            note("record", local.copied)  # An event stands for the thread's latest copy.
+            return local.copied
 
         def wait_event(self, event):
             note(f"{self.name} waits", event)
@@ -65,6 +64,7 @@ def calls(monkeypatch):
 
     def to(tensor, device, non_blocking=False):
         note("copy", tensor.tolist(), local.stream, non_blocking)
+        local.copied = tensor.tolist()
         return tensor.clone()
 
     backend = types.SimpleNamespace(
@@ -82,24 +82,42 @@ def calls(monkeypatch):
     return noted
 
 
-def test_a_thread_copies_the_next_batch_while_the_caller_has_this_one(calls):
+def test_threads_copy_the_next_two_batches_while_the_caller_has_this_one(calls):
     with DataLoader(PIPELINE, workers=0, device="meta") as loader:
         assert next(iter(loader)).tolist() == [0, 1]
     assert loader.state.cursor == 2
-    assert [call[:-1] for call in calls if not call[-1] and call[0] != "device"] == [
-        *[("pin", [0, 1]), ("copy", [0, 1], "side", True), ("record", 0)],
-        *[("pin", [2, 3]), ("copy", [2, 3], "side", True), ("record", 1)],
+    on_threads = [call[:-1] for call in calls if not call[-1] and call[0] != "device"]
+    assert sorted(on_threads, key=lambda call: call[1]) == [
+        call
+        for batch in ([0, 1], [2, 3], [4, 5])
+        for call in (("pin", batch), ("copy", batch, "side", True), ("record", batch))
     ]
     assert [call[:-1] for call in calls if call[-1]] == [
-        ("current waits", 0),
+        ("current waits", [0, 1]),
         ("used by", "current"),
     ]
+
+
+def test_batches_come_in_order_though_the_second_is_pinned_first(calls, monkeypatch):
+    second_is_pinned = threading.Event()
+
+    def pin_memory(tensor):
+        if tensor[0] == 0:
+            assert second_is_pinned.wait(60), "One batch must not wait for another."
+        second_is_pinned.set()
+        return tensor.clone()
+
+    monkeypatch.setattr(torch.Tensor, "pin_memory", pin_memory)
+    with DataLoader(PIPELINE, workers=0, device="meta") as loader:
+        found = [batch.tolist() for batch in loader]
+    assert found == [[0, 1], [2, 3], [4, 5], [6, 7]]
+    assert [call[1] for call in calls if call[0] == "current waits"] == found
 
 
 def test_pinning_alone_uses_the_callers_device_and_copies_nothing(calls):
     with DataLoader(PIPELINE, workers=0, pin_memory=True) as loader:
         assert [batch.tolist() for batch in loader] == [[0, 1], [2, 3], [4, 5], [6, 7]]
-    assert calls[:2] == [("device", 3, False), ("pin", [0, 1], False)]
+    assert calls[0] == ("device", 3, False) and ("pin", [0, 1], False) in calls
     assert {call[0] for call in calls} == {"device", "pin"}
 
 
@@ -127,7 +145,7 @@ def test_real_workers_let_the_copy_run_ahead_into_the_next_epoch(calls, monkeypa
     with DataLoader(PIPELINE, workers=1, device="meta") as loader:
         found = [batch.tolist() for _ in range(2) for batch in loader]
     assert found == [[0, 1], [2, 3], [4, 5], [6, 7]] * 2
-    assert [call[1] for call in calls if call[0] == "copy"] == [*found, [0, 1]]
+    assert sorted(call[1] for call in calls if call[0] == "copy") == sorted(found + found[:2])
 
 
 def test_a_failure_met_ahead_is_raised_at_its_own_step(calls):
