@@ -11,9 +11,9 @@ from functional_loader.images.stored import Box, Size, Window
 
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 
-# The decoder's scaling is a cruder filter. With this many of its pixels left to each pixel of the
-# result, the result stays within a grey level of a full decode's.
-_HEADROOM = 2
+# The decoder's scaling is a cruder filter, so this many of its pixels are left to each of the
+# result's. With 2, photographs err by up to 0.9 grey levels, and noise or small print by over 2.
+_HEADROOM = 4
 
 
 class Cut(NamedTuple):

@@ -64,13 +64,21 @@ def test_a_large_photo_is_scaled_in_the_decoder_and_stays_within_a_level(
     data, shrinks, decode_window = encode(large, "JPEG", turn, quality=90), [], jpeg._window
     whole = by_pillow(data)
     monkeypatch.setattr(jpeg, "_window", lambda *a: shrinks.append(a[-1]) or decode_window(*a))
-    for side in 24, 80, 160, 400:
+    for side in 12, 40, 80, 400:
         crop = RandomResizedCrop(side, scale=(0.4, 0.6))
         box = draw_box(whole.size, crop.scale, crop.ratio, default_rng(0))
         expected = np.asarray(whole.resize((side, side), Image.Resampling.BILINEAR, box), int)
         assert np.abs(crop(data, default_rng(0)) - expected).mean() <= 1
     CenterCrop(8, resize=8)(encode(large.resize((1000, 1000))))
     assert shrinks == [8, 4, 2, 1, 1]
+
+
+def test_even_noise_stays_within_a_level_where_scaling_just_begins():
+    data = encode(Image.fromarray(default_rng(0).integers(0, 256, (1024, 1024, 3), np.uint8)))
+    for side in 256, 170, 128, 64:
+        expected = np.asarray(by_pillow(data).resize((side, side), Image.Resampling.BICUBIC), int)
+        pixels = CenterCrop(side, side, interpolation="bicubic")(data)
+        assert np.abs(pixels - expected).mean() <= 1
 
 
 def test_a_profile_says_which_way_images_go():

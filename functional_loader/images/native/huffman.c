@@ -45,7 +45,8 @@ typedef struct {
 static const uint8_t NATURAL[128] = {
     0,  0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40,
     48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15,
-    23, 30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62, [64 ... 127] = 63};
+    23, 30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62,
+    [64 ... 127] = 63};
 
 static Symbol symbol(int length, int byte) {
     int run = byte >> 4, size = byte & 15, ends_block = !size && run != 15;
@@ -89,7 +90,8 @@ static __attribute__((noinline)) Symbol long_symbol(j_decompress_ptr jpeg, const
 INLINE uint64_t peek(const uint8_t *bytes, size_t bit) {
     uint64_t word;
     memcpy(&word, bytes + (bit >> 3), 8);
-    return (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ ? __builtin_bswap64(word) : word) << (bit & 7);
+    if (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__) word = __builtin_bswap64(word);
+    return word << (bit & 7);
 }
 
 INLINE Symbol look_up(j_decompress_ptr jpeg, const Table *table, uint64_t ahead, uint64_t window) {
@@ -192,7 +194,8 @@ void decode_only_columns(j_decompress_ptr jpeg, unsigned first, unsigned last) {
     scan->interval = jpeg->restart_interval ? jpeg->restart_interval : ~0u;
     for (int i = 0; i < NUM_HUFF_TBLS; i++) scan->dc[i].codes = scan->ac[i].codes = NULL;
     for (int member = 0; member < jpeg->comps_in_scan; member++) {
-        int dc = jpeg->cur_comp_info[member]->dc_tbl_no, ac = jpeg->cur_comp_info[member]->ac_tbl_no;
+        const jpeg_component_info *component = jpeg->cur_comp_info[member];
+        int dc = component->dc_tbl_no, ac = component->ac_tbl_no;
         if (!scan->dc[dc].codes) fill(&scan->dc[dc], jpeg->dc_huff_tbl_ptrs[dc]);
         if (scan->ac[ac].codes) continue;
         fill(&scan->ac[ac], jpeg->ac_huff_tbl_ptrs[ac]);
