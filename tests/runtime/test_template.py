@@ -129,3 +129,14 @@ def test_where_threads_cannot_be_counted_no_library_is_shared(tmp_path):
     print(fl.Loader(pipeline, 1).step(pipeline.init())[0])
     """
     assert output_of(tmp_path, code) == "False"
+
+
+def test_an_object_that_only_claims_to_be_a_module_is_passed_over(monkeypatch):
+    class Library:  # As cffi's, which cryptography puts in sys.modules.
+        __slots__ = ()
+        __class__ = type(sys)
+
+    monkeypatch.setitem(sys.modules, "claimed", Library())
+    pipeline = fl.source(range(2)).batch(2)
+    with fl.Loader(pipeline, workers=1) as loader:
+        assert loader.step(pipeline.init())[0].tolist() == [0, 1]

@@ -23,7 +23,8 @@ _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 def namespace(module: object) -> dict[str, Any]:
     """A module's globals. `vars` would make a lazily loaded module run."""
-    return object.__getattribute__(module, "__dict__") if isinstance(module, ModuleType) else {}
+    is_module = issubclass(type(module), ModuleType)  # cffi's libraries only claim to be.
+    return object.__getattribute__(module, "__dict__") if is_module else {}
 
 
 def is_installed(path: str) -> bool:

@@ -22,7 +22,8 @@ def needed(named: Iterable[Any], definitions: Iterable[Any]) -> list[str]:
     found, private, unseen = set[str](), set[str](), direct.copy()
     while unseen:
         found.add(name := unseen.pop())
-        if name in direct or not _is_library(name):
+        # Our own top level holds each adapter that the trainer has imported, with its framework.
+        if name != "functional_loader" and (name in direct or not _is_library(name)):
             values = list(namespace(sys.modules.get(name)).values())
             unseen |= set(map(_home, values)) - found - {"__main__"}
             if any(

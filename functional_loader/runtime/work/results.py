@@ -11,8 +11,6 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-# cloudpickle would send a copy of `Padded` unless the module that it is named by is imported.
-import functional_loader.pipeline.collate  # noqa: F401
 from functional_loader import pickled
 from functional_loader.errors import LoaderError, SampleError
 from functional_loader.pipeline.core.failures import verdict
