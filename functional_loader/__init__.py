@@ -18,6 +18,7 @@ from functional_loader.state import State
 if TYPE_CHECKING:
     from functional_loader.caching.building import cache
     from functional_loader.pipeline.api import Pipeline
+    from functional_loader.pipeline.batching.causal import causal_lm
     from functional_loader.pipeline.batching.collate import Padded
     from functional_loader.pipeline.batching.padding import PadToLongest
     from functional_loader.pipeline.begin import concat, mix, source, stream, zip
@@ -45,6 +46,7 @@ __all__ = [
     "WorkerError",
     "WorkerInfo",
     "cache",
+    "causal_lm",
     "concat",
     "mix",
     "source",
@@ -56,6 +58,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.begin"),
     "cache": "caching.building",
+    "causal_lm": "pipeline.batching.causal",
     "Context": "pipeline.core.draws",
     "Loader": "runtime.loader",
     "PadToLongest": "pipeline.batching.padding",

@@ -1,0 +1,71 @@
+import functools
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+
+NO = -100
+
+
+def first(pipeline):
+    return pipeline.step(pipeline.init())[0]
+
+
+def test_unsigned_tokens_become_int64_with_no_label_on_padding_or_a_first_token():
+    documents = [np.array(tokens, np.uint16) for tokens in ([0, 6, 0], [8], [65535, 2])]
+    batch = first(fl.source(documents).pack(7, split=True).batch(1).map(fl.causal_lm))
+    assert batch.pop("use_cache") is False
+    assert {array.dtype.name for array in batch.values()} == {"int64"}
+    assert {name: array.tolist() for name, array in batch.items()} == {
+        "input_ids": [[0, 6, 0, 8, 65535, 2, 0]],
+        "position_ids": [[0, 1, 2, 0, 0, 1, 0]],
+        "labels": [[NO, 6, 0, NO, NO, 2, NO]],
+    }
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *({name: [1, 0, 1]} for name in ("loss_mask", "assistant_masks", "completion_mask")),
+        {"labels": [5, NO, 7]},
+        {"loss_mask": [True, False, True], "attention_mask": [1] * 3, "token_type_ids": [0] * 3},
+    ],
+)
+def test_masks_and_labels_are_heeded(fields):
+    documents = [{"input_ids": [5, 6, 7], **fields}] * 2
+    batch = first(fl.source(documents).pack(7).batch(1).map(fl.causal_lm))
+    assert batch["labels"].tolist() == [[NO, NO, 7, NO, NO, 7, NO]]
+    assert "attention_mask" not in batch
+
+
+def test_filler_rows_have_no_labels():
+    data, valid = first(fl.source([[5, 6]]).pack(2).batch(2, "pad").map(fl.causal_lm))
+    assert (data["labels"].tolist(), valid.tolist()) == ([[NO, 6], [NO, NO]], [True, False])
+
+
+def test_edges_part_rows_documents_and_padding():
+    rows = fl.source([[1] * 6, [2]]).pack(5, split=True).batch(2)
+    batch = first(rows.map(functools.partial(fl.causal_lm, cu_seqlens=True)))
+    assert batch["cu_seq_lens_q"].tolist() == batch["cu_seq_lens_k"].tolist() == [0, 5, 6, 7, 10]
+    assert (batch["cu_seq_lens_q"].dtype, batch["max_length_k"]) == (np.int32, 5)
+
+
+@pytest.mark.parametrize(
+    ("fields", "advice"),
+    [
+        ({"mask": [0, 1]}, "a mask for the loss 'loss_mask'"),
+        ({"attention_mask": [1, 0]}, "without padding"),
+        ({"loss_mask": [1, 0.5]}, "only 0 and 1"),
+    ],
+)
+def test_a_field_that_would_go_unheeded_is_refused(fields, advice):
+    with pytest.raises(fl.SampleError, match=advice):
+        first(fl.source([{"input_ids": [5, 6], **fields}]).pack(2).batch(1).map(fl.causal_lm))
+
+
+def test_it_says_where_it_belongs():
+    with pytest.raises(fl.SampleError, match="below batch"):
+        first(fl.source([[5, 6]]).pack(2).map(fl.causal_lm).batch(1))
+    with pytest.raises(fl.SampleError, match="takes packed batches"):
+        first(fl.source([{"input_ids": [5, 6]}]).batch(1).map(fl.causal_lm))
