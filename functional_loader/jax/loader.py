@@ -8,6 +8,7 @@ import jax
 from functional_loader import trees
 from functional_loader.hashing import digest
 from functional_loader.jax.dividing import divided, uneven_shapes
+from functional_loader.jax.merging import merging_for
 from functional_loader.jax.placing import placed
 from functional_loader.jax.processes import same_everywhere
 from functional_loader.jax.shardings import DEFAULT, checked, given_in
@@ -55,6 +56,7 @@ class Loader(HostLoader):
         pipeline, self._share = divided(pipeline, shardings)
         super().__init__(pipeline, **options)
         self._sent: deque[_Sent] = deque()
+        self._merging = merging_for(self._program)
 
         # Without workers nothing is ever ready, but a gather is cheap and nobody can observe it.
         inline = not self._settings.workers and self._settings.prefetch != 0
@@ -75,6 +77,12 @@ class Loader(HostLoader):
             self._sent.clear()
 
     def _step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        if self._merging is None:
+            return self._placed_step(state, horizon)
+        batch, step = self._placed_step(self._merging.own(state), horizon)
+        return batch, step._replace(after=self._merging.whole(step.after))
+
+    def _placed_step(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
         with self._lock:
             if self._sent and self._sent[0].state == state:
                 outcome = self._sent.popleft().outcome

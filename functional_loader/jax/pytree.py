@@ -7,7 +7,10 @@ name in UTF-8 padded to whole words, and the integers.
 """
 
 import struct
+from collections.abc import Callable
+from dataclasses import replace
 from enum import IntEnum
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -36,9 +39,23 @@ class Refusal(IntEnum):
     SHORT_BATCH = 0x7FFFFFF2
 
 
+class Unmerged:
+    """Stands in a leaf's place until the other processes' lanes are needed."""
+
+    def __init__(self, merge: Callable[[], State]) -> None:
+        self._merge = cache(merge)
+
+    def merged(self) -> State:
+        return self._merge()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Unmerged, (partial(replace, self.merged()),)
+
+
 def leaf_of(state: State) -> Any:
     held = vars(state)
-    return held["_leaf"] if "_leaf" in held else _encode(State.from_dict(state.to_dict()))
+    has_leaf = "_leaf" in held and not isinstance(held["_leaf"], Unmerged)
+    return held["_leaf"] if has_leaf else _encode(State.from_dict(state.to_dict()))
 
 
 def state_of(leaf: Any) -> State:

@@ -7,9 +7,11 @@ makes iterators that it never uses, and calls `set_epoch` after `iter`.
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from functional_loader.pipeline.run.exchange import Exchange
 from functional_loader.pipeline.run.program import Step
 from functional_loader.state import State, damaged
 from functional_loader.torch.epochs import Epochs, Place
+from functional_loader.torch.ranks import exchange_for
 
 
 class Bookmark:
@@ -20,20 +22,39 @@ class Bookmark:
         """Whether a state was loaded, and no batch has been handed out since."""
         self.jumps = 0
         self._finished: int | None = None
+        self._whole = state
+        """The state that was given last. It has every lane, or lacks them on every rank."""
+        self._exchange: Exchange | None = None
 
     @property
     def epoch(self) -> int:
         return self.epochs.number(self.place)
 
-    def save(self) -> dict[str, Any]:
-        data = self.place.state.to_dict()
+    def _post(self, state: State) -> Exchange | None:
+        """Tells the other ranks of a state, if it holds only this rank's lanes."""
+        # Not made with the bookmark, since the ranks may meet later.
+        self._exchange = self._exchange or exchange_for(self.epochs.program)
+        if self._exchange:
+            self._exchange.post(state)
+        return self._exchange
+
+    def merged(self, state: State) -> State:
+        exchange = None if state is self._whole else self._post(state)
+        return exchange.merged(state) if exchange else state
+
+    def save(self, place: Place) -> dict[str, Any]:
+        data = self.merged(place.state).to_dict()
         # torch.distributed.checkpoint restores only the keys that a new loader's dicts have.
         data["carry"] = [list(entry) for entry in data["carry"].items()]
-        return {**data, "steps": self.place.steps} if self.epochs.counted else data
+        return {**data, "steps": place.steps} if self.epochs.counted else data
 
     def load(self, saved: Any) -> None:
         place = Place(saved) if isinstance(saved, State) else _read(saved)
         self.epochs.program.check(place.state)
+        self._whole = place.state
+        self.resume(place)
+
+    def resume(self, place: Place) -> None:
         self._jump(place)
         self.resumed = True
         if not self.epochs.is_start(place):
@@ -52,6 +73,7 @@ class Bookmark:
         self.place = self._start = place
         self.resumed, self._finished = False, None
         self.jumps += 1
+        self._post(place.state)
 
     def open(self, skipped: int | None) -> tuple[Place, int]:
         """Where an iterator begins, and the epoch that it is to give."""
@@ -70,6 +92,7 @@ class Bookmark:
     def advance(self, place: Place, epoch: int) -> None:
         """Notes the place after a batch of `epoch`."""
         self.place, self.resumed = place, False
+        self._post(place.state)
         if self.epochs.number(place) > epoch:
             self._start = place
 

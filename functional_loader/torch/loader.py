@@ -2,6 +2,7 @@
 
 import inspect
 import operator
+import sys
 import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, Self
@@ -72,7 +73,7 @@ class DataLoader:
         check_sharded(program_of(pipeline, "DataLoader"))
         epochs = epochs_of(pipeline, optional_integer("steps_per_epoch", steps_per_epoch))
         self._bookmark = Bookmark(epochs, pipeline.init(seed))
-        self._under_trainer = False
+        self._under_trainer, self._is_first = False, True
         self._transfer = transfer_for(pin_memory, device)
         self._loader = Loader(pipeline, workers, **options)
 
@@ -81,7 +82,11 @@ class DataLoader:
         return EpochIterator(self._bookmark, self._step)
 
     def _step(self, state: State) -> tuple[Any, Step]:
-        return self._transfer.step(self._loader, state)
+        batch, step = self._transfer.step(self._loader, state)
+        if self._is_first:
+            self._is_first = False
+            _warn_if_raw(batch)
+        return batch, step
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, also after a resume in its middle."""
@@ -98,7 +103,7 @@ class DataLoader:
     @property
     def state(self) -> State:
         """The pipeline's state after the last batch handed out."""
-        return self._bookmark.place.state
+        return self._bookmark.merged(self._bookmark.place.state)
 
     @property
     def epoch(self) -> int:
@@ -106,7 +111,10 @@ class DataLoader:
         return self._bookmark.epoch
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, as plain JSON data."""
+        """The place after the last batch handed out, as plain JSON data.
+
+        Where each rank runs its own lanes, it has those of all. One rank may call it alone.
+        """
         if self._under_trainer and not self._bookmark.epochs.regular:
             warnings.warn(
                 "This DataLoader's epochs have no fixed number of steps, so a trainer that calls "
@@ -114,7 +122,7 @@ class DataLoader:
                 "In a loop of your own, leave set_epoch out instead.",
                 stacklevel=2,
             )
-        return self._bookmark.save()
+        return self._bookmark.save(self._bookmark.place)
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | State) -> None:
         """Goes to a place from `state_dict`, a `State` or its `to_dict`, and takes over its seed.
@@ -138,7 +146,7 @@ class DataLoader:
         return self._loader.stats()
 
     def close(self) -> None:
-        """Ends the workers. EpochIterator and the state stay valid."""
+        """Ends the workers. Batches and the state stay valid."""
         self._transfer.close()
         self._loader.close()
 
@@ -173,6 +181,22 @@ class DataLoader:
     def generator(self) -> Any:
         # Without one, torch's loader would draw from the model's generator and change its dropout.
         return torch.Generator()
+
+
+def _warn_if_raw(batch: Any) -> None:
+    """A Hugging Face model takes any keyword, so it would ignore `segment_ids` in silence."""
+    fields = batch
+    while isinstance(fields, tuple) and fields:  # A `Padded`, perhaps with flags.
+        fields = fields[0]
+    if "transformers.modeling_utils" not in sys.modules or not isinstance(fields, Mapping):
+        return
+    if {"input_ids", "segment_ids", "positions"} <= fields.keys() and "position_ids" not in fields:
+        warnings.warn(
+            "A Hugging Face model ignores this packed batch's segment_ids and positions, so its "
+            "documents would attend to each other. Add .map(fl.causal_lm) below batch. For a model "
+            "that does read segment_ids, filter this warning.",
+            stacklevel=5,
+        )
 
 
 def _check_arguments(pipeline: Any, options: Mapping[str, Any]) -> None:

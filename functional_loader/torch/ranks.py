@@ -3,6 +3,7 @@
 from typing import Any
 
 from functional_loader.errors import PipelineError
+from functional_loader.pipeline.run.exchange import Exchange
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.batch import ShardRows
 from functional_loader.pipeline.stages.ordering import Partition
@@ -24,6 +25,18 @@ def check_sharded(program: Program) -> None:
             f"Add .shard(rank, {count}) after batch, or .shard(0, 1) if each rank should get "
             "everything. Neither accelerator.prepare nor a trainer does that for you."
         )
+
+
+def exchange_for(program: Program) -> Exchange | None:
+    """`None` where all ranks hold one state, or the other shards are not ranks of this job."""
+    shard = program.batches.shard
+    if not program.has_own_state or not shard or not 1 < shard.count <= _world_size():
+        return None
+    store = torch.distributed.distributed_c10d._get_default_store()
+    # Asked for a key that is missing, the store would wait for it.
+    return Exchange(
+        program, store.set, lambda keys: store.multi_get(keys) if store.check(keys) else []
+    )
 
 
 def should_stop(stop: Preemption, group: Any = None) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import pickle
 import signal
 import sys
 from pathlib import Path
@@ -89,6 +90,35 @@ def train(folder):
         if not resumed:
             checkpointer.save(path, run)
     return {"ids": ids, "weights": run["weights"].tolist(), "state": run["data"].to_dict()}
+
+
+def with_lanes():
+    parts = {
+        "a": fl.source(range(40)).shuffle(lanes=4).filter(lambda n: n % 3, window=4),
+        "b": fl.source(range(100, 124)).shuffle(lanes=4),
+    }
+    return fl.mix(parts, {"a": 2, "b": 1}).batch(8)
+
+
+def lanes(folder):
+    """Four steps from the folder's checkpoint, or else from the start, and then it writes one."""
+    import orbax.checkpoint as ocp
+
+    pipeline, path, ids = with_lanes(), folder / "lanes", []
+    run = {"data": pipeline.init(seed=5)}
+    with ocp.StandardCheckpointer() as checkpointer:
+        if resumed := path.exists():
+            run = checkpointer.restore(path, run)
+        with Loader(pipeline, sharding_of("interleaved"), workers=0) as loader:
+            for step in range(4):
+                batch, run["data"] = loader.step(run["data"])
+                ids.append(whole(batch))
+                if step == 1:
+                    run = jax.jit(lambda tree: tree)(run)
+        alone = pickle.loads(pickle.dumps(run["data"])) if jax.process_index() == 0 else None
+        if not resumed:
+            checkpointer.save(path, run)
+    return {"ids": ids, "alone": alone and alone.to_dict()}
 
 
 def epoch(pipeline, *sharding):

@@ -37,8 +37,8 @@ def launch(folder, count, *jobs):
 def runs(tmp_path_factory):
     """What each process saw, by the number of processes. The first run writes the checkpoint."""
     folder = tmp_path_factory.mktemp("distributed")
-    found = {count: launch(folder, count, "train", "layouts", "cases") for count in (2, 4)}
-    return {**found, 1: launch(folder, 1, "train")}
+    found = {count: launch(folder, count, "train", "lanes", "layouts", "cases") for count in (2, 4)}
+    return {**found, 1: launch(folder, 1, "train", "lanes")}
 
 
 def epoch_of(pipeline):
@@ -61,6 +61,16 @@ def test_a_run_of_two_processes_resumes_on_another_number(runs, count):
         assert runs[2][0]["train"]["ids"] + seen["train"]["ids"] == ids
         assert fl.State.from_dict(seen["train"]["state"]) == steps[-1][1]
         np.testing.assert_allclose(seen["train"]["weights"], weights, rtol=1e-5)
+
+
+@pytest.mark.parametrize("count", [1, 4])
+def test_orbax_saves_the_lanes_of_two_processes_for_another_number(runs, count):
+    pipeline = host.with_lanes()
+    steps = list(pipeline.iterate(pipeline.init(seed=5), steps=8))
+    for seen in runs[count]:
+        assert runs[2][0]["lanes"]["ids"] + seen["lanes"]["ids"] == [b.tolist() for b, _ in steps]
+    assert fl.State.from_dict(runs[2][0]["lanes"]["alone"]) == steps[3][1]
+    assert fl.State.from_dict(runs[count][0]["lanes"]["alone"]) == steps[7][1]
 
 
 # The rows of a batch of 8 that devices 0 to 3 hold.
