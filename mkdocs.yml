@@ -59,6 +59,7 @@ nav:
       - JAX: jax.md
       - PyTorch: torch.md
       - Trainers: trainers.md
+      - Fine-tuning: fine-tuning.md
       - Migrating: migrating.md
   - Reference:
       - API: api.md

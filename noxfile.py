@@ -19,7 +19,7 @@ LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-tqdm", "ray==2
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
-TRAINERS = ["lightning", "transformers", "datasets", "accelerate"]
+TRAINERS = ["lightning", "transformers", "datasets", "accelerate", "trl"]
 AZURITE = "azurite@3.35.0"
 ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]

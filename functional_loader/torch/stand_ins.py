@@ -46,17 +46,20 @@ class Sampler:
 class BatchSampler(Sampler):
     _loader: Any
     _epochs: Epochs
+    _has_lengths: bool = False
+    """Whether the loader counts each epoch's steps, so that it can skip in any."""
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[Ticket]]:
         epochs = self._epochs
-        if not epochs.regular and not epochs.endless:
+        is_sized = epochs.regular or (self._has_lengths and not epochs.endless)
+        if not is_sized and not epochs.endless:
             raise PipelineError(
                 "Skipping batches cannot find the place again, since this pipeline's epochs have "
                 "no fixed number of steps. Give the DataLoader steps_per_epoch=."
             )
         batches = iter(self._loader)
-        for number in range(len(self)) if epochs.regular else itertools.count():
+        for number in range(len(self)) if is_sized else itertools.count():
             yield [Ticket(batches, number)]

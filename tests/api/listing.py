@@ -6,6 +6,7 @@ import inspect
 from functools import cached_property
 
 MODULES = ["", ".sources", ".images", ".video", ".audio", ".jax", ".torch", ".tools"]
+MODULES += [".lightning", ".transformers", ".trl", ".accelerate"]
 SPECIAL = ["__call__", "__enter__", "__getitem__", "__getitems__", "__len__"]
 
 

@@ -31,6 +31,10 @@ FEATURES = [
     ("remote", lambda: sources.Files("http://127.0.0.1:1/data")),
     ("jax", lambda: import_module("functional_loader.jax").traceable(pipeline)),
     ("torch", lambda: import_module("functional_loader.torch").DataLoader(pipeline)),
+    *(
+        (name, lambda name=name: import_module(f"functional_loader.{name}"))
+        for name in ("lightning", "transformers", "trl", "accelerate")
+    ),
     ("ray", lambda: fl.Loader(pipeline, workers=1, executor="ray")),
 ]
 

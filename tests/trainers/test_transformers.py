@@ -3,7 +3,8 @@ import torch
 
 import functional_loader as fl
 from tests.trainers.common import PIPELINES, odd_draw, records, stream
-from tests.trainers.with_transformers import SaveLoader, train
+from tests.trainers.pasted import SaveLoader
+from tests.trainers.with_transformers import train
 
 
 @pytest.mark.parametrize(("pipeline", "options"), PIPELINES.values(), ids=PIPELINES)

@@ -6,6 +6,7 @@ from lightning.pytorch.strategies import DDPStrategy
 from tests.torch.launch import on_ranks
 from tests.trainers import with_accelerate, with_lightning, with_transformers
 from tests.trainers.common import PIPELINES, stream
+from tests.trainers.pasted import SaveLoader
 
 pytestmark = [pytest.mark.filterwarnings("ignore:::lightning")]
 
@@ -22,7 +23,7 @@ def lightning(folder, name, checkpoint, count=1):
 
 
 def transformers(folder, name, checkpoint, count=1):
-    callbacks = [with_transformers.SaveLoader] if name == "filtered" else []
+    callbacks = [SaveLoader] if name == "filtered" else []
     return with_transformers.train(folder, *PIPELINES[name], checkpoint, callbacks)[0]
 
 

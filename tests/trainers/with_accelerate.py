@@ -1,9 +1,8 @@
 import accelerate
 import torch
 
-from tests.trainers.common import SEED, glue
-
-prepare_loader = glue("prepare_loader")
+from tests.trainers.common import SEED
+from tests.trainers.pasted import prepare_loader
 
 
 def train(folder, pipeline, options, checkpoint=None, skip=0, cpu=True):

@@ -3,9 +3,8 @@ import torch
 
 import functional_loader as fl
 from functional_loader.torch import DataLoader
-from tests.trainers.common import SEED, glue
-
-Data = glue("Data")
+from tests.trainers.common import SEED
+from tests.trainers.pasted import Data
 
 
 class Model(L.LightningModule):

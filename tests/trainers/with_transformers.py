@@ -1,8 +1,7 @@
 import transformers
 
-from tests.trainers.common import SEED, glue
-
-PipelineTrainer, SaveLoader = glue("PipelineTrainer"), glue("SaveLoader")
+from tests.trainers.common import SEED
+from tests.trainers.pasted import PipelineTrainer
 
 
 def train(folder, pipeline, options, checkpoint=None, callbacks=(), **settings):

@@ -1,0 +1,99 @@
+"""Makes each stage's loaders once the rank is known, and ends them with the stage."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from lightning import LightningDataModule
+
+from functional_loader.dividing.ranks import check_each_record_once, sharded
+from functional_loader.errors import PipelineError
+from functional_loader.lightning.loaders import EvaluationLoader, TrainingLoader, reopen_epoch
+from functional_loader.pipeline.api import Pipeline
+
+
+class DataModule(LightningDataModule):
+    """Shards pipelines among the ranks, and keeps the training pipeline's place in checkpoints.
+
+    Args:
+        train: For `fit`. Batch sizes are global, and no pipeline needs a `shard`.
+        val: For validation: a pipeline, or a list of them.
+        test: Likewise, for `test`.
+        predict: Likewise, for `predict`.
+        steps_per_epoch: As in `DataLoader`, for `train` alone.
+        **options: Those of `DataLoader`, such as `seed` and `workers`, for every loader.
+    """
+
+    def __init__(
+        self,
+        train: Pipeline | None = None,
+        val: Pipeline | Sequence[Pipeline] | None = None,
+        test: Pipeline | Sequence[Pipeline] | None = None,
+        predict: Pipeline | Sequence[Pipeline] | None = None,
+        *,
+        steps_per_epoch: int | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self._train, self._steps_per_epoch, self._options = train, steps_per_epoch, options
+        self._training: TrainingLoader | None = None
+        self._evaluating: dict[Pipeline, EvaluationLoader] = {}
+        self._saved: Mapping[str, Any] = {}
+        # Lightning runs each stage whose hook it finds, so only the given ones may have one.
+        for stage, given in {"val": val, "test": test, "predict": predict}.items():
+            if given is not None:
+                pipelines = list(given) if isinstance(given, Sequence) else [given]
+                for pipeline in pipelines:
+                    check_each_record_once(pipeline)
+                setattr(self, f"{stage}_dataloader", partial(self._evaluation_loaders, pipelines))
+
+    def _rank(self) -> tuple[int, int]:
+        """The data-parallel rank and size, which differ from the world's in model parallelism."""
+        sampler = (self.trainer and self.trainer.distributed_sampler_kwargs) or {}
+        return sampler.get("rank", 0), sampler.get("num_replicas", 1)
+
+    def _evaluation_loaders(self, pipelines: list[Pipeline]) -> Any:
+        for pipeline in pipelines:
+            if pipeline not in self._evaluating:
+                self._evaluating[pipeline] = EvaluationLoader(pipeline, self._rank(), self._options)
+        loaders = [self._evaluating[pipeline] for pipeline in pipelines]
+        return loaders[0] if len(loaders) == 1 else loaders
+
+    def setup(self, stage: str) -> None:
+        """Makes the training loader. A trainer that has fitted before goes on where it was."""
+        if stage != "fit" or self.trainer is None:
+            return
+        if self._train is None:
+            raise PipelineError("fit needs a pipeline to train on: DataModule(train=pipeline).")
+        options = {**self._options, "steps_per_epoch": self._steps_per_epoch}
+        self._training = TrainingLoader(self.trainer, sharded(self._train, *self._rank()), options)
+        if self._saved and self.trainer.global_step:
+            self._training.load_state_dict(self._saved)
+
+    def train_dataloader(self) -> Any:
+        """The training loader, during `fit`."""
+        if self._training is None:
+            raise PipelineError(
+                "The training loader exists only during fit. To look at a batch, use "
+                "pipeline.step(pipeline.init())."
+            )
+        return self._training
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place after the last batch that was trained on."""
+        return dict(self._saved) if self._training is None else self._training.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Goes to a place from `state_dict`."""
+        self._saved = state_dict
+        if self._training is not None:
+            self._training.load_state_dict(state_dict)
+            reopen_epoch(self.trainer, self._training)
+
+    def teardown(self, stage: str) -> None:
+        """Ends the workers."""
+        self._saved = self.state_dict()
+        for loader in (self._training, *self._evaluating.values()):
+            if loader is not None:
+                loader.close()
+        self._training, self._evaluating = None, {}
