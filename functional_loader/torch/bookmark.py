@@ -49,10 +49,16 @@ class Bookmark:
         return {**data, "steps": place.steps} if self.epochs.counted else data
 
     def load(self, saved: Any) -> None:
-        place = Place(saved) if isinstance(saved, State) else _read(saved)
+        place = self._place_of(saved) if isinstance(saved, State) else _read(saved)
         self.epochs.program.check(place.state)
         self._whole = place.state
         self.resume(place)
+
+    def _place_of(self, state: State) -> Place:
+        """A state has no count of steps. One from `reweigh` has not moved, and keeps this one's."""
+        here = self.place.state
+        is_here = (state.seed, state.epoch, state.cursor) == (here.seed, here.epoch, here.cursor)
+        return Place(state, self.place.steps if is_here else 0)
 
     def resume(self, place: Place) -> None:
         self._jump(place)

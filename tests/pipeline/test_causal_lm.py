@@ -39,6 +39,16 @@ def test_masks_and_labels_are_heeded(fields):
     assert "attention_mask" not in batch
 
 
+def test_an_excluded_document_is_padding_between_the_others():
+    rows = (
+        fl.source([[5, 6], [7, 8], [9, 10]]).pack(6, split=True).batch(1).exclude([("source", 1)])
+    )
+    batch = first(rows.map(functools.partial(fl.causal_lm, cu_seqlens=True)))
+    assert batch["labels"].tolist() == [[NO, 6, NO, NO, NO, 10]]
+    assert batch["position_ids"][0, 4:].tolist() == [0, 1]
+    assert batch["cu_seq_lens_q"].tolist() == [0, 2, 4, 6]
+
+
 def test_filler_rows_have_no_labels():
     data, valid = first(fl.source([[5, 6]]).pack(2).batch(2, "pad").map(fl.causal_lm))
     assert (data["labels"].tolist(), valid.tolist()) == ([[NO, 6], [NO, NO]], [True, False])

@@ -248,3 +248,14 @@ def test_the_dataset_has_the_epochs_samples_as_its_length_and_no_records():
     assert len(loader.dataset) == 11
     with pytest.raises(TypeError, match=r"fl\.source"):
         loader.dataset[0]
+
+
+def test_new_weights_keep_the_place_in_a_counted_epoch():
+    parts = {"a": fl.source(range(5)), "b": fl.source(range(10, 15))}
+    pipeline = fl.mix(parts, {"a": 1, "b": 0}).batch(1)
+    loader, seen = DataLoader(pipeline, workers=0, steps_per_epoch=4), []
+    for batch in loader:
+        seen.append(batch.item())
+        if len(seen) == 2:
+            loader.load_state_dict(pipeline.reweigh(loader.state, {"a": 0, "b": 1}))
+    assert (seen, loader.epoch) == ([0, 1, 10, 11], 1)

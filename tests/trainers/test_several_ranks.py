@@ -10,6 +10,7 @@ from tests.trainers.common import BUCKETED, MIXED, PACKED, UNEVEN, records, rows
 
 pytestmark = [pytest.mark.filterwarnings("ignore:::lightning")]
 
+EXCLUDED = records(0, 8).batch(4, "pad").exclude([("source", n) for n in (0, 2, 3)])
 CLASSES = records(0, 7).map(lambda row: {**row, "labels": row["labels"][1] % 2}).batch(4)
 
 
@@ -32,12 +33,18 @@ WEIGHTS = {
         folder, BUCKETED, at, gradient_accumulation_steps=2
     )[1],
     "mixed batches": lambda folder, at=None: runs.hugging_face(folder, MIXED, at)[1],
+    "excluded": lambda folder, at=None: runs.hugging_face(folder, EXCLUDED, at)[1],
     "classes": classify,
     "sft": lambda folder, at=None: runs.train(with_trl.sft(folder, PACKED), at)[1],
     "dpo, fewer": lambda folder, at=None: prefer(folder, 7, at),
     "dpo, none": lambda folder, at=None: prefer(folder, 5, at),
 }
-EVALUATED = {"buckets": BUCKETED, "filter": UNEVEN, "one row": records(0, 1).batch(4)}
+EVALUATED = {
+    "buckets": BUCKETED,
+    "filter": UNEVEN,
+    "excluded": EXCLUDED,
+    "one row": records(0, 1).batch(4),
+}
 DROPPING = records(0, 20).filter(lambda sample: sample["input_ids"][1] % 3).batch(4, "drop")
 
 

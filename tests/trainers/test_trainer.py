@@ -201,3 +201,11 @@ def test_trls_preference_training_learns_what_it_does_from_a_dataset_and_resumes
     seen, weights = train(with_trl.dpo(tmp_path, pipeline))
     assert weights == pytest.approx(train(plain)[1], abs=1e-5)
     assert train(with_trl.dpo(tmp_path, pipeline), 1) == (seen[1:], weights)
+
+
+def test_a_resume_may_exclude_records(tmp_path):
+    pipeline = records(0, 12).batch(4, "pad")
+    seen, _ = hugging_face(tmp_path, pipeline, num_train_epochs=1)
+    fewer = pipeline.exclude([("source", seen[1][2][0])])
+    rest, _ = hugging_face(tmp_path, fewer, 1, num_train_epochs=1)
+    assert rest == [seen[1][:2] + seen[1][3:], seen[2]]
