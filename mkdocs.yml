@@ -41,6 +41,7 @@ nav:
       - The loader: loader.md
       - Checkpoints: checkpoints.md
       - Language models: language-models.md
+      - Steering a run: steering.md
       - Caching: caching.md
       - Scaling: scaling.md
       - Inspecting: inspecting.md

@@ -1,9 +1,12 @@
 """Trains a tiny transformer on text files, which it mixes in equal shares and packs into rows.
 
 Blank lines separate a file's documents. Attention never crosses from one document to another.
+Each host tokenises only its own lanes, and a run that is saved on 1, 2, 4 or 8 devices in all goes
+on with the same batches on any other of those numbers.
 """
 
 import argparse
+import json
 import re
 from pathlib import Path
 
@@ -11,12 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from tqdm import tqdm
 
 import functional_loader as fl
 from functional_loader.jax import Loader
 
-LENGTH, WIDTH, HEADS, LAYERS = 128, 64, 4, 2
+ROWS, LENGTH, WIDTH, HEADS, LAYERS = 8, 128, 64, 4, 2
 OPTIMIZER = optax.adam(3e-3)
 
 
@@ -39,9 +43,9 @@ def documents(path):
 
 def packed_batches(paths, tokenize):
     """Batches of `tokens`, `segment_ids` and `positions`. `tokenize` runs in the workers."""
-    parts = {str(path): fl.source(documents(path)).shuffle() for path in paths}
+    parts = {str(path): fl.source(documents(path)).shuffle(lanes=ROWS) for path in paths}
     mixed = fl.mix(parts, weights=dict.fromkeys(parts, 1))
-    return mixed.map(tokenize).pack(LENGTH, split=True).batch(8)
+    return mixed.map(tokenize).pack(LENGTH, split=True).batch(ROWS)
 
 
 def initial_params(key, vocabulary):
@@ -84,25 +88,56 @@ def update(params, moments, batch):
     return optax.apply_updates(params, changes), moments, loss
 
 
-def main():
+def save(path, model, state):
+    """One file, so that neither can be saved without the other."""
+    partial = path.with_suffix(".partial.npz")
+    np.savez(partial, json.dumps(state.to_dict()), *jax.tree.leaves(model))
+    partial.replace(path)
+
+
+def restore(path, like):
+    with np.load(path) as saved:
+        state, *leaves = saved.values()
+    model = jax.tree.unflatten(jax.tree.structure(like), leaves)
+    return model, fl.State.from_dict(json.loads(state.item()))
+
+
+def arguments():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("files", type=Path, nargs="+", help="text in UTF-8")
     parser.add_argument("--tokenizer", help="a Hugging Face name or file; by default, bytes")
-    parser.add_argument("--steps", type=int, default=300)
+    parser.add_argument("--steps", type=int, default=300, help="to take in this run")
     parser.add_argument("--workers", type=int, help="by default, as many as suit the machine")
-    args = parser.parse_args()
+    parser.add_argument("--checkpoint", type=Path, help="an .npz to resume from and to save to")
+    parser.add_argument("--coordinator", help="host 0's address:port, for several hosts")
+    parser.add_argument("--hosts", type=int, help="how many; Slurm and TPUs need not say")
+    parser.add_argument("--host", type=int, help="this one's number, from 0")
+    return parser.parse_args()
 
+
+def main():
+    args = arguments()
+    if args.coordinator:
+        place = args.coordinator, args.hosts, args.host
+        jax.distributed.initialize(*place, coordinator_bind_address=args.coordinator)
     tokenize, vocabulary = tokenizer(args.tokenizer)
     pipeline = packed_batches(args.files, tokenize)
     params = initial_params(jax.random.key(0), vocabulary)
-    moments, losses = OPTIMIZER.init(params), []
+    model, state, losses = (params, OPTIMIZER.init(params)), pipeline.init(seed=0), []
+    if args.checkpoint and args.checkpoint.exists():
+        model, state = restore(args.checkpoint, model)
 
-    with Loader(pipeline, workers="auto" if args.workers is None else args.workers) as loader:
-        bar = tqdm(loader.iterate(pipeline.init(seed=0), steps=args.steps), total=args.steps)
-        for batch, _ in bar:
-            params, moments, loss = update(params, moments, batch)
+    rows = NamedSharding(Mesh(jax.devices(), "data"), PartitionSpec("data"))
+    workers = "auto" if args.workers is None else args.workers
+    with Loader(pipeline, sharding=rows, workers=workers) as loader:
+        for _ in (bar := tqdm(range(args.steps))):
+            batch, state = loader.step(state)
+            *model, loss = update(*model, batch)
             losses.append(float(loss))
             bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+        if args.checkpoint and jax.process_index() == 0:
+            save(args.checkpoint, model, state)
+    print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
     print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
 
 

@@ -1,6 +1,7 @@
 import re
 import runpy
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -84,6 +85,28 @@ def test_the_language_model_learns(tmp_path, options):
     output = run(tmp_path, "train_lm.py", *texts(tmp_path), "--steps", 40, *options)
     first, last = map(float, re.findall(r"\d+\.\d+", output))
     assert last < first / 2
+
+
+def test_the_language_model_is_saved_on_two_hosts_and_goes_on_with_one(tmp_path):
+    train = "train_lm.py", *texts(tmp_path), "--workers", 0, "--checkpoint"
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        several = "--coordinator", f"127.0.0.1:{probe.getsockname()[1]}", "--hosts", 2, "--host"
+    with subprocess.Popen(
+        command(*train, "broken.npz", "--steps", 4, *several, 1), cwd=tmp_path
+    ) as other:
+        try:
+            run(tmp_path, *train, "broken.npz", "--steps", 4, *several, 0)
+            assert other.wait() == 0
+        finally:
+            other.kill()
+    run(tmp_path, *train, "broken.npz", "--steps", 3)
+    run(tmp_path, *train, "whole.npz", "--steps", 7)
+
+    with np.load(tmp_path / "broken.npz") as broken, np.load(tmp_path / "whole.npz") as whole:
+        (state, *model), (expected, *unbroken) = broken.values(), whole.values()
+    assert state == expected
+    for leaf, same in zip(model, unbroken, strict=True):
+        np.testing.assert_allclose(leaf, same, atol=1e-3)
 
 
 def test_a_packed_document_is_predicted_as_it_would_be_alone(tmp_path):
