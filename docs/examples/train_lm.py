@@ -138,7 +138,6 @@ def main():
         if args.checkpoint and jax.process_index() == 0:
             save(args.checkpoint, model, state)
     print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
-    print(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}")
 
 
 if __name__ == "__main__":
