@@ -12,6 +12,7 @@ import numpy as np
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.formats.cache_layout import CHUNKS, INDEX, MANIFEST, ROW, Manifest
+from functional_loader.sources.formats.cached_columns import decode_columns, joined
 from functional_loader.sources.formats.cached_samples import decode, library
 from functional_loader.sources.storage import local, maps, scattered
 from functional_loader.sources.storage.block_reads import check_range
@@ -68,6 +69,11 @@ class Cache(FileSource[Any]):
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return list(map(decode, self._read(checked_indices(indices, len(self)))))
 
+    def read_columns(self, indices: Array) -> Any:
+        """The records at `indices` as columns. See `fl.Source`."""
+        data, bounds = joined(self._read(indices))
+        return decode_columns(data, bounds[:-1], bounds[1:])
+
     @property
     def blocks(self) -> int:
         """The number of records in each block but the last."""
@@ -103,9 +109,7 @@ class Cache(FileSource[Any]):
 
     def _read_block(self, start: int, stop: int) -> "_Block":
         check_range(start, stop, len(self))
-        pieces = self._read(np.arange(start, stop))  # Neighbouring ranges share one request.
-        bounds = bounds_of(np.array(list(map(len, pieces))))
-        return _Block(np.frombuffer(b"".join(pieces), np.uint8), bounds)
+        return _Block(*joined(self._read(np.arange(start, stop))))  # Neighbours share a request.
 
 
 @dataclass(frozen=True)
@@ -120,6 +124,9 @@ class _Block:
 
     def __getitem__(self, index: int) -> Any:
         return decode(self.data.data[self.bounds[index] : self.bounds[index + 1]])
+
+    def read_columns(self, indices: Array) -> Any:
+        return decode_columns(self.data, self.bounds[indices], self.bounds[indices + 1])
 
 
 def _read_manifest(root: str) -> Manifest:

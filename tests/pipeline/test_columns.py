@@ -9,6 +9,8 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
+from functional_loader.sources import cache
+from functional_loader.sources.formats.cached_samples import decode
 from functional_loader.sources.tables.arrow_rows import ArrowRows
 from functional_loader.sources.tables.packed_rows import PackedRows
 from tests.sources.checks import shipped
@@ -64,9 +66,22 @@ COLUMNS = {
 }
 
 
+def cached(rng, table, path, stored_types, rows):
+    kept = [field.name for field in table.schema if field.type != pa.date32()]
+    records = list(ArrowRows(table.select(kept), stored_types=stored_types))
+    fl.cache(fl.stream([records], iter), path, version="1", workers=0)
+    source = sources.Cache(path)
+    source._block = rows
+    if rng.integers(2):  # As from a bucket.
+        source.read_block = source._read_block
+    return source
+
+
 def stored(rng, table, path, stored_types):
     """The table as a source, in one of its forms and in blocks of some size."""
-    form, rows = rng.integers(4), int(rng.choice([3, 50, 64, 100, SIZE]))
+    form, rows = rng.integers(6), int(rng.choice([3, 50, 64, 100, SIZE]))
+    if form > 3:
+        return cached(rng, table, path, stored_types, rows)
     if form == 0:
         return ArrowRows(pa.Table.from_batches(table.to_batches(rows)), stored_types=stored_types)
     if form == 1:
@@ -140,13 +155,14 @@ def rows_made(monkeypatch):
     monkeypatch.setattr(ArrowRows, "_row", lambda *args: made.append(1) or make(*args))
     row = PackedRows.__getitem__
     monkeypatch.setattr(PackedRows, "__getitem__", lambda *args: made.append(1) or row(*args))
+    monkeypatch.setattr(cache, "decode", lambda data: made.append(1) or decode(data))
     return made
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_columns_give_the_bytes_and_the_errors_of_rows(tmp_path, rows_made):
     by_columns = errors = 0
-    for seed in range(120):
+    for seed in range(150):
         samples, batched = generated(seed, tmp_path)
         found = []
         for outcome in outcomes(batched(samples)):
