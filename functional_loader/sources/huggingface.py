@@ -14,6 +14,7 @@ from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.hub import Snapshot, is_hub_url
 from functional_loader.sources.storage.listing import PathLike, find_below, list_files, location_of
 from functional_loader.sources.storage.locations import shown
+from functional_loader.sources.storage.unpacking import unpacked
 from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
 
@@ -66,7 +67,10 @@ class HuggingFace:
         reader = _READERS[kind]
         options = {"columns": columns, "fill": fill, "stored_types": stored_types or None}
         options = _options(reader, options, chosen, self._where)
-        self._rows = reader(copy.download(names), **options, cache=cache, cache_limit=cache_limit)
+        paths = copy.download(names)
+        if reader is JsonLines and not all(map(hub_layout.PLAIN_JSON.search, names)):
+            paths = unpacked(list_files(paths))
+        self._rows = reader(paths, **options, cache=cache, cache_limit=cache_limit)
         self.classes: dict[str, list[str]] = self._classes(card, chosen["config_name"])
         for method in ("read_block", "read_columns"):
             if hasattr(self._rows, method):

@@ -1,3 +1,4 @@
+import gzip
 import io
 import json
 from pathlib import Path
@@ -155,6 +156,24 @@ def test_json_lines_and_csv_sets_are_read_too(hub, tmp_path):
     assert records_of(sources.HuggingFace(URL, "test", ["text"])) == [{"text": "a"}]
     with pytest.raises(fl.PipelineError, match="JSON Lines, for which columns="):
         sources.HuggingFace(URL, "train", ["id"])
+
+
+def test_compressed_json_lines_are_decompressed_once_and_again_if_they_change(hub, tmp_path):
+    folder = tmp_path / "pets"
+    packed = write(folder / "train/a.json.gz", gzip.compress(b'{"id": 1}\n{"id": 2}\n'))
+    write(folder / "train/b.jsonl", b'{"id": 3}\n')
+    hub.push("owner/pets", folder)
+    source, download = sources.HuggingFace(URL), sources.HuggingFace(folder)
+    assert ids(source) == ids(download) == [1, 2, 3] and source.identity == download.identity
+    assert source.record_name(1) == "a.json.gz, line 2"
+    sources.HuggingFace(URL)
+    assert ids(source) == [1, 2, 3]  # It would refuse copies that were written again.
+    packed.write_bytes(gzip.compress(b'{"id": 4}\n'))
+    assert ids(sources.HuggingFace(folder)) == [4, 3]
+    packed.write_bytes(packed.read_bytes()[:-5])
+    for _ in range(2):
+        with pytest.raises(fl.SourceError, match=r"pets/train/a\.json\.gz is cut off"):
+            sources.HuggingFace(folder)
 
 
 def test_what_is_missing_is_named(hub, tmp_path):

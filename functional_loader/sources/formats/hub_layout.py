@@ -21,6 +21,7 @@ _FORMATS = {
     "JsonLines": r"\.(jsonl?|ndjson)(\.\w{2,4})?$",
     "Csv": r"\.[ct]sv(\.\w{2,4})?$",
 }
+PLAIN_JSON = re.compile(r"\.(jsonl?|ndjson)$", re.I)
 # Settings, the results of `datasets`' own maps, and the captions of a folder of images.
 _NOT_DATA = re.compile(
     r"(^|/)((config|state|dataset_(infos?|dict))\.json|(cache-|tmp)\w+\.arrow|metadata\.\w+)$"

@@ -55,7 +55,7 @@ def _cached_or_scanned(
 ) -> Index:
     if (index := whole.load(mapped=True)) is not None:
         return index
-    with _scan_lock(whole.path):
+    with one_at_a_time(whole.path):
         if (index := whole.load(mapped=True)) is None:
             index = _join(_each_file(folder, files, kind, scan))
             if len(files) > 1:
@@ -68,9 +68,9 @@ class _Entry:
 
     def __init__(self, folder: str, kind: str, files: FileSet, chosen: Sequence[int]) -> None:
         stats = [tuple(files.stat(file)) for file in chosen]
-        name = _digest([unsigned(files.location(file)) for file in chosen]).hex()[:40]
+        name = digest_of([unsigned(files.location(file)) for file in chosen]).hex()[:40]
         self.path = os.path.join(folder, f"{kind}-{name}.v{index_files.VERSION}")
-        self.stamp = _digest(stats)
+        self.stamp = digest_of(stats)
         self.versioned = all(version for _, version in stats)
         self.question = f"{os.path.basename(self.path)} {self.stamp.hex()}"
 
@@ -89,13 +89,13 @@ class _Entry:
             )
 
 
-def _digest(values: list[Any]) -> bytes:
+def digest_of(values: list[Any]) -> bytes:
     return hashlib.sha256(json.dumps(values).encode()).digest()
 
 
 @contextlib.contextmanager
-def _scan_lock(path: str) -> Iterator[None]:
-    """Lets one rank scan while the others wait. Without a lock all scan, which is only slower."""
+def one_at_a_time(path: str) -> Iterator[None]:
+    """Lets one rank work while the others wait. Without a lock all work, which is only slower."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.enter_context(locks.locked(path + ".lock"))
