@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from functional_loader.sources.array_record import ArrayRecord
     from functional_loader.sources.arrow import Arrow
+    from functional_loader.sources.arrow_table import ArrowTable
     from functional_loader.sources.cache import Cache
     from functional_loader.sources.clips import Clips
     from functional_loader.sources.csv import Csv
@@ -35,6 +36,7 @@ __all__ = [
     "MDS",
     "ArrayRecord",
     "Arrow",
+    "ArrowTable",
     "Cache",
     "Clips",
     "Csv",
@@ -60,6 +62,7 @@ __all__ = [
 
 _MODULES = {
     "ArrayRecord": "array_record",
+    "ArrowTable": "arrow_table",
     "ImageFolder": "image_folder",
     "JsonLines": "json_lines",
     "TimeWindows": "time_windows",

@@ -3,6 +3,7 @@
 import io
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.sources.tables import arrow_messages as ipc
 from functional_loader.sources.tables.arrow_messages import KIND, NUMBER, START, STOP
 from functional_loader.sources.tables.arrow_rows import ArrowRows
+from functional_loader.sources.tables.nulls import holds_numbers
 from functional_loader.sources.tables.saved_dataset import MANIFEST, SPLITS, data_files
 from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
@@ -36,7 +38,8 @@ class Arrow(TableFiles):
     _REQUIRES = "pyarrow", "arrow"
 
     def _survey(self, files: FileSet) -> tuple[Sequence[list[str]], list[Array]]:
-        names, batches, others = zip(*survey(files, _contents), strict=True)
+        names, batches, others, gaps = zip(*survey(files, _contents), strict=True)
+        self._nulls = set[str]().union(*gaps)
         self._batches, self._others = np.concatenate(batches), np.concatenate(others)
         self._other_bounds = bounds_of(np.array(list(map(len, others))))
         self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
@@ -60,8 +63,7 @@ class Arrow(TableFiles):
         return super()._block(block)
 
     def _schema(self, file: int) -> Any:
-        message, _ = _schema(self._files, file, self._others[self._other_bounds[file]])
-        return _library().ipc.open_stream(message).schema
+        return _schema(self._files, file, self._others[self._other_bounds[file]])[1]
 
     def _decode(self, file: int, number: int) -> Any:
         """Hands pyarrow a stream of just the schema, this batch's dictionaries and this batch."""
@@ -82,10 +84,10 @@ class Arrow(TableFiles):
         return table
 
     def _head(self, file: int, message: Array) -> tuple[bytes, Any]:
-        schema, names = _schema(self._files, file, message)
+        data, schema = _schema(self._files, file, message)
         wanted = set(self._columns)
-        fields = [number for number, name in enumerate(names) if name in wanted]
-        return schema, _library().ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+        fields = [number for number, name in enumerate(schema.names) if name in wanted]
+        return data, _library().ipc.IpcReadOptions(use_threads=False, included_fields=fields)
 
 
 class _Parts(io.RawIOBase):
@@ -110,20 +112,28 @@ def _library() -> Any:
     return require("pyarrow", "arrow", "sources.Arrow")
 
 
-def _contents(files: FileSet, file: int) -> tuple[list[str], Array, Array]:
-    """A file's column names, its batches' messages, and its other messages."""
-    where = files.shown(file)
+def _contents(files: FileSet, file: int) -> tuple[list[str], Array, Array, list[str]]:
+    """A file's column names, its batches' and its other messages, and its numbers with nulls."""
+    where, with_nulls = files.shown(file), set[int]()
     with blaming(lambda: f"{where} is cut off, damaged or not an Arrow IPC file"):
-        messages = ipc.find_messages(files, file)
+        messages = ipc.find_messages(files, file, with_nulls)
     is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
     with blaming(lambda: f"{where} has a schema that pyarrow cannot read"):
-        return _schema(files, file, messages[0])[1], messages[is_batch], messages[~is_batch]
+        _, schema = _schema(files, file, messages[0])
+        firsts = zip(schema, accumulate(map(_arrays_in, schema.types), initial=0), strict=False)
+        gaps = [field.name for field, n in firsts if n in with_nulls and holds_numbers(field.type)]
+        return schema.names, messages[is_batch], messages[~is_batch], gaps
 
 
-def _schema(files: FileSet, file: int, message: Array) -> tuple[bytes, list[str]]:
+def _arrays_in(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return 1 + sum(_arrays_in(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _schema(files: FileSet, file: int, message: Array) -> tuple[bytes, Any]:
     kind, start, stop, _ = message.tolist()
     data = ipc.schema_message(kind, files.read(file, start, stop))
-    return data, _library().ipc.open_stream(data).schema.names
+    return data, _library().ipc.open_stream(data).schema
 
 
 def _dictionaries(others: Array, batch: Array) -> Array:

@@ -12,7 +12,7 @@ from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, RecordLayout
 from functional_loader.sources.storage.listing import PathLike, Paths
 from functional_loader.sources.tables import nulls
-from functional_loader.sources.tables.arrow_rows import ArrowRows, whole_column
+from functional_loader.sources.tables.arrow_rows import ArrowRows
 from functional_loader.sources.tables.table_files import checked_columns, common_columns
 from functional_loader.tensors import Array
 
@@ -59,6 +59,8 @@ class Csv(FileSource[dict[str, Any]]):
         self._wanted, self._fill = checked_columns(columns), nulls.checked_fill(fill)
         self._types, self._decimal = dict(types or {}), decimal
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
+        where = self._files.shown(0) if len(self._files) == 1 else self._files.root
+        nulls.warn_of_nulls(where, self._nulls, self._fill)
 
     def _open(self, files: FileSet) -> list[int]:
         text, counts = self._read_text(files)
@@ -70,8 +72,7 @@ class Csv(FileSource[dict[str, Any]]):
         }
         table = text.from_pydict(columns)
         nulls.check_fits(self._fill, table.column_names, table.schema)
-        empty = [n for n, c in columns.items() if c.null_count and nulls.holds_numbers(c.type)]
-        nulls.warn_of_nulls(files.shown(0) if len(files) == 1 else files.root, empty, self._fill)
+        self._nulls = nulls.numbers_with_nulls(table)
         # Python's numbers would lose a narrow type that was asked for, and overflow with uint64.
         usual = ("int64", "double", "bool", "large_string")
         stored_types = any(str(kind) not in usual for kind in table.schema.types)
@@ -97,7 +98,7 @@ class Csv(FileSource[dict[str, Any]]):
 
     def column(self, name: str) -> Array:
         """A column's value in every record, as one array."""
-        return whole_column([self._rows], name)
+        return self._rows.column(name)
 
     @property
     def remote(self) -> bool:

@@ -1,5 +1,6 @@
 """Parquet files. Opening reads only footers, and a read only a row group's wanted columns."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 from functools import partial
@@ -13,7 +14,6 @@ from functional_loader.sources.protocol import Source
 from functional_loader.sources.storage.block_reads import blaming, survey
 from functional_loader.sources.storage.file_set import FileSet, RangeFile
 from functional_loader.sources.storage.recent import Recent
-from functional_loader.sources.tables import nulls
 from functional_loader.sources.tables.parquet_statistics import Statistics
 from functional_loader.sources.tables.partitions import partition_types, partition_values
 from functional_loader.sources.tables.table_files import TableFiles
@@ -35,8 +35,9 @@ class Parquet(TableFiles):
     _REQUIRES = "pyarrow.parquet", "parquet"
 
     def _survey(self, files: FileSet) -> tuple[list[list[str]], Sequence[Array]]:
-        self._statistics = Statistics(self._wanted)
-        names, rows = zip(*survey(files, partial(_contents, self._statistics)), strict=True)
+        statistics = Statistics(self._wanted)
+        names, rows = zip(*survey(files, partial(_contents, statistics)), strict=True)
+        self._nulls, self._large = statistics.nulls, statistics.large
         self._partitions = partition_types(files)
         self._footers: Recent[Any] = Recent(16)
         return [[*own, *(key for key in self._partitions if key not in own)] for own in names], rows
@@ -45,18 +46,12 @@ class Parquet(TableFiles):
         """Records `start` to `stop`, decoded together."""
         return self._read_block(start, stop)
 
-    def _warn(self) -> None:
-        where = self._files.shown(0) if len(self._files) == 1 else self._files.root
-        nulls.warn_of_nulls(where, sorted(self._statistics.nulls), self._fill)
-        if not self._stored_types:
-            nulls.warn_of_large_integers(where, sorted(self._statistics.large))
-
     def _schema(self, file: int) -> Any:
         return _open(self._files.open(file)).schema_arrow
 
     def _decode(self, file: int, number: int) -> Any:
         footer = self._footers.get(file, lambda: _open(self._files.open(file)).metadata)
-        ranges = self._ranges(footer.row_group(number)) if self._files.remote else []
+        ranges = self._ranges(file, footer, number) if self._files.remote else []
         reader = _open(_Prefetched(self._files, file, ranges), footer)
         table = _read_group(reader, number, self._columns)
         for key, value in partition_values(self._files.name(file), self._partitions).items():
@@ -66,14 +61,29 @@ class Parquet(TableFiles):
                 table = table.append_column(key, pa.repeat(value, table.num_rows))
         return table
 
-    def _ranges(self, group: Any) -> list[tuple[int, int]]:
-        """Where the wanted columns of a row group lie."""
-        prefixes, ranges = tuple(f"{name}." for name in self._columns), []
-        for chunk in map(group.column, range(group.num_columns)):
-            if f"{chunk.path_in_schema}.".startswith(prefixes):
-                start = min(chunk.data_page_offset, chunk.dictionary_page_offset or 2**63)
-                ranges.append((start, start + chunk.total_compressed_size))
-        return ranges
+    def _ranges(self, file: int, footer: Any, number: int) -> list[tuple[int, int]]:
+        """Where the wanted columns of a row group lie, from a read that is given only zeros.
+
+        pyarrow asks for every column before it decodes any. Asked for a damaged column's entry in
+        the footer instead, it would end the process.
+        """
+        blank = _Blank(self._files, file)
+        with contextlib.suppress(Exception):  # The real read meets any fault of the file again.
+            _open(blank, footer).read_row_group(number, self._columns, use_threads=False)
+        return blank.ranges
+
+
+class _Blank(RangeFile):
+    """A file that fetches nothing, and notes what it is asked for."""
+
+    def __init__(self, files: FileSet, file: int) -> None:
+        super().__init__(files, file)
+        self.ranges: list[tuple[int, int]] = []
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        zeros = bytes(size or 0)
+        self.ranges.append((self._position, self._position + len(zeros)))
+        return zeros
 
 
 class _Prefetched(RangeFile):

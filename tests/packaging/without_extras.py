@@ -24,6 +24,7 @@ FEATURES = [
     ("tensorstore", lambda: sources.TensorStore("data")),
     ("parquet", lambda: sources.Parquet("data")),
     ("arrow", lambda: sources.Arrow("data")),
+    ("arrow", lambda: sources.ArrowTable({"n": [1]})),
     ("array-record", lambda: sources.ArrayRecord("data")),
     ("tfrecord", lambda: sources.TFRecord("data")),
     ("cache", lambda: fl.cache(fl.source(range(4)), "cached", version="1")),

@@ -134,3 +134,18 @@ pipeline = fl.source(Parquet(value, ["at"]))[[0, 0]].batch(2)
 assert list(pipeline.step(pipeline.init())[0]["at"]) == [at, at]
 """
     checks.in_fresh_process(code, path)
+
+
+def test_a_damaged_column_in_a_remote_footer_is_an_error_that_names_the_file(tmp_path):
+    table, path = pa.table({"list": [[1, None], None, [2]]}), tmp_path / "a.parquet"
+    pq.write_table(table, path, store_schema=False)
+    sound, errors = path.read_bytes(), 0
+    with serve(tmp_path) as server:
+        for at in range(len(sound) - 8 - pq.read_metadata(path).serialized_size, len(sound) - 8):
+            (tmp_path / f"{at}.parquet").write_bytes(sound[:at] + b"\x00" + sound[at + 1 :])
+            try:
+                list(Parquet(f"{server.url}/{at}.parquet"))
+            except SourceError as error:
+                assert f"{at}.parquet" in str(error)
+                errors += 1
+    assert errors > 20

@@ -34,7 +34,11 @@ def arrow(folder, table, **options):
     return sources.Arrow(folder / "a.arrow", **options)
 
 
-either = pytest.mark.parametrize("opened", [parquet, arrow])
+def in_memory(folder, table, **options):
+    return sources.ArrowTable(pa.Table.from_batches(table.to_batches(2)), **options)
+
+
+either = pytest.mark.parametrize("opened", [parquet, arrow, in_memory])
 
 
 def batch_of(source):
@@ -66,13 +70,23 @@ def test_a_fill_that_does_not_fit_is_refused_on_opening(tmp_path, opened, fill):
         opened(tmp_path, GAPS, fill=fill)
 
 
-def test_opening_warns_of_what_would_stop_a_run(tmp_path):
-    with pytest.warns(UserWarning, match=r"a\.parquet has nulls in \['n'\].* fill=") as caught:
-        parquet(tmp_path, GAPS)
+@either
+def test_opening_warns_of_nulls_among_numbers(tmp_path, opened):
+    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((3, 2)))
+    before = {"s": [{"x": [None, 1], "y": 2}] * 3, "t": tensor, "full": [1, 2, 3]}
+    before["word"] = pa.array(["a", None, "b"]).dictionary_encode()
+    table = pa.table(before | GAPS.to_pydict())
+    with pytest.warns(UserWarning, match=r"(a\.\w+|table) has nulls in \['n'\].* fill=") as caught:
+        opened(tmp_path, table)
     assert caught[0].filename == __file__
+    assert len(opened(tmp_path, table, columns=["text", "full"])) == 3
+
+
+@pytest.mark.parametrize("opened", [parquet, in_memory])
+def test_opening_warns_of_integers_past_int64(tmp_path, opened):
     with pytest.warns(UserWarning, match=r"2\*\*63 or more in \['u'\].* stored_types=True"):
-        parquet(tmp_path, NARROW)
-    assert len(parquet(tmp_path, NARROW[:2])) + len(parquet(tmp_path, GAPS, columns=["text"])) == 5
+        opened(tmp_path, NARROW)
+    assert len(opened(tmp_path, NARROW[:2])) == 2
 
 
 def test_a_long_footer_is_searched_as_far_as_the_limit(tmp_path, monkeypatch):
@@ -85,7 +99,7 @@ def test_a_long_footer_is_searched_as_far_as_the_limit(tmp_path, monkeypatch):
             parquet(tmp_path, table)
 
 
-@either
+@pytest.mark.parametrize("opened", [parquet, arrow])
 def test_a_column_is_read_alone_and_chooses_rows(tmp_path, opened):
     source = opened(tmp_path, GAPS, columns=["text"])
     assert (source.column("n").tolist(), source.column("n").dtype) == ([1, 2, None], object)
@@ -98,3 +112,10 @@ def test_a_column_is_read_alone_and_chooses_rows(tmp_path, opened):
         source.column("m")
     with pytest.raises(fl.PipelineError, match="single values, but 'list'"):
         source.column("list")
+
+
+def test_a_table_in_memory_gives_its_columns_and_names_a_missing_one():
+    source = sources.ArrowTable(GAPS, ["text", "n"], fill={"n": 0})
+    assert source.column("n").tolist() == [1, 2, 0] and list(source[0]) == ["text", "n"]
+    with pytest.raises(fl.PipelineError, match="no column 'm', only"):
+        sources.ArrowTable(GAPS, ["m"])

@@ -25,15 +25,20 @@ _MAGIC, _CONTINUATION = b"ARROW1", b"\xff\xff\xff\xff"
 _OTHER_FORMATS = {b"PAR1": "Parquet: use sources.Parquet", b"FEA1": "Feather 1: save it again"}
 
 
-def find_messages(files: FileSet, file: int) -> Array:
-    """A row for each message, in the order of use. The first one holds the schema."""
+def find_messages(files: FileSet, file: int, nulls: set[int]) -> Array:
+    """A row for each message, in the order of use. The first one holds the schema.
+
+    It adds to `nulls` the arrays that have any. Arrays are numbered through the schema, each
+    column before those that are nested in it.
+    """
     stream = io.BufferedReader(files.open(file), 2**16 if files.remote else 2**12)
     start = stream.read(6)
     if other := _OTHER_FORMATS.get(start[:4]):
         raise SourceError(f"{files.shown(file)} is {other}.")
     if kind := compression_of(start):
         raise SourceError(f"{files.shown(file)} is compressed with {kind}. Decompress it first.")
-    found = _in_file(files, file) if start == _MAGIC else _in_stream(stream, files.size(file))
+    size = files.size(file)
+    found = _in_file(files, file, nulls) if start == _MAGIC else _in_stream(stream, size, nulls)
     messages = np.frombuffer(found, np.int64).reshape(-1, 4)
     kinds = messages[:, KIND]
     if not len(kinds) or kinds[0] not in (SCHEMA, FOOTER) or SCHEMA in kinds[1:]:
@@ -53,7 +58,7 @@ def schema_message(kind: int, data: bytes) -> bytes:
     return _CONTINUATION + struct.pack("<i", len(message)) + message
 
 
-def _in_stream(stream: BinaryIO, size: int) -> "array[int]":
+def _in_stream(stream: BinaryIO, size: int, nulls: set[int]) -> "array[int]":
     found, start = array("q"), 0
     while True:
         stream.seek(start)
@@ -68,7 +73,7 @@ def _in_stream(stream: BinaryIO, size: int) -> "array[int]":
             if left:
                 raise ValueError(f"{left} bytes follow the end of its stream at byte {start}")
             return found
-        kind, number, body = _describe(stream.read(count), start)
+        kind, number, body = _describe(stream.read(count), start, nulls)
         if not 0 <= body <= left - count:
             raise ValueError(f"the message at byte {start} claims {body} bytes, past the end")
         stop = stream.tell() + body
@@ -76,7 +81,7 @@ def _in_stream(stream: BinaryIO, size: int) -> "array[int]":
         start = stop
 
 
-def _in_file(files: FileSet, file: int) -> "array[int]":
+def _in_file(files: FileSet, file: int, nulls: set[int]) -> "array[int]":
     end = files.size(file) - 10
     tail = files.read(file, max(end, 0), end + 10)
     start = end - int.from_bytes(tail[:4], "little")
@@ -90,14 +95,15 @@ def _in_file(files: FileSet, file: int) -> "array[int]":
     found = array("q", (FOOTER, start, end, 0))
     headers = files.read_ranges([file] * len(blocks), starts, stops)
     for at, header in zip(starts, headers, strict=True):
-        kind, number, body = _describe(header[8 if header[:4] == _CONTINUATION else 4 :], at)
+        prefix = 8 if header[:4] == _CONTINUATION else 4
+        kind, number, body = _describe(header[prefix:], at, nulls)
         if not 0 <= body <= start - at - len(header):
             raise ValueError(f"the message at byte {at} claims {body} bytes, past the end")
         found.extend((kind, at, at + len(header) + body, number))
     return found
 
 
-def _describe(header: bytes, start: int) -> tuple[int, int, int]:
+def _describe(header: bytes, start: int, nulls: set[int]) -> tuple[int, int, int]:
     """A message's KIND and NUMBER, and the size of its body."""
     try:
         message = _root(header)
@@ -109,6 +115,7 @@ def _describe(header: bytes, start: int) -> tuple[int, int, int]:
             return DELTA if content.scalar(2, "B") else kind, number, body
         nodes = content.structs(1, "<qq")
         if kind == BATCH and number >= 0 and (not nodes or nodes[0][0] == number):
+            nulls.update(node for node, (_, count) in enumerate(nodes) if count > 0)
             return COMPRESSED_BATCH if content.field(3) else kind, number, body
     except (ValueError, struct.error):
         pass

@@ -57,7 +57,11 @@ class ArrowRows:
         """The records at `indices` as columns, or None where reading rows is faster."""
         return from_blocks(np.array(self._starts), indices, self._take)
 
-    def column_parts(self, name: str) -> list[Any]:
+    def column(self, name: str) -> Array:
+        """A column's value in every record, as one array."""
+        return whole_column([self], name)
+
+    def _column_parts(self, name: str) -> list[Any]:
         """All the values of one column, as a column for each record batch."""
         import pyarrow as pa
 
@@ -69,7 +73,7 @@ class ArrowRows:
         return [taker(pa, array, self._stored_types)(np.arange(len(array))) for array in arrays]
 
     def __repr__(self) -> str:
-        return f"ArrowRows(columns={self._schema.names}, records={len(self)})"
+        return f"{type(self).__name__}(columns={self._schema.names}, records={len(self)})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         import pyarrow as pa
@@ -121,7 +125,7 @@ def _from_bytes(data: Array, origin: tuple[str, int], stored_types: bool) -> Arr
 
 def whole_column(blocks: Iterable[ArrowRows], name: str) -> Array:
     """An array of numbers or, for text and where there are nulls, of Python objects."""
-    parts = [part for block in blocks for part in block.column_parts(name)]
+    parts = [part for block in blocks for part in block._column_parts(name)]
     if parts and all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts)
     listed = (part.tolist() if isinstance(part, np.ndarray) else part for part in parts)

@@ -53,12 +53,17 @@ def holds_numbers(kind: Any) -> bool:
     return str(kind) in DTYPES
 
 
+def numbers_with_nulls(table: Any) -> list[str]:
+    columns = zip(table.column_names, table.columns, strict=True)
+    return [name for name, column in columns if column.null_count and holds_numbers(column.type)]
+
+
 def warn_of_nulls(where: str, columns: Iterable[str], fill: Mapping[str, Any]) -> None:
     if names := [name for name in columns if name not in fill]:
         warnings.warn(
             f"{where} has nulls in {names}, and a null cannot be batched with numbers. Replace "
             f"them with fill={{{names[0]!r}: ...}}, or fill with None to deal with them in a map.",
-            stacklevel=4,
+            stacklevel=3,
         )
 
 
@@ -67,5 +72,5 @@ def warn_of_large_integers(where: str, columns: Sequence[str]) -> None:
         warnings.warn(
             f"{where} has integers of 2**63 or more in {list(columns)}, which do not fit a "
             "batch's int64. Pass stored_types=True to keep them as uint64.",
-            stacklevel=4,
+            stacklevel=3,
         )

@@ -4,7 +4,7 @@ Every record has the same keys in the same order, however each file orders its c
 """
 
 import copy
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,9 @@ class TableFiles(FileSource[dict[str, Any]]):
     """The base of a reader of tables. A reader adds `_survey`, `_schema`, `_decode`, `_BLOCK`."""
 
     _BLOCK: str  # The format's word for a block, for messages.
+    # The columns that the files' metadata shows to have nulls among numbers, or values past int64.
+    _nulls: Collection[str] = ()
+    _large: Collection[str] = ()
 
     def __init__(
         self,
@@ -63,7 +66,10 @@ class TableFiles(FileSource[dict[str, Any]]):
             nulls.check_fits(
                 self._fill, self._columns, self._schema(int(self._layout.counts.argmax()))
             )
-        self._warn()
+        where = self._files.shown(0) if len(self._files) == 1 else self._files.root
+        nulls.warn_of_nulls(where, sorted({*self._nulls} & {*self._columns}), self._fill)
+        if not stored_types:
+            nulls.warn_of_large_integers(where, sorted(self._large))
 
     def _open(self, files: FileSet) -> Array:
         names, rows = self._survey(files)
@@ -133,9 +139,6 @@ class TableFiles(FileSource[dict[str, Any]]):
             table.validate()
             table = table.select(self._columns).slice(start, (stop or count) - start)
             return form(nulls.filled(table, self._fill), (path, first + start), self._stored_types)
-
-    def _warn(self) -> None:
-        """Tells of values that would stop a run, where the files' statistics show any."""
 
     def _schema(self, file: int) -> Any:
         """A file's pyarrow `Schema`."""
