@@ -1,5 +1,7 @@
 """Batches that are decoded by columns, against those that are decoded record by record."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 
@@ -48,7 +50,8 @@ def outcome(pipeline):
 
 
 @pytest.mark.parametrize("name", VALUES)
-def test_columns_give_the_bytes_and_the_errors_of_rows(tmp_path, name):
+def test_columns_give_the_bytes_and_the_errors_of_rows(tmp_path, monkeypatch, name):
+    monkeypatch.setattr(cached_columns, "_LEAST_SAMPLES", 1)
     values = VALUES[name] * 2
     records = [{"first": n, "x": value, "last": value} for n, value in enumerate(values)]
     stored = inline(fl.stream([records], iter), tmp_path)
@@ -58,6 +61,14 @@ def test_columns_give_the_bytes_and_the_errors_of_rows(tmp_path, name):
                 own = stored[start:]
                 by_rows = own.map(lambda row: row).batch(size, collate=collate)
                 assert outcome(own.batch(size, collate=collate)) == outcome(by_rows)
+
+
+def test_parts_with_numbers_of_different_types_batch_as_their_rows_do(tmp_path):
+    kinds = [int, float, bool, np.int64, np.float64, np.float32, np.int8]
+    parts = [inline(fl.stream([[kind(1)] * 30], iter), tmp_path / kind.__name__) for kind in kinds]
+    for first, second in product(parts, repeat=2):
+        for both in fl.concat([first, second]), fl.concat([first, second[:9]]):
+            assert outcome(both.batch(60)) == outcome(both.map(lambda n: n).batch(60))
 
 
 def table(path):

@@ -28,6 +28,7 @@ _INTEGER[:0x80] = _INTEGER[0xCC:0xD4] = _INTEGER[0xE0:] = True
 _SIGNED[0xD0:0xD4] = _SIGNED[0xE0:] = True
 _SHIFT = 64 - 8 * np.maximum(_WIDTH, 1)
 _FALSE, _TRUE = 0xC2, 0xC3
+_LEAST_SAMPLES = 24  # Each field costs some calls of NumPy, which this many samples repay.
 
 Found = tuple[Any, Array]
 
@@ -44,8 +45,9 @@ def joined(samples: list[bytes]) -> tuple[Array, Array]:
 
 def decode_columns(data: Array, starts: Array, stops: Array) -> Any:
     """The columns of some of the `joined` samples, or None if they have different fields."""
-    with suppress(_Unlike):
-        return _column(data, starts, decode(data.data[starts[0] : stops[0]]))[0]
+    if len(starts) >= _LEAST_SAMPLES:
+        with suppress(_Unlike):
+            return _column(data, starts, decode(data.data[starts[0] : stops[0]]))[0]
     return from_records(map(decode, _slices(data, starts, stops)))
 
 
