@@ -1,7 +1,8 @@
 """Changing a run midway: `exclude`, `reweigh`, `adopt`, `progress` and `count_steps`."""
 
+import json
 import warnings
-from collections import Counter
+from collections import Counter, UserList
 from dataclasses import replace
 
 import numpy as np
@@ -252,3 +253,44 @@ def test_progress_counts_each_parts_samples_epochs_and_tokens(lanes):
 def test_count_steps_is_what_a_loop_over_the_epoch_takes(pipeline):
     for state in pipeline.init(), pipeline.skip(pipeline.init(), 3):
         assert pipeline.count_steps(state) == len(list(pipeline.iterate(state, epochs=1)))
+
+
+def test_an_exclusion_in_a_part_leaves_the_other_parts_alone():
+    def named(start):
+        return fl.source(range(start, start + 5), name="train")
+
+    mix = fl.mix({"a": named(0).exclude([("train", 1)]), "b": named(10)}, {"a": 1, "b": 1})
+    assert set(take(mix, 40)[0]) == {0, 2, 3, 4, *range(10, 15)}
+    inner = fl.concat([numbers(3), numbers(3)]).exclude([("#1", 1)])
+    assert take(fl.concat([inner, numbers(9)]), 15)[0][6:] == list(range(9))
+
+
+def test_what_explain_lists_can_be_kept_as_json():
+    pipeline = STREAM.shuffle().batch(4)
+    listed = json.loads(json.dumps(pipeline.explain(pipeline.init())))
+    assert not set(first(pipeline)) & set(first(pipeline.exclude(listed)))
+
+
+def test_weights_by_tokens_are_the_same_after_an_exclusion_and_in_each_partition():
+    class Stated(UserList):
+        lengths = LENGTHS
+
+    def shares(part):
+        mix = fl.mix({"a": part, "b": DOCUMENTS}, {"a": 1, "b": 1}, by="tokens")
+        return repr(mix).splitlines()[0]
+
+    longest = [("source", n) for n in np.flatnonzero(LENGTHS > 8)]
+    assert shares(DOCUMENTS.exclude(longest)) == shares(DOCUMENTS)
+    stated = fl.source(Stated(map(document, range(300))))
+    assert shares(stated.partition(0, 11)) == shares(stated.partition(10, 11))
+
+
+@pytest.mark.parametrize("split", [False, True])
+def test_a_ramp_between_windows_is_exact_and_does_not_warn(split):
+    def pipeline(length):
+        return numbers(64).map(lambda n: np.full(4, n + 1)).pack(length, split=split, window=8)
+
+    before, state = take(pipeline(16), 4)
+    with warnings.catch_warnings(action="error"):
+        after, _ = take(pipeline(32), 6, pipeline(32).adopt(state))
+    assert sorted(tokens(before + after)) == np.arange(1, 65).repeat(4).tolist()

@@ -31,7 +31,7 @@ def adopt(program: Program, inline: Inline, state: State) -> tuple[State, list[s
     fitted, carry, costs = program.adopt(state), dict(state.carry), list[str]()
     changes, ramps = _changes(state, fitted), set()
     windows = [n for n in every_node(program.node) if isinstance(n, WindowNode)]
-    for node in (node for node in windows if any(carry.get(node.id, ()))):
+    for node in (node for node in windows if node.id in carry):
         scope = branch_of(node.id)
         if (repeated := _change_row_length(node, carry, scope in changes)) is not None:
             ramps.add(scope)
@@ -84,8 +84,11 @@ def _change_row_length(node: WindowNode, carry: Entries, changed: bool) -> str |
     Returns what is repeated, or `None` if the rows are as they were.
     """
     (offset,), note = carry[node.id], node.note(carry)
-    if not node.row_length or (note.row_length == node.row_length if note else not changed):
+    resized = note.row_length != node.row_length if note else changed and offset
+    if not node.row_length or not resized:
         return None
+    if not offset:
+        return ""
     last = node.last
     if note and note.row_length and isinstance(last, Grouping) and last.splits and not last.salts:
         rows, over = divmod(offset * note.row_length, node.row_length)

@@ -13,6 +13,7 @@ from functional_loader.pipeline.indexed.reader import SourceReader
 from functional_loader.pipeline.run.inline import Inline
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stages, build
+from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.ordering import Partition
 from functional_loader.pipeline.stages.shuffle import Shuffle, in_one_lane
 from functional_loader.state import State
@@ -23,13 +24,18 @@ _ERROR = 0.02
 
 
 def mean_tokens(stages: Stages, name: str) -> float:
-    node = build(stages)
+    node = build(stages := _whole(stages))
     if not isinstance(node, SampleNode):
         raise PipelineError(f'mix(by="tokens") takes parts without batch, and {name!r} has one.')
     lengths = _stated(node) if isinstance(node, IndexedNode) and node.length else None
     if mean := float(np.mean(_read(stages, name) if lengths is None else lengths)):
         return mean
     raise PipelineError(f'mix(by="tokens") finds no tokens in the part {name!r}. Leave it out.')
+
+
+def _whole(stages: Stages) -> Stages:
+    """Every host must find the same mean, and find it again after records have been excluded."""
+    return tuple(s.with_parts(_whole) for s in stages if not isinstance(s, Partition | Exclude))
 
 
 def _stated(node: IndexedNode) -> Array | None:
@@ -41,8 +47,7 @@ def _stated(node: IndexedNode) -> Array | None:
 
 def _read(stages: Stages, name: str) -> list[int]:
     """Random samples, until the mean's standard error is small or the epoch ends."""
-    # Every host must find the same mean, so none may measure only its own share.
-    stages = tuple(stage for stage in in_one_lane(stages) if not isinstance(stage, Partition))
+    stages = in_one_lane(stages)
     is_compressed = any(
         isinstance(m, SourceReader) and m.has_tasks for m in build(stages).members()
     )

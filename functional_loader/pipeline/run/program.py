@@ -74,7 +74,7 @@ class Program:
         self.excluded = frozenset(
             address
             for at, stage in self.find(Exclude).items()
-            for address in stage.addresses(self.members.values(), at.rpartition(":")[0])
+            for address in stage.addresses(self.members.values(), at)
         )
         if self.excluded:
             check_excludable(self.node)

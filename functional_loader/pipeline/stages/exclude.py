@@ -10,9 +10,11 @@ from typing import Any
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.core.node import Member, Node, every_node
 from functional_loader.pipeline.core.sample import Address
-from functional_loader.pipeline.core.site import StageInfo, integer
+from functional_loader.pipeline.core.site import StageInfo, integer, is_within, part_of
+from functional_loader.pipeline.indexed.reader import SourceReader
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.windows.node import WindowNode
+from functional_loader.pipeline.windows.stream_feed import StreamFeed
 
 
 class Exclude(Stage):
@@ -24,8 +26,8 @@ class Exclude(Stage):
     def of(records: Iterable[Any], name: str | None) -> "Exclude":
         listed = []
         for record in records:
-            if hasattr(record, "source"):
-                record = record.source, record.index, record.name
+            if isinstance(record, tuple | list) and len(record) == 5:
+                record = record[1:4]  # From `explain`, perhaps by way of JSON.
             if not isinstance(record, tuple | list) or len(record) not in (2, 3):
                 raise PipelineError(
                     "exclude takes what explain lists, or (source, record) pairs such as "
@@ -38,12 +40,13 @@ class Exclude(Stage):
     def build(self, above: Node, info: StageInfo) -> Node:
         return above
 
-    def addresses(self, members: Iterable[Member], branch: str) -> Iterator[Address]:
+    def addresses(self, members: Iterable[Member], at: str) -> Iterator[Address]:
+        """`at` is this stage's id. Only the sources above it count, whatever others are called."""
         sources: dict[str, list[Member]] = {}
         for member in members:
-            if member.title is not None:
+            if isinstance(member, SourceReader | StreamFeed) and is_within(member.info.id, at):
                 # A source with no name is called by its branch, which begins with this stage's.
-                own = member.title.removeprefix(branch.lstrip("/")).lstrip("/")
+                own = member.title.removeprefix(part_of(at)).lstrip("/")
                 for title in {member.title or "source", own or "source"}:
                     sources.setdefault(title, []).append(member)
         for source, index, name in self.records:

@@ -69,7 +69,8 @@ class StreamFeed(Member):
     partition = WHOLE
 
     def __post_init__(self) -> None:
-        self.id, self._name = self.parts.id, self.parts.info.entry("stream")
+        self.id, self.info = self.parts.id, self.parts.info
+        self._name = self.info.entry("stream")
         self.default_window = 256 if self.parts.info.lane else 1024
         self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.own)))
         self._readers: dict[tuple[int, ...], StreamReader] = {}
