@@ -40,13 +40,14 @@ def _in_lane(above, site):
     return replace(stream, lanes=1, lane=site.lane, shuffled=True)
 
 
-def _windows(above, site):
+def _windows(above, site, first=""):
     above = _in_lane(above, site)
     if isinstance(above, Windows):
         return above
     kept = above.partition, above.identities, above.orderings, above.layouts
     above.begin(names := {})
-    mark = next("+" * n for n in count() if site.entry("offset" + "+" * n) not in names)
+    marks = (first + "+" * n for n in count())
+    mark = next(mark for mark in marks if site.entry("offset" + mark) not in names)
     return Cut(*kept, endless=above.endless, lanes=above.lanes, site=site, mark=mark, above=above)
 
 
@@ -161,9 +162,12 @@ def _shuffled_below(above, site, blocks, lanes, direct=False):
             layouts=sum((p.layouts for p in parts.values()), ()),
         )
     if isinstance(above, Sequence):
-        return _windows(above, site).through(outputs, None, above.limit)
+        windows = _windows(above, site) if direct else _windows(above, above.site, "*")
+        outputs.of_slice = True
+        return windows.through(outputs, None, above.limit)
     if isinstance(above, Cut):
-        feed = _shuffled_below(above.above, site, blocks, lanes)
+        is_mixed = any(hasattr(step, "of_slice") for step in above.steps)
+        feed = above.above if is_mixed else _shuffled_below(above.above, site, blocks, lanes)
         above = replace(above, above=feed, lanes=feed.lanes, layouts=feed.layouts)
     elif lanes > 1:
         own = {"lane": site.lane} if site.lane else {"lanes": lanes}
@@ -281,7 +285,11 @@ class Stages:
             whole = WholeBatches(part.partition, above=part, name=f"{branch}:batch")
             streams[branch], digests[branch] = whole if part.batched else part, digest
         phases = weights if 0 in weights else {0: weights}
-        schedule = {n: ar.shares([w.get(p, 0) for p in sorted(parts)]) for n, w in phases.items()}
+        lanes = site.lane[1] if site.lane else 1
+        schedule = {
+            -(-n // lanes): ar.shares([phases[n].get(p, 0) for p in sorted(parts)])
+            for n in sorted(phases)
+        }
         partition = min({stream.partition for stream in streams.values()} - {WHOLE}, default=WHOLE)
         stream = Mix(
             partition,

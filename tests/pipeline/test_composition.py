@@ -233,3 +233,21 @@ def test_a_large_default_window_warns_with_a_size_that_does_not():
     with warnings.catch_warnings(record=True, action="always") as caught:
         first(fl.mix(parts, dict.fromkeys(parts, 1)))
     assert "9 parts or lanes hold one each" in str(caught[0].message)
+
+
+def hundreds(*starts):
+    return fl.stream(starts, lambda at: range(at, at + 100))
+
+
+@pytest.mark.parametrize(
+    "below",
+    [
+        lambda p: p.filter(bool, window=4).shuffle(),
+        lambda p: p.shuffle().shuffle(),
+        lambda p: p.filter(bool).shuffle()[:40].filter(bool).shuffle().shuffle(),
+        lambda p: fl.mix({"a": p, "b": hundreds(500)[:30]}, {"a": 1, "b": 1}).shuffle(),
+    ],
+)
+def test_a_shuffle_reaches_a_slice_through_other_stages(below):
+    own = [n for n in take(below(hundreds(100)[:20]), 60)[0] if n < 500][:20]
+    assert own != sorted(own) == list(range(100, 120))

@@ -1,6 +1,6 @@
 """Lanes above data-dependent stages: each host does its share, and any number of them resumes."""
 
-from collections import Counter
+from collections import Counter, UserList
 
 import numpy as np
 import pytest
@@ -98,3 +98,21 @@ def test_default_windows_waste_under_2_percent():
 def test_the_tools_take_lanes():
     check_pipeline(text(4), workers=0)
     assert profile(text(4), 2).samples == 64
+
+
+@pytest.mark.parametrize("lanes", [1, 8])
+def test_a_schedule_counts_the_samples_of_all_lanes(lanes):
+    parts = {"early": numbers(900), "late": numbers(2000)[1000:]}
+    mix = fl.mix(parts, {0: {"early": 1}, 160: {"late": 1}}).shuffle(lanes=lanes)
+    batches, _ = take(mix.batch(16), 12)
+    assert [(batch >= 1000).sum() for batch in batches] == [0] * 10 + [16] * 2
+
+
+def test_a_partition_of_blocks_has_lanes_unless_a_data_dependent_stage_follows():
+    class Blocks(UserList):
+        blocks = 4
+
+    lanes = fl.source(Blocks(range(48))).partition(1, 2).shuffle(blocks=2, lanes=2)
+    assert sorted(flat(take(lanes.batch(4), 6)[0])) == list(range(1, 48, 2))
+    with pytest.raises(fl.PipelineError, match="lanes of a partition"):
+        lanes.filter(bool)

@@ -52,6 +52,8 @@ def in_lane(above: Node, info: StageInfo) -> SampleNode:
     samples = as_samples(above, info)
     if not isinstance(samples, IndexedNode) or samples.lanes == 1:
         return samples
+    if samples.partition != WHOLE:
+        raise info.refuse("cannot follow the lanes of a partition. Use one of the two.")
     if samples.length < samples.lanes:
         raise info.refuse(
             f"has {samples.length} records for {samples.lanes} lanes. Use fewer lanes."
@@ -95,11 +97,11 @@ def reordered(above: IndexedNode, info: StageInfo, order: Order) -> IndexedNode:
     return replace(above, order=order)
 
 
-def as_windows(above: Node, info: StageInfo) -> WindowNode:
+def as_windows(above: Node, info: StageInfo, mark: str = "") -> WindowNode:
     samples = in_lane(above, info)
     if isinstance(samples, WindowNode):
         return samples
-    mark = ""  # Windows above and below a slice share a branch, and need entries of their own.
+    # Windows above and below a slice share a branch, and need entries of their own.
     while isinstance(samples, SequenceNode) and info.entry(f"offset{mark}") in samples.entries:
         mark += "+"
     return WindowNode(

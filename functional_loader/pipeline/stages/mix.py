@@ -37,7 +37,9 @@ class Mix(Stage):
 
     def build(self, above: Node, info: StageInfo) -> Node:
         parts = tuple(_part(name, stages, info) for name, stages in self.pipelines.items())
-        node = MixNode(info, parts, self.schedule, self.length)
+        lanes = info.lane.own.count if info.lane else 1  # A schedule counts all lanes' samples.
+        schedule = tuple((-(-start // lanes), shares) for start, shares in self.schedule)
+        node = MixNode(info, parts, schedule, self.length)
         if odd := [part.name for part in parts if part.node.lanes != node.lanes]:
             raise info.refuse(f"needs shuffle(lanes={node.lanes}) in the part {odd[0]!r} too.")
         if any(isinstance(part.node, WholeBatches) for part in parts):

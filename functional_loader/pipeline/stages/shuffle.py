@@ -21,7 +21,13 @@ from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.mixing.node import MixNode
 from functional_loader.pipeline.mixing.sequence import SequenceNode
 from functional_loader.pipeline.stages.base import Stage, Stages
-from functional_loader.pipeline.stages.compose import as_indexed, as_samples, in_lane, through
+from functional_loader.pipeline.stages.compose import (
+    as_indexed,
+    as_samples,
+    as_windows,
+    in_lane,
+    through,
+)
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.pipeline.windows.outputs import WindowStep, shuffled_outputs
@@ -39,7 +45,8 @@ class Shuffle(Stage):
     traceable = True
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        if self.lanes > 1 and (as_samples(above, info).lanes > 1 or above.partition != WHOLE):
+        is_divided = above.partition != WHOLE and not isinstance(above, IndexedNode)
+        if self.lanes > 1 and (as_samples(above, info).lanes > 1 or is_divided):
             raise info.refuse("cannot divide lanes or a partition into lanes. Use one of the two.")
         if isinstance(above, IndexedNode):
             return self._of_records(as_indexed(above, info), info, self.blocks)
@@ -63,7 +70,8 @@ class Shuffle(Stage):
             return replace(mixed, shuffled=True)
         if isinstance(above, WindowNode):
             return self._of_windows(above, info, direct)
-        limit = above.limit if isinstance(above, SequenceNode) else None
+        assert isinstance(above, SequenceNode)
+        limit = above.limit
         if self.lanes > 1:
             raise info.refuse(
                 "cannot divide a concat or a slice that has no index into lanes. Use fl.mix."
@@ -74,7 +82,9 @@ class Shuffle(Stage):
                 "that has no index. Use fl.mix in place of the concat, or shuffle above the slice."
             )
         # Shuffling the records above the slice would change which ones it keeps.
-        return through(above, _Shuffling(info, limit))
+        # A window that goes between other nodes must not take the name of one of theirs.
+        windows = above if direct else as_windows(above, above.info, "*")
+        return through(windows, _Shuffling(info, limit))
 
     def _of_windows(self, above: WindowNode, info: StageInfo, direct: bool) -> WindowNode:
         if above.own.count > 1:
@@ -87,7 +97,7 @@ class Shuffle(Stage):
             if divides and info.lane:
                 parts, divides = replace(parts, lane=info.lane.own), False
             feed = replace(feed, parts=parts, lanes=self.lanes if divides else feed.lanes)
-        elif isinstance(feed, RangeFeed):
+        elif isinstance(feed, RangeFeed) and not _shuffles_a_slice(above):
             feed = replace(feed, above=self._below(feed.above, info))
         windows = replace(above, feed=feed)
         if isinstance(windows.last, Grouping):  # Its rows are made only when they are loaded.
@@ -114,6 +124,10 @@ def in_one_lane(stages: Stages) -> Stages:
     """The same samples for a tool that wants them all, epoch by epoch."""
     stages = tuple(stage.with_parts(in_one_lane) for stage in stages)
     return tuple(replace(s, lanes=1) if isinstance(s, Shuffle) else s for s in stages)
+
+
+def _shuffles_a_slice(windows: WindowNode) -> bool:
+    return any(isinstance(step, _Shuffling) for _, step in windows.steps[:1])
 
 
 def _within(info: StageInfo, part: str) -> StageInfo:
