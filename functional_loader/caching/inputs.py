@@ -16,6 +16,8 @@ from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.filters import Skip
+from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.sources import FromSource, FromStream
 from functional_loader.sources.adapters.description import describe
 from functional_loader.sources.formats.cached_samples import Unstorable, encode, length_of
@@ -44,10 +46,10 @@ class Inputs:
         self._top = Pipeline(top)
         self.stream = top[0] if isinstance(top[0], FromStream) else None
         # Adding a skip changes no chunk that was built without it, so a failed build may go on.
-        counted = [stage for stage in self._rest if stage.kind != "skip"]
+        counted = [stage for stage in self._rest if not isinstance(stage, Skip)]
         self.fingerprint = Pipeline((*top, *counted)).init().fingerprint
         self.length = len(self.stream.inputs) if self.stream else self._top.steps_per_epoch or 0
-        packs = any(stage.kind == "pack" for stage in self._rest)
+        packs = any(isinstance(stage, Pack) for stage in self._rest)
         self.unit = (packs and program.node.window) or 1
 
     def of_positions(self, start: int, stop: int) -> Iterator[Encoded]:

@@ -7,10 +7,25 @@ from itertools import takewhile
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.stages.base import Stage, Stages, every_stage
+from functional_loader.pipeline.stages.exclude import Exclude
+from functional_loader.pipeline.stages.filters import Filter, FlatMap, Skip
+from functional_loader.pipeline.stages.map_many import MapMany
+from functional_loader.pipeline.stages.maps import Map, MapWithContext, Profile, RandomMap, Replace
+from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.ordering import (
+    Pick,
+    RepeatEach,
+    Slice,
+    Split,
+    WeightedSample,
+)
+from functional_loader.pipeline.stages.pack import Pack
+from functional_loader.pipeline.stages.shuffle import Shuffle
+from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
 
-_INDEXED = {"source", "concat", "zip", "subset", "split", "repeat_each", "map", "profile"}
-_DIVISIBLE = {"map", "map_many", "filter", "flat_map", "skip", "repeat_each", "profile"}
-_SEEDED = {"shuffle", "sample", "random_map", "map_with_context"}
+_INDEXED = FromSource, Concat, Zip, Slice, Pick, Split, RepeatEach, Map, Profile
+_DIVISIBLE = Map, MapMany, Filter, FlatMap, Skip, RepeatEach, Profile, Pack
+_SEEDED = Shuffle, WeightedSample, RandomMap, MapWithContext, Exclude
 _BELOW = "Put it below fl.cache, on the pipeline that this returns."
 
 
@@ -18,8 +33,8 @@ def divide(stages: Stages) -> tuple[Stages, Stages]:
     """The stages that give the inputs, and those that run on them."""
     for _, stage in every_stage(stages):
         _check_unseeded(stage)
-    is_stream = stages[0].kind == "stream"
-    top = stages[:1] if is_stream else tuple(takewhile(lambda s: s.kind in _INDEXED, stages))
+    is_stream = isinstance(stages[0], FromStream)
+    top = stages[:1] if is_stream else tuple(takewhile(lambda s: isinstance(s, _INDEXED), stages))
     if getattr(stages[0], "interleave", 1) > 1:
         why = "it stores one part after another"
         raise _refuse("stream(interleave=)", why, "Leave that out, and shuffle the cache.")
@@ -27,20 +42,20 @@ def divide(stages: Stages) -> tuple[Stages, Stages]:
         why = "its parts are built apart"
         raise _refuse(stages[0].label, why, "Cache each part at its own path, and join those.")
     for stage in stages[len(top) :]:
-        if stage.kind == "pack" and is_stream:
+        if isinstance(stage, Pack) and is_stream:
             raise _refuse("pack below a stream", "its windows would cross the parts", _BELOW)
-        if stage.kind not in {*_DIVISIBLE, "pack"}:
+        if not isinstance(stage, _DIVISIBLE):
             raise _refuse(stage.label, "a cache holds single samples, built in any order", _BELOW)
     return top, stages[len(top) :]
 
 
 def _check_unseeded(stage: Stage) -> None:
     why = "the samples would depend on the seed"
-    if stage.kind in _SEEDED:
+    if isinstance(stage, _SEEDED):
         raise _refuse(stage.label, why, _BELOW)
-    if stage.kind == "mix":
+    if isinstance(stage, Mix):
         raise _refuse("mix", why, "Cache each part at its own path, and mix those.")
-    if stage.kind == "on_error":
+    if isinstance(stage, Replace):
         raise _refuse('on_error("replace")', why, 'Use on_error("skip").')
     if stage.uses_globals:
         advice = "If it draws nothing, pass seed_globals=False. Otherwise draw below fl.cache."

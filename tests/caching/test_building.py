@@ -162,6 +162,7 @@ def test_a_terminal_shows_the_chunks_and_parts_that_are_done(tmp_path, monkeypat
     [
         (NUMBERS.shuffle(), "shuffle: the samples would depend on the seed"),
         (fl.concat([NUMBERS.random_map(lambda n, rng: n)]), "random_map.*the seed"),
+        (fl.concat([NUMBERS.exclude([("source", 1)])]), "exclude: .* Put it below fl.cache"),
         (NUMBERS.on_error("replace"), r'Use on_error\("skip"\)'),
         (fl.source(range(3), seed_globals=True), "seed_globals=False"),
         (fl.mix({"a": NUMBERS}, {"a": 1}, 5), "Cache each part"),

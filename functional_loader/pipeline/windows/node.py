@@ -8,12 +8,12 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from math import ceil, log2
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from functional_loader.errors import PipelineError, StateMismatch
-from functional_loader.pipeline.core.draws import entropy
+from functional_loader.errors import PipelineError
 from functional_loader.pipeline.core.failures import verdict
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode
@@ -34,7 +34,9 @@ from functional_loader.pipeline.core.sample import Address, Sample, addresses
 from functional_loader.pipeline.core.site import WHOLE, Shard
 from functional_loader.pipeline.windows.feed import Feed, WindowInput, WindowSpec
 from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.note import Note
 from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, WindowStep
+from functional_loader.pipeline.windows.substitutes import substitute
 
 _LARGE, _LARGE_IN_ALL = 2**28, 2**30
 _BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
@@ -51,18 +53,6 @@ class Taken(NamedTuple):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Taken, (self.task, self.offset, self.group, None)  # Only planning needs the summary.
-
-
-class Note(NamedTuple):
-    """What a state knows of its windows beside its place. Those of the first release lack it."""
-
-    digest: int
-    """Of the open window, or 0."""
-    window: int
-    row_length: int
-    outputs: int
-    """Given since `init`."""
-    tokens: int
 
 
 @dataclass(eq=False, repr=False)
@@ -156,24 +146,8 @@ class WindowNode(SampleNode, Member):
 
     def _advance(self, carry: Entries, summary: Summary, offset: int, stop: int) -> None:
         carry[self.id] = (stop,)
-        if not (note := self.note(carry)):
-            return
-        if offset and note.digest and summary.digest not in (note.digest, 0):
-            raise StateMismatch(
-                f"The open window of {self._label} has other outputs than when the state was "
-                "saved, so samples would be lost and repeated: a function or the data changed. To "
-                "leave records out, undo that and use pipeline.exclude(records). To go on all the "
-                "same, use pipeline.adopt(state)."
-            )
-        before, given = summary.tokens, max(stop - offset, 0)
-        tokens = 0 if before is None or not given else before.item(stop) - before.item(offset)
-        carry[self._note] = (
-            summary.digest,
-            note.window,
-            note.row_length,
-            note.outputs + given,
-            note.tokens + tokens,
-        )
+        if note := self.note(carry):
+            carry[self._note] = tuple(note.after(summary, offset, stop, self._label))
 
     @property
     def _label(self) -> str:
@@ -274,7 +248,11 @@ class WindowNode(SampleNode, Member):
     def _load(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         if not load.excluded or self.last.row_length:
             return run_each(self.ops, self._outputs(span.detail, rows, load), load)
-        others = [self._substitute(span, row, load) for row in rows]
+        task, offset, group, _ = span.detail
+        among = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
+        records = partial(self._records, span.detail, load=load)
+        pads = isinstance(self.last, Grouping) and self.last.remainder == "pad"
+        others = [substitute(row, among, records, span.epoch, pads, load) for row in rows]
         samples = zip(self._outputs(span.detail, others, load), rows, others, strict=True)
         own = (
             sample
@@ -283,25 +261,6 @@ class WindowNode(SampleNode, Member):
             for sample, row, other in samples
         )
         return run_each(self.ops, own, load)
-
-    def _substitute(self, span: Span[Taken], row: int, load: LoadContext) -> int:
-        """The row or, if it is excluded, another of its window. In a group, another of that."""
-        task, offset, group, _ = span.detail
-        if not load.excludes(records := self._records(span.detail, row, load)):
-            return row
-        others = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
-        first = int.from_bytes(entropy(load.seed, span.epoch, *records[0])[:8], "little")
-        for number in range(first, first + len(others)):
-            if not load.excludes(
-                self._records(span.detail, other := others[number % len(others)], load)
-            ):
-                return other
-        if group and isinstance(self.last, Grouping) and self.last.remainder == "pad":
-            return row  # It is marked invalid.
-        raise PipelineError(
-            f"exclude finds no substitute for {load.catalogue(records[0])}, since its window or "
-            'group holds nothing else. Use a larger window=, or remainder="pad" in a group.'
-        )
 
     def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         stored = load.take(taken.task.key, len(rows))
