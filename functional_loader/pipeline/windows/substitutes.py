@@ -27,5 +27,6 @@ def substitute(
         return row  # It is marked invalid.
     raise PipelineError(
         f"exclude finds no substitute for {load.catalogue(own[0])}, since its window or "
-        'group holds nothing else. Use a larger window=, or remainder="pad" in a group.'
+        "group holds nothing else. Leave it out with a filter and go on with "
+        'pipeline.adopt(state), or use remainder="pad" in a group.'
     )
