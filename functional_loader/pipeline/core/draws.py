@@ -118,6 +118,9 @@ def _restore(states: tuple[Any, Any]) -> None:
 class _Torch:
     """Seeds torch now or, since collators often import it as they run, when its import ends."""
 
+    _is_finding = False
+    """Other finders, such as a worker's own, also ask all the rest, and would ask this again."""
+
     def __init__(self, seed: int) -> None:
         self._seed = seed
         self._generator: Any = None
@@ -140,10 +143,13 @@ class _Torch:
             self._generator.manual_seed(self._seed)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch":
+        if name != "torch" or _Torch._is_finding:
             return None
-        others = (finder for finder in sys.meta_path if not isinstance(finder, _Torch))
-        spec = next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
+        _Torch._is_finding = True
+        try:
+            spec = next(filter(None, (each.find_spec(name, path) for each in sys.meta_path)), None)
+        finally:
+            _Torch._is_finding = False
         if spec is None or spec.loader is None:
             return spec
         loader: Any = spec.loader
