@@ -226,3 +226,13 @@ def test_a_subclass_that_changes_its_records_is_read_by_rows(tmp_path):
     pq.write_table(pa.table({"n": [1, 2]}), tmp_path / "a.parquet")
     pipeline = fl.source(Doubled(tmp_path / "a.parquet")).batch(2)
     assert pipeline.step(pipeline.init())[0].tolist() == [2, 4]
+
+
+@pytest.mark.parametrize("stored_types", [False, True])
+def test_a_wide_block_narrows_its_integers_and_gives_them_back_whole(tmp_path, stored_types):
+    edges = [-1, 0, 255, 256, 2**16 - 1, 2**16, 2**32 - 1, 2**32, 2**63 - 1]
+    pq.write_table(pa.table({str(n): [n, 1] for n in edges}), tmp_path / "a.parquet")
+    source = sources.Parquet(tmp_path / "a.parquet", stored_types=stored_types)
+    block = shipped(source.read_block(0, 2))
+    assert block._bytes.shape == (2, 40) and exactly(block[0]) == exactly(source[0])
+    assert exactly(block.read_columns(np.arange(2))) == exactly(source.read_columns(np.arange(2)))

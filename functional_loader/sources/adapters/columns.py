@@ -62,7 +62,9 @@ def from_parts(owners: Array, read: Callable[[int, Array], Any], empty: Empty = 
     Gives None if `read` does, if the parts have different fields, or, without reading, if the rows
     are so scattered that reading them one by one is faster.
     """
-    by_part = owners.argsort(kind="stable")
+    # A stable argsort, several times faster: each row's number is in the low bits of its key.
+    bits = len(owners).bit_length()
+    by_part = np.sort(owners.astype(np.int64) << bits | np.arange(len(owners))) & (2**bits - 1)
     starts = np.flatnonzero(np.diff(owners[by_part], prepend=-1))
     if not 0 < len(starts) <= max(1, len(owners) // _LEAST_ROWS_A_PART):
         return None

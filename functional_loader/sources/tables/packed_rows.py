@@ -15,7 +15,7 @@ from functional_loader.sources.tables.arrow_rows import ArrowRows
 from functional_loader.tensors import Array
 
 _LEAST_COLUMNS = 4
-_TILE_BYTES = 2**18  # Rows are visited once for each column, so these must stay in the cache.
+_TILE_BYTES = 2**19  # Rows are visited once for each column, so these must stay in the cache.
 
 
 def packed(table: Any, origin: tuple[str, int], stored_types: bool) -> "PackedRows | ArrowRows":
@@ -29,14 +29,23 @@ def packed(table: Any, origin: tuple[str, int], stored_types: bool) -> "PackedRo
     if len(names) < _LEAST_COLUMNS or len(batches) != 1 or "" in names:
         return ArrowRows(table, origin, stored_types)
     columns = {name: buffers.numbers(batches[0][name]) for name in names}
-    numbers = _side_by_side(columns, table.num_rows)
+    numbers = _side_by_side({name: _narrowed(own) for name, own in columns.items()}, table.num_rows)
+    types = {name: column.dtype.type for name, column in columns.items()} if stored_types else None
     others = [name for name in table.schema.names if name not in columns]
     rest = ArrowRows(table.select(others), origin, stored_types) if others else None
-    return PackedRows(table.schema.names, numbers, rest, stored_types)
+    return PackedRows(table.schema.names, numbers, rest, types)
+
+
+def _narrowed(column: Array) -> Array:
+    """Ids and counts seldom need their type's width, and shorter rows are faster to copy."""
+    if column.dtype.kind == "f" or (bits := np.bitwise_or.reduce(column)) < 0:
+        return column
+    return column.astype(np.min_scalar_type(bits), copy=False)
 
 
 def _side_by_side(columns: dict[str, Array], count: int) -> Array:
-    fields = np.dtype([(name, column.dtype) for name, column in columns.items()], align=True)
+    widest_first = sorted(columns, key=lambda name: -columns[name].itemsize)  # It leaves no gaps.
+    fields = np.dtype([(name, columns[name].dtype) for name in widest_first], align=True)
     rows, tile = np.empty(count, fields), max(_TILE_BYTES // fields.itemsize, 256)
     pairs = [(rows[name], column) for name, column in columns.items()]
     for start in range(0, count, tile):
@@ -46,12 +55,15 @@ def _side_by_side(columns: dict[str, Array], count: int) -> Array:
 
 
 class PackedRows:
-    """`numbers` has a field for each column of numbers with no null, and `rest` the others."""
+    """`numbers` has a field for each column of numbers with no null, and `rest` the others.
+
+    `types` has the fields' stored types, if records are to keep them.
+    """
 
     def __init__(
-        self, names: Sequence[str], numbers: Array, rest: ArrowRows | None, stored_types: bool
+        self, names: Sequence[str], numbers: Array, rest: ArrowRows | None, types: Any
     ) -> None:
-        self._names, self._rest, self._stored_types = names, rest, stored_types
+        self._names, self._rest, self._types = names, rest, types
         # As plain bytes, a row is copied at once and not field by field.
         self._fields, self._bytes = numbers.dtype, numbers.view(np.uint8).reshape(len(numbers), -1)
         self._packed: Sequence[str] = numbers.dtype.names or ()
@@ -61,14 +73,19 @@ class PackedRows:
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         row = self._bytes[index].view(self._fields)[0]
-        values = dict(zip(self._packed, row if self._stored_types else row.item(), strict=True))
-        return values if self._rest is None else self._joined(values, self._rest[index])
+        values = dict(zip(self._packed, row.item(), strict=True))
+        if self._types:
+            values = {name: kind(row[name]) for name, kind in self._types.items()}
+        return self._joined(values, self._rest[index] if self._rest else {})
 
     def read_columns(self, indices: Array) -> dict[str, Any]:
         rows = self._bytes.take(indices, axis=0).view(self._fields)[:, 0]
-        numbers: dict[str, Any] = {name: rows[name] for name in self._packed}
-        if not self._stored_types:
-            numbers = {name: widened(column) for name, column in numbers.items()}
+        numbers = {
+            name: rows[name].astype(self._types[name], copy=False)
+            if self._types
+            else widened(rows[name])
+            for name in self._packed
+        }
         return self._joined(numbers, self._rest.read_columns(indices) if self._rest else {})
 
     def _joined(self, numbers: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
