@@ -99,6 +99,8 @@ class State:
             differing += [
                 n for n, own in state.carry if carry.setdefault(n, own) != own and not is_note(n)
             ]
+            one_sided = dict(state.carry).keys() ^ dict(first.carry).keys()
+            differing += [n for n in one_sided if not is_note(n) and not n.startswith("@")]
             if differing:
                 raise StateError(
                     f"These states differ in {differing[0]!r}, so they are not of one step of one "

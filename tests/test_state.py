@@ -66,3 +66,11 @@ def test_damage_is_named(data, why):
 def test_a_newer_format_is_named_whatever_its_keys():
     with pytest.raises(fl.StateError, match=r"newer format 2.*Upgrade"):
         fl.State.from_dict({"format": 2, "other": "keys"})
+
+
+def test_weights_that_only_some_hosts_were_given_do_not_merge():
+    parts = {name: fl.source(range(8)).shuffle(lanes=2) for name in "ab"}
+    hosts = [fl.mix(parts, {"a": 1, "b": 1}).batch(2).shard(index, 2) for index in range(2)]
+    states = [hosts[0].init(), hosts[1].reweigh(hosts[1].init(), {"a": 1, "b": 0})]
+    with pytest.raises(fl.StateError, match="differ in 'weights'"):
+        fl.State.merge(states)

@@ -8,8 +8,6 @@ import warnings
 from dataclasses import dataclass
 from random import Random
 
-from hypothesis import strategies as st
-
 import functional_loader as fl
 from tests.laws import material as m
 from tests.laws.recipe import BEGIN, Recipe, build, every_call, parts_of
@@ -225,9 +223,3 @@ def generate(number, threads=False):
                 except Barren:
                     continue
                 return case
-
-
-def cases(threads=False):
-    # Uniform dice: from its own choices, hypothesis would spend a few examples on the simplest.
-    dice = st.randoms(use_true_random=True)
-    return dice.map(lambda random: generate(random.getrandbits(32), threads))

@@ -13,11 +13,10 @@ from pathlib import Path
 from random import Random
 
 import pytest
-from hypothesis import HealthCheck, Phase, given, seed, settings
 
 import functional_loader as fl
 from tests.laws.compare import arrays, exact, expected_rows, rows, stored, through_json
-from tests.laws.generator import STEPS, Case, accepted, cases
+from tests.laws.generator import STEPS, Case, accepted, generate
 from tests.laws.material import FLAKY, Log, note_visit, time_out_once
 from tests.laws.recipe import Recipe, build, every_call, sharded, with_parts
 from tests.laws.streams import Barren
@@ -172,17 +171,14 @@ def laws(examples, **options):
     numbers = itertools.count()
 
     def for_any_pipeline(check):
-        @settings(
-            max_examples=examples,
-            database=None,
-            deadline=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        )
-        @seed(f"{next(numbers)} {sorted(options.items())}")
-        @given(case=cases(threads=options.get("executor") == "thread"))
-        def test(self, case):
-            check(case, run)
+        dice = Random(f"{next(numbers)} {sorted(options.items())}")
+        seeds = [dice.getrandbits(32) for _ in range(examples)]
+
+        def test(self):
+            for seed in seeds:
+                case = generate(seed, threads=options.get("executor") == "thread")
+                print(f"generate({seed}): {case}")  # Shown if it fails.
+                check(case, run)
 
         return test
 

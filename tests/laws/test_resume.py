@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 
+import functional_loader as fl
 from tests.laws.compare import rows, through_json
 from tests.laws.recipe import build, sharded
 from tests.laws.suite import running, shard_counts
@@ -19,7 +20,7 @@ def leg(recipe, state, steps, count, options):
     for index in range(count):
         with running(sharded(recipe, index, count) if count > 1 else recipe, **options) as loader:
             hosts.append(list(loader.iterate(through_json(state), steps=steps)))
-    (after,) = {taken[-1][1] for taken in hosts}
+    after = fl.State.merge(taken[-1][1] for taken in hosts)
     joined = [
         [row for batch, _ in step for row in rows(batch)] for step in zip(*hosts, strict=True)
     ]

@@ -55,3 +55,17 @@ def out_of_memory(numbers):
 def test_a_failure_that_is_no_records_fault_is_never_skipped(function, message):
     with pytest.raises(fl.SampleError, match=message):
         epoch(NUMBERS.map_many(function).on_error("skip"))
+
+
+def test_a_passing_failure_changes_no_other_samples_company():
+    failures = [TimeoutError()]
+
+    def flaky(n):
+        if n == 3 and failures:
+            raise failures.pop()
+        return n
+
+    pipeline = fl.source(range(4)).map(flaky).map_many(lambda many: [len(many)] * len(many))
+    with pytest.raises(fl.SampleError, match="TimeoutError"):
+        pipeline.step(pipeline.init())
+    assert pipeline.step(pipeline.init())[0] == 4

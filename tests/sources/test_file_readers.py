@@ -145,7 +145,7 @@ import sys
 from functional_loader import sources
 assert "functional_loader.sources.tar" not in sys.modules
 assert all(getattr(sources, name).__name__ == name for name in sources.__all__)
-assert set(sources.__all__) <= set(dir(sources)) and not hasattr(sources, "Zip")
+assert set(sources.__all__) <= set(dir(sources)) and not hasattr(sources, "Rar")
 assert not {"obstore", "pyarrow", "tensorstore", "google_crc32c", "tqdm"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

@@ -5,7 +5,13 @@ from dataclasses import replace
 from typing import Any
 
 from functional_loader import trees
-from functional_loader.pipeline.core.failures import FAILURES, Unfit, final, is_about_the_record
+from functional_loader.pipeline.core.failures import (
+    FAILURES,
+    Unfit,
+    final,
+    is_about_the_record,
+    verdict,
+)
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.sample import Sample, addresses, kept
 from functional_loader.pipeline.core.site import StageInfo
@@ -26,7 +32,8 @@ class MapMany(UserStage, WindowStage):
         load.workspace.mark(None)
         if sound and (cause := self._try(sound)):
             self._blame(sound, cause, info, load)
-        yield from held
+        # A failure that may pass has changed the others' company, so none of them precedes it.
+        yield from sorted(held, key=lambda s: s.error is None or not verdict(s.error).may_pass)
 
     def _blame(
         self, samples: list[Sample], cause: BaseException, info: StageInfo, load: LoadContext
