@@ -16,7 +16,7 @@ from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.stages.base import Stages
-from functional_loader.pipeline.stages.filters import Skip
+from functional_loader.pipeline.stages.on_error import Skip
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.sources import FromSource, FromStream
 from functional_loader.sources.adapters.description import describe

@@ -8,10 +8,11 @@ from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.stages.base import Stage, Stages, every_stage
 from functional_loader.pipeline.stages.exclude import Exclude
-from functional_loader.pipeline.stages.filters import Filter, FlatMap, Skip
+from functional_loader.pipeline.stages.filters import Filter, FlatMap
 from functional_loader.pipeline.stages.map_many import MapMany
-from functional_loader.pipeline.stages.maps import Map, MapWithContext, Profile, RandomMap, Replace
+from functional_loader.pipeline.stages.maps import Map, MapWithContext, Profile, RandomMap
 from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import (
     Pick,
     RepeatEach,

@@ -7,17 +7,12 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
+from functional_loader.arguments import function, integer, one_of, optional_integer
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batching.padding import checked_pad, field_names
 from functional_loader.pipeline.core.draws import Context
 from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.site import (
-    checked_shard,
-    function,
-    integer,
-    one_of,
-    optional_integer,
-)
+from functional_loader.pipeline.core.site import checked_shard
 from functional_loader.pipeline.display import as_html, outline
 from functional_loader.pipeline.run.adopting import adopt
 from functional_loader.pipeline.run.explain import Explanation, explain
@@ -32,6 +27,7 @@ from functional_loader.pipeline.stages.compose import as_indexed
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.group import GroupBy
 from functional_loader.pipeline.stages.map_many import MapMany
+from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
 from functional_loader.seeds import checked_seed
@@ -221,8 +217,8 @@ class Pipeline:
         if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in also):
             raise PipelineError(f"on_error's errors must be exception classes, not {errors!r}.")
         if action == "skip":
-            return self._then(filters.Skip(optional_integer("limit", limit, 0), also, name=name))
-        return self._then(maps.Replace(optional_integer("limit", limit) or 16, also, name=name))
+            return self._then(Skip(optional_integer("limit", limit, 0), also, name=name))
+        return self._then(Replace(optional_integer("limit", limit) or 16, also, name=name))
 
     def profile(
         self, label: str | None = None, iters_per_measurement: int = 1, *, name: str | None = None

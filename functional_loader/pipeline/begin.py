@@ -4,10 +4,10 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
+from functional_loader.arguments import function, integer, one_of, optional_integer
 from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.core.site import function, integer, one_of, optional_integer
 from functional_loader.pipeline.run.measuring import mean_tokens
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.mix import Mix, schedule_of

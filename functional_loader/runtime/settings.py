@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
+from functional_loader.arguments import function, integer, one_of, optional_integer
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.core.site import Shard, function, integer, one_of, optional_integer
+from functional_loader.pipeline.core.site import Shard
 from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.system import capacity
 

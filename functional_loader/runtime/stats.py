@@ -4,18 +4,16 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from functional_loader.errors import printable
 from functional_loader.pipeline.core.observer import Tally
 from functional_loader.pipeline.stages.maps import Profile
+from functional_loader.text import table
 
 
 class Stats(dict[str, float]):
     """A flat dict of numbers that prints as a table."""
 
     def __repr__(self) -> str:
-        shown = {printable(name): _readable(name, value) for name, value in self.items()}
-        left, right = max(map(len, shown), default=0), max(map(len, shown.values()), default=0)
-        return "\n".join(f"{name:<{left}}  {text:>{right}}" for name, text in shown.items())
+        return table(((name, _readable(name, value)) for name, value in self.items()), "<>")
 
 
 def _readable(name: str, value: float) -> str:

@@ -3,9 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 from itertools import islice
-from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +12,7 @@ from functional_loader.errors import LoaderError, PipelineError, printable
 from functional_loader.pipeline.core.site import is_within, part_of
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.traps import referred_to
 from functional_loader.sources.adapters.adapt import derives_from
 from functional_loader.tools.tracing import Output, Trace
 
@@ -119,21 +118,6 @@ def _held_by(stage: Stage) -> list[Any]:
     """What a stage's functions and objects refer to, a few steps deep."""
     held: list[Any] = [stage]
     for value in islice(held, 2000):
-        with suppress(Exception):  # A closure's cell may be empty, and a proxy may refuse.
-            held += islice(_references(value), 100)
+        with suppress(Exception):  # A proxy may refuse to be looked into.
+            held += islice(referred_to(value), 100)
     return held
-
-
-def _references(value: Any) -> Iterator[Any]:
-    if isinstance(value, FunctionType):
-        yield from (value.__globals__.get(name) for name in value.__code__.co_names)
-        yield from (*(value.__defaults__ or ()), value.__kwdefaults__)
-        yield from (cell.cell_contents for cell in value.__closure__ or ())
-    elif isinstance(value, MethodType):
-        yield from (value.__self__, value.__func__)
-    elif isinstance(value, partial):
-        yield from (value.func, value.args, value.keywords)
-    elif isinstance(value, dict | list | tuple):
-        yield from value.values() if isinstance(value, dict) else value
-    elif not isinstance(value, ModuleType | type):
-        yield getattr(value, "__dict__", None)

@@ -11,9 +11,9 @@ from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.progress import progress_bar
 from functional_loader.sources.cache import Cache
 from functional_loader.state import State
+from functional_loader.text import counted
 from functional_loader.tools import checking, previewing, profiling
 from functional_loader.tools.targets import Mistake, find_pipeline, read_state
-from functional_loader.tools.text import counted
 
 
 class Answer(NamedTuple):

@@ -5,10 +5,10 @@ Only batches that differ, or draws from a global generator, count as a breach. T
 
 from dataclasses import dataclass, field
 
+from functional_loader.arguments import integer
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
-from functional_loader.pipeline.core.site import integer
 from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State

@@ -6,9 +6,9 @@ from typing import Any
 
 from functional_loader.pipeline.core.site import branch_below
 from functional_loader.pipeline.stages.base import Stages
-from functional_loader.pipeline.stages.filters import Skip
-from functional_loader.pipeline.stages.maps import Profile, Replace
+from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import Partition, Pick, Slice, Split, WeightedSample
 
 _BY_POSITION = Pick, Slice, Split, WeightedSample

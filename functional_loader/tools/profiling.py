@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, NamedTuple
 
+from functional_loader import text
+from functional_loader.arguments import integer
 from functional_loader.errors import PipelineError, printable
 from functional_loader.images import backend, compiled
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.core.site import integer, is_within, part_of
+from functional_loader.pipeline.core.site import is_within, part_of
 from functional_loader.pipeline.run.inline import Inline
 from functional_loader.pipeline.run.program import Program
 from functional_loader.progress import progress_bar
 from functional_loader.state import State
-from functional_loader.tools import text
 from functional_loader.tools.costs import OWN, Cost, Run
 
 _STEP_TIMES = (0.01, 0.1, 1.0)
@@ -81,7 +82,7 @@ class Profile:
             rows.append((text.shortened(stage.title, 60), a, b, c, d))
         worst = self.bottleneck
         lines = [
-            *text.table(rows),
+            text.table(rows, "<>>>>"),
             "",
             f"{text.counted(self.samples, 'sample')} in {text.counted(self.steps, 'step')}. "
             f"One worker takes {text.duration(self.seconds_per_step)} for a step.",

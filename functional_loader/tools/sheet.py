@@ -10,9 +10,9 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import printable
 from functional_loader.tensors import Array, is_tensor, to_numpy
+from functional_loader.text import shortened
 from functional_loader.tools.pictures import Pictures, as_pictures
 from functional_loader.tools.spectrograms import as_spectrograms
-from functional_loader.tools.text import shortened
 
 MOST_ROWS = 64
 _LONGEST_TEXT = 300

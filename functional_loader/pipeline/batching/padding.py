@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader import trees
+from functional_loader.arguments import integer
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batching.collate import (
     Mismatch,
@@ -18,7 +19,6 @@ from functional_loader.pipeline.batching.collate import (
     common_dtype,
 )
 from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.site import integer
 from functional_loader.sources.adapters.columns import Ragged
 from functional_loader.tensors import Array
 

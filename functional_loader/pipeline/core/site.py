@@ -1,11 +1,10 @@
 """Where a stage stands in its pipeline, which gives it its keys and its name in errors."""
 
-import contextlib
-import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from functional_loader.arguments import integer
 from functional_loader.errors import PipelineError
 
 T = TypeVar("T")
@@ -87,29 +86,6 @@ def branch_of(entry: str) -> str:
     """The branch that an entry of the carry belongs to."""
     entry = entry.removeprefix("~")
     return entry.partition(":")[0] if entry.startswith(("/", "@")) else ""
-
-
-def integer(what: str, value: Any, least: int = 1) -> int:
-    """`value` as a Python integer, or an error about `what`, as in "batch's size"."""
-    with contextlib.suppress(TypeError):
-        if not isinstance(value, bool) and operator.index(value) >= least:
-            return operator.index(value)
-    raise PipelineError(f"{what} must be an integer of at least {least}, not {value!r}.")
-
-
-def optional_integer(what: str, value: Any, least: int = 1) -> int | None:
-    return None if value is None else integer(what, value, least)
-
-
-def one_of(what: str, value: Any, *choices: str) -> None:
-    if not isinstance(value, str) or value not in choices:
-        listed = ", ".join(map(repr, choices))
-        raise PipelineError(f"{what} must be one of {listed}, not {value!r}.")
-
-
-def function(what: str, value: Any) -> None:
-    if not callable(value):
-        raise PipelineError(f"{what} must be a function, not {value!r:.80}.")
 
 
 def checked_shard(stage: str, index: Any, count: Any) -> Shard:

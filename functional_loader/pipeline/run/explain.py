@@ -5,6 +5,7 @@ from typing import NamedTuple
 from functional_loader.pipeline.run.inline import Inline
 from functional_loader.pipeline.run.program import Program
 from functional_loader.state import State
+from functional_loader.text import table
 
 
 class Placed(NamedTuple):
@@ -26,15 +27,9 @@ class Explanation(tuple[Placed, ...]):
         lines = [("row", "source", "record", "name")]
         for number, (row, source, index, name, valid) in enumerate(self):
             first = not number or self[number - 1].row != row
-            label = _one_line(name or "") + ("" if valid else " (filler)")
-            lines.append((str(row) if first else "", _one_line(source), str(index), label.strip()))
-        a, b, c = (max(len(line[column]) for line in lines) for column in range(3))
-        return "\n".join(f"{r:>{a}}  {s:<{b}}  {i:>{c}}  {n}".rstrip() for r, s, i, n in lines)
-
-
-def _one_line(text: str) -> str:
-    """A file's name may hold a line break or a terminal's control codes."""
-    return text if text.isprintable() else repr(text)
+            label = (name or "") + ("" if valid else " (filler)")
+            lines.append((str(row) if first else "", source, str(index), label.strip(" ")))
+        return table(lines, "><><")
 
 
 def explain(program: Program, inline: Inline, state: State) -> Explanation:

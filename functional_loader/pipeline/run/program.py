@@ -32,9 +32,9 @@ from functional_loader.pipeline.mixing.lanes import LanesNode
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
 from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
-from functional_loader.pipeline.stages.filters import Skip
-from functional_loader.pipeline.stages.maps import Profile, Replace
+from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import First
 from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.state import State, damaged

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from functional_loader.errors import printable
 from functional_loader.pipeline.core.node import SampleNode, every_node
 from functional_loader.pipeline.core.plan import Entries
 from functional_loader.pipeline.mixing.lanes import LanesNode
@@ -14,6 +13,7 @@ from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.mix_batches import WholeBatches
 from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.state import State
+from functional_loader.text import table
 
 
 class PartProgress(NamedTuple):
@@ -35,11 +35,8 @@ class Progress(dict[str, PartProgress]):
 
         lines = [("part", "samples", "epochs", "tokens")]
         for name, (samples, epochs, tokens) in self.items():
-            lines.append(
-                (printable(name) or "(all)", shown(samples), f"{epochs:,.2f}", shown(tokens))
-            )
-        a, b, c, d = (max(map(len, column)) for column in zip(*lines, strict=True))
-        return "\n".join(f"{p:<{a}}  {s:>{b}}  {e:>{c}}  {t:>{d}}" for p, s, e, t in lines)
+            lines.append((name or "(all)", shown(samples), f"{epochs:,.2f}", shown(tokens)))
+        return table(lines, "<>>>")
 
 
 def progress(program: Program, state: State) -> Progress:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from functional_loader import trees
-from functional_loader.pipeline.core.failures import Unfit, is_about_the_record
+from functional_loader.pipeline.core.failures import Unfit
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.sample import Sample
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.stages.maps import UserStage, gave_up, passed_over
+from functional_loader.pipeline.stages.maps import UserStage
 from functional_loader.pipeline.stages.windowed import WindowStage
 
 
@@ -50,32 +50,3 @@ class _Expand(Op):
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
         sample.value = self.stage.expand(sample.value)
-
-
-class Skip(WindowStage):
-    limit: int | None = None
-    errors: tuple[type, ...] = ()
-    verb = "on_error"
-
-    @property
-    def kind(self) -> str:
-        return "skip"
-
-    def apply(
-        self, samples: Iterator[Sample], info: StageInfo, load: LoadContext
-    ) -> Iterator[Sample]:
-        skipped = 0
-        for sample in samples:
-            if sample.error is None:
-                sample.value, sample.owned = trees.fresh(sample.value), True
-            elif is_about_the_record(sample.error, self.errors):
-                if skipped != self.limit:
-                    skipped += 1
-                    passed_over(sample, "skipped", load)
-                    continue
-                why = f"stage {info.label!r} met over {self.limit} failures in one window"
-                sample.error = gave_up(why, sample.error)
-            yield sample
-
-    def __repr__(self) -> str:
-        return f"on_error('skip'{'' if self.limit is None else f', limit={self.limit}'})"

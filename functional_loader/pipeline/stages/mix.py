@@ -7,11 +7,12 @@ from functools import cache, partial
 from numbers import Real
 from typing import Any
 
+from functional_loader.arguments import integer
 from functional_loader.errors import PipelineError
 from functional_loader.order import mixture
 from functional_loader.pipeline.batching.node import BatchNode
 from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.site import StageInfo, branch_below, integer
+from functional_loader.pipeline.core.site import StageInfo, branch_below
 from functional_loader.pipeline.mixing.lanes import LanesNode
 from functional_loader.pipeline.mixing.node import MixNode, Schedule, Shares, names_digest
 from functional_loader.pipeline.mixing.part import MixPart

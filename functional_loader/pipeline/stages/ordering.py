@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader.arguments import integer
 from functional_loader.errors import PipelineError
 from functional_loader.hashing import digest, digest_bytes
 from functional_loader.order import orders
@@ -17,7 +18,7 @@ from functional_loader.order.weighted import Weighted, thresholds
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Node, SampleNode
 from functional_loader.pipeline.core.sample import Sample, kept
-from functional_loader.pipeline.core.site import Shard, StageInfo, integer
+from functional_loader.pipeline.core.site import Shard, StageInfo
 from functional_loader.pipeline.indexed.node import IndexedNode
 from functional_loader.pipeline.mixing.sequence import SequenceNode
 from functional_loader.pipeline.stages.base import Stage
@@ -27,7 +28,7 @@ from functional_loader.pipeline.stages.compose import (
     reordered,
     without_lanes,
 )
-from functional_loader.pipeline.stages.maps import Substitute, substituting_among
+from functional_loader.pipeline.stages.on_error import Substitute, substituting_among
 from functional_loader.pipeline.stages.windowed import WindowStage
 from functional_loader.tensors import Array, to_numpy
 

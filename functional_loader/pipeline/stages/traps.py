@@ -59,22 +59,23 @@ def _uses(user: Any, library: str, unless: set[str]) -> bool:
             if unless.intersection((*names, type(each).__name__)):
                 return False
             found |= any(str(base.__module__).startswith(library) for base in type(each).__mro__)
-            below += islice(_referred_to(each), _ITEMS)
+            below += islice(referred_to(each), _ITEMS)
         level = list({id(each): each for each in below}.values())
     return found
 
 
-def _referred_to(user: Any) -> Iterator[Any]:
+def referred_to(user: Any) -> Iterator[Any]:
+    """What a function or an object of the user's holds or names, one step deep."""
     if isinstance(user, FunctionType):
         yield from (user.__globals__.get(name) for name in user.__code__.co_names)
-        yield from user.__defaults__ or ()
+        yield from (*(user.__defaults__ or ()), *(user.__kwdefaults__ or {}).values())
         yield from gc.get_referents(*user.__closure__ or ())
     elif isinstance(user, functools.partial):
         yield from (user.func, *user.args, *user.keywords.values())
     elif isinstance(user, MethodType):
         yield from (user.__func__, user.__self__)
-    elif type(user) in (list, tuple, dict):
-        yield from user.values() if isinstance(user, dict) else user
     elif not isinstance(user, type | ModuleType):
         yield from (getattr(type(user), name, None) for name in ("__call__", "__getitem__"))
         yield from getattr(user, "__dict__", {}).values()
+        if isinstance(user, dict | list | tuple):
+            yield from user.values() if isinstance(user, dict) else user

@@ -4,13 +4,13 @@ An executor takes a job and later finishes each of its receivers exactly once, w
 the workers. It has no thread of its own: it acts only within calls from the scheduler.
 """
 
-import logging
 from collections import deque
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 from functional_loader.errors import WorkerError
+from functional_loader.pipeline.core.load import log
 from functional_loader.pipeline.core.sample import Address
 from functional_loader.pipeline.run.program import Program
 from functional_loader.runtime.settings import Settings
@@ -25,8 +25,6 @@ from functional_loader.runtime.work.jobs import (
     record_at,
 )
 from functional_loader.runtime.work.shipping import Shipper
-
-log = logging.getLogger("functional_loader")
 
 JOBS_EACH = 2
 """A worker holds its next job already, so that it never waits for the trainer."""

@@ -12,11 +12,12 @@ from time import monotonic
 from typing import Any
 
 from functional_loader.errors import LoaderError
+from functional_loader.pipeline.core.load import log
 from functional_loader.pipeline.core.plan import Planning
 from functional_loader.pipeline.run.inline import Horizon
 from functional_loader.pipeline.run.program import Program, Step
 from functional_loader.pipeline.run.results import Entry, ResultCache
-from functional_loader.runtime.executors.base import PATIENCE, Executor, log
+from functional_loader.runtime.executors.base import PATIENCE, Executor
 from functional_loader.runtime.scheduling.pace import Pace
 from functional_loader.runtime.work.jobs import STEPS, Job, ResultLost
 from functional_loader.state import State

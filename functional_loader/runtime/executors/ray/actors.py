@@ -14,8 +14,9 @@ from typing import Any
 import ray
 
 from functional_loader.errors import WorkerError
+from functional_loader.pipeline.core.load import log
 from functional_loader.pipeline.core.sample import Address
-from functional_loader.runtime.executors.base import PATIENCE, Executor, Worker, log
+from functional_loader.runtime.executors.base import PATIENCE, Executor, Worker
 from functional_loader.runtime.executors.ray.cluster import Cluster
 from functional_loader.runtime.executors.ray.handle import Actor, InStore
 from functional_loader.runtime.executors.ray.progress import ProgressActor

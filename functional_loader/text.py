@@ -1,6 +1,8 @@
 """Users' text, numbers and tables, as they are shown to people."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+
+from functional_loader.errors import printable
 
 
 def shortened(text: str, most: int) -> str:
@@ -25,10 +27,9 @@ def _scaled(value: float, units: Sequence[str]) -> str:
     return f"{value:,.0f} {units[0]}" if value >= 100 else f"{value:.3g} {units[0]}"
 
 
-def table(lines: Sequence[Sequence[str]]) -> list[str]:
-    """The first column is set to the left, and the others to the right."""
-    first, *widths = (max(map(len, column)) for column in zip(*lines, strict=True))
-    return [
-        "  ".join([head.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for head, *cells in lines
-    ]
+def table(lines: Iterable[Sequence[str]], sides: str) -> str:
+    """`sides` has "<" for each column that is set to the left, and ">" for each of the others."""
+    cells = [list(map(printable, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=False))
+    return "\n".join(layout.format(*line).rstrip() for line in cells)
