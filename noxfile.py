@@ -13,7 +13,7 @@ nox.options.download_python = "never"
 # Every worker imports anew, so without cached bytecode the tests take several times as long.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
-PYTHONS = ["3.11", "3.12", "3.13"]
+PYTHONS = ["3.11", "3.12", "3.13", "3.14", "3.15"]
 PYTEST = ["pytest", "pytest-timeout", "pytest-xdist", "hypothesis", "psutil"]
 LINTERS = ["ruff==0.17.8", "mypy==2.5.0", "import-linter", "types-tqdm", "ray==2.61.0"]
 TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
@@ -25,6 +25,8 @@ ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
 WRITERS += ["brotli", "python-snappy", "zstd", "xxhash"]  # For Mosaic's.
 FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,cache,remote"
+MANUAL = ["-e", f".[{FORMATS},video,audio,jax,torch]", *TORCH, *TRAINERS, *JAX_TOOLS]
+MANUAL += ["grain", "pandas"]
 
 QUICK = [
     *map(str, Path("tests").glob("test_*.py")),
@@ -54,6 +56,13 @@ def tests(session):
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
+    pytest(session, *QUICK)
+
+
+@nox.session(python=PYTHONS[-1])
+def newest(session):
+    """The quick tests on the newest Python."""
+    session.install("-e", f".[{FORMATS}]", "pandas", "requests", *PYTEST)
     pytest(session, *QUICK)
 
 
@@ -192,11 +201,16 @@ def packaging(session):
 @nox.session
 def docs(session):
     """Runs every example in the docs and the docstrings, and builds the site into site/."""
-    site = ["mkdocs<2", "mkdocs-material", "mkdocstrings[python]", "ruff"]
-    libraries = [*TORCH, *TRAINERS, *JAX_TOOLS, "grain", "pandas"]
-    session.install("-e", f".[{FORMATS},video,audio,jax,torch]", *libraries, *site, *PYTEST)
-    session.run("mkdocs", "build", "--strict")
+    session.install(*MANUAL, "zensical>=0.1.6,<0.2", "mkdocstrings-python", "ruff", *PYTEST)
+    session.run("zensical", "build", "--clean", "--strict")
     pytest(session, "tests/docs", "tests/api", parallel=False)
+
+
+@nox.session
+def released(session):
+    """The first release's examples, states, indexes and cached ranges. Needs the git history."""
+    session.install(*MANUAL, *PYTEST)
+    pytest(session, "tests/released", parallel=False)
 
 
 @nox.session

@@ -1,10 +1,16 @@
+import json
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"^(<!-- needs: \w+ -->\n)?( *)```python\n(.*?)^\2```$", re.M | re.S)
+_RUN = (
+    "import json, sys\nfor _code in json.load(sys.stdin): exec(compile(_code, sys.argv[1], 'exec'))"
+)
 
 
 def python_blocks(page):
@@ -14,3 +20,11 @@ def python_blocks(page):
         if not found[1]:  # Those run in the session that has what they need.
             code = re.sub(f"(?m)^{found[2]}", "", found[3])
             yield "\n" * text.count("\n", 0, found.start(3)) + code
+
+
+def run_page(page, folder):
+    """Runs a page's blocks in order, in a process of their own."""
+    blocks = json.dumps(list(python_blocks(page)))
+    command = [sys.executable, "-c", _RUN, str(page)]
+    done = subprocess.run(command, input=blocks, cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

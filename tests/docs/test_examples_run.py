@@ -1,16 +1,10 @@
 import doctest
 import importlib
-import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.docs.blocks import PAGES, ROOT, python_blocks
+from tests.docs.blocks import PAGES, ROOT, python_blocks, run_page
 
-RUN = (
-    "import json, sys\nfor _code in json.load(sys.stdin): exec(compile(_code, sys.argv[1], 'exec'))"
-)
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
     for path in sorted((ROOT / "functional_loader").rglob("*.py"))
@@ -20,10 +14,7 @@ WITH_DOCTESTS = [
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(python_blocks(p))], ids=lambda p: p.name)
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
-    blocks = json.dumps(list(python_blocks(page)))
-    command = [sys.executable, "-c", RUN, str(page)]
-    done = subprocess.run(command, input=blocks, cwd=tmp_path, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
+    run_page(page, tmp_path)
 
 
 @pytest.mark.parametrize("name", WITH_DOCTESTS)

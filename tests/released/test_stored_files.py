@@ -1,0 +1,41 @@
+"""A state, the indexes and the cached ranges that the release wrote are used as they are."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from tests.released.release import python
+from tests.sources.http_server import serve
+from tests.sources.writers import tar_bytes, tfrecord_bytes, write
+
+SCRIPT = Path(__file__).with_name("read_and_save.py")
+
+
+def written(*folders):
+    """A file that is stored again is renamed into place, and so has another inode."""
+    paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
+    return {path: path.stat().st_ino for path in paths}
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_a_run_goes_on_with_no_scan_and_no_download(remote, release, tmp_path, monkeypatch):
+    monkeypatch.setenv("FUNCTIONAL_LOADER_CACHE", str(tmp_path / "home"))
+    for n in range(2):
+        texts = [b'"file %d, record %d"' % (n, k) for k in range(9)]
+        write(tmp_path / f"data/{n}.jsonl", b"\n".join(texts))
+        write(tmp_path / f"data/{n}.tar", tar_bytes([(f"{k}.txt", texts[k]) for k in range(9)]))
+        write(tmp_path / f"data/{n}.tfrecord", tfrecord_bytes(texts))
+
+    with serve(tmp_path / "data") as server:
+        root = server.url if remote else tmp_path / "data"
+        then = json.loads(python(SCRIPT, root, folder=tmp_path, package=release))
+        stored = written(tmp_path / "home/indexes", tmp_path / "ranges")
+        server.requests.clear()
+        now = json.loads(python(SCRIPT, root, json.dumps(then["state"]), folder=tmp_path))
+
+    assert Path(then["package"]).parent == release != Path(now["package"]).parent
+    assert now["batches"] == then["batches"]
+    assert len(stored) > (54 if remote else 8)
+    assert written(tmp_path / "home/indexes", tmp_path / "ranges") == stored
+    assert {wanted for _, _, wanted in server.requests} <= {None, "bytes=0-0"}  # Sizes alone.

@@ -1,0 +1,108 @@
+"""States that a run has steered, and orders that `catalogue.py` cannot write. Never change one."""
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+
+NUMBERS = fl.source(range(20), name="numbers")
+DOCUMENTS = fl.source(np.arange(150_000).reshape(-1, 100)).shuffle()
+MIXED = fl.mix({"a": NUMBERS.shuffle(), "b": fl.source(range(50, 60))}, {"a": 9, "b": 1}).batch(8)
+EXCLUDED = [("numbers", n) for n in range(0, 20, 2)]
+
+
+def packed(length):
+    return DOCUMENTS.pack(length, split=True).map(lambda row: row["tokens"][::100]).batch(1)
+
+
+def after(pipeline, steps=1):
+    return pipeline.skip(pipeline.init(seed=7), steps)
+
+
+def plain(pipeline):
+    return pipeline, lambda: after(pipeline)
+
+
+CASES = {
+    "reweigh": (MIXED, lambda: MIXED.reweigh(after(MIXED), {"a": 1, "b": 3})),
+    "another row length": (packed(512), lambda: packed(512).adopt(after(packed(256), 4))),
+    "exclude": plain(NUMBERS.shuffle().batch(6).exclude(EXCLUDED)),
+    "exclude in a window": plain(NUMBERS.shuffle().filter(bool).batch(6).exclude(EXCLUDED)),
+    "stratified split": plain(NUMBERS.split([0.75, 0.25], stratify=np.arange(20) % 3)[0].batch(6)),
+}
+
+STORED = {
+    "reweigh": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 8,
+            "carry": {
+                "/a": [2710997767335495, 0, 8, 0],
+                "/b": [3535473358847098, 0, 0, 0],
+                "mix": [8],
+                "weights": [339704032701110, 1073741824, 3221225472],
+            },
+            "fingerprint": 4248962729027794,
+        },
+        [50, 6, 51, 52, 53, 54, 55, 56],
+    ),
+    "another row length": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 4,
+            "carry": {
+                "offset": [2],
+                "offset:resized": [1024],
+                "window": [0, 1024],
+                "~offset": [0, 1024, 512, 4, 1024],
+            },
+            "fingerprint": 736577406240018,
+        },
+        [[149324, 33824, 66224, 68324, 76124, 58224]],
+    ),
+    "exclude": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 6,
+            "carry": {},
+            "fingerprint": 2710997767335495,
+        },
+        [11, 1, 1, 5, 5, 17],
+    ),
+    "exclude in a window": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 6,
+            "carry": {"offset": [6], "window": [0, 20], "~offset": [2505971241, 256, 0, 6, 0]},
+            "fingerprint": 2710997726492487,
+        },
+        [11, 3, 1, 1, 5, 17],
+    ),
+    "stratified split": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 6,
+            "carry": {},
+            "fingerprint": 2710997768067537,
+        },
+        [13, 16, 12, 18, 2, 5],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_stored_state_gives_the_stored_batch(name):
+    (pipeline, reach), (state, batch) = CASES[name], STORED[name]
+    state = fl.State.from_dict(state)
+    assert pipeline.step(state)[0].tolist() == batch
+    assert reach() == state
