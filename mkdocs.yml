@@ -1,9 +1,9 @@
+# Read by Zensical.
 site_name: functional_loader
 site_description: A fast data loader whose whole state is a few integers
 use_directory_urls: false
 
 theme:
-  name: material
   font: false
   features: [navigation.sections, navigation.footer, content.code.copy]
 
@@ -36,36 +36,42 @@ plugins:
 
 nav:
   - A tour: index.md
-  - Guides:
+  - The basics:
       - Pipelines: pipelines.md
       - The loader: loader.md
       - Checkpoints: checkpoints.md
+  - Train on images:
+      - An ImageNet recipe: imagenet.md
+      - Images: images.md
+  - Pretrain a language model:
       - Language models: language-models.md
-      - Steering a run: steering.md
       - Caching: caching.md
-      - Scaling: scaling.md
-      - Inspecting: inspecting.md
-      - Troubleshooting: troubleshooting.md
-  - Data:
-      - Files: sources.md
+      - Steering a run: steering.md
+  - Fine-tune:
+      - Recipes: fine-tuning.md
+      - Trainers: trainers.md
+  - Train on other data:
       - Tables and arrays: tables-and-arrays.md
       - Other formats: other-formats.md
-      - Object stores: object-stores.md
-      - Images: images.md
-      - An ImageNet recipe: imagenet.md
       - Video: video.md
       - Audio: audio.md
       - Robot data: robots.md
-  - Frameworks:
+  - Feed your framework:
       - JAX: jax.md
       - PyTorch: torch.md
-      - Trainers: trainers.md
-      - Fine-tuning: fine-tuning.md
       - Migrating: migrating.md
+  - Read and scale:
+      - Files: sources.md
+      - Object stores: object-stores.md
+      - Scaling: scaling.md
+  - Find a fault:
+      - Inspecting: inspecting.md
+      - Troubleshooting: troubleshooting.md
   - Reference:
       - API: api.md
       - Laws: laws.md
-      - Formats: formats.md
       - Limits: limits.md
       - Performance: performance.md
+      - State and order: formats.md
+      - Stored files: stored-files.md
       - Architecture: architecture.md

@@ -1,6 +1,6 @@
 """A manifest: one file that spares every host but one the work of opening a source.
 
-It is a zip archive of recorded answers, which docs/object-stores.md specifies. The readers run as
+It is a zip archive of recorded answers, which docs/stored-files.md specifies. The readers run as
 they do without it, so a source has the same order and identity either way.
 """
 

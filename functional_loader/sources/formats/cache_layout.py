@@ -1,4 +1,4 @@
-"""The files of a stored cache. docs/caching.md defines them, and a change needs a new `FORMAT`."""
+"""The files of a stored cache. docs/stored-files.md defines them. A change raises `FORMAT`."""
 
 import json
 from typing import Any, NamedTuple

@@ -1,4 +1,4 @@
-"""A sample as MessagePack, and back with the same types. docs/caching.md defines the format.
+"""A sample as MessagePack, and back with the same types. docs/stored-files.md has the format.
 
 Decoding makes only the types below: it imports no name, and runs no code, that the data names.
 """

@@ -1,4 +1,4 @@
-"""The stored form of an index, which docs/sources.md specifies.
+"""The stored form of an index, which docs/stored-files.md specifies.
 
 A file is renamed into place and has a checksum. One that is out of date, damaged or of another
 version counts as missing, and the data is scanned again. Its stamp digests the data's versions.
