@@ -17,8 +17,8 @@ class Zip(WholeFiles):
 
     Args:
         paths: A file, a folder, a glob or a list of them; paths or URLs.
-        names: The members to read, in this order, as from a table's column. A name may leave out
-            leading folders, if only one member ends that way.
+        members: The names of those to read, in this order, as from a table's column. A name may
+            leave out leading folders, if only one member ends that way.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
     """
@@ -28,15 +28,15 @@ class Zip(WholeFiles):
     def __init__(
         self,
         paths: Paths,
-        names: Iterable[str] | None = None,
+        members: Iterable[str] | None = None,
         *,
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        if isinstance(names, str | set | frozenset):
-            raise PipelineError(f"names must be a list of members' names, not {names!r:.80}.")
-        members = ZipMembers.of(list_files(paths, [".zip"], cache=cache, cache_limit=cache_limit))
-        super().__init__(members if names is None else members.only(_find(members, names)))
+        if isinstance(members, str | set | frozenset):
+            raise PipelineError(f"members must be a list of names, not {members!r:.80}.")
+        every = ZipMembers.of(list_files(paths, [".zip"], cache=cache, cache_limit=cache_limit))
+        super().__init__(every if members is None else every.only(_find(every, members)))
 
     def record_name(self, index: int) -> str:
         """The member's name, and its archive's."""

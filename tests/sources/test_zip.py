@@ -69,7 +69,7 @@ def test_names_choose_members_in_their_order(tmp_path):
     with pytest.raises(fl.SourceError, match=r"'b.JPG' could be .*more/dog/b.JPG or .*train/dog"):
         sources.Zip(path, ["b.JPG"])
     with pytest.raises(fl.SourceError, match=r"has no member 'b'. Its names are like 'a.txt'"):
-        sources.Zip(path, ["b"])
+        sources.Zip(path, members=["b"])
 
 
 @pytest.mark.parametrize(
