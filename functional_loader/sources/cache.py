@@ -19,7 +19,7 @@ from functional_loader.sources.storage.block_reads import check_range
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, RecordLayout, checked_indices
-from functional_loader.sources.storage.listing import PathLike, list_files, location_of
+from functional_loader.sources.storage.listing import PathLike, location_of, one_file
 from functional_loader.sources.storage.locations import Stat, is_url, shown
 from functional_loader.sources.storage.strings import bounds_of
 from functional_loader.tensors import Array
@@ -131,7 +131,7 @@ class _Block:
 
 def _read_manifest(root: str) -> Manifest:
     try:
-        (data,) = list_files([root + MANIFEST]).read_whole([0])
+        data = one_file(root + MANIFEST).content(0)
     except SourceError as error:
         if not isinstance(error.__cause__, FileNotFoundError):
             raise

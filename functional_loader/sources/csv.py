@@ -59,8 +59,7 @@ class Csv(FileSource[dict[str, Any]]):
         self._wanted, self._fill = checked_columns(columns), nulls.checked_fill(fill)
         self._types, self._decimal = dict(types or {}), decimal
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
-        where = self._files.shown(0) if len(self._files) == 1 else self._files.root
-        nulls.warn_of_nulls(where, self._nulls, self._fill)
+        nulls.warn_of_nulls(self._files.where, self._nulls, self._fill)
 
     def _open(self, files: FileSet) -> list[int]:
         text, counts = self._read_text(files)

@@ -7,7 +7,7 @@ import numpy as np
 
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import checked_index, checked_indices, describe
+from functional_loader.sources.storage.layout import checked_index, checked_indices, repr_of
 from functional_loader.sources.storage.listing import PathLike, Paths, list_files
 
 
@@ -28,7 +28,7 @@ class WholeFiles:
         return list(map(self._record, files, self._files.read_whole(files)))
 
     def __repr__(self) -> str:
-        return describe(self, self._files, len(self))
+        return repr_of(self, self._files, len(self))
 
     @property
     def blocks(self) -> int:

@@ -118,7 +118,7 @@ class HuggingFace:
         if "README.md" not in copy.names:
             return {}
         readme = list_files(copy.download(["README.md"]))
-        return hub_layout.read_card(readme.read_whole([0])[0], readme.shown(0))
+        return hub_layout.read_card(readme.content(0), readme.shown(0))
 
     def _checked_split(self, split: str | None, splits: dict[str, list[str]]) -> str:
         split = self.splits[0] if split is None and len(splits) == 1 else split

@@ -90,7 +90,7 @@ def read_json_lines(path: PathLike) -> Iterator[Any]:
                 yield _parse(line, where, number)
 
 
-vars(read_json_lines)["suffixes"] = JsonLines._SUFFIXES
+vars(read_json_lines).update(suffixes=JsonLines._SUFFIXES)
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:

@@ -13,10 +13,8 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.storage import local, remote
-from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.listing import PathLike, location_of
-from functional_loader.sources.storage.locations import is_url, shown
+from functional_loader.sources.storage.listing import PathLike, location_of, one_file
+from functional_loader.sources.storage.locations import shown
 from functional_loader.sources.storage.recording import Recording, using
 from functional_loader.sources.storage.writing import open_folder
 
@@ -81,9 +79,9 @@ def _read(location: str) -> Recording:
 
 def _content(location: str) -> bytes:
     try:
-        stat = (remote.stat if is_url(location) else local.stat)(location)
+        file = one_file(location)
     except SourceError as error:
         if isinstance(error.__cause__, FileNotFoundError):
             raise SourceError(f"There is no manifest at {shown(location)}. {_WRITE}") from error
         raise
-    return FileSet("", [location], [stat], None).read_whole([0])[0]
+    return file.content(0)

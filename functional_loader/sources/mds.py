@@ -25,7 +25,7 @@ from functional_loader.sources.storage.block_reads import (
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource
-from functional_loader.sources.storage.listing import PathLike, list_files, location_of
+from functional_loader.sources.storage.listing import PathLike, location_of, one_file
 from functional_loader.sources.storage.locations import shown
 from functional_loader.sources.storage.recent import Recent
 from functional_loader.sources.tables.table_files import checked_columns
@@ -102,7 +102,7 @@ class MDS(FileSource[dict[str, Any]]):
         return JoinedBlocks([self._unpack(*piece) for piece in pieces(self._layout, start, stop)])
 
     def _unpack(self, file: int, start: int, stop: int) -> "_Samples":
-        shard, (data,) = self._shards[file], self._files.read_whole([file])
+        shard, data = self._shards[file], self._files.content(file)
         with blaming(lambda: f"{self._files.shown(file)} is damaged"):
             if shard.codec == "bz2":
                 data = bz2.BZ2Decompressor().decompress(data, shard.raw_size)
@@ -147,9 +147,9 @@ class _Samples:
 
 
 def _read_index(folder: str, columns: list[str] | None) -> list[_Shard]:
-    index = list_files(folder + _INDEX)
+    index = one_file(folder + _INDEX)
     with blaming(lambda: f"{index.shown(0)} is damaged, or is no index of MDS shards"):
-        entries = json.loads(index.read_whole([0])[0])["shards"]
+        entries = json.loads(index.content(0))["shards"]
         if not entries:
             raise ValueError("it lists none")
         return [_shard(folder, entry, columns or entries[0]["column_names"]) for entry in entries]

@@ -86,7 +86,7 @@ def read_tfrecord(path: PathLike) -> Iterator[bytes]:
                 start += _HEADER.size + length + 4
 
 
-read_tfrecord.suffixes = TFRecord._SUFFIXES  # type: ignore[attr-defined]
+vars(read_tfrecord).update(suffixes=TFRecord._SUFFIXES)
 
 
 def _content(files: FileSet, file: int) -> AbstractContextManager[IO[bytes]]:

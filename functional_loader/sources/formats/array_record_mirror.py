@@ -15,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader.extras import require
+from functional_loader.sources.formats.varints import varint
 from functional_loader.sources.storage.file_set import FileSet
 
 # The container is Riegeli: a header interrupts the data at the start of each block.
@@ -82,12 +83,12 @@ def _chunk(data: bytes, position: int) -> bytes:
 
 
 def _records(chunk: bytes) -> Iterator[bytes]:
-    length, at = _varint(chunk, 1)
+    length, at = varint(chunk, 1)
     sizes = _decompressed(chunk[0], chunk[at : at + length])
     values = _decompressed(chunk[0], chunk[at + length :])
     at = start = 0
     while at < len(sizes):
-        size, at = _varint(sizes, at)
+        size, at = varint(sizes, at)
         yield values[start : start + size]
         start += size
 
@@ -96,8 +97,8 @@ def _field(message: bytes, number: int) -> int:
     """A field of a protocol buffer that holds only integers."""
     at = 0
     while True:
-        tag, at = _varint(message, at)
-        value, at = _varint(message, at)
+        tag, at = varint(message, at)
+        value, at = varint(message, at)
         if tag == number << 3:
             return value
 
@@ -107,14 +108,4 @@ def _decompressed(codec: int, data: bytes) -> bytes:
         return data
     library = require("cramjam", "array-record", "sources.ArrayRecord with a URL")
     module = getattr(library, _CODECS[codec])
-    return bytes(getattr(module, "decompress_raw", module.decompress)(data[_varint(data, 0)[1] :]))
-
-
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    """The number at `at`, and where it ends."""
-    value = 0
-    for count, byte in enumerate(data[at : at + 10]):
-        value |= (byte & 127) << (7 * count)
-        if byte < 128:
-            return value, at + count + 1
-    raise ValueError("a number in its index does not end")
+    return bytes(getattr(module, "decompress_raw", module.decompress)(data[varint(data, 0)[1] :]))

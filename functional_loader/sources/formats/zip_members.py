@@ -32,7 +32,7 @@ class ZipMembers(FileSet):
     def __init__(self, archives: FileSet, owners: Array, rows: Array, names: list[str]) -> None:
         super().__init__("zip/", [f"zip/{name}" for name in names], None, None)
         self._archives, self._owners, self._rows = archives, owners, rows
-        self.root = archives.shown(0) if len(archives) == 1 else archives.root
+        self.root = archives.where
         self.remote = archives.remote
 
     @staticmethod

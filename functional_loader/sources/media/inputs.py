@@ -13,9 +13,9 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.storage import local, remote
 from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.locations import is_url, normalise
+from functional_loader.sources.storage.listing import one_file
+from functional_loader.sources.storage.locations import normalise
 
 MAX_BYTES = 2**32  # Of one result. Fixed, so that every machine refuses the same records.
 _FIRST_READ, _LONGEST_READ = 2**16, 2**23
@@ -70,9 +70,7 @@ def as_encoded(data: Any) -> InMemory | InFile:
     if isinstance(data, Mapping) and data and data.keys() <= {"bytes", "path"}:
         data = data.get("path") if data.get("bytes") is None else data["bytes"]
     if isinstance(data, str | os.PathLike):
-        location = normalise(data)
-        stat = remote.stat(location) if is_url(location) else local.stat(location)
-        return InFile(FileSet("", [location], [stat], None), 0)
+        return InFile(one_file(normalise(data)), 0)
     is_buffer = isinstance(data, np.ndarray) and data.ndim == 1 and data.dtype == np.uint8
     if is_buffer or isinstance(data, bytes | bytearray | memoryview):
         return InMemory(bytes(data))

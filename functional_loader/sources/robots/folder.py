@@ -60,20 +60,18 @@ class Folder:
         import pyarrow.parquet as pq
 
         with blaming(lambda: f"{name} of {self.shown} is cut off or damaged"):
-            return pq.ParquetFile(
-                io.BytesIO(self.files([name]).read_whole([0])[0]), pre_buffer=False
-            )
+            return pq.ParquetFile(io.BytesIO(self.files([name]).content(0)), pre_buffer=False)
 
 
 def json_of(file: FileSet) -> Any:
     with blaming(lambda: f"{file.shown(0)} is damaged"):
-        return json.loads(file.read_whole([0])[0])
+        return json.loads(file.content(0))
 
 
 def json_lines_of(file: FileSet) -> list[Any]:
     rows, number = [], 0
     with blaming(lambda: f"{file.shown(0)} is damaged in line {number}"):
-        for line in file.read_whole([0])[0].splitlines():
+        for line in file.content(0).splitlines():
             number += 1
             if line.strip():
                 rows.append(json.loads(line))

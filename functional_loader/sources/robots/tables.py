@@ -54,7 +54,7 @@ def _load(files: FileSet, file: int, names: list[str], images: list[str]) -> dic
 
     with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not a Parquet file"):
         # One request for a file of numbers, but none for the bytes of pictures.
-        content = files.open(file) if images else io.BytesIO(files.read_whole([file])[0])
+        content = files.open(file) if images else io.BytesIO(files.content(file))
         reader = pq.ParquetFile(content, pre_buffer=False)
         if missing := set(names + images).difference(reader.schema_arrow.names):
             raise SourceError(

@@ -78,6 +78,11 @@ class FileSet:
     def shown(self, file: int) -> str:
         return shown(self.location(file))
 
+    @property
+    def where(self) -> str:
+        """What messages call the whole set: its only file, or else its folder."""
+        return self.shown(0) if len(self) == 1 else self.root
+
     def size(self, file: int) -> int:
         return int(self.sizes[file])
 
@@ -130,6 +135,9 @@ class FileSet:
             return self.read_ranges(files, [0] * len(files), map(self.size, files))
         stats = map(self.stat, files) if len(self.sizes) else [None] * len(files)
         return list(map(local.read_whole, map(self.location, files), stats))
+
+    def content(self, file: int) -> bytes:
+        return self.read_whole([file])[0]
 
     def only(self, chosen: Sequence[int]) -> "FileSet":
         locations, stats = list(map(self.location, chosen)), list(map(self.stat, chosen))

@@ -109,7 +109,7 @@ class FileSource(Generic[Record]):
         return len(self._layout)
 
     def __repr__(self) -> str:
-        return describe(self, self._files, len(self))
+        return repr_of(self, self._files, len(self))
 
     @property
     def blocks(self) -> Array | int:
@@ -132,6 +132,5 @@ class FileSource(Generic[Record]):
         return f"{self._files.name(file)}, record {place}"
 
 
-def describe(source: object, files: FileSet, records: int) -> str:
-    where = files.shown(0) if len(files) == 1 else files.root
-    return f"{type(source).__name__}({where!r}, files={len(files)}, records={records})"
+def repr_of(source: object, files: FileSet, records: int) -> str:
+    return f"{type(source).__name__}({files.where!r}, files={len(files)}, records={records})"

@@ -59,6 +59,12 @@ def list_files(
     return FileSet(found.root, found.locations, every, kept)
 
 
+def one_file(location: str) -> FileSet:
+    """The file at exactly this location, which is never taken for a folder or a glob."""
+    stat = remote.stat(location) if is_url(location) else local.stat(location)
+    return FileSet("", [location], [stat], None)
+
+
 def expand(paths: Paths, suffixes: Sequence[str] = ()) -> list[tuple[str, str]]:
     """Each file's full path or URL, and its relative name, which holds no secret."""
     found = find(paths, suffixes)
@@ -133,7 +139,7 @@ def find_beside(location: str, old: str, new: str) -> FileSet | None:
     other = with_ending(location, re.escape(old), new)
     if other == location or not (remote.is_file if is_url(other) else os.path.isfile)(other):
         return None
-    return FileSet("", [other], [(remote.stat if is_url(other) else local.stat)(other)], None)
+    return one_file(other)
 
 
 def _find_entry(entry: str, suffixes: Sequence[str], listed: bool) -> Found:

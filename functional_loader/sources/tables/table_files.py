@@ -66,7 +66,7 @@ class TableFiles(FileSource[dict[str, Any]]):
             nulls.check_fits(
                 self._fill, self._columns, self._schema(int(self._layout.counts.argmax()))
             )
-        where = self._files.shown(0) if len(self._files) == 1 else self._files.root
+        where = self._files.where
         nulls.warn_of_nulls(where, sorted({*self._nulls} & {*self._columns}), self._fill)
         if not stored_types:
             nulls.warn_of_large_integers(where, sorted(self._large))
