@@ -78,19 +78,24 @@ def read_json_lines(path: PathLike) -> Iterator[Any]:
     """
     files = list_files(path, suffixes=JsonLines._SUFFIXES)
     for file in range(len(files)):
-        where = files.shown(file)
-        with decompressed(files, file) as stream:
-            lines = _lines(stream, where)
-            first = list(itertools.islice(lines, 1))
-            if first and first[0][0].lstrip(_BLANK).startswith(b"["):
-                first += itertools.islice(lines, 1)
-                if len(first) == 1:
-                    _check_only_line(first[0][0][:4096], where)
-            for line, _, number in itertools.chain(first, lines):
-                yield _parse(line, where, number)
+        yield from parsed_lines(files, file)
 
 
 vars(read_json_lines).update(suffixes=JsonLines._SUFFIXES)
+
+
+def parsed_lines(files: FileSet, file: int) -> Iterator[Any]:
+    """The records of one file, which may be compressed, from first to last."""
+    where = files.shown(file)
+    with decompressed(files, file) as stream:
+        lines = _lines(stream, where)
+        first = list(itertools.islice(lines, 1))
+        if first and first[0][0].lstrip(_BLANK).startswith(b"["):
+            first += itertools.islice(lines, 1)
+            if len(first) == 1:
+                _check_only_line(first[0][0][:4096], where)
+        for line, _, number in itertools.chain(first, lines):
+            yield _parse(line, where, number)
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:

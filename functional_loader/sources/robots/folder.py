@@ -66,13 +66,3 @@ class Folder:
 def json_of(file: FileSet) -> Any:
     with blaming(lambda: f"{file.shown(0)} is damaged"):
         return json.loads(file.content(0))
-
-
-def json_lines_of(file: FileSet) -> list[Any]:
-    rows, number = [], 0
-    with blaming(lambda: f"{file.shown(0)} is damaged in line {number}"):
-        for line in file.content(0).splitlines():
-            number += 1
-            if line.strip():
-                rows.append(json.loads(line))
-    return rows

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from functional_loader.errors import SourceError
-from functional_loader.sources.robots.folder import Folder, json_lines_of, json_of
+from functional_loader.sources.json_lines import parsed_lines
+from functional_loader.sources.robots.folder import Folder, json_of
 from functional_loader.sources.storage.block_reads import blaming
 
 
@@ -48,7 +49,7 @@ def read_metadata(folder: Folder) -> Metadata:
 
 
 def _episodes_v2(folder: Folder, info: Any, cameras: list[str]) -> Iterator[Episode]:
-    for row in json_lines_of(folder.files(["meta/episodes.jsonl"])):
+    for row in parsed_lines(folder.files(["meta/episodes.jsonl"]), 0):
         number = int(row["episode_index"])
         place = {"episode_index": number, "episode_chunk": number // int(info["chunks_size"])}
         videos = {key: (info["video_path"].format(**place, video_key=key), 0.0) for key in cameras}
@@ -76,7 +77,7 @@ def _episodes_v3(folder: Folder, info: Any, cameras: list[str]) -> Iterator[Epis
 
 
 def _tasks_v2(folder: Folder) -> dict[int, str]:
-    rows = json_lines_of(folder.files(["meta/tasks.jsonl"]))
+    rows = parsed_lines(folder.files(["meta/tasks.jsonl"]), 0)
     return {int(row["task_index"]): row["task"] for row in rows}
 
 

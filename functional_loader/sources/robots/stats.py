@@ -4,7 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.sources.robots.folder import Folder, json_lines_of, json_of
+from functional_loader.sources.json_lines import parsed_lines
+from functional_loader.sources.robots.folder import Folder, json_of
 from functional_loader.sources.storage.block_reads import blaming
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.tensors import Array
@@ -20,7 +21,7 @@ def find_stats(folder: Folder) -> FileSet | None:
 def read_stats(file: FileSet) -> Stats:
     with blaming(lambda: f"{file.shown(0)} is damaged, or lacks an entry"):
         if file.name(0).endswith(".jsonl"):
-            each = [row["stats"] for row in json_lines_of(file)]
+            each = [row["stats"] for row in parsed_lines(file, 0)]
             names = dict.fromkeys(name for stats in each for name in stats)
             return {name: _pooled([one[name] for one in each if name in one]) for name in names}
         return {
