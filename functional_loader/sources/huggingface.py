@@ -11,9 +11,8 @@ from functional_loader.sources.formats import hub_layout
 from functional_loader.sources.json_lines import JsonLines
 from functional_loader.sources.parquet import Parquet
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
-from functional_loader.sources.storage.hub import Snapshot, is_hub_url
-from functional_loader.sources.storage.listing import PathLike, find_below, list_files, location_of
-from functional_loader.sources.storage.locations import shown
+from functional_loader.sources.storage.dataset_folder import DatasetFolder
+from functional_loader.sources.storage.listing import PathLike, list_files
 from functional_loader.sources.storage.unpacking import unpacked
 from functional_loader.sources.tables.table_files import TableFiles
 from functional_loader.tensors import Array
@@ -55,19 +54,18 @@ class HuggingFace:
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        copy = Snapshot(path) if is_hub_url(path) else _Folder(path)
-        self._where = str(path) if is_hub_url(path) else shown(copy.folder)
-        card = self._card(copy)
+        folder = DatasetFolder(path)
+        self._where, card = folder.shown, _card(folder)
         chosen = hub_layout.choose_config(card, config, self._where)
-        splits = hub_layout.splits_of(chosen, copy.names, self._where)
-        self.commit: str | None = copy.commit
+        splits = hub_layout.splits_of(chosen, list(folder.names), self._where)
+        self.commit: str | None = folder.commit
         self.splits: list[str] = list(splits)
         self._split = self._checked_split(split, splits)
         kind, names = hub_layout.one_format(splits[self._split])
         reader = _READERS[kind]
         options = {"columns": columns, "fill": fill, "stored_types": stored_types or None}
         options = _options(reader, options, chosen, self._where)
-        paths = copy.download(names)
+        paths = folder.locations(names)
         if reader is JsonLines and not all(map(hub_layout.PLAIN_JSON.search, names)):
             paths = unpacked(list_files(paths))
         self._rows = reader(paths, **options, cache=cache, cache_limit=cache_limit)
@@ -114,12 +112,6 @@ class HuggingFace:
         values: Array = self._rows.column(name)
         return values
 
-    def _card(self, copy: "Snapshot | _Folder") -> dict[str, Any]:
-        if "README.md" not in copy.names:
-            return {}
-        readme = list_files(copy.download(["README.md"]))
-        return hub_layout.read_card(readme.content(0), readme.shown(0))
-
     def _checked_split(self, split: str | None, splits: dict[str, list[str]]) -> str:
         split = self.splits[0] if split is None and len(splits) == 1 else split
         if split is None or split not in splits:
@@ -140,17 +132,11 @@ class HuggingFace:
         return hub_layout.class_names(stored.get("info", {}).get("features"))
 
 
-class _Folder:
-    """A download, with the members of a `Snapshot`."""
-
-    commit = None
-
-    def __init__(self, path: PathLike) -> None:
-        self.folder, locations, _ = find_below(location_of(path))
-        self.names = [location.removeprefix(self.folder) for location in locations]
-
-    def download(self, names: Iterable[str]) -> list[str]:
-        return [self.folder + name for name in names]
+def _card(folder: DatasetFolder) -> dict[str, Any]:
+    if "README.md" not in folder.names:
+        return {}
+    readme = folder.files(["README.md"])
+    return hub_layout.read_card(readme.content(0), readme.shown(0))
 
 
 def _options(reader: Any, given: dict[str, Any], config: dict[str, Any], where: str) -> Any:

@@ -189,3 +189,8 @@ def test_what_is_missing_is_named(hub, tmp_path):
             sources.HuggingFace(url)
     with pytest.warns(UserWarning, match="only 2 of the 3 files data/train"):
         sources.HuggingFace(save(tmp_path / "part", shards("train", 3)[1:]))
+
+
+def test_a_web_address_is_answered_with_the_hubs_form_of_url(hub):
+    with pytest.raises(fl.SourceError, match="write hf://datasets/<owner>/<name>"):
+        sources.HuggingFace(f"{hub.url}/datasets/owner/pets")
