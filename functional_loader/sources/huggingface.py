@@ -69,6 +69,7 @@ class HuggingFace:
         if reader is JsonLines and not all(map(hub_layout.PLAIN_JSON.search, names)):
             paths = unpacked(list_files(paths))
         self._rows = reader(paths, **options, cache=cache, cache_limit=cache_limit)
+        self._files = self._rows._files  # `fl.cache` compares their sizes with those it stored.
         self.classes: dict[str, list[str]] = self._classes(card, chosen["config_name"])
         for method in ("read_block", "read_columns"):
             if hasattr(self._rows, method):

@@ -194,3 +194,14 @@ def test_what_is_missing_is_named(hub, tmp_path):
 def test_a_web_address_is_answered_with_the_hubs_form_of_url(hub):
     with pytest.raises(fl.SourceError, match="write hf://datasets/<owner>/<name>"):
         sources.HuggingFace(f"{hub.url}/datasets/owner/pets")
+
+
+def test_a_cache_notices_an_edit_that_keeps_the_number_of_records(tmp_path):
+    def cached(rows):
+        write(tmp_path / "data/train.jsonl", b"".join(b'{"id": %d}\n' % n for n in rows))
+        pipeline = fl.source(sources.HuggingFace(tmp_path / "data"))
+        return fl.cache(pipeline, tmp_path / "cache", version="1", workers=0)
+
+    cached(range(100))
+    with pytest.raises(fl.PipelineError, match=r"train\.jsonl had \d+ bytes"):
+        cached([*range(30), 1000, *range(31, 100)])
