@@ -8,6 +8,7 @@ import tensorstore as ts
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import TensorStore
+from functional_loader.sources.formats import tensorstore_specs
 from tests.sources import checks
 from tests.sources.http_server import serve
 
@@ -299,3 +300,10 @@ def test_byte_strings_are_refused_and_never_empty(tmp_path, dtype):
     ts.open({"driver": "zarr", "kvstore": kvstore, "metadata": metadata}, create=True).result()
     with pytest.raises(SourceError, match="holds byte strings"):
         TensorStore(tmp_path)
+
+
+@pytest.mark.parametrize(("word", "is_public"), [("true", True), ("Yes", True), ("no", False)])
+def test_a_bucket_is_public_by_the_same_words_as_for_other_readers(word, is_public, monkeypatch):
+    monkeypatch.setenv("AWS_SKIP_SIGNATURE", word)
+    spec = tensorstore_specs._kvstore("s3://bucket/array")  # It makes no request.
+    assert (spec.get("aws_credentials") == {"type": "anonymous"}) == is_public

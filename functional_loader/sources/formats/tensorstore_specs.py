@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.extras import require
 from functional_loader.sources.formats.tensorstore_errors import attempt
-from functional_loader.sources.storage import local, outages
+from functional_loader.sources.storage import aws, local, outages
 from functional_loader.sources.storage.forks import refuse_if_forked
 from functional_loader.sources.storage.locations import is_url, normalise, shown
 
@@ -124,11 +124,10 @@ def _kvstore(location: str) -> dict[str, Any]:
     if scheme == "gs:":
         return {"driver": "gcs", "bucket": bucket, "path": path}
     setting = os.environ.get
-    anonymous = setting("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1")
     extras = {
         "endpoint": setting("AWS_ENDPOINT_URL") or setting("AWS_ENDPOINT"),
         "aws_region": setting("AWS_REGION") or setting("AWS_DEFAULT_REGION"),
-        "aws_credentials": anonymous and {"type": "anonymous"},
+        "aws_credentials": aws.is_anonymous() and {"type": "anonymous"},
     }
     given = {key: value for key, value in extras.items() if value}
     return {"driver": "s3", "bucket": bucket, "path": path, **given}

@@ -30,7 +30,7 @@ _lock = threading.Lock()
 def profile() -> dict[str, Any]:
     """The arguments that give an `S3Store` the current profile's keys, region and endpoint."""
     files = (os.path.expanduser(os.environ.get(name, path)) for name, path in _FILES.items())
-    if _is_anonymous() or any(map(os.environ.get, _LOGINS)):
+    if is_anonymous() or any(map(os.environ.get, _LOGINS)):
         return {}
     if not os.environ.get("AWS_PROFILE") and not any(map(os.path.exists, files)):
         return {}
@@ -96,7 +96,7 @@ def _client(process: int, *settings: object) -> Any:
     from botocore.config import Config
 
     config = Config(
-        signature_version=UNSIGNED if _is_anonymous() else "s3v4",
+        signature_version=UNSIGNED if is_anonymous() else "s3v4",
         retries={"total_max_attempts": 1},
     )
     session = _session("A key with // in it")
@@ -108,5 +108,5 @@ def _session(feature: str) -> Any:
     return require("boto3", "remote", feature).Session(region_name=os.environ.get("AWS_REGION"))
 
 
-def _is_anonymous() -> bool:
+def is_anonymous() -> bool:
     return os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1", "yes", "y", "on")
