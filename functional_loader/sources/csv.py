@@ -55,8 +55,13 @@ class Csv(FileSource[dict[str, Any]]):
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        self._dialect = _checked(Dialect(separator, checked_columns(names), skip_lines, encoding))
+        header = checked_columns(names, "names")
+        self._dialect = _checked(Dialect(separator, header, skip_lines, encoding))
         self._wanted, self._fill = checked_columns(columns), nulls.checked_fill(fill)
+        if not isinstance(types, Mapping | None):
+            raise PipelineError(f'types must name its columns, as in {{"age": {types!r}}}.')
+        if not _is_mark(decimal) or decimal.isalnum():
+            raise PipelineError(f'decimal must be one character, such as ",", not {decimal!r}.')
         self._types, self._decimal = dict(types or {}), decimal
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
         nulls.warn_of_nulls(self._files.where, self._nulls, self._fill)
@@ -105,15 +110,19 @@ class Csv(FileSource[dict[str, Any]]):
         return False
 
 
+def _is_mark(value: Any) -> bool:
+    return isinstance(value, str) and len(value) == 1 and value not in '"\r\n'
+
+
 def _checked(dialect: Dialect) -> Dialect:
     separator, _, skip_lines, encoding = dialect
-    if separator is not None and (len(str(separator).encode()) != 1 or separator in '"\r\n'):
+    if separator is not None and (not _is_mark(separator) or not separator.isascii()):
         raise PipelineError(f'separator must be one character, such as ";", not {separator!r}.')
     if not isinstance(skip_lines, int) or skip_lines < 0:
         raise PipelineError(f"skip_lines must be a number of lines, not {skip_lines!r}.")
     try:
         codecs.lookup(encoding)
-    except LookupError:
+    except (LookupError, TypeError):
         raise PipelineError(f"Python knows no encoding {encoding!r}.") from None
     return dialect
 

@@ -63,7 +63,7 @@ class LeRobot:
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
         require("pyarrow.parquet", "lerobot", "sources.LeRobot")
-        self._offsets = {} if windows in (None, {}) else checked_offsets(windows)
+        self._offsets = {} if windows in (None, {}) else checked_offsets(windows, "windows")
         self._size = optional_size("LeRobot", size)
         folder = Folder(root, RangeCache.optional(cache, cache_limit))
         meta = read_metadata(folder)

@@ -151,10 +151,12 @@ def _count(blocks: Any, rows: int) -> float:
     return len(blocks) if np.ndim(blocks) else rows / int(blocks)
 
 
-def checked_offsets(offsets: Mapping[str, Iterable[int]]) -> dict[str, Array]:
+def checked_offsets(
+    offsets: Mapping[str, Iterable[int]], argument: str = "offsets"
+) -> dict[str, Array]:
     example = 'as in {"state": [-1, 0], "action": range(8)}'
     if not isinstance(offsets, Mapping) or not offsets:
-        raise PipelineError(f"offsets must give each field's distances in rows, {example}.")
+        raise PipelineError(f"{argument} must give each field's distances in rows, {example}.")
     checked = {}
     for name, given in offsets.items():
         steps = list(given) if isinstance(given, Iterable) and not isinstance(given, set) else []

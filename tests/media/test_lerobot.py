@@ -111,6 +111,7 @@ def test_what_cannot_be_read_says_so(tmp_path):
         ({"features": ["actions"]}, "no feature 'actions', only"),
         ({"windows": {"state": [0]}}, "no feature 'state'"),
         ({"windows": {"action": [0.04]}}, "whole numbers"),
+        ({"windows": [0, 1]}, "^windows must give"),
         ({"episodes": [3]}, "no episode 3"),
         ({"episodes": 2}, "a list of episodes' numbers"),
     ]:

@@ -153,9 +153,20 @@ def test_a_bad_file_is_refused_with_the_cause(tmp_path, text, options, said):
         {"fill": {"a": 0.5}},
         {"encoding": "klingon"},
         {"skip_lines": -1},
+        {"separator": 9},
+        {"decimal": ""},
+        {"decimal": None},
+        {"decimal": "1"},
+        {"types": "string"},
+        {"encoding": None},
     ],
     ids=str,
 )
 def test_bad_options_are_refused(tmp_path, options):
     with pytest.raises(fl.PipelineError, match=next(iter(options))):
         read(tmp_path, "a\n1\n", **options)
+
+
+def test_bad_names_are_not_blamed_on_columns(tmp_path):
+    with pytest.raises(fl.PipelineError, match=r"^names must be a list of distinct names"):
+        read(tmp_path, "1,2\n", names=["a", "a"])

@@ -149,13 +149,15 @@ class TableFiles(FileSource[dict[str, Any]]):
         raise NotImplementedError
 
 
-def checked_columns(columns: Iterable[str] | None) -> list[str] | None:
+def checked_columns(columns: Iterable[str] | None, argument: str = "columns") -> list[str] | None:
     if columns is None:
         return None
     one = isinstance(columns, str) or not isinstance(columns, Iterable)
     names: list[Any] = [columns] if one else list(columns)
     if not names or not all(isinstance(name, str) for name in names) or repeated(names) is not None:
-        raise PipelineError(f"columns must be a list of distinct names, or None, not {columns!r}.")
+        raise PipelineError(
+            f"{argument} must be a list of distinct names, or None, not {columns!r}."
+        )
     return sorted(names) if isinstance(columns, set | frozenset) else names
 
 
