@@ -50,7 +50,8 @@ def cache(pipeline: Pipeline, path: PathLike, *, version: str, **loader_options:
     """
     if not isinstance(version, str):
         raise PipelineError(f'version must be a string, such as "gpt2", not {version!r}.')
-    inspect.signature(Loader).bind(pipeline, **loader_options)  # Even if nothing is missing.
+    # A finished cache needs no Loader, and a misspelt option must be an error then too.
+    inspect.signature(Loader).bind(pipeline, **loader_options)
     folder, inputs = open_folder(path), Inputs(pipeline)
     recipe = agree_on_recipe(folder, inputs, version, loader_options)
     if not is_finished(folder, recipe.digest):

@@ -32,13 +32,11 @@ _DIGEST_SIZE = 32
 
 
 class Chunks:
+    """The chunks that a recipe asks for. `pieces` is the number of pieces that make them."""
+
     def __init__(self, folder: Folder, inputs: Inputs, recipe: Recipe) -> None:
-        self.folder, self.inputs, self._cuts, self._recipe = (
-            folder,
-            inputs,
-            recipe.cuts,
-            recipe.digest,
-        )
+        self.folder, self.inputs = folder, inputs
+        self._cuts, self._recipe = recipe.cuts, recipe.digest
         self.pieces = inputs.length if inputs.stream else len(recipe.cuts) - 1
 
     def describe(self, piece: int) -> str:
@@ -80,6 +78,7 @@ class Chunks:
             if helping and self.folder.exists(_end(piece)):
                 return
             with self._claimed(name := _name(piece, number), force) as mine:
+                # Another builder has begun this part, so go on to one that nobody has.
                 if not (mine or number or helping or force):
                     return
                 run = islice(samples, self._cuts)
@@ -89,7 +88,7 @@ class Chunks:
                 if mine:
                     made = self.inputs.of_samples(piece, number * self._cuts, chain(first, run))
                     self._write(name, _ticking(made, job))
-                deque(run, maxlen=0)
+                deque(run, maxlen=0)  # Read past the samples of a chunk that is another's.
 
     @contextlib.contextmanager
     def _claimed(self, name: str, force: bool) -> Iterator[bool]:

@@ -33,7 +33,8 @@ _BATCH = 64
 
 
 class Inputs:
-    """
+    """A pipeline, cut into the stages that give its inputs and those that run on them.
+
     Attributes:
         stream: The pipeline's first stage, if that is a stream.
         length: The number of positions or, for a stream, of parts.

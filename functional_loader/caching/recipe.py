@@ -25,7 +25,8 @@ _PROBED = 16, 128, 1024, 8192
 
 
 class Recipe(NamedTuple):
-    """
+    """What tells one cache's pipeline from another, and how its work is divided.
+
     Attributes:
         files: The source files' sizes, by name.
         probes: For a few runs of inputs: the position or part at which each begins, its number of

@@ -42,7 +42,8 @@ class Jobs:
 
 
 class Job(NamedTuple):
-    """
+    """One call of the work, on a worker.
+
     Attributes:
         again: Whether this job has been given out before.
         tick: Tells the loader's `timeout` that the work goes on.
@@ -70,7 +71,7 @@ class _Attempt(Op):
         try:
             sample.value = self.work(Job(sample.value, sample.epoch > 0, tick))
         except LoaderError as error:
-            sample.error = error  # Raised, it would be blamed on this stage, and on the job.
+            sample.error = error  # If raised, it would be reported as this stage's failure.
 
 
 def on_workers(
@@ -82,7 +83,7 @@ def on_workers(
         steps = len(jobs) + again * max(len(jobs), 2 * int(loader.stats()["workers"]))
         try:
             return [result for result, _ in loader.iterate(pipeline.init(), steps=steps)]
-        except WorkerError as error:  # The loader takes a job for a record.
+        except WorkerError as error:  # Its message calls the job a record, which would mislead.
             message = re.sub(r"record \d+ \((the .*?)\)(?=[,.])", r"\1", str(error), count=1)
             advice = "To find the record, run `functional-loader check` on the pipeline."
             raise WorkerError(re.sub(r"Look at that record[^.]*\.", advice, message)) from None

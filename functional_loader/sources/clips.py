@@ -33,7 +33,7 @@ class Clips(FileSource[dict[str, Any]]):
     Args:
         paths: A file, a folder, a glob or a list of them; paths or URLs.
         frames: The number of frames in a clip.
-        stride: The distance from one of them to the next.
+        stride: The distance between the frames within a clip, as in `video.RandomClip`.
         every: The distance from one clip's start to the next one's. By default, `frames * stride`.
         size: The side, or the `(height, width)`, to which frames are resized.
         cache: A local folder that keeps what is read from an object store.

@@ -123,7 +123,7 @@ class HuggingFace:
         return split
 
     def _classes(self, card: dict[str, Any], config: str) -> dict[str, list[str]]:
-        """The card comes first, as it does for the hub, where people edit the names."""
+        """From the card, where people edit them, or else from the first file's schema."""
         stated = card.get("dataset_info") or []
         for info in stated if isinstance(stated, list) else [stated]:
             if str(info.get("config_name", config)) == str(config) and info.get("features"):

@@ -67,10 +67,8 @@ class LeRobot:
         self._size = optional_size("LeRobot", size)
         folder = Folder(root, RangeCache.optional(cache, cache_limit))
         meta = read_metadata(folder)
-        names, chosen = (
-            chosen_features(meta, features, self._offsets),
-            chosen_episodes(meta, episodes),
-        )
+        names = chosen_features(meta, features, self._offsets)
+        chosen = chosen_episodes(meta, episodes)
         self.fps, self._stats_file = meta.fps, find_stats(folder)
         self.features = {name: meta.features[name] for name in names}
         self.episodes = {episode.number: episode.length for episode in chosen}

@@ -99,7 +99,8 @@ class Tokens(FileSource[Array]):
     @property
     def identity(self) -> str:
         """A digest of the files' relative names, their window counts and their headers' sizes."""
-        # A state made while a header passed for tokens stands for other windows, maybe as many.
+        # Earlier releases read some headers as tokens. Their states mean other windows, even
+        # where the count is the same, so the headers' sizes must change the identity.
         return self._files.identity(np.concatenate([self._layout.counts, self._headers]))
 
     @property

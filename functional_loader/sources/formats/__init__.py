@@ -1,1 +1,1 @@
-"""The details of single formats, each used by one public reader."""
+"""How single formats lay out and encode their bytes. The public readers build on these."""

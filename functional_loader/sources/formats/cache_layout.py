@@ -16,7 +16,8 @@ ROW = np.dtype([("stop", "<i8"), ("checksum", "<u4"), ("length", "<i4")])
 
 
 class Manifest(NamedTuple):
-    """
+    """The file that is written last, and says that a cache is finished.
+
     Attributes:
         recipe: The SHA-256 of the recipe that the chunks were built by.
         digest: The SHA-256 of the index.

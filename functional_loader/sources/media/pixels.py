@@ -65,9 +65,8 @@ def to_rgb(frame: Any, filters: Filters) -> Array:
     try:
         pixels: Array = _thread.graph(source, filters).apply(frame)
     except BaseException:
-        del (
-            _thread.graph
-        )  # A frame that stayed in the graph would come out in the next one's place.
+        # A frame that stayed in the graph would come out in the next one's place.
+        del _thread.graph
         raise
     return pixels
 

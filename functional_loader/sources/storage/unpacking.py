@@ -27,7 +27,7 @@ def unpacked(files: FileSet) -> list[str]:
 
 
 def _pieces(files: FileSet, file: int) -> Iterator[bytes]:
-    """Apart from the writing, or a full disk would be blamed on the compressed file."""
+    """A generator, so that `decompressed` cannot take a failure to write for damage."""
     with decompressed(files, file) as stream:
         while piece := stream.read(2**20):
             yield piece

@@ -1,1 +1,1 @@
-"""What the readers of Arrow and Parquet share."""
+"""What the readers of tables share: Parquet, Arrow, CSV and tables in memory."""
