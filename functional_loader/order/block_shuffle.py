@@ -28,10 +28,8 @@ class _Line:
         self._usual = int(blocks.sizes[np.diff(blocks.numbers).argmax()])
         odd = blocks.in_runs(blocks.sizes != self._usual)
         slots = self._slot_of(odd)
-        odd, self._odd_slots = (
-            odd[by_slot := slots.argsort()],
-            np.append(slots[by_slot], self.count),
-        )
+        by_slot = slots.argsort()
+        odd, self._odd_slots = odd[by_slot], np.append(slots[by_slot], self.count)
         lacking = self._usual - (blocks.start(odd + 1) - blocks.start(odd))
         self._lacking = np.append(0, lacking.cumsum())
         self._odd_ends = self.offset(self._odd_slots[:-1] + 1)

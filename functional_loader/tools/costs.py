@@ -13,7 +13,7 @@ from functional_loader.pipeline.core.observer import Observer
 from functional_loader.pipeline.core.plan import Span, Task
 from functional_loader.pipeline.core.sample import Sample, bytes_in
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.indexed.reader import Block
+from functional_loader.pipeline.indexed.compressed import Block
 from functional_loader.pipeline.run.inline import Inline
 from functional_loader.pipeline.run.program import Program
 from functional_loader.pipeline.stages.base import Stages

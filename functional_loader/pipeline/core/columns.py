@@ -3,8 +3,11 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.sample import Sample
+from functional_loader.sources.adapters.arrays import stacks
 from functional_loader.sources.adapters.columns import from_parts, from_records
 from functional_loader.tensors import Array
 
@@ -27,3 +30,8 @@ def columns_in(gathered: Iterator[Sample]) -> Any:
     if any(sample.error for sample in samples):
         return None
     return samples[0].value if samples[0].rows else from_records([s.value for s in samples])
+
+
+def are_collated(columns: list[Any]) -> bool:
+    """Whether these are what collating their rows would give."""
+    return all(type(column) is np.ndarray and stacks(column) for column in columns)

@@ -111,7 +111,7 @@ class IndexedNode(SampleNode):
     ) -> Planning[list[Span[None]]]:
         count = min(count, self.length - cursor)
         return [Span(epoch, cursor, count, None)] if count > 0 else []
-        yield
+        yield  # Never reached: it makes this a plan, one that waits for no task.
 
     def jump(self, context: PlanContext, count: int) -> Planning[None]:
         yield from ()  # It keeps nothing in the carry.

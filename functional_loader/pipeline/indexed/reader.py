@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks, side_by_side
+from functional_loader.pipeline.core.columns import are_collated
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.core.failures import FAILURES, verdict
 from functional_loader.pipeline.core.load import LoadContext, log
@@ -17,8 +18,8 @@ from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Summary, Task
 from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.sources.adapters.arrays import stacks
-from functional_loader.sources.adapters.columns import from_parts, from_records
+from functional_loader.pipeline.indexed.compressed import Block, CompressedColumn
+from functional_loader.sources.adapters.columns import from_records
 from functional_loader.sources.adapters.description import Description
 from functional_loader.tensors import Array
 
@@ -43,14 +44,6 @@ class Reader(Protocol):
     def members(self) -> Iterator[Member]: ...
 
 
-class Block(NamedTuple):
-    """The arguments of the task that decodes a block."""
-
-    column: int
-    start: int
-    stop: int
-
-
 class SourceReader(Member):
     """A plain source is read as one column, so that columns behave as they do alone."""
 
@@ -59,14 +52,14 @@ class SourceReader(Member):
 
     def __init__(self, offers: Description, info: StageInfo, title: str, seeded: bool) -> None:
         self.offers, self.info, self.title, self._seeded = offers, info, title, seeded
-        self.id, self.size, self.remote = (
-            digest(info.branch) >> 1,
-            len(offers.source),
-            offers.remote,
-        )
+        self.id = digest(info.branch) >> 1
+        self.size, self.remote = len(offers.source), offers.remote
         self.blocks, self._columns = _blocks_of(offers), offers.leaves
-        found = ((n, _blocks_of(c)) for n, c in enumerate(self._columns) if c.read_block)
-        self._compressed = {number: blocks for number, blocks in found if blocks}
+        self._compressed = {
+            number: CompressedColumn(self.id, number, column, blocks)
+            for number, column in enumerate(self._columns)
+            if column.read_block and (blocks := _blocks_of(column))
+        }
         self.has_tasks = bool(self._compressed)
         self.has_columns = not seeded and all(c.is_array or c.read_columns for c in self._columns)
 
@@ -88,11 +81,7 @@ class SourceReader(Member):
         yield self
 
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
-        return [
-            Task((self.id, column, first), track, 0, Block(column, first, last))
-            for column, blocks in self._compressed.items()
-            for first, last in blocks.covering(start, stop)
-        ]
+        return [task for c in self._compressed.values() for task in c.tasks(start, stop, track)]
 
     def compute(self, task: Task[Block], load: LoadContext) -> tuple[Any, Summary]:
         (column, start, stop), block = task.args, None
@@ -118,17 +107,9 @@ class SourceReader(Member):
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
         if load.observer:
-            load.observer.reading(self.info, indices, epoch, self._undecoded(indices, load))
+            undecoded = {b for c in self._compressed.values() for b in c.undecoded(indices, load)}
+            load.observer.reading(self.info, indices, epoch, undecoded)
         return load.watched(self.info, self._samples(indices, epoch, positions, load, whole))
-
-    def _undecoded(self, indices: Array, load: LoadContext) -> set[range]:
-        """The compressed blocks of these records that no task provides."""
-        return {
-            range(*blocks.covering(first, first + 1)[0])
-            for column, blocks in self._compressed.items()
-            for first in np.unique(blocks.start(blocks.containing(indices))).tolist()
-            if load.inputs.get((self.id, column, first)) is None
-        }
 
     def _samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
@@ -172,21 +153,12 @@ class SourceReader(Member):
         read, columns = self._columns[number].read_columns, None
         with suppress(*FAILURES):
             if read and number in self._compressed and load.inputs:
-                starts = (stored := self._compressed[number]).start(stored.containing(indices))
-                read_block = partial(self._block_columns, number, indices - starts, load)
-                columns = from_parts(starts, read_block, load.workspace.empty)
+                columns = self._compressed[number].as_columns(indices, load)
             elif read and not _one_by_one(load):
                 columns = read(indices)
         if columns is None and (records := self._fetch(number, indices, load, True)) is not None:
             return from_records(records)
         return columns
-
-    def _block_columns(
-        self, number: int, offsets: Array, load: LoadContext, start: int, rows: Array
-    ) -> Any:
-        if not hasattr(type(load.inputs.get(key := (self.id, number, start))), "read_columns"):
-            return None
-        return load.take(key, len(rows)).read_columns(offsets[rows])
 
     def _fetch(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
         """A column's records from one read, or `None` if each must be read, and may fail, alone."""
@@ -195,35 +167,13 @@ class SourceReader(Member):
             if column.is_array:
                 return column.read_in_bulk(indices)
             if number in self._compressed and load.inputs:
-                return self._from_blocks(number, indices, load, whole)
+                return self._compressed[number].records(indices, load, whole, self._seeded)
             if self._seeded or (not column.read_block and (_one_by_one(load) or len(indices) < 2)):
                 return None
             return column.read_in_bulk(indices.tolist())
         except FAILURES as error:
             _raise_if_outage(error, load)
             return None
-
-    def _from_blocks(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
-        stored = self._compressed[number]
-        starts = stored.start(stored.containing(indices))
-        wanted: dict[int, list[int]] = {}
-        for start, offset in zip(starts.tolist(), (indices - starts).tolist(), strict=True):
-            wanted.setdefault(start, []).append(offset)
-        found, direct = {}, []
-        for start, offsets in wanted.items():
-            if load.inputs.get(key := (self.id, number, start)) is None:
-                direct.append(start)
-            else:
-                found[start] = iter(_rows_of(load.take(key, len(offsets)), offsets))
-        if direct and self._seeded:
-            return None
-        if direct:
-            rest = indices[np.isin(starts, direct)].tolist()
-            found.update(dict.fromkeys(direct, iter(self._columns[number].read(rest))))
-        rows = [next(found[start]) for start in starts.tolist()]
-        blocks: list[Any] = [load.inputs.get((self.id, number, start)) for start in wanted]
-        alike = are_collated(blocks) and len({(b.shape[1:], b.dtype) for b in blocks}) == 1
-        return _stacked(rows, blocks[0], load) if whole and alike else rows
 
 
 def _one_by_one(load: LoadContext) -> bool:
@@ -234,27 +184,6 @@ def _raise_if_outage(error: BaseException, load: LoadContext) -> None:
     """The package's readers have waited it out already, and would do so again for one record."""
     if isinstance(error, SourceError) and verdict(error).outage and not load.can_skip(error):
         raise error
-
-
-def are_collated(columns: list[Any]) -> bool:
-    """Whether these are what collating their rows would give."""
-    return all(type(column) is np.ndarray and stacks(column) for column in columns)
-
-
-def _rows_of(block: Any, offsets: list[int]) -> Any:
-    if hasattr(type(block), "__getitems__"):
-        return map(block.__getitems__(offsets).__getitem__, range(len(offsets)))
-    return map(block.__getitem__, offsets)
-
-
-def _stacked(rows: list[Any], block: Array, load: LoadContext) -> Array:
-    """Copies the rows once, straight to where the batch will stay."""
-    batch = load.workspace.empty((len(rows), *block.shape[1:]), block.dtype)
-    if block.ndim > 1 and batch.size:
-        np.concatenate(rows, out=batch.reshape(-1, *block.shape[2:]))
-    else:
-        batch[:] = rows
-    return batch
 
 
 def _blocks_of(offers: Description) -> Blocks | None:

@@ -1,1 +1,1 @@
-"""The node that draws samples from several parts by weight."""
+"""The nodes that take samples from several parts: by weight, in lanes, or one after another."""

@@ -23,7 +23,7 @@ class PartPlace(NamedTuple):
     epoch: int
     cursor: int
     share: int
-    """Its tickets in the latest window that was cut from the mix."""
+    """Its weight, out of `mixture.TICKETS`, in the latest window that was cut from the mix."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 from functional_loader.arguments import optional_integer
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batching.node import BatchNode
+from functional_loader.pipeline.core.columns import are_collated
 from functional_loader.pipeline.core.failures import FAILURES
 from functional_loader.pipeline.core.load import Workspace
 from functional_loader.pipeline.core.plan import Planning, Span, Work
 from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.indexed.reader import are_collated
 from functional_loader.pipeline.run.program import Program, Step
 from functional_loader.pipeline.run.results import Entry, ResultCache
 from functional_loader.sources.adapters.description import Description

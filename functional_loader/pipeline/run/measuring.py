@@ -21,6 +21,7 @@ from functional_loader.tensors import Array
 
 _MOST_STATED, _LEAST_READ, _MOST_READ = 2**20, 256, 8192
 _ERROR = 0.02
+"""Reading stops once the mean's standard error is this part of the mean."""
 
 
 def mean_tokens(stages: Stages, name: str) -> float:

@@ -108,9 +108,8 @@ class Program:
         # A part that is gone keeps its place. A window that is gone would only grow stale.
         branches = {"", *own}
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
-        carry = {
-            n: carry[n] for n in carry if self.has_own_state or not branch_of(n).startswith("@")
-        }
+        if not self.has_own_state:  # So would the lanes of a pipeline that no longer has any.
+            carry = {n: carry[n] for n in carry if not branch_of(n).startswith("@")}
         return self.state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:

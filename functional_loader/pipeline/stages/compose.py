@@ -98,6 +98,7 @@ def reordered(above: IndexedNode, info: StageInfo, order: Order) -> IndexedNode:
 
 
 def as_windows(above: Node, info: StageInfo, mark: str = "") -> WindowNode:
+    """`above`, cut into windows if it is not yet. `mark` sets their entries' names apart."""
     samples = in_lane(above, info)
     if isinstance(samples, WindowNode):
         return samples
@@ -110,7 +111,7 @@ def as_windows(above: Node, info: StageInfo, mark: str = "") -> WindowNode:
 
 
 def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
-    """A mix whose weights hold for a whole window. An inner one with a schedule keeps to that."""
+    """Makes a mix's weights hold for a whole window, unless it is an inner one with a schedule."""
     if not isinstance(node, MixNode) or (len(node.schedule) > 1 and not outermost):
         return node
     return replace(node.with_parts(lambda part: _pinned(part.node, False)), pinned=True)

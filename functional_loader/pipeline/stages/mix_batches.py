@@ -67,9 +67,14 @@ class MixedBatches(BatchNode):
             raise self.info.refuse("has parts that are sharded differently. Shard below the mix.")
         self.shard, self.runs = self._parts[0].shard, self._parts[0].runs
 
-    def resolve(self, spans: list[Span[Drawn]]) -> tuple[BatchNode, list[Span]]:
+    def _drawn(self, spans: list[Span[Drawn]]) -> tuple[BatchNode, list[Span]]:
+        """The one part that a step draws, and the spans of that part's batch."""
         ((number, (item,)),) = spans[0].detail.spans.items()
-        return self._parts[number].resolve(item.detail)
+        return self._parts[number], item.detail
+
+    def resolve(self, spans: list[Span[Drawn]]) -> tuple[BatchNode, list[Span]]:
+        part, own = self._drawn(spans)
+        return part.resolve(own)
 
     def check_divides(self, count: int, called: str) -> None:
         for part in self._parts:
@@ -83,6 +88,5 @@ class MixedBatches(BatchNode):
         return replace(self, samples=self.samples.with_parts(lambda _: next(shards)))
 
     def _collated(self, spans: list[Span[Drawn]], load: LoadContext) -> Iterator[Sample]:
-        ((number, (item,)),) = spans[0].detail.spans.items()
-        batch = self._parts[number].load(item.detail, load)
-        yield Sample(batch, (), spans[0].epoch, spans[0].start)
+        part, own = self._drawn(spans)
+        yield Sample(part.load(own, load), (), spans[0].epoch, spans[0].start)

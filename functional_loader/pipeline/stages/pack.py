@@ -77,9 +77,8 @@ class _Packing(Grouping):
         self.window, self.lengths = stage.window, stage.lengths
         # A window's last row is half empty on average, so it should have a few hundred rows.
         self.default_window = min(max(4 * stage.length, 1024), 8192)
-        if (
-            info.lane
-        ):  # A lone host holds a window for every lane. These still give 25 rows or more.
+        if info.lane:
+            # A lone host holds a window for every lane. These still give 25 rows or more.
             self.default_window = min(max(stage.length // 4, 256), 2048)
         self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
         self.row_length = stage.length

@@ -28,6 +28,8 @@ SKIPPED = object()
 class Grouping(WindowStep):
     """Its input samples are called documents, and each output is made of pieces of them."""
 
+    lengths: Any = None
+    """The samples' lengths, where the user stated them so that the plan alone can decide."""
     splits = False
     """Whether a document may lie in several outputs."""
     makes_batches = False

@@ -4,16 +4,14 @@ What feeds it is cut into windows that never cross an epoch. A window becomes it
 task. The carry names the open window, in the feed's entry, and how many outputs it has given.
 """
 
-import warnings
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from math import ceil, log2
+from math import ceil
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from functional_loader.errors import PipelineError
 from functional_loader.pipeline.core.failures import verdict
 from functional_loader.pipeline.core.load import LoadContext, Op, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode
@@ -32,15 +30,12 @@ from functional_loader.pipeline.core.plan import (
 )
 from functional_loader.pipeline.core.sample import Address, Sample, addresses
 from functional_loader.pipeline.core.site import WHOLE, Shard
+from functional_loader.pipeline.windows import limits
 from functional_loader.pipeline.windows.feed import Feed, WindowInput, WindowSpec
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.note import Note
 from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, WindowStep
 from functional_loader.pipeline.windows.substitutes import substitute
-
-_LARGE, _LARGE_IN_ALL = 2**28, 2**30
-_BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
-"""So many in a row with no output are taken for a mistake, which would otherwise be a hang."""
 
 
 class Taken(NamedTuple):
@@ -84,7 +79,7 @@ class WindowNode(SampleNode, Member):
                 f"shares one window with the data-dependent stages above it, which cannot be both "
                 f"{asked[0]} and {asked[1]}. Give window= once."
             )
-        self._is_default = not asked
+        self._may_warn = not asked  # Once, and only of a size that the user did not choose.
         size = asked[0] if asked else max(each.default_window for each in sharing)
         self.spec = WindowSpec(size or DEFAULT_WINDOW, self.own)
 
@@ -125,13 +120,8 @@ class WindowNode(SampleNode, Member):
             self._close(carry)
         if adopt:
             note = self.note(carry) or Note(0, 0, 0, cursor, 0)
-            carry[self._note] = (
-                0,
-                self._spec(carry).size,
-                self.row_length,
-                note.outputs,
-                note.tokens,
-            )
+            cut = {"window": self._spec(carry).size, "row_length": self.row_length}
+            carry[self._note] = tuple(note._replace(digest=0, **cut))
         return cursor
 
     def restart(self, carry: Entries) -> None:
@@ -166,7 +156,7 @@ class WindowNode(SampleNode, Member):
             task = self._task(context.seed, window)
             if passed := context.results.barren(task):
                 carry.update((barren := passed).after)
-                self._check(barren)
+                limits.check_barren(barren.windows, self.window, self.why_empty)
                 continue
             summary = yield from self._summary(context, window, task)
             stop, group = _next_outputs(summary, offset, count)
@@ -184,7 +174,7 @@ class WindowNode(SampleNode, Member):
                 after = {n: carry[n] for n in self.entries if n in carry and n != self._note}
                 barren = Barren(first, windows + 1, after)
                 context.results.passed(task, barren)
-                self._check(barren)
+                limits.check_barren(barren.windows, self.window, self.why_empty)
         return spans
 
     def _task(self, seed: int, window: WindowInput) -> Task:
@@ -202,30 +192,11 @@ class WindowNode(SampleNode, Member):
             summary = context.results.summary(task)
             awaited = context.results.expect(self.id, task.key, following)
             if summary is not None:
-                self._warn_if_large(summary.bytes, context.windows)
+                if self._may_warn and limits.excess(summary.bytes, context.windows) > 1:
+                    self._may_warn = False
+                    limits.warn_of_size(summary.bytes, context.windows, self.window, self._label)
                 return summary
             yield [task, *awaited]
-
-    def _warn_if_large(self, size: int, windows: int) -> None:
-        """The default windows count samples, whatever their size, and are part of the format."""
-        if (over := max(size / _LARGE, size * windows / _LARGE_IN_ALL)) > 1 and self._is_default:
-            self._is_default = False  # Once is enough.
-            smaller = 2 ** max(int(log2(self.window / over / 4)), 0)
-            each = f", and {windows} parts or lanes hold one each" if windows > 1 else ""
-            warnings.warn(
-                f"A window of {self.window:,} samples takes about {size / 1e6:,.0f} MB{each}. Give "
-                f"window={smaller} to {self._label}. "
-                "That changes the order, so do it as a run begins.",
-                stacklevel=1,
-            )
-
-    def _check(self, barren: Barren) -> None:
-        if barren.windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
-            raise PipelineError(
-                f"Giving up after {barren.windows * self.window:,} samples in a row: "
-                f"{self.why_empty()}. If that is as it should be, leave "
-                "those records out with a subset."
-            )
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results
@@ -246,21 +217,21 @@ class WindowNode(SampleNode, Member):
         return samples
 
     def _load(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        if not load.excluded or self.last.row_length:
-            return run_each(self.ops, self._outputs(span.detail, rows, load), load)
+        if load.excluded and not self.last.row_length:  # `pack` makes padding of them instead.
+            return run_each(self.ops, self._substituted(span, rows, load), load)
+        return run_each(self.ops, self._outputs(span.detail, rows, load), load)
+
+    def _substituted(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        """The outputs, with others in place of excluded ones. Those get draws of their own."""
         task, offset, group, _ = span.detail
         among = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
         records = partial(self._records, span.detail, load=load)
         pads = isinstance(self.last, Grouping) and self.last.remainder == "pad"
         others = [substitute(row, among, records, span.epoch, pads, load) for row in rows]
-        samples = zip(self._outputs(span.detail, others, load), rows, others, strict=True)
-        own = (
-            sample
-            if row == other
-            else replace(sample, draw_path=(*sample.draw_path, span.start + row))
-            for sample, row, other in samples
-        )
-        return run_each(self.ops, own, load)
+        samples = self._outputs(span.detail, others, load)
+        for sample, row, other in zip(samples, rows, others, strict=True):
+            own = (*sample.draw_path, span.start + row)
+            yield sample if row == other else replace(sample, draw_path=own)
 
     def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         stored = load.take(taken.task.key, len(rows))

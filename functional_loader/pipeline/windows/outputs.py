@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -113,8 +113,6 @@ class WindowStep:
     default_window = DEFAULT_WINDOW
     row_length = 0
     """The tokens in each output, if it packs."""
-    lengths: Any = None
-    """The samples' lengths, where the user stated them so that the plan alone can decide."""
 
     def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
         """The outputs. Each must be a copy if the stages above could reuse its memory."""

@@ -135,10 +135,8 @@ class StreamReader:
         return sample
 
     def _part(self, slot: int, seed: int) -> int:
-        ordinal, count = (
-            np.array([self._parts.own[self._ordinals[slot] - 1]]),
-            len(self._parts.inputs),
-        )
+        ordinal = np.array([self._parts.own[self._ordinals[slot] - 1]])
+        count = len(self._parts.inputs)
         return int(self._parts.shuffled(epoch_key(seed, self._epoch), count, ordinal)[0])
 
     def _reopen(self, part: int, given: int, load: LoadContext) -> Iterator[Any]:

@@ -1,4 +1,4 @@
-"""Which of a window's outputs stands in for one that `exclude` has struck."""
+"""Which of a window's outputs stands in for one that `exclude` leaves out."""
 
 from collections.abc import Callable
 

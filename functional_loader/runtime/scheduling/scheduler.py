@@ -89,12 +89,8 @@ class Scheduler:
 
     def _expect_steering(self, state: State) -> None:
         """A caller that reweighs every few steps would waste all that is computed beyond those."""
-        if (
-            (last := self._handed) is not state
-            and last
-            and state.cursor == last.cursor
-            and state != last
-        ):
+        last = self._handed
+        if last is not state and last and state.cursor == last.cursor and state != last:
             self._since_steered, self._steered_every = 0, self._since_steered
         if (left := self._steered_every - self._since_steered) > 0:
             self._steps_left = min(self._steps_left or left, left)

@@ -1,0 +1,99 @@
+"""A column that is stored in compressed blocks. A task decodes each, and steps take rows from it.
+
+A block whose task has failed has the result `None`. Its records are then read from the source.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functional_loader.order.blocks import Blocks
+from functional_loader.pipeline.core.columns import are_collated
+from functional_loader.pipeline.core.load import LoadContext
+from functional_loader.pipeline.core.plan import Task
+from functional_loader.sources.adapters.columns import from_parts
+from functional_loader.sources.adapters.description import Description
+from functional_loader.tensors import Array
+
+
+class Block(NamedTuple):
+    """The arguments of the task that decodes a block."""
+
+    column: int
+    start: int
+    stop: int
+
+
+class CompressedColumn:
+    def __init__(self, reader: int, number: int, offers: Description, blocks: Blocks) -> None:
+        self._reader, self._number, self._offers, self._blocks = reader, number, offers, blocks
+
+    def _key(self, start: int) -> tuple[int, int, int]:
+        """Of the task that decodes the block which begins with the record `start`."""
+        return self._reader, self._number, start
+
+    def _starts(self, indices: Array) -> Any:
+        return self._blocks.start(self._blocks.containing(indices))
+
+    def tasks(self, start: int, stop: int, track: str) -> list[Task]:
+        return [
+            Task(self._key(first), track, 0, Block(self._number, first, last))
+            for first, last in self._blocks.covering(start, stop)
+        ]
+
+    def undecoded(self, indices: Array, load: LoadContext) -> Iterator[range]:
+        """The blocks of these records that no task provides."""
+        for start in np.unique(self._starts(indices)).tolist():
+            if load.inputs.get(self._key(start)) is None:
+                yield range(*self._blocks.covering(start, start + 1)[0])
+
+    def as_columns(self, indices: Array, load: LoadContext) -> Any:
+        """These records as columns, or `None` unless all their blocks can give that."""
+        starts = self._starts(indices)
+        offsets = indices - starts
+
+        def of_block(start: int, rows: Array) -> Any:
+            if not hasattr(type(load.inputs.get(key := self._key(start))), "read_columns"):
+                return None
+            return load.take(key, len(rows)).read_columns(offsets[rows])
+
+        return from_parts(starts, of_block, load.workspace.empty)
+
+    def records(self, indices: Array, load: LoadContext, whole: bool, seeded: bool) -> Any:
+        """A list or, if `whole` allows it, an array. `None` if each must be read alone."""
+        starts = self._starts(indices)
+        wanted: dict[int, list[int]] = {}
+        for start, offset in zip(starts.tolist(), (indices - starts).tolist(), strict=True):
+            wanted.setdefault(start, []).append(offset)
+        found, direct, blocks = {}, [], list[Any]()
+        for start, offsets in wanted.items():
+            blocks.append(load.inputs.get(key := self._key(start)))
+            if blocks[-1] is None:
+                direct.append(start)
+            else:
+                found[start] = iter(_rows_of(load.take(key, len(offsets)), offsets))
+        if direct and seeded:
+            return None
+        if direct:
+            rest = indices[np.isin(starts, direct)].tolist()
+            found.update(dict.fromkeys(direct, iter(self._offers.read(rest))))
+        rows = [next(found[start]) for start in starts.tolist()]
+        alike = are_collated(blocks) and len({(b.shape[1:], b.dtype) for b in blocks}) == 1
+        return _stacked(rows, blocks[0], load) if whole and alike else rows
+
+
+def _rows_of(block: Any, offsets: list[int]) -> Any:
+    if hasattr(type(block), "__getitems__"):
+        return map(block.__getitems__(offsets).__getitem__, range(len(offsets)))
+    return map(block.__getitem__, offsets)
+
+
+def _stacked(rows: list[Any], block: Array, load: LoadContext) -> Array:
+    """Copies the rows once, straight to where the batch will stay."""
+    batch = load.workspace.empty((len(rows), *block.shape[1:]), block.dtype)
+    if block.ndim > 1 and batch.size:
+        np.concatenate(rows, out=batch.reshape(-1, *block.shape[2:]))
+    else:
+        batch[:] = rows
+    return batch
