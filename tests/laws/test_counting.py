@@ -1,5 +1,6 @@
 """Law 5 with workers and prefetch, counted through files that the workers append to."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass
 
@@ -87,6 +88,16 @@ def test_a_block_is_read_once_an_epoch_whatever_the_workers_and_the_group(group,
     reads = Counter(log.numbers())
     assert len(reads) == RECORDS // 10
     assert max(reads.values()) <= 2  # A block that is still at hand serves the next epoch too.
+
+
+@pytest.mark.parametrize(("group", "size"), [(None, 10), (None, 15), (2, 20)])
+def test_a_block_that_was_read_ahead_is_kept_for_a_step_that_uses_all_of_it(group, size, tmp_path):
+    source = fl.source(Chunks(log := Log(tmp_path / "blocks")))
+    pipeline = (source.shuffle(blocks=group) if group else source).batch(size)
+    with fl.Loader(pipeline, 3, "thread", prefetch=1) as loader:
+        for _ in loader.iterate(pipeline.init(), epochs=1):
+            time.sleep(0.01)  # The workers finish the next block before its step is planned.
+    assert log.numbers() == list(range(RECORDS // 10))
 
 
 @pytest.mark.parametrize("options", [PROCESSES, THREADS], ids=["processes", "threads"])

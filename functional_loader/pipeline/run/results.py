@@ -46,11 +46,14 @@ class ResultCache(Results):
         self._seen: defaultdict[str, dict[Hashable, Entry | Barren]] = defaultdict(dict)
         self._earlier: dict[str, dict[Hashable, Entry | Barren]] = {}
         self.expected: dict[str, Expected] = {}
+        # What was expected until this plan. Its step may need those, and claims them only later.
+        self._replaced: list[Entry] = []
 
     def forget(self) -> None:
-        if self._seen:
+        if self._seen or self._replaced:
             self._earlier.update(self._seen)
             self._seen.clear()
+            self._replaced.clear()
 
     def passed(self, task: Task, barren: Barren) -> None:
         self._seen[task.track].pop(task.key, None)
@@ -106,5 +109,6 @@ class ResultCache(Results):
             window.looked_past = True
         tasks, awaited = following(self._ahead)
         entries = [self.entry(task) for task in (*tasks, *awaited)]
+        self._replaced += known.entries if known else ()
         self.expected[track] = Expected(current, entries, entries[len(tasks) :])
         return list(awaited)
