@@ -354,6 +354,7 @@ class Pipeline:
             window: Samples sorted together. By default 32 times the sum of the sizes, or 256
                 times the one size, and at least 1,024.
         """
+        function("group's key", key)
         one_of("group's remainder", remainder, "pad", "drop", "keep")
         if isinstance(size, Mapping) and size:
             size = {each: integer("A batch size", n) for each, n in size.items()}

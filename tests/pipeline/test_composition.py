@@ -182,6 +182,26 @@ def test_a_key_that_has_no_size_is_named():
         first(numbers(2).group(odd, {0: 1}).batch())
 
 
+class Scalar:
+    """Like a tensor of no dimensions, it is equal to nothing but itself in a dict."""
+
+    shape = ()
+
+    def __init__(self, number):
+        self.item = lambda: number
+
+
+def test_the_items_of_a_key_that_is_a_tuple_count_by_their_values():
+    groups = numbers(4).group(lambda n: ("side", Scalar(n % 2)), 2, remainder="keep")
+    assert [batch.tolist() for batch in epoch(groups.batch())] == [[0, 2], [1, 3]]
+
+
+@pytest.mark.parametrize("item", [[3, 4], np.arange(2), float("nan")])
+def test_a_key_with_an_unfit_item_names_its_record(item):
+    with pytest.raises(fl.SampleError, match="record 0: its key must be a number, text or"):
+        first(numbers(2).group(lambda _: ("side", item), 2).batch())
+
+
 SPEECH = [{"sound": np.ones((80, n)), "text": [7] * (n // 20)} for n in (60, 70, 130)]
 
 

@@ -202,6 +202,12 @@ def test_reweigh_gives_what_a_mix_with_those_weights_would_and_is_remembered(fin
     assert pipeline.reweigh(pipeline.adopt(found[-1][1]), None) == take(other, 9, state)[1]
 
 
+def test_reweigh_says_that_a_stored_state_must_be_read_first():
+    pipeline = two_parts((1, 1))
+    with pytest.raises(fl.StateError, match=r"Expected a State.*from_dict"):
+        pipeline.reweigh(pipeline.init().to_dict(), {"low": 1, "high": 2})
+
+
 def test_weights_for_other_parts_are_refused_until_they_are_replaced():
     state = two_parts((1, 1)).reweigh(two_parts((1, 1)).init(), {"low": 0, "high": 1})
     other = fl.mix({"low": numbers(1000), "new": numbers(3)}, {"low": 1, "new": 0})

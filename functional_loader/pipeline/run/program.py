@@ -181,7 +181,9 @@ class Program:
             raise PipelineError(
                 "reweigh needs a pipeline that begins with fl.mix, and has no slice below it."
             )
-        self.check(state := replace(state, carry=tuple(e for e in state.carry if e[0] != WEIGHTS)))
+        if isinstance(state, State):  # The weights that it has need not fit, since they go.
+            state = replace(state, carry=tuple(e for e in state.carry if e[0] != WEIGHTS))
+        self.check(state)
         entry = () if weights is None else ((WEIGHTS, mix.reweighed(weights)),)
         return replace(state, carry=tuple(sorted(state.carry + entry)))
 

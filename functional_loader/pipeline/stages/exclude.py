@@ -26,7 +26,7 @@ class Exclude(Stage):
     @staticmethod
     def of(records: Iterable[Any], name: str | None) -> "Exclude":
         listed = []
-        for record in records:
+        for record in records if isinstance(records, Iterable) else [records]:
             if isinstance(record, tuple | list) and len(record) == 5:
                 record = record[1:4]  # From `explain`, perhaps by way of JSON.
             if not isinstance(record, tuple | list) or len(record) not in (2, 3):

@@ -100,13 +100,19 @@ class _ByKey(Sorting):
         )
 
     def measure(self, document: Sample) -> Any:
-        key = self._key(trees.fresh(kept(document).value))
-        key = key.item() if getattr(key, "shape", None) == () else key
-        if not isinstance(key, str | int | float | bytes | tuple | None) or key != key:
-            raise Unfit(f"its key must be a number, text or a tuple of them, not {key!r:.60}.")
-        return key
+        return _plain(self._key(trees.fresh(kept(document).value)))
 
     def usable(self, measure: Any) -> Any:
         if not isinstance(self.size, int) and measure not in self.size:
             raise Unfit(f"its key, {measure!r:.60}, has no size. The keys are {list(self.size)}.")
         return measure
+
+
+def _plain(key: Any) -> Any:
+    """`key` in Python's own types. Equal tensors would be different keys, and so would NaNs."""
+    if isinstance(key, tuple):
+        return tuple(map(_plain, key))
+    key = key.item() if getattr(key, "shape", None) == () else key
+    if not isinstance(key, str | int | float | bytes | None) or key != key:
+        raise Unfit(f"its key must be a number, text or a tuple of them, not {key!r:.60}.")
+    return key

@@ -15,12 +15,11 @@ from functional_loader.pipeline.core.failures import (
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.sample import Sample, addresses, kept
 from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.stages.maps import UserStage, no_field
+from functional_loader.pipeline.stages.maps import FieldStage, no_field
 from functional_loader.pipeline.stages.windowed import WindowStage
 
 
-class MapMany(UserStage, WindowStage):
-    field: Any = None
+class MapMany(FieldStage, WindowStage):
     window: int | None = None
     verb = "map_many"
 

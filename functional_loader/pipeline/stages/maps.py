@@ -33,10 +33,10 @@ class UserStage(Stage):
         return True
 
 
-class Map(UserStage):
+class FieldStage(UserStage):
+    """Its function gets a whole sample, or the one `field` of it."""
+
     field: Any = None
-    seed_globals: bool = False
-    verb = "map"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -45,6 +45,14 @@ class Map(UserStage):
                 f"{self.verb}'s field must be one key, not {self.field!r:.60}. Add a {self.verb} "
                 "for each field, or leave out field= to get the whole sample."
             )
+
+
+class Map(FieldStage):
+    seed_globals: bool = False
+    verb = "map"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         traps.warn_if_unseeded(self.fn, self.label)
 
     @property
