@@ -111,9 +111,9 @@ def _sizes(inputs: Inputs) -> dict[str, int]:
     """Sizes stay the same when data is copied. Times and tags do not."""
     sources = inputs.files()
     sizes = {
-        files.name(file) + f" of source {number}" * (len(sources) > 1): size
+        name + f" of source {number}" * (len(sources) > 1): size
         for number, files in enumerate(sources)
-        for file, size in enumerate(files.sizes.tolist())
+        for name, size in files.stored_sizes().items()
     }
     return dict(sorted(sizes.items()))
 

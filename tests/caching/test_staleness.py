@@ -1,5 +1,6 @@
 import json
 import os
+import zipfile
 
 import pytest
 
@@ -94,3 +95,23 @@ def test_json_that_a_tool_has_reformatted_still_opens_but_edited_json_does_not(t
     (tmp_path / "manifest.json").write_text(text.replace('"format": 1', '"format": 2'))
     with pytest.raises(fl.SourceError, match=r"has cache format 2, .* Upgrade"):
         Cache(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("reader", "name"),
+    [("ImageFolder", "pets"), ("ImageFolder", "pets.zip"), ("Zip", "pets.zip")],
+)
+def test_an_edited_image_is_noticed_though_no_probe_reads_it(reader, name, tmp_path):
+    def cached(edited):
+        with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
+            for n in range(100):
+                member, data = f"{'cat' if n else 'ant'}/{n:02}.jpg", edited if n == 30 else b"x"
+                archive.writestr(member, data)
+            archive.extractall(tmp_path / "pets")
+        pipeline = fl.source(getattr(fl.sources, reader)(tmp_path / name))
+        return fl.cache(pipeline, tmp_path / "cache", version="1", workers=0)
+
+    cached(b"x")
+    cached(b"x")
+    with pytest.raises(fl.PipelineError, match=r"(30\.jpg|pets\.zip) had \d+ bytes"):
+        cached(b"longer")

@@ -55,6 +55,9 @@ class ZipMembers(FileSet):
     def archive(self, member: int) -> str:
         return self._archives.name(self._owners[member])
 
+    def stored_sizes(self) -> dict[str, int]:
+        return self._archives.stored_sizes()
+
     def read_whole(self, members: Sequence[int]) -> list[bytes]:
         chosen = np.array(members, np.int64)
         owners, rows = self._owners[chosen], self._rows[chosen]

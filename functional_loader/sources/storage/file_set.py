@@ -89,6 +89,12 @@ class FileSet:
     def stat(self, file: int) -> Stat:
         return Stat(self.size(file), self._versions.get(file))
 
+    def stored_sizes(self) -> dict[str, int]:
+        """The size of each stored file, by name. The disk is asked for any that were not listed."""
+        every = range(len(self))
+        sizes = self.sizes.tolist() or [local.stat(self.location(file)).size for file in every]
+        return dict(zip(map(self.name, every), sizes, strict=True))
+
     def identity(self, counts: Array) -> str:
         """A digest of the relative names and of each file's number of records."""
         digest = hashlib.sha256()
