@@ -67,13 +67,15 @@ _HOMES = {
     "Preemption": "runtime.preemption",
     "WorkerInfo": "runtime.settings",
 }
+_TRAINERS = ("accelerate", "lightning", "transformers", "trl")
+_SUBPACKAGES = ("audio", "images", "jax", "tools", "torch", "video", *_TRAINERS)
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
         from importlib import import_module
 
-        if name in ("images", "jax", "tools", "torch"):
+        if name in _SUBPACKAGES:
             return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

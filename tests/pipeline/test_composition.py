@@ -182,6 +182,10 @@ def test_a_key_that_has_no_size_is_named():
         first(numbers(2).group(odd, {0: 1}).batch())
 
 
+def test_the_batch_below_a_group_prints_as_it_is_written():
+    assert repr(numbers(2).group(odd, 2).batch()).endswith(".group(odd, 2)\n  .batch()")
+
+
 class Scalar:
     """Like a tensor of no dimensions, it is equal to nothing but itself in a dict."""
 

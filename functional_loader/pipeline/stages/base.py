@@ -75,7 +75,7 @@ def _as_call(name: str, made: Any) -> str:
     for argument in sorted(fields(made), key=lambda argument: argument.kw_only is True):
         value = getattr(made, argument.name)
         if argument.repr and argument.default is MISSING:
-            shown.append(brief(value))
+            shown += [] if value is None else [brief(value)]
         elif argument.repr and brief(value) != brief(argument.default):
             shown.append(f"{argument.name}={brief(value)}")
     return f"{name}({', '.join(shown)})"
