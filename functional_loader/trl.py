@@ -14,6 +14,7 @@ import trl
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.transformers import Trainer
+from functional_loader.transformers.rows import Inputs
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 
@@ -57,6 +58,18 @@ class SFTTrainer(_Prepared, trl.SFTTrainer):
     A pipeline's batches have `input_ids`, `labels`, and `position_ids` or an `attention_mask`, as
     those from `fl.causal_lm` do.
     """
+
+    def compute_loss(
+        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """As the base class's. TRL makes labels in its collator, which a pipeline does not use."""
+        if isinstance(inputs, Inputs) and not inputs.keys() & {"labels", "shift_labels"}:
+            raise PipelineError(
+                f"SFTTrainer needs 'input_ids' and 'labels', but the batch has {list(inputs)}: TRL "
+                "does not prepare a pipeline's samples. Tokenise them in a map, and end with "
+                ".pack(length).batch(size).map(fl.causal_lm)."
+            )
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
 
 class DPOTrainer(_Prepared, trl.DPOTrainer):

@@ -167,6 +167,15 @@ def test_settings_that_would_do_nothing_are_refused(tmp_path):
         with_trl.sft(tmp_path, PACKED, assistant_only_loss=True)
 
 
+@pytest.mark.parametrize(
+    "sample", [{"messages": [{"role": "user", "content": "1"}]}, {"input_ids": [1, 2, 3]}]
+)
+def test_trls_fine_tuning_says_how_to_prepare_batches_without_labels(sample, tmp_path):
+    trainer = with_trl.sft(tmp_path, fl.source([sample] * 4).batch(2))
+    with pytest.raises(fl.PipelineError, match=r"the batch has \['\w+'\].*fl.causal_lm"):
+        trainer.train()
+
+
 def test_a_version_that_would_pass_over_an_override_is_refused(tmp_path, monkeypatch):
     monkeypatch.delattr(transformers.Trainer, "_run_epoch")
     with pytest.raises(fl.PipelineError, match="has no _run_epoch"):
