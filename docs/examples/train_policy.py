@@ -97,6 +97,8 @@ def main():
     root, camera = options.root or write_dots("dots"), options.camera
 
     everything = LeRobot(root, features=["action"])
+    if "action" not in everything.stats:
+        parser.error(f"{root} has no stored statistics of 'action' to normalise by.")
     numbers, stats = list(everything.episodes), everything.stats["action"]
 
     def sample(frame):

@@ -1,4 +1,5 @@
 import json
+import runpy
 import subprocess
 import sys
 
@@ -166,3 +167,11 @@ def test_the_example_learns_a_policy(tmp_path):
     assert done.returncode == 0, done.stderr
     # The actions are standardised, so a policy that ignores the camera scores about 1.
     assert float(done.stdout.split()[-1]) < 0.5
+
+
+def test_the_example_says_that_it_needs_stored_statistics(tmp_path):
+    example = ROOT / "docs/examples/train_policy.py"
+    root = runpy.run_path(str(example))["write_dots"](tmp_path, episodes=2)
+    (root / "meta/stats.json").unlink()
+    done = subprocess.run([sys.executable, example, root], capture_output=True, text=True)
+    assert "has no stored statistics of 'action'" in done.stderr
