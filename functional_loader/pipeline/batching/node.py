@@ -139,6 +139,8 @@ class BatchNode(Steps):
 
     def _gathered(self, spans: list[Span], rows: Rows, load: LoadContext) -> Sample:
         """By columns, if the nodes above can give them and no function of the user's needs rows."""
+        if load.loaded:
+            return self.collated(load.loaded, len(rows), spans, load)
         if not load.excluded and (self.collate is None or type(self.collate) is PadToLongest):
             samples = self.samples.gather(spans, rows, load)
             if not (first := next(samples)).rows:

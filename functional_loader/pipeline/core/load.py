@@ -67,6 +67,8 @@ class LoadContext:
     observer: Observer | None = None
     excluded: frozenset[Address] = frozenset()
     """What `exclude` names. It is empty in a task, whose result must not depend on that."""
+    loaded: Sequence[Sample] = ()
+    """The samples of all a step's rows, if other workers have loaded them."""
 
     def excludes(self, records: tuple[Address, ...]) -> bool:
         return not self.excluded.isdisjoint(records)

@@ -104,6 +104,8 @@ class Work(NamedTuple):
 
     seed: int
     spans: list[Span]
+    pieces: tuple[Hashable, ...] = ()
+    """The keys of tasks that have loaded its samples, if it was shared among workers."""
 
 
 class Barren(NamedTuple):

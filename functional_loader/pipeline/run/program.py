@@ -29,6 +29,7 @@ from functional_loader.pipeline.core.plan import (
 from functional_loader.pipeline.core.sample import Address, Record, Sample
 from functional_loader.pipeline.core.site import branch_of
 from functional_loader.pipeline.mixing.lanes import LanesNode
+from functional_loader.pipeline.run.pieces import PIECES, load_piece
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
 from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
@@ -195,7 +196,8 @@ class Program:
     def _context(
         self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> LoadContext:
-        excluded = self.excluded if isinstance(unit, Work) else frozenset()
+        is_shared = isinstance(unit, Task) and unit.track != PIECES
+        excluded = frozenset() if is_shared else self.excluded
         if self.observer is None:
             return LoadContext(
                 unit.seed, inputs, workspace, self.record, self.can_skip, None, excluded
@@ -209,6 +211,8 @@ class Program:
     def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
         """A step's batch. `inputs` has the results of the step's needs, by key."""
         load = self._context(work, inputs, workspace)
+        if work.pieces:
+            load.loaded = [sample for key in work.pieces for sample in inputs[key]]
         try:
             return self._batch(work.spans, load)
         finally:
@@ -223,6 +227,8 @@ class Program:
     ) -> tuple[Any, Summary]:
         """A task's result, and its summary for the planner."""
         load = self._context(task, inputs, workspace)
+        if task.track == PIECES:
+            return load_piece(self.batches, task.args, load), Summary(len(task.args.rows), {})
         result, summary = self.members[task.key[0]].compute(task, load)
         if load.observer:
             result = Timed(result, load.observer.spent() / max(summary.size, 1))

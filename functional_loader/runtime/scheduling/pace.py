@@ -2,6 +2,8 @@
 
 from collections import defaultdict
 
+from functional_loader.pipeline.core.plan import Task
+from functional_loader.pipeline.run.pieces import PIECES
 from functional_loader.runtime.executors.base import JOBS_EACH
 from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.work.jobs import STEPS, Job, Report
@@ -9,6 +11,7 @@ from functional_loader.runtime.work.jobs import STEPS, Job, Report
 # A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
 _JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.016, 4 << 20, 64
 _RAY_JOB_SECONDS = 0.03  # A message through Ray costs many times as much.
+_SHARED_SECONDS = 0.05  # A quicker step gains too little from being shared among workers.
 _DEEPEST, _DEEP_BYTES = 1024, 64 << 20
 
 
@@ -35,11 +38,30 @@ class Pace:
         ahead = self._jobs if settings.prefetch is None else settings.prefetch
         self.depth = self.deep = self.deepest = 0 if settings.stated_limit else ahead
         self.refill = 1
+        self._in_pieces = 0.0  # What the samples of a whole step take, going by the last piece.
+
+    def opening(self) -> list[list[int]]:
+        """The sizes of the pieces of each of the first steps, for workers that are all idle.
+
+        All share the first step. The next are each cut in two at another place, so that the
+        workers end at evenly spaced times, and their whole batches then do not come in waves.
+        """
+        settings, count = self._settings, self._settings.workers
+        is_quick = self._costs.get(STEPS, (_SHARED_SECONDS,))[0] < _SHARED_SECONDS
+        # Pieces take memory beside their batch, and on Ray they would cross the network.
+        if is_quick or settings.stated_limit or settings.executor == "ray":
+            return []
+        return [[1] * count, *([long, count - long] for long in range(count // 2 + 1, count))]
 
     def learn(self, job: Job, report: Report) -> None:
         if not report.seconds:
             return
         seconds, size = report.seconds / len(job.items), report.size / len(job.items) + 1
+        if not isinstance(first := job.items[0], Task):
+            seconds += self._in_pieces if first.pieces else 0
+        elif first.track == PIECES:
+            self._in_pieces = seconds / first.args.share
+            return
         before = self._costs.get(job.track, (seconds, size))
         # One cheap item must not make a long run of slow ones, so costs fall slowly and rise fast.
         seconds, size = max(seconds, (seconds + before[0]) / 2), max(size, (size + before[1]) / 2)

@@ -15,28 +15,17 @@ from functional_loader.errors import LoaderError
 from functional_loader.pipeline.core.load import log
 from functional_loader.pipeline.core.plan import Planning
 from functional_loader.pipeline.run.inline import Horizon
+from functional_loader.pipeline.run.pieces import can_cut, cut
 from functional_loader.pipeline.run.program import Program, Step
 from functional_loader.pipeline.run.results import Entry, ResultCache
 from functional_loader.runtime.executors.base import PATIENCE, Executor
 from functional_loader.runtime.scheduling.pace import Pace
+from functional_loader.runtime.scheduling.pending import Pending
 from functional_loader.runtime.work.jobs import STEPS, Job, ResultLost
 from functional_loader.state import State
 
 _NO_HORIZON = Horizon()
 _LOSSES_IN_A_STEP = 5
-
-
-class _Pending:
-    """A step that has been planned, or that failed to be."""
-
-    __slots__ = ("done", "error", "inputs", "opened", "result", "started", "state", "step", "task")
-
-    def __init__(self, state: State, step: Any, inputs: list[Entry]) -> None:
-        self.state, self.step, self.task, self.inputs = state, step, step and step.work, inputs
-        self.started = self.done = self.opened = False
-
-    def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
-        self.result, self.error, self.inputs, self.done = result, error, [], True
 
 
 class Scheduler:
@@ -48,8 +37,8 @@ class Scheduler:
         self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
         self._cache = ResultCache(self._pace.tasks_ahead)
         self._failed = False
-        self._queue: deque[_Pending] = deque()
-        self._unsent: list[_Pending] = []
+        self._queue: deque[Pending] = deque()
+        self._unsent: list[Pending] = []
         self._next: State | None = None
         self._plan: Planning[Step] | None = None
         self._awaited: list[Entry] = []
@@ -58,6 +47,8 @@ class Scheduler:
         self._steps_left: int | None = None
         self._handed: State | None = None
         self._since_steered = self._steered_every = 0
+        self._cuts_steps = program.strict and not program.observer and can_cut(program.batches)
+        self._opening: list[list[int]] = []
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         if not isinstance(state, State):
@@ -96,7 +87,7 @@ class Scheduler:
             self._steps_left = min(self._steps_left or left, left)
         self._since_steered += 1
 
-    def _open(self, pending: _Pending) -> None:
+    def _open(self, pending: Pending) -> None:
         if pending.done and not pending.opened and pending.error is None:
             pending.opened = True
             try:
@@ -157,6 +148,8 @@ class Scheduler:
             pace.learn(job, report)
             executor.meter.add(report.seconds, report.tally)
 
+        if blocked and not queue and self._cuts_steps:
+            self._opening = pace.opening()
         run = pace.runs[STEPS]
         room = pace.depth + blocked - len(queue)
         self._plan_more(room - room % run if queue else room, needed=blocked and not queue)
@@ -189,11 +182,13 @@ class Scheduler:
                 continue
             except StopIteration as end:
                 step = end.value
-                pending = _Pending(state, step, self._cache.claim(step.needs))
+                pending = Pending(state, step, self._cache.claim(step.needs))
+                if self._opening:
+                    pending.share(cut(self._program.batches, step.work, self._opening.pop(0)))
                 self._unsent.append(pending)
                 self._next = step.after
             except LoaderError as error:  # Raised only if the caller asks for this step.
-                pending = _Pending(state, None, [])
+                pending = Pending(state, None, [])
                 pending.finish(None, None, error)
                 self._next = None
             queue.append(pending)
@@ -202,8 +197,10 @@ class Scheduler:
 
     def _send(self) -> None:
         """Starts what can start: the nearest steps first, and what is merely expected last."""
-        if self._unsent:
-            runnable: list[_Pending] = []
+        if self._has_pieces():
+            self._send_to_idle_workers()
+        if self._unsent and not self._has_pieces():
+            runnable: list[Pending] = []
             inputs, met = None, False
             for pending in self._unsent:  # Steps in a row mostly share their inputs.
                 if pending.inputs is not inputs or pending.done:
@@ -219,6 +216,20 @@ class Scheduler:
         if self._cache.expected and self.executor.free():
             self._send_expected()
 
+    def _has_pieces(self) -> bool:
+        return self._cuts_steps and any(pending.inputs for pending in self._unsent)
+
+    def _send_to_idle_workers(self) -> None:
+        """While steps are in pieces, no worker holds a second job: a step's last would wait."""
+        for pending in self._unsent:
+            for each in [pending] if self._can_start(pending) else list(pending.inputs):
+                worker = self.executor.free()
+                if worker and not worker.jobs and not each.started and not pending.done:
+                    track = each.task.track if isinstance(each, Entry) else STEPS
+                    self._submit(track, [each], 1, pinned=False)
+        self._missing.clear()
+        self._unsent = [p for p in self._unsent if not (p.started or p.done)]
+
     def _send_expected(self) -> None:
         # These come first, since a stream's reader must be asked for its windows in order.
         self._send_tasks(e for each in self._cache.expected.values() for e in each.awaited)
@@ -226,7 +237,7 @@ class Scheduler:
         room = self._pace.affordable
         self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
 
-    def _can_start(self, receiver: _Pending | Entry) -> bool:
+    def _can_start(self, receiver: Pending | Entry) -> bool:
         """Whether its inputs are there. If they are not, they are asked for."""
         if receiver.started or receiver.done:
             return False
