@@ -6,7 +6,7 @@ from typing import Any
 
 from functional_loader.errors import PipelineError
 from functional_loader.sources.formats.csv_cells import Dialect, read_cells
-from functional_loader.sources.formats.csv_types import typed
+from functional_loader.sources.formats.csv_types import typed, with_empty_text_as_null
 from functional_loader.sources.storage.cache import DEFAULT_LIMIT
 from functional_loader.sources.storage.file_set import FileSet
 from functional_loader.sources.storage.layout import FileSource, RecordLayout
@@ -26,7 +26,7 @@ class Csv(FileSource[dict[str, Any]]):
         paths: A file, a folder, a glob or a list of them; paths or URLs.
         columns: The names of the columns to keep. By default, all of them.
         types: Types for some columns, by pyarrow's names, such as "string" or "float32".
-        fill: For some columns, the value of an empty cell among numbers. It is None otherwise.
+        fill: For some columns, the value of an empty cell. By default that is None among numbers.
         separator: The character between cells. By default, the one of `,`, `;`, tab and `|` that
             fits.
         decimal: The decimal mark.
@@ -74,6 +74,8 @@ class Csv(FileSource[dict[str, Any]]):
             name: typed(text[name], name, kinds.get(name), self._decimal, self.record_name)
             for name in text.column_names
         }
+        filled = [name for name in columns if self._fill.get(name) is not None]
+        columns |= {name: with_empty_text_as_null(columns[name]) for name in filled}
         table = text.from_pydict(columns)
         nulls.check_fits(self._fill, table.column_names, table.schema)
         self._nulls = nulls.numbers_with_nulls(table)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 _BLOCK = re.compile(r"^(<!-- needs: \w+ -->\n)?( *)```python\n(.*?)^\2```$", re.M | re.S)
-_RUN = (
+RUN = (
     "import json, sys\nfor _code in json.load(sys.stdin): exec(compile(_code, sys.argv[1], 'exec'))"
 )
 
@@ -25,6 +25,6 @@ def python_blocks(page):
 def run_page(page, folder):
     """Runs a page's blocks in order, in a process of their own."""
     blocks = json.dumps(list(python_blocks(page)))
-    command = [sys.executable, "-c", _RUN, str(page)]
+    command = [sys.executable, "-c", RUN, str(page)]
     done = subprocess.run(command, input=blocks, cwd=folder, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

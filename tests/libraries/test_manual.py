@@ -11,8 +11,7 @@ import pytest
 from litdata.streaming import Cache
 from PIL import Image
 
-from tests.docs.blocks import ROOT
-from tests.docs.test_examples_run import RUN
+from tests.docs.blocks import ROOT, RUN
 
 
 @pytest.fixture

@@ -270,3 +270,28 @@ def test_the_advice_builds_and_gives_what_was_meant(refused, advice, followed, i
     with pytest.raises(fl.PipelineError, match=advice):
         refused()
     assert is_meant(followed)
+
+
+ROWS = fl.source({"x": np.arange(3)})
+
+
+@pytest.mark.parametrize(
+    ("mistaken", "advice"),
+    [
+        (ROWS.map(lambda row, rng: row), "random_map calls fn"),
+        (ROWS.random_map(lambda row: row), "map calls fn"),
+        (ROWS.batch(2, "pad").map(lambda batch: batch["x"]), "Padded.* Give the map a field="),
+        (
+            fl.source([{"h": [1]}, {"h": [1, 2]}, {"h": None}]).batch(3, collate=fl.PadToLongest()),
+            "'h' is None, which cannot be padded, in record 2",
+        ),
+    ],
+)
+def test_a_common_slip_is_named(mistaken, advice):
+    with pytest.raises(fl.SampleError, match=advice):
+        mistaken.step(mistaken.init())
+
+
+def test_a_mask_of_another_length_is_told_both_lengths():
+    with pytest.raises(fl.PipelineError, match="mask has 5 booleans, for 3 records"):
+        ROWS[np.ones(5, bool)]

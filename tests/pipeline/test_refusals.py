@@ -47,7 +47,7 @@ REFUSALS = [
     (lambda: P[3], "A subset is"),
     (lambda: P[[10]], "index 10"),
     (lambda: P[[-11]], "index -11"),
-    (lambda: P[[True]], "A subset is"),
+    (lambda: P[[True]], "The mask has 1 booleans"),
     (lambda: P[[[1], [1, 2]]], "A subset is"),
     (lambda: P[::0], "cannot be sliced"),
     (lambda: P.split([0.5, 0.4]), "add up to 1"),

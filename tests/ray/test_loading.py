@@ -1,5 +1,6 @@
 import logging
 import os
+import pickle
 from dataclasses import dataclass
 
 import numpy as np
@@ -64,7 +65,7 @@ def test_a_large_array_travels_once_and_a_memmap_not_at_all(cluster, tmp_path, m
     mapped[:] = table = np.arange(1 << 20).reshape(1024, 1024)
     pipeline = fl.source((table, mapped)).shuffle().map(lambda row: row[0][0] + row[1][1]).batch(8)
     sizes, put = [], ray.put
-    monkeypatch.setattr(ray, "put", lambda parts: sizes.append(sum(map(len, parts))) or put(parts))
+    monkeypatch.setattr(ray, "put", lambda sent: sizes.append(len(pickle.dumps(sent))) or put(sent))
     with fl.Loader(pipeline, 2, "ray") as loader:
         assert taken(loader, pipeline, steps=20) == taken(pipeline, pipeline, steps=20)
     assert [size // table.nbytes for size in sizes] == [1]

@@ -96,7 +96,7 @@ def test_close_ends_workers_that_are_hung_stopped_or_starting(tmp_path):
         (tmp_path / str(info.id)).touch()
         hold_the_gil() if info.id == 2 else None
 
-    pipeline = numbers(lambda n: n if n < 4 else hold_the_gil())
+    pipeline = numbers(lambda n: n if n < 1 else hold_the_gil(), size=1)
     loader = fl.Loader(pipeline, 3, worker_init=init)
     loader.step(pipeline.init())
     until((tmp_path / "2").exists)

@@ -113,7 +113,8 @@ def test_options_say_what_a_file_cannot(tmp_path):
         ("a;b\n1;1.234\n", {"decimal": ","}, "record 0 has '1.234'"),
         ("a,b\n1,2\n2,3\nTotal,5\n", {}, "record 2 has 'Total'"),
         ("a,b\n1,\n2,NA\n3,4\n", {}, r"has nulls in \['b'\]"),
-        ("1,2.5\n3,4\n", {}, "header .* is all numbers.* names="),
+        ("1,2.5\n3,4\n", {}, "header .* begins with a number.* names="),
+        ("0,7,e1dc\n1,4,ab42\n", {}, "header .* begins with a number.* names="),
     ],
 )
 def test_a_doubtful_reading_warns(tmp_path, text, options, said):
@@ -170,3 +171,9 @@ def test_bad_options_are_refused(tmp_path, options):
 def test_bad_names_are_not_blamed_on_columns(tmp_path):
     with pytest.raises(fl.PipelineError, match=r"^names must be a list of distinct names"):
         read(tmp_path, "1,2\n", names=["a", "a"])
+
+
+def test_fill_replaces_the_empty_cells_of_text_too(tmp_path):
+    (tmp_path / "a.csv").write_text("0,1,tag,note\n1,2,,\n3,4,NA,x\n")
+    table = sources.Csv(tmp_path / "a.csv", fill={"tag": "none", "note": None})
+    assert [(row["tag"], row["note"]) for row in table] == [("none", ""), ("NA", "x")]

@@ -153,6 +153,10 @@ def _pad(
         return None
     arrays: list[Any] = [as_numbers(value, path, row) for row, value in enumerate(values)]
     if any(array is None or not array.ndim for array in arrays):
+        null = next((row for row, value in enumerate(values) if value is None), None)
+        if null is not None and any(array is not None and array.ndim for array in arrays):
+            advice = "Make it empty in a map, or give a table's reader fill={column: []}."
+            raise Mismatch(path, {null: "None, which cannot be padded,"}, advice)
         return None
     rows = [row for row, value in enumerate(values) if type(value) is not list or value] or [0]
     lead = arrays[rows[0]]

@@ -113,10 +113,15 @@ class _Call(Op):
     def _call(self, value: Any, sample: Sample, load: LoadContext) -> Any:
         if not sample.owned:
             value = trees.fresh(value)
-        if not self._stage.seed_globals:
-            return self._run(value, sample, load.seed)
-        draw = self.draw(sample, load.seed, (*self.spawn, 0))
-        return with_seeded_globals(draw, lambda: self._run(value, sample, load.seed))
+        try:
+            if not self._stage.seed_globals:
+                return self._run(value, sample, load.seed)
+            draw = self.draw(sample, load.seed, (*self.spawn, 0))
+            return with_seeded_globals(draw, lambda: self._run(value, sample, load.seed))
+        except (TypeError, AttributeError) as error:
+            if advice := traps.advice_for(self._stage.fn, self._stage.verb, value):
+                error.add_note(advice)
+            raise
 
     def _run(self, value: Any, sample: Sample, seed: int) -> Any:
         if not self._is_suspect:

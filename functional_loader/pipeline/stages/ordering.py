@@ -106,7 +106,12 @@ def subset(index: Any, above: Node, info: StageInfo) -> Stage:
         indices = to_numpy(index)
     except ValueError:  # Ragged lists.
         indices = np.array(None)
-    if indices.dtype == bool and indices.shape == (length,):
+    if indices.dtype == bool and indices.ndim == 1 and indices.size:
+        if len(indices) != length:
+            raise PipelineError(
+                f"The mask has {len(indices)} booleans, for {length} records. Give it one for "
+                "each, and put it above any other subset."
+            )
         indices = np.flatnonzero(indices)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
         raise PipelineError(

@@ -1,7 +1,8 @@
-"""Warns of two augmentation libraries, whose usual use goes wrong here and gives no sign of it."""
+"""Common mistakes with maps. Above all, two augmentation libraries go wrong here with no sign."""
 
 import functools
 import gc
+import inspect
 import sys
 import warnings
 from collections.abc import Iterator
@@ -12,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader import trees
+from functional_loader.pipeline.batching.collate import Padded
 
 _V2, _ALBUMENTATIONS = "torchvision.transforms.v2", "albumentations"
 _CONVERSIONS = {"fromarray", "from_numpy", "as_tensor", "tensor", "ToImage", "ToPILImage"}
@@ -79,3 +81,16 @@ def referred_to(user: Any) -> Iterator[Any]:
         yield from getattr(user, "__dict__", {}).values()
         if isinstance(user, dict | list | tuple):
             yield from user.values() if isinstance(user, dict) else user
+
+
+def advice_for(fn: Any, verb: str, value: Any) -> str | None:
+    """What may explain a `TypeError` or an `AttributeError` of a map's function."""
+    try:
+        inspect.signature(fn).bind(*[None] * (1 if verb == "map" else 2))
+    except ValueError:  # A builtin may have no signature.
+        pass
+    except TypeError:
+        return "map calls fn(sample), and random_map calls fn(sample, rng). Use the one that fits."
+    if type(value) is Padded:
+        return "This batch is a Padded(data, valid). Give the map a field=, or unpack it."
+    return None

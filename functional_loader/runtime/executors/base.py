@@ -42,6 +42,8 @@ class Worker:
     def __init__(self, number: int) -> None:
         self.number, self.born = number, monotonic()
         self.jobs: deque[Job] = deque()
+        self.dealt = 0.0
+        """When it was last given a job."""
         self.ready = False
         self.stale = False
         """Whether its jobs were planned before the caller jumped to another state."""
@@ -64,6 +66,11 @@ class Worker:
     def stop(self) -> None:
         """Ends the worker promptly, or at least disowns it."""
         raise NotImplementedError
+
+
+def _when_free(worker: Worker) -> tuple[int, float]:
+    """Of equally busy workers, the one that began first ends first, which keeps steps in order."""
+    return len(worker.jobs), worker.dealt if worker.jobs else 0.0
 
 
 @dataclass(eq=False)
@@ -117,7 +124,7 @@ class Executor:
         """The least busy worker, if it has room. One that is starting is a last resort."""
         ready = [worker for worker in self.workers if worker.ready]
         usable = [worker for worker in ready if not worker.stale] if ready else self.workers
-        best = min(usable, key=lambda worker: len(worker.jobs), default=None)
+        best = min(usable, key=_when_free, default=None)
         return best if best and len(best.jobs) < JOBS_EACH else None
 
     def submit(self, job: Job, worker: Worker | None) -> None:
@@ -126,6 +133,7 @@ class Executor:
             pin = self._pins.setdefault(job.track, len(self._pins) % len(self.workers))
             worker = self.workers[pin]
         worker.jobs.append(job)
+        worker.dealt = monotonic()
         worker.send(job)
 
     def turn_away(self) -> None:

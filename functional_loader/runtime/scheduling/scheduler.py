@@ -220,7 +220,7 @@ class Scheduler:
         return self._cuts_steps and any(pending.inputs for pending in self._unsent)
 
     def _send_to_idle_workers(self) -> None:
-        """While steps are in pieces, no worker holds a second job: a step's last would wait."""
+        """While steps are in pieces, no job waits in a worker, or it would hold up their batch."""
         for pending in self._unsent:
             for each in [pending] if self._can_start(pending) else list(pending.inputs):
                 worker = self.executor.free()

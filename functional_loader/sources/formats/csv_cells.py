@@ -78,10 +78,11 @@ def _after_lines(data: bytearray, lines: int) -> int:
 
 def _names(header: list[str], where: str) -> list[str]:
     names = [cell.strip() for cell in header]
-    numbered = names == list(map(str, range(len(names))))  # As pandas writes an array.
-    if not numbered and all(re.fullmatch(r"[-+.,\d]*", name) for name in names):
+    numbers = {n: name for n, name in enumerate(names) if re.fullmatch(r"[-+.,\d]*", name)}
+    is_numbered = all(name == str(n) for n, name in numbers.items())  # As pandas writes an array.
+    if not is_numbered and (len(numbers) == len(names) or numbers.get(0)):
         warnings.warn(
-            f"The header of {where} is all numbers: {names[:5]}. If that is a row, "
+            f"The header of {where} begins with a number: {names[:5]}. If that is a row, "
             "give the columns' names in names=.",
             stacklevel=1,
         )

@@ -46,6 +46,15 @@ def typed(text: Any, name: str, kind: Any, decimal: str, place: Callable[[int], 
     return text
 
 
+def with_empty_text_as_null(column: Any) -> Any:
+    """For a column that `fill=` names, which replaces only nulls."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    is_text = pa.types.is_large_string(column.type)
+    return pc.if_else(pc.equal(column, ""), None, column) if is_text else column
+
+
 def _as_numbers_are_written(text: Any, decimal: str) -> Any:
     """Without spaces or a plus sign, with a decimal point, and with nulls for "", "NA" and such."""
     import pyarrow as pa
