@@ -61,9 +61,10 @@ def tests(session):
 
 @nox.session(python=PYTHONS[-1])
 def newest(session):
-    """The quick tests on the newest Python."""
-    session.install("-e", f".[{FORMATS}]", "pandas", "requests", *PYTEST)
-    pytest(session, *QUICK)
+    """The quick tests on the newest Python, but for the readers': some libraries lack wheels."""
+    formats = FORMATS.replace("array-record,", "")
+    session.install("-e", f".[{formats}]", "pandas", "requests", *PYTEST)
+    pytest(session, *(path for path in QUICK if path != "tests/sources"))
 
 
 @nox.session(python=PYTHONS)
