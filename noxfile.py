@@ -61,10 +61,11 @@ def tests(session):
 
 @nox.session(python=PYTHONS[-1])
 def newest(session):
-    """The quick tests on the newest Python, but for the readers': some libraries lack wheels."""
+    """The quick tests on the newest Python, but for those of ArrayRecord, which lacks wheels."""
     formats = FORMATS.replace("array-record,", "")
     session.install("-e", f".[{formats}]", "pandas", "requests", *PYTEST)
-    pytest(session, *(path for path in QUICK if path != "tests/sources"))
+    needing_it = (f"tests/sources/test_{name}.py" for name in ("array_record", "changed_files"))
+    pytest(session, *QUICK, *(f"--ignore={path}" for path in needing_it))
 
 
 @nox.session(python=PYTHONS)

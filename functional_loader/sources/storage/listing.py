@@ -9,6 +9,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
@@ -82,7 +83,9 @@ def find(paths: Paths, suffixes: Sequence[str] = ()) -> Found:
         stats.update(found.stats)
     if not locations:
         raise SourceError("paths is an empty list. Name at least one file.")
-    common = os.path.commonprefix(list(roots))  # noqa: RUF071 (commonpath would mangle a URL)
+    # Not os.path.commonpath, which would mangle a URL.
+    pairs = zip(min(roots), max(roots), strict=False)
+    common = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
     return Found(common[: common.rfind("/") + 1], locations, stats)
 
 
