@@ -232,7 +232,7 @@ def gpu(session):
 @nox.session
 def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
-    peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers", "zephon==0.2.0"]
+    peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers<1", "zephon==0.2.0"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)

@@ -65,7 +65,11 @@ def test_a_subprocess_that_times_out_is_not_passed_over():
 
 def test_a_busy_server_is_raised_and_a_missing_page_is_skipped():
     def answer(status):
-        return lambda why: urllib.error.HTTPError("url", status, why, {}, io.BytesIO())
+        def error(why):
+            with urllib.error.HTTPError("url", status, why, {}, io.BytesIO()) as closed:
+                return closed
+
+        return error
 
     assert epoch(numbers(2).map(failing_on(0, error=answer(404))).on_error("skip")) == [1]
     with pytest.raises(fl.SampleError, match="503"):

@@ -40,7 +40,7 @@ FORMS = {
     "CRLF": saved().replace("\n", "\r\n"),
     "CR": saved().replace("\n", "\r"),
     "no last line end": saved()[:-1],
-    "empty rows": "\n,,,,\n" + saved(lineterminator="\n\n,,,,\n  \n,,\n"),
+    "empty rows": "\n,,,,\n" + saved(lineterminator="\r").replace("\r", "\n\n,,,,\n  \n,,\n"),
     "a title": "Report for May\n\n" + saved(delimiter=";"),
     "a title in a cell": '"Report, for\nMay",,,,\n,,,,\n' + saved(),
     "Excel's hint": "sep=;\n" + saved(delimiter=";"),

@@ -1,12 +1,17 @@
 import json
+import sys
 
 import pytest
-from backports import zstd
 
 from functional_loader.errors import SourceError
 from functional_loader.sources import JsonLines, json_lines, read_json_lines
 from functional_loader.sources.storage import compression
 from tests.sources.writers import COMPRESSORS, is_skippable, mutations, write
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
 RECORDS = [{"text": "a\u2028b\x85é\n", "x": 1}, {"text": "", "x": 0.5}, [1, None], "s", 0]
 TEXT = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in RECORDS)

@@ -14,6 +14,7 @@ from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.plan import Task
 from functional_loader.sources.adapters.columns import from_parts
 from functional_loader.sources.adapters.description import Description
+from functional_loader.sources.tables.packed_rows import PackedRows
 from functional_loader.tensors import Array
 
 
@@ -50,15 +51,22 @@ class CompressedColumn:
 
     def as_columns(self, indices: Array, load: LoadContext) -> Any:
         """These records as columns, or `None` unless all their blocks can give that."""
-        starts = self._starts(indices)
-        offsets = indices - starts
+        numbers = self._blocks.containing(indices)
+        own = (block for key, block in load.inputs.items() if key[:2] == self._key(0)[:2])
+        first = next(own, None)
+        is_packed = type(first) is PackedRows and all(map(first.packs_like, own))
 
-        def of_block(start: int, rows: Array) -> Any:
-            if not hasattr(type(load.inputs.get(key := self._key(start))), "read_columns"):
+        def of_block(number: int, rows: Array) -> Any:
+            key = self._key(start := int(self._blocks.start(number)))
+            if not hasattr(type(load.inputs.get(key)), "read_columns"):
                 return None
-            return load.take(key, len(rows)).read_columns(offsets[rows])
+            block = load.take(key, len(rows))
+            return (block.read_packed if is_packed else block.read_columns)(indices[rows] - start)
 
-        return from_parts(starts, of_block, load.workspace.empty)
+        if first is None or not is_packed:
+            return from_parts(numbers, of_block, load.workspace.empty)
+        packed = from_parts(numbers, of_block)
+        return packed and first.unpacked(packed, load.workspace.empty)
 
     def records(self, indices: Array, load: LoadContext, whole: bool, seeded: bool) -> Any:
         """A list or, if `whole` allows it, an array. `None` if each must be read alone."""

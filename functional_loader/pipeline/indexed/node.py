@@ -27,6 +27,7 @@ from functional_loader.tensors import Array
 # An order costs about as much for thousands of positions as for one, so they are located ahead.
 _LEAST_AHEAD, _MOST_AHEAD, _SPANS_AHEAD = 1024, 32768, 256
 
+_ENOUGH_ALONE = 4096  # So many positions repay a call, and other workers take the next.
 _MOST_SUBSTITUTES = 4096
 
 _epoch_key = lru_cache(256)(epoch_key)
@@ -155,8 +156,9 @@ class IndexedNode(SampleNode):
 
     def records(self, seed: int, span: Span, rows: Rows) -> Array:
         epoch, start, size, _ = span
-        if size > _MOST_AHEAD // 2 or (self.lanes > 1 and len(rows) < size):
-            return self.locate(seed, epoch, np.asarray(rows) + start)
+        if size >= _ENOUGH_ALONE or (self.lanes > 1 and len(rows) < size):
+            own = np.arange(rows.start, rows.stop, rows.step) if type(rows) is range else rows
+            return self.locate(seed, epoch, np.add(own, start))
         known, first, records = self._located
         if known != (seed, epoch) or start < first or start + size > first + len(records):
             ahead = min(max(size * _SPANS_AHEAD, _LEAST_AHEAD), _MOST_AHEAD)

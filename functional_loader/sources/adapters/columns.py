@@ -62,9 +62,9 @@ def from_parts(owners: Array, read: Callable[[int, Array], Any], empty: Empty = 
     Gives None if `read` does, if the parts have different fields, or, without reading, if the rows
     are so scattered that reading them one by one is faster.
     """
-    # A stable argsort, several times faster: each row's number is in the low bits of its key.
-    bits = len(owners).bit_length()
-    by_part = np.sort(owners.astype(np.int64) << bits | np.arange(len(owners))) & (2**bits - 1)
+    # NumPy sorts integers of up to 16 bits by radix, which is many times as fast.
+    keys = owners - owners.min() if len(owners) else owners
+    by_part = keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
     starts = np.flatnonzero(np.diff(owners[by_part], prepend=-1))
     if not 0 < len(starts) <= max(1, len(owners) // _LEAST_ROWS_A_PART):
         return None

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader.sources.adapters.columns import Empty
 from functional_loader.sources.tables import arrow_buffers as buffers
 from functional_loader.sources.tables.arrow_columns import widened
 from functional_loader.sources.tables.arrow_rows import ArrowRows
@@ -67,6 +68,7 @@ class PackedRows:
         # As plain bytes, a row is copied at once and not field by field.
         self._fields, self._bytes = numbers.dtype, numbers.view(np.uint8).reshape(len(numbers), -1)
         self._packed: Sequence[str] = numbers.dtype.names or ()
+        self._form = repr((names, numbers.dtype, types))
 
     def __len__(self) -> int:
         return len(self._bytes)
@@ -78,15 +80,27 @@ class PackedRows:
             values = {name: kind(row[name]) for name, kind in self._types.items()}
         return self._joined(values, self._rest[index] if self._rest else {})
 
-    def read_columns(self, indices: Array) -> dict[str, Any]:
-        rows = self._bytes.take(indices, axis=0).view(self._fields)[:, 0]
-        numbers = {
-            name: rows[name].astype(self._types[name], copy=False)
-            if self._types
-            else widened(rows[name])
-            for name in self._packed
-        }
-        return self._joined(numbers, self._rest.read_columns(indices) if self._rest else {})
+    def read_columns(self, indices: Array) -> Any:
+        return self.unpacked(self.read_packed(indices), np.empty)
+
+    def read_packed(self, indices: Array) -> tuple[Array, Any]:
+        """The rows' numbers as bytes, and their other columns."""
+        others = self._rest.read_columns(indices) if self._rest else {}
+        return self._bytes.take(indices, axis=0), others
+
+    def packs_like(self, other: object) -> bool:
+        """Whether `unpacked` can take the other's rows too, so that they are joined as bytes."""
+        return type(other) is PackedRows and self._form == other._form
+
+    def unpacked(self, packed: tuple[Array, Any], empty: Empty) -> dict[str, Any]:
+        rows, numbers = packed[0].view(self._fields)[:, 0], dict[str, Any]()
+        for name in self._packed:
+            if self._types:
+                numbers[name] = empty(rows.shape, self._types[name])
+                numbers[name][:] = rows[name]
+            else:
+                numbers[name] = widened(rows[name])
+        return self._joined(numbers, packed[1])
 
     def _joined(self, numbers: dict[str, Any], others: dict[str, Any]) -> dict[str, Any]:
         return {name: numbers[name] if name in numbers else others[name] for name in self._names}
