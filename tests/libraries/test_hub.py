@@ -165,6 +165,7 @@ def test_compressed_json_lines_are_decompressed_once_and_again_if_they_change(hu
     hub.push("owner/pets", folder)
     source, download = sources.HuggingFace(URL), sources.HuggingFace(folder)
     assert ids(source) == ids(download) == [1, 2, 3] and source.identity == download.identity
+    assert source.identity == "492e81c3ab0f6ca8a374ff4c8e7dd6dd"  # Stored states depend on it.
     assert source.record_name(1) == "a.json.gz, line 2"
     sources.HuggingFace(URL)
     assert ids(source) == [1, 2, 3]  # It would refuse copies that were written again.

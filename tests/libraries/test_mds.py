@@ -48,6 +48,7 @@ def test_every_compression_gives_the_samples_and_the_same_identity(mosaic, tmp_p
         remote = sources.MDS(f"{server.url}/a", ["id"])
         assert remote.__getitems__([39, 1]) == [{"id": -39}, {"id": -1}]
         assert remote.identity == source.identity
+    assert source.identity == "c7063995badca3e479eeeafc0b2ec532"  # Stored states depend on it.
 
 
 def test_every_encoding_gives_the_value_that_was_written(mosaic, tmp_path):
