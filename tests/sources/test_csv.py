@@ -44,7 +44,7 @@ FORMS = {
     "a title": "Report for May\n\n" + saved(delimiter=";"),
     "a title in a cell": '"Report, for\nMay",,,,\n,,,,\n' + saved(),
     "Excel's hint": "sep=;\n" + saved(delimiter=";"),
-    "a last separator": saved(lineterminator=",\n"),
+    "a last separator": saved(lineterminator="\r").replace("\r", ",\n"),
     "gzip": gzip.compress(saved().encode()),
 }
 
