@@ -7,7 +7,8 @@ import json
 import re
 import warnings
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
@@ -56,13 +57,12 @@ class JsonLines(FileSource[Any]):
         starts, stops, numbers = self._rows[chosen].T.tolist()
         # Read the byte before each line too: unless it is a line feed, the file was rewritten.
         stored = self._files.read_ranges(files, [max(start - 1, 0) for start in starts], stops)
-        names = {file: self._files.shown(file) for file in set(files.tolist())}
         records = []
         for file, data, stop, number in zip(files.tolist(), stored, stops, numbers, strict=True):
             before, line = (data[:1], data[1:]) if number > 1 else (b"\n", data)
             if before != b"\n" or not (line.endswith(b"\n") or stop == self._files.size(file)):
-                raise local.changed(names[file], f"line {number} has moved")
-            records.append(_parse(line, names[file], number))
+                raise local.changed(self._files.shown(file), f"line {number} has moved")
+            records.append(_parse(line, partial(self._files.shown, file), number))
         return records
 
     def record_name(self, index: int) -> str:
@@ -95,7 +95,7 @@ def parsed_lines(files: FileSet, file: int) -> Iterator[Any]:
             if len(first) == 1:
                 _check_only_line(first[0][0][:4096], where)
         for line, _, number in itertools.chain(first, lines):
-            yield _parse(line, where, number)
+            yield _parse(line, lambda: where, number)
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
@@ -105,7 +105,7 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
     for line, start, number in _lines(stream, where):
         rows.extend((start, start + len(line), number))
     if not line.endswith(b"\n"):
-        _parse(line, where, number)  # A file that was cut off must not pass for a shorter one.
+        _parse(line, lambda: where, number)  # A cut-off file must not pass for a shorter one.
     return Index.of_file(rows, 3)
 
 
@@ -161,9 +161,12 @@ def _check_only_line(head: bytes, where: str) -> None:
         )
 
 
-def _parse(line: bytes, where: str, number: int) -> Any:
+def _parse(line: bytes, where: Callable[[], str], number: int) -> Any:
+    """`where` names the file. Only an error calls it, since it costs as much as a short line."""
     if line.count(b"[") + line.count(b"{") > _DEPTH_LIMIT and _depth(line) > _DEPTH_LIMIT:
-        raise SourceError(f"{where}, line {number} is nested more than {_DEPTH_LIMIT} levels deep.")
+        raise SourceError(
+            f"{where()}, line {number} is nested more than {_DEPTH_LIMIT} levels deep."
+        )
     try:
         return json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:
@@ -173,7 +176,7 @@ def _parse(line: bytes, where: str, number: int) -> Any:
     except ValueError as error:
         problem = str(error)
     ending = "" if line.endswith(b"\n") else " The file ends there, so it may be cut off."
-    raise SourceError(f"{where}, line {number} is not valid JSON: {problem}.{ending}")
+    raise SourceError(f"{where()}, line {number} is not valid JSON: {problem}.{ending}")
 
 
 def _depth(line: bytes) -> int:

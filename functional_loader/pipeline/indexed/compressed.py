@@ -3,6 +3,7 @@
 A block whose task has failed has the result `None`. Its records are then read from the source.
 """
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -71,24 +72,33 @@ class CompressedColumn:
     def records(self, indices: Array, load: LoadContext, whole: bool, seeded: bool) -> Any:
         """A list or, if `whole` allows it, an array. `None` if each must be read alone."""
         starts = self._starts(indices)
-        wanted: dict[int, list[int]] = {}
-        for start, offset in zip(starts.tolist(), (indices - starts).tolist(), strict=True):
-            wanted.setdefault(start, []).append(offset)
-        found, direct, blocks = {}, [], list[Any]()
-        for start, offsets in wanted.items():
-            blocks.append(load.inputs.get(key := self._key(start)))
-            if blocks[-1] is None:
-                direct.append(start)
-            else:
-                found[start] = iter(_rows_of(load.take(key, len(offsets)), offsets))
+        places = list(zip(starts.tolist(), (indices - starts).tolist(), strict=True))
+        counts = Counter(starts.tolist())
+        blocks = {
+            start: load.take(key, count)
+            for start, count in counts.items()
+            if load.inputs.get(key := self._key(start)) is not None
+        }
+        direct = [start for start in counts if start not in blocks]
+        if whole and not direct and _are_alike(arrays := list(blocks.values())):
+            return _stacked([blocks[start][offset] for start, offset in places], arrays[0], load)
         if direct and seeded:
             return None
+        wanted: dict[int, list[int]] = {}
+        for start, offset in places:
+            wanted.setdefault(start, []).append(offset)
+        found = {start: iter(_rows_of(block, wanted[start])) for start, block in blocks.items()}
         if direct:
             rest = indices[np.isin(starts, direct)].tolist()
             found.update(dict.fromkeys(direct, iter(self._offers.read(rest))))
-        rows = [next(found[start]) for start in starts.tolist()]
-        alike = are_collated(blocks) and len({(b.shape[1:], b.dtype) for b in blocks}) == 1
-        return _stacked(rows, blocks[0], load) if whole and alike else rows
+        return [next(found[start]) for start, _ in places]
+
+
+def _are_alike(blocks: list[Any]) -> bool:
+    """Whether they are arrays whose rows stack, as collating would stack them."""
+    if set(map(type, blocks)) != {np.ndarray}:
+        return False
+    return len({(b.shape[1:], b.dtype) for b in blocks}) == 1 and are_collated(blocks[:1])
 
 
 def _rows_of(block: Any, offsets: list[int]) -> Any:

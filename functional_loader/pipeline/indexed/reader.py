@@ -106,6 +106,9 @@ class SourceReader(Member):
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
+        if len(indices) == 1 and not (whole or self.has_tasks or load.observer):
+            # A mix of many parts asks most of them for one record, which no bulk read repays.
+            return self._each([None] * len(self._columns), indices, epoch, positions, load)
         if load.observer:
             undecoded = {b for c in self._compressed.values() for b in c.undecoded(indices, load)}
             load.observer.reading(self.info, indices, epoch, undecoded)
@@ -125,7 +128,18 @@ class SourceReader(Member):
         if whole:
             batch = self.offers.join(iter(fetched))
             yield Sample(batch, (), epoch, positions[0], owned=True, rows=len(indices))
-            return
+        else:
+            yield from self._each(fetched, indices, epoch, positions, load)
+
+    def _each(
+        self,
+        fetched: list[Any],
+        indices: Array,
+        epoch: int,
+        positions: Sequence[int],
+        load: LoadContext,
+    ) -> Iterator[Sample]:
+        """`fetched` has each column's records, or `None` for a column to read record by record."""
         owned = not self.has_tasks and all(records is not None for records in fetched)
         read, mark = self._read_columns if self.offers.columns else self._read, load.workspace.mark
         for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):

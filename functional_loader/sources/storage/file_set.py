@@ -84,7 +84,7 @@ class FileSet:
         return self.shown(0) if len(self) == 1 else self.root
 
     def size(self, file: int) -> int:
-        return int(self.sizes[file])
+        return int(self.sizes.item(file))
 
     def stat(self, file: int) -> Stat:
         return Stat(self.size(file), self._versions.get(file))

@@ -21,7 +21,7 @@ class Strings(NamedTuple):
         return Strings(np.frombuffer(b"".join(encoded), np.uint8), bounds_of(sizes))
 
     def get(self, index: int) -> str:
-        return decode(self.data[self.bounds[index] : self.bounds[index + 1]].tobytes())
+        return decode(self.data[self.bounds.item(index) : self.bounds.item(index + 1)].tobytes())
 
 
 def bounds_of(sizes: Array) -> Array:
