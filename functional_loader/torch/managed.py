@@ -1,17 +1,15 @@
 """What the integrations share: a `DataLoader` that knows more of its epochs and its last step."""
 
-import logging
 from typing import Any
 
 from functional_loader.dividing.filler import AttachFlags
 from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.core.load import log
 from functional_loader.pipeline.run.program import Step
 from functional_loader.state import State
 from functional_loader.torch import stand_ins
 from functional_loader.torch.epochs import Place
 from functional_loader.torch.loader import DataLoader
-
-log = logging.getLogger("functional_loader")
 
 
 class ManagedLoader(DataLoader):

@@ -150,7 +150,7 @@ def test_pad_to_longest():
         ([np.ones(1, "u1")], fl.PadToLongest(-1), "uint8, which cannot hold the pad value -1"),
         ([[1]], fl.PadToLongest(fields="c"), "no field 'c'"),
         ([np.ones(1, "f4"), np.ones(2)], fl.PadToLongest(), "'a.b' .* record 0 but .* record 1"),
-        ([[1], None], fl.PadToLongest(), "'a.b' is None.* in record 1"),
+        ([[1], None], fl.PadToLongest(), "'a.b' is None, which cannot be padded, in record 1"),
     ],
 )
 def test_what_cannot_be_padded_is_named(values, padder, why):

@@ -1,7 +1,7 @@
 """Turns a batch's samples into its value, and names the records in whatever goes wrong."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 from functional_loader import trees
 from functional_loader.errors import SampleError
@@ -13,6 +13,11 @@ from functional_loader.pipeline.core.sample import Address, Sample
 from functional_loader.pipeline.core.site import StageInfo
 
 Collate: TypeAlias = Callable[[list[Any]], Any]
+
+
+def is_built_in(collate: Collate | None) -> TypeGuard[PadToLongest | None]:
+    """Whether the package does the collating, so that no function of the user's sees the rows."""
+    return collate is None or type(collate) is PadToLongest
 
 
 def collate_into(

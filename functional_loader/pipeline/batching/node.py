@@ -11,8 +11,12 @@ import numpy as np
 from functional_loader import trees
 from functional_loader.errors import PipelineError, StateError
 from functional_loader.pipeline.batching.collate import Padded
-from functional_loader.pipeline.batching.collator import Collate, collate_columns, collate_into
-from functional_loader.pipeline.batching.padding import PadToLongest
+from functional_loader.pipeline.batching.collator import (
+    Collate,
+    collate_columns,
+    collate_into,
+    is_built_in,
+)
 from functional_loader.pipeline.batching.steps import Steps
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.core.load import LoadContext, run_each
@@ -141,7 +145,7 @@ class BatchNode(Steps):
         """By columns, if the nodes above can give them and no function of the user's needs rows."""
         if load.loaded:
             return self.collated(load.loaded, len(rows), spans, load)
-        if not load.excluded and (self.collate is None or type(self.collate) is PadToLongest):
+        if not load.excluded and is_built_in(self.collate):
             samples = self.samples.gather(spans, rows, load)
             if not (first := next(samples)).rows:
                 return self.collated(chain([first], samples), len(rows), spans, load)
@@ -152,8 +156,7 @@ class BatchNode(Steps):
     def collated(
         self, samples: Iterable[Sample], size: int, spans: list[Span], load: LoadContext
     ) -> Sample:
-        owned = self.collate is None or type(self.collate) is PadToLongest
-        batch = Sample(None, (), spans[0].epoch, spans[0].start, owned=owned)
+        batch = Sample(None, (), spans[0].epoch, spans[0].start, owned=is_built_in(self.collate))
         collate_into(batch, samples, size, self._collator(spans, load.seed), self.info, load)
         return batch
 

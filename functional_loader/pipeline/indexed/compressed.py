@@ -53,7 +53,8 @@ class CompressedColumn:
     def as_columns(self, indices: Array, load: LoadContext) -> Any:
         """These records as columns, or `None` unless all their blocks can give that."""
         numbers = self._blocks.containing(indices)
-        own = (block for key, block in load.inputs.items() if key[:2] == self._key(0)[:2])
+        column = self._reader, self._number
+        own = (block for key, block in load.inputs.items() if key[:2] == column)
         first = next(own, None)
         is_packed = type(first) is PackedRows and all(map(first.packs_like, own))
 

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
+from functional_loader.pipeline.batching.collator import is_built_in
 from functional_loader.pipeline.batching.node import BatchNode
-from functional_loader.pipeline.batching.padding import PadToLongest
 from functional_loader.pipeline.core.load import LoadContext
 from functional_loader.pipeline.core.node import Rows
 from functional_loader.pipeline.core.plan import Span, Task, Work
@@ -29,8 +29,7 @@ class Piece(NamedTuple):
 def can_cut(batches: BatchNode) -> bool:
     """Not where a batch is one gather, and not for a collator, which could tell the copies."""
     samples = batches.samples
-    is_ours = batches.collate is None or type(batches.collate) is PadToLongest
-    is_plain = type(batches) is BatchNode and is_ours
+    is_plain = type(batches) is BatchNode and is_built_in(batches.collate)
     return is_plain and not samples.has_columns and not samples.has_tasks
 
 

@@ -196,8 +196,8 @@ class Program:
     def _context(
         self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> LoadContext:
-        is_shared = isinstance(unit, Task) and unit.track != PIECES
-        excluded = frozenset() if is_shared else self.excluded
+        loads_rows = isinstance(unit, Work) or unit.track == PIECES
+        excluded = self.excluded if loads_rows else frozenset()
         if self.observer is None:
             return LoadContext(
                 unit.seed, inputs, workspace, self.record, self.can_skip, None, excluded

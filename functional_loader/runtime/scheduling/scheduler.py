@@ -223,8 +223,9 @@ class Scheduler:
         """While steps are in pieces, no job waits in a worker, or it would hold up their batch."""
         for pending in self._unsent:
             for each in [pending] if self._can_start(pending) else list(pending.inputs):
-                worker = self.executor.free()
-                if worker and not worker.jobs and not each.started and not pending.done:
+                if each.started or pending.done:
+                    continue
+                if (worker := self.executor.free()) and not worker.jobs:
                     track = each.task.track if isinstance(each, Entry) else STEPS
                     self._submit(track, [each], 1, pinned=False)
         self._missing.clear()
