@@ -25,7 +25,7 @@ from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.shuffle import in_one_lane
 from functional_loader.progress import progress_bar
 from functional_loader.runtime.loader import Loader
-from functional_loader.runtime.work.jobs import Accident
+from functional_loader.runtime.work.jobs import Accident, block_size
 from functional_loader.tools.passes import exposed, passes
 
 _MIXED_STEPS = 4
@@ -147,6 +147,8 @@ def _form(sample: Sample) -> str:
 
 def _fault_of(accident: Accident, program: Program) -> Fault:
     item, address, how = accident
+    if size := block_size(item):
+        how += f" on the block of {size} records that begins here, so none of them was checked"
     if address:
         return Fault((program.record(address),), "", f"its worker {how}")
     assert isinstance(item, Work)

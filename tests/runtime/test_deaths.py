@@ -109,8 +109,13 @@ def test_a_block_that_kills_three_workers_fails_the_steps_that_need_it():
     pipeline = fl.source(Source()).batch(4)
     with fl.Loader(pipeline, 1) as loader:
         _, state = loader.step(pipeline.init())
-        with pytest.raises(fl.WorkerError, match="record 4, which has now cost 3 workers"):
+        blamed = "block of 4 records that begins with record 4, which has now cost 3 .* them out"
+        with pytest.raises(fl.WorkerError, match=blamed):
             loader.step(state)
+    others = fl.source(Source())[[0, 1, 2, 3, 8, 9, 10, 11]].shuffle(blocks=2).batch(8)
+    with fl.Loader(others, 1) as loader:
+        assert sorted(loader.step(others.init())[0]) == [0, 1, 2, 3, 8, 9, 10, 11]
+        assert loader.stats()["restarts"] == 0
 
 
 def test_deaths_on_different_records_of_a_batch_are_not_held_against_it(tmp_path):

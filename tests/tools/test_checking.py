@@ -8,7 +8,7 @@ import functional_loader as fl
 from functional_loader.errors import MissingExtra
 from functional_loader.extras import require
 from functional_loader.tools.checking import check
-from tests.tools.material import LENGTHS, document, documents, kinds, numbers
+from tests.tools.material import LENGTHS, Compressed, document, documents, kinds, numbers
 
 BAD = [0, 1, 2, 50, 198, 199]
 
@@ -140,6 +140,36 @@ def test_a_record_that_hangs_its_worker_is_listed_with_the_rest():
     findings = check(pipeline, 0, 1, timeout=2)
     assert [index for _, index in listed(findings)] == [0, 1, 2, 30, 50]
     assert findings.faults[3].error == "its worker made no progress for 2 s"
+
+
+class Treacherous(Compressed):
+    def __init__(self, accident):
+        super().__init__()
+        self.accident = accident
+
+    def read_block(self, start, stop):
+        return self.accident() if start == 20 else super().read_block(start, stop)
+
+
+BLOCKS = {
+    "in order": lambda source: frail(fl.source(source)),
+    "shuffled": lambda source: frail(fl.source(source).shuffle(blocks=3)),
+    "above a window": lambda source: frail(fl.source(source)).filter(lambda _: True, window=16),
+    "as a column": lambda source: frail(fl.source((source, np.arange(400))).map(max)),
+}
+
+
+@pytest.mark.parametrize("name", BLOCKS)
+def test_a_block_that_kills_workers_is_listed_once_with_the_rest(name):
+    findings = check(BLOCKS[name](Treacherous(lambda: os._exit(1))).batch(8), 0, 2)
+    assert [index for _, index in listed(findings)] == [0, 1, 2, 20, 50, 198, 199]
+    assert "status 1 on the block of 10 records that begins here" in findings.faults[3].error
+
+
+def test_a_block_that_hangs_its_worker_is_listed_with_the_rest():
+    pipeline = frail(fl.source(Treacherous(lambda: time.sleep(600)))).batch(8)
+    findings = check(pipeline, 0, 1, timeout=2)
+    assert [index for _, index in listed(findings)] == [0, 1, 2, 20, 50, 198, 199]
 
 
 def test_a_batch_that_kills_workers_is_blamed_on_no_record():

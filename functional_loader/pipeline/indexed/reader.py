@@ -12,7 +12,7 @@ from functional_loader.hashing import digest
 from functional_loader.order.blocks import Blocks, side_by_side
 from functional_loader.pipeline.core.columns import are_collated
 from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
-from functional_loader.pipeline.core.failures import FAILURES, verdict
+from functional_loader.pipeline.core.failures import FAILURES, Fatal, verdict
 from functional_loader.pipeline.core.load import LoadContext, log
 from functional_loader.pipeline.core.node import Member
 from functional_loader.pipeline.core.plan import Summary, Task
@@ -87,11 +87,13 @@ class SourceReader(Member):
         (column, start, stop), block = task.args, None
         read_block = self._columns[column].read_block
         assert read_block is not None
-        load.workspace.mark((self.id, start))
         try:
+            load.workspace.mark((self.id, start))
             block = load.call(self.info, partial(read_block, start, stop))
             if len(block) != stop - start:
                 raise ValueError(f"it gave {len(block)} records")
+        except Fatal:
+            block = [Fatal] * (stop - start)  # Read directly, each would cost workers too.
         except FAILURES as error:
             _raise_if_outage(error, load)
             # Some of its records may be sound. Read directly, each fails in its own step.
@@ -156,8 +158,11 @@ class SourceReader(Member):
             yield sample
 
     def _read(self, fetched: list[Any], row: int, index: int, column: int = 0) -> Any:
-        records = fetched[column]
-        return self._columns[column].source[index] if records is None else records[row]
+        if (records := fetched[column]) is None:
+            return self._columns[column].source[index]
+        if (record := records[row]) is Fatal:
+            raise Fatal
+        return record
 
     def _read_columns(self, fetched: list[Any], row: int, index: int) -> Any:
         return self.offers.join(self._read(fetched, row, index, n) for n in range(len(fetched)))

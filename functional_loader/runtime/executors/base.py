@@ -22,6 +22,7 @@ from functional_loader.runtime.work.jobs import (
     Outcome,
     Progress,
     Report,
+    block_size,
     record_at,
 )
 from functional_loader.runtime.work.shipping import Shipper
@@ -179,11 +180,14 @@ class Executor:
                 what = f"A worker {how} between records, {times} times in a row. {why}"
                 item, error = 0, WorkerError(f"{what}\n\n{last_words}".rstrip())
         elif item is not None and worker.jobs:
-            where, accidents = f" {self._on(address)}", (*worker.jobs[0].accidents, address)
+            block = block_size(worker.jobs[0].items[item])
+            where, accidents = f" {self._on(address, block)}", (*worker.jobs[0].accidents, address)
             # A death in a bulk read has no address. It counts against the record found later.
             times = sum(earlier in (address, None) for earlier in accidents)
             if times >= _DEATHS_ON_A_RECORD or len(accidents) >= _DEATHS_ON_A_JOB:
                 advice = "Look at that record, or leave it out with a subset."
+                if block:
+                    advice = "Look at that block's records, or leave them out with a subset."
                 if "SIGKILL" in how or address is None:
                     advice = "If memory ran out, use fewer workers or smaller batches."
                 error = WorkerError(
@@ -206,7 +210,8 @@ class Executor:
         if worker.stalled < timeout:
             return
         worker.fate = f"made no progress for {timeout:g} s"
-        what = f"Worker {worker.number} {worker.fate} {self._on(address)}."
+        block = block_size(worker.jobs[0].items[item or 0])
+        what = f"Worker {worker.number} {worker.fate} {self._on(address, block)}."
         error = None
         if address or worker.jobs[0].accidents:  # Otherwise retry record by record, to name one.
             advice = "If that can take so long, raise timeout=. It stood at:"
@@ -214,8 +219,11 @@ class Executor:
         log.warning("%s Starting another.", what)
         self._replace(worker, item or 0, address, error)
 
-    def _on(self, address: Address | None) -> str:
-        return f"on {record_at(self.program, address)}" if address else "on a whole batch or window"
+    def _on(self, address: Address | None, block: int) -> str:
+        if not address:
+            return "on a whole batch or window"
+        whole = f"the block of {block} records that begins with " if block else ""
+        return f"on {whole}{record_at(self.program, address)}"
 
     def _replace(
         self, worker: Worker, item: int | None, address: Address | None, error: WorkerError | None

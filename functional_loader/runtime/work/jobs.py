@@ -12,6 +12,7 @@ from functional_loader.pipeline.core.load import Workspace
 from functional_loader.pipeline.core.observer import Tally
 from functional_loader.pipeline.core.plan import Task, Work
 from functional_loader.pipeline.core.sample import Address
+from functional_loader.pipeline.indexed.compressed import Block
 from functional_loader.pipeline.run.program import Program
 
 STEPS = ""
@@ -133,6 +134,12 @@ def perform(
     if workspace.tally:
         tally, workspace.tally = workspace.tally, Tally()
     return Report(outcomes, perf_counter() - started, 0, tally)
+
+
+def block_size(item: Work | Task) -> int:
+    """The records that an item decodes as one block, if it does. It marks only the first."""
+    args = item.args if isinstance(item, Task) else None
+    return args.stop - args.start if isinstance(args, Block) else 0
 
 
 def record_at(program: Program, address: Address) -> str:
