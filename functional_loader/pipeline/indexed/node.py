@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate
+from itertools import accumulate, repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -15,7 +15,7 @@ from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
 from functional_loader.pipeline.core.columns import join_parts
 from functional_loader.pipeline.core.draws import entropy
-from functional_loader.pipeline.core.load import LoadContext, Op, run_each
+from functional_loader.pipeline.core.load import LoadContext, Op, run, run_each
 from functional_loader.pipeline.core.node import Member, Rows, SampleNode, interleave
 from functional_loader.pipeline.core.plan import Ahead, PlanContext, Planning, Results, Span, Task
 from functional_loader.pipeline.core.sample import Address, Sample
@@ -29,6 +29,7 @@ _LEAST_AHEAD, _MOST_AHEAD, _SPANS_AHEAD = 1024, 32768, 256
 
 _ENOUGH_ALONE = 4096  # So many positions repay a call, and other workers take the next.
 _MOST_SUBSTITUTES = 4096
+_FEW_ARRAY_ROWS = 4
 
 _epoch_key = lru_cache(256)(epoch_key)
 
@@ -178,6 +179,30 @@ class IndexedNode(SampleNode):
         if type(rows) is range:
             return every[rows.start : rows.stop : rows.step]
         return [every[row] for row in rows]
+
+    @cached_property
+    def _few(self) -> int:
+        """So few rows repay no bulk read. A mix of many parts asks most of them for no more."""
+        reader = self.leaves[0].reader
+        if len(self.leaves) > 1 or not isinstance(reader, SourceReader) or reader.has_tasks:
+            return 0
+        return _FEW_ARRAY_ROWS if reader.offers.is_array and not reader.remote else 1
+
+    def load(self, spans: list[Span], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        if len(rows) > self._few or len(spans) > 1 or load.excluded or load.observer:
+            return super().load(spans, rows, load)
+        return map(self._one, repeat(spans[0]), rows, repeat(load))
+
+    def _one(self, span: Span, row: int, load: LoadContext) -> Sample:
+        (reader, ops), (index, count) = self.leaves[0], self.stride
+        assert isinstance(reader, SourceReader)
+        (known, first, records), position = self._located, span.start + row
+        if known == (load.seed, span.epoch) and 0 <= position - first < len(records):
+            record = records.item(position - first)
+        else:
+            record = self.records(load.seed, span, [row]).item()
+        sample = reader.sample(record, span.epoch, position * count + index, load)
+        return run(ops, sample, load) if ops else sample
 
     def _gather(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return self._load(span, rows, load, whole=self.is_bare or self.has_columns)

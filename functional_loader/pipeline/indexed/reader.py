@@ -62,6 +62,7 @@ class SourceReader(Member):
         }
         self.has_tasks = bool(self._compressed)
         self.has_columns = not seeded and all(c.is_array or c.read_columns for c in self._columns)
+        self._unfetched = [None] * len(self._columns)
 
     def record(self, index: int) -> Record:
         name = self.offers.record_name(index) if self.offers.record_name else None
@@ -108,9 +109,6 @@ class SourceReader(Member):
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        if len(indices) == 1 and not (whole or self.has_tasks or load.observer):
-            # A mix of many parts asks most of them for one record, which no bulk read repays.
-            return self._each([None] * len(self._columns), indices, epoch, positions, load)
         if load.observer:
             undecoded = {b for c in self._compressed.values() for b in c.undecoded(indices, load)}
             load.observer.reading(self.info, indices, epoch, undecoded)
@@ -131,31 +129,34 @@ class SourceReader(Member):
             batch = self.offers.join(iter(fetched))
             yield Sample(batch, (), epoch, positions[0], owned=True, rows=len(indices))
         else:
-            yield from self._each(fetched, indices, epoch, positions, load)
+            owned = not self.has_tasks and all(records is not None for records in fetched)
+            for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
+                yield self.sample(index, epoch, position, load, fetched, row, owned)
 
-    def _each(
+    def sample(
         self,
-        fetched: list[Any],
-        indices: Array,
+        index: int,
         epoch: int,
-        positions: Sequence[int],
+        position: int,
         load: LoadContext,
-    ) -> Iterator[Sample]:
+        fetched: list[Any] | None = None,
+        row: int = 0,
+        owned: bool = False,
+    ) -> Sample:
         """`fetched` has each column's records, or `None` for a column to read record by record."""
-        owned = not self.has_tasks and all(records is not None for records in fetched)
-        read, mark = self._read_columns if self.offers.columns else self._read, load.workspace.mark
-        for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
-            sample = Sample(None, (address := (self.id, index),), epoch, position, owned=owned)
-            try:
-                mark(address)
-                if self._seeded:
-                    draw = entropy(load.seed, self.info.salt, epoch, position)
-                    sample.value = with_seeded_globals(draw, partial(read, fetched, row, index))
-                else:
-                    sample.value = read(fetched, row, index)
-            except FAILURES as cause:
-                sample.error = load.failure(self.info, sample, cause)
-            yield sample
+        sample = Sample(None, (address := (self.id, index),), epoch, position, (), None, owned)
+        read = self._read_columns if self.offers.columns else self._read
+        fetched = fetched or self._unfetched
+        try:
+            load.workspace.mark(address)
+            if self._seeded:
+                draw = entropy(load.seed, self.info.salt, epoch, position)
+                sample.value = with_seeded_globals(draw, partial(read, fetched, row, index))
+            else:
+                sample.value = read(fetched, row, index)
+        except FAILURES as cause:
+            sample.error = load.failure(self.info, sample, cause)
+        return sample
 
     def _read(self, fetched: list[Any], row: int, index: int, column: int = 0) -> Any:
         if (records := fetched[column]) is None:

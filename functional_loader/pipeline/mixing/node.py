@@ -195,38 +195,37 @@ class MixNode(SampleNode):
         )
 
     def _joined(
-        self, span: Span[Drawn], rows: Rows, load: LoadContext, survey: bool
+        self,
+        span: Span[Drawn],
+        rows: Rows,
+        load: LoadContext,
+        survey: bool = False,
+        as_columns: bool = False,
     ) -> Iterator[Sample]:
-        owners, own_rows = self._route(load.seed, span, rows)
+        (owners, own_rows), spans = self._route(load.seed, span, rows), span.detail.spans
+
+        def read(number: int, _: object) -> Iterator[Sample]:
+            return self.parts[number].node.gather(spans[number], own_rows[number], load)
+
+        joined = as_columns and join_parts(np.array(owners), read, span.epoch, span.start, load)
+        if joined:
+            yield joined
+            return
         samples = {}
         for number, own in own_rows.items():
             node = self.parts[number].node
-            samples[number] = (node.survey if survey else node.load)(
-                span.detail.spans[number], own, load
-            )
+            samples[number] = (node.survey if survey else node.load)(spans[number], own, load)
         yield from placed(interleave(owners, samples), span, rows)
 
     def _load(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._joined(span, rows, load, survey=False), load)
+        return run_each(self.ops, self._joined(span, rows, load), load)
 
     @cached_property
     def has_columns(self) -> bool:
         return all(op.passive for op in self.ops) and all(p.node.has_columns for p in self.parts)
 
     def _gather(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._as_columns(span, rows, load), load)
-
-    def _as_columns(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        if self.has_columns:
-            owners, own = self._route(load.seed, span, rows)
-
-            def read(number: int, _: object) -> Iterator[Sample]:
-                return self.parts[number].node.gather(span.detail.spans[number], own[number], load)
-
-            if joined := join_parts(np.array(owners), read, span.epoch, span.start, load):
-                yield joined
-                return
-        yield from self._joined(span, rows, load, survey=False)
+        return run_each(self.ops, self._joined(span, rows, load, as_columns=self.has_columns), load)
 
     def _survey(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return self._joined(span, rows, load, survey=True)
