@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -125,11 +126,13 @@ class _Packing(Grouping):
     def arrange(self, measures: Sequence[int]) -> tuple[Arrangement, list[Group]]:
         return (cut_rows if self.splits else fitted_rows)(measures, self._stage.length), []
 
-    def store(self, documents: list[Sample]) -> Store:
-        filled = [d.value for d in documents if len(next(iter(d.value.values())))]
+    def store(self, documents: list[Sample], pieces: Array) -> Store:
+        lengths = [len(next(iter(d.value.values()))) for d in documents]
+        filled = [d.value for d in compress(documents, lengths)]
         form = _form(filled[0]) if filled else None
         if form is None or any(_form(sample) != form for sample in filled):
             return PickledSamples(documents)  # The rows in which they meet report the difference.
+        pieces[:, 1:] += np.cumsum([0, *lengths])[pieces[:, :1]]
         return _Flat(
             documents, {field: np.concatenate([s[field] for s in filled]) for field in form}
         )
@@ -142,7 +145,7 @@ class _Packing(Grouping):
         if isinstance(self._stage.pad, Mapping) and (extra := set(self._stage.pad) - set(form)):
             raise no_field(extra.pop(), first.value)
         for other in documents[1:]:
-            if _form(other.value) != form:
+            if other.value is not first.value and _form(other.value) != form:
                 raise Unfit(
                     f"{load.describe(first)} has {_shown(first)}, but {load.describe(other)} has "
                     f"{_shown(other)}. Make them alike in a map."
@@ -156,7 +159,7 @@ class _Packing(Grouping):
                 row[field][at:until] = array[start:stop]
             segment_ids[at:until] = segment + 1
             positions[at:until] = self._ramp[: until - at]
-            if load.excludes(documents[segment].records):
+            if load.excluded and load.excludes(documents[segment].records):
                 segment_ids[at:until] = positions[at:until] = 0
                 for field, array in row.items():
                     array[at:until] = self._pad(field, array.dtype)
@@ -172,15 +175,14 @@ def _shown(document: Sample) -> dict[Any, str]:
 
 
 class _Flat:
-    """Documents end to end in one array per field, which workers share without unpickling."""
+    """Documents end to end in one array per field, which workers share without unpickling.
+
+    Each document's value is all of the arrays, so its pieces count from their start.
+    """
 
     def __init__(self, documents: list[Sample], arrays: dict[Any, Array]) -> None:
-        field = next(iter(arrays))
-        lengths = (len(document.value.get(field, ())) for document in documents)
-        self._arrays, self._edges = arrays, np.cumsum([0, *lengths]).tolist()
+        self._arrays = arrays
         self._origins = [(d.records, d.epoch, d.position) for d in documents]
 
     def __getitem__(self, number: int) -> Sample:
-        start, stop = self._edges[number], self._edges[number + 1]
-        sample = {field: array[start:stop] for field, array in self._arrays.items()}
-        return Sample(sample, *self._origins[number])
+        return Sample(self._arrays, *self._origins[number])

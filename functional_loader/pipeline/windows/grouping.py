@@ -21,6 +21,7 @@ from functional_loader.pipeline.windows.outputs import (
     estimated_bytes,
     shuffled_outputs,
 )
+from functional_loader.tensors import Array
 
 SKIPPED = object()
 
@@ -60,7 +61,8 @@ class Grouping(WindowStep):
     ) -> Sample:
         raise NotImplementedError
 
-    def store(self, documents: list[Sample]) -> Store:
+    def store(self, documents: list[Sample], pieces: Array) -> Store:
+        """May move each piece's start and stop, to count within the values that it gives back."""
         return PickledSamples(documents)
 
     def measured(
@@ -121,7 +123,9 @@ class Grouping(WindowStep):
         load.workspace.mark(None)
         outputs, numbers = self.lay_out(documents, lengths, load)
         outputs.bytes = estimated_bytes(documents)
-        outputs.store = load.call(self.info, lambda: self.store([documents[n] for n in numbers]))
+        assert outputs.arrangement is not None
+        store = partial(self.store, [documents[n] for n in numbers], outputs.arrangement.pieces)
+        outputs.store = load.call(self.info, store)
         return outputs
 
     def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
