@@ -70,3 +70,16 @@ def test_the_first_window_of_the_next_epoch_is_computed_ahead_unless_the_loop_en
 
     assert 1 in epochs_seen(steps=6)
     assert epochs_seen(epochs=1) == {0}
+
+
+@pytest.mark.parametrize("excluded", [(), range(10)])
+@pytest.mark.parametrize("records", [np.arange(40), range(40)], ids=["an array", "a sequence"])
+def test_a_few_rows_of_a_mixs_part_are_those_of_a_bulk_read(records, excluded):
+    def samples(size):
+        own = fl.source(records).shuffle().partition(1, 2)
+        own = own.map_with_context(lambda n, context: np.array([n, context.position]))
+        pipeline = fl.mix({"a": own}, {"a": 1}).exclude([("a", n) for n in excluded]).batch(size)
+        steps = pipeline.iterate(pipeline.init(), steps=60 // size)
+        return np.concatenate([batch for batch, _ in steps]).tolist()
+
+    assert samples(1) == samples(3) == samples(20)
