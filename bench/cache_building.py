@@ -18,17 +18,17 @@ import functional_loader as fl
 from bench import data
 from bench.contenders import CORES
 
-DOCUMENTS, WORDS = 24_000, 250
+SIZES, WORDS = (24_000, 120_000), 250
 
 
-def prepare(folder):
+def prepare(folder, documents):
     import datasets
     from tokenizers import ByteLevelBPETokenizer
 
     rng = np.random.default_rng(0)
     letters = [rng.integers(97, 123, size, np.uint8) for size in rng.integers(2, 9, 2**16)]
     words = np.array([word.tobytes().decode() for word in letters], object)
-    texts = list(map(" ".join, words[data.tokens(DOCUMENTS * WORDS)].reshape(DOCUMENTS, WORDS)))
+    texts = list(map(" ".join, words[data.tokens(documents * WORDS)].reshape(documents, WORDS)))
     datasets.Dataset.from_dict({"text": texts}).save_to_disk(folder / "texts")
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train_from_iterator(texts[:2000], 8000, show_progress=False)
@@ -68,22 +68,27 @@ def contenders(folder):
     }
 
 
-def run(rounds=3):
+def race(documents, rounds):
     quiet = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
     with tempfile.TemporaryDirectory() as name:
-        prepare(folder := Path(name))
+        prepare(folder := Path(name), documents)
         rates = {who: [] for who in contenders(folder)}
         for who in list(rates) * rounds:
             (folder / "out").mkdir()
             command = [sys.executable, "-m", __name__, name, who]
             seconds = float(subprocess.check_output(command, env=os.environ | quiet))
-            rates[who].append(DOCUMENTS / seconds)
+            rates[who].append(documents / seconds)
             shutil.rmtree(folder / "out")
     medians = {who: statistics.median(found) for who, found in rates.items()}
+    ours = medians["fl.cache"]
     return {
-        who: {"documents/s": rate, "fl.cache ÷ this": medians["fl.cache"] / rate}
+        f"{who}, {documents:,}": {"documents/s": rate, "fl.cache ÷ this": ours / rate}
         for who, rate in medians.items()
     }
+
+
+def run(rounds=3):
+    return {who: row for size in SIZES for who, row in race(size, rounds).items()}
 
 
 if __name__ == "__main__":

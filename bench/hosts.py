@@ -1,7 +1,7 @@
 """Records mapped and CPU time for a step of one host among many, beside Zephon.
 
 Documents are shuffled, mapped, filtered and packed to 1,024 tokens. A host has 8 rows a step, and
-loads inline. Each figure is over the 300 steps after the first, and the median of three runs.
+loads inline. Each figure is over the 300 steps after the first, and the median of five runs.
 Many hosts without lanes are so slow that they take fewer steps.
 """
 
@@ -22,7 +22,7 @@ import functional_loader as fl
 from functional_loader.sources import JsonLines, Parquet, read_json_lines
 
 FILES, LINES, ROW_GROUP = 256, 2048, 512
-LENGTH, ROWS, SHORTEST, STEPS, RUNS = 1024, 8, 50, 300, 3
+LENGTH, ROWS, SHORTEST, STEPS, RUNS = 1024, 8, 50, 300, 5
 HOSTS = (1, 64, 1024)
 CALLS = Counter()
 
@@ -100,6 +100,7 @@ def run():
         tokens = fl.cache(lines.map(tokenize).filter(is_kept), folder / "cache", version="bytes")
         contenders = {
             "JsonLines, lanes": partial(computed, lines),
+            "JsonLines, blocks=4, lanes": partial(computed, lines, blocks=4),
             "a stream, lanes": partial(computed, fl.stream(folder / "lines", read_json_lines)),
             "Parquet, lanes": partial(computed, fl.source(Parquet(folder / "tables")), blocks=4),
             "fl.cache, lanes": partial(cached, tokens),
