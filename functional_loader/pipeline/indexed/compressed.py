@@ -74,7 +74,7 @@ class CompressedColumn:
         """A list or, if `whole` allows it, an array. `None` if each must be read alone."""
         starts = self._starts(indices)
         places = list(zip(listed := starts.tolist(), (indices - starts).tolist(), strict=True))
-        blocks = {start: load.inputs.get(self._key(start)) for start in set(listed)}
+        blocks: dict[int, Any] = {start: load.inputs.get(self._key(start)) for start in set(listed)}
         direct = [start for start, block in blocks.items() if block is None]
         for start in direct:
             del blocks[start]
