@@ -73,14 +73,18 @@ class CompressedColumn:
     def records(self, indices: Array, load: LoadContext, whole: bool, seeded: bool) -> Any:
         """A list or, if `whole` allows it, an array. `None` if each must be read alone."""
         starts = self._starts(indices)
-        places = list(zip(listed := starts.tolist(), (indices - starts).tolist(), strict=True))
-        blocks: dict[int, Any] = {start: load.inputs.get(self._key(start)) for start in set(listed)}
-        direct = [start for start, block in blocks.items() if block is None]
-        for start in direct:
-            del blocks[start]
+        listed = starts.tolist()
+        places, distinct = list(zip(listed, (indices - starts).tolist(), strict=True)), set(listed)
+        blocks = {
+            start: block
+            for start in distinct
+            if (block := load.inputs.get(self._key(start))) is not None
+        }
+        direct = list(distinct.difference(blocks))
         if load.observer:  # Only that needs the counts.
-            for start, count in Counter(filter(blocks.__contains__, listed)).items():
-                load.take(self._key(start), count)
+            counts = Counter(listed)
+            for start in blocks:
+                load.take(self._key(start), counts[start])
         if whole and not direct and _are_alike(arrays := list(blocks.values())):
             return _stacked([blocks[start][offset] for start, offset in places], arrays[0], load)
         if direct and seeded:

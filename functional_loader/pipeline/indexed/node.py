@@ -194,6 +194,7 @@ class IndexedNode(SampleNode):
         return map(self._one, repeat(spans[0]), rows, repeat(load))
 
     def _one(self, span: Span, row: int, load: LoadContext) -> Sample:
+        """Repeats some of `records` and `_positions`, whose calls cost a wide mix 25% more."""
         (reader, ops), (index, count) = self.leaves[0], self.stride
         assert isinstance(reader, SourceReader)
         (known, first, records), position = self._located, span.start + row

@@ -32,6 +32,8 @@ from functional_loader.tensors import Array
 
 Shares: TypeAlias = tuple[int, ...]
 Schedule: TypeAlias = tuple[tuple[int, Shares], ...]
+Route: TypeAlias = tuple[list[int], dict[int, Rows]]
+"""The part of each row, and each part's own rows within its spans."""
 
 _TICKETS_AHEAD = 8192
 
@@ -168,8 +170,7 @@ class MixNode(SampleNode):
                 if each:
                     yield from part.jump(context, each)
 
-    def _route(self, seed: int, span: Span[Drawn], rows: Rows) -> tuple[list[int], dict[int, Rows]]:
-        """The part of each row, and each part's own rows within its spans."""
+    def _route(self, seed: int, span: Span[Drawn], rows: Rows) -> Route:
         drawn, shares, taken = span.detail
         owners = self._owners(seed, drawn, span.size, shares)
         if rows == range(span.size):
@@ -195,40 +196,39 @@ class MixNode(SampleNode):
         )
 
     def _joined(
-        self,
-        span: Span[Drawn],
-        rows: Rows,
-        load: LoadContext,
-        survey: bool = False,
-        as_columns: bool = False,
+        self, span: Span[Drawn], rows: Rows, route: Route, load: LoadContext, survey: bool
     ) -> Iterator[Sample]:
-        (owners, own_rows), spans = self._route(load.seed, span, rows), span.detail.spans
-
-        def read(number: int, _: object) -> Iterator[Sample]:
-            return self.parts[number].node.gather(spans[number], own_rows[number], load)
-
-        joined = as_columns and join_parts(np.array(owners), read, span.epoch, span.start, load)
-        if joined:
-            yield joined
-            return
-        samples = {}
+        (owners, own_rows), spans, samples = route, span.detail.spans, {}
         for number, own in own_rows.items():
             node = self.parts[number].node
             samples[number] = (node.survey if survey else node.load)(spans[number], own, load)
         yield from placed(interleave(owners, samples), span, rows)
 
     def _load(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._joined(span, rows, load), load)
+        route = self._route(load.seed, span, rows)
+        return run_each(self.ops, self._joined(span, rows, route, load, survey=False), load)
 
     @cached_property
     def has_columns(self) -> bool:
         return all(op.passive for op in self.ops) and all(p.node.has_columns for p in self.parts)
 
     def _gather(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._joined(span, rows, load, as_columns=self.has_columns), load)
+        return run_each(self.ops, self._as_columns(span, rows, load), load)
+
+    def _as_columns(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        owners, own = route = self._route(load.seed, span, rows)
+        if self.has_columns:
+
+            def read(number: int, _: object) -> Iterator[Sample]:
+                return self.parts[number].node.gather(span.detail.spans[number], own[number], load)
+
+            if joined := join_parts(np.array(owners), read, span.epoch, span.start, load):
+                yield joined
+                return
+        yield from self._joined(span, rows, route, load, survey=False)
 
     def _survey(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return self._joined(span, rows, load, survey=True)
+        return self._joined(span, rows, self._route(load.seed, span, rows), load, survey=True)
 
 
 def names_digest(names: list[str]) -> int:
