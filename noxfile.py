@@ -205,7 +205,7 @@ def docs(session):
     """Runs every example in the docs and the docstrings, and builds the site into site/."""
     session.install(*MANUAL, "zensical>=0.1.6,<0.2", "mkdocstrings-python", "ruff", *PYTEST)
     session.run("zensical", "build", "--clean", "--strict")
-    pytest(session, "tests/docs", "tests/api", parallel=False)
+    pytest(session, "tests/docs", parallel=False)
 
 
 @nox.session

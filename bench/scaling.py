@@ -11,8 +11,8 @@ from time import process_time
 import numpy as np
 
 import functional_loader as fl
-from functional_loader.pipeline.run.explain import explain
-from functional_loader.pipeline.run.inline import Inline
+from functional_loader.pipeline.explain import explain
+from functional_loader.pipeline.inline import Inline
 
 HOSTS, ROWS_EACH, RECORDS = 1024, 8, 10**12
 BATCH = HOSTS * ROWS_EACH

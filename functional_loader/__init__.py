@@ -16,13 +16,13 @@ from functional_loader.sources.protocol import Source
 from functional_loader.state import State
 
 if TYPE_CHECKING:
-    from functional_loader.caching.building import cache
+    from functional_loader.caching.build import cache
     from functional_loader.pipeline.api import Pipeline
-    from functional_loader.pipeline.batching.causal import causal_lm
-    from functional_loader.pipeline.batching.collate import Padded
-    from functional_loader.pipeline.batching.padding import PadToLongest
-    from functional_loader.pipeline.begin import concat, mix, source, stream, zip
-    from functional_loader.pipeline.core.draws import Context
+    from functional_loader.pipeline.batches.causal_lm import causal_lm
+    from functional_loader.pipeline.batches.collate import Padded
+    from functional_loader.pipeline.batches.padding import PadToLongest
+    from functional_loader.pipeline.constructors import concat, mix, source, stream, zip
+    from functional_loader.pipeline.draws import Context
     from functional_loader.runtime.loader import Loader
     from functional_loader.runtime.preemption import Preemption
     from functional_loader.runtime.settings import WorkerInfo
@@ -56,13 +56,13 @@ __all__ = [
 
 # Imported on first use: a worker process then starts with only the modules that it needs.
 _HOMES = {
-    **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.begin"),
-    "cache": "caching.building",
-    "causal_lm": "pipeline.batching.causal",
-    "Context": "pipeline.core.draws",
+    **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.constructors"),
+    "cache": "caching.build",
+    "causal_lm": "pipeline.batches.causal_lm",
+    "Context": "pipeline.draws",
     "Loader": "runtime.loader",
-    "PadToLongest": "pipeline.batching.padding",
-    "Padded": "pipeline.batching.collate",
+    "PadToLongest": "pipeline.batches.padding",
+    "Padded": "pipeline.batches.collate",
     "Pipeline": "pipeline.api",
     "Preemption": "runtime.preemption",
     "WorkerInfo": "runtime.settings",

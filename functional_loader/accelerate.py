@@ -1,22 +1,21 @@
 """Accelerate's `prepare`, for a pipeline."""
 
 # ruff: noqa: E402
-from functional_loader.extras import require
+from functional_loader._util.extras import require
 
 require("accelerate", "accelerate", "functional_loader.accelerate")
 
 from typing import Any, NamedTuple
 from weakref import finalize
 
-from functional_loader.dividing.filler import select
-from functional_loader.dividing.ranks import check_each_record_once, flagged
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline.sharding import check_each_record_once, flagged, select
 from functional_loader.torch.bookmark import EpochIterator
-from functional_loader.torch.convert import map_batch
 from functional_loader.torch.library import torch
 from functional_loader.torch.loader import DataLoader
 from functional_loader.torch.managed import ManagedLoader
+from functional_loader.torch.transfer import map_batch
 
 __all__ = ["prepare_loader"]
 

@@ -4,8 +4,8 @@ import contextlib
 import operator
 from dataclasses import dataclass
 
+from functional_loader._util.hashing import digest
 from functional_loader.errors import PipelineError
-from functional_loader.hashing import digest
 
 
 def checked_seed(seed: int) -> int:

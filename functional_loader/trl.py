@@ -1,7 +1,7 @@
 """TRL's trainers, with pipelines for their datasets."""
 
 # ruff: noqa: E402
-from functional_loader.extras import require
+from functional_loader._util.extras import require
 
 require("trl", "trl", "functional_loader.trl")
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
 
 
 class Pair(NamedTuple):

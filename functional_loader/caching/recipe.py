@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from functional_loader.caching.format import from_json, to_json
 from functional_loader.caching.inputs import Inputs
 from functional_loader.caching.workers import on_one_worker
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.core.fingerprints import difference
-from functional_loader.sources.formats.cache_layout import from_json, to_json
-from functional_loader.sources.storage.writing import PARTIAL, Folder
+from functional_loader.pipeline.node import difference
+from functional_loader.storage.writing import PARTIAL, Folder
 
 RECIPE = "recipe.json"
 

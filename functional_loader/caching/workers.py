@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, TypeVar
 import cloudpickle
 
 from functional_loader.errors import LoaderError, WorkerError
-from functional_loader.pipeline.begin import source
-from functional_loader.pipeline.core.load import LoadContext, Op
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.constructors import source
+from functional_loader.pipeline.load import LoadContext, Op
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.maps import UserStage
 from functional_loader.runtime.loader import Loader
 

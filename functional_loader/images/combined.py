@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
 from functional_loader.errors import PipelineError
 from functional_loader.images.arguments import refusal, settle
 from functional_loader.images.crops import CenterCrop, RandomResizedCrop
-from functional_loader.images.cuts import Cut
 from functional_loader.images.decoding import Upright, decode
+from functional_loader.images.geometry import Cut
 from functional_loader.images.stored import Rgb, Size
 
 Crop = RandomResizedCrop | CenterCrop

@@ -8,9 +8,8 @@ from numpy.typing import NDArray
 
 from functional_loader.images import arguments
 from functional_loader.images.arguments import ratios, settle, shares, sides, switch, width_height
-from functional_loader.images.boxes import draw_box
-from functional_loader.images.cuts import INTERPOLATIONS, Cut
 from functional_loader.images.decoding import Upright
+from functional_loader.images.geometry import INTERPOLATIONS, Cut, draw_box
 from functional_loader.images.stored import Size
 
 

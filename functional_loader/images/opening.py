@@ -6,6 +6,7 @@ machine's. No Pillow global is changed, and none lets a cut-off file of a common
 
 import contextlib
 import io
+import struct
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functional_loader.images.jpeg import open_jpeg
-from functional_loader.images.png import without_metadata
 from functional_loader.images.stored import (
     CUT_OFF,
     PillowImage,
@@ -22,6 +22,30 @@ from functional_loader.images.stored import (
     cropped,
     pillow,
 )
+
+# JOINED: Takes from a PNG the metadata that Pillow refuses for its size, though the pixels are
+# sound.
+
+
+_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_CHUNK = struct.Struct(">I4s")  # The length of its data, and its type. A checksum follows the data.
+_METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
+_MAY_HOLD_ORIENTATION = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0", b"exif\0")
+
+
+def without_metadata(data: bytes) -> bytes:
+    """The file without its colour profile and its texts, none of which changes a decoded pixel."""
+    if not data.startswith(_SIGNATURE):
+        return data
+    kept, start = [_SIGNATURE], len(_SIGNATURE)
+    while start + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, start)
+        body = start + _CHUNK.size
+        if kind not in _METADATA or data.startswith(_MAY_HOLD_ORIENTATION, body):
+            kept.append(data[start : body + length + 4])
+        start = body + length + 4
+    return b"".join(kept)
+
 
 # Pillow's decoders that never ask for more than a whole file holds. Others read until its end.
 _EXACT_DECODERS = ("zip", "gif", "raw", "jpeg", "tga_rle", "pcx")

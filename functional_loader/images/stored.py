@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from functional_loader import extras
+from functional_loader._util import extras
 
 PillowImage: TypeAlias = Any
 Rgb: TypeAlias = NDArray[np.uint8]  # height × width × 3

@@ -1,6 +1,6 @@
 """Batches as `jax.Array`s, and steps under `jit`. Importing this makes `State` a pytree."""
 
-from functional_loader.extras import require as _require
+from functional_loader._util.extras import require as _require
 
 _require("jax", "jax", "functional_loader.jax")
 

@@ -6,8 +6,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError
-from functional_loader.tensors import Array
 
 
 @cache

@@ -1,22 +1,68 @@
 """`fl.Loader`, with its batches on the devices. A step never waits for a later step's workers."""
 
 from collections import deque
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 
-from functional_loader import trees
-from functional_loader.hashing import digest
-from functional_loader.jax.dividing import divided, uneven_shapes
-from functional_loader.jax.merging import merging_for
-from functional_loader.jax.placing import placed
+from functional_loader._util import trees
+from functional_loader._util.hashing import digest
+from functional_loader.jax.placing import divided, placed, uneven_shapes
 from functional_loader.jax.processes import same_everywhere
+from functional_loader.jax.pytree import Unmerged
 from functional_loader.jax.shardings import DEFAULT, checked, given_in
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.run.inline import Horizon
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.exchange import Exchange
+from functional_loader.pipeline.inline import Horizon
+from functional_loader.pipeline.program import Program, Step
 from functional_loader.runtime.loader import Loader as HostLoader
-from functional_loader.state import State
+from functional_loader.state import State, deferred
+
+# JOINED: Where each process runs its own lanes, states that hold all lanes once anything reads
+# them.
+#
+# So a state is the same in every process, as Orbax and `jit` assume, and a loop that only hands it
+# back to the loader pays for no merge.
+
+
+class Merging:
+    def __init__(self, program: Program) -> None:
+        # JAX has no public way to the store through which its processes meet.
+        from jax._src.distributed import global_state
+
+        client = global_state.client
+
+        def get(keys: list[str]) -> list[Any]:
+            found = dict(client.key_value_dir_get(keys[0].rpartition("/")[0] + "/"))
+            return [found[key] for key in keys if key in found]
+
+        self._exchange = Exchange(program, partial(client.key_value_set, allow_overwrite=True), get)
+        self._last: tuple[State, State] | None = None
+
+    def whole(self, own: State) -> State:
+        self._exchange.post(own)
+        state = deferred(Unmerged(partial(self._exchange.merged, own)), Unmerged.merged)
+        vars(state).update({name: value for name, value in vars(own).items() if name != "carry"})
+        self._last = state, own
+        return state
+
+    def own(self, state: State) -> State:
+        """The state that the loader has worked ahead from, if `state` stands for that."""
+        if self._last is None or not isinstance(state, State):
+            return state
+        whole, own = self._last
+        # One that has passed through `jit` is another object.
+        return own if state is whole or (state.cursor == own.cursor and state == whole) else state
+
+
+def merging_for(program: Program) -> Merging | None:
+    """`None` where all processes hold one state, or the other shards are not of this job."""
+    shard, runs = program.batches.shard, len(program.batches.runs)
+    if not program.has_own_state or not shard or not runs < shard.count:
+        return None
+    return Merging(program) if jax.process_count() * runs >= shard.count else None
+
 
 _AHEAD = 2
 _SHAPES_COMPARED = 8

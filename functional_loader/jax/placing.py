@@ -4,17 +4,113 @@ No copy is made to protect a batch. JAX holds each NumPy array for as long as it
 copies from it, and a loader reuses a buffer only when no view of it is left.
 """
 
-from typing import Any
+import math
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import PipelineError, SampleError
-from functional_loader.jax.dividing import Share
 from functional_loader.jax.dtypes import field, is_numeric, narrowed
-from functional_loader.jax.shardings import DEFAULT, for_rank, matched
-from functional_loader.tensors import Array, is_tensor, to_numpy
+from functional_loader.jax.shardings import DEFAULT, for_rank, matched, row_runs, runs_by_process
+from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
+from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.batches.padding import PadToLongest
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.stages.batch import ShardRows
+
+# JOINED: Gives a process the rows that its devices hold, or refuses before anything is loaded.
+
+
+class Share(NamedTuple):
+    """Of `count` equal runs of the arrays' rows, this process loads those numbered `own`."""
+
+    own: tuple[int, ...] = (0,)
+    count: int = 1  # type: ignore[assignment]
+
+
+def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
+    program = program_of(pipeline, "Loader")
+    batches, processes = program.batches, jax.process_count()
+    partitioned = batches.partition.count > 1
+    runs = math.lcm(*map(row_runs, shardings))
+    if all(sharding.is_fully_addressable for sharding in shardings):
+        if processes > 1 and not batches.shard and not partitioned:
+            raise PipelineError(
+                f"Nothing shards this pipeline, so all {processes} processes would load the same "
+                "rows. Pass a sharding over all their devices, or add .shard(index, count) after "
+                "batch. With .shard(0, 1), every process gets every row."
+            )
+        _check_divides(batches, runs * (batches.shard.count if batches.shard else 1))
+        return pipeline, Share()
+
+    if type(batches) is Singles:
+        raise PipelineError("A sharding across processes divides batches. Add .batch(size).")
+    if not all(sharding.addressable_devices for sharding in shardings):
+        raise PipelineError(
+            f"Process {jax.process_index()} has no device in the sharding, so it has nothing to "
+            "load. Make the loader only in the processes of the mesh."
+        )
+    held, count = runs_by_process(shardings)
+    share = Share(held[jax.process_index()], count)
+    if partitioned:
+        _check_partition(batches, share, list(held.values()))
+        _check_divides(batches, runs * len(share.own) // count)
+    else:
+        _check_divides(batches, runs)
+        if batches.shard and batches.shard.count == 1:
+            return pipeline, Share()
+        pipeline = _sharded(program, share)
+    if count > 1 and type(batches) is BatchNode and isinstance(batches.collate, PadToLongest):
+        raise uneven_shapes("PadToLongest pads to the longest row that a process has")
+    return pipeline, share
+
+
+def uneven_shapes(why: str) -> PipelineError:
+    return PipelineError(
+        f"{why}, so the processes' parts of a batch would differ in shape. Use bucket or pack, or "
+        "pad each sample to a fixed length in a map."
+    )
+
+
+def _check_divides(batches: BatchNode, runs: int) -> None:
+    if type(batches) is not Singles:
+        batches.check_divides(runs, f"The sharding, with {runs} runs of rows, cannot split")
+
+
+def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...]]) -> None:
+    groups, (index, count) = sorted(set(held)), batches.partition
+    needed = groups.index(share.own)
+    even = all(len(group) * len(groups) == share.count for group in groups)
+    # Processes that hold the same rows must read the same stream.
+    if not even or count != len(groups) or (len(groups) < len(held) and index != needed):
+        advice = f"Use partition({needed}, {len(groups)}) here, or none." if even else "Use none."
+        raise PipelineError(
+            f"partition({index}, {count}) does not match the rows that the sharding gives process "
+            f"{jax.process_index()}. {advice}"
+        )
+    short = batches.remainder == "keep" and not batches.samples.endless
+    if short or type(batches) is not BatchNode:
+        raise PipelineError(
+            "Below partition, each process cuts batches of its own, and these may differ in shape. "
+            'Use batch with remainder="drop", "wrap" or "pad".'
+        )
+
+
+def _sharded(program: Program, share: Share) -> Pipeline:
+    stages, wanted = program.stages, ShardRows(*share)
+    given = next((stage for stage in stages if isinstance(stage, ShardRows)), None)
+    if given is None:
+        below = program.batches.info.number + 1
+        return Pipeline((*stages[:below], wanted, *stages[below:]))
+    if (given.own, given.count) != share:
+        raise PipelineError(
+            f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "
+            f"rows of {wanted}. Leave out shard: the loader adds the right one."
+        )
+    return pipeline_of(program)
 
 
 def placed(batch: Any, shardings: Any, share: Share, rows: int) -> Any:

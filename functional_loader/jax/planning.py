@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from functional_loader.hashing import Words, key_of, split
+from functional_loader._util.hashing import Words, key_of, split
+from functional_loader._util.tensors import Array
 from functional_loader.jax.pytree import CARRY, CURSOR, EPOCH, FINGERPRINT, SEED, Refusal
 from functional_loader.order.arithmetic import Arithmetic, Integers
 from functional_loader.order.orders import Order
 from functional_loader.state import FORMAT
-from functional_loader.tensors import Array
 
 _FEW_RANKS = 256
 

@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from functional_loader.hashing import split
+from functional_loader._util.hashing import split
 from functional_loader.runtime.preemption import Preemption
 
 

@@ -16,10 +16,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.errors import StateError, StateMismatch
-from functional_loader.pipeline.core.fingerprints import difference
+from functional_loader.pipeline.node import difference
 from functional_loader.state import FORMAT, State, check_format, damaged, deferred
-from functional_loader.tensors import Array
 
 SEED, EPOCH, CURSOR, FINGERPRINT, CARRY = 1, 3, 5, 7, 9
 """Where each field begins in the leaf."""

@@ -7,10 +7,10 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from functional_loader import trees
+from functional_loader._util import trees
 from functional_loader.errors import PipelineError
 from functional_loader.jax.dtypes import field
-from functional_loader.pipeline.batching.collate import Padded
+from functional_loader.pipeline.batches.collate import Padded
 
 
 class _Default:

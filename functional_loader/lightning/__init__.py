@@ -1,6 +1,6 @@
 """A Lightning data module for pipelines."""
 
-from functional_loader.extras import require as _require
+from functional_loader._util.extras import require as _require
 
 _require("lightning", "lightning", "functional_loader.lightning")
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from lightning import LightningDataModule
 
-from functional_loader.dividing.ranks import check_each_record_once, sharded
 from functional_loader.errors import PipelineError
 from functional_loader.lightning.loaders import EvaluationLoader, TrainingLoader, reopen_epoch
 from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.sharding import check_each_record_once, sharded
 
 
 class DataModule(LightningDataModule):

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from functional_loader.dividing.ranks import flagged, is_padded, sharded
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.core.plan import total
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.plan import total
+from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.sharding import flagged, is_padded, sharded
 from functional_loader.state import State
 from functional_loader.torch.bookmark import EpochIterator
 from functional_loader.torch.epochs import Place

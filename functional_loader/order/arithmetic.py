@@ -5,8 +5,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from functional_loader.hashing import Words
-from functional_loader.tensors import Array
+from functional_loader._util.hashing import Words
+from functional_loader._util.tensors import Array
 
 Integers: TypeAlias = Any
 """A one-dimensional array of signed integers, of the library in use."""

@@ -8,7 +8,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 
-from functional_loader.hashing import Key, fold, split
+from functional_loader._util.hashing import Key, fold, split
 from functional_loader.order.arithmetic import NUMPY, Arithmetic, Integers
 from functional_loader.order.blocks import Blocks
 from functional_loader.order.orders import Lanes, Listed, Order, Ranges, Reorder

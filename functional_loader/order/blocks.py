@@ -7,10 +7,10 @@ from math import lcm
 
 import numpy as np
 
+from functional_loader._util.hashing import digest_bytes
+from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
-from functional_loader.hashing import digest_bytes
 from functional_loader.order.arithmetic import Integers
-from functional_loader.tensors import Array
 
 _MOST_GROWTH = 16
 _MANY_UNEQUAL, _MOST_UNEQUAL = 2**24, 2**28

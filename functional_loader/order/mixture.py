@@ -12,9 +12,9 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from functional_loader.hashing import Key, fold
+from functional_loader._util.hashing import Key, fold
+from functional_loader._util.tensors import Array
 from functional_loader.order.permutation import sorting_order
-from functional_loader.tensors import Array
 
 TICKETS = 2**32
 _STRIDE = 0x9E3779B9

@@ -11,11 +11,11 @@ from typing import TypeAlias
 
 import numpy as np
 
-from functional_loader.hashing import Key, fold, key_of, split
+from functional_loader._util.hashing import Key, fold, key_of, split
+from functional_loader._util.tensors import Array
 from functional_loader.order.arithmetic import Arithmetic, Integers
 from functional_loader.order.blocks import Blocks, end_to_end
 from functional_loader.order.permutation import permute
-from functional_loader.tensors import Array
 
 Ranges: TypeAlias = list[tuple[int, int]]
 Lanes: TypeAlias = tuple[int, ...] | None

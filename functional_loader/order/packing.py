@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from functional_loader.tensors import Array
+from functional_loader._util.tensors import Array
 
 Piece: TypeAlias = Sequence[int]
 """A document's number in its window, and the start and the stop of a run of its tokens."""

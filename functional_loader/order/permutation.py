@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from functional_loader.hashing import Key, Words, fold, scramble
+from functional_loader._util.hashing import Key, Words, fold, scramble
 from functional_loader.order.arithmetic import NUMPY, Arithmetic, Integers
 
 MAX_LENGTH = 2**62

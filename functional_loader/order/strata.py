@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.orders import Dealt, InPlace
-from functional_loader.tensors import Array
 
 
 def stratified(classes: Array, edges: list[int], salt: int) -> list[Array]:

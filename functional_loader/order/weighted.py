@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from functional_loader.hashing import Key, fold, split
+from functional_loader._util.hashing import Key, fold, split
+from functional_loader._util.tensors import Array
 from functional_loader.order.arithmetic import Arithmetic, Integers
 from functional_loader.order.orders import Order, Reorder
-from functional_loader.tensors import Array
 
 _BITS = 52
 

@@ -5,28 +5,27 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from html import escape
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
-from functional_loader.arguments import function, integer, one_of, optional_integer
+from functional_loader._util.arguments import function, integer, one_of, optional_integer
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batching.padding import checked_pad, field_names
-from functional_loader.pipeline.core.draws import Context
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.site import checked_shard
-from functional_loader.pipeline.display import as_html, outline
-from functional_loader.pipeline.run.adopting import adopt
-from functional_loader.pipeline.run.explain import Explanation, explain
-from functional_loader.pipeline.run.inline import Inline, iterate
-from functional_loader.pipeline.run.program import Program
-from functional_loader.pipeline.run.progress import Progress, progress
+from functional_loader.pipeline.adopt import adopt
+from functional_loader.pipeline.batches.padding import checked_pad, field_names
+from functional_loader.pipeline.draws import Context
+from functional_loader.pipeline.explain import Explanation, explain
+from functional_loader.pipeline.inline import Inline, iterate
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.progress import Progress, progress
+from functional_loader.pipeline.site import checked_shard
 from functional_loader.pipeline.stages import filters, maps, ordering
 from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
-from functional_loader.pipeline.stages.bucket import Bucket
 from functional_loader.pipeline.stages.compose import as_indexed
 from functional_loader.pipeline.stages.exclude import Exclude
-from functional_loader.pipeline.stages.group import GroupBy
-from functional_loader.pipeline.stages.map_many import MapMany
+from functional_loader.pipeline.stages.filters import MapMany
+from functional_loader.pipeline.stages.group import Bucket, GroupBy
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
@@ -35,6 +34,50 @@ from functional_loader.state import State
 
 if TYPE_CHECKING:
     from numpy.random import Generator
+
+
+# JOINED: A pipeline's stages as text, and as HTML for notebooks. Whatever a user wrote stays
+# text.
+
+
+_MOST_PARTS = 12
+_BOX = "border: 1px solid #8886; border-radius: 4px; padding: 2px 8px; margin: 2px 0"
+
+
+def outline(stages: Stages, indent: str = "") -> Iterator[str]:
+    """A line for each stage, with a combination's first few parts beneath it."""
+    for number, stage in enumerate(stages):
+        yield f"{indent}{'  .' if number else ''}{stage!r}"
+        parts = list(stage.parts("").items())
+        for branch, part in parts[:6]:
+            yield f"{indent}    {branch[1:]}:"
+            yield from outline(part, indent + "      ")
+        if len(parts) > 6:
+            yield f"{indent}    and {len(parts) - 6} more"
+
+
+def as_html(stages: Stages) -> str:
+    """A box for each stage from the top down, with a combination's parts side by side above it."""
+    style = "display: inline-block; font: 13px/1.5 monospace; text-align: left"
+    return f'<div style="{style}">{_column(stages)}</div>'
+
+
+def _column(stages: Stages) -> str:
+    boxes = []
+    for stage in stages:
+        parts = list(stage.parts("").items())
+        shown = [
+            f"<div><i>{escape(branch[1:])}</i>{_column(part)}</div>"
+            for branch, part in parts[:_MOST_PARTS]
+        ]
+        if len(parts) > _MOST_PARTS:
+            shown.append(f"<div>and {len(parts) - _MOST_PARTS:,} more</div>")
+        if shown:
+            style = "display: flex; flex-wrap: wrap; gap: 8px; align-items: flex-end"
+            boxes.append(f'<div style="{style}">{"".join(shown)}</div>')
+        verb, bracket, arguments = repr(stage).partition("(")
+        boxes.append(f'<div style="{_BOX}"><b>{escape(verb)}</b>{bracket}{escape(arguments)}</div>')
+    return "".join(boxes)
 
 
 class Pipeline:

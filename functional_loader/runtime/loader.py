@@ -13,16 +13,17 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from functional_loader.errors import LoaderError, WorkerError
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.core.observer import Tally
-from functional_loader.pipeline.run.inline import Horizon, Inline, iterate
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.inline import Horizon, Inline, iterate
+from functional_loader.pipeline.observer import Tally
+from functional_loader.pipeline.program import Step
 from functional_loader.pipeline.stages.maps import Profile
-from functional_loader.runtime.executors.base import Executor
-from functional_loader.runtime.scheduling.scheduler import Scheduler
+from functional_loader.runtime import environment
+from functional_loader.runtime import settings as capacity
+from functional_loader.runtime.executor import Executor
+from functional_loader.runtime.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
+from functional_loader.runtime.shipping import Shipper
 from functional_loader.runtime.stats import Meter
-from functional_loader.runtime.system import capacity, environment
-from functional_loader.runtime.work.shipping import Shipper
 from functional_loader.state import State
 
 T = TypeVar("T")
@@ -102,7 +103,7 @@ class Loader:
             )
         self._stop()
         module, name = _EXECUTORS[self._settings.executor]
-        kind = getattr(import_module(f"{__package__}.executors.{module}"), name)
+        kind = getattr(import_module(f"{__package__}.{module}"), name)
         executor = kind(self._program, self._settings, self._meter, self._shipper)
         self._running = weakref.finalize(self, _abandon, executor, self._pid, weakref.ref(self))
         try:
@@ -241,7 +242,7 @@ class Loader:
 
 
 def _ray_room(options: Mapping[str, Any]) -> int | None:
-    from functional_loader.runtime.executors.ray.cluster import Cluster
+    from functional_loader.runtime.ray.cluster import Cluster
 
     return Cluster(options, {}).room()
 

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from functional_loader.pipeline.core.observer import Tally
+from functional_loader._util.text import table
+from functional_loader.pipeline.observer import Tally
 from functional_loader.pipeline.stages.maps import Profile
-from functional_loader.text import table
 
 
 class Stats(dict[str, float]):

@@ -9,28 +9,28 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from functional_loader.caching.read import Cache
     from functional_loader.sources.array_record import ArrayRecord
-    from functional_loader.sources.arrow import Arrow
-    from functional_loader.sources.arrow_table import ArrowTable
-    from functional_loader.sources.cache import Cache
+    from functional_loader.sources.arrow.ipc import Arrow
+    from functional_loader.sources.arrow.table import ArrowTable
     from functional_loader.sources.clips import Clips
     from functional_loader.sources.csv import Csv
     from functional_loader.sources.documents import Documents
     from functional_loader.sources.files import Files
-    from functional_loader.sources.huggingface import HuggingFace
+    from functional_loader.sources.huggingface.dataset import HuggingFace
     from functional_loader.sources.image_folder import ImageFolder
     from functional_loader.sources.json_lines import JsonLines, read_json_lines
-    from functional_loader.sources.lerobot import LeRobot
-    from functional_loader.sources.manifest import with_manifest
+    from functional_loader.sources.lerobot.episodes import LeRobot
     from functional_loader.sources.mds import MDS
     from functional_loader.sources.parquet import Parquet
-    from functional_loader.sources.tar import Tar, read_tar
-    from functional_loader.sources.tensorstore import TensorStore
+    from functional_loader.sources.tar.archives import Tar, read_tar
+    from functional_loader.sources.tensorstore.slices import TensorStore
     from functional_loader.sources.tf_example import parse_example
     from functional_loader.sources.tfrecord import TFRecord, read_tfrecord
     from functional_loader.sources.time_windows import TimeWindows
     from functional_loader.sources.tokens import Tokens
     from functional_loader.sources.zip import Zip
+    from functional_loader.storage.manifests import with_manifest
 
 __all__ = [
     "MDS",
@@ -60,17 +60,32 @@ __all__ = [
     "with_manifest",
 ]
 
-_MODULES = {
-    "ArrayRecord": "array_record",
-    "ArrowTable": "arrow_table",
-    "ImageFolder": "image_folder",
-    "JsonLines": "json_lines",
-    "TimeWindows": "time_windows",
-    "parse_example": "tf_example",
-    "read_json_lines": "json_lines",
-    "read_tar": "tar",
-    "read_tfrecord": "tfrecord",
-    "with_manifest": "manifest",
+_HOMES = {
+    "ArrayRecord": "sources.array_record",
+    "Arrow": "sources.arrow.ipc",
+    "ArrowTable": "sources.arrow.table",
+    "Cache": "caching.read",
+    "Clips": "sources.clips",
+    "Csv": "sources.csv",
+    "Documents": "sources.documents",
+    "Files": "sources.files",
+    "HuggingFace": "sources.huggingface.dataset",
+    "ImageFolder": "sources.image_folder",
+    "JsonLines": "sources.json_lines",
+    "LeRobot": "sources.lerobot.episodes",
+    "MDS": "sources.mds",
+    "Parquet": "sources.parquet",
+    "TFRecord": "sources.tfrecord",
+    "Tar": "sources.tar.archives",
+    "TensorStore": "sources.tensorstore.slices",
+    "TimeWindows": "sources.time_windows",
+    "Tokens": "sources.tokens",
+    "Zip": "sources.zip",
+    "parse_example": "sources.tf_example",
+    "read_json_lines": "sources.json_lines",
+    "read_tar": "sources.tar.archives",
+    "read_tfrecord": "sources.tfrecord",
+    "with_manifest": "storage.manifests",
 }
 
 if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept misspelt names.
@@ -79,7 +94,7 @@ if not TYPE_CHECKING:  # A type checker that saw `__getattr__` would accept miss
         """Imports a reader when it is first used, so that a program pays only for its own."""
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        module = importlib.import_module(f"{__name__}.{_MODULES.get(name, name.lower())}")
+        module = importlib.import_module(f"functional_loader.{_HOMES[name]}")
         return getattr(module, name)
 
     def __dir__():

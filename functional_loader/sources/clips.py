@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import hashing
+from functional_loader._media.encoded import InFile, naming
+from functional_loader._media.frames import Video, stored_tables
+from functional_loader._media.pixels import View
+from functional_loader._util import hashing
+from functional_loader._util.strings import bounds_of
+from functional_loader._util.tensors import Array
 from functional_loader.images import arguments
-from functional_loader.sources.media.frames import Video, stored_tables
-from functional_loader.sources.media.inputs import InFile, naming
-from functional_loader.sources.media.pixels import View
 from functional_loader.sources.protocol import Source
-from functional_loader.sources.storage.block_reads import JoinedBlocks, as_blocks, pieces
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
-from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import FileSource, checked_indices
-from functional_loader.sources.storage.listing import PathLike, Paths
-from functional_loader.sources.storage.strings import bounds_of
-from functional_loader.tensors import Array
+from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_source import FileSource, checked_indices
+from functional_loader.storage.listing import PathLike, Paths
+from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
 _BLOCK_BYTES = 2**26  # Blocks decide the order under `shuffle(blocks=)`, so this is a format.
 

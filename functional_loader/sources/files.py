@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
-from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.layout import checked_index, checked_indices, repr_of
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_source import checked_index, checked_indices, repr_of
+from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
 
 class WholeFiles:

@@ -9,12 +9,12 @@ from numpy.typing import NDArray
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
-from functional_loader.sources.formats.zip_members import ZipMembers, zipped_folder
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT, RangeCache
-from functional_loader.sources.storage.choosing import choose, warn
-from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.listing import PathLike, find_below, list_files, location_of
-from functional_loader.sources.storage.locations import shown
+from functional_loader.sources.zip import ZipMembers, zipped_folder
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.listing import PathLike, find_below, list_files, location_of
+from functional_loader.storage.locations import shown
+from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
+from functional_loader.storage.selection import choose, warn
 
 # Part of the order's format: another extension would change which files are records.
 _EXTENSIONS = (

@@ -13,15 +13,15 @@ from typing import IO, Any
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.sources.storage import local
-from functional_loader.sources.storage.compression import decompressed, refuse_compressed
-from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.index_files import Index
-from functional_loader.sources.storage.indexes import index_of
-from functional_loader.sources.storage.layout import FileSource, checked_indices
-from functional_loader.sources.storage.listing import PathLike, list_files
-from functional_loader.tensors import Array
+from functional_loader.storage import local
+from functional_loader.storage.compression import decompressed, refuse_compressed
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_source import FileSource, checked_indices
+from functional_loader.storage.index_format import Index
+from functional_loader.storage.indexes import index_of
+from functional_loader.storage.listing import PathLike, list_files
 
 _LINE_LIMIT = 2**27
 _DEPTH_LIMIT = 100

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.sources.formats.varints import LONGEST, varint
-from functional_loader.tensors import Array
+from functional_loader.sources.varints import LONGEST, varint
 
 _VARINT, _SIZED, _FOUR_BYTES = 0, 2, 5
 

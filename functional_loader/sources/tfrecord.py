@@ -11,15 +11,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import IO
 
+from functional_loader._util.extras import require
+from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.extras import require
-from functional_loader.sources.storage.compression import buffered, compression_of, decompressed
-from functional_loader.sources.storage.file_set import FileSet
-from functional_loader.sources.storage.index_files import Index
-from functional_loader.sources.storage.indexes import index_of
-from functional_loader.sources.storage.layout import FileSource, checked_indices
-from functional_loader.sources.storage.listing import PathLike, list_files
-from functional_loader.tensors import Array
+from functional_loader.storage.compression import buffered, compression_of, decompressed
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_source import FileSource, checked_indices
+from functional_loader.storage.index_format import Index
+from functional_loader.storage.indexes import index_of
+from functional_loader.storage.listing import PathLike, list_files
 
 _RECORD_LIMIT = 2**31
 _HEADER = struct.Struct("<Q4s")

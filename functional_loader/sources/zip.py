@@ -1,13 +1,140 @@
 """Each member of a zip archive is a record."""
 
+import io
+import os
+import re
+import struct
+import zipfile
+from array import array
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from functional_loader._util.strings import decode
+from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
-from functional_loader.sources.formats.zip_members import ZipMembers
-from functional_loader.sources.storage.cache import DEFAULT_LIMIT
-from functional_loader.sources.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage import remote
+from functional_loader.storage.block_reads import blaming
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.index_format import Index
+from functional_loader.storage.indexes import index_of
+from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.locations import is_hidden, is_url
+from functional_loader.storage.range_cache import DEFAULT_LIMIT
+
+# JOINED: The files in zip archives. `zipfile` reads the directories, and a member costs one read.
+
+
+_MEMBER_LIMIT = 2**31
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_ENCRYPTED, _UTF8 = 0x1, 0x800
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its mark, and the sizes of the two fields after it.
+
+
+class ZipMembers(FileSet):
+    """Members as files that can only be read whole. Their identity is that of unpacked files."""
+
+    def __init__(self, archives: FileSet, owners: Array, rows: Array, names: list[str]) -> None:
+        super().__init__("zip/", [f"zip/{name}" for name in names], None, None)
+        self._archives, self._owners, self._rows = archives, owners, rows
+        self.root = archives.where
+        self.remote = archives.remote
+
+    @staticmethod
+    def of(archives: FileSet) -> "ZipMembers":
+        """The visible members of each archive in turn, in code-point order of their names."""
+        index = index_of(archives, "zip", _scan)
+        names = decode(index.notes.tobytes()).split("\0")[:-1]
+        owners = np.repeat(np.arange(len(archives)), index.counts)
+        return ZipMembers(archives, owners, index.rows, names)
+
+    def only(self, members: Sequence[int], folder: str = "") -> "ZipMembers":
+        """These members, named by their paths below `folder`."""
+        names = [self.name(member).removeprefix(folder) for member in members]
+        chosen = np.array(members, np.int64)
+        return ZipMembers(self._archives, self._owners[chosen], self._rows[chosen], names)
+
+    def shown(self, member: int) -> str:
+        return f"{self._archives.shown(self._owners[member])}/{self.name(member)}"
+
+    def archive(self, member: int) -> str:
+        return self._archives.name(self._owners[member])
+
+    def stored_sizes(self) -> dict[str, int]:
+        return self._archives.stored_sizes()
+
+    def read_whole(self, members: Sequence[int]) -> list[bytes]:
+        chosen = np.array(members, np.int64)
+        owners, rows = self._owners[chosen], self._rows[chosen]
+        stored = self._archives.read_ranges(owners, rows[:, 0], rows[:, 1])
+        return list(map(self._unpack, members, stored))
+
+    def _unpack(self, member: int, stored: bytes) -> bytes:
+        info, fields = zipfile.ZipInfo(self.name(member)), self._rows[member, 2:].tolist()
+        info.compress_type, info.compress_size, info.file_size, info.CRC = fields
+        with blaming(lambda: f"{self.shown(member)} is damaged"):
+            # The local header's fields may have other sizes than the directory's.
+            mark, name_size, extra_size = _LOCAL_HEADER.unpack_from(stored)
+            if mark != b"PK\x03\x04":
+                raise ValueError("its header is not where the directory says")
+            stream = io.BytesIO(stored)
+            stream.seek(_LOCAL_HEADER.size + name_size + extra_size)
+            # Asking for one byte too many reaches the end, where the checksum is verified.
+            return zipfile.ZipExtFile(stream, "r", info).read(info.file_size + 1)
+
+
+def zipped_folder(location: str) -> tuple[str, str] | None:
+    """The archive and the folder in it, for a location such as `data.zip` or `data.zip/train`."""
+    for found in re.finditer(r"\.zip(\?.*|(?=/)|$)", location, re.IGNORECASE):
+        archive, folder = location[: found.end()], location[found.end() :].strip("/")
+        if remote.is_file(archive) if is_url(archive) else os.path.isfile(archive):
+            return archive, folder and f"{folder}/"
+    return None
+
+
+def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
+    """A row is a member's byte range, its method, its two sizes and its checksum."""
+    if stream.read(4) == b"PK\x05\x06":  # It is empty: zipfile would seek before its start.
+        return Index.of_file(array("q"), 6)
+    with blaming(lambda: f"{where} is cut off, damaged or not a zip archive"):
+        archive = zipfile.ZipFile(stream)
+    starts = sorted({*(info.header_offset for info in archive.infolist()), archive.start_dir})
+    stops = dict(zip(starts, [*starts[1:], size], strict=True))
+    # Appending to an archive can store a name again, and the later member replaces the earlier.
+    members = {_name(info): info for info in archive.infolist()}
+    rows, names = array("q"), bytearray()
+    for name, info in sorted(members.items()):
+        if name and not name.endswith("/") and not any(map(is_hidden, name.split("/"))):
+            _check(info, f"{name} in {where}")
+            rows.extend((info.header_offset, stops[info.header_offset], info.compress_type))
+            rows.extend((info.compress_size, info.file_size, info.CRC))
+            names += name.encode() + b"\0"
+    return Index.of_file(rows, 6, names)
+
+
+def _name(info: zipfile.ZipInfo) -> str:
+    name = info.filename
+    if not info.flag_bits & _UTF8 and not name.isascii():
+        # The format says code page 437, but macOS and Linux write UTF-8 without saying so.
+        as_utf8 = name.encode("cp437").decode("utf-8", "replace")
+        name = name if "\ufffd" in as_utf8 else as_utf8
+    return name.replace("\\", "/").removeprefix("./").lstrip("/")
+
+
+def _check(info: zipfile.ZipInfo, what: str) -> None:
+    if info.flag_bits & _ENCRYPTED:
+        problem = "is encrypted"
+    elif info.compress_type not in _METHODS:
+        problem = f"is compressed with method {info.compress_type}, which Python cannot read"
+    elif info.external_attr >> 28 == 0o12:
+        problem = "is a symbolic link"
+    elif max(info.file_size, info.compress_size) > _MEMBER_LIMIT:
+        problem = f"is larger than the limit of {_MEMBER_LIMIT:,} bytes"
+    else:
+        return
+    raise SourceError(f"{what} {problem}. Unpack the archive, and read the folder.")
 
 
 class Zip(WholeFiles):

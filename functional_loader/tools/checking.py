@@ -2,31 +2,71 @@
 
 import traceback
 from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import cycle, islice
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.text import progress_bar
 from functional_loader.errors import LoaderError, MissingExtra
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.batching.collate import Padded
-from functional_loader.pipeline.batching.node import BatchNode, Singles
-from functional_loader.pipeline.core.failures import Fatal, Unfit
-from functional_loader.pipeline.core.load import LoadContext, Workspace, run
-from functional_loader.pipeline.core.observer import Observer
-from functional_loader.pipeline.core.plan import Span, Work, total
-from functional_loader.pipeline.core.sample import Record, Sample, kept
-from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.failures import Fatal, Unfit
+from functional_loader.pipeline.load import LoadContext, Workspace, run
+from functional_loader.pipeline.observer import Observer
+from functional_loader.pipeline.plan import Span, Work, total
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.sample import Record, Sample, kept
+from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
+from functional_loader.pipeline.stages.maps import Profile
+from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline.stages.on_error import Replace, Skip
+from functional_loader.pipeline.stages.ordering import Partition, Pick, Slice, Split, WeightedSample
 from functional_loader.pipeline.stages.shuffle import in_one_lane
-from functional_loader.progress import progress_bar
+from functional_loader.runtime.jobs import Accident, block_size
 from functional_loader.runtime.loader import Loader
-from functional_loader.runtime.work.jobs import Accident, block_size
-from functional_loader.tools.passes import exposed, passes
+
+# JOINED: Rewrites a pipeline as the finite ones that together load one epoch of it, for every
+# host.
+
+
+_BY_POSITION = Pick, Slice, Split, WeightedSample
+
+
+def exposed(stages: Stages) -> Stages:
+    """Without the stages that keep records, or their failures, from this host."""
+    kept = []
+    for number, stage in enumerate(stages):
+        # Weights or indices below a partition were made for this host's records alone.
+        is_needed = any(isinstance(below, _BY_POSITION) for below in stages[number:])
+        hides = isinstance(stage, Partition) and not is_needed
+        if not hides and not isinstance(stage, Skip | Replace | Profile):
+            kept.append(stage.with_parts(exposed))
+    return tuple(kept)
+
+
+def passes(stages: Stages, branch: str = "") -> Iterator[tuple[Stages, str]]:
+    """Each with the branch that it stands for. An endless mix gives one for each part it draws."""
+    mix, *below = stages
+    if not isinstance(mix, Mix) or mix.length is not None:
+        yield stages, branch
+        return
+    for number, (name, part) in enumerate(mix.pipelines.items()):
+        if any(shares[number] for _, shares in mix.schedule):
+            own = (_for_part(stage, name) for stage in below)
+            yield from passes((*part, *own), branch_below(branch, name))
+
+
+def _for_part(stage: Any, name: str) -> Any:
+    lengths = getattr(stage, "lengths", None)
+    return replace(stage, lengths=lengths[name]) if isinstance(lengths, Mapping) else stage
+
 
 _MIXED_STEPS = 4
 

@@ -4,15 +4,15 @@ from argparse import Namespace
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from functional_loader.caching import building
+from functional_loader._util.text import counted, progress_bar
+from functional_loader.caching import build
+from functional_loader.caching.read import Cache
 from functional_loader.errors import printable
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.stages.sources import FromSource
-from functional_loader.progress import progress_bar
-from functional_loader.sources.cache import Cache
 from functional_loader.state import State
-from functional_loader.text import counted
-from functional_loader.tools import checking, previewing, profiling
+from functional_loader.tools import checking, profiling
+from functional_loader.tools.previews import preview as previewing
 from functional_loader.tools.targets import Mistake, find_pipeline, read_state
 
 
@@ -69,7 +69,7 @@ def cache(arguments: Namespace) -> Answer:
         arguments.pipeline, for_workers=bool(options) and given["workers"] != 0
     )
     if options:
-        pipeline = building.cache(pipeline, arguments.path, **options)
+        pipeline = build.cache(pipeline, arguments.path, **options)
     sources = [stage.source for stage in program_of(pipeline, "cache").find(FromSource).values()]
     found = {source._files.root: len(source) for source in sources if isinstance(source, Cache)}
     if not found:

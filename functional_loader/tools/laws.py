@@ -3,18 +3,257 @@
 Only batches that differ, or draws from a global generator, count as a breach. Traces say where.
 """
 
+import random
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import blake2b
+from itertools import islice
+from typing import Any, NamedTuple
 
-from functional_loader.arguments import integer
-from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError
+import numpy as np
+
+from functional_loader._util import trees
+from functional_loader._util.arguments import integer
+from functional_loader._util.tensors import Array, is_tensor, to_numpy
+from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError, printable
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.core.draws import entropy, with_seeded_globals
-from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.draws import entropy, with_seeded_globals
+from functional_loader.pipeline.observer import Observer
+from functional_loader.pipeline.plan import Task
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.sample import Address, Sample
+from functional_loader.pipeline.site import StageInfo, is_within, part_of
+from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.traps import referred_to
 from functional_loader.runtime.loader import Loader
+from functional_loader.sources.adapters.adapt import derives_from
 from functional_loader.state import State
-from functional_loader.tools import blame
-from functional_loader.tools.contents import digest
-from functional_loader.tools.tracing import OneByOne, Trace, Tracer
+
+# JOINED: A digest of what a value holds, equal in every process for values that a trainer finds
+# equal.
+
+
+_PLAIN = (type(None), bool, int, float, complex, str, range)
+_DEEPEST = 24
+
+
+def digest(value: Any, parents: tuple[int, ...] = ()) -> bytes:
+    """NaN equals NaN, and the order of a dict's keys or a set's items does not count."""
+    hashed = blake2b(digest_size=12)
+    if id(value) not in parents and len(parents) < _DEEPEST:
+        try:
+            for piece in _pieces(value, (*parents, id(value))):
+                hashed.update(piece)
+        except Exception:  # An open file or a lock has no contents to compare.
+            hashed.update(type(value).__name__.encode())
+    return hashed.digest()
+
+
+def _pieces(value: Any, parents: tuple[int, ...]) -> Iterator[bytes]:
+    if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
+        yield from _array(to_numpy(value), parents)
+        return
+    yield type(value).__name__.encode()
+    if isinstance(value, _PLAIN):
+        yield ascii(value).encode()
+    elif isinstance(value, bytes | bytearray | memoryview):
+        yield bytes(value)
+    elif isinstance(value, list | tuple):
+        plain = set(map(type, value)) <= set(_PLAIN)
+        yield from [ascii(value).encode()] if plain else (digest(v, parents) for v in value)
+    elif isinstance(value, set | frozenset):
+        yield from sorted(digest(item, parents) for item in value)
+    elif (branches := trees.children(value)) is not None:
+        yield from _mapping(branches, parents)
+    elif hasattr(value, "__array__") or hasattr(value, "__array_interface__"):
+        yield from _array(np.asarray(value), parents)
+    elif callable(value):
+        yield getattr(value, "__qualname__", "").encode()
+    else:
+        # What pickling would keep: arguments, state, and iterators over items.
+        parts = value.__reduce_ex__(4)[1:]
+        yield from (digest(list(p) if isinstance(p, Iterator) else p, parents) for p in parts)
+
+
+def _mapping(branches: Mapping[Any, Any], parents: tuple[int, ...]) -> list[bytes]:
+    return sorted(digest(key, parents) + digest(item, parents) for key, item in branches.items())
+
+
+def _array(array: Array, parents: tuple[int, ...]) -> Iterator[bytes]:
+    yield f"{array.dtype}{array.shape}".encode()
+    if array.dtype.names:  # The padding between fields, like a long double's, holds anything.
+        yield from (digest(array[name], parents) for name in array.dtype.names)
+    elif array.dtype.hasobject:
+        yield digest(array.tolist(), parents)
+    else:
+        yield (array.astype(complex) if array.dtype.char in "gG" else array).tobytes()
+
+
+# JOINED: Notes what each stage gives, wherever it runs, so that two runs can be told apart by
+# stage.
+#
+# A step's load and a task are pure, so each must leave the same trace every time that it runs.
+
+
+class Output(NamedTuple):
+    at: str
+    """The stage's id."""
+    digest: bytes
+    address: Address | None
+    """The record, if the output is one sample."""
+    drew: tuple[tuple[str, int], ...]
+    """The global generators that the stage moved, each with a hash of where it left them."""
+
+
+class Trace(NamedTuple):
+    unit: tuple[Any, ...]
+    """Names a step's load or a task alike in every run."""
+    outputs: list[Output]
+
+
+def _generators() -> dict[str, int]:
+    _, words, *rest = np.random.get_state()
+    states = {"random": random.getstate(), "np.random": (np.asarray(words).tobytes(), *rest)}
+    if torch := getattr(sys.modules.get("torch"), "default_generator", None):
+        states["torch"] = (torch.get_state().numpy().tobytes(),)
+    return {name: hash(state) for name, state in states.items()}
+
+
+class Tracer(Observer):
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._generators = _generators()
+        # The rest of a key may tell where the run began, and a stream's window is the same anyway.
+        name = (
+            self.unit.key[:4] if isinstance(self.unit, Task) else ("step", *self.unit.spans[0][:3])
+        )
+        self.tally.findings.append(trace := Trace(name, []))  # Now, in case the unit fails.
+        self._outputs = trace.outputs
+
+    def worked(self, info: StageInfo, seconds: float, calls: int, output: Sample | None) -> None:
+        before, self._generators = self._generators, _generators()
+        drew = tuple((n, now) for n, now in self._generators.items() if before.get(n, now) != now)
+        address = output.records[0] if output and output.records else None
+        if output or drew:
+            self._outputs.append(Output(info.id, digest(output and output.value), address, drew))
+
+
+class OneByOne(Tracer):
+    """Reads each record alone, as a host does whose shard is one row."""
+
+    one_by_one = True
+
+
+# JOINED: From two runs' traces to an error that names a stage, what it does wrong, and the
+# remedy.
+
+
+class Trial(NamedTuple):
+    when: str
+    cause: str
+
+
+_STATEFUL = "It keeps something between calls, or reads a clock, a file or an unseeded generator."
+AGAIN = Trial("the second time", _STATEFUL)
+BACKWARDS = Trial("after a resume", "Its result depends on the calls that came before.")
+ALONE = Trial(
+    "when records are read one by one",
+    "__getitems__ must give what __getitem__ gives, whichever records are read together.",
+)
+WORKERS = Trial(
+    "in a worker process",
+    "It depends on its process: on hash() or a set's order, on a module's variable or a cache "
+    "that was filled here, or on something that pickling loses.",
+)
+
+
+def global_draws(program: Program, first: list[Trace], second: list[Trace]) -> LoaderError | None:
+    """The runs began with different global seeds, so a stage that sets its own is not found."""
+    for one, other in _side_by_side(first, second):
+        left = dict(one.drew) if other and one.at == other.at else {}
+        for name, state in other.drew if other else ():
+            if left.get(name, state) != state:
+                stage = program.stages_by_id[at := one.at]
+                return PipelineError(
+                    f"{_named(program, at)} draws from the global generator of {name}, so its "
+                    f"results change with the workers and after a resume. {_remedy(stage, True)}"
+                )
+    return None
+
+
+def difference(
+    program: Program,
+    first: list[Trace],
+    second: list[Trace],
+    trial: Trial,
+    error: LoaderError | None,
+) -> LoaderError:
+    failure = f"\n\nThat run failed: {error}" if error else ""
+    if (output := _culprit(program, first, second)) is None:
+        return PipelineError(f"The pipeline gives other batches {trial.when}.{failure}")
+    stage = program.stages_by_id[at := output.at]
+    record = f" for {printable(str(program.record(output.address)))}" if output.address else ""
+    what = "answers differently" if at.endswith(":0") else "gives another result"
+    cause = trial.cause
+    if trial is not ALONE and any(map(_is_generator, _held_by(stage))):
+        cause = f"It holds a random generator of its own. {_remedy(stage, False)}"
+    return PipelineError(f"{_named(program, at)} {what}{record} {trial.when}. {cause}{failure}")
+
+
+def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Output, Any]]:
+    """Each output of the first run, with the one in its place in the second, if there is one."""
+    known = dict(first)
+    for unit, outputs in second:
+        if unit in known:
+            by_stage: dict[str, list[Output]] = {}
+            for output in reversed(outputs):
+                by_stage.setdefault(output.at, []).append(output)
+            for output in known[unit]:
+                others = by_stage.get(output.at)
+                yield output, others.pop() if others else None
+
+
+def _culprit(program: Program, first: list[Trace], second: list[Trace]) -> Output | None:
+    """The highest stage whose difference no stage below it drops, as it might a timestamp."""
+    differing: dict[str, Output] = {}
+    compared = set()
+    for one, other in _side_by_side(first, second):
+        compared.add(at := one.at)
+        if other is None or other.digest != one.digest:
+            differing.setdefault(at, one)
+    order = [at for at in program.stages_by_id if at in compared]
+    for at, output in differing.items():
+        below = order[order.index(at) :]
+        if all(s in differing for s in below if is_within(at, s)):
+            return output
+    return next(iter(differing.values()), None)
+
+
+def _named(program: Program, at: str) -> str:
+    stage, part = program.stages_by_id[at], part_of(at)
+    return f"stage {stage.name or stage.label!r}" + (f" of the part {part!r}" if part else "")
+
+
+def _remedy(stage: Stage, is_global: bool) -> str:
+    advice = "Draw in a random_map, from the rng that it passes"
+    can_seed = is_global and hasattr(stage, "seed_globals")
+    return advice + (", or give this stage seed_globals=True." if can_seed else ".")
+
+
+def _is_generator(value: Any) -> bool:
+    is_known = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
+    return is_known or derives_from(value, "torch", "Generator")
+
+
+def _held_by(stage: Stage) -> list[Any]:
+    """What a stage's functions and objects refer to, a few steps deep."""
+    held: list[Any] = [stage]
+    for value in islice(held, 2000):
+        with suppress(Exception):  # A proxy may refuse to be looked into.
+            held += islice(referred_to(value), 100)
+    return held
 
 
 @dataclass
@@ -60,21 +299,19 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
     if first.error:
         raise first.error
 
-    def compare(run: _Run, expected: list[bytes], how: blame.Trial) -> None:
+    def compare(run: _Run, expected: list[bytes], how: Trial) -> None:
         if run.digests != expected:
-            raise blame.difference(program, first.traces, run.traces, how, run.error) from run.error
+            raise difference(program, first.traces, run.traces, how, run.error) from run.error
 
     again = _run(Program(stages, Tracer), [start], steps, 1)
-    if error := blame.global_draws(program, first.traces, again.traces):
+    if error := global_draws(program, first.traces, again.traces):
         raise error
-    compare(again, first.digests, blame.AGAIN)
+    compare(again, first.digests, AGAIN)
     saved = [State.from_dict(state.to_dict()) for state in [start, *first.states[:-1]]]
-    compare(_run(Program(stages, Tracer), saved[::-1], 1, 2), first.digests[::-1], blame.BACKWARDS)
-    compare(_run(Program(stages, OneByOne), [start], steps, 3), first.digests, blame.ALONE)
+    compare(_run(Program(stages, Tracer), saved[::-1], 1, 2), first.digests[::-1], BACKWARDS)
+    compare(_run(Program(stages, OneByOne), [start], steps, 3), first.digests, ALONE)
     if workers:
-        compare(
-            _run(Program(stages, Tracer), [start], steps, 4, workers), first.digests, blame.WORKERS
-        )
+        compare(_run(Program(stages, Tracer), [start], steps, 4, workers), first.digests, WORKERS)
 
 
 def _run(program: Program, starts: list[State], steps: int, number: int, workers: int = 0) -> _Run:

@@ -19,7 +19,7 @@ import cloudpickle
 
 from functional_loader.errors import LoaderError, PipelineError, StateError
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.runtime.work import shipping
+from functional_loader.runtime import shipping
 from functional_loader.state import State
 
 

@@ -7,8 +7,8 @@ makes iterators that it never uses, and calls `set_epoch` after `iter`.
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from functional_loader.pipeline.run.exchange import Exchange
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.exchange import Exchange
+from functional_loader.pipeline.program import Step
 from functional_loader.state import State, damaged
 from functional_loader.torch.epochs import Epochs, Place
 from functional_loader.torch.ranks import exchange_for

@@ -7,10 +7,10 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, Self
 
-from functional_loader.arguments import integer, optional_integer
+from functional_loader._util.arguments import integer, optional_integer
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.program import Step
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.torch import stand_ins

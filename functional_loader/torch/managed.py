@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from functional_loader.dividing.filler import AttachFlags
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.core.load import log
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.load import log
+from functional_loader.pipeline.program import Step
+from functional_loader.pipeline.sharding import AttachFlags
 from functional_loader.state import State
 from functional_loader.torch import stand_ins
 from functional_loader.torch.epochs import Place

@@ -3,8 +3,8 @@
 from typing import Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.run.exchange import Exchange
-from functional_loader.pipeline.run.program import Program
+from functional_loader.pipeline.exchange import Exchange
+from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.stages.batch import ShardRows
 from functional_loader.pipeline.stages.ordering import Partition
 from functional_loader.runtime.preemption import Preemption

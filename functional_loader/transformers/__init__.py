@@ -1,6 +1,6 @@
 """The Hugging Face `Trainer`, with pipelines for its datasets."""
 
-from functional_loader.extras import require as _require
+from functional_loader._util.extras import require as _require
 
 _require("transformers", "transformers", "functional_loader.transformers")
 

@@ -8,12 +8,12 @@ import transformers
 
 from functional_loader.accelerate import AcceleratedLoader
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batching.causal import IGNORED
-from functional_loader.pipeline.batching.collate import Padded
-from functional_loader.pipeline.run.program import Step
+from functional_loader.pipeline.batches.causal_lm import IGNORED
+from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.program import Step
 from functional_loader.state import State
-from functional_loader.torch.convert import map_batch
 from functional_loader.torch.library import torch
+from functional_loader.torch.transfer import map_batch
 
 
 class Share(NamedTuple):

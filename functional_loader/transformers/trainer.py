@@ -7,9 +7,9 @@ from typing import Any
 import transformers
 
 from functional_loader.accelerate import data_rank
-from functional_loader.dividing.ranks import check_each_record_once, flagged
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.sharding import check_each_record_once, flagged
 from functional_loader.transformers.epochs import OwnEpochs
 from functional_loader.transformers.rows import Inputs, InputsLoader, UnevenRanks
 

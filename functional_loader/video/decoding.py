@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from functional_loader._media.encoded import as_encoded
+from functional_loader._media.frames import open_video
+from functional_loader._media.pixels import View
+from functional_loader._util.tensors import Array
 from functional_loader.images import arguments
-from functional_loader.sources.media.frames import open_video
-from functional_loader.sources.media.inputs import as_encoded
-from functional_loader.sources.media.pixels import View
-from functional_loader.tensors import Array
 
 
 @dataclasses.dataclass(frozen=True)

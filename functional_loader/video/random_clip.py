@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from functional_loader._media.encoded import as_encoded
+from functional_loader._media.frames import Video, open_video
+from functional_loader._media.pixels import View
+from functional_loader._util.tensors import Array
 from functional_loader.images import arguments
 from functional_loader.images.arguments import amount, count, optional, shares, sides, switch
-from functional_loader.images.boxes import draw_box
+from functional_loader.images.geometry import draw_box
 from functional_loader.images.stored import Box
-from functional_loader.sources.media.frames import Video, open_video
-from functional_loader.sources.media.inputs import as_encoded
-from functional_loader.sources.media.pixels import View
-from functional_loader.tensors import Array
 
 
 @dataclasses.dataclass(frozen=True)

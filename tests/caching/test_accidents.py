@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import functional_loader as fl
-from functional_loader.pipeline.core.load import Workspace
+from functional_loader.pipeline.load import Workspace
 from functional_loader.sources import Cache
 from tests.caching.support import (
     calls,
@@ -28,7 +28,7 @@ from tests.caching.support import (
 # Dies just before its nth change to the folder, for each n in turn, until a build gets through.
 KILLED = """
 import itertools, os, signal, sys
-from functional_loader.caching import building, recipe
+from functional_loader.caching import build as building, recipe
 from tests.caching.support import inline, texts
 
 recipe.RUN, pipeline = 50, texts(sys.argv[1])

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader.caching import column_decoding
 from functional_loader.sources import Cache
-from functional_loader.sources.formats import cached_columns
 from tests.caching.support import inline, samples, typed
 from tests.sources.http_server import serve
 
@@ -51,7 +51,7 @@ def outcome(pipeline):
 
 @pytest.mark.parametrize("name", VALUES)
 def test_columns_give_the_bytes_and_the_errors_of_rows(tmp_path, monkeypatch, name):
-    monkeypatch.setattr(cached_columns, "_LEAST_SAMPLES", 1)
+    monkeypatch.setattr(column_decoding, "_LEAST_SAMPLES", 1)
     values = VALUES[name] * 2
     records = [{"first": n, "x": value, "last": value} for n, value in enumerate(values)]
     stored = inline(fl.stream([records], iter), tmp_path)
@@ -83,8 +83,8 @@ def test_one_record_of_a_batch_is_decoded_here_and_over_a_network(tmp_path, monk
     def batches(rows):
         return typed(samples(rows.shuffle(blocks=2).batch(200, collate=fl.PadToLongest())))
 
-    expected, decoded, decode = batches(table(tmp_path).map(dict)), [], cached_columns.decode
-    monkeypatch.setattr(cached_columns, "decode", lambda data: decoded.append(1) or decode(data))
+    expected, decoded, decode = batches(table(tmp_path).map(dict)), [], column_decoding.decode
+    monkeypatch.setattr(column_decoding, "decode", lambda data: decoded.append(1) or decode(data))
     with serve(tmp_path) as server:
         for place in tmp_path, server.url:
             assert batches(fl.source(Cache(place))) == expected and len(decoded) == 4

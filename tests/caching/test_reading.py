@@ -7,7 +7,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader.sources import Cache
-from functional_loader.sources.storage import scattered
+from functional_loader.storage import memory_maps
 from tests.caching.support import inline, samples, typed
 from tests.sources.checks import assert_every_way_reads
 from tests.sources.http_server import serve
@@ -49,7 +49,7 @@ def test_damage_in_a_fetched_block_names_the_chunk(tmp_path):
 
 
 def test_a_large_index_reaches_the_workers(tmp_path, monkeypatch):
-    monkeypatch.setattr("functional_loader.sources.cache._WORTH_MAPPING", 1)
+    monkeypatch.setattr("functional_loader.caching.read._WORTH_MAPPING", 1)
     pipeline = inline(documents(40), tmp_path).shuffle().pack(8192, lengths=True).batch(4)
     with fl.Loader(pipeline, 1) as loader:
         assert typed(loader.step(pipeline.init())) == typed(pipeline.step(pipeline.init()))
@@ -57,7 +57,7 @@ def test_a_large_index_reaches_the_workers(tmp_path, monkeypatch):
 
 def test_few_of_many_chunks_stay_open_and_none_once_the_source_is_dropped(tmp_path, monkeypatch):
     gc.collect()  # Or earlier tests' sources would return their shares to this budget.
-    monkeypatch.setattr(scattered, "_budget", threading.Semaphore(3))
+    monkeypatch.setattr(memory_maps, "_descriptor_budget", threading.Semaphore(3))
     inline(fl.stream([1] * 12, range), tmp_path)
 
     def open_chunks():

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import functional_loader as fl
+from functional_loader.caching.format import decode, encode
 from functional_loader.sources import Cache
-from functional_loader.sources.formats.cached_samples import decode, encode
 from tests.caching.support import inline, samples, typed
 
 VALUES = [

@@ -13,7 +13,7 @@ from PIL import Image
 
 from functional_loader.errors import PipelineError
 from functional_loader.images import CenterCrop, RandomResizedCrop
-from functional_loader.images.boxes import draw_box
+from functional_loader.images.geometry import draw_box
 from tests.images.pictures import (
     FILES,
     JPEGS,

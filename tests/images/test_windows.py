@@ -11,7 +11,7 @@ from PIL import Image
 import functional_loader as fl
 from functional_loader import tools
 from functional_loader.images import CenterCrop, RandomResizedCrop, compiled, decode, jpeg
-from functional_loader.images.boxes import draw_box
+from functional_loader.images.geometry import draw_box
 from tests.images.pictures import JPEGS, by_pillow, encode, photo
 
 MORE = {

@@ -67,7 +67,7 @@ def test_only_the_split_is_downloaded_and_each_file_once(hub, tmp_path):
 
 
 def test_a_push_while_opening_changes_nothing_and_a_revision_pins_the_data(hub, tmp_path):
-    from functional_loader.sources.storage.hub import Snapshot
+    from functional_loader.sources.huggingface.hub import Snapshot
 
     old = hub.push("owner/pets", save(tmp_path / "old", ["a.parquet"]))
     opened = Snapshot(URL)

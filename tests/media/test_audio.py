@@ -9,8 +9,8 @@ from numpy.random import default_rng
 
 import functional_loader as fl
 from functional_loader import audio
+from functional_loader._media import encoded as inputs
 from functional_loader.sources import Files
-from functional_loader.sources.media import inputs
 from tests.media.films import film
 from tests.media.sounds import encoded, noise, tone, written
 from tests.sources.checks import is_outage, mutations

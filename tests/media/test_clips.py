@@ -3,8 +3,8 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import tools
+from functional_loader._media import frames, packets
 from functional_loader.sources import Clips, clips
-from functional_loader.sources.media import frames, packets
 from tests.media.films import film, from_the_start
 from tests.sources.checks import assert_every_way_reads, block_sizes, plain
 

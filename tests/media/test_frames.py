@@ -6,8 +6,8 @@ import pytest
 from PIL import Image
 
 from functional_loader import video
-from functional_loader.sources.media import frames, packets
-from functional_loader.sources.storage.recent import Recent
+from functional_loader._media import frames, packets
+from functional_loader._util.lru import Recent
 from tests.media.films import KINDS, encode, film, from_the_start, remuxed, scenes
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 import functional_loader as fl
 from functional_loader import video
-from functional_loader.images.boxes import draw_box
+from functional_loader.images.geometry import draw_box
 from functional_loader.video import RandomClip
 from tests.media.films import encode, film, from_the_start, scenes
 

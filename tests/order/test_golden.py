@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader import hashing
+from functional_loader._util import hashing
 from functional_loader.order import mixture
 from functional_loader.order.permutation import permute
 from functional_loader.sources import Files

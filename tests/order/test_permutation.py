@@ -4,7 +4,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from functional_loader.hashing import epoch_key
+from functional_loader._util.hashing import epoch_key
 from functional_loader.order.permutation import permute
 from tests.laws import arithmetic as documented
 

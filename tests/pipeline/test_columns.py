@@ -9,10 +9,10 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from functional_loader.sources import cache
-from functional_loader.sources.formats.cached_samples import decode
-from functional_loader.sources.tables.arrow_rows import ArrowRows
-from functional_loader.sources.tables.packed_rows import PackedRows
+from functional_loader.caching import read
+from functional_loader.caching.format import decode
+from functional_loader.sources.arrow.packed_rows import PackedRows
+from functional_loader.sources.arrow.rows import ArrowRows
 from tests.sources.checks import shipped
 
 SIZE = 192
@@ -155,7 +155,7 @@ def rows_made(monkeypatch):
     monkeypatch.setattr(ArrowRows, "_row", lambda *args: made.append(1) or make(*args))
     row = PackedRows.__getitem__
     monkeypatch.setattr(PackedRows, "__getitem__", lambda *args: made.append(1) or row(*args))
-    monkeypatch.setattr(cache, "decode", lambda data: made.append(1) or decode(data))
+    monkeypatch.setattr(read, "decode", lambda data: made.append(1) or decode(data))
     return made
 
 

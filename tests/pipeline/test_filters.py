@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.pipeline.windows import limits
+from functional_loader.pipeline.windows import window_node
 from tests.pipeline.running import epoch, first, flat, numbers, take
 
 
@@ -56,8 +56,8 @@ def never(sample):
     ],
 )
 def test_keeping_nothing_is_an_error_that_names_the_stage(pipeline, monkeypatch):
-    monkeypatch.setattr(limits, "_BARREN_SAMPLES", 1000)
-    monkeypatch.setattr(limits, "_BARREN_WINDOWS", 4)
+    monkeypatch.setattr(window_node, "_BARREN_SAMPLES", 1000)
+    monkeypatch.setattr(window_node, "_BARREN_WINDOWS", 4)
     with pytest.raises(fl.PipelineError, match=r"'picky'.* keeps nothing"):
         take(pipeline, 20)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.sources.adapters.arrays import ArrayRows
+from functional_loader._util.arrays import ArrayRows
 from tests.laws.material import Stored
 from tests.pipeline.running import epoch, first, flat, lists, numbers, take
 

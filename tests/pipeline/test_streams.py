@@ -1,8 +1,8 @@
 import pytest
 
 import functional_loader as fl
-from functional_loader.pipeline.core.load import Workspace
-from functional_loader.pipeline.run.results import ResultCache
+from functional_loader.pipeline.load import Workspace
+from functional_loader.pipeline.task_results import ResultCache
 from tests.laws.compare import through_json
 from tests.pipeline.running import epoch, failing_on, first, flat, take
 

@@ -3,8 +3,8 @@
 import pytest
 
 import functional_loader as fl
-from functional_loader.runtime.executors import base
-from functional_loader.runtime.work.jobs import STEPS, Job, Progress
+from functional_loader.runtime import executor as base
+from functional_loader.runtime.jobs import STEPS, Job, Progress
 from tests.runtime.support import numbers
 
 

@@ -127,7 +127,7 @@ def test_deaths_on_different_records_of_a_batch_are_not_held_against_it(tmp_path
 
 def test_a_worker_that_always_dies_between_records_ends_in_an_error():
     def die_after_each_job(_):
-        from functional_loader.runtime.work.server import Server
+        from functional_loader.runtime.server import Server
 
         Server._details = lambda *_: die("exit")
 

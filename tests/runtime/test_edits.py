@@ -56,7 +56,7 @@ def test_a_module_that_only_a_transform_imports_is_held_too(tmp_path):
 
 def test_a_restart_after_ctrl_c_keeps_the_files_and_the_functions(tmp_path):
     code = f"""{START}
-    from functional_loader.runtime.scheduling.scheduler import Scheduler
+    from functional_loader.runtime.scheduler import Scheduler
     write("mine.py", 1)
     import mine
 

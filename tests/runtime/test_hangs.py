@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import functional_loader as fl
-from functional_loader.runtime.executors import base as executor_module
+from functional_loader.runtime import executor as executor_module
 from tests.runtime.accidents import hold_the_gil, until
 from tests.runtime.support import numbers, processes, rows, workers
 

@@ -123,7 +123,7 @@ def test_closing_lets_workers_flush_what_user_code_has_open(tmp_path):
         atexit.register((tmp_path / "flushed").touch)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("functional_loader.runtime.executors.process.pool._GRACE", 60)
+        patch.setattr("functional_loader.runtime.process.pool._GRACE", 60)
         with fl.Loader(images(), 1, worker_init=init) as loader:
             rows(loader, images())
     assert (tmp_path / "flushed").exists()

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.runtime.scheduling import pace
+from functional_loader.runtime import pace
 from tests.runtime.accidents import die, first_time, until
 from tests.runtime.support import numbers, rows
 

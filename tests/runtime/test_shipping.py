@@ -13,8 +13,8 @@ import psutil
 import pytest
 
 import functional_loader as fl
-from functional_loader.pickled import SharedList
-from functional_loader.runtime.work import shipping
+from functional_loader._util.pickling import SharedList
+from functional_loader.runtime import shipping
 from tests.runtime.accidents import until
 from tests.runtime.support import numbers, output_of, rows, workers
 

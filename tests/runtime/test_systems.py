@@ -178,7 +178,7 @@ def test_threads_need_no_module_that_windows_lacks(tmp_path):
         except fl.WorkerError as error:
             print(batch, "no progress" in str(error), loader.stats()["steps"])
     try:
-        import functional_loader.runtime.executors.process.pool
+        import functional_loader.runtime.process.pool
     except ImportError as error:
         print(error.name in ("fcntl", "resource"))
     """

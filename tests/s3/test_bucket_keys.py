@@ -7,7 +7,7 @@ import pytest
 
 from functional_loader.errors import SourceError
 from functional_loader.sources import Files, JsonLines, TensorStore
-from functional_loader.sources.storage import aws
+from functional_loader.storage import buckets
 from tests.sources.http_server import as_s3, serve
 from tests.sources.writers import chain, is_skippable, write
 
@@ -63,7 +63,7 @@ def test_a_profile_gives_what_the_environment_does_not(server, profiles, monkeyp
     assert "Credential=defaultKEY/" in server.logins[-1]
     monkeypatch.setenv("AWS_PROFILE", "lab")
     monkeypatch.delenv("AWS_ENDPOINT_URL")
-    assert aws.profile()["endpoint"] == server.url
+    assert buckets.profile()["endpoint"] == server.url
     assert list(JsonLines("s3://bucket/d")) == [1]
     assert "Credential=labKEY/" in server.logins[-1] and "/eu-north-1/" in server.logins[-1]
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.url)

@@ -11,7 +11,7 @@ import tensorstore as ts
 import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, Tokens, read_tar
-from functional_loader.sources.storage.listing import expand
+from functional_loader.storage.listing import expand
 from tests.s3.proxy import cutting_proxy
 from tests.sources import formats
 from tests.sources.formats import plain

@@ -6,7 +6,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader.sources import Cache
-from functional_loader.sources.storage.writing import open_folder
+from functional_loader.storage.writing import open_folder
 from tests.caching.conftest import _small_chunks  # noqa: F401
 from tests.caching.support import contents, inline, samples, texts, typed, write_texts
 

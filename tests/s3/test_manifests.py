@@ -9,7 +9,7 @@ import pytest
 import functional_loader as fl
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, Tar, with_manifest
-from functional_loader.sources.storage import bucket_listing
+from functional_loader.storage import remote as bucket_listing
 from tests.sources.block_formats import EVERY_FORMAT
 from tests.sources.formats import plain
 from tests.sources.http_server import as_s3, serve

@@ -14,7 +14,7 @@ import tensorstore as ts
 import functional_loader as fl
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import Files, TensorStore, Tokens
-from functional_loader.sources.storage import outages, pool
+from functional_loader.storage import io_threads, retry
 from tests.sources.block_formats import EVERY_FORMAT
 from tests.sources.formats import plain
 from tests.sources.http_server import as_s3, serve
@@ -96,7 +96,7 @@ def test_a_server_that_restarts_is_waited_for_with_a_warning(tmp_path, monkeypat
         if sum(waited) > 200 >= sum(waited[:-1]):
             restarted.__enter__()
 
-    monkeypatch.setattr(pool, "pause", pause)
+    monkeypatch.setattr(io_threads, "pause", pause)
     assert bytes(source[1]) == DATA[1024:2048]
     restarted.__exit__(None, None, None)
     assert "a.bin: no connection could be made. Trying again for up to" in caplog.text
@@ -165,13 +165,13 @@ def test_a_new_process_waits_for_a_server_that_another_has_reached(tmp_path, pau
     write(tmp_path / "a", b"")
     with serve(tmp_path) as server:
         Files(f"{server.url}/a")
-    outages._reached.clear()
+    retry._reached.clear()
     with pytest.raises(SourceError, match="Gave up after 600 seconds"):
         Files(f"{server.url}/a")
 
 
 def test_a_stalled_request_is_tried_again(server, root, monkeypatch):
-    monkeypatch.setattr(outages, "TIMEOUT", 0.5)
+    monkeypatch.setattr(retry, "TIMEOUT", 0.5)
     source = tokens(root)
     server.faults = ["stall"]
     assert bytes(source[1]) == DATA[1024:2048]
@@ -186,7 +186,7 @@ def test_a_window_stops_at_its_first_failure(server, root, monkeypatch, tmp_path
     server.faults, server.requests = [status] * 10**5, []
     with pytest.raises(SourceError, match=str(status)):
         pipeline.step(pipeline.init(seed=0))
-    pool._pool(os.getpid())._tasks.join()
+    io_threads._pool(os.getpid())._tasks.join()
     assert len(server.requests) <= (64 + 1) * tries < len(source)
 
 
@@ -232,7 +232,7 @@ def test_ctrl_c_ends_a_stalled_read_and_the_process(server, zarr, monkeypatch, s
     script = f"""
 import signal
 from functional_loader.sources import TensorStore, Tokens
-from functional_loader.sources.storage import outages
+from functional_loader.storage import retry as outages
 signal.signal(signal.SIGINT, signal.default_int_handler)
 outages.TIMEOUT = 3600
 source = {source.format(url=server.url)}

@@ -1,6 +1,6 @@
 import pytest
 
-from functional_loader.sources.storage import outages, pool
+from functional_loader.storage import io_threads, retry
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +14,9 @@ def index_folder(tmp_path_factory, monkeypatch):
 @pytest.fixture(autouse=True)
 def pauses(monkeypatch):
     """The seconds of each pause between tries. They count against an outage, but take no time."""
-    taken, pause = [], pool.pause
-    monkeypatch.setattr(pool, "pause", lambda seconds: (pause(0), taken.append(seconds)))
-    monkeypatch.delenv(outages.SETTING, raising=False)
-    monkeypatch.setattr(outages, "_reached", set())
-    monkeypatch.setattr(outages, "_warned", {})
+    taken, pause = [], io_threads.pause
+    monkeypatch.setattr(io_threads, "pause", lambda seconds: (pause(0), taken.append(seconds)))
+    monkeypatch.delenv(retry.SETTING, raising=False)
+    monkeypatch.setattr(retry, "_reached", set())
+    monkeypatch.setattr(retry, "_warned", {})
     return taken

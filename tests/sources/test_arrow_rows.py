@@ -7,7 +7,7 @@ import pyarrow as pa
 import pytest
 
 from functional_loader.errors import PipelineError
-from functional_loader.sources.tables.arrow_rows import ArrowRows
+from functional_loader.sources.arrow.rows import ArrowRows
 from tests.sources import checks
 
 SPEECH = pa.struct({"wave": pa.list_(pa.float32()), "rate": pa.int32()})

@@ -8,7 +8,7 @@ import pytest
 
 from functional_loader.errors import PipelineError
 from functional_loader.sources import Files
-from functional_loader.sources.storage.cache import RangeCache
+from functional_loader.storage.range_cache import RangeCache
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.http_server import serve
@@ -86,7 +86,7 @@ def test_the_least_recently_used_entries_make_room(tmp_path):
 def test_processes_share_the_limit_and_survive_a_kill_mid_write(tmp_path):
     script = """
 import os, signal, sys
-from functional_loader.sources.storage.cache import RangeCache
+from functional_loader.storage.range_cache import RangeCache
 cache = RangeCache.optional(".", 200_000)
 for number in range(300):
     if number == int(sys.argv[1]):

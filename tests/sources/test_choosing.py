@@ -10,7 +10,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from functional_loader.sources.storage.listing import expand
+from functional_loader.storage.listing import expand
 from tests.sources.http_server import as_s3, serve
 from tests.sources.writers import tar_bytes, touch_all, write
 

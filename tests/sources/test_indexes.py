@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from functional_loader.sources import JsonLines, Tar, json_lines
-from functional_loader.sources.storage import indexes
+from functional_loader.storage import indexes
 from tests.sources.writers import mutations, tar_bytes, write
 
 

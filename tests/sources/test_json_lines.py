@@ -5,7 +5,7 @@ import pytest
 
 from functional_loader.errors import SourceError
 from functional_loader.sources import JsonLines, json_lines, read_json_lines
-from functional_loader.sources.storage import compression
+from functional_loader.storage import compression
 from tests.sources.writers import COMPRESSORS, is_skippable, mutations, write
 
 if sys.version_info >= (3, 14):

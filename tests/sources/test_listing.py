@@ -5,7 +5,7 @@ import pytest
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import Files, JsonLines
-from functional_loader.sources.storage.listing import expand
+from functional_loader.storage.listing import expand
 from tests.sources.writers import touch_all, write
 
 SORTED = ["B.txt", "_b.txt", "a-b/x.txt", "a.txt", "a/10.txt", "a/9.txt", "a/z/deep.bin", "é.txt"]

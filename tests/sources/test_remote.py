@@ -11,7 +11,7 @@ import pytest
 
 from functional_loader.errors import MissingExtra, SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, Tar, Tokens, read_json_lines
-from functional_loader.sources.storage import remote
+from functional_loader.storage import remote
 from tests.sources import formats
 from tests.sources.formats import plain
 from tests.sources.http_server import serve

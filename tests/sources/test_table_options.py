@@ -7,7 +7,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from functional_loader.sources.tables import parquet_statistics
+from functional_loader.sources import parquet as parquet_statistics
 from tests.sources.checks import plain, records_of, shipped
 
 NARROW = pa.table(

@@ -8,7 +8,7 @@ import pytest
 import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Tar, read_tar
-from functional_loader.sources.formats import tar_members
+from functional_loader.sources.tar import members as tar_members
 from tests.sources.writers import COMPRESSORS, mutations, tar_bytes, write
 
 MEMBERS = [("a.jpg", b"A" * 700), ("a.cls", b"1"), ("b.jpg", b"B" * 512), ("b.cls", b"")]

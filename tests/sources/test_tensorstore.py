@@ -8,7 +8,7 @@ import tensorstore as ts
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import TensorStore
-from functional_loader.sources.formats import tensorstore_specs
+from functional_loader.sources.tensorstore import specs
 from tests.sources import checks
 from tests.sources.http_server import serve
 
@@ -305,5 +305,5 @@ def test_byte_strings_are_refused_and_never_empty(tmp_path, dtype):
 @pytest.mark.parametrize(("word", "is_public"), [("true", True), ("Yes", True), ("no", False)])
 def test_a_bucket_is_public_by_the_same_words_as_for_other_readers(word, is_public, monkeypatch):
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", word)
-    spec = tensorstore_specs._kvstore("s3://bucket/array")  # It makes no request.
+    spec = specs._kvstore("s3://bucket/array")  # It makes no request.
     assert (spec.get("aws_credentials") == {"type": "anonymous"}) == is_public

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader._util.extras import require
 from functional_loader.errors import MissingExtra
-from functional_loader.extras import require
 from functional_loader.tools.checking import check
 from tests.tools.material import LENGTHS, Compressed, document, documents, kinds, numbers
 

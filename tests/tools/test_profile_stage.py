@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader import trees
+from functional_loader._util import trees
 from tests.tools.clock import NAP, install, slow
 from tests.tools.material import Compressed, kinds, numbers, same
 

@@ -8,7 +8,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
 import functional_loader as fl
-from functional_loader.pipeline.run import exchange
+from functional_loader.pipeline import exchange
 from functional_loader.torch import DataLoader
 from tests.torch.launch import on_ranks
 

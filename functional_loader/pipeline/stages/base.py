@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import MISSING, dataclass, field, fields, is_dataclass
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
+from functional_loader._util.hashing import digest
 from functional_loader.errors import PipelineError
-from functional_loader.hashing import digest
-from functional_loader.pipeline.core.fingerprints import fingerprint
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.site import WHOLE, Lane, StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.node import Node, fingerprint
+from functional_loader.pipeline.site import WHOLE, Lane, StageInfo
 
 Stages: TypeAlias = tuple["Stage", ...]
 

@@ -3,16 +3,16 @@
 from functools import partial
 from typing import Any
 
-from functional_loader.pipeline.batching.collator import Collate
-from functional_loader.pipeline.batching.node import BatchNode
-from functional_loader.pipeline.core.node import Node, SampleNode
-from functional_loader.pipeline.core.site import Lane, Shard, StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.mixing.lanes import LanesNode
+from functional_loader.pipeline.batches.batch_node import BatchNode
+from functional_loader.pipeline.batches.collator import Collate
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.routers.lanes import LanesNode
+from functional_loader.pipeline.site import Lane, Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage, build
 from functional_loader.pipeline.stages.compose import as_samples
 from functional_loader.pipeline.stages.group import GroupBatches, Sorting
-from functional_loader.pipeline.windows.node import WindowNode
+from functional_loader.pipeline.windows.window_node import WindowNode
 
 
 class Batch(Stage):

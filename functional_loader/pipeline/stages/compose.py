@@ -10,17 +10,17 @@ import numpy as np
 from functional_loader.errors import PipelineError
 from functional_loader.order.orders import OneLane, Order
 from functional_loader.order.permutation import MAX_LENGTH
-from functional_loader.pipeline.batching.node import BatchNode, Singles
-from functional_loader.pipeline.core.node import Node, SampleNode
-from functional_loader.pipeline.core.site import WHOLE, StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.mixing.node import MixNode
-from functional_loader.pipeline.mixing.sequence import SequenceNode
+from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.site import WHOLE, StageInfo
 from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
+from functional_loader.pipeline.windows.feeds import RangeFeed
 from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.pipeline.windows.outputs import WindowStep
-from functional_loader.pipeline.windows.range_feed import RangeFeed
+from functional_loader.pipeline.windows.window_node import WindowNode
 
 
 def cannot_follow(above: Node, info: StageInfo) -> PipelineError:

@@ -7,15 +7,15 @@ Windows are computed as if nothing were excluded. Only the loading of a batch kn
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from functional_loader.arguments import integer
+from functional_loader._util.arguments import integer
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.core.node import Member, Node, every_node
-from functional_loader.pipeline.core.sample import Address
-from functional_loader.pipeline.core.site import StageInfo, is_within, part_of
-from functional_loader.pipeline.indexed.reader import SourceReader
+from functional_loader.pipeline.node import Member, Node, every_node
+from functional_loader.pipeline.readers import SourceReader
+from functional_loader.pipeline.sample import Address
+from functional_loader.pipeline.site import StageInfo, is_within, part_of
 from functional_loader.pipeline.stages.base import Stage
-from functional_loader.pipeline.windows.node import WindowNode
-from functional_loader.pipeline.windows.stream_feed import StreamFeed
+from functional_loader.pipeline.streams import StreamFeed
+from functional_loader.pipeline.windows.window_node import WindowNode
 
 
 class Exclude(Stage):

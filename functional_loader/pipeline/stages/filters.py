@@ -1,16 +1,47 @@
 """The stages that turn each sample into any number of samples."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from functional_loader import trees
-from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.load import LoadContext, Op, run_each
-from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.stages.maps import UserStage
-from functional_loader.pipeline.stages.windowed import WindowStage
+from functional_loader._util import trees
+from functional_loader.pipeline.failures import FAILURES, Unfit, final, is_about_the_record, verdict
+from functional_loader.pipeline.load import LoadContext, Op, run_each
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.sample import Sample, addresses, kept
+from functional_loader.pipeline.site import StageInfo
+from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.compose import through
+from functional_loader.pipeline.stages.maps import FieldStage, UserStage, no_field
+from functional_loader.pipeline.windows.outputs import WindowStep
+
+# JOINED: The base of a stage that acts on a window: a subclass needs only `verb` and `apply`.
+
+
+class WindowStage(Stage):
+    """Give it a field `window` if users may choose the size."""
+
+    def apply(
+        self, samples: Iterator[Sample], info: StageInfo, load: LoadContext
+    ) -> Iterator[Sample]:
+        """One window's outputs. It must hand failures on, and copy each value that it holds."""
+        raise NotImplementedError
+
+    def build(self, above: Node, info: StageInfo) -> Node:
+        return through(above, _Applied(self, info, getattr(self, "window", None)))
+
+    def ordering(self) -> Any:
+        return [self.kind]
+
+
+@dataclass
+class _Applied(WindowStep):
+    stage: WindowStage
+    info: StageInfo
+    window: int | None = None
+
+    def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        return self.stage.apply(samples, self.info, load)
 
 
 class Filter(UserStage, WindowStage):
@@ -50,3 +81,68 @@ class _Expand(Op):
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
         sample.value = self.stage.expand(sample.value)
+
+
+# JOINED: A map that sees a window's samples at once. No host or worker count changes what it
+# sees.
+
+
+class MapMany(FieldStage, WindowStage):
+    window: int | None = None
+    verb = "map_many"
+
+    def apply(
+        self, samples: Iterator[Sample], info: StageInfo, load: LoadContext
+    ) -> Iterator[Sample]:
+        held = [sample if sample.owned else kept(sample) for sample in samples]
+        sound = [sample for sample in held if sample.error is None]
+        load.workspace.mark(None)
+        if sound and (cause := self._try(sound)):
+            self._blame(sound, cause, info, load)
+        # A failure that may pass has changed the others' company, so none of them precedes it.
+        yield from sorted(held, key=lambda s: s.error is None or not verdict(s.error).may_pass)
+
+    def _blame(
+        self, samples: list[Sample], cause: BaseException, info: StageInfo, load: LoadContext
+    ) -> None:
+        """Tries each sample alone, so that only the bad ones fail, and under their own names."""
+        for sample in samples if is_about_the_record(cause) else ():
+            if own := self._try([load.marked(sample)]):
+                sample.error = load.failure(info, sample, own)
+        if not any(sample.error for sample in samples):
+            # No record is to blame, so `on_error` must not drop them all.
+            together = replace(samples[0], records=addresses(samples))
+            error = final(load.failure(info, together, final(cause)))
+            for sample in samples:
+                sample.error = error
+
+    def _try(self, samples: list[Sample]) -> BaseException | None:
+        """Replaces the values of all these samples, or of none if it returns a failure."""
+        try:
+            values = [trees.fresh(self._argument(sample.value)) for sample in samples]
+            results = _checked(self.fn(values), len(samples))
+        except FAILURES as cause:
+            return cause
+        for sample, result in zip(samples, results, strict=True):
+            if self.field is not None:
+                branches = trees.children(sample.value) or {}
+                result = trees.rebuild(sample.value, {**branches, self.field: result})
+            sample.value, sample.owned = result, True
+        return None
+
+    def _argument(self, value: Any) -> Any:
+        if self.field is None:
+            return value
+        if (branches := trees.children(value)) is None or self.field not in branches:
+            raise no_field(self.field, value)
+        return branches[self.field]
+
+
+def _checked(made: Any, count: int) -> list[Any]:
+    """Copies, since the function may use its results' memory again."""
+    wanted = f"it must return a list with a result for each of its {count} samples"
+    if made is None or isinstance(made, str | bytes | Mapping):
+        raise final(Unfit(f"{wanted}, and gave a {type(made).__name__}."))
+    if len(results := list(map(trees.fresh, made))) != count:
+        raise final(Unfit(f"{wanted}, and gave {len(results)}."))
+    return results

@@ -1,24 +1,31 @@
 """Sorts a window's samples into batches of one key. `group` and `bucket` both do that."""
 
+import warnings
+from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from functional_loader import trees
+import numpy as np
+
+from functional_loader._util import trees
 from functional_loader.errors import PipelineError
 from functional_loader.order.packing import Arrangement, Piece, grouped
-from functional_loader.pipeline.batching.node import BatchNode
-from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.plan import Group, Span
-from functional_loader.pipeline.core.sample import Sample, kept
-from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.batches.batch_node import BatchNode
+from functional_loader.pipeline.batches.collator import Collate
+from functional_loader.pipeline.batches.padding import PadToLongest, collate_padded
+from functional_loader.pipeline.failures import Unfit
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.plan import Group, Span
+from functional_loader.pipeline.sample import Sample, kept
+from functional_loader.pipeline.site import StageInfo
+from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import UserStage
-from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.node import Taken
+from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
+from functional_loader.pipeline.windows.window_node import Taken
 
 
 class Sorting(Grouping):
@@ -116,3 +123,128 @@ def _plain(key: Any) -> Any:
     if not isinstance(key, str | int | float | bytes | None) or key != key:
         raise Unfit(f"its key must be a number, text or a tuple of them, not {key!r:.60}.")
     return key
+
+
+# JOINED: Batches of samples of like length, each in one of a few fixed shapes.
+
+
+_MUCH_SHORTER = 8
+
+
+class Bucket(Stage):
+    table: dict[int, int]
+    """Batch sizes by boundary, sorted."""
+    field: tuple[Any, ...] | None = None
+    pad: Any = 0
+    lengths: Any = None
+    window: int | None = None
+    axis: int | None = None
+    too_long: str = "error"
+    remainder: str = "pad"
+    collate: Collate | None = None
+    verb = "bucket"
+
+    def build(self, above: Node, info: StageInfo) -> Node:
+        samples = through(above, sorting := _ByLength(self, info))
+        collate = self.collate or PadToLongest()
+        return _Buckets(samples, 1, self.remainder, info, collate, sorting=sorting, stage=self)
+
+    def ordering(self) -> Any:
+        changes = ["skip"] * (self.too_long == "skip") + ["drop"] * (self.remainder == "drop")
+        return ["bucket", list(self.table.items()), *changes]
+
+    @property
+    def runs_user_code(self) -> bool:
+        return self.collate is not None
+
+    def sequences(self, value: Any) -> dict[str, Any]:
+        """The fields of a sample that are measured and padded."""
+        leaves = dict(trees.leaves(value))
+        names = [str(field) for field in self.field or leaves]
+        if unknown := [name for name in names if name not in leaves]:
+            raise Unfit(f"there is no field {unknown[0]!r}: the sample has {list(leaves)}.")
+        found = {name: leaves[name] for name in names if _is_sequence(leaves[name])}
+        if not found or (self.field and len(found) < len(names)):
+            raise Unfit(f"it needs arrays or lists of numbers to pad, and looked at {names}.")
+        return found
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, list):
+        return not value or not isinstance(value[0], str | bytes | dict)
+    return bool(getattr(value, "ndim", 0))
+
+
+class _ByLength(Sorting):
+    def __init__(self, stage: Bucket, info: StageInfo) -> None:
+        self._stage, self.info, self.window, self.lengths = stage, info, stage.window, stage.lengths
+        self.size, self.remainder = stage.table, stage.remainder
+        self.leftovers = self._boundaries = list(stage.table)
+        # Each bucket ends a window with half a batch of filler on average.
+        self.default_window = max(32 * sum(self.sizes), 1024)
+
+    def measure(self, document: Sample) -> int:
+        found, axis = self._stage.sequences(kept(document).value), self._stage.axis
+        if not axis:
+            return max(map(len, found.values()))
+        if flat := [
+            name for name, each in found.items() if not -np.ndim(each) <= axis < np.ndim(each)
+        ]:
+            raise Unfit(f"field {flat[0]!r} has no axis {axis}. Name those that have, in field=.")
+        return max(int(np.shape(each)[axis]) for each in found.values())
+
+    def usable(self, measure: int) -> Any:
+        longest, too_long = self._boundaries[-1], self._stage.too_long
+        if measure < 0 or (measure > longest and too_long == "error"):
+            raise Unfit(
+                f"its length, {measure}, fits no bucket: the last boundary is {longest}. "
+                'Add a boundary, or use too_long="truncate" or "skip".'
+            )
+        if measure > longest and too_long == "skip":
+            return SKIPPED
+        return self._boundaries[bisect_left(self._boundaries, min(measure, longest))]
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class _Buckets(GroupBatches):
+    stage: Bucket
+
+    what = "bucket, since it acts on samples. Put it above."
+
+    def _collator(self, spans: list[Span[Taken]], seed: int) -> Collate:
+        stage, boundary = self.stage, group_of(spans).key
+
+        def collate(values: list[Any]) -> Any:
+            self._warn_of_traps(values)
+            padding = stage.field, stage.pad, lambda _: boundary, stage.axis or 0
+            return collate_padded(values, *padding, then=stage.collate)
+
+        return collate
+
+    def _warn_of_traps(self, values: list[Any]) -> None:
+        """The defaults measure the first axis of every sequence, which may not be what is meant."""
+        stage, label = self.stage, self.info.label
+        rows = [stage.sequences(value) for value in values]
+        for name in rows[0] if stage.axis is None else ():
+            shapes: set[tuple[int, ...]] = {getattr(row.get(name), "shape", ()) for row in rows}
+            is_one_row = all(len(shape) > 1 and shape[0] == 1 < shape[-1] for shape in shapes)
+            if is_one_row or len({shape[1:] for shape in shapes}) > 1:
+                warnings.warn(
+                    f"Stage {label!r} measures and pads the first axis of {name or 'a sample'!r}, "
+                    "but its length seems to lie in another. Give axis=-1 for features or sound "
+                    "with time last, or axis=0 to keep this.",
+                    stacklevel=1,
+                )
+        longest = {name: max(len(row.get(name, ())) for row in rows) for name in rows[0]}
+        short, long = (pick(longest, key=longest.__getitem__) for pick in (min, max))
+        if (
+            not stage.field
+            and not stage.axis
+            and 0 < longest[short] * _MUCH_SHORTER < longest[long]
+        ):
+            warnings.warn(
+                f"Stage {label!r} pads {short!r} to the boundary that the much longer {long!r} "
+                f"needs. Give field={long!r} and collate=fl.PadToLongest(), or name both in "
+                "field= to keep this.",
+                stacklevel=1,
+            )

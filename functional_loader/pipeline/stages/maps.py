@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
-from functional_loader import trees
-from functional_loader.arguments import function
+from functional_loader._util import trees
+from functional_loader._util.arguments import function
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batching.collate import Padded
-from functional_loader.pipeline.batching.node import BatchNode
-from functional_loader.pipeline.core.draws import Context, entropy, generator, with_seeded_globals
-from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.load import LoadContext, Op
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import Shard, StageInfo
+from functional_loader.pipeline.batches.batch_node import BatchNode
+from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.draws import Context, entropy, generator, with_seeded_globals
+from functional_loader.pipeline.failures import Unfit
+from functional_loader.pipeline.load import LoadContext, Op
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.site import Shard, StageInfo
 from functional_loader.pipeline.stages import traps
 from functional_loader.pipeline.stages.base import Stage
 

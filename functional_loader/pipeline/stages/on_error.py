@@ -6,18 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.tensors import Array
 from functional_loader.errors import SampleError
-from functional_loader.pipeline.core.draws import entropy
-from functional_loader.pipeline.core.failures import final, is_about_the_record
-from functional_loader.pipeline.core.load import LoadContext, Op, log
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.sample import Sample
-from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode, Leaf
+from functional_loader.pipeline.draws import entropy
+from functional_loader.pipeline.failures import final, is_about_the_record
+from functional_loader.pipeline.indexed import IndexedNode, Leaf
+from functional_loader.pipeline.load import LoadContext, Op, log
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
-from functional_loader.pipeline.stages.windowed import WindowStage
-from functional_loader.tensors import Array
+from functional_loader.pipeline.stages.filters import WindowStage
 
 
 class Skip(WindowStage):

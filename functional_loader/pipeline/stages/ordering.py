@@ -9,18 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.arguments import integer
+from functional_loader._util.arguments import integer
+from functional_loader._util.hashing import digest, digest_bytes
+from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.errors import PipelineError
-from functional_loader.hashing import digest, digest_bytes
 from functional_loader.order import orders
 from functional_loader.order.strata import stratified
 from functional_loader.order.weighted import Weighted, thresholds
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Node, SampleNode
-from functional_loader.pipeline.core.sample import Sample, kept
-from functional_loader.pipeline.core.site import Shard, StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.mixing.sequence import SequenceNode
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.sample import Sample, kept
+from functional_loader.pipeline.site import Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import (
     as_indexed,
@@ -28,9 +29,8 @@ from functional_loader.pipeline.stages.compose import (
     reordered,
     without_lanes,
 )
+from functional_loader.pipeline.stages.filters import WindowStage
 from functional_loader.pipeline.stages.on_error import Substitute, substituting_among
-from functional_loader.pipeline.stages.windowed import WindowStage
-from functional_loader.tensors import Array, to_numpy
 
 
 def unseeded(above: Node, info: StageInfo) -> IndexedNode:

@@ -7,21 +7,21 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.order.packing import Arrangement, Piece, cut_rows, fitted_rows
-from functional_loader.pipeline.batching.padding import pad_value
-from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Node
-from functional_loader.pipeline.core.plan import Group
-from functional_loader.pipeline.core.sample import Sample, addresses
-from functional_loader.pipeline.core.site import StageInfo
+from functional_loader.pipeline.batches.padding import pad_value
+from functional_loader.pipeline.failures import Unfit
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import Node
+from functional_loader.pipeline.plan import Group
+from functional_loader.pipeline.sample import Sample, addresses
+from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import no_field
 from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
 from functional_loader.pipeline.windows.outputs import PickledSamples, Store
-from functional_loader.tensors import Array, to_numpy
 
 _ADDED = ("segment_ids", "positions")
 

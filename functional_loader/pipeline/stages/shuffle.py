@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from functional_loader.hashing import digest
+from functional_loader._util.hashing import digest
 from functional_loader.order.block_shuffle import BlockShuffled, Regrouped
 from functional_loader.order.orders import InPlace, Joined, Order, Shuffled
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Node, SampleNode, every_node
-from functional_loader.pipeline.core.sample import Sample, kept
-from functional_loader.pipeline.core.site import WHOLE, StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.mixing.node import MixNode
-from functional_loader.pipeline.mixing.sequence import SequenceNode
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import Node, SampleNode, every_node
+from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.sample import Sample, kept
+from functional_loader.pipeline.site import WHOLE, StageInfo
 from functional_loader.pipeline.stages.base import Stage, Stages
 from functional_loader.pipeline.stages.compose import (
     as_indexed,
@@ -28,11 +28,11 @@ from functional_loader.pipeline.stages.compose import (
     in_lane,
     through,
 )
+from functional_loader.pipeline.streams import StreamFeed
+from functional_loader.pipeline.windows.feeds import RangeFeed
 from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.node import WindowNode
 from functional_loader.pipeline.windows.outputs import WindowStep, shuffled_outputs
-from functional_loader.pipeline.windows.range_feed import RangeFeed
-from functional_loader.pipeline.windows.stream_feed import StreamFeed
+from functional_loader.pipeline.windows.window_node import WindowNode
 
 _LONGEST_SLICE = 2**16
 _MOST_REGROUPED = 2**28

@@ -8,16 +8,15 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from functional_loader._util.hashing import digest
+from functional_loader._util.pickling import SharedList
 from functional_loader.errors import PipelineError
-from functional_loader.hashing import digest
 from functional_loader.order.orders import Joined
-from functional_loader.pickled import SharedList
-from functional_loader.pipeline.core.node import Node, SampleNode
-from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.pipeline.indexed.node import IndexedNode
-from functional_loader.pipeline.indexed.reader import SourceReader
-from functional_loader.pipeline.indexed.zipped import Zipped
-from functional_loader.pipeline.mixing.sequence import SequenceNode
+from functional_loader.pipeline.indexed import IndexedNode, Zipped
+from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.readers import SourceReader
+from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import (
     Stage,
     Stages,
@@ -33,9 +32,8 @@ from functional_loader.pipeline.stages.compose import (
 )
 from functional_loader.pipeline.stages.ordering import unseeded
 from functional_loader.pipeline.stages.traps import warn_if_unseeded
-from functional_loader.pipeline.windows.node import WindowNode
-from functional_loader.pipeline.windows.stream_feed import StreamFeed
-from functional_loader.pipeline.windows.stream_reader import StreamParts
+from functional_loader.pipeline.streams import StreamFeed, StreamParts
+from functional_loader.pipeline.windows.window_node import WindowNode
 from functional_loader.sources.adapters.description import describe
 
 N = TypeVar("N", bound=SampleNode)

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
-from functional_loader.pipeline.batching.collate import Padded
+from functional_loader._util import trees
+from functional_loader.pipeline.batches.collate import Padded
 
 _V2, _ALBUMENTATIONS = "torchvision.transforms.v2", "albumentations"
 _CONVERSIONS = {"fromarray", "from_numpy", "as_tensor", "tensor", "ToImage", "ToPILImage"}

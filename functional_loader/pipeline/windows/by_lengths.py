@@ -10,15 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_loader.pipeline.core.failures import Unfit
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.node import Rows
-from functional_loader.pipeline.core.plan import Results, Span, Summary, Task, total
-from functional_loader.pipeline.core.sample import Address, Sample, addresses
-from functional_loader.pipeline.windows.feed import WindowInput
+from functional_loader.pipeline.failures import Unfit
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import Rows
+from functional_loader.pipeline.plan import Results, Span, Summary, Task, total
+from functional_loader.pipeline.sample import Address, Sample, addresses
+from functional_loader.pipeline.windows.feeds import RangeFeed, WindowInput
 from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.node import Taken, WindowNode
-from functional_loader.pipeline.windows.range_feed import RangeFeed
+from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 
 
 class LengthsWork(NamedTuple):

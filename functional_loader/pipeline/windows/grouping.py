@@ -7,11 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.order.packing import Arrangement, Piece
-from functional_loader.pipeline.core.failures import FAILURES, Unfit
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.plan import Group
-from functional_loader.pipeline.core.sample import Sample, addresses
+from functional_loader.pipeline.failures import FAILURES, Unfit
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.plan import Group
+from functional_loader.pipeline.sample import Sample, addresses
 from functional_loader.pipeline.windows.outputs import (
     Outputs,
     PickledSamples,
@@ -21,7 +22,6 @@ from functional_loader.pipeline.windows.outputs import (
     estimated_bytes,
     shuffled_outputs,
 )
-from functional_loader.tensors import Array
 
 SKIPPED = object()
 

@@ -7,17 +7,17 @@ from typing import Protocol
 
 import numpy as np
 
+from functional_loader._util.hashing import digest_bytes, epoch_key, fold, split
+from functional_loader._util.pickling import SharedList
+from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError
-from functional_loader.hashing import digest_bytes, epoch_key, fold, split
 from functional_loader.order.packing import Arrangement, Piece
 from functional_loader.order.permutation import permute
-from functional_loader.pickled import SharedList
-from functional_loader.pipeline.core.failures import verdict
-from functional_loader.pipeline.core.load import LoadContext
-from functional_loader.pipeline.core.plan import Group, Summary
-from functional_loader.pipeline.core.sample import Sample, addresses, bytes_in, kept
-from functional_loader.pipeline.core.site import StageInfo
-from functional_loader.tensors import Array
+from functional_loader.pipeline.failures import verdict
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.plan import Group, Summary
+from functional_loader.pipeline.sample import Sample, addresses, bytes_in, kept
+from functional_loader.pipeline.site import StageInfo
 
 DEFAULT_WINDOW = 256
 

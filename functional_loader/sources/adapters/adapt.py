@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.arrays import ArrayRows, Columns
+from functional_loader._util.pickling import SharedList
+from functional_loader._util.tensors import is_tensor, to_numpy
 from functional_loader.errors import PipelineError
-from functional_loader.pickled import SharedList
 from functional_loader.sources.adapters import chunked
-from functional_loader.sources.adapters.arrays import ArrayRows, Columns
 from functional_loader.sources.protocol import Source
-from functional_loader.tensors import is_tensor, to_numpy
 
 
 def derives_from(value: object, package: str, *names: str) -> bool:
@@ -55,13 +55,13 @@ def as_source(data: Any) -> Source | Columns:
     if derives_from(data, "polars", "DataFrame"):
         data = data.to_arrow()
     if derives_from(data, "pyarrow", "Table", "RecordBatch"):
-        from functional_loader.sources.tables.arrow_rows import ArrowRows
+        from functional_loader.sources.arrow.rows import ArrowRows
 
         return ArrowRows(data)
     if derives_from(data, "pyarrow", "Array", "ChunkedArray"):
         return _Field(as_source(sys.modules["pyarrow"].table({"value": data})), "value")
     if derives_from(data, "tensorstore", "TensorStore"):
-        from functional_loader.sources.tensorstore import TensorStore
+        from functional_loader.sources.tensorstore.slices import TensorStore
 
         return TensorStore(data)
     if not isinstance(data, Source):

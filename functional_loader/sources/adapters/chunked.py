@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.arrays import ArrayRows, Columns, stacks
+from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
-from functional_loader.sources.adapters.arrays import ArrayRows, Columns, stacks
 from functional_loader.sources.adapters.hdf5 import Portable
-from functional_loader.sources.storage.block_reads import blaming, check_range
-from functional_loader.sources.storage.layout import checked_index, checked_indices
-from functional_loader.tensors import Array
+from functional_loader.storage.block_reads import blaming, check_range
+from functional_loader.storage.file_source import checked_index, checked_indices
 
 
 class ChunkedArray:

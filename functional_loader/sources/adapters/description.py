@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader import trees
+from functional_loader._util import trees
+from functional_loader._util.arrays import Columns
+from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
-from functional_loader.sources.adapters.arrays import Columns
-from functional_loader.tensors import Array
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,132 @@
+"""Finds which packet holds each frame of a decode from the start, and where decoding must begin.
+
+Headers' frame counts and rates are never used. Where the packets' times give the order of the
+frames, only the first frame is decoded. Where they may not, the whole video is, once.
+"""
+
+import contextlib
+import json
+from array import array
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functional_loader._media.encoded import Encoded, damaged
+from functional_loader._media.packets import NO_FRAMES, NO_STAMP, Listing, list_packets
+from functional_loader._util.tensors import Array
+from functional_loader.images.orientation import UPRIGHT, Orientation
+from functional_loader.storage.index_format import Index
+
+COLUMNS = 6
+"""Row n has packet n's position, size and stamp, and frame n's packet, key packet and time."""
+
+
+class Facts(NamedTuple):
+    """What is known of a video besides its table. It is stored as JSON.
+
+    Attributes:
+        width: Of a frame as it is stored, before `orientation` turns it.
+        tick: The seconds in one unit of the frames' times.
+        skips: Whether the decoder can tell exactly which frames nothing refers to.
+        codec: The fields of a `Codec`, if the packets can be decoded without their container.
+    """
+
+    frames: int
+    width: int
+    height: int
+    orientation: tuple[bool, bool, bool]
+    pixel_aspect: float
+    fps: float
+    tick: float
+    skips: bool
+    codec: Any
+
+
+def scan(encoded: Encoded) -> Index:
+    """The video's table, with its `Facts` as the notes."""
+    listing = list_packets(encoded)
+    first = _first_frame(listing)
+    # Some muxers give reordered frames their times of decoding. Two fields may be two packets.
+    mistimed = listing.decoder.has_b_frames and not listing.states_reordering
+    by_times = listing.has_true_times and not mistimed and not first.interlaced_frame
+    shown, keys = _order_by_times(listing, first.pts) if by_times else _order_by_decoding(listing)
+    times, tick = _times(listing, shown)
+    fps = (len(times) - 1) / (int(times[-1]) * tick) if times[-1] else listing.stated_fps
+    skips = by_times and _tells_unused_frames(listing)
+    picture = first.width, first.height, _orientation(first), listing.pixel_aspect
+    facts = Facts(len(shown), *picture, float(fps), float(tick), skips, listing.packets.codec)
+    rows = np.zeros((len(listing.key), COLUMNS), np.int64)
+    for column, values in enumerate([*listing.packets[1:4], shown, keys, times]):
+        rows[: len(values), column] = values
+    return Index.of_file(array("q", rows.tobytes()), COLUMNS, json.dumps(facts).encode())
+
+
+def _from_first_key(listing: Listing) -> range:
+    return range(int(listing.key.argmax()), len(listing.key))
+
+
+def _first_frame(listing: Listing) -> Any:
+    run, stamps = _from_first_key(listing), listing.packets.stamps
+    # The decoder holds frames back, so the earliest comes sooner if it is given nothing more.
+    runs = [run[:1], run] if stamps[run[0]] == stamps[run[0] :].min() else [run]
+    for some in runs:
+        with contextlib.closing(listing.packets.decode(some, decoder=listing.decoder)) as frames:
+            if (frame := next(frames, None)) is not None:
+                return frame
+    raise damaged("video", "none of its frames can be decoded")
+
+
+def _order_by_times(listing: Listing, first: int) -> tuple[Array, Array]:
+    """Each frame's packet and key packet. Frames before `first` refer to what was cut away."""
+    stamps = listing.packets.stamps
+    shown = np.flatnonzero(~listing.hidden & (stamps >= stamps[first]))
+    shown = shown[stamps[shown].argsort()]
+    return shown, _keys(listing, shown, listing.key, stamps)
+
+
+def _order_by_decoding(listing: Listing) -> tuple[Array, Array]:
+    key, labels = np.zeros_like(listing.key), []
+    for frame in listing.packets.decode(_from_first_key(listing)):
+        if frame.pts is not None:
+            key[frame.pts] = frame.key_frame and listing.key[frame.pts]
+        labels.append(frame.pts)
+    if None in labels or len(set(labels)) < len(labels):
+        raise OSError("video has frames that no packet accounts for. Encode it again.")
+    rank = np.zeros(len(key), np.int64)
+    rank[labels] = range(len(labels))
+    shown = np.array(labels)[~listing.hidden[labels]]
+    return shown, _keys(listing, shown, key, rank)
+
+
+def _keys(listing: Listing, shown: Array, key: Array, order: Array) -> Array:
+    if not len(shown):
+        raise OSError(NO_FRAMES)
+    keys = np.union1d(np.flatnonzero(key), _from_first_key(listing)[:1])
+    latest = keys.searchsorted(shown, "right") - 1
+    # A frame that is decoded after a key frame but shown before it refers to the group before.
+    latest -= order[keys[latest]] > order[shown]
+    return keys[latest.clip(0)]  # type: ignore[no-any-return]
+
+
+def _times(listing: Listing, shown: Array) -> tuple[Array, float]:
+    """Each frame's time since the first, and the unit. Where stamps fail, frames come evenly."""
+    stamps = np.sort(listing.packets.stamps[shown])
+    if stamps[0] != NO_STAMP and np.diff(stamps).all():
+        return stamps - stamps[0], listing.tick
+    return np.arange(len(shown)), 1 / listing.stated_fps
+
+
+def _tells_unused_frames(listing: Listing) -> bool:
+    """In HEVC with several temporal layers, a higher layer may refer to a "non-reference" frame."""
+    name, header = listing.decoder.name, listing.decoder.extradata or b""
+    one_layer = len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
+    return name == "h264" or (name == "hevc" and one_layer)
+
+
+def _orientation(frame: Any) -> Orientation:
+    """The quarter turn and mirroring that are nearest to the frame's display matrix."""
+    matrix = frame.side_data.get("DISPLAYMATRIX")
+    if matrix is None:
+        return UPRIGHT
+    a, b, _, c, d = np.frombuffer(bytes(matrix), np.int32)[:5].tolist()
+    return Orientation(a < 0, d < 0) if abs(a) >= abs(b) else Orientation(b < 0, c < 0, True)

@@ -1,0 +1,150 @@
+"""A list that travels between processes as two arrays, which they can then share.
+
+Only what this package has just pickled itself is ever unpickled here.
+"""
+
+import io
+import pickle
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from functools import reduce
+from types import FunctionType
+from typing import Any
+
+import numpy as np
+
+from functional_loader._util.tensors import Array, is_plain_tensor, is_tensor
+
+_LARGE = 1 << 16
+"""Bytes from which an array, or an object that several items refer to, travels beside the items."""
+
+
+class SharedList:
+    """Holds `items` as they are. Its pickled copy unpickles one item each time it is asked."""
+
+    def __init__(self, items: Sequence[Any]) -> None:
+        self._items = items
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._items[index]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if type(self._items).__getitem__ not in (list.__getitem__, tuple.__getitem__):
+            return SharedList, (self._items,)  # Indexing it runs user code, which workers must do.
+        data = io.BytesIO()
+        pickler = _ItemPickler(data)
+        ends, met = array("q", [0]), pickler.met
+        for item in self._items:
+            pickler.dump(item)
+            pickler.clear_memo()
+            ends.append(data.tell())
+            if met:
+                if ends[-1] - ends[-2] >= _LARGE:
+                    pickler.in_large_items.update((id(value), value) for value in met)
+                met.clear()
+        arrays = np.frombuffer(data.getbuffer(), np.uint8), np.frombuffer(ends, np.int64)
+        return _PickledItems, (*arrays, pickler.definitions)
+
+
+class _PickledItems:
+    def __init__(self, data: Array, ends: Array, definitions: list[Any]) -> None:
+        self._data, self._ends, self._definitions = data, ends, definitions
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> Any:
+        return loads(self._data.data[self._ends[index] : self._ends[index + 1]], self._definitions)
+
+
+def loads(data: Any, definitions: Sequence[Any], buffers: Iterable[Any] = ()) -> Any:
+    """Unpickles `data`, in which `definition(n)` stands for `definitions[n]`."""
+    if not definitions:
+        return pickle.loads(data, buffers=buffers)
+    return Unpickler(data, definitions.__getitem__, buffers).load()
+
+
+def definition(number: int) -> Any:
+    """The name under which an item refers to whatever travels beside it."""
+    raise pickle.UnpicklingError(f"definition {number} was left behind")
+
+
+class _ItemPickler(pickle.Pickler):
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, protocol=5)
+        self.definitions: list[Any] = []
+        self.met: list[Any] = []
+        self.in_large_items: dict[int, Any] = {}
+        self._numbers: dict[int, int] = {}
+        self._importable: dict[int, Any] = {id(definition): definition}
+
+    def reducer_override(self, value: Any) -> Any:
+        if (key := id(value)) in self._importable:
+            return NotImplemented
+        if key not in self._numbers:
+            if isinstance(value, type | FunctionType):
+                if _is_importable(value):
+                    self._importable[key] = value
+                    return NotImplemented
+            elif key not in self.in_large_items and not _is_large_array(value):
+                self.met.append(value)
+                if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
+                    return value.clone().__reduce_ex__(5)  # A view would bring all its storage.
+                if _is_ordinary_array(value):  # It loads in a third of the time, without a dtype.
+                    return np.ndarray, (value.shape, value.dtype.char, bytearray(value.data))
+                return reduce_swapped(value) if is_swapped_array(value) else NotImplemented
+            self._numbers[key] = len(self.definitions)
+            self.definitions.append(value)
+        return definition, (self._numbers[key],)
+
+
+def is_swapped_array(value: Any) -> bool:
+    """Whether NumPy's own pickle might change this array's byte order."""
+    return type(value) is np.ndarray and not value.dtype.isnative and not value.dtype.hasobject
+
+
+def reduce_swapped(value: Array) -> tuple[Any, ...]:
+    return np.ndarray, (value.shape, value.dtype, bytearray(value.tobytes()))
+
+
+def _is_ordinary_array(value: Any) -> bool:
+    if type(value) is not np.ndarray:
+        return False
+    return value.dtype.isbuiltin == 1 and value.dtype.kind in "biufc" and value.flags.carray
+
+
+def _is_large_array(value: Any) -> bool:
+    is_array = type(value) in (np.ndarray, np.memmap) or is_plain_tensor(value)
+    return is_array and value.nbytes >= _LARGE
+
+
+def _is_importable(value: Any) -> bool:
+    """Whether another process can find this class or function by its name."""
+    from cloudpickle import list_registry_pickle_by_value
+
+    name = str(value.__module__)
+    if any(
+        f"{name}.".startswith(f"{by}.") for by in ("__main__", *list_registry_pickle_by_value())
+    ):
+        return False
+    found: Any = sys.modules.get(name)
+    path = value.__qualname__.split(".")
+    return reduce(lambda owner, part: getattr(owner, part, None), path, found) is value
+
+
+class Unpickler(pickle.Unpickler):
+    """Reads the name `definition` as `lookup`."""
+
+    def __init__(
+        self, data: Any, lookup: Callable[[int], Any], buffers: Iterable[Any] = ()
+    ) -> None:
+        super().__init__(io.BytesIO(data), buffers=buffers)
+        self._lookup = lookup
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._lookup if found is definition else found

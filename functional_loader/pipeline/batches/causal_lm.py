@@ -1,0 +1,105 @@
+"""From packed rows to the inputs of a causal language model, with each document kept apart."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from functional_loader._util.tensors import Array, to_numpy
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.batches.collate import Padded
+
+IGNORED = -100
+"""The label that torch's cross-entropy, and so every Hugging Face model, leaves out."""
+
+# The last two are the names that Hugging Face's chat templates and TRL give a loss mask.
+_MASKS = ("loss_mask", "assistant_masks", "completion_mask")
+_KNOWN = ("segment_ids", "positions", "labels", "attention_mask", "token_type_ids", *_MASKS)
+
+
+def causal_lm(batch: Any, *, cu_seqlens: bool = False) -> Any:
+    """A map for packed batches. It gives the arguments of a Hugging Face causal model.
+
+    With them, `model(**batch)` has the loss that it would have on each document alone.
+
+    Args:
+        batch: From `pack` and `batch`. Its tokens are `input_ids` or `tokens`. It may have
+            `labels`, and a `loss_mask`, `assistant_masks` or `completion_mask` that is 1 on the
+            tokens to learn.
+        cu_seqlens: Add the documents' edges in the rows laid end to end, which flash attention
+            needs: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+
+    Returns:
+        `input_ids`, `position_ids` and `labels` as int64, and `use_cache=False`: with a cache, a
+            model lets the documents of a row attend to each other. Labels are -100 on padding, on
+            each document's first token, and outside a mask. A `Padded` batch stays one, and its
+            filler rows have no labels.
+
+    Examples:
+        >>> import functional_loader as fl
+        >>> pipeline = fl.source([[5, 6, 7], [8, 9]]).pack(6).batch(1).map(fl.causal_lm)
+        >>> batch, _ = pipeline.step(pipeline.init())
+        >>> batch["position_ids"].tolist(), batch["labels"].tolist()
+        ([[0, 1, 2, 0, 1, 0]], [[-100, 6, 7, -100, 9, -100]])
+    """
+    if isinstance(batch, Padded):
+        inputs = causal_lm(batch.data, cu_seqlens=cu_seqlens)
+        inputs["labels"][~batch.valid] = IGNORED
+        return Padded(inputs, batch.valid)
+    rows = _packed_rows(batch)
+    segments, positions = rows["segment_ids"], rows["positions"]
+    learnt = (segments != 0) & (positions != 0)
+    for name in rows.keys() & _MASKS:
+        if not np.isin(rows[name][learnt], (0, 1)).all():
+            raise PipelineError(f"causal_lm cannot weigh tokens: {name!r} must hold only 0 and 1.")
+        learnt &= rows[name] != 0
+    tokens = rows["input_ids"].astype(np.int64)
+    # Widened first, since -100 would wrap around in the unsigned types that tokens are stored in.
+    labels = rows.get("labels", tokens).astype(np.int64)
+    return {
+        "input_ids": tokens,
+        "position_ids": positions.astype(np.int64),
+        "labels": np.where(learnt, labels, IGNORED),
+        "use_cache": False,
+        **(_edges(segments) if cu_seqlens else {}),
+    }
+
+
+def _packed_rows(batch: Any) -> dict[str, Array]:
+    """The batch's fields, with the tokens as `input_ids`. None of them may go unheeded."""
+    if not isinstance(batch, Mapping) or not {"segment_ids", "positions"} <= batch.keys():
+        raise PipelineError(
+            "causal_lm takes packed batches, which have segment_ids and positions. "
+            "Write .pack(length).batch(size).map(fl.causal_lm)."
+        )
+    rows = {name: to_numpy(value) for name, value in batch.items()}
+    if rows["segment_ids"].ndim != 2:
+        raise PipelineError("causal_lm takes whole batches. Put it below batch.")
+    tokens = "input_ids" if "input_ids" in rows else "tokens"
+    if tokens not in rows or rows.keys() - {tokens, *_KNOWN}:
+        raise PipelineError(
+            f"causal_lm cannot tell what the fields {sorted(rows.keys() - _KNOWN, key=str)} are. "
+            "Call the tokens 'input_ids' and a mask for the loss 'loss_mask', and leave the "
+            "others out with pack's fields=."
+        )
+    if "attention_mask" in rows and not rows["attention_mask"][rows["segment_ids"] != 0].all():
+        raise PipelineError(
+            "These documents were padded before they were packed: their attention_mask has zeros. "
+            "Tokenise them without padding."
+        )
+    rows["input_ids"] = rows.pop(tokens)
+    return rows
+
+
+def _edges(segments: Array) -> dict[str, Any]:
+    """A run of padding counts as a document, so that the edges cover every token."""
+    begins = np.ones(segments.shape, bool)
+    begins[:, 1:] = segments[:, 1:] != segments[:, :-1]
+    edges = np.append(np.flatnonzero(begins), segments.size).astype(np.int32)
+    longest = int(np.diff(edges).max())
+    return {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": edges.copy(),
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }

@@ -1,0 +1,237 @@
+"""Samples into a batch. Arrays are written into their rows as they arrive, and copied only then."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from functional_loader._util import trees
+from functional_loader._util.arrays import stacks
+from functional_loader._util.columns import Empty, Ragged, values_of
+from functional_loader._util.tensors import Array, is_tensor, to_numpy
+from functional_loader.errors import SampleError
+
+_PYTHON_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
+_TEXT = {str, bytes, type(None)}
+
+
+class Padded(NamedTuple):
+    """A batch of fixed size in which only some rows count.
+
+    Attributes:
+        data: The collated rows. Filler rows repeat the global batch's first record.
+        valid: One boolean per row: false for filler.
+    """
+
+    data: Any
+    valid: Array
+
+
+class Mismatch(SampleError):
+    """Rows that do not fit together. Whoever knows their records can name them with `between`."""
+
+    def __init__(self, path: str, rows: dict[int, str], advice: str = "") -> None:
+        self._path, self._rows, self._advice = path, rows, advice
+        super().__init__(self.between(lambda row: f"row {row}"))
+
+    def at(self, path: str) -> "Mismatch":
+        return Mismatch(path, self._rows, self._advice)
+
+    @property
+    def last_row(self) -> int:
+        return max(self._rows)
+
+    def between(self, name: Callable[[int], str]) -> str:
+        subject = f"field {self._path!r}" if self._path else "the sample"
+        sides = " but ".join(f"{what} in {name(row)}" for row, what in self._rows.items())
+        return f"{subject} is {sides}. {self._advice}".strip()
+
+
+def collate(samples: Sequence[Any]) -> Any:
+    column = column_for(samples[0], "", len(samples), np.empty)
+    for row, sample in enumerate(samples):
+        column.add(row, sample)
+    return column.finish()
+
+
+def collate_column(column: Array | Ragged | list[Any]) -> Any:
+    """What `collate` gives for the column's values."""
+    if isinstance(column, np.ndarray):
+        # A single number that is taken from an array loses that array's byte order.
+        swapped = column.ndim == 1 and not column.dtype.isnative and not column.dtype.names
+        return np.ascontiguousarray(column, column.dtype.newbyteorder("=") if swapped else None)
+    if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():
+        return column.values.reshape(len(column.lengths), column.lengths[0])
+    values = values_of(column)
+    return values if _TEXT.issuperset(map(type, values)) else collate(values)
+
+
+def column_for(first: Any, path: str, size: int, empty: Empty) -> "_Branch | _Arrays | _Values":
+    """What collects `size` values like `first`, by `add(row, value)` and then `finish()`."""
+    if trees.children(first) is not None:
+        return _Branch(first, path, size, empty)
+    if _is_array(first) and (array := to_numpy(first)).ndim and stacks(array[None]):
+        return _Arrays(array, path, size, empty)
+    return _Values(path)
+
+
+class _Branch:
+    def __init__(self, first: Any, path: str, size: int, empty: Empty) -> None:
+        branches = trees.children(first) or {}
+        self._first, self._path = trees.rebuild(first, dict.fromkeys(branches)), path
+        self._columns = {
+            key: column_for(branch, trees.join(path, key), size, empty)
+            for key, branch in branches.items()
+        }
+
+    def add(self, row: int, value: Any) -> None:
+        branches = value if type(value) is dict else trees.children(value)
+        if branches is None or branches.keys() != self._columns.keys():
+            raise Mismatch(self._path, {0: _describe(self._first), row: _describe(value)})
+        for key, column in self._columns.items():
+            column.add(row, branches[key])
+
+    def finish(self) -> Any:
+        return trees.rebuild(self._first, {key: c.finish() for key, c in self._columns.items()})
+
+
+class _Arrays:
+    def __init__(self, first: Array, path: str, size: int, empty: Empty) -> None:
+        self._path, self._shape, self._dtype = path, first.shape, first.dtype
+        self._batch = empty((size, *first.shape), first.dtype)
+
+    def add(self, row: int, value: Any) -> None:
+        array = value if type(value) is np.ndarray else as_numbers(value, self._path, row)
+        if array is None or array.shape != self._shape or array.dtype != self._dtype:
+            if array is not None and array.shape == self._shape and _is_empty_list(value):
+                return
+            raise _mismatch(self._path, 0, self._batch[0], row, value)
+        self._batch[row] = array
+
+    def finish(self) -> Array:
+        return self._batch
+
+
+class _Values:
+    """Numbers, lists and objects, whose form in the batch depends on all of them."""
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._values: list[Any] = []
+
+    def add(self, row: int, value: Any) -> None:
+        plain = type(value) in _PYTHON_NUMBERS or isinstance(value, np.number)
+        self._values.append(value if plain else trees.fresh(value))
+
+    def finish(self) -> Any:
+        values, path = self._values, self._path
+        kinds = set(map(type, values))
+        if kinds <= _TEXT:
+            return values
+        kind = type(values[0])
+        if len(kinds) == 1 and issubclass(kind, np.number):
+            if not isinstance(values[0], np.timedelta64):  # Their units may differ.
+                return np.array(values)
+        elif kinds == {int, float} or (len(kinds) == 1 and kinds <= _PYTHON_NUMBERS.keys()):
+            try:
+                return np.array(values, np.float64 if len(kinds) > 1 else _PYTHON_NUMBERS[kind])
+            except OverflowError:
+                pass  # The slow path names the row.
+        arrays = [as_numbers(value, path, row) for row, value in enumerate(values)]
+        lead = next((row for row, value in enumerate(values) if not _is_empty_list(value)), 0)
+        if arrays[lead] is None:
+            for row, (value, array) in enumerate(zip(values, arrays, strict=True)):
+                numeric = array is not None and not _is_empty_list(value)
+                if numeric or trees.children(value) is not None:
+                    raise _mismatch(path, lead, values[lead], row, value)
+            return values
+        return _stack(path, values, arrays, lead)
+
+
+def _stack(path: str, values: list[Any], arrays: list[Any], lead: int) -> Array:
+    dtype = common_dtype(values, arrays)
+    for row, (value, array) in enumerate(zip(values, arrays, strict=True)):
+        if array is None or array.shape != arrays[lead].shape:
+            raise _mismatch(path, lead, values[lead], row, value)
+        if dtype is None and array.dtype != arrays[lead].dtype and not _is_empty_list(value):
+            raise _mismatch(path, lead, values[lead], row, value)
+    return np.array(arrays, dtype or arrays[lead].dtype)
+
+
+def common_dtype(values: Sequence[Any], arrays: Sequence[Any]) -> Any:
+    """float64 where Python's ints stand beside its floats. NumPy's dtypes are never promoted."""
+    pairs = [(v, a) for v, a in zip(values, arrays, strict=True) if not _is_empty_list(v)]
+    if all(a is not None and type(_innermost(v)) in (int, float) for v, a in pairs):
+        return np.float64 if any(a.dtype == np.float64 for _, a in pairs) else np.int64
+    return None
+
+
+def as_numbers(value: Any, path: str, row: int) -> Array | None:
+    """`value` as an array, if it is a number, an array, or lists of them."""
+    if _is_array(value):
+        array = to_numpy(value)
+        return array if stacks(array[None]) else None
+    inner = _innermost(value)
+    if _is_empty_list(inner) and not np.array(value, object).size:
+        return np.array(value, np.int64)
+    if not (_is_array(inner) or isinstance(inner, int | float | complex) or _is_empty_list(inner)):
+        return None
+    try:
+        array = np.array([to_numpy(item) for item in value] if is_tensor(inner) else value)
+    except ValueError:
+        advice = "Make it rectangular, or a tuple or a dict."
+        raise Mismatch(path, {row: "a list of unequal items"}, advice) from None
+    if type(inner) is int and array.dtype != np.int64 and _has_huge_integer(value):
+        raise Mismatch(
+            path, {row: "too large for int64"}, "Give it a NumPy dtype, or make it text."
+        )
+    return array if stacks(array[None]) and array.dtype.kind not in "US" else None
+
+
+def _has_huge_integer(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return any(map(_has_huge_integer, value))
+    return type(value) is int and not -(2**63) <= value < 2**63
+
+
+def _has_null(value: Any) -> bool:
+    return any(map(_has_null, value)) if isinstance(value, list) else value is None
+
+
+def _is_array(value: Any) -> bool:
+    # A Pillow image offers only __array_interface__, and stays an object.
+    has_array = hasattr(value, "__array__") and hasattr(value, "shape")
+    return isinstance(value, np.ndarray) or (has_array and not isinstance(value, str | bytes))
+
+
+def _is_empty_list(value: Any) -> bool:
+    return type(value) is list and not value
+
+
+def _innermost(value: Any) -> Any:
+    if isinstance(value, list):
+        while isinstance(value, list | tuple) and len(value):
+            value = value[0]
+    return value
+
+
+def _describe(value: Any) -> str:
+    if (branches := trees.children(value)) is not None:
+        return f"a {type(value).__name__} with the fields {list(branches)}"
+    if _is_array(value):
+        return f"{to_numpy(value).dtype}{list(value.shape)}"
+    if isinstance(value, list) and _has_null(value):
+        return f"a list of {len(value)} items with a null (None) in it"
+    if isinstance(value, list):
+        return f"a list of {len(value)} {type(_innermost(value)).__name__ if value else 'items'}"
+    return "None" if value is None else f"a Python {type(value).__name__}"
+
+
+def _mismatch(path: str, row: int, value: Any, other_row: int, other: Any) -> Mismatch:
+    first, second = as_numbers(value, path, row), as_numbers(other, path, other_row)
+    advice = "Make them alike in a map."
+    if first is not None and second is not None and first.ndim == second.ndim:
+        ragged = "Make them alike in a map, or pad them: batch(collate=fl.PadToLongest())."
+        advice = ragged if first.shape != second.shape else "Cast them to one dtype in a map."
+    sides = sorted([(row, _describe(value)), (other_row, _describe(other))])
+    return Mismatch(path, dict(sides), advice)

@@ -1,0 +1,137 @@
+"""The functions that begin a pipeline."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+from functional_loader._util.arguments import function, integer, one_of, optional_integer
+from functional_loader._util.hashing import digest
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline.mean_length import mean_tokens
+from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.mix import Mix, schedule_of
+from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
+from functional_loader.sources.adapters.adapt import as_source, derives_from
+from functional_loader.sources.adapters.description import describe
+
+
+def source(data: Any, *, seed_globals: bool | None = None, name: str | None = None) -> Pipeline:
+    """A pipeline of the records of `data`, in their order.
+
+    Args:
+        data: An array or memmap; a dict or tuple of columns; a data frame or Arrow table; or any
+            `Source`, such as a list, a torch or Hugging Face dataset, or a class of `sources`.
+        seed_globals: Seed the global generators of `random`, NumPy and torch for each record, for
+            datasets that augment as they read. By default, on for torch datasets, in a column too.
+        name: What errors and `explain` call this source.
+    """
+    if isinstance(data, Pipeline):
+        raise PipelineError("This is a pipeline already, and needs no fl.source around it.")
+    records = as_source(data)
+    if seed_globals is None:
+        columns = describe(records).leaves
+        seed_globals = any(derives_from(column.source, "torch", "Dataset") for column in columns)
+    return Pipeline((FromSource(records, bool(seed_globals), name=name),))
+
+
+def stream(
+    parts: Iterable[Any] | str | os.PathLike[str],
+    read: Callable[[Any], Iterable[Any]],
+    interleave: int = 1,
+    *,
+    window: int | None = None,
+    seed_globals: bool = False,
+    name: str | None = None,
+) -> Pipeline:
+    """A pipeline of data that has no index.
+
+    Args:
+        parts: A list of anything that `read` takes, or a file, folder or glob.
+        read: Yields a part's samples, the same each time. A resume reads the open parts again.
+        interleave: How many parts are open at once, each giving a sample in turn.
+        window: Samples read at a time, within which `shuffle` mixes. By default 1,024.
+        seed_globals: Seed the global generators for each sample that `read` yields.
+        name: What errors and `explain` call this stream.
+    """
+    function("stream's read", read)
+    names, sizes = None, None
+    if isinstance(parts, str | os.PathLike):
+        from functional_loader.storage.listing import list_files
+        from functional_loader.storage.selection import suffixes_of
+
+        files = list_files(parts, suffixes_of(read))
+        names, sizes = list(map(files.name, range(len(files)))), files.sizes.tolist()
+        parts = list(map(files.location, range(len(files))))
+    if isinstance(parts, set | frozenset) or not isinstance(parts, Iterable):
+        raise PipelineError(
+            f"stream's parts must have an order, as a list has, not be {parts!r:.60}."
+        )
+    if not (listed := list(parts)):
+        raise PipelineError("stream has no parts to read.")
+    if sizes is None and all(
+        isinstance(p, str | os.PathLike) and os.path.isfile(p) for p in listed
+    ):
+        sizes = list(map(os.path.getsize, listed))
+    settings = integer("interleave", interleave), optional_integer("window", window), seed_globals
+    known = sizes and digest(sizes) >> 12  # Short enough for any JSON reader.
+    return Pipeline((FromStream(listed, read, *settings, names, known or None, name=name),))
+
+
+def concat(parts: Sequence[Pipeline], *, name: str | None = None) -> Pipeline:
+    """Finite pipelines, one after another. If all have an index, so has the result."""
+    if not isinstance(parts, Iterable) or isinstance(parts, Pipeline | Mapping):
+        raise PipelineError("concat takes a list of pipelines.")
+    return Pipeline((Concat(_stages_of("concat", dict(enumerate(parts))), name=name),))
+
+
+def zip(parts: Mapping[Any, Pipeline], *, name: str | None = None) -> Pipeline:
+    """Equally long indexed pipelines, side by side: each sample is a dict with the same keys."""
+    return Pipeline((Zip(_stages_of("zip", parts), tuple(parts), name=name),))
+
+
+def mix(
+    parts: Mapping[str, Pipeline],
+    weights: Mapping[str, float] | Mapping[int, Mapping[str, float]],
+    length: int | None = None,
+    *,
+    by: Literal["samples", "tokens"] = "samples",
+    name: str | None = None,
+) -> Pipeline:
+    """Samples drawn from several pipelines, each of which cycles through its own epochs.
+
+    A state keeps each part's place by name, so weights may change and parts be added at a resume.
+
+    Args:
+        parts: Pipelines by name. If they all have `batch`, each step is a batch of one part.
+        weights: Each part's relative weight, or a schedule of such dicts, keyed by the number of
+            samples drawn since `init` at which each takes over.
+        length: Samples in an epoch. Without it, the mix is endless.
+        by: What the weights are shares of. For `"tokens"` they are divided by each part's mean
+            length, from its sources' `lengths` or else from up to 8,192 samples, read now.
+        name: What errors call this stage.
+    """
+    _stages_of("mix", parts)
+    if not parts or not all(isinstance(key, str) and key for key in parts):
+        raise PipelineError(f"mix needs parts with strings for names, and has {list(parts)}.")
+    names = sorted(parts)
+    stages = {key: parts[key]._stages for key in names}
+    length = optional_integer("mix's length", length)
+    one_of("mix's by", by, "samples", "tokens")
+    schedule, tokens = schedule_of(names, weights), None
+    if by == "tokens":
+        tokens = tuple(mean_tokens(stages[key], key) for key in names)
+        schedule = schedule_of(names, weights, tokens)
+    return Pipeline((Mix(stages, schedule, length, tokens, name=name),))
+
+
+def _stages_of(verb: str, parts: Mapping[Any, Pipeline]) -> tuple[Stages, ...]:
+    if not isinstance(parts, Mapping):
+        raise PipelineError(f"{verb} takes a dict of pipelines, not a {type(parts).__name__}.")
+    for key, part in parts.items():
+        if not isinstance(part, Pipeline):
+            raise PipelineError(
+                f"{verb}'s part {key!r} is a {type(part).__name__}, not a pipeline. "
+                "Wrap it in fl.source."
+            )
+    return tuple(part._stages for part in parts.values())

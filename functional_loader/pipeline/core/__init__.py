@@ -1,1 +1,0 @@
-"""What all nodes have in common. It imports nothing else from `pipeline`."""

@@ -1,0 +1,44 @@
+"""Which records a batch holds."""
+
+from typing import NamedTuple
+
+from functional_loader._util.text import table
+from functional_loader.pipeline.inline import Inline
+from functional_loader.pipeline.program import Program
+from functional_loader.state import State
+
+
+class Placed(NamedTuple):
+    """A record in a row of the batch."""
+
+    row: int
+    source: str
+    index: int  # type: ignore[assignment]
+    name: str | None
+    valid: bool
+
+
+class Explanation(tuple[Placed, ...]):
+    """A tuple of records in row order that prints as a table. A packed row has several."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        lines = [("row", "source", "record", "name")]
+        for number, (row, source, index, name, valid) in enumerate(self):
+            first = not number or self[number - 1].row != row
+            label = (name or "") + ("" if valid else " (filler)")
+            lines.append((str(row) if first else "", source, str(index), label.strip(" ")))
+        return table(lines, "><><")
+
+
+def explain(program: Program, inline: Inline, state: State) -> Explanation:
+    step = inline.drive(program.plan(state, inline.cache))
+    # Planning has run every task that decides which records are where. The others only read.
+    entries = inline.cache.claim(step.needs)
+    inputs = {entry.task.key: entry.result for entry in entries if entry.done}
+    placed = []
+    for row, (sample, valid) in enumerate(program.survey(step.work, inputs)):
+        for source, index, name in map(program.record, sample.records):
+            placed.append(Placed(row, source or "source", index, name, valid))
+    return Explanation(placed)

@@ -1,0 +1,314 @@
+"""Samples whose position alone decides the record: an order over one or more readers."""
+
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from itertools import accumulate, repeat
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from functional_loader._util.hashing import Key, epoch_key
+from functional_loader._util.tensors import Array
+from functional_loader.errors import PipelineError
+from functional_loader.order.arithmetic import NUMPY
+from functional_loader.order.blocks import side_by_side
+from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
+from functional_loader.pipeline.draws import entropy
+from functional_loader.pipeline.load import LoadContext, Op, columns_in, join_parts, run, run_each
+from functional_loader.pipeline.node import Member, Rows, SampleNode, interleave
+from functional_loader.pipeline.plan import Ahead, PlanContext, Planning, Results, Span, Task
+from functional_loader.pipeline.readers import Reader, SourceReader
+from functional_loader.pipeline.sample import Address, Sample, addresses, kept
+from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
+from functional_loader.sources.adapters.description import Description
+
+# An order costs about as much for thousands of positions as for one, so they are located ahead.
+_LEAST_AHEAD, _MOST_AHEAD, _SPANS_AHEAD = 1024, 32768, 256
+
+_ENOUGH_ALONE = 4096  # So many positions repay a call, and other workers take the next.
+_MOST_SUBSTITUTES = 4096
+_FEW_ARRAY_ROWS = 4
+
+_epoch_key = lru_cache(256)(epoch_key)
+
+
+class Leaf(NamedTuple):
+    """A reader with all the maps below it. They commute with the ordering stages."""
+
+    reader: Reader
+    ops: tuple[Op, ...] = ()
+
+
+@dataclass(eq=False, repr=False)
+class IndexedNode(SampleNode):
+    """Its records are numbered through all the leaves, one after another."""
+
+    info: StageInfo
+    leaves: tuple[Leaf, ...]
+    order: Order
+    lanes: int = 1
+    stride: Shard = WHOLE
+    """Its partition or lane. Samples draw by their undivided positions, so that draws differ."""
+    uneven: bool = False
+    lengths: Array | None = None
+    """Each record's, where `lengths=` has stated them."""
+
+    what = "shuffle(lanes=), whose lanes it would break up. Put it above that shuffle."
+
+    def __post_init__(self) -> None:
+        self.length: int = self.order.length
+        self.firsts = list(accumulate((leaf.reader.size for leaf in self.leaves), initial=0))
+        self._track = self.info.entry("blocks")
+        self._located: tuple[tuple[int, int] | None, int, Array] = None, 0, np.empty(0, np.int64)
+        self._blocks: tuple[Ranges | None, tuple[Task, ...]] = None, ()
+
+    @staticmethod
+    def of(info: StageInfo, reader: Reader) -> "IndexedNode":
+        return IndexedNode(info, (Leaf(reader),), InPlace(reader.size, reader.blocks))
+
+    def each(self, op: Op) -> Self:
+        return replace(self, leaves=tuple(Leaf(reader, (*ops, op)) for reader, ops in self.leaves))
+
+    @property
+    def partition(self) -> Shard:
+        return WHOLE if isinstance(self.order, OneLane) else self.stride
+
+    @cached_property
+    def is_bare(self) -> bool:
+        """Whether the samples are one reader's records, untouched."""
+        return len(self.leaves) == 1 and all(op.passive for op in self.leaves[0].ops)
+
+    @cached_property
+    def has_columns(self) -> bool:
+        return all(r.has_columns and all(op.passive for op in ops) for r, ops in self.leaves)
+
+    @property
+    def arrays(self) -> Description | None:
+        """The source, if the samples are simply the rows of its arrays."""
+        reader = self.leaves[0].reader
+        offers = reader.offers if self.is_bare and isinstance(reader, SourceReader) else None
+        return offers if offers and offers.is_array else None
+
+    def offered_lengths(self) -> Any:
+        """Each record's length, if all the sources state theirs."""
+        readers = (leaf.reader for leaf in self.leaves)
+        found: list[Any] = [
+            r.offers.lengths if isinstance(r, SourceReader) else None for r in readers
+        ]
+        if any(lengths is None for lengths in found):
+            return None
+        return found[0] if len(found) == 1 else np.concatenate(found)
+
+    def members(self) -> Iterator[Member]:
+        for leaf in self.leaves:
+            yield from leaf.reader.members()
+
+    def layouts(self) -> list[int]:
+        return self.order.layouts()
+
+    def take(
+        self, context: PlanContext, epoch: int, cursor: int, count: int
+    ) -> Planning[list[Span[None]]]:
+        count = min(count, self.length - cursor)
+        return [Span(epoch, cursor, count, None)] if count > 0 else []
+        yield  # Never reached: it makes this a plan, one that waits for no task.
+
+    def jump(self, context: PlanContext, count: int) -> Planning[None]:
+        yield from ()  # It keeps nothing in the carry.
+
+    def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
+        if not self.has_tasks or not rows:
+            return ()
+        key, stop, lanes = _epoch_key(seed, span.epoch), span.start + span.size, None
+        if self.lanes > 1 and len(set(rows)) < span.size:
+            lanes = tuple(sorted({(span.start + row) % self.lanes for row in rows}))
+        tasks = self.block_tasks(key, span.start, stop, lanes, self._track)
+
+        def following(_: int) -> Ahead:
+            end = min(stop + self.order.reach, self.length)
+            return Ahead(self.block_tasks(key, stop, end, lanes, self._track) if stop < end else ())
+
+        if tasks:
+            results.expect(self._track, (key, tasks[0].key, tasks[-1].key), following)
+        return tasks
+
+    def block_tasks(
+        self, key: Key, start: int, stop: int, lanes: Lanes, track: str
+    ) -> tuple[Task, ...]:
+        """The blocks to have decoded while positions `start` to `stop` are read."""
+        ranges = self.order.neighbourhood(key, start, stop, lanes)
+        if not ranges and (blocks := self.leaves[0].reader.blocks) and blocks.count == 1:
+            ranges = [(0, self.firsts[1])]  # However scattered the reads, they share this block.
+        known, tasks = self._blocks
+        if known != ranges:
+            found = {}
+            for first, last in ranges:  # A range never crosses from one leaf to the next.
+                leaf = bisect_right(self.firsts, first) - 1
+                at, reader = self.firsts[leaf], self.leaves[leaf].reader
+                found.update({t.key: t for t in reader.block_tasks(first - at, last - at, track)})
+            tasks = tuple(found.values())
+            self._blocks = ranges, tasks
+        return tasks
+
+    def locate(self, seed: int, epoch: int, positions: Array) -> Array:
+        return self.order.locate(_epoch_key(seed, epoch), positions, NUMPY)  # type: ignore[no-any-return]
+
+    def records(self, seed: int, span: Span, rows: Rows) -> Array:
+        epoch, start, size, _ = span
+        if size >= _ENOUGH_ALONE or (self.lanes > 1 and len(rows) < size):
+            own = np.arange(rows.start, rows.stop, rows.step) if type(rows) is range else rows
+            return self.locate(seed, epoch, np.add(own, start))
+        known, first, records = self._located
+        if known != (seed, epoch) or start < first or start + size > first + len(records):
+            ahead = min(max(size * _SPANS_AHEAD, _LEAST_AHEAD), _MOST_AHEAD)
+            ahead = max(ahead // self.stride.count, 2 * size)  # A host may hold many lanes.
+            first = max(start - 8 * size, 0)  # Threads take spans slightly out of order.
+            first = max(first, start - ahead // 4)
+            records = self.locate(seed, epoch, np.arange(first, min(first + ahead, self.length)))
+            self._located = (seed, epoch), first, records
+        start -= first
+        if type(rows) is range:
+            return records[start + rows.start : start + rows.stop : rows.step]
+        return records[start:][rows]
+
+    def _positions(self, span: Span, rows: Rows) -> Sequence[int]:
+        index, count = self.stride
+        every = range(span.start * count + index, (span.start + span.size) * count + index, count)
+        if type(rows) is range:
+            return every[rows.start : rows.stop : rows.step]
+        return [every[row] for row in rows]
+
+    @cached_property
+    def _few(self) -> int:
+        """So few rows repay no bulk read. A mix of many parts asks most of them for no more."""
+        reader = self.leaves[0].reader
+        if len(self.leaves) > 1 or not isinstance(reader, SourceReader) or reader.has_tasks:
+            return 0
+        return _FEW_ARRAY_ROWS if reader.offers.is_array and not reader.remote else 1
+
+    def load(self, spans: list[Span], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        if len(rows) > self._few or len(spans) > 1 or load.excluded or load.observer:
+            return super().load(spans, rows, load)
+        return map(self._one, repeat(spans[0]), rows, repeat(load))
+
+    def _one(self, span: Span, row: int, load: LoadContext) -> Sample:
+        """Repeats some of `records` and `_positions`, whose calls cost a wide mix 25% more."""
+        (reader, ops), (index, count) = self.leaves[0], self.stride
+        assert isinstance(reader, SourceReader)
+        (known, first, records), position = self._located, span.start + row
+        if known == (load.seed, span.epoch) and 0 <= position - first < len(records):
+            record = records.item(position - first)
+        else:
+            record = self.records(load.seed, span, [row]).item()
+        sample = reader.sample(record, span.epoch, position * count + index, load)
+        return run(ops, sample, load) if ops else sample
+
+    def _gather(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        return self._load(span, rows, load, whole=self.is_bare or self.has_columns)
+
+    def _load(
+        self, span: Span, rows: Rows, load: LoadContext, whole: bool = False
+    ) -> Iterator[Sample]:
+        records = self.records(load.seed, span, rows)
+        if load.excluded:
+            records = np.array(
+                [self._substitute(n, span.epoch, load) for n in records.tolist()], int
+            )
+        return self.samples(records, span.epoch, self._positions(span, rows), load, whole)
+
+    def _substitute(self, record: int, epoch: int, load: LoadContext) -> int:
+        """The record or, if it is excluded, another: the same for all its repeats in an epoch."""
+        other = record
+        for attempt in range(_MOST_SUBSTITUTES):
+            if not load.excludes(self.addresses(other)):
+                return other
+            draw = int.from_bytes(entropy(load.seed, epoch, record, attempt)[:16], "little")
+            other = self.locate(load.seed, epoch, np.array([draw % self.length])).item()
+        raise PipelineError(
+            f"exclude finds no substitute for {load.catalogue(self.addresses(record)[0])}, since "
+            "nearly all of its source is excluded. Take a subset instead, or give it no weight."
+        )
+
+    def samples(
+        self, records: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
+    ) -> Iterator[Sample]:
+        """These records, through their maps, which draw as they would at these positions."""
+        if len(self.leaves) == 1:
+            reader, ops = self.leaves[0]
+            return run_each(ops, reader.samples(records, epoch, positions, load, whole), load)
+        owners = np.searchsorted(self.firsts, records, "right") - 1
+
+        def of_leaf(owner: int, rows: Array, whole: bool = True) -> Iterator[Sample]:
+            reader, ops = self.leaves[owner]
+            own = records[rows] - self.firsts[owner], epoch, [positions[n] for n in rows.tolist()]
+            return run_each(ops, reader.samples(*own, load, whole), load)
+
+        if whole and (joined := join_parts(owners, of_leaf, epoch, positions[0], load)):
+            return iter([joined])
+        found = {n: of_leaf(n, np.flatnonzero(owners == n), False) for n in set(owners.tolist())}
+        return interleave(owners.tolist(), found)
+
+    def addresses(self, record: int) -> tuple[Address, ...]:
+        leaf = bisect_right(self.firsts, record) - 1
+        return self.leaves[leaf].reader.addresses(record - self.firsts[leaf])
+
+    def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        records = self.records(load.seed, span, rows)
+        lengths = (records if self.lengths is None else self.lengths[records]).tolist()
+        positions = self._positions(span, rows)
+        for record, length, position in zip(records.tolist(), lengths, positions, strict=True):
+            yield Sample(length, self.addresses(record), span.epoch, position)
+
+
+# JOINED: Indexed nodes side by side, read as one.
+
+
+class Zipped:
+    """A `Reader` whose records are dicts. The parts' orders ignore the seed and the epoch."""
+
+    def __init__(self, parts: dict[Any, IndexedNode]) -> None:
+        self.keys, self.parts = list(parts), list(parts.values())
+        self.size = self.parts[0].length
+        self._compressed = [part for part in self.parts if part.has_tasks]
+        self.has_columns = all(part.has_columns for part in self.parts)
+        self.has_tasks = bool(self._compressed)
+        self.blocks = side_by_side([part.order.blocks for part in self._compressed or self.parts])
+
+    def members(self) -> Iterator[Member]:
+        for part in self.parts:
+            yield from part.members()
+
+    def addresses(self, index: int) -> tuple[Address, ...]:
+        at = np.array([index])
+        return sum((part.addresses(part.locate(0, 0, at).item()) for part in self.parts), ())
+
+    def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
+        found = (part.block_tasks((0, 0), start, stop, None, track) for part in self._compressed)
+        return [task for tasks in found for task in tasks]
+
+    def samples(
+        self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
+    ) -> Iterator[Sample]:
+        def sides(whole: bool) -> Iterator[Iterator[Sample]]:
+            for part in self.parts:
+                yield part.samples(part.locate(0, 0, indices), epoch, positions, load, whole)
+
+        if whole and self.has_columns:
+            value = dict(zip(self.keys, map(columns_in, sides(True)), strict=True))
+            if all(columns is not None for columns in value.values()):
+                yield Sample(value, (), epoch, positions[0], rows=len(indices))
+                return
+        yield from map(self._join, zip(*(map(_owned, side) for side in sides(False)), strict=True))
+
+    def _join(self, sides: Sequence[Sample]) -> Sample:
+        value = dict(zip(self.keys, (side.value for side in sides), strict=True))
+        error, first = next((side.error for side in sides if side.error), None), sides[0]
+        place = first.epoch, first.position
+        return Sample(value, addresses(sides), *place, error=error, owned=True)
+
+
+def _owned(sample: Sample) -> Sample:
+    """The next side may reuse this one's memory, as one source on both sides can."""
+    return sample if sample.owned else kept(sample)

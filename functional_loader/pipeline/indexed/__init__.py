@@ -1,1 +1,0 @@
-"""The node for data with an index, where a position alone decides the record."""

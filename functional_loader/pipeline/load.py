@@ -1,0 +1,201 @@
+"""What the load half of a step works with: the place where it runs, and work on single samples."""
+
+import logging
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+from typing import Any, TypeVar
+
+import numpy as np
+
+from functional_loader._util.arrays import stacks
+from functional_loader._util.columns import from_parts, from_records
+from functional_loader._util.tensors import Array
+from functional_loader.errors import LoaderError, MissingExtra, SampleError, SourceError
+from functional_loader.pipeline.failures import FAILURES, Fatal, Unfit, final, is_about_the_record
+from functional_loader.pipeline.observer import Observer, Tally
+from functional_loader.pipeline.sample import Address, Catalogue, Sample
+from functional_loader.pipeline.site import StageInfo
+
+T = TypeVar("T")
+
+_MISTAKES = NameError, AttributeError, TypeError, LookupError, NotImplementedError
+"""Errors that mostly come from the code, so that every record would fail alike."""
+
+log = logging.getLogger("functional_loader")
+
+
+class Workspace:
+    """The process or thread that loads. A worker process overrides it."""
+
+    careful = False
+    """Whether to read records one by one, so that a crash points at one."""
+    copies_batches = False
+    """Whether each batch is copied out of this process before the next is loaded."""
+    fatal: tuple[Address | None, ...] = ()
+    """What the job in hand must pass over, for a tool that lists the records that kill workers.
+    `mark` raises `Fatal` for these records. `None` stands for the work on the whole batch."""
+
+    def __init__(self) -> None:
+        self.tally = Tally()
+
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        """Memory for an array of the batch."""
+        return np.empty(shape, dtype)
+
+    def mark(self, address: Address | None) -> None:
+        """Notes which record is being worked on, if any one is, in case that work never ends."""
+
+
+@dataclass(slots=True)
+class LoadContext:
+    """All that one step's load, or one task, can use."""
+
+    seed: int
+    inputs: Mapping[Any, Any]
+    """The results of the tasks that it needs, by key."""
+    workspace: Workspace
+    catalogue: Catalogue
+    can_skip: Callable[[BaseException], bool]
+    """Whether any stage of the pipeline might pass over this failure."""
+    observer: Observer | None = None
+    excluded: frozenset[Address] = frozenset()
+    """What `exclude` names. It is empty in a task, whose result must not depend on that."""
+    loaded: Sequence[Sample] = ()
+    """The samples of all a step's rows, if other workers have loaded them."""
+
+    def excludes(self, records: tuple[Address, ...]) -> bool:
+        return not self.excluded.isdisjoint(records)
+
+    def take(self, key: Any, count: int) -> Any:
+        """A task's result, of which `count` items are about to be used."""
+        if self.observer:
+            self.observer.use(key, count)
+        return self.inputs[key]
+
+    def call(self, info: StageInfo, work: Callable[[], T], gives: bool = True) -> T:
+        """`work()`, which an observer counts as this stage's."""
+        return self.observer.run(info, work, gives=gives) if self.observer else work()
+
+    def watched(
+        self, info: StageInfo, samples: Iterator[Sample], calls: int = 1, gives: bool = True
+    ) -> Iterator[Sample]:
+        """`samples`, whose making an observer counts as this stage's work."""
+        return self.observer.watch(info, samples, calls, gives) if self.observer else samples
+
+    def marked(self, sample: Sample) -> Sample:
+        """For a sample that was stored: its record is the one being worked on again."""
+        try:
+            self.workspace.mark(sample.records[0] if sample.records else None)
+        except Fatal:
+            sample.error = SampleError(f"{self.describe(sample)} has cost a worker.")
+        return sample
+
+    def until_fatal(self, samples: Iterator[Sample]) -> Iterator[Sample]:
+        """Ends with the first failure that nothing can skip, since no step will get past that."""
+        for sample in samples:
+            if sample.error and not self.can_skip(sample.error):
+                final(sample.error)
+                yield sample
+                return
+            yield sample
+
+    def describe(self, sample: Sample) -> str:
+        return sample.describe(self.catalogue)
+
+    def index(self, sample: Sample) -> int | None:
+        return self.catalogue(sample.records[0]).index if sample.records else None
+
+    def failure(self, info: StageInfo, sample: Sample, cause: BaseException) -> LoaderError:
+        """The error for `cause`, which a stage raised on `sample`."""
+        if self.observer:
+            self.observer.failed(info, sample, cause)
+        if isinstance(cause, SourceError | MissingExtra):
+            return cause
+        where = f"stage {info.label!r} failed on {self.describe(sample)}"
+        if isinstance(cause, Unfit):
+            error = SampleError(f"{where}: {cause}")
+        else:
+            lines = traceback.format_exception(cause)
+            advice = ""
+            if sample.records and is_about_the_record(cause) and not isinstance(cause, _MISTAKES):
+                advice = (
+                    "\n  If only a few records fail like this, go on without them: add "
+                    '.on_error("skip") or "replace" below this stage.'
+                )
+            headline = traceback.format_exception_only(cause)[0].strip()
+            error = SampleError(f"{where}: {headline}{advice}\n\n{''.join(lines).rstrip()}")
+            error.__cause__ = cause
+        error.stage, error.record = info.label, self.index(sample)
+        return error
+
+
+class Op:
+    """What a stage does to each sample. It sets the sample's value, and never edits the old one."""
+
+    info: StageInfo
+    passive = False
+    """Whether it only watches, so that it can be given a whole batch in place of its samples."""
+
+    def apply(self, sample: Sample, load: LoadContext) -> None:
+        """Acts on a sample."""
+
+    def recover(self, sample: Sample, load: LoadContext) -> None:
+        """Acts on a failure."""
+
+    def observed(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        """The samples after this op alone, for an observer, which must tell the ops apart."""
+        for sample in samples:
+            work = partial(run, (self,), sample, load)
+            yield work() if sample.error else load.call(self.info, work)
+
+
+def run(ops: Sequence[Op], sample: Sample, load: LoadContext) -> Sample:
+    for op in ops:
+        if sample.error is not None:
+            op.recover(sample, load)
+            continue
+        try:
+            op.apply(sample, load)
+        except FAILURES as cause:
+            sample.error = load.failure(op.info, sample, cause)
+    return sample
+
+
+def run_each(ops: Sequence[Op], samples: Iterable[Sample], load: LoadContext) -> Iterator[Sample]:
+    if ops and load.observer is None:
+        return map(run, repeat(ops), samples, repeat(load))
+    found = iter(samples)
+    for op in ops:
+        found = op.observed(found, load)
+    return found
+
+
+# JOINED: Joins what the parts of a node have gathered into one sample of columns.
+
+
+def join_parts(
+    owners: Array,
+    gather: Callable[[int, Array], Iterator[Sample]],
+    epoch: int,
+    position: int,
+    load: LoadContext,
+) -> Sample | None:
+    """From `gather(part, its rows)` for each part in `owners`. None if it takes single samples."""
+    value = from_parts(owners, lambda *own: columns_in(gather(*own)), load.workspace.empty)
+    return None if value is None else Sample(value, (), epoch, position, rows=len(owners))
+
+
+def columns_in(gathered: Iterator[Sample]) -> Any:
+    """The columns of what a node gathered, even if it gave rows. None if one of those failed."""
+    samples = list(gathered)
+    if any(sample.error for sample in samples):
+        return None
+    return samples[0].value if samples[0].rows else from_records([s.value for s in samples])
+
+
+def are_collated(columns: list[Any]) -> bool:
+    """Whether these are what collating their rows would give."""
+    return all(type(column) is np.ndarray and stacks(column) for column in columns)

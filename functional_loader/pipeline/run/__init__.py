@@ -1,1 +1,0 @@
-"""Runs a built pipeline: plans its steps, keeps shared results, and loads in the calling thread."""

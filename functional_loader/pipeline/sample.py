@@ -1,0 +1,70 @@
+"""A sample on its way from a source to a batch, and the names of the records that it came from."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from functional_loader._util import trees
+from functional_loader.errors import LoaderError, printable
+
+Address: TypeAlias = tuple[int, int]
+"""The number of a source within its pipeline, and of a record within that source."""
+
+
+class Record(NamedTuple):
+    source: str
+    index: int  # type: ignore[assignment]
+    name: str | None
+
+    def __str__(self) -> str:
+        name = f" ({printable(self.name)})" if self.name else ""
+        return f"record {self.index}{name}" + (f" of {self.source!r}" if self.source else "")
+
+
+Catalogue: TypeAlias = Callable[[Address], Record]
+
+
+@dataclass(slots=True)
+class Sample:
+    """A value, or the failure that stands in its place, with where it came from."""
+
+    value: Any
+    records: tuple[Address, ...]
+    epoch: int
+    position: int
+    draw_path: tuple[int, ...] = ()
+    """Gives different random draws to the samples that one position gave rise to."""
+    error: LoaderError | None = None
+    owned: bool = False
+    """Whether nothing else can refer to the value, so that user code needs no copy of it."""
+    rows: int = 0
+    """If not 0, the value is this many samples that were read together, as columns."""
+
+    def describe(self, catalogue: Catalogue) -> str:
+        if not self.records:
+            return f"the batch at position {self.position} of epoch {self.epoch}"
+        named = [str(catalogue(address)) for address in self.records[:3]]
+        more = len(self.records) - len(named)
+        return ", ".join(named) + (f" and {more} more" if more else "")
+
+
+def kept(sample: Sample) -> Sample:
+    """Copies a value that is to be held: a map may reuse its result's memory for the next one."""
+    sample.value = trees.fresh(sample.value)
+    return sample
+
+
+def addresses(samples: Sequence[Sample]) -> tuple[Address, ...]:
+    return tuple(address for sample in samples for address in sample.records)
+
+
+def bytes_in(value: Any) -> int:
+    size = 0
+    for _, leaf in trees.leaves(value):
+        if isinstance(leaf, list) and leaf and not isinstance(leaf[0], int | float):
+            size += sum(map(bytes_in, leaf))
+        elif isinstance(leaf, bytes | str | list):
+            size += len(leaf) * (8 if isinstance(leaf, list) else 1)
+        else:
+            size += getattr(leaf, "nbytes", 8)
+    return size

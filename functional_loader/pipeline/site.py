@@ -1,0 +1,95 @@
+"""Where a stage stands in its pipeline, which gives it its keys and its name in errors."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from functional_loader._util.arguments import integer
+from functional_loader.errors import PipelineError
+
+T = TypeVar("T")
+
+
+class Shard(NamedTuple):
+    """One of `count` equal parts of a job."""
+
+    index: int  # type: ignore[assignment]
+    count: int  # type: ignore[assignment]
+
+
+WHOLE = Shard(0, 1)
+
+
+class Lane(NamedTuple):
+    """The lane that a copy of a pipeline is built for."""
+
+    own: Shard
+    shared: dict[Any, Any]
+    """What is equal in all lanes, so that a thousand of them hold it once."""
+
+
+@dataclass(frozen=True, slots=True)
+class StageInfo:
+    branch: str
+    """The path through mixes, concats and zips, such as "/web". The trunk's is empty."""
+    number: int
+    """How many stages stand above this one in its branch."""
+    label: str
+    salt: int
+    """Sets this stage's draws apart. Stages of other kinds do not affect it."""
+    partition: Shard
+    lane: Lane | None = None
+    above: tuple[Any, ...] = ()
+    """The stages above it in its branch."""
+
+    @property
+    def id(self) -> str:
+        return f"{self.branch}:{self.number}"
+
+    @property
+    def scope(self) -> str:
+        """What the names of its entries in the carry begin with."""
+        return f"@{self.lane.own.index}{self.branch}" if self.lane else self.branch
+
+    def entry(self, name: str) -> str:
+        return f"{self.scope}:{name}" if self.scope else name
+
+    def once(self, make: Callable[[], T], *key: object) -> T:
+        """`make()`, or what it gave for this stage in another lane."""
+        shared, key = self.lane.shared if self.lane else {}, (self.id, *key)
+        if key not in shared:
+            shared[key] = make()
+        return shared[key]  # type: ignore[no-any-return]
+
+    def refuse(self, why: str) -> PipelineError:
+        return PipelineError(f"{self.label} {why}")
+
+
+def branch_below(branch: str, name: str) -> str:
+    for character in "%/:#":
+        name = name.replace(character, f"%{ord(character):02X}")
+    return f"{branch}/{name}"
+
+
+def is_within(stage_id: str, other_id: str) -> bool:
+    """Whether a stage stands in the other's branch, or in one of the parts that feed it."""
+    branch, other = stage_id.rpartition(":")[0], other_id.rpartition(":")[0]
+    return branch == other or branch.startswith((f"{other}/", f"{other}#"))
+
+
+def part_of(stage_id: str) -> str:
+    """The part that a stage stands in, as users see it. It is empty in the trunk."""
+    return stage_id.rpartition(":")[0].lstrip("/")
+
+
+def branch_of(entry: str) -> str:
+    """The branch that an entry of the carry belongs to."""
+    entry = entry.removeprefix("~")
+    return entry.partition(":")[0] if entry.startswith(("/", "@")) else ""
+
+
+def checked_shard(stage: str, index: Any, count: Any) -> Shard:
+    shard = Shard(integer(f"{stage}'s index", index, 0), integer(f"{stage}'s count", count))
+    if shard.index >= shard.count:
+        raise PipelineError(f"{stage}({index}, {count}): the index must be below the count.")
+    return shard

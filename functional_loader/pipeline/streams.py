@@ -1,0 +1,334 @@
+"""Data with no index: one reader turns its parts into windows, and the workers share those.
+
+The carry's entry is the reader's `Place` at the start of the open window.
+"""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache, partial
+from itertools import islice
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from functional_loader._util import trees
+from functional_loader._util.hashing import Key, digest, epoch_key, fold, split
+from functional_loader._util.tensors import Array
+from functional_loader.errors import PipelineError, SourceError, StateMismatch
+from functional_loader.order.permutation import permute
+from functional_loader.pipeline.draws import entropy, with_seeded_globals
+from functional_loader.pipeline.failures import FAILURES, final
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import Member, SampleNode
+from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Summary, Task, entry
+from functional_loader.pipeline.sample import Address, Record, Sample
+from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
+from functional_loader.pipeline.windows.feeds import WindowInput, WindowSpec
+from functional_loader.pipeline.windows.outputs import Outputs
+from functional_loader.state import damaged
+
+# JOINED: Reads a stream's parts in turn. An open reader is only a cache of a state's place.
+
+
+_END = object()
+SAMPLE_BITS = 40  # A record's number is its part's, and below that its place in the part.
+
+
+class Place(NamedTuple):
+    """Where a reader stands before a window. In the carry, the slots' pairs follow the rest."""
+
+    window: int
+    turn: int
+    """The slot that gives the next sample."""
+    opened: int
+    ordinals: tuple[int, ...]
+    """For each slot: its part's place in the epoch's order, plus one. 0 for an empty slot."""
+    given: tuple[int, ...]
+    """For each slot: the samples that its part has given."""
+
+    @staticmethod
+    def of(numbers: tuple[int, ...]) -> "Place":
+        return Place(numbers[0], numbers[1], numbers[2], numbers[3::2], numbers[4::2])
+
+
+@dataclass(frozen=True, eq=False)
+class StreamParts:
+    """What there is to read, and in which order."""
+
+    info: StageInfo
+    inputs: Sequence[Any]
+    read: Callable[[Any], Iterable[Any]]
+    name_of: Callable[[int], str]
+    seed_globals: bool
+    salts: tuple[int, ...] = ()
+    """One for each `shuffle` below the stream."""
+    lane: Shard = WHOLE
+
+    @cached_property
+    def id(self) -> int:
+        return digest(self.info.scope) >> 1
+
+    @cached_property
+    def numbers(self) -> dict[str, list[int]]:
+        """The parts that have each name."""
+        found: dict[str, list[int]] = {}
+        for number in range(len(self.inputs)):
+            found.setdefault(self.name_of(number), []).append(number)
+        return found
+
+    @cached_property
+    def own(self) -> range:
+        """The places in an epoch's order of the parts that this lane reads."""
+        return range(self.lane.index % len(self.inputs), len(self.inputs), self.lane.count)
+
+    @cached_property
+    def stride(self) -> Shard:
+        """Which of a part's samples it takes. With more lanes than parts, several share a part."""
+        sharing = range(self.own[0], self.lane.count, len(self.inputs))
+        return Shard(sharing.index(self.lane.index), len(sharing))
+
+    def shuffled(self, key: Key, length: int, positions: Array, *words: int) -> Array:
+        for salt in self.salts:
+            positions = permute(fold(key, *split(salt), *words), length, positions)
+        return positions
+
+
+class StreamReader:
+    """Takes a sample from each open part in turn. A part that ends gives its slot to the next."""
+
+    def __init__(self, parts: StreamParts, epoch: int, place: Place) -> None:
+        self._parts, self._epoch = parts, epoch
+        self.number, self._turn, self._opened = place.window, place.turn, place.opened
+        self._ordinals, self._given = list(place.ordinals), list(place.given)
+        self._open: dict[int, tuple[int, Iterator[Any]]] = {}
+
+    @property
+    def place(self) -> tuple[int, ...]:
+        slots = (n for pair in zip(self._ordinals, self._given, strict=True) for n in pair)
+        return self.number, self._turn, self._opened, *slots
+
+    def window(self, size: int, load: LoadContext) -> Iterator[Sample]:
+        count = len(self._parts.own)
+        while size and (self._opened < count or any(self._ordinals)):
+            slot = self._turn
+            if not self._ordinals[slot] and self._opened < count:
+                self._ordinals[slot] = self._opened = self._opened + 1
+            if self._ordinals[slot]:
+                sample = self._next(slot, load)
+                if sample is None or sample.error:
+                    self._ordinals[slot] = self._given[slot] = 0
+                    self._open.pop(slot, None)
+                if sample is None:
+                    continue
+                size -= 1
+                yield sample
+            self._turn = (slot + 1) % len(self._ordinals)
+        self.number += 1
+
+    def _next(self, slot: int, load: LoadContext) -> Sample | None:
+        parts, given = self._parts, self._given[slot]
+        part, values = self._open.get(slot) or (self._part(slot, load.seed), None)
+        address = parts.id, part << SAMPLE_BITS | given * parts.stride.count + parts.stride.index
+        sample = Sample(None, (address,), self._epoch, 0)
+        try:
+            if values is None:
+                values = self._reopen(part, given, load)
+                self._open[slot] = part, values
+            load.workspace.mark(address)
+            value = self._call(partial(next, values, _END), part, given + 1, load)
+            if value is _END:
+                return None
+            sample.value = trees.fresh(value)
+        except FAILURES as cause:
+            # A reader that has raised is finished: skipping would lose the rest of its part.
+            sample.error = load.failure(parts.info, sample, final(cause))
+        self._given[slot] += 1
+        return sample
+
+    def _part(self, slot: int, seed: int) -> int:
+        ordinal = np.array([self._parts.own[self._ordinals[slot] - 1]])
+        count = len(self._parts.inputs)
+        return int(self._parts.shuffled(epoch_key(seed, self._epoch), count, ordinal)[0])
+
+    def _reopen(self, part: int, given: int, load: LoadContext) -> Iterator[Any]:
+        parts = self._parts
+        load.workspace.mark((parts.id, part << SAMPLE_BITS))
+        values: Iterator[Any] = self._call(
+            lambda: iter(parts.read(trees.fresh(parts.inputs[part]))), part, 0, load
+        )
+        values = islice(values, parts.stride.index, None, parts.stride.count)
+        for passed in range(given):
+            load.workspace.mark((parts.id, part << SAMPLE_BITS | passed))
+            if self._call(partial(next, values, _END), part, passed + 1, load) is _END:
+                raise SourceError(
+                    f"{parts.name_of(part)} ends after {passed} samples, but had given {given} "
+                    "when the state was saved. read(part) must yield the same samples each time."
+                )
+        return values
+
+    def _call(self, call: Callable[[], Any], part: int, number: int, load: LoadContext) -> Any:
+        if not self._parts.seed_globals:
+            return call()
+        draw = entropy(load.seed, self._parts.info.salt, self._epoch, part, number)
+        return with_seeded_globals(draw, call)
+
+
+class Stretch(NamedTuple):
+    """The arguments of the task that reads a window."""
+
+    epoch: int
+    number: int
+    size: int
+    place: tuple[int, ...]
+    """At or before that window. A reader that has lost its own place starts from here."""
+    origin: int
+    """Stands for the place at which this run of windows began.
+
+    A window is read ahead before its own place is known, so its key holds its number. After
+    `adopt`, two places can have one number, and this tells them apart.
+    """
+
+
+Read: TypeAlias = WindowInput[Task[Stretch]]
+
+
+@dataclass(eq=False, repr=False)
+class StreamFeed(Member):
+    parts: StreamParts
+    interleave: int
+    window: int | None
+    title: str = field()
+    sizes: int | None
+    """A digest of the parts' sizes, where they are files."""
+    lanes: int = 1
+
+    endless = False
+    partition = WHOLE
+
+    def __post_init__(self) -> None:
+        self.id, self.info = self.parts.id, self.parts.info
+        self._name = self.info.entry("stream")
+        self.default_window = 256 if self.parts.info.lane else 1024
+        self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.own)))
+        self._readers: dict[tuple[int, ...], StreamReader] = {}
+        self._origin = lru_cache(4096)(lambda seed, epoch, size, place: list[int]())
+
+    def inputs(self) -> Sequence[SampleNode]:
+        return ()
+
+    def members(self) -> Iterator[Member]:
+        yield self
+
+    def layouts(self) -> list[int]:
+        return []
+
+    def record(self, index: int) -> Record:
+        part, place = divmod(index, 2**SAMPLE_BITS)
+        return Record(self.title, place, self.parts.name_of(part))
+
+    def address(self, index: int, name: str | None) -> Address:
+        parts = self.parts.numbers.get(name, []) if name else range(len(self.parts.inputs))
+        if len(parts) != 1:
+            raise PipelineError(
+                f"A stream's record needs the name of one part, and {name!r} fits {len(parts)}. "
+                "Pass what explain lists, or (source, record, name)."
+            )
+        return self.parts.id, parts[0] << SAMPLE_BITS | index
+
+    def admit(
+        self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
+    ) -> bool:
+        self._admit_sizes(carry, adopt)
+        _, turn, opened, ordinals, _ = Place.of(entry(carry, self._name, self._first, adopt))
+        if turn < len(ordinals) and max(ordinals) <= opened <= len(self.parts.own):
+            return True
+        if not adopt:
+            raise damaged(f"its entry {self._name!r} names parts that the stream does not have")
+        self.restart(carry)
+        return False
+
+    def _admit_sizes(self, carry: Entries, adopt: bool) -> None:
+        name = "~" + self.parts.info.entry("files")
+        if self.sizes is None or not (adopt or name in carry):
+            return
+        if not adopt and carry[name] != (self.sizes,):
+            raise StateMismatch(
+                f"A file of the stream{f' {self.title!r}' if self.title else ''} has another size "
+                "than when the state was saved, so samples could be lost or repeated. Put the "
+                "files back, or go on from the same place with pipeline.adopt(state)."
+            )
+        carry[name] = (self.sizes,)
+
+    def restart(self, carry: Entries) -> None:
+        carry[self._name] = self._first
+
+    def _input(self, seed: int, stretch: Stretch) -> Read:
+        key = seed, stretch.epoch, stretch.number, stretch.size, stretch.origin
+        task = Task((self.id, *key), self._name, seed, stretch, pinned=True)
+        return WindowInput(key, task, (task,), {})
+
+    def open(
+        self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
+    ) -> Planning[Read | None]:
+        yield from ()
+        place = Place.of(numbers := context.carry[self._name])
+        if place.opened == len(self.parts.own) and not any(place.ordinals + place.given):
+            return None
+        origin = (self._origin(context.seed, epoch, spec.size, numbers) or [digest(numbers)])[0]
+        return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers, origin))
+
+    def close(self, carry: Entries, window: Read, summary: Summary) -> None:
+        carry[self._name], task = summary.place, window.args
+        known = self._origin(task.seed, task.args.epoch, task.args.size, summary.place)
+        known[:] = known or [task.args.origin]
+
+    def following(
+        self, context: PlanContext, window: Read, spec: WindowSpec, count: int
+    ) -> tuple[list[Read], list[Task]]:
+        open_one = window.args.args
+        later = (open_one._replace(number=open_one.number + 1 + n) for n in range(count))
+        return [self._input(context.seed, stretch) for stretch in later], []
+
+    def load(
+        self, args: Task[Stretch], spec: WindowSpec, load: LoadContext
+    ) -> tuple[Iterator[Sample], tuple[int, ...]]:
+        read: Outputs = load.take(args.key, load.inputs[args.key].size)
+        own = spec.rows(args.args.number * args.args.size, read.size)
+        # A failed part shifts every partition's samples, so each must hear of it.
+        return (load.marked(read.sample(n)) for n in sorted({*own, *read.failures})), read.place
+
+    def compute(self, task: Task[Stretch], load: LoadContext) -> tuple[Outputs, Summary]:
+        epoch, number, size, *_ = task.args
+        samples, place = self._read(task.args, load)
+        if self.parts.salts and samples:
+            key, count = epoch_key(task.seed, epoch), len(samples)
+            order = self.parts.shuffled(key, count, np.arange(count), *split(number))
+            samples = sorted((samples[n] for n in order.tolist()), key=lambda s: s.error is None)
+        for offset, sample in enumerate(samples):
+            sample.position = number * size + offset
+            if isinstance(sample.value, SourceError):  # Yielded by a reader that can go on.
+                sample.error = load.failure(self.parts.info, sample, sample.value)
+        outputs = replace(Outputs.of(samples), place=place)
+        return outputs, outputs.summary()
+
+    def _read(self, stretch: Stretch, load: LoadContext) -> tuple[list[Sample], tuple[int, ...]]:
+        epoch, number, size, place, origin = stretch
+        # A reader is taken out while in use, so that threads never share one. The process id
+        # makes a forked child open its own.
+        run = os.getpid(), load.seed, epoch, size, origin
+        reader = self._readers.pop((*run, number), None)
+        reader = reader or StreamReader(self.parts, epoch, Place.of(place))
+        samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
+        if reader.number > number:  # Or else a failure has ended it, and a retry must start anew.
+            for stale in list(self._readers)[:-1]:
+                self._readers.pop(stale, None)
+            self._readers[*run, number + 1] = reader
+        return samples, reader.place
+
+    def _up_to(
+        self, reader: StreamReader, number: int, size: int, load: LoadContext
+    ) -> Iterator[Sample]:
+        while reader.number < number:  # A failure on the way would shift this window.
+            yield from (sample for sample in reader.window(size, load) if sample.error)
+        yield from load.watched(self.parts.info, reader.window(size, load))

@@ -1,0 +1,203 @@
+"""What windows are cut from. A feed keeps the open window's place in the carry."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from typing import Generic, NamedTuple, Protocol, TypeAlias
+
+from functional_loader._util.hashing import digest
+from functional_loader.errors import LoaderError, StateMismatch
+from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.node import WEIGHTS, Member, SampleNode, Weighs
+from functional_loader.pipeline.plan import (
+    Entries,
+    Own,
+    PlanContext,
+    Planning,
+    Results,
+    Span,
+    Summary,
+    Task,
+    entry,
+    total,
+)
+from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.site import Shard
+from functional_loader.state import damaged, is_note
+
+
+class WindowInput(NamedTuple, Generic[Own]):
+    key: tuple[int, ...]
+    """Tells this window from all others of its feed."""
+    args: Own
+    """What the feed's `load` needs."""
+    needs: tuple[Task, ...]
+    after: Entries
+    """The carry's entries once the window has closed, as far as the plan alone can tell."""
+
+
+class WindowSpec(NamedTuple):
+    """How windows are cut: their size, and which of their samples are this partition's."""
+
+    size: int
+    own: Shard
+
+    def rows(self, start: int, count: int) -> range:
+        return range((self.own.index - start) % self.own.count, count, self.own.count)
+
+
+class Feed(Protocol[Own]):
+    window: int | None
+    default_window: int
+    endless: bool
+    lanes: int
+    partition: Shard
+
+    def admit(
+        self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
+    ) -> bool:
+        """Checks or mends the feed's entries. Returns whether the open window still stands."""
+
+    def restart(self, carry: Entries) -> None: ...
+
+    def open(
+        self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
+    ) -> Planning[WindowInput[Own] | None]:
+        """The window that the carry names, or `None` after the epoch's last."""
+
+    def close(self, carry: Entries, window: WindowInput[Own], summary: Summary) -> None: ...
+
+    def following(
+        self, context: PlanContext, window: WindowInput[Own], spec: WindowSpec, count: int
+    ) -> tuple[list[WindowInput[Own]], list[Task]]:
+        """Up to `count` windows after the open one, and what keeps it from naming more."""
+
+    def load(
+        self, args: Own, spec: WindowSpec, load: LoadContext
+    ) -> tuple[Iterator[Sample], tuple[int, ...]]:
+        """A window's samples, and the place that `close` will find in its summary."""
+
+    def inputs(self) -> Sequence[SampleNode]: ...
+
+    def members(self) -> Iterator[Member]: ...
+
+    def layouts(self) -> list[int]: ...
+
+
+# JOINED: Cuts windows from ranges of another node's positions.
+#
+# The carry's entry is the open window's start and stop. Upstream entries stay at that start.
+
+
+Range: TypeAlias = WindowInput[list[Span]]
+
+
+@dataclass(eq=False, repr=False)
+class RangeFeed:
+    name: str
+    above: SampleNode
+
+    window: int | None = field(default=None, init=False)
+    default_window = 0
+
+    def __post_init__(self) -> None:
+        self.endless, self.partition = self.above.endless, self.above.partition
+        self.lanes = self.above.lanes
+        self._weighs = self.above if isinstance(self.above, Weighs) else None
+        self._weights: tuple[int, ...] | None = None
+        self._planned = lru_cache(256)(lambda *where: list[Range | None]())
+
+    def inputs(self) -> Sequence[SampleNode]:
+        return [self.above]
+
+    def members(self) -> Iterator[Member]:
+        return self.above.members()
+
+    def layouts(self) -> list[int]:
+        return self.above.layouts()
+
+    def admit(
+        self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
+    ) -> bool:
+        start, stop = entry(carry, self.name, (cursor, cursor), adopt)
+        start = self.above.admit(carry, start, adopt)
+        fits = begun <= stop - start <= spec.size and stop <= (self.above.length or stop)
+        if fits and not (begun and self._weighs and not self._weighs.honours_pins(carry)):
+            return True
+        if adopt:
+            carry[self.name] = start, start
+            return False
+        if not fits:
+            raise damaged(f"its window, from {start} to {stop}, is none of this pipeline's")
+        raise StateMismatch(
+            "The state's open window draws on a part that the mix no longer has. Keep the part, "
+            "with a weight of 0, or begin that window again with pipeline.adopt(state)."
+        )
+
+    def restart(self, carry: Entries) -> None:
+        carry[self.name] = 0, 0
+        self.above.restart(carry)
+
+    def open(
+        self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
+    ) -> Planning[Range | None]:
+        carry, length = context.carry, self.above.length
+        start, stop = carry[self.name]
+        if not begun:
+            if length is not None and start >= length:
+                return None
+            # A window also ends where a schedule moves on, so that it has one set of weights.
+            lasting = self._weighs.pin(carry) if self._weighs else None
+            stop = start + min(spec.size - start % spec.size, lasting or spec.size)
+            carry[self.name] = start, (stop := min(stop, length or stop))
+        place = tuple(map(carry.get, self.above.entries))
+        # Each step asks for the open window again, and planning it may have waited for tasks.
+        known = self._planned(context.seed, epoch, start, stop, place, spec)
+        if not known:
+            known.append((yield from self._plan(context, epoch, spec)))
+        return known[0]
+
+    def _plan(self, context: PlanContext, epoch: int, spec: WindowSpec) -> Planning[Range | None]:
+        seed, (start, stop) = context.seed, context.carry[self.name]
+        carry = {name: context.carry[name] for name in self.above.entries if name in context.carry}
+        key = seed, epoch, start, stop, digest([carry[n] for n in carry if not is_note(n)])
+        own = replace(context, carry=carry, below_windows=True)
+        if not (spans := (yield from self.above.take(own, epoch, start, stop - start))):
+            return None
+        needs = self.above.needs(seed, spans, spec.rows(start, total(spans)), Results())
+        return WindowInput(key, spans, needs, {**carry, self.name: (stop, stop)})
+
+    def close(self, carry: Entries, window: Range, summary: Summary) -> None:
+        carry.update(window.after)
+
+    def following(
+        self, context: PlanContext, window: Range, spec: WindowSpec, count: int
+    ) -> tuple[list[Range], list[Task]]:
+        found: list[Range] = []
+        ahead = replace(context, carry={**context.carry, **window.after})
+        weights, self._weights = self._weights, context.carry.get(WEIGHTS)
+        if weights != self._weights:  # They may change again before the next window opens.
+            return [], []
+        first = epoch = window.args[0].epoch
+        while len(found) < count:
+            try:
+                return found, next(self.open(ahead, epoch, spec, begun=False))
+            except StopIteration as end:
+                later = end.value
+            except LoaderError:
+                break  # The step that gets there will raise it.
+            if later:
+                found.append(later)
+                ahead.carry.update(later.after)
+            elif epoch - first < min(context.results.further_epochs, count):
+                self.restart(ahead.carry)
+                epoch += 1
+            else:
+                break
+        return found, []
+
+    def load(
+        self, args: list[Span], spec: WindowSpec, load: LoadContext
+    ) -> tuple[Iterator[Sample], tuple[int, ...]]:
+        rows = spec.rows(args[0].start, total(args))
+        return self.above.load(args, rows, load) if rows else iter(()), ()

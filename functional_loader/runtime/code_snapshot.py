@@ -1,0 +1,158 @@
+"""Holds workers to the code that was on disk when their loader started.
+
+The user's own modules travel as text, so an edit changes nothing. Installed libraries are too
+large for that, so a worker refuses to import a file of theirs that has been written since.
+It imports only the standard library, since it must be in place before anything else is imported.
+"""
+
+import errno
+import linecache
+import os
+import random
+import socket
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import decode_source, spec_from_file_location
+from pathlib import Path
+from types import FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """A module's globals. `vars` would make a lazily loaded module run."""
+    is_module = issubclass(type(module), ModuleType)  # cffi's libraries only claim to be.
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def is_installed(path: str) -> bool:
+    marks = f"{os.sep}site-packages", f"{os.sep}dist-packages", _STANDARD_LIBRARY
+    return any(mark in path + os.sep for mark in marks)
+
+
+class Snapshot:
+    """Taken in the trainer. In a worker, `install` makes it the first finder of modules."""
+
+    def __init__(self) -> None:
+        self._taken, self._machine, folder = time.time(), socket.gethostname(), ""
+        with suppress(OSError):
+            folder = os.getcwd()
+        entries = [entry for entry in sys.path if isinstance(entry, str | os.PathLike)]
+        self.path = [os.path.join(folder, entry) if entry else folder for entry in entries]
+        files = {name: namespace(each).get("__file__") for name, each in sys.modules.copy().items()}
+        self._modules = {
+            name: file
+            for name, file in files.items()
+            if isinstance(file, str) and file.endswith(".py") and not is_installed(file)
+        }
+        # Their neighbours too, since a transform may import one only when it is called.
+        folders = {*self.path, *map(os.path.dirname, self._modules.values())}
+        self._sources: dict[str, tuple[bytes, float]] = {}
+        for own in (each for each in folders if not is_installed(each)):
+            for file in Path(own).glob("*.py"):
+                with suppress(OSError):
+                    modified = file.stat().st_mtime  # First, or old text could get a new time.
+                    self._sources[os.path.abspath(file)] = file.read_bytes(), modified
+
+    def install(self) -> None:
+        self._at_home = self._machine == socket.gethostname()
+        sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        others = [each for each in sys.meta_path if not isinstance(each, Snapshot)]
+        finders = (each.find_spec for each in others if hasattr(each, "find_spec"))
+        spec = next(filter(None, (find(name, path, target) for find in finders)), None)
+        if self._at_home and name in self._modules and not (spec and spec.origin):
+            spec = spec_from_file_location(name, self._modules[name])  # It has been deleted.
+        if spec and spec.has_location and spec.origin:
+            source = self._sources.get(os.path.abspath(spec.origin))
+            if source and type(spec.loader) is SourceFileLoader:
+                spec.loader = _AsItWas(name, spec.origin, *source)
+            elif self._at_home and self._is_newer(name, spec.origin):
+                raise OSError(  # Not an ImportError, which code often catches to go another way.
+                    errno.ESTALE,
+                    f"{spec.origin} has been written since the loader started, and a running "
+                    "loader never changes its code. To go on with the new code, make a new loader",
+                )
+        return spec
+
+    def _is_newer(self, name: str, file: str) -> bool:
+        """Libraries may generate modules as they run, so only the trainer's import path counts."""
+        top = name.partition(".")[0]
+        if not file.startswith(tuple(os.path.join(entry, top) for entry in self.path)):
+            return False
+        return os.path.isfile(file) and self._taken < os.path.getmtime(file) <= time.time()
+
+
+class _AsItWas(SourceFileLoader):
+    """It gives the old time as well, so cached bytecode is used only if it is of the old text."""
+
+    def __init__(self, name: str, path: str, text: bytes, modified: float) -> None:
+        super().__init__(name, path)
+        self._text, self._modified = text, modified
+
+    def get_data(self, path: str) -> bytes:
+        return self._text if path == self.path else super().get_data(path)
+
+    def path_stats(self, path: str) -> dict[str, float]:
+        return {"mtime": self._modified, "size": len(self._text)}
+
+    def exec_module(self, module: ModuleType) -> None:
+        # Tracebacks read the source from here, and so do compilers such as TorchScript's.
+        lines = decode_source(self._text).splitlines(keepends=True)
+        linecache.cache[self.path] = len(self._text), None, lines, self.path
+        super().exec_module(module)
+
+
+# JOINED: Which installed libraries a pipeline needs, so that its workers can share one import of
+# them.
+#
+# The user's own modules are left for each worker to import: whatever they make at the top level,
+# such as an open file or a random generator, then belongs to that worker alone.
+
+
+def needed(named: Iterable[Any], definitions: Iterable[Any]) -> list[str]:
+    """`named` are what a pickle imports by name, and `definitions` what it carries whole."""
+    named = list(named)
+    direct = {*map(_home, named), *_imported_when_called([*named, *definitions])}
+    found, private, unseen = set[str](), set[str](), direct.copy()
+    while unseen:
+        found.add(name := unseen.pop())
+        # Our own top level holds each adapter that the trainer has imported, with its framework.
+        if name != "functional_loader" and (name in direct or not _is_library(name)):
+            values = list(namespace(sys.modules.get(name)).values())
+            unseen |= set(map(_home, values)) - found - {"__main__"}
+            if any(
+                issubclass(type(value), (random.Random, np.random.Generator)) for value in values
+            ):
+                private.add(name.partition(".")[0])  # Its forks would all draw the same numbers.
+    return sorted(n for n in found if _is_library(n) and n.partition(".")[0] not in private)
+
+
+def _is_library(name: str) -> bool:
+    file = namespace(sys.modules.get(name)).get("__file__")
+    return isinstance(file, str) and is_installed(file) and name != "__main__"
+
+
+def _home(value: Any) -> str:
+    """It goes by `type`, since `isinstance` would run the code of a lazy proxy."""
+    kind = type(value)
+    if issubclass(kind, ModuleType):
+        return str(namespace(value).get("__name__"))
+    return str(getattr(value if issubclass(kind, type | FunctionType) else kind, "__module__", ""))
+
+
+def _imported_when_called(values: list[Any]) -> Iterator[str]:
+    """The modules that the user's functions and methods name, if the trainer has imported them."""
+    for value in values:
+        home = _home(value)
+        if not _is_library(home) and not home.startswith("functional_loader."):
+            for each in vars(value).values() if isinstance(value, type) else [value]:
+                if type(each) is FunctionType:
+                    yield from sys.modules.keys() & each.__code__.co_names

@@ -1,1 +1,0 @@
-"""Where jobs run: on threads, in processes or on Ray. `base` holds what they share."""

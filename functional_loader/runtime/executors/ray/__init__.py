@@ -1,5 +1,0 @@
-"""The Ray executor: one actor for each worker, on the cluster that the user has connected to."""
-
-from functional_loader.extras import require
-
-require("ray", "ray", 'executor="ray"')

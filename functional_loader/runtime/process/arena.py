@@ -1,0 +1,136 @@
+"""Which slots are free, written or lent to the caller. One is reused once no view of it is left."""
+
+import itertools
+import os
+import weakref
+from collections import deque
+from dataclasses import dataclass, field
+
+from functional_loader._util.tensors import Array
+from functional_loader.runtime import shared_memory
+from functional_loader.runtime.process import slots
+
+_MOST_LENT = 512
+_SPARE_BYTES, _SPARE_SLOTS = 256 << 20, 16
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    number: int
+    worker: int = 0
+    """A slot stays with one worker, which then has its pages mapped and cached."""
+    size: int = 0
+    lease: "weakref.ref[Array] | None" = None
+
+
+@dataclass(slots=True)
+class Held:
+    """A result as the trainer holds it. `view` keeps the slot from being used again."""
+
+    view: Array
+    slot: Slot
+    placed: slots.Placed
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+class Arena:
+    def __init__(self, workers: int, limit: int) -> None:
+        self.file = shared_memory.nameless_file()
+        stride, capacity = slots.spacing_of(self.file)
+        self.maps, self._limit = slots.SlotMaps(self.file, stride), limit
+        self._most_lent = min(_MOST_LENT, capacity // 4)
+        self.size = self._free_size = self._lent_size = 0
+        self._slots: list[Slot] = []
+        self._bare: list[Slot] = []
+        self._free: list[list[Slot]] = [[] for _ in range(workers)]
+        self._leased: dict[int, Slot] = {}
+        self._lent: set[Slot] = set()
+        # A view may die in any thread, or within the garbage collector: it only adds to this.
+        self._returned: deque[weakref.ref[Array]] = deque()
+
+    def take(self, worker: int) -> Slot:
+        self._reclaim()
+        free = self._free[worker]
+        if not free:
+            most = max(self._free, key=len)
+            free = most if len(most) > _SPARE_SLOTS or self.size > self._limit / 2 else free
+        if free:
+            slot = free.pop()
+            self._free_size -= slot.size
+        elif self._bare:
+            slot = self._bare.pop()
+        else:
+            self._slots.append(slot := Slot(len(self._slots)))
+        slot.worker = worker
+        if self._free_size and (self.size > self._limit or self._free_size > _SPARE_BYTES):
+            self._trim(slot.size)
+        return slot
+
+    def lease(self, slot: Slot, size: int, used: int) -> Array:
+        """What a worker has written. The slot is free again when this array has died."""
+        if size > 2 * (used + slots.GRAIN) and self.size > self._limit / 2:
+            size = self._shrink(slot, size, slots.whole_grains(used))
+        self.size += size - slot.size
+        slot.size = size
+        view = self.maps.view(slot.number, used)
+        lease = weakref.ref(view, self._returned.append)
+        self._leased[id(lease)], slot.lease = slot, lease
+        return view
+
+    def _shrink(self, slot: Slot, size: int, needed: int) -> int:
+        """Without this, each slot would in time be as large as the largest batch."""
+        start = slot.number * self.maps.stride + needed
+        return needed if shared_memory.release(self.file, start, size - needed) else size
+
+    def lend(self, slot: Slot) -> bool:
+        """Whether the caller may have views of this slot, or holds so much that it gets copies."""
+        if slot not in self._lent:
+            self._reclaim()
+            too_much = self._lent_size + slot.size > self._limit / 2
+            if self._lent and (too_much or len(self._lent) >= self._most_lent):
+                return False
+            self._lent.add(slot)
+            self._lent_size += slot.size
+        return True
+
+    def lent(self) -> list[Array]:
+        views = (slot.lease() for slot in list(self._lent) if slot.lease)
+        return [view for view in views if view is not None]
+
+    def _reclaim(self) -> None:
+        while self._returned:
+            slot = self._leased.pop(id(self._returned.popleft()))
+            slot.lease = None
+            if slot in self._lent:
+                self._lent.remove(slot)
+                self._lent_size -= slot.size
+            self._free[slot.worker].append(slot)
+            self._free_size += slot.size
+
+    def _trim(self, usual: int) -> None:
+        spare = max(_SPARE_BYTES, 2 * len(self._free) * usual)
+        while self._free_size and (self.size > self._limit or self._free_size > spare):
+            slot = max(self._free, key=len).pop(0)
+            self._free_size -= slot.size
+            self.discard(slot)
+
+    def discard(self, slot: Slot) -> None:
+        """Empties a slot that nobody reads or writes."""
+        if shared_memory.release(self.file, slot.number * self.maps.stride, self.maps.stride):
+            self.size -= slot.size
+            slot.size = 0
+        self.maps.forget(slot.number)
+        self._bare.append(slot)
+
+    def close(self) -> None:
+        """The file lasts while a batch refers to it, so all else in it is given back now."""
+        for slot in self._slots:
+            start, view = slot.number * self.maps.stride, slot.lease() if slot.lease else None
+            if view is not None and slot in self._lent:
+                shared_memory.copy_on_write(
+                    view, self.file, start
+                )  # No fork will copy it from now on.
+            else:
+                shared_memory.release(self.file, start, self.maps.stride)
+            self.maps.forget(slot.number)
+        os.close(self.file)

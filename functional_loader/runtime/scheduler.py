@@ -1,0 +1,303 @@
+"""Guesses that each state will be followed by the next, and has those steps computed early.
+
+It has no thread: the workers hold their next jobs already, and it moves on within `step`. What it
+plans is what `Pipeline.step` would, and each key runs once, by the same cache.
+"""
+
+from collections import deque
+from collections.abc import Iterable
+from itertools import islice
+from math import inf
+from time import monotonic
+from typing import Any
+
+from functional_loader.errors import LoaderError, SampleError
+from functional_loader.pipeline.inline import Horizon
+from functional_loader.pipeline.load import log
+from functional_loader.pipeline.plan import Planning, Task
+from functional_loader.pipeline.program import Program, Step, can_cut, cut
+from functional_loader.pipeline.task_results import Entry, ResultCache
+from functional_loader.runtime.executor import PATIENCE, Executor
+from functional_loader.runtime.jobs import STEPS, Job, ResultLost
+from functional_loader.runtime.pace import Pace
+from functional_loader.state import State
+
+# JOINED: A step between its plan and its hand-over.
+
+
+class Pending:
+    """A step that has been planned, or that failed to be."""
+
+    __slots__ = ("done", "error", "inputs", "opened", "result", "started", "state", "step", "task")
+
+    def __init__(self, state: State, step: Any, inputs: list[Entry]) -> None:
+        self.state, self.step, self.task, self.inputs = state, step, step and step.work, inputs
+        self.started = self.done = self.opened = False
+
+    def share(self, pieces: list[Task]) -> None:
+        """Has these tasks load its samples. It must need no others."""
+        self.inputs = [Entry(piece, []) for piece in pieces]
+        self.task = self.task._replace(pieces=tuple(piece.key for piece in pieces))
+
+    def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
+        is_unsent = isinstance(error, SampleError) and error.stage is None
+        if is_unsent and self.task and self.task.pieces and not self.started:
+            # A sample cannot be pickled, which it need not be in a step that is loaded whole.
+            self.share([])
+            return
+        self.result, self.error, self.inputs, self.done = result, error, [], True
+
+
+_NO_HORIZON = Horizon()
+_LOSSES_IN_A_STEP = 5
+
+
+class Scheduler:
+    consistent = True
+    """False while a step is updating the queues, so an interrupted scheduler is replaced."""
+    closed = False
+
+    def __init__(self, program: Program, executor: Executor) -> None:
+        self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
+        self._cache = ResultCache(self._pace.tasks_ahead)
+        self._failed = False
+        self._queue: deque[Pending] = deque()
+        self._unsent: list[Pending] = []
+        self._next: State | None = None
+        self._plan: Planning[Step] | None = None
+        self._awaited: list[Entry] = []
+        self._missing: dict[Entry, None] = {}
+        self._last_epoch: int | None = None
+        self._steps_left: int | None = None
+        self._handed: State | None = None
+        self._since_steered = self._steered_every = 0
+        self._cuts_steps = program.strict and not program.observer and can_cut(program.batches)
+        self._opening: list[list[int]] = []
+
+    def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        if not isinstance(state, State):
+            self._program.check(state)
+        self.consistent = False
+        queue = self._queue
+        self._last_epoch, self._steps_left = horizon or _NO_HORIZON
+        self._expect_steering(state)
+        if not queue or queue[0].state is not state:
+            self._seek(state)
+        if not (queue and queue[0].done):
+            self._await_first()
+        if queue[0].error is not None:
+            self._recompute_lost(state)
+        first = queue.popleft()
+        if self._steps_left:
+            self._steps_left -= 1
+        if len(queue) + self._pace.refill <= self._pace.depth or self._unsent:
+            self._advance()
+            # Unpickling the next few together is faster than one in each call.
+            for pending in first, *islice(queue, self._pace.refill - 1):
+                self._open(pending)
+        self._open(first)
+        if first.error is not None:
+            self._failed = self.consistent = True
+            raise first.error
+        self._handed, self.consistent = first.step.after, True
+        return first.result, first.step
+
+    def _expect_steering(self, state: State) -> None:
+        """A caller that reweighs every few steps would waste all that is computed beyond those."""
+        last = self._handed
+        if last is not state and last and state.cursor == last.cursor and state != last:
+            self._since_steered, self._steered_every = 0, self._since_steered
+        if (left := self._steered_every - self._since_steered) > 0:
+            self._steps_left = min(self._steps_left or left, left)
+        self._since_steered += 1
+
+    def _open(self, pending: Pending) -> None:
+        if pending.done and not pending.opened and pending.error is None:
+            pending.opened = True
+            try:
+                pending.result = self.executor.open(pending.result)
+            except LoaderError as error:
+                pending.error = error
+
+    def ready(self, state: State) -> bool:
+        queue = self._queue
+        if not (queue and queue[0].done):
+            self.consistent = False
+            self._advance()
+            self.consistent = True
+        return bool(queue) and queue[0].done and queue[0].state == state
+
+    def _seek(self, state: State) -> None:
+        queue = self._queue
+        while queue and queue[0].state != state:
+            queue.popleft().done = True
+        if queue or (self._next is not None and self._next == state):
+            return
+        if self._failed:  # A retry may succeed, so it must not find the failure in the cache.
+            self._cache, self._failed = ResultCache(self._pace.tasks_ahead), False
+        self._next, self._plan, self._awaited = state, None, []
+        self.executor.turn_away()
+
+    def _recompute_lost(self, state: State) -> None:
+        """Starts afresh from `state`, as a resume would, if the first step lacks an input."""
+        queue = self._queue
+        for _ in range(_LOSSES_IN_A_STEP):
+            if not isinstance(queue[0].error, ResultLost):
+                return
+            log.warning("A window or a block was lost with its node. Computing it again.")
+            while queue:
+                queue.popleft().done = True
+            self._next, self._failed = None, True
+            self._seek(state)
+            self._await_first()
+
+    def _await_first(self) -> None:
+        queue, pace, waited, started = self._queue, self._pace, False, monotonic()
+        while True:
+            self._advance(blocked=True, waited=waited)
+            if queue and queue[0].done:
+                return
+            self._run_on(pace.deep if monotonic() - started < PATIENCE else pace.deepest)
+            self.consistent = waited = True
+            self.executor.wait(PATIENCE)
+            if self.closed:
+                raise LoaderError("The loader was closed while it waited for a batch.")
+            self.consistent = False
+
+    def _advance(self, blocked: bool = False, waited: bool = False) -> None:
+        executor, pace, queue = self.executor, self._pace, self._queue
+        for job, report in executor.collect(waited):
+            for receiver, outcome in zip(job.receivers, report.outcomes, strict=True):
+                receiver.finish(*outcome)
+            pace.learn(job, report)
+            executor.meter.add(report.seconds, report.tally)
+
+        if blocked and not queue and self._cuts_steps:
+            self._opening = pace.opening()
+        run = pace.runs[STEPS]
+        room = pace.depth + blocked - len(queue)
+        self._plan_more(room - room % run if queue else room, needed=blocked and not queue)
+        self._send()
+
+    def _run_on(self, depth: int) -> None:
+        """One slow batch must not idle the other workers."""
+        while 0 < len(self._queue) < depth:
+            worker = self.executor.free()
+            count = min(self._pace.runs[STEPS], depth + 1 - len(self._queue))
+            if worker is None or worker.jobs or self._unsent or not self._plan_more(count):
+                break
+            self._send()
+
+    def _plan_more(self, count: int, needed: bool = False) -> bool:
+        """Plans up to `count` steps, as far as the tasks done so far allow. True if it did any."""
+        queue, left, last = self._queue, self._steps_left, self._last_epoch
+        before = len(queue)
+        stop = before + count if left is None else max(min(before + count, left), needed)
+        while len(queue) < stop and (state := self._next) is not None:
+            if self._plan is None:
+                if last is not None and state.epoch >= last and (queue or not needed):
+                    break
+                self._cache.further_epochs = inf if last is None else last - state.epoch - 1
+                self._plan = self._program.plan(state, self._cache)
+            elif not any(entry.done for entry in self._awaited):
+                break
+            try:
+                self._awaited = [self._cache.entry(task) for task in next(self._plan)]
+                continue
+            except StopIteration as end:
+                step = end.value
+                pending = Pending(state, step, self._cache.claim(step.needs))
+                if self._opening:
+                    pending.share(cut(self._program.batches, step.work, self._opening.pop(0)))
+                self._unsent.append(pending)
+                self._next = step.after
+            except LoaderError as error:  # Raised only if the caller asks for this step.
+                pending = Pending(state, None, [])
+                pending.finish(None, None, error)
+                self._next = None
+            queue.append(pending)
+            self._plan, self._awaited = None, []
+        return len(queue) > before
+
+    def _send(self) -> None:
+        """Starts what can start: the nearest steps first, and what is merely expected last."""
+        if self._has_pieces():
+            self._send_to_idle_workers()
+        if self._unsent and not self._has_pieces():
+            runnable: list[Pending] = []
+            inputs, met = None, False
+            for pending in self._unsent:  # Steps in a row mostly share their inputs.
+                if pending.inputs is not inputs or pending.done:
+                    met = self._can_start(pending)
+                    inputs = None if pending.done else pending.inputs
+                if met:
+                    runnable.append(pending)
+            self._submit(STEPS, runnable, self._pace.runs[STEPS], pinned=False)
+            self._unsent = [p for p in self._unsent if not (p.started or p.done)]
+            self._send_missing()
+        if self._awaited:
+            self._send_tasks(self._awaited)
+        if self._cache.expected and self.executor.free():
+            self._send_expected()
+
+    def _has_pieces(self) -> bool:
+        return self._cuts_steps and any(pending.inputs for pending in self._unsent)
+
+    def _send_to_idle_workers(self) -> None:
+        """While steps are in pieces, no job waits in a worker, or it would hold up their batch."""
+        for pending in self._unsent:
+            for each in [pending] if self._can_start(pending) else list(pending.inputs):
+                if each.started or pending.done:
+                    continue
+                if (worker := self.executor.free()) and not worker.jobs:
+                    track = each.task.track if isinstance(each, Entry) else STEPS
+                    self._submit(track, [each], 1, pinned=False)
+        self._missing.clear()
+        self._unsent = [p for p in self._unsent if not (p.started or p.done)]
+
+    def _send_expected(self) -> None:
+        # These come first, since a stream's reader must be asked for its windows in order.
+        self._send_tasks(e for each in self._cache.expected.values() for e in each.awaited)
+        lists = [each.entries for each in self._cache.expected.values() if each.entries]
+        room = self._pace.affordable
+        self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
+
+    def _can_start(self, receiver: Pending | Entry) -> bool:
+        """Whether its inputs are there. If they are not, they are asked for."""
+        if receiver.started or receiver.done:
+            return False
+        for entry in receiver.inputs:
+            if not entry.done:
+                self._missing.update(dict.fromkeys(receiver.inputs))
+                return False
+            if entry.error is not None:
+                receiver.finish(None, None, entry.error)
+                return False
+        return True
+
+    def _send_tasks(self, entries: Iterable[Entry]) -> None:
+        tracks: dict[tuple[str, bool], list[Entry]] = {}
+        for entry in entries:
+            if not entry.started and self._can_start(entry):
+                tracks.setdefault((entry.task.track, entry.task.pinned), []).append(entry)
+        for (track, pinned), own in tracks.items():
+            share = len(own) // len(self.executor.workers) or 1
+            self._submit(track, own, min(self._pace.runs.get(track, 1), share), pinned)
+        self._send_missing()
+
+    def _send_missing(self) -> None:
+        if self._missing:
+            missing, self._missing = self._missing, {}
+            self._send_tasks(missing)
+
+    def _submit(self, track: str, receivers: list[Any], run: int, pinned: bool) -> None:
+        for start in range(0, len(receivers), run):
+            if (worker := self.executor.free()) is None and not pinned:
+                return
+            group, inputs, latest = receivers[start : start + run], {}, None
+            for receiver in group:
+                receiver.started = True
+                if receiver.inputs and receiver.inputs is not latest:
+                    latest = receiver.inputs
+                    inputs.update({entry.task.key: entry.result for entry in latest})
+            self.executor.submit(Job(track, [r.task for r in group], group, inputs, pinned), worker)

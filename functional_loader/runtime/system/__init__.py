@@ -1,1 +1,0 @@
-"""The machine: its cores and memory, shared mappings, and environment variables."""

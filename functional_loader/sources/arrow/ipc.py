@@ -1,0 +1,216 @@
+"""Arrow IPC files and streams. Opening reads only headers; uncompressed local data is mapped."""
+
+import errno
+import io
+import json
+import posixpath
+from collections.abc import Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from functional_loader._util.extras import require
+from functional_loader._util.lru import Recent
+from functional_loader._util.strings import bounds_of
+from functional_loader._util.tensors import Array
+from functional_loader.errors import SourceError
+from functional_loader.sources.arrow import messages as ipc
+from functional_loader.sources.arrow.messages import KIND, NUMBER, START, STOP
+from functional_loader.sources.arrow.nulls import holds_numbers
+from functional_loader.sources.arrow.rows import ArrowRows
+from functional_loader.sources.arrow.table_files import TableFiles
+from functional_loader.storage import local, memory_maps
+from functional_loader.storage.block_reads import blaming, survey
+from functional_loader.storage.file_set import FileSet
+
+# JOINED: Chooses the Arrow files of a folder that Hugging Face's `save_to_disk` wrote.
+#
+# Its manifest decides, because `map` and `shuffle` leave files of the same kind beside the data.
+
+
+MANIFEST, SPLITS = "state.json", "dataset_dict.json"
+_LARGEST_MANIFEST = 2**26
+
+
+def data_files(files: FileSet) -> list[int]:
+    """The numbers of the files that hold records, in order."""
+    paths = [files.shown(file) for file in range(len(files))]
+    numbers = {path: file for file, path in enumerate(paths)}
+    saved = {}
+    for path, file in numbers.items():
+        folder, name = posixpath.split(path)
+        if name == SPLITS:
+            splits = [posixpath.dirname(other) for other in paths if other.endswith(MANIFEST)]
+            raise SourceError(
+                f"{folder} holds the splits of a data set, which must not be read as one. "
+                f"Name one of {splits}."
+            )
+        if name == MANIFEST and (names := _listed(files, file)) is not None:
+            saved[folder] = [f"{folder}/{name}" for name in names]
+    chosen = []
+    for file, path in enumerate(paths):
+        folder, name = posixpath.split(path)
+        if folder not in saved and not name.endswith(".json"):
+            chosen.append(file)
+        elif folder in saved and name == MANIFEST:
+            if missing := [listed for listed in saved[folder] if listed not in numbers]:
+                raise SourceError(
+                    f"{missing[0]} is missing, though {path} lists it. Restore the file."
+                ) from FileNotFoundError(errno.ENOENT, "no such file")
+            chosen += [numbers[listed] for listed in saved[folder]]
+    if not chosen:
+        raise SourceError(f"There is no Arrow file in {files.root}. Check the path.")
+    return chosen
+
+
+def _listed(files: FileSet, file: int) -> list[str] | None:
+    """The names in a manifest, or None if the file is something else of that name."""
+    with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
+        state = json.loads(files.read(file, 0, min(files.size(file), _LARGEST_MANIFEST)))
+        if not isinstance(state, dict) or "_data_files" not in state:
+            return None
+        if state.get("_indices_data_files"):
+            raise SourceError(
+                f"{files.shown(file)} selects rows by a file of indices, as old versions of "
+                "`datasets` did. Load it with `datasets`, and save it again."
+            )
+        return [entry["filename"] for entry in state["_data_files"]]
+
+
+# The mapped files to keep (they hold no descriptor), and the decoded columns (2 KB each).
+_MAPS, _VIEWS = 1024, 2**14
+
+
+class Arrow(TableFiles):
+    """The rows of Arrow IPC files or streams, as dicts. Lists of numbers come as NumPy arrays.
+
+    It reads Feather 2 files too, and the folder of a Hugging Face data set's `save_to_disk`.
+    A block is a record batch.
+    """
+
+    _BLOCK = "record batch"
+    _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)
+    _REQUIRES = "pyarrow", "arrow"
+
+    def _survey(self, files: FileSet) -> tuple[Sequence[list[str]], list[Array]]:
+        names, batches, others, gaps = zip(*survey(files, _contents), strict=True)
+        self._nulls = set[str]().union(*gaps)
+        self._batches, self._others = np.concatenate(batches), np.concatenate(others)
+        self._other_bounds = bounds_of(np.array(list(map(len, others))))
+        self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
+        return names, [found[:, NUMBER] for found in batches]
+
+    def _open(self, files: FileSet) -> Array:
+        self._files = files.only(data_files(files))
+        counts = super()._open(self._files)
+        if self._mapped:
+            self._decoded = Recent(1 + _VIEWS // max(len(self._columns), 1))
+        else:
+            self.read_block = self._read_block
+        self._heads: Recent[tuple[bytes, Any]] = Recent(64)
+        self._maps: Recent[Any] = Recent(_MAPS)
+        return counts
+
+    def _block(self, block: int) -> ArrowRows:
+        if self._mapped:
+            file, _ = self._file_blocks.locate(block)
+            memory_maps.check_mapped(self._files.location(file), self._files.stat(file))
+        return super()._block(block)
+
+    def _schema(self, file: int) -> Any:
+        return _schema(self._files, file, self._others[self._other_bounds[file]])[1]
+
+    def _decode(self, file: int, number: int) -> Any:
+        """Hands pyarrow a stream of just the schema, this batch's dictionaries and this batch."""
+        batch = self._batches[self._file_blocks.bounds[file] + number]
+        others = self._others[self._other_bounds[file] : self._other_bounds[file + 1]]
+        schema, options = self._heads.get(file, partial(self._head, file, others[0]))
+        messages = np.array([*_dictionaries(others, batch), batch])
+        starts, stops = messages[:, START].tolist(), messages[:, STOP].tolist()
+        if self._mapped:
+            data = self._maps.get(file, partial(_map, self._files, file))
+            parts = [data[start:stop] for start, stop in zip(starts, stops, strict=True)]
+        else:
+            parts = self._files.read_ranges([file] * len(starts), starts, stops)
+        decoded = _library().ipc.open_stream(_Parts([schema, *parts]), options=options)
+        table = decoded.read_next_batch()
+        # Sending a batch to other workers follows its offsets, and a bad one would crash pyarrow.
+        table.validate(full=not self._mapped)
+        return table
+
+    def _head(self, file: int, message: Array) -> tuple[bytes, Any]:
+        data, schema = _schema(self._files, file, message)
+        wanted = set(self._columns)
+        fields = [number for number, name in enumerate(schema.names) if name in wanted]
+        return data, _library().ipc.IpcReadOptions(use_threads=False, included_fields=fields)
+
+
+class _Parts(io.RawIOBase):
+    """Whole messages as one stream, without copying them."""
+
+    def __init__(self, parts: Sequence[Any]) -> None:
+        self._parts = [memoryview(part) for part in reversed(parts)]
+
+    def readable(self) -> bool:
+        return True
+
+    def read(self, size: int | None = -1, /) -> Any:
+        if not self._parts or not size:
+            return b""
+        part = self._parts.pop()
+        if size < len(part):
+            self._parts.append(part[size:])
+        return part[:size]
+
+
+def _library() -> Any:
+    return require("pyarrow", "arrow", "sources.Arrow")
+
+
+def _contents(files: FileSet, file: int) -> tuple[list[str], Array, Array, list[str]]:
+    """A file's column names, its batches' and its other messages, and its numbers with nulls."""
+    where, with_nulls = files.shown(file), set[int]()
+    with blaming(lambda: f"{where} is cut off, damaged or not an Arrow IPC file"):
+        messages = ipc.find_messages(files, file, with_nulls)
+    is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
+    with blaming(lambda: f"{where} has a schema that pyarrow cannot read"):
+        _, schema = _schema(files, file, messages[0])
+        firsts = zip(schema, accumulate(map(_arrays_in, schema.types), initial=0), strict=False)
+        gaps = [field.name for field, n in firsts if n in with_nulls and holds_numbers(field.type)]
+        return schema.names, messages[is_batch], messages[~is_batch], gaps
+
+
+def _arrays_in(kind: Any) -> int:
+    kind = getattr(kind, "storage_type", kind)
+    return 1 + sum(_arrays_in(kind.field(n).type) for n in range(kind.num_fields))
+
+
+def _schema(files: FileSet, file: int, message: Array) -> tuple[bytes, Any]:
+    kind, start, stop, _ = message.tolist()
+    data = ipc.schema_message(kind, files.read(file, start, stop))
+    return data, _library().ipc.open_stream(data).schema
+
+
+def _dictionaries(others: Array, batch: Array) -> Array:
+    """The messages that make up the dictionaries in force at a batch."""
+    found: Array = others[1:]
+    if not len(found) or others[0, KIND] == ipc.FOOTER:
+        return found
+    found = found[found[:, START] < batch[START]]
+    needed = np.ones(len(found), bool)
+    for number in np.unique(found[:, NUMBER]):
+        same = found[:, NUMBER] == number
+        replaced = np.flatnonzero(same & (found[:, KIND] == ipc.DICTIONARY)).max(initial=0)
+        needed[:replaced] &= ~same[:replaced]
+    return np.asarray(found[needed])
+
+
+def _map(files: FileSet, file: int) -> Any:
+    """The file's bytes. Unlike one of Python's, pyarrow's map outlives its descriptor."""
+    try:
+        with _library().memory_map(files.location(file)) as mapped:
+            return memoryview(mapped.read_buffer())
+    except OSError as error:
+        raise local.unreadable(files.shown(file), error) from error

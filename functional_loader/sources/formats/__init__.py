@@ -1,1 +1,0 @@
-"""How single formats lay out and encode their bytes. The public readers build on these."""

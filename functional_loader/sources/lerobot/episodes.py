@@ -1,0 +1,251 @@
+"""Robot data in LeRobot's formats. Numbers are held in memory, and pictures decoded when read."""
+
+import numbers
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from functional_loader._util import hashing
+from functional_loader._util.arrays import Columns
+from functional_loader._util.extras import require
+from functional_loader._util.tensors import Array
+from functional_loader.errors import PipelineError, SourceError
+from functional_loader.images.arguments import optional_size
+from functional_loader.sources.lerobot.features import (
+    ImageCamera,
+    Numbers,
+    Tasks,
+    VideoCamera,
+    load_tables,
+)
+from functional_loader.sources.lerobot.metadata import (
+    Episode,
+    Folder,
+    Metadata,
+    Stats,
+    find_stats,
+    read_metadata,
+    read_stats,
+)
+from functional_loader.sources.parquet import Parquet
+from functional_loader.sources.protocol import Source
+from functional_loader.sources.time_windows import WindowRows, checked_offsets
+from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
+from functional_loader.storage.file_source import RecordLayout, checked_index, checked_indices
+from functional_loader.storage.listing import PathLike
+from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
+
+# JOINED: Which features and episodes are wanted, and whether the files have what the metadata
+# promises.
+
+
+def chosen_features(
+    meta: Metadata, wanted: Iterable[str] | None, windows: Iterable[str]
+) -> list[str]:
+    """Those that are named, and those that have a window, in the data set's order."""
+    named = [wanted] if isinstance(wanted, str) else meta.features if wanted is None else wanted
+    chosen = {*named, *windows}
+    if unknown := chosen.difference(meta.features, ["task"]):
+        raise PipelineError(
+            f"The data set has no feature {min(unknown, key=str)!r}, only {list(meta.features)}."
+        )
+    names = [name for name in meta.features if name in chosen]
+    for name in filter(lambda name: _is_depth(meta.features[name]), names):
+        raise SourceError(
+            f"The camera {name!r} holds depth, which would be lost in 8-bit RGB. "
+            "Leave it out with features=."
+        )
+    return names
+
+
+def chosen_episodes(meta: Metadata, wanted: Iterable[int] | None) -> list[Episode]:
+    """In order of their numbers, however they were named."""
+    named = list(
+        meta.episodes if wanted is None else wanted if isinstance(wanted, Iterable) else [None]
+    )
+    if not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in named):
+        raise PipelineError(f"episodes must be a list of episodes' numbers, not {wanted!r:.80}.")
+    if unknown := set(named).difference(meta.episodes):
+        raise PipelineError(
+            f"The data set has no episode {min(unknown)}. It has {_listed(sorted(meta.episodes))}."
+        )
+    episodes = [meta.episodes[number] for number in sorted(set(named))]
+    if not any(episode.length for episode in episodes):
+        raise PipelineError("There is no episode with any frames to read.")
+    return [episode for episode in episodes if episode.length]
+
+
+def check_files(folder: Folder, episodes: list[Episode], cameras: list[str]) -> None:
+    """Names all that is missing at once, and what is left."""
+    lacking = {"data": [each for each in episodes if each.table not in folder.names]}
+    for name in cameras:
+        paths = (each.videos.get(name, ("",))[0] for each in episodes)
+        absent = [
+            each for each, path in zip(episodes, paths, strict=True) if path not in folder.names
+        ]
+        lacking[f"video of the camera {name!r}"] = absent
+    faults = [
+        f"no {what} for episode {_listed([each.number for each in absent])}"
+        for what, absent in lacking.items()
+        if absent
+    ]
+    if faults:
+        raise SourceError(
+            f"{folder.shown} lacks files that its metadata promises: it has {'; '.join(faults)}. "
+            "Download them, or choose what is there with episodes= and features=."
+        )
+
+
+def _is_depth(feature: dict[str, Any]) -> bool:
+    info = {**(feature.get("info") or {}), **(feature.get("video_info") or {})}
+    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
+
+
+def _listed(numbers: list[int]) -> str:
+    shown = ", ".join(map(str, numbers[:10]))
+    return shown + (f" and {len(numbers) - 10:,} more, up to {numbers[-1]}" if numbers[10:] else "")
+
+
+class LeRobot:
+    """A LeRobot data set of format 2.0, 2.1 or 3: a record for each frame, by feature name.
+
+    Each record also has the text of its `task`. A camera gives RGB uint8, height × width × 3.
+
+    Args:
+        root: The folder that holds `meta/`: a path, an object store's URL, or
+            `hf://datasets/<owner>/<name>`.
+        windows: For each feature to stack, the distances in frames of its rows from the record's
+            own. A row outside the episode is its first or last, and marked in `<feature>_is_pad`.
+        features: The names of those to read, besides any in `windows`. By default, all.
+        episodes: The numbers of those to read. By default, all.
+        size: The side, or the `(height, width)`, to which every camera is resized.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
+
+    Attributes:
+        fps: The frames a second.
+        features: For each feature that is read, its entry in `meta/info.json`.
+        episodes: For each episode that is read, its number of frames.
+        remote: Whether reads wait on a network.
+    """
+
+    def __init__(
+        self,
+        root: PathLike,
+        windows: Mapping[str, Iterable[int]] | None = None,
+        *,
+        features: Iterable[str] | None = None,
+        episodes: Iterable[int] | None = None,
+        size: int | tuple[int, int] | None = None,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        require("pyarrow.parquet", "lerobot", "sources.LeRobot")
+        self._offsets = {} if windows in (None, {}) else checked_offsets(windows, "windows")
+        self._size = optional_size("LeRobot", size)
+        folder = Folder(root, RangeCache.optional(cache, cache_limit))
+        meta = read_metadata(folder)
+        names = chosen_features(meta, features, self._offsets)
+        chosen = chosen_episodes(meta, episodes)
+        self.fps, self._stats_file = meta.fps, find_stats(folder)
+        self.features = {name: meta.features[name] for name in names}
+        self.episodes = {episode.number: episode.length for episode in chosen}
+        self._shown, self._tasks = folder.shown, meta.tasks
+        self._numbers = np.array(list(self.episodes))
+        self._layout = RecordLayout(list(self.episodes.values()))
+
+        check_files(folder, chosen, self._stored_as("video"))
+        columns = self._table_columns(folder, chosen, cache=cache, cache_limit=cache_limit)
+        columns |= {name: self._video(folder, chosen, name) for name in self._stored_as("video")}
+        self._columns = {name: columns[name] for name in [*names, "task"]}
+        self.remote = folder.remote and bool(self._stored_as("video") + self._stored_as("image"))
+        if self._stored_as("image"):
+            self.read_block = self._read_block
+
+    def __len__(self) -> int:
+        return len(self._layout)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        return self.__getitems__([checked_index(index, len(self))])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        rows = checked_indices(indices, len(self))
+        return self._windows(self._columns, rows).__getitems__(range(len(rows)))
+
+    def __repr__(self) -> str:
+        return f"LeRobot({self._shown!r}, episodes={len(self.episodes)}, records={len(self)})"
+
+    @property
+    def blocks(self) -> Array | int:
+        """The number of frames in each episode."""
+        return as_blocks(self._layout.counts)
+
+    @property
+    def identity(self) -> str:
+        """A digest of the episodes' numbers and lengths, and of the tasks' texts."""
+        return f"{hashing.digest(list(self.episodes.items()), sorted(self._tasks.items())):016x}"
+
+    @cached_property
+    def stats(self) -> Stats:
+        """The stored statistics of the whole data set, as in `stats["action"]["mean"]`."""
+        return read_stats(self._stats_file) if self._stats_file else {}
+
+    def record_name(self, index: int) -> str:
+        """The record's episode, and its frame there."""
+        episode, frame = self._layout.locate(index)
+        return f"episode {self._numbers[episode]}, frame {frame}"
+
+    def _stored_as(self, dtype: str) -> list[str]:
+        return [name for name, feature in self.features.items() if feature["dtype"] == dtype]
+
+    def _table_columns(
+        self, folder: Folder, episodes: list[Episode], **cache: Any
+    ) -> dict[str, Any]:
+        files = folder.files(list(dict.fromkeys(episode.table for episode in episodes)))
+        images, videos = self._stored_as("image"), self._stored_as("video")
+        plain = [name for name in self.features if name not in images + videos]
+        arrays, first_rows = load_tables(files, episodes, [*{*plain, "task_index"}], images)
+        if unknown := set(np.unique(arrays["task_index"]).tolist()).difference(self._tasks):
+            raise SourceError(
+                f"{self._shown} has frames of task {min(unknown)}, which its metadata does not "
+                "list. Add the task's text there, or leave its episodes out with episodes=."
+            )
+        columns: dict[str, Any] = {"task": Tasks(arrays["task_index"], self._tasks)}
+        for name in images:
+            table = Parquet(list(map(files.location, range(len(files)))), [name], **cache)
+            columns[name] = ImageCamera(table, first_rows, *self._camera(name))
+        for name in plain:  # As in LeRobot, the metadata's type wins over the stored one.
+            dtype, values = self.features[name]["dtype"], arrays[name]
+            is_number = values.dtype != object and dtype.startswith(
+                ("float", "int", "uint", "bool")
+            )
+            columns[name] = Numbers(values.astype(dtype, copy=False) if is_number else values)
+        return columns
+
+    def _video(self, folder: Folder, episodes: list[Episode], name: str) -> VideoCamera:
+        require("av", "lerobot", "sources.LeRobot")
+        paths, starts = zip(*(episode.videos[name] for episode in episodes), strict=True)
+        distinct, files = np.unique(paths, return_inverse=True)
+        places = np.stack([files, np.round(np.array(starts) * self.fps).astype(np.int64)], 1)
+        return VideoCamera(folder.files(distinct.tolist()), places, self.fps, *self._camera(name))
+
+    def _camera(self, name: str) -> tuple[Any, ...]:
+        return name, self._layout, self._numbers, self._size
+
+    def _windows(self, columns: dict[str, Any], rows: Array) -> WindowRows:
+        episode, bounds = self._layout.locate_all(rows)[0], self._layout.bounds
+        places = np.stack([rows, bounds[episode], bounds[episode + 1] - 1], axis=1)
+        return WindowRows(Columns(columns), self._offsets, True, places)
+
+    def _read_block(self, start: int, stop: int) -> Source:
+        """Holds the episodes' pictures as they are encoded, so their row groups are read once."""
+        parts = []
+        for episode, first, last in pieces(self._layout, start, stop):
+            rows = slice(*self._layout.bounds[episode : episode + 2].tolist())
+            columns = {
+                name: column.excerpt(episode, rows) for name, column in self._columns.items()
+            }
+            parts.append(self._windows(columns, rows.start + np.arange(first, last)))
+        return JoinedBlocks(parts)

@@ -1,0 +1,1 @@
+"""zarr and N5 arrays, read by TensorStore."""

@@ -1,0 +1,137 @@
+"""Recognises compressed files by their first bytes, and reads any file from start to end."""
+
+import contextlib
+import importlib
+import io
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator
+from typing import IO, Any
+
+from functional_loader._util.extras import require
+from functional_loader.errors import SourceError
+from functional_loader.storage.file_set import FileSet
+
+_MAGIC = re.compile(
+    rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
+    rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<lz4>\x04\x22\x4d\x18)"
+    rb"|(?P<zip>PK\x03\x04)"
+)
+# What a decoder says of a sound file that needs more than it has.
+_NOT_DAMAGE = re.compile(r"memory|dictionary|unsupported", re.I)
+_LARGEST_ZSTD_WINDOW = 31  # As a power of two: that of `zstd --long=31`.
+
+
+def compression_of(head: bytes) -> str | None:
+    found = _MAGIC.match(head)
+    return found.lastgroup if found else None
+
+
+def refuse_compressed(head: bytes, where: str, reader: str, function: str) -> None:
+    if (kind := compression_of(head)) == "zip":
+        raise SourceError(f"{where} is a zip archive. Unpack it first.")
+    if kind:
+        raise SourceError(
+            f"{where} is compressed with {kind}, so {reader} cannot read it by offset. "
+            f"Use fl.stream(paths, sources.{function}), or decompress it."
+        )
+
+
+def buffered(raw: io.RawIOBase, remote: bool) -> io.BufferedReader:
+    """Reads in pieces that are large enough to hide the cost of each."""
+    return io.BufferedReader(raw, 2**23 if remote else 2**16)
+
+
+@contextlib.contextmanager
+def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed if need be. A cut-off or damaged stream is an error."""
+    raw, where = buffered(files.open(file), files.remote), files.shown(file)
+    kind = compression_of(raw.peek(16))
+    if kind is None:
+        yield raw
+        return
+    stream, own_errors = _decompressor(kind, raw, where)
+    errors: tuple[type[Exception], ...] = (EOFError, OSError, *own_errors)
+    with stream:
+        try:
+            yield stream
+        except errors as error:
+            is_sound = _NOT_DAMAGE.search(str(error))
+            what = "cannot be decompressed" if is_sound else "is cut off or damaged"
+            advice = " Install backports.zstd." if "requires too much memory" in str(error) else ""
+            raise SourceError(f"{where} {what}: {kind}: {error}.{advice}") from error
+
+
+def _decompressor(kind: str, raw: IO[bytes], where: str) -> tuple[Any, list[type[Exception]]]:
+    if kind == "gzip":
+        import gzip
+
+        return gzip.GzipFile(fileobj=raw), [zlib.error]
+    if kind == "bzip2":
+        import bz2
+
+        return io.BufferedReader(_Streams(raw, bz2.BZ2Decompressor), 2**18), []
+    if kind == "xz":
+        import lzma
+
+        streams = _Streams(raw, lzma.LZMADecompressor, padded=True)
+        return io.BufferedReader(streams, 2**18), [lzma.LZMAError]
+    if kind == "zip":
+        raise SourceError(f"{where} is a zip archive. Unpack it first.")
+    if kind == "zstd" and (zstd := _zstd()):  # pyarrow's decoder stops at windows of 128 MiB.
+        options = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW}
+        streams = _Streams(raw, lambda: zstd.ZstdDecompressor(options=options))
+        return io.BufferedReader(streams, 2**18), [zstd.ZstdError]
+    arrow = require("pyarrow", "arrow", f"A file compressed with {kind}")
+    return io.BufferedReader(arrow.CompressedInputStream(raw, kind), 2**18), []
+
+
+def _zstd() -> Any:
+    with contextlib.suppress(ImportError):
+        return importlib.import_module(
+            "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        )
+    return None
+
+
+class _Streams(io.RawIOBase):
+    """Decompresses streams that lie end to end, as parallel compressors and `cat` write them.
+
+    `BZ2File` and `LZMAFile` take a later stream's damage, or padding, for the end of the file.
+
+    Args:
+        start: Makes the decompressor for one stream.
+        padded: Whether the format allows zeros between streams. After the last, all may have them.
+    """
+
+    def __init__(self, raw: IO[bytes], start: Callable[[], Any], padded: bool = False) -> None:
+        self._raw, self._start, self._padded, self._stream = raw, start, padded, start()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any, /) -> int:
+        output = b""
+        while not output:
+            data = b""
+            if self._stream.eof:
+                if not (data := self._next_stream()):
+                    return 0
+                self._stream = self._start()
+            elif self._stream.needs_input and not (data := self._raw.read(2**16)):
+                raise EOFError("the file ends within a stream")
+            output = self._stream.decompress(data, len(buffer))
+        buffer[: len(output)] = output
+        return len(output)
+
+    def _next_stream(self) -> bytes:
+        """The first bytes of the next stream, or none at the end of the file."""
+        data, zeros = self._stream.unused_data or self._raw.read(2**16), 0
+        while data and not data.strip(b"\0"):
+            data, zeros = self._raw.read(2**16), zeros + len(data)
+        rest: bytes = data.lstrip(b"\0")
+        zeros += len(data) - len(rest)
+        if rest and zeros and (zeros % 4 or not self._padded):
+            raise OSError(f"{zeros} zero bytes lie between two streams")
+        return rest

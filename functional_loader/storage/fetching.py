@@ -1,0 +1,146 @@
+"""Fetches one range of a remote file, and checks its place, its length and its version.
+
+A reply that breaks off is thrown away and asked for again, never resumed.
+"""
+
+import errno
+import functools
+from typing import IO, TYPE_CHECKING, NamedTuple
+
+from functional_loader.errors import SourceError
+from functional_loader.storage import buckets, http, local, retry
+from functional_loader.storage.buckets import NO_RANGE
+from functional_loader.storage.locations import Stat, has_odd_key, is_http, unsigned, versions_of
+from functional_loader.storage.retry import Failure
+
+if TYPE_CHECKING:
+    from obstore import GetOptions, ObjectMeta
+
+
+class Request(NamedTuple):
+    url: str
+    stat: Stat
+    start: int
+    stop: int
+
+    def key(self) -> str:
+        return repr((unsigned(self.url), *self.stat, self.start, self.stop))
+
+    def is_whole(self) -> bool:
+        return self.stop - self.start == self.stat.size
+
+
+def stat(url: str) -> Stat:
+    """A remote file's size and version."""
+    if _is_on_web(url):
+        return retry.outlast(url, lambda: http.stat(_web_url(url)))
+    return stat_of(buckets.call(url, lambda store, key: store.head(key)))
+
+
+def stat_of(meta: "ObjectMeta") -> Stat:
+    return Stat.of(meta["size"], _versions(meta))
+
+
+def fetch(request: Request) -> memoryview:
+    return retry.outlast(request.url, functools.partial(_fetch_once, request), listed=True)
+
+
+def download(url: str, listed: Stat, file: IO[bytes]) -> None:
+    """Writes a whole file from a web server to `file`, with little memory and no range request."""
+
+    def once() -> None:
+        file.seek(0)
+        with http.get(url) as reply:
+            _check_file(url, listed, reply.size, reply.versions)
+            while piece := reply.read(2**20):
+                file.write(piece)
+        _check_length(file.tell(), listed.size)
+
+    retry.outlast(url, once, listed=True)
+
+
+def lacks_ranges(error: SourceError) -> bool:
+    return isinstance(error.__cause__, OSError) and error.__cause__.errno == NO_RANGE
+
+
+def _fetch_once(request: Request) -> memoryview:
+    try:
+        data = _from_web(request) if _is_on_web(request.url) else _from_bucket(request)
+    except Failure as failure:
+        if failure.code == errno.ERANGE:
+            raise local.changed(request.url, f"it now ends before byte {request.start}") from None
+        raise
+    _check_length(len(data), request.stop - request.start)
+    return data
+
+
+def _from_web(request: Request) -> memoryview:
+    url, listed, start, stop = request
+    with http.get(_web_url(url), None if request.is_whole() else (start, stop)) as reply:
+        _check_file(url, listed, reply.size, reply.versions)
+        if (reply.start, reply.stop or listed.size) == (start, stop):
+            return memoryview(reply.read())
+        if (reply.start, reply.stop or listed.size) == (0, listed.size):
+            raise _no_ranges()
+    raise Failure(retry.WRONG_REPLY, "the server sent other bytes than those asked for")
+
+
+def _from_bucket(request: Request) -> memoryview:
+    try:
+        return buckets.attempt(request.url, functools.partial(_get, request))
+    except Failure as failure:
+        if failure.code != NO_RANGE:
+            raise
+    # Some servers, rclone's S3 among them, send the right bytes with status 200, which obstore
+    # refuses. It accepts them from a client that sends the range as a header of its own.
+    header = {"Range": f"bytes={request.start}-{request.stop - 1}"}
+    return buckets.attempt(request.url, functools.partial(_get_by_header, request), headers=header)
+
+
+def _get(request: Request, store: buckets.Store, key: str) -> memoryview:
+    """obstore checks that the reply's range is the one asked for."""
+    options: GetOptions = {} if request.is_whole() else {"range": (request.start, request.stop)}
+    reply = store.get(key, options=options)
+    _check_file(request.url, request.stat, reply.meta["size"], _versions(reply.meta))
+    return memoryview(reply.bytes())
+
+
+def _get_by_header(request: Request, store: buckets.Store, key: str) -> memoryview:
+    reply = store.get(key)
+    _check_file(request.url, request.stat, None, _versions(reply.meta))
+    if reply.meta["size"] == request.stat.size:
+        raise _no_ranges()
+    return memoryview(reply.bytes())
+
+
+def _check_file(url: str, listed: Stat, size: int | None, versions: list[str]) -> None:
+    """Compares what a reply says about its file with what was listed."""
+    if size is not None:
+        local.check_size(url, listed.size, size)
+    # A proxy may mark a tag as weak, by W/ before it, though the file is the same.
+    kind, _, expected = listed.version.replace('W/"', "").partition(" ")
+    for version in versions:
+        if version.startswith(f"{kind} ") and version.replace('W/"', "") != f"{kind} {expected}":
+            raise local.changed(url, "its ETag differs" if kind == "tag" else "its time differs")
+
+
+def _check_length(found: int, expected: int) -> None:
+    if found != expected:
+        raise Failure(retry.WRONG_REPLY, f"the server sent {found} bytes instead of {expected}")
+
+
+def _no_ranges() -> Failure:
+    advice = "Download the file, or use another server."
+    return Failure(NO_RANGE, "the server does not support range requests", advice)
+
+
+def _versions(meta: "ObjectMeta") -> list[str]:
+    return versions_of(meta["e_tag"], meta["last_modified"].timestamp())
+
+
+def _is_on_web(url: str) -> bool:
+    return is_http(url) or has_odd_key(url)
+
+
+def _web_url(url: str) -> str:
+    return url if is_http(url) else buckets.signed(url)

@@ -1,0 +1,153 @@
+"""Where each record lies in files that have no index of their own, found once and then cached.
+
+Each file's index is stored separately, so only new or changed files are scanned. The index of the
+whole list is stored too, so reopening it reads one file. Nothing is ever written beside the data.
+"""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from functional_loader._util.text import progress_bar
+from functional_loader.errors import SourceError
+from functional_loader.storage import index_format, local, locks, recording
+from functional_loader.storage.compression import buffered
+from functional_loader.storage.file_set import FileSet, RangeFile
+from functional_loader.storage.index_format import Index
+from functional_loader.storage.io_threads import concurrently
+from functional_loader.storage.locations import is_url, unsigned
+
+# Takes a file's content, its name for messages, and its size.
+Scan = Callable[[io.BufferedReader, str, int], Index]
+
+_REMOTE_SCANS = 16
+_CLOCK_TICK = 0.02
+
+
+def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
+    """The index of all the files. `kind` names the format that `scan` reads."""
+    folder = local.cache_folder("indexes")
+    whole = _Entry(folder, kind, files, range(len(files)))
+    if (manifest := recording.being_read()) and whole.versioned:
+        if (stored := recording.recall("index", whole.question)) is None:
+            raise SourceError(
+                f"The manifest {manifest.where}, written at {manifest.written}, has no index of "
+                f"the {len(files)} {kind} file(s) now in {files.root}. Files were added, removed "
+                "or changed, or it is another source's. Write it again, with write=True."
+            )
+        return index_format.parse(stored)
+    with recording.using(None):  # A manifest takes the index, and not all that the scans read.
+        index = _cached_or_scanned(whole, folder, files, kind, scan)
+    if recording.being_written():
+        recording.record("index", whole.question, b"".join(index_format.stored(whole.stamp, index)))
+    return index
+
+
+def _cached_or_scanned(
+    whole: "_Entry", folder: str, files: FileSet, kind: str, scan: Scan
+) -> Index:
+    if (index := whole.load(mapped=True)) is not None:
+        return index
+    with one_at_a_time(whole.path):
+        if (index := whole.load(mapped=True)) is None:
+            index = _join(_each_file(folder, files, kind, scan))
+            if len(files) > 1:
+                whole.save(index)
+    return index
+
+
+class _Entry:
+    """The cached index of some files. It is found by their paths and checked by their versions."""
+
+    def __init__(self, folder: str, kind: str, files: FileSet, chosen: Sequence[int]) -> None:
+        stats = [tuple(files.stat(file)) for file in chosen]
+        name = digest_of([unsigned(files.location(file)) for file in chosen]).hex()[:40]
+        self.path = os.path.join(folder, f"{kind}-{name}.v{index_format.VERSION}")
+        self.stamp = digest_of(stats)
+        self.versioned = all(version for _, version in stats)
+        self.question = f"{os.path.basename(self.path)} {self.stamp.hex()}"
+
+    def load(self, mapped: bool) -> Index | None:
+        return index_format.read(self.path, self.stamp, mapped) if self.versioned else None
+
+    def save(self, index: Index) -> None:
+        try:
+            if self.versioned:
+                index_format.write(self.path, self.stamp, index)
+        except OSError as error:
+            warnings.warn(
+                f"Cannot keep indexes in {os.path.dirname(self.path)}: {error.strerror}. The next "
+                "run will scan the files again. Set FUNCTIONAL_LOADER_CACHE to a writable folder.",
+                stacklevel=1,
+            )
+
+
+def digest_of(values: list[Any]) -> bytes:
+    return hashlib.sha256(json.dumps(values).encode()).digest()
+
+
+@contextlib.contextmanager
+def one_at_a_time(path: str) -> Iterator[None]:
+    """Lets one rank work while the others wait. Without a lock all work, which is only slower."""
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):
+            stack.enter_context(locks.locked(path + ".lock"))
+        yield
+
+
+def _each_file(folder: str, files: FileSet, kind: str, scan: Scan) -> list[Index]:
+    def one(file: int) -> Index:
+        entry, reader = _Entry(folder, kind, files, [file]), _Watched(files, file, bar.update)
+        if (index := entry.load(mapped=False)) is None:
+            _settle(files, file)
+            index = scan(buffered(reader, files.remote), files.shown(file), files.size(file))
+            entry.save(index)
+        reader.reach(files.size(file))
+        return index
+
+    with progress_bar(f"Indexing {kind} files", int(files.sizes.sum()), "B") as bar:
+        every = range(len(files))
+        if not files.remote:
+            return [one(file) for file in every]
+        # Each scan holds a large buffer, so only a few run at a time.
+        groups = (every[first : first + _REMOTE_SCANS] for first in every[::_REMOTE_SCANS])
+        return [index for group in groups for index in concurrently(one, group)]
+
+
+def _settle(files: FileSet, file: int) -> None:
+    """Lets the file clock tick after a fresh write, so that a later write changes the version."""
+    if not is_url(files.location(file)):
+        age = time.time() - local.changed_at(files.stat(file))
+        if abs(age) < _CLOCK_TICK:
+            time.sleep(_CLOCK_TICK)
+
+
+class _Watched(RangeFile):
+    """A file being scanned. It reports progress, and skips the range cache so as not to fill it."""
+
+    def __init__(self, files: FileSet, file: int, advance: Callable[[int], object]) -> None:
+        super().__init__(files.uncached(), file)
+        self._advance, self._reached = advance, 0
+
+    def readinto(self, buffer: Any, /) -> int:
+        count = super().readinto(buffer)
+        self.reach(self.tell())
+        return count
+
+    def reach(self, position: int) -> None:
+        self._advance(position - self._reached)
+        self._reached = position
+
+
+def _join(indexes: list[Index]) -> Index:
+    if len(indexes) == 1:
+        return indexes[0]
+    return Index(*(np.concatenate(parts) for parts in zip(*indexes, strict=True)))

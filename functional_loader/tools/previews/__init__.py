@@ -1,0 +1,1 @@
+"""`preview`: one batch as a page or a picture."""

@@ -1,0 +1,70 @@
+"""Loads one batch, and writes what it holds as a page or a picture."""
+
+import os
+from pathlib import Path
+
+from functional_loader.errors import PipelineError
+from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline.batches.batch_node import Singles
+from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.explain import Placed, explain
+from functional_loader.pipeline.inline import Inline
+from functional_loader.pipeline.observer import Observer
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.sample import Record, Sample
+from functional_loader.pipeline.site import StageInfo
+from functional_loader.state import State
+from functional_loader.tools.previews.html import page
+from functional_loader.tools.previews.png import pillow, poster
+from functional_loader.tools.previews.sheet import sheet_of
+
+_RENDERERS = {".html": page, ".htm": page, ".png": poster}
+
+
+class _Failures(Observer):
+    def failed(self, info: StageInfo, sample: Sample, cause: BaseException) -> None:
+        self.tally.findings += map(self.catalogue, sample.records)
+
+
+def preview(
+    pipeline: Pipeline, path: str | os.PathLike[str], *, state: State | None = None
+) -> Path:
+    """Writes a page or a picture of one batch, up to its first 64 rows, and returns the path.
+
+    Images appear as a labelled grid, clips as strips of frames and sounds as spectrograms. Packed
+    rows are coloured by segment, and every field has its shape, dtype and range.
+
+    Args:
+        pipeline: What to load.
+        path: Ends in `.html`, or in `.png`, which needs the `images` extra.
+        state: The batch to show. By default that of `pipeline.init(seed=0)`.
+    """
+    program = Program(program_of(pipeline, "preview").stages, _Failures)
+    path = Path(path)
+    if (render := _RENDERERS.get(path.suffix.lower())) is None:
+        raise PipelineError(f"preview writes .html and .png files, and {str(path)!r} is neither.")
+    if render is poster:
+        pillow("Image")  # Before the batch is loaded, which may take long.
+    state = pipeline.init() if state is None else state
+    inline = Inline(program)
+    batch, step = inline.step(state)
+
+    placed = explain(program, inline, state)
+    several = len({record.source for record in placed}) > 1
+    rows: list[list[str]] = [[] for _ in range(step.rows)]
+    failed = {(r.source or "source", r.index) for r in inline.workspace.tally.take(Record)}
+    for record in placed:
+        rows[record.row].append(_name(record, several, (record.source, record.index) in failed))
+    if type(batch) is Padded and isinstance(batch.data, dict) and "valid" not in batch.data:
+        batch = {**batch.data, "valid": batch.valid}
+    title = f"Seed {state.seed}, epoch {state.epoch}, cursor {state.cursor:,}"
+    content = render(sheet_of(batch, rows, title, repr(pipeline), type(program.batches) is Singles))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def _name(record: Placed, several: bool, failed: bool) -> str:
+    name = record.name or f"record {record.index}"
+    name = f"{record.source}: {name}" if several else name
+    return name + " (replaced)" * failed + " (filler)" * (not record.valid)
