@@ -31,7 +31,7 @@ MANUAL += ["grain", "pandas"]
 QUICK = [
     *map(str, Path("tests").glob("test_*.py")),
     *(f"tests/{name}" for name in ("order", "pipeline", "laws", "stored", "runtime")),
-    *(f"tests/{name}" for name in ("sources", "images", "tools", "caching")),
+    *(f"tests/{name}" for name in ("storage", "sources", "images", "tools", "caching")),
 ]
 
 
@@ -64,7 +64,7 @@ def newest(session):
     """The quick tests on the newest Python, but for those of ArrayRecord, which lacks wheels."""
     formats = FORMATS.replace("array-record,", "")
     session.install("-e", f".[{formats}]", "pandas", "requests", *PYTEST)
-    needing_it = (f"tests/sources/test_{name}.py" for name in ("array_record", "changed_files"))
+    needing_it = ("tests/sources/test_array_record.py", "tests/storage/test_local.py")
     pytest(session, *QUICK, *(f"--ignore={path}" for path in needing_it))
 
 

@@ -1,0 +1,1 @@
+from tests.sources.conftest import index_folder, pauses  # noqa: F401
