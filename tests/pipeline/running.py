@@ -1,4 +1,6 @@
-"""Short ways to run a pipeline."""
+"""Short ways to run a pipeline, and small pipelines that several test files use."""
+
+import numpy as np
 
 import functional_loader as fl
 
@@ -38,3 +40,27 @@ def failing_on(*bad, error=ValueError):
         return number
 
     return check
+
+
+def odd(number):
+    return number % 2
+
+
+def even_mix(*parts, **options):
+    named = dict(zip("ab", parts, strict=False))
+    return fl.mix(named, dict.fromkeys(named, 1), **options)
+
+
+def mix_of_ranges(*names):
+    parts = {name: numbers(50 * (n + 1))[50 * n :] for n, name in enumerate(names)}
+    return fl.mix(parts, dict.fromkeys(names, 1))
+
+
+def document(number):
+    """Its tokens are all different from any other's, and none is 0."""
+    return np.arange(LENGTHS[number]) + 100 * (number + 1)
+
+
+LENGTHS = np.arange(300) % 11 + 1
+STREAM = fl.stream([0, 100, 200], lambda at: range(at, at + 100))
+DOCUMENTS = numbers(300).shuffle().map(document)

@@ -1,13 +1,109 @@
-"""Failures of user code, and `on_error`."""
+"""Failures of user code: when they are raised, what they say, and which count as transient."""
 
 import errno
-import logging
+import io
+import socket
+import subprocess
+import sys
+import urllib.error
+import urllib.request
 
 import numpy as np
 import pytest
+import requests
 
 import functional_loader as fl
 from tests.pipeline.running import epoch, failing_on, first, flat, lists, numbers, take
+
+
+@pytest.fixture
+def urls():
+    """A port that refuses connections, and one that never answers."""
+    with socket.socket() as refusing, socket.create_server(("127.0.0.1", 0)) as silent:
+        refusing.bind(("127.0.0.1", 0))
+        yield [f"http://127.0.0.1:{each.getsockname()[1]}/" for each in (refusing, silent)]
+
+
+def with_urllib(url):
+    return urllib.request.build_opener(urllib.request.ProxyHandler({})).open(url, timeout=0.05)
+
+
+def with_requests(url):
+    with requests.Session() as session:
+        session.trust_env = False
+        return session.get(url, timeout=0.05)
+
+
+def rewrapped(url):
+    try:
+        return with_urllib(url)
+    except OSError:
+        raise ValueError("no image") from None
+
+
+@pytest.mark.parametrize("action", ["skip", "replace"])
+@pytest.mark.parametrize("fetch", [with_urllib, with_requests, rewrapped])
+def test_refusals_and_timeouts_of_http_clients_are_never_passed_over(fetch, action, urls):
+    for url in urls:
+        with pytest.raises(fl.SampleError, match="failed on record 0") as caught:
+            first(fl.source([url, None]).map(lambda url: url and fetch(url)).on_error(action))
+        assert "substitutes" not in str(caught.value)
+
+
+def test_a_subprocess_that_times_out_is_not_passed_over():
+    def convert(_):
+        subprocess.run([sys.executable, "-c", "import time; time.sleep(9)"], timeout=0.01)
+
+    with pytest.raises(fl.SampleError, match="TimeoutExpired"):
+        first(numbers(2).map(convert).on_error("skip"))
+
+
+def test_a_busy_server_is_raised_and_a_missing_page_is_skipped():
+    def answer(status):
+        def error(why):
+            with urllib.error.HTTPError("url", status, why, {}, io.BytesIO()) as closed:
+                return closed
+
+        return error
+
+    assert epoch(numbers(2).map(failing_on(0, error=answer(404))).on_error("skip")) == [1]
+    with pytest.raises(fl.SampleError, match="503"):
+        epoch(numbers(2).map(failing_on(0, error=answer(503))).on_error("skip"))
+
+
+def test_a_bad_record_is_skipped_although_a_missing_file_was_handled_on_the_way():
+    def decode(number):
+        try:
+            raise FileNotFoundError(errno.ENOENT, "no cached copy")
+        except FileNotFoundError:
+            return failing_on(0)(number)
+
+    assert epoch(numbers(2).map(decode).on_error("skip")) == [1]
+
+
+def test_control_codes_in_names_reach_neither_logs_nor_errors(caplog):
+    class Source:
+        __len__, __getitem__ = lambda _: 2, lambda _, index: index
+
+        def record_name(self, index):
+            return "a\x1b[2J\nb"
+
+    def fail(number):
+        raise ValueError("\x1b[2J")
+
+    with pytest.raises(fl.SampleError) as caught:
+        first(fl.source(Source()).map(fail).on_error("replace", limit=1))
+    assert "record 0 (a\\x1b[2J\\nb)" in caplog.messages[0]
+    assert "\x1b" not in "".join(caplog.messages) + str(caught.value)
+
+
+def test_a_mistake_in_the_code_is_not_told_to_skip_records():
+    with pytest.raises(fl.SampleError, match="AttributeError") as caught:
+        first(numbers(3).map(lambda number: number.text))
+    assert "on_error" not in str(caught.value).partition("Traceback")[0]
+    with pytest.raises(fl.SampleError, match=r"If only a few.*on_error"):
+        first(numbers(3).map(failing_on(0)))
+
 
 SHAPES = {
     "map": lambda check: numbers(8).map(check, name="check"),
@@ -72,44 +168,6 @@ def test_ctrl_c_passes_through():
         first(numbers(2).map(failing_on(0, error=KeyboardInterrupt)).on_error("skip"))
 
 
-def test_replace_keeps_the_length_and_the_other_rows_and_logs_the_record(caplog):
-    pipeline = numbers(50).map(failing_on(3, 4)).on_error("replace")
-    samples = epoch(pipeline)
-    assert samples[:3] + samples[5:] == [n for n in range(50) if n not in (3, 4)]
-    assert not {3, 4} & set(samples)
-    assert caplog.record_tuples[0][:2] == ("functional_loader", logging.WARNING)
-    assert caplog.messages[0].startswith("replaced record 3: ")
-    assert epoch(pipeline) == samples != epoch(pipeline, number=1)
-
-
-def test_skip_leaves_out_the_record_and_logs_it_once(caplog):
-    assert epoch(numbers(5).map(failing_on(0, 4)).on_error("skip")) == [1, 2, 3]
-    assert [line.split(":")[0] for line in caplog.messages] == [
-        "skipped record 0",
-        "skipped record 4",
-    ]
-
-
-def test_on_error_covers_only_the_stages_above_it():
-    for action in ("skip", "replace"):
-        with pytest.raises(fl.SampleError, match="record 1"):
-            epoch(numbers(3).on_error(action).map(failing_on(1)))
-
-
-def test_limits():
-    tried = []
-    hopeless = numbers(9).map(lambda n: tried.append(n) or 1 / 0)
-    for limit, tries in [(None, 16), (2, 2)]:
-        tried.clear()
-        with pytest.raises(fl.SampleError, match=rf"tried {tries} substitutes.*ZeroDivision"):
-            first(hopeless.on_error("replace", limit=limit))
-        assert len(tried) == 1 + tries
-    twice = numbers(9).map(failing_on(1, 5))
-    assert len(epoch(twice.on_error("skip", limit=2))) == 7
-    with pytest.raises(fl.SampleError, match=r"over 1 failures.*record 5"):
-        epoch(twice.on_error("skip", limit=1))
-
-
 @pytest.mark.parametrize("action", ["skip", "replace"])
 @pytest.mark.parametrize(
     "error",
@@ -127,11 +185,6 @@ def test_a_failure_that_another_try_might_not_repeat_is_never_passed_over(action
 def test_a_streams_reader_cannot_be_skipped_since_the_rest_of_its_part_would_go(arrange):
     with pytest.raises(fl.SampleError, match="no use for 4"):
         take(arrange(SHAPES["stream"](failing_on(4))).on_error("skip"), 8)
-
-
-def test_skip_passes_over_documents_that_pack_refuses():
-    documents = fl.source([[1], [2] * 9, "text", [3]])
-    assert first(documents.pack(3).on_error("skip"))["tokens"].tolist() == [1, 3, 0]
 
 
 def test_a_damaged_block_fails_only_the_steps_that_need_it():

@@ -1,6 +1,9 @@
+from dataclasses import replace
+
 import pytest
 
 import functional_loader as fl
+from functional_loader import sources
 from functional_loader.pipeline.load import Workspace
 from functional_loader.pipeline.task_results import ResultCache
 from tests.laws.compare import through_json
@@ -89,3 +92,32 @@ def test_a_reader_that_fails_while_it_catches_up_says_so():
     (ahead,) = (expected.entries for expected in cache.expected.values())
     _, summary = program.compute(ahead[-1].task, {}, Workspace())
     assert "no use for 0" in str(summary.failures[0])
+
+
+@pytest.mark.parametrize("listed", [False, True])
+def test_a_stream_notices_a_file_of_another_size_at_a_resume(listed, tmp_path):
+    def pipeline(lines):
+        (path := tmp_path / "rows.jsonl").write_text("".join(f"{n}\n" for n in lines))
+        return fl.stream([path] if listed else tmp_path, sources.read_json_lines, window=2)
+
+    _, state = take(pipeline(range(9)), 3)
+    with pytest.raises(fl.StateMismatch, match=r"another size.*adopt"):
+        pipeline(range(1, 9)).step(state)
+    with pytest.warns(UserWarning, match="adopt is not exact"):
+        assert (shorter := pipeline(range(6))).step(shorter.adopt(state))[0] == 3
+    released = replace(state, carry=tuple(entry for entry in state.carry if entry[0] != "~files"))
+    assert pipeline(range(9)).step(released) == pipeline(range(9)).step(state)
+
+
+@pytest.mark.parametrize("finish", [lambda p: p, lambda p: p.filter(lambda _: True)])
+def test_an_adopted_stream_state_gives_one_batch_whatever_was_stepped_before(finish):
+    def pipeline(window):
+        return finish(fl.stream([99], range, window=window)).batch(2)
+
+    with pytest.warns(UserWarning, match="adopt is not exact"):
+        adopted = pipeline(4).adopt(take(pipeline(8), 4)[1])
+    used = pipeline(4)
+    state = used.init()
+    for _ in range(3):
+        _, state = used.step(state)
+    assert used.step(adopted)[0].tolist() == pipeline(4).step(adopted)[0].tolist() == [8, 9]

@@ -5,7 +5,7 @@ import pytest
 
 import functional_loader as fl
 from tests.laws.material import Compressed, Stored
-from tests.pipeline.running import epoch, flat, numbers
+from tests.pipeline.running import epoch, flat, numbers, odd
 
 
 def ids(source):
@@ -119,3 +119,13 @@ def test_partitions_that_may_differ_in_length_iterate_by_steps_alone(pipeline):
     with pytest.raises(fl.PipelineError, match="steps="):
         pipeline.batch(2).iterate(pipeline.init(), epochs=1)
     assert len(list(pipeline.batch(2).iterate(pipeline.init(), steps=9))) == 9
+
+
+S, R = numbers(2000), fl.stream([0, 1000], lambda start: range(start, start + 1000))
+
+
+def test_the_first_samples_are_the_same_in_each_epoch():
+    assert epoch(R[:1500]) == epoch(R[:1500], number=1) == list(range(1500))
+    assert sorted(epoch(S.filter(odd)[:300].shuffle())) == list(range(1, 600, 2))
+    assert epoch(R[:9].filter(odd)[:3].flat_map(lambda n: [n, n])) == [1, 1, 3, 3, 5, 5]
+    assert epoch(fl.concat([R[:3], S.filter(odd)[:2], numbers(1)])) == [0, 1, 2, 1, 3, 0]

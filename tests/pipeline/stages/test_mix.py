@@ -5,7 +5,7 @@ import pytest
 
 import functional_loader as fl
 from tests.laws.compare import through_json
-from tests.pipeline.running import epoch, flat, numbers, take
+from tests.pipeline.running import STREAM, epoch, flat, mix_of_ranges, numbers, take
 
 KINDS = {
     "indexed": lambda first: fl.source(range(first, first + 7)).shuffle(),
@@ -116,3 +116,82 @@ def test_200_parts_each_get_their_share():
     counts = Counter(flat(epoch(pipeline)))
     assert len(counts) == 200
     assert all(abs(count - 50) <= 6 for count in counts.values())
+
+
+def test_new_weights_leave_an_inner_mix_alone():
+    outer = fl.mix(
+        {"inner": mix_of_ranges("a", "b"), "other": numbers(9)}, {"inner": 1, "other": 1}
+    )
+    drawn, _ = take(outer, 40, outer.reweigh(outer.init(), {"inner": 1, "other": 0}))
+    assert 15 <= sum(n >= 50 for n in drawn) <= 25
+
+
+def test_damaged_weights_are_refused():
+    mix = mix_of_ranges("a", "b")
+    stored = mix.reweigh(mix.init(), {"a": 1, "b": 3}).to_dict()
+    stored["carry"]["weights"][1] //= 2
+    with pytest.raises(fl.StateError, match="weights"):
+        mix.step(fl.State.from_dict(stored))
+
+
+@pytest.mark.parametrize("excluded", [(), range(10)])
+@pytest.mark.parametrize("records", [np.arange(40), range(40)], ids=["an array", "a sequence"])
+def test_a_few_rows_of_a_mixs_part_are_those_of_a_bulk_read(records, excluded):
+    def samples(size):
+        own = fl.source(records).shuffle().partition(1, 2)
+        own = own.map_with_context(lambda n, context: np.array([n, context.position]))
+        pipeline = fl.mix({"a": own}, {"a": 1}).exclude([("a", n) for n in excluded]).batch(size)
+        steps = pipeline.iterate(pipeline.init(), steps=60 // size)
+        return np.concatenate([batch for batch, _ in steps]).tolist()
+
+    assert samples(1) == samples(3) == samples(20)
+
+
+def two_parts(weights, **options):
+    parts = {"low": numbers(1000), "high": STREAM.map(lambda n: n + 1000)}
+    return fl.mix(parts, dict(zip(parts, weights, strict=True)), **options)
+
+
+@pytest.mark.parametrize(
+    "finish",
+    [
+        lambda p: p,
+        lambda p: p.filter(bool, window=16),
+        lambda p: p.shuffle(lanes=2).filter(bool, window=4),
+    ],
+)
+def test_reweigh_gives_what_a_mix_with_those_weights_would_and_is_remembered(finish):
+    pipeline, other = (finish(two_parts(weights)).batch(10) for weights in ((1, 1), (1, 9)))
+    _, state = take(pipeline, 3)
+    steered = through_json(pipeline.reweigh(state, {"low": 1, "high": 9}))
+    with fl.Loader(pipeline, 1, "thread") as loader:
+        loader.step(state)
+        found = list(loader.iterate(steered, steps=9))
+    assert flat(batch for batch, _ in found) == flat(take(other, 9, state)[0])
+    assert pipeline.reweigh(pipeline.adopt(found[-1][1]), None) == take(other, 9, state)[1]
+
+
+def test_reweigh_says_that_a_stored_state_must_be_read_first():
+    pipeline = two_parts((1, 1))
+    with pytest.raises(fl.StateError, match=r"Expected a State.*from_dict"):
+        pipeline.reweigh(pipeline.init().to_dict(), {"low": 1, "high": 2})
+
+
+def test_weights_for_other_parts_are_refused_until_they_are_replaced():
+    state = two_parts((1, 1)).reweigh(two_parts((1, 1)).init(), {"low": 0, "high": 1})
+    other = fl.mix({"low": numbers(1000), "new": numbers(3)}, {"low": 1, "new": 0})
+    with pytest.raises(fl.StateMismatch, match="weights for other parts"):
+        other.step(state)
+    assert take(other, 4, other.reweigh(state, {"low": 0, "new": 1}))[0] == [0, 1, 2, 0]
+
+
+def test_a_loader_that_is_reweighed_every_few_steps_stops_computing_what_is_thrown_away():
+    loaded = []
+    pipeline = two_parts((1, 1)).map(loaded.append).batch(1)
+    state = pipeline.init()
+    with fl.Loader(pipeline, 2, "thread", prefetch=8) as loader:
+        for step in range(200):
+            _, state = loader.step(state)
+            if step % 5 == 4:
+                state = pipeline.reweigh(state, {"low": step, "high": 50})
+    assert len(loaded) <= 200 + 8

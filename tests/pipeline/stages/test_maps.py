@@ -1,9 +1,12 @@
+import io
 import random
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import functional_loader as fl
 from tests.pipeline.running import epoch, first, flat, numbers, take
@@ -154,3 +157,32 @@ def test_a_batch_never_changes_although_user_code_reuses_its_memory(finish):
         return memory
 
     assert flat(epoch(finish(numbers(6), fill))) == [0, 2, 4]
+
+
+class Decoder:
+    def __init__(self):
+        self.handle = memoryview(b"a pointer")
+
+    def __reduce_ex__(self, protocol):
+        raise SystemExit("a crash")
+
+
+class Annotation:
+    def __init__(self):
+        self.boxes = [np.zeros(4)]
+
+
+def test_only_what_is_safe_to_copy_is_copied():
+    def edit(sample):
+        sample["annotation"].boxes[0] += 1
+        sample["loaded"].putpixel((0, 0), 9)
+        return sample
+
+    Image.new("L", (2, 2)).save(file := io.BytesIO(), "PNG")
+    others = {"decoder": Decoder(), "lazy": Image.open(file), "lock": threading.Lock()}
+    record = {**others, "annotation": Annotation(), "loaded": Image.new("L", (2, 2))}
+    found = first(fl.source([record]).map(edit))
+    assert all(found[name] is value for name, value in others.items())
+    assert record["lazy"].tile
+    assert (record["annotation"].boxes[0][0], record["loaded"].getpixel((0, 0))) == (0, 0)
+    assert (found["annotation"].boxes[0][0], found["loaded"].getpixel((0, 0))) == (1, 9)

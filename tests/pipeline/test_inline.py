@@ -117,3 +117,69 @@ def test_a_pipeline_is_unchanged_by_those_made_from_it():
     assert [[rows(a), rows(b)] for (a, _), (b, _) in both] == list(
         map(list, zip(*alone, strict=True))
     )
+
+
+def test_a_slice_of_a_partition_is_iterated_by_steps():
+    pipeline = numbers(9).partition(0, 2).filter(bool)[:4]
+    with pytest.raises(fl.PipelineError, match="steps="):
+        pipeline.iterate(pipeline.init(), epochs=1)
+
+
+def test_a_loop_that_can_yield_nothing_warns_and_its_advice_works():
+    _, state = take(numbers(10).batch(2), 4)
+    larger = numbers(10).batch(5, "drop")
+    with pytest.warns(UserWarning, match=r"yields nothing.*epochs=total - state.epoch"):
+        assert list(larger.iterate(state, epochs=1)) == []
+    assert [after.epoch for _, after in larger.iterate(state, epochs=2 - state.epoch)] == [1, 2]
+
+
+NUMBERS = np.arange(70 * 2).reshape(70, 2)
+
+
+SOURCES = [
+    NUMBERS,
+    {"x": NUMBERS, "y": NUMBERS[:, 0]},
+    {"x": NUMBERS, "y": NUMBERS[:, 0].astype(str)},
+]
+
+
+@pytest.mark.parametrize("data", SOURCES, ids=["array", "columns", "text"])
+@pytest.mark.parametrize("remainder", ["keep", "drop", "wrap", "pad"])
+@pytest.mark.parametrize("shard", [(0, 1), (1, 2)])
+def test_a_run_of_gathers_equals_steps_from_stored_states(data, remainder, shard):
+    pipeline, other = (fl.source(data).shuffle().batch(8, remainder).shard(*shard) for _ in "ab")
+    before = pipeline.init(seed=3)
+    for batch, after in pipeline.iterate(before, steps=30):
+        expected, state = other.step(fl.State.from_dict(before.to_dict()))
+        np.testing.assert_equal(batch, expected)
+        assert after == state
+        before = after
+
+
+def test_a_map_that_edits_a_gathered_row_changes_neither_the_source_nor_a_repeat():
+    def negate(row):
+        row *= -1
+        return row
+
+    data = NUMBERS.copy()
+    pipeline = fl.source(data).repeat_each(2).map(negate).batch(16)
+    assert pipeline.step(pipeline.init())[0].tolist() == (-NUMBERS[:8]).repeat(2, 0).tolist()
+    assert (data == NUMBERS).all()
+
+
+def test_the_first_window_of_the_next_epoch_is_computed_ahead_unless_the_loop_ends():
+    def epochs_seen(**until):
+        seen = set()
+        pipeline = (
+            fl.source(range(8))
+            .map_with_context(lambda n, context: seen.add(context.epoch) or n)
+            .filter(lambda n: True)
+            .batch(1)
+        )
+        with fl.Loader(pipeline, workers=1, executor="thread", prefetch=1) as loader:
+            for _ in loader.iterate(pipeline.init(), **until):
+                pass
+        return seen
+
+    assert 1 in epochs_seen(steps=6)
+    assert epochs_seen(epochs=1) == {0}

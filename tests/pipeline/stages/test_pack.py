@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from tests.laws.material import Stored
 from tests.pipeline.running import epoch, first, take
 
 L = 8
@@ -138,3 +139,24 @@ def test_with_lengths_each_of_8_shards_reads_about_an_eighth(group):
         read.update(reads)
         reads.clear()
     assert len(read) == 6000
+
+
+def test_pack_refuses_a_tuple_of_sequences_and_its_advice_works():
+    pairs = fl.source([([1, 2, 3], [4, 5, 6])])
+    with pytest.raises(fl.SampleError, match="tuple of 2 sequences"):
+        first(pairs.pack(3))
+    named = pairs.map(lambda pair: {"tokens": pair[0], "labels": pair[1]})
+    assert first(named.pack(3))["labels"].tolist() == [4, 5, 6]
+    assert first(fl.source([(1, 2, 3)]).pack(3))["tokens"].tolist() == [1, 2, 3]
+
+
+@pytest.mark.parametrize("lengths", [None, True])
+def test_documents_that_are_too_long_are_counted(lengths):
+    documents = fl.source(Stored(100, 0, 10))
+    for pipeline in (
+        documents.pack(6, fields=["tokens"], too_long="skip", lengths=lengths),
+        documents.bucket({6: 4}, too_long="skip", lengths=lengths),
+    ):
+        with fl.Loader(pipeline, 0) as loader:
+            list(loader.iterate(pipeline.init(), epochs=1))
+            assert loader.stats()["skipped"] == 30

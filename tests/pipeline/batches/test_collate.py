@@ -156,3 +156,8 @@ def test_pad_to_longest():
 def test_what_cannot_be_padded_is_named(values, padder, why):
     with pytest.raises(fl.SampleError, match=why):
         collated(values, padder)
+
+
+def test_a_null_in_a_list_is_named():
+    with pytest.raises(fl.SampleError, match=r"a null \(None\) in it in record 1"):
+        first(fl.source([[1, 2], [1, None]]).batch(2))

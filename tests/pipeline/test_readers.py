@@ -181,3 +181,21 @@ def test_a_row_of_columns_is_one_record_with_its_columns_name():
 
     pipeline = fl.source({"label": range(8), "image": Named()}).batch(2)
     assert [placed.name for placed in pipeline.explain(pipeline.init())] == ["file0", "file1"]
+
+
+def test_an_outage_that_a_reader_has_given_up_on_is_not_met_again_for_a_record():
+    class Remote:
+        def __len__(self):
+            return 9
+
+        def __getitem__(self, index):
+            return self.__getitems__([index])
+
+        def __getitems__(self, indices):
+            tried.append(indices)
+            raise fl.SourceError("no answer") from TimeoutError()
+
+    tried = []
+    with pytest.raises(fl.SourceError, match="no answer"):
+        first(fl.source(Remote()).batch(4))
+    assert len(tried) == 1

@@ -1,0 +1,41 @@
+"""`progress` and `count_steps`."""
+
+import numpy as np
+import pytest
+
+import functional_loader as fl
+from tests.laws.compare import through_json
+from tests.pipeline.running import DOCUMENTS, STREAM, document, numbers, take
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_progress_counts_each_parts_samples_epochs_and_tokens(lanes):
+    def packed(source):
+        return source.shuffle(lanes=lanes).map(document).pack(16, window=20)
+
+    rows = packed(numbers(40)).map(lambda row: {**row, "tokens": row["positions"], "part": 0})
+    whole = fl.source(
+        {name: np.ones((6, 16), np.int32) for name in ("tokens", "segment_ids", "positions")}
+    )
+    whole = whole.shuffle(lanes=lanes).map(lambda row: {**row, "part": 1})
+    pipeline = fl.mix({"web": rows, "ones": whole}, {"web": 3, "ones": 1}).batch(4)
+    batches, state = take(pipeline, 30)
+    part, used = (np.concatenate([b[name] for b in batches]) for name in ("part", "segment_ids"))
+    found = pipeline.progress(through_json(state))
+    assert found["ones"] == (part.sum(), pytest.approx(part.sum() / 6), None)
+    assert found["web"][::2] == ((part == 0).sum(), (used[part == 0] > 0).sum())
+    assert 4 <= found["web"].epochs <= 6 and found[""].samples == 120
+    assert str(found).splitlines()[1].split() == ["(all)", "120", "0.00", "-"]
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        numbers(50).batch(7, "wrap"),
+        DOCUMENTS.pack(16).batch(3, "drop"),
+        STREAM.filter(bool).batch(9),
+    ],
+)
+def test_count_steps_is_what_a_loop_over_the_epoch_takes(pipeline):
+    for state in pipeline.init(), pipeline.skip(pipeline.init(), 3):
+        assert pipeline.count_steps(state) == len(list(pipeline.iterate(state, epochs=1)))
