@@ -1,18 +1,10 @@
 """Seeds for everything in a run, from one number."""
 
-import contextlib
 import operator
 from dataclasses import dataclass
 
+from functional_loader._util.arguments import checked_seed
 from functional_loader._util.hashing import digest
-from functional_loader.errors import PipelineError
-
-
-def checked_seed(seed: int) -> int:
-    with contextlib.suppress(TypeError):
-        if not isinstance(seed, bool) and 0 <= operator.index(seed) < 2**64:
-            return operator.index(seed)
-    raise PipelineError(f"A seed is an integer from 0 to 2**64 - 1, not {seed!r}.")
 
 
 @dataclass(frozen=True, init=False, repr=False)

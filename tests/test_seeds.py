@@ -25,5 +25,5 @@ def test_numpy_integers_count_as_python_ones():
 
 @pytest.mark.parametrize("seed", [-1, 2**64, 1.0, "1", None, True, np.array([1, 2]), np.array(0.5)])
 def test_a_bad_seed_is_refused(seed):
-    with pytest.raises(fl.PipelineError, match="A seed is an integer"):
+    with pytest.raises(fl.PipelineError, match="A seed must be an integer"):
         fl.Seeds(seed)

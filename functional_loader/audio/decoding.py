@@ -7,10 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from functional_loader._util import extras
+from functional_loader._util import arguments, extras
 from functional_loader._util.tensors import Array
 from functional_loader.audio.decoders import Sound, check_samples, open_sound
-from functional_loader.images import arguments
 
 # JOINED: Changes a sound's rate with soxr, so that a segment is that slice of the whole, bit for
 # bit.
@@ -108,8 +107,8 @@ def decode(
         OSError: The file is empty, cut off, damaged or no sound, or the result is over 4 GiB.
         ValueError: The sound ends before `start`.
     """
-    rate = arguments.count("audio.decode", "rate", rate)
-    first = round(arguments.amount("audio.decode", "start", start, zero=True) * rate)
+    rate = arguments.count("audio.decode's rate", rate)
+    first = round(arguments.amount("audio.decode's start", start, zero=True) * rate)
     count = None if seconds is None else _samples_in("audio.decode", seconds, rate)
     with open_sound(data) as sound:
         samples = resampled(sound, rate, mono, first, count)
@@ -136,7 +135,7 @@ class RandomSegment:
     mono: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        arguments.settle(
+        arguments.check_fields(
             self, seconds=arguments.amount, rate=arguments.count, mono=arguments.switch
         )
         _samples_in("RandomSegment", self.seconds, self.rate)
@@ -153,6 +152,6 @@ class RandomSegment:
 
 
 def _samples_in(who: str, seconds: float, rate: int) -> int:
-    if not (count := round(arguments.amount(who, "seconds", seconds) * rate)):
-        raise arguments.refusal(who, "seconds", seconds, "at least one sample long")
+    if not (count := round(arguments.amount(f"{who}'s seconds", seconds) * rate)):
+        raise arguments.refusal(f"{who}'s seconds", seconds, "at least one sample long")
     return count

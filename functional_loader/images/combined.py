@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from functional_loader._util import trees
+from functional_loader._util.arguments import (
+    check_fields,
+    refusal,
+)
 from functional_loader.errors import PipelineError
-from functional_loader.images.arguments import refusal, settle
 from functional_loader.images.crops import CenterCrop, RandomResizedCrop
 from functional_loader.images.decoding import Upright, decode
 from functional_loader.images.geometry import Cut
@@ -30,7 +33,7 @@ class Views:
     crops: Sequence[Crop]
 
     def __post_init__(self) -> None:
-        settle(self, crops=_crops)
+        check_fields(self, crops=_crops)
 
     def __call__(self, image: Any, rng: "np.random.Generator | None" = None) -> tuple[Rgb, ...]:
         """Takes what `decode` takes. Centre crops need no `rng`."""
@@ -63,7 +66,7 @@ class Together:
 
     def __post_init__(self) -> None:
         if not isinstance(self.crop, Crop):
-            raise refusal("Together", "crop", self.crop, "a RandomResizedCrop or a CenterCrop")
+            raise refusal("Together's crop", self.crop, "a RandomResizedCrop or a CenterCrop")
 
     def __call__(self, sample: Any, rng: "np.random.Generator | None" = None) -> Any:
         """Returns the sample with those fields replaced."""
@@ -101,10 +104,10 @@ def _cut(crop: Crop, size: Size, rng: "np.random.Generator | None") -> Cut:
     return crop._cut(size, rng)
 
 
-def _crops(who: str, name: str, value: Any) -> tuple[Crop, ...]:
+def _crops(what: str, value: Any) -> tuple[Crop, ...]:
     is_list = isinstance(value, list | tuple) and all(isinstance(crop, Crop) for crop in value)
     if not is_list or len({crop.exif for crop in value}) != 1:
-        raise refusal(who, name, value, "a list of one or more crops, all with the same exif")
+        raise refusal(what, value, "a list of one or more crops, all with the same exif")
     return tuple(value)
 
 

@@ -6,17 +6,28 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from functional_loader.images import arguments
-from functional_loader.images.arguments import ratios, settle, shares, sides, switch, width_height
+from functional_loader._util.arguments import (
+    check_fields,
+    is_integer,
+    one_of,
+    ratios,
+    refusal,
+    shares,
+    switch,
+)
 from functional_loader.images.decoding import Upright
-from functional_loader.images.geometry import INTERPOLATIONS, Cut, draw_box
+from functional_loader.images.geometry import (
+    INTERPOLATIONS,
+    Cut,
+    draw_box,
+    sides,
+    width_height,
+)
 from functional_loader.images.stored import Size
 
 
-def interpolation(who: str, name: str, value: Any) -> str:
-    if not isinstance(value, str) or value not in INTERPOLATIONS:
-        raise arguments.refusal(who, name, value, '"bilinear", "bicubic" or "nearest"')
-    return value
+def interpolation(what: str, value: Any) -> str:
+    return one_of(what, value, *INTERPOLATIONS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +59,8 @@ class RandomResizedCrop:
     interpolation: str = dataclasses.field(default="bilinear", kw_only=True)
 
     def __post_init__(self) -> None:
-        settle(self, size=sides, scale=shares, ratio=ratios, flip=switch, exif=switch)
-        settle(self, interpolation=interpolation)
+        check_fields(self, size=sides, scale=shares, ratio=ratios, flip=switch, exif=switch)
+        check_fields(self, interpolation=interpolation)
 
     def __call__(self, image: Any, rng: "np.random.Generator") -> NDArray[np.uint8]:
         """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
@@ -83,12 +94,12 @@ class CenterCrop:
     interpolation: str = dataclasses.field(default="bilinear", kw_only=True)
 
     def __post_init__(self) -> None:
-        settle(self, size=sides, exif=switch, interpolation=interpolation)
+        check_fields(self, size=sides, exif=switch, interpolation=interpolation)
         if self.resize is not None:
             shorter = min(width_height(self.size))
-            if not arguments.is_count(self.resize) or self.resize < shorter:
+            if not is_integer(self.resize) or self.resize < shorter:
                 rule = f"None or an integer of at least size, {shorter}"
-                raise arguments.refusal(type(self).__name__, "resize", self.resize, rule)
+                raise refusal(f"{type(self).__name__}'s resize", self.resize, rule)
             object.__setattr__(self, "resize", int(self.resize))
 
     def __call__(self, image: Any) -> NDArray[np.uint8]:

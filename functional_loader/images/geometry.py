@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from functional_loader.images.stored import Box, Size, Window
+from functional_loader._util.arguments import is_integer, is_pair, refusal
+from functional_loader.images.stored import MAX_PIXELS, Box, Size, Window
 
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 
@@ -102,3 +103,26 @@ def draw_box(
     h = max(1, min(height, round(width / narrowest)))
     left, top = (width - w) // 2, (height - h) // 2
     return left, top, left + w, top + h
+
+
+def sides(what: str, value: Any) -> int | tuple[int, int]:
+    """Checks a `size=` argument, which is one side or `(height, width)`."""
+    size: int | tuple[int, int]
+    if is_integer(value):
+        size = int(value)
+    elif is_pair(value) and all(map(is_integer, value)):
+        size = int(value[0]), int(value[1])
+    else:
+        raise refusal(what, value, "a positive integer, or a pair (height, width) of them")
+    if math.prod(width_height(size)) > MAX_PIXELS:
+        raise refusal(what, value, f"at most {MAX_PIXELS:,} pixels in all")
+    return size
+
+
+def width_height(size: int | tuple[int, int]) -> Size:
+    return (size, size) if isinstance(size, int) else (size[1], size[0])
+
+
+def optional_size(who: str, size: Any) -> Size | None:
+    """The width and height that the `size=` of `who` asks for, if it asks for any."""
+    return None if size is None else width_height(sides(f"{who}'s size", size))

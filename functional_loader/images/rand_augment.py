@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader.images.arguments import count, refusal, settle
+from functional_loader._util.arguments import (
+    check_fields,
+    count,
+    refusal,
+)
 from functional_loader.images.decoding import decode
 from functional_loader.images.stored import PillowImage, Rgb, pillow
 
@@ -31,7 +35,7 @@ class RandAugment:
     magnitude: int = 9
 
     def __post_init__(self) -> None:
-        settle(self, num_ops=count, magnitude=_magnitude)
+        check_fields(self, num_ops=count, magnitude=_magnitude)
 
     def __call__(self, image: Any, rng: "np.random.Generator") -> Rgb:
         """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
@@ -68,7 +72,7 @@ def _operate(image: PillowImage, choice: float, level: float) -> PillowImage:
     return operations[int(choice * len(operations))]()
 
 
-def _magnitude(who: str, name: str, value: Any) -> int:
+def _magnitude(what: str, value: Any) -> int:
     if not isinstance(value, int | np.integer) or not 0 <= value <= _STRONGEST:
-        raise refusal(who, name, value, f"an integer from 0 to {_STRONGEST}")
+        raise refusal(what, value, f"an integer from 0 to {_STRONGEST}")
     return int(value)

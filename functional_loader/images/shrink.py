@@ -4,7 +4,14 @@ import dataclasses
 import io
 from typing import Any
 
-from functional_loader.images.arguments import count, is_count, optional, refusal, settle, switch
+from functional_loader._util.arguments import (
+    check_fields,
+    count,
+    is_integer,
+    optional,
+    refusal,
+    switch,
+)
 from functional_loader.images.decoding import Upright
 from functional_loader.images.stored import Rgb, pillow
 
@@ -33,7 +40,7 @@ class Shrink:
     exif: bool = dataclasses.field(default=True, kw_only=True)
 
     def __post_init__(self) -> None:
-        settle(self, size=count, quality=optional(_percent), exif=switch)
+        check_fields(self, size=count, quality=optional(_percent), exif=switch)
 
     def __call__(self, image: Any) -> Rgb | bytes:
         """Takes what `decode` takes."""
@@ -50,7 +57,7 @@ class Shrink:
         return file.getvalue()
 
 
-def _percent(who: str, name: str, value: Any) -> int:
-    if not is_count(value) or value > 100:
-        raise refusal(who, name, value, "None, or an integer from 1 to 100")
+def _percent(what: str, value: Any) -> int:
+    if not is_integer(value) or value > 100:
+        raise refusal(what, value, "None, or an integer from 1 to 100")
     return int(value)

@@ -8,7 +8,13 @@ from functools import cached_property
 from html import escape
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
-from functional_loader._util.arguments import function, integer, one_of, optional_integer
+from functional_loader._util.arguments import (
+    checked_seed,
+    function,
+    integer,
+    one_of,
+    optional_integer,
+)
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.adopt import adopt
 from functional_loader.pipeline.batches.padding import checked_pad, field_names
@@ -29,7 +35,6 @@ from functional_loader.pipeline.stages.group import Bucket, GroupBy
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
-from functional_loader.seeds import checked_seed
 from functional_loader.state import State
 
 if TYPE_CHECKING:

@@ -7,11 +7,16 @@ import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-from functional_loader._util.arguments import function, integer, one_of, optional_integer
+from functional_loader._util.arguments import (
+    function,
+    integer,
+    one_of,
+    optional_integer,
+    optional_limit,
+)
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.site import Shard
@@ -150,12 +155,12 @@ class Settings:
             raise PipelineError(f"ray_options must be a dict, not a {type(ray_options).__name__}.")
         if worker_env and executor == "thread":
             raise PipelineError("worker_env has no effect on threads, which share the trainer's.")
-        limit = _positive("memory_limit", memory_limit, "bytes")
+        limit = optional_limit("memory_limit", memory_limit, "bytes")
         self.ranks = ranks()
         self.memory_limit = int(min(limit or memory() // 4, 2**62))
         self.stated_limit = limit is not None
         self.prefetch = optional_integer("prefetch", prefetch, 0)
-        self.timeout = _positive("timeout", timeout, "seconds")
+        self.timeout = optional_limit("timeout", timeout, "seconds")
         self.worker_init, self.worker_env = worker_init, _environment(worker_env or {})
         self.ray_options = dict(ray_options or {})
         self.shard = program.batches.shard or program.batches.partition
@@ -189,14 +194,6 @@ def _executor(name: str | None) -> str:
             'This system cannot pass descriptors to workers. Use executor="thread".'
         )
     return name
-
-
-def _positive(name: str, value: Any, unit: str) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
-        raise PipelineError(f"{name} must be a positive number of {unit} or None, not {value!r}.")
-    return float(value)
 
 
 def _environment(given: Mapping[str, str | None]) -> dict[str, str | None]:

@@ -9,10 +9,10 @@ import numpy as np
 from functional_loader._media.encoded import InFile, naming
 from functional_loader._media.frames import Video, stored_tables
 from functional_loader._media.pixels import View
-from functional_loader._util import hashing
+from functional_loader._util import arguments, hashing
 from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
-from functional_loader.images import arguments
+from functional_loader.images.geometry import optional_size
 from functional_loader.sources.protocol import Source
 from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
 from functional_loader.storage.file_set import FileSet
@@ -57,13 +57,13 @@ class Clips(FileSource[dict[str, Any]]):
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        self._frames = arguments.count("Clips", "frames", frames)
-        self._stride = arguments.count("Clips", "stride", stride)
+        self._frames = arguments.count("Clips's frames", frames)
+        self._stride = arguments.count("Clips's stride", stride)
         self._span = (self._frames - 1) * self._stride + 1
         self._every = self._frames * self._stride
         if every is not None:
-            self._every = arguments.count("Clips", "every", every)
-        self._view = View(arguments.optional_size("Clips", size))
+            self._every = arguments.count("Clips's every", every)
+        self._view = View(optional_size("Clips", size))
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
     def _open(self, files: FileSet) -> list[int]:

@@ -1,7 +1,6 @@
 """Windows of flat token files. A window never spans two files, and a batch is one gather."""
 
 import io
-import operator
 import re
 import struct
 import warnings
@@ -12,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from functional_loader._util import arguments
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.documents import TYPES, stated_type
@@ -189,8 +189,10 @@ class Tokens(FileSource[Array]):
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
-        self._length = _positive("length", length)
-        self._stride = self._length if stride is None else _positive("stride", stride)
+        self._length = arguments.count("Tokens' length", length, bits=60)
+        self._stride = arguments.count(
+            "Tokens' stride", length if stride is None else stride, bits=60
+        )
         self._given = None if dtype is None else _integer_type(dtype)
         self._mapped: dict[int, tuple[str, Stat, Array]] = {}
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
@@ -268,12 +270,6 @@ class Tokens(FileSource[Array]):
         starts = self._starts[files] + places * self._stride * width
         rows = self._files.read_ranges(files, starts, starts + self._length * width)
         return np.frombuffer(bytearray().join(rows), self._stored).reshape(-1, self._length)
-
-
-def _positive(name: str, value: int) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__") or not 0 < value < 2**60:
-        raise PipelineError(f"Tokens: {name} must be a positive integer, not {value!r}.")
-    return operator.index(value)
 
 
 def _integer_type(dtype: Any) -> np.dtype[Any]:

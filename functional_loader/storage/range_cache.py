@@ -13,6 +13,7 @@ import zlib
 from dataclasses import dataclass
 from typing import IO
 
+from functional_loader._util.arguments import amount, refusal
 from functional_loader._util.strings import encode
 from functional_loader.errors import PipelineError
 from functional_loader.storage import locks
@@ -32,8 +33,8 @@ class RangeCache:
     @staticmethod
     def optional(folder: str | os.PathLike[str] | None, limit: int) -> "RangeCache | None":
         """The cache that a reader's `cache` and `cache_limit` ask for."""
-        if isinstance(limit, bool) or not isinstance(limit, int | float) or not 1 <= limit < 2**63:
-            raise PipelineError(f"cache_limit must be a positive number of bytes, not {limit!r}.")
+        if not 1 <= amount("cache_limit", limit) < 2**63:
+            raise refusal("cache_limit", limit, "a positive number of bytes")
         if folder is None:
             return None
         if not isinstance(folder, str | os.PathLike) or is_url(path := normalise(folder)):

@@ -3,15 +3,14 @@
 import math
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from numbers import Real
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from functional_loader._util import text
-from functional_loader._util.arguments import integer
+from functional_loader._util.arguments import amount, integer
 from functional_loader._util.tensors import Array
 from functional_loader._util.text import progress_bar
-from functional_loader.errors import PipelineError, printable
+from functional_loader.errors import printable
 from functional_loader.images import backend, compiled
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.inline import Inline
@@ -199,7 +198,7 @@ class Profile:
 
     def workers_for(self, step_time: float) -> int | None:
         """Workers that give a batch every `step_time` seconds, or `None` if no number will do."""
-        if self._serial > _seconds(step_time):
+        if self._serial > amount("step_time", step_time):
             return None
         return max(math.ceil(self.seconds_per_step / step_time), 1)
 
@@ -270,7 +269,7 @@ def profile(
     """
     stages = program_of(pipeline, "profile").stages
     steps = integer("profile's steps", steps)
-    step_times = _STEP_TIMES if step_time is None else (_seconds(step_time),)
+    step_times = _STEP_TIMES if step_time is None else (amount("step_time", step_time),)
     state = pipeline.init() if state is None else state
     run, image_calls = Run(stages), _image_calls()
     with progress_bar("Profiling", steps + 1, "step") as bar:
@@ -312,10 +311,3 @@ def _image_remark() -> str:
         f"Images go through {backend()}. For the faster compiled module, install a C compiler and "
         "libjpeg-turbo's headers, and then this package again."
     )
-
-
-def _seconds(step_time: Any) -> float:
-    is_number = isinstance(step_time, Real) and not isinstance(step_time, bool)
-    if not is_number or not 1e-9 <= float(step_time) < math.inf:
-        raise PipelineError(f"step_time must be a positive number of seconds, not {step_time!r}.")
-    return float(step_time)

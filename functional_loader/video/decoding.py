@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 from functional_loader._media.encoded import as_encoded
 from functional_loader._media.frames import open_video
 from functional_loader._media.pixels import View
+from functional_loader._util import arguments
 from functional_loader._util.tensors import Array
-from functional_loader.images import arguments
+from functional_loader.images.geometry import optional_size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,7 +58,7 @@ def decode(
         OSError: The file is empty, cut off, damaged or no video, or the result is over 4 GiB.
         IndexError: The video has no such frame.
     """
-    view = View(arguments.optional_size("video.decode", size))
+    view = View(optional_size("video.decode", size))
     video = open_video(as_encoded(data))
     numbers = np.arange(len(video)) if frames is None else _numbers(frames, len(video))
     return video.read(numbers, view)
@@ -69,7 +70,7 @@ def _numbers(frames: Any, length: int) -> Array:
     given = np.asarray(list(frames) if isinstance(frames, Iterable) else frames)
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         rule = "a list of frame numbers, such as [0] or range(16)"
-        raise arguments.refusal("video.decode", "frames", frames, rule)
+        raise arguments.refusal("video.decode's frames", frames, rule)
     if (outside := given[(given < -length) | (given >= length)]).size:
         raise IndexError(f"Frame {outside[0]} is out of range: the video has {length} frames.")
     return given.astype(np.int64) % length

@@ -9,10 +9,17 @@ from numpy.typing import NDArray
 from functional_loader._media.encoded import as_encoded
 from functional_loader._media.frames import Video, open_video
 from functional_loader._media.pixels import View
+from functional_loader._util.arguments import (
+    amount,
+    check_fields,
+    count,
+    optional,
+    refusal,
+    shares,
+    switch,
+)
 from functional_loader._util.tensors import Array
-from functional_loader.images import arguments
-from functional_loader.images.arguments import amount, count, optional, shares, sides, switch
-from functional_loader.images.geometry import draw_box
+from functional_loader.images.geometry import draw_box, optional_size, sides
 from functional_loader.images.stored import Box
 
 
@@ -41,19 +48,17 @@ class RandomClip:
     flip: bool = False
 
     def __post_init__(self) -> None:
-        arguments.settle(self, frames=count, stride=count, fps=optional(amount), flip=switch)
-        arguments.settle(self, size=optional(sides), scale=optional(shares))
+        check_fields(self, frames=count, stride=count, fps=optional(amount), flip=switch)
+        check_fields(self, size=optional(sides), scale=optional(shares))
         if self.scale and not self.size:
-            raise arguments.refusal("RandomClip", "size", None, "given along with scale")
+            raise refusal("RandomClip's size", None, "given along with scale")
 
     def __call__(self, data: Any, rng: "np.random.Generator") -> NDArray[np.uint8]:
         """Takes what `decode` takes, and returns RGB uint8, time × height × width × 3."""
         video = open_video(as_encoded(data))
         numbers, box = self._draw_frames(video, rng), self._draw_box(video, rng)
         flip = self.flip and rng.random() < 0.5
-        return video.read(
-            numbers, View(arguments.optional_size("RandomClip", self.size), box, flip)
-        )
+        return video.read(numbers, View(optional_size("RandomClip", self.size), box, flip))
 
     def _draw_frames(self, video: Video, rng: "np.random.Generator") -> Array:
         offsets, last = np.arange(self.frames) * self.stride, len(video) - 1

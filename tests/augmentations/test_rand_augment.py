@@ -34,5 +34,5 @@ def test_operations_follow_one_another():
 
 @pytest.mark.parametrize("arguments", [{"num_ops": 0}, {"magnitude": 31}, {"magnitude": 0.5}])
 def test_a_bad_argument_is_refused_at_once(arguments):
-    with pytest.raises(PipelineError, match="RandAugment cannot take"):
+    with pytest.raises(PipelineError, match=r"RandAugment's .* must be"):
         RandAugment(**arguments)

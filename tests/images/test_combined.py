@@ -75,7 +75,7 @@ def test_misuse_says_what_to_do():
         (lambda: Together(centre, masks="masks")(sample), PipelineError, "no field 'masks'"),
         (lambda: Together(centre)(IDS), PipelineError, "whole sample"),
         (lambda: Together(RandomResizedCrop(2))(sample), PipelineError, "random_map"),
-        (lambda: Together(decode), PipelineError, "cannot take crop="),
+        (lambda: Together(decode), PipelineError, "Together's crop must be"),
         (lambda: Views([]), PipelineError, "one or more crops"),
         (lambda: Views([centre, CenterCrop(2, exif=False)]), PipelineError, "same exif"),
         (lambda: Shrink(8, quality=101), PipelineError, "from 1 to 100"),

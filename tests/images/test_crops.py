@@ -210,5 +210,5 @@ def test_crops_are_frozen_values():
 )
 def test_a_bad_argument_is_refused_at_once(crop, name, values):
     for value in values:
-        with pytest.raises(PipelineError, match=f"{crop.__name__} cannot take {name}=.*must be"):
+        with pytest.raises(PipelineError, match=f"{crop.__name__}'s {name} must be"):
             crop(**{"size": 8, name: value})

@@ -159,7 +159,7 @@ def test_what_would_not_fit_in_memory_is_refused(kind, rate, monkeypatch):
 
 def test_mistaken_arguments_say_what_is_expected():
     for options in {"rate": 0}, {"start": -1}, {"seconds": 1e-9}:
-        with pytest.raises(fl.PipelineError, match=f"cannot take {min(options)}="):
+        with pytest.raises(fl.PipelineError, match=f"'s {min(options)} must be"):
             audio.decode(file("wav"), **{"rate": 8000} | options)
     for rate in 8000, 16_000:
         with pytest.raises(ValueError, match=r"start=1500 is past the end of a sound of 4\.5 s"):

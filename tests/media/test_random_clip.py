@@ -61,7 +61,7 @@ def test_one_box_and_one_flip_serve_the_whole_clip(degrees):
     ids=str,
 )
 def test_bad_arguments_are_refused_at_once(options):
-    with pytest.raises(fl.PipelineError, match="RandomClip cannot take"):
+    with pytest.raises(fl.PipelineError, match=r"RandomClip's .* must be"):
         RandomClip(**{"frames": 4} | options)
 
 

@@ -101,7 +101,7 @@ REFUSALS = [
     (lambda: fl.mix({"a": P}, {"a": 0}), "all 0"),
     (lambda: fl.mix({"a": P}, {"a": np.nan}), "not a number from 0 up"),
     (lambda: fl.mix({"a": P}, {5: {"a": 1}}), "begin at sample 0"),
-    (lambda: P.init(-1), "A seed is"),
+    (lambda: P.init(-1), "A seed must be"),
 ]
 
 

@@ -12,7 +12,7 @@ from functional_loader._util.arrays import Columns
 from functional_loader._util.extras import require
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.images.arguments import optional_size
+from functional_loader.images.geometry import optional_size
 from functional_loader.sources.lerobot.features import (
     ImageCamera,
     Numbers,
