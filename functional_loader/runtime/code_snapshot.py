@@ -1,8 +1,10 @@
-"""Holds workers to the code that was on disk when their loader started.
+"""The code that workers run: the user's modules as they were, and the libraries that they need.
 
-The user's own modules travel as text, so an edit changes nothing. Installed libraries are too
-large for that, so a worker refuses to import a file of theirs that has been written since.
-It imports only the standard library, since it must be in place before anything else is imported.
+Workers must run the code that was on disk when their loader started. The user's own modules travel
+as text, so a later edit changes nothing. Installed libraries are too large for that, so a worker
+refuses to import a file of theirs that has been written since.
+
+This module imports only the standard library: its finder is installed before any other import.
 """
 
 import errno
@@ -20,8 +22,6 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 
@@ -37,7 +37,7 @@ def is_installed(path: str) -> bool:
 
 
 class Snapshot:
-    """Taken in the trainer. In a worker, `install` makes it the first finder of modules."""
+    """The user's source files, read in the trainer. A worker's imports go through it."""
 
     def __init__(self) -> None:
         self._taken, self._machine, folder = time.time(), socket.gethostname(), ""
@@ -61,6 +61,7 @@ class Snapshot:
                     self._sources[os.path.abspath(file)] = file.read_bytes(), modified
 
     def install(self) -> None:
+        """In a worker: makes this the first finder of modules."""
         self._at_home = self._machine == socket.gethostname()
         sys.meta_path.insert(0, self)
 
@@ -83,7 +84,10 @@ class Snapshot:
         return spec
 
     def _is_newer(self, name: str, file: str) -> bool:
-        """Libraries may generate modules as they run, so only the trainer's import path counts."""
+        """Whether a file on the trainer's import path was written after the snapshot.
+
+        Files elsewhere do not count, since libraries may generate modules as they run.
+        """
         top = name.partition(".")[0]
         if not file.startswith(tuple(os.path.join(entry, top) for entry in self.path)):
             return False
@@ -91,7 +95,10 @@ class Snapshot:
 
 
 class _AsItWas(SourceFileLoader):
-    """It gives the old time as well, so cached bytecode is used only if it is of the old text."""
+    """Loads a module from its text in the snapshot.
+
+    It reports the old modification time too, so cached bytecode is used only if it is of that text.
+    """
 
     def __init__(self, name: str, path: str, text: bytes, modified: float) -> None:
         super().__init__(name, path)
@@ -110,17 +117,18 @@ class _AsItWas(SourceFileLoader):
         super().exec_module(module)
 
 
-# JOINED: Which installed libraries a pipeline needs, so that its workers can share one import of
-# them.
-#
-# The user's own modules are left for each worker to import: whatever they make at the top level,
-# such as an open file or a random generator, then belongs to that worker alone.
-
-
 def needed(named: Iterable[Any], definitions: Iterable[Any]) -> list[str]:
-    """`named` are what a pickle imports by name, and `definitions` what it carries whole."""
+    """The installed modules that a pipeline needs, which the template imports for all workers.
+
+    `named` are the objects that its pickle imports by name, and `definitions` those that it carries
+    whole. The user's own modules are left out: whatever they create at import, such as an open
+    file, must belong to one worker alone. A wrong answer here only slows the start.
+    """
     named = list(named)
     direct = {*map(_home, named), *_imported_when_called([*named, *definitions])}
+    generators: tuple[type, ...] = (random.Random,)
+    if numpy_random := sys.modules.get("numpy.random"):
+        generators += (numpy_random.Generator,)
     found, private, unseen = set[str](), set[str](), direct.copy()
     while unseen:
         found.add(name := unseen.pop())
@@ -128,9 +136,7 @@ def needed(named: Iterable[Any], definitions: Iterable[Any]) -> list[str]:
         if name != "functional_loader" and (name in direct or not _is_library(name)):
             values = list(namespace(sys.modules.get(name)).values())
             unseen |= set(map(_home, values)) - found - {"__main__"}
-            if any(
-                issubclass(type(value), (random.Random, np.random.Generator)) for value in values
-            ):
+            if any(issubclass(type(value), generators) for value in values):
                 private.add(name.partition(".")[0])  # Its forks would all draw the same numbers.
     return sorted(n for n in found if _is_library(n) and n.partition(".")[0] not in private)
 
@@ -141,7 +147,7 @@ def _is_library(name: str) -> bool:
 
 
 def _home(value: Any) -> str:
-    """It goes by `type`, since `isinstance` would run the code of a lazy proxy."""
+    """The name of the module that defines `value`. `isinstance` would run a lazy proxy's code."""
     kind = type(value)
     if issubclass(kind, ModuleType):
         return str(namespace(value).get("__name__"))

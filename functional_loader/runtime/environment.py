@@ -1,4 +1,4 @@
-"""A worker's surroundings: variables that keep it to one core and off the GPU, and logging."""
+"""A worker's environment variables, which keep it to one core and off the GPU, and its logging."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -39,6 +39,7 @@ unpacking = False
 
 
 def variables(inherited: Mapping[str, str], asked: Mapping[str, str | None]) -> dict[str, str]:
+    """A worker's environment: the trainer's, then our defaults, then the user's `worker_env`."""
     merged = {**_KEEP_MEMORY, **inherited, **_DEFAULTS, **asked}
     return {name: value for name, value in merged.items() if value is not None}
 

@@ -1,7 +1,8 @@
-"""The executors' contract, and what they share: dealing jobs out, and surviving lost workers.
+"""The base of all executors: it deals jobs out to workers, and replaces workers that are lost.
 
-An executor takes a job and later finishes each of its receivers exactly once, whatever becomes of
-the workers. It has no thread of its own: it acts only within calls from the scheduler.
+An executor takes a job and later finishes each of the job's receivers exactly once, whatever
+becomes of the workers. A job whose worker dies or hangs is retried record by record, so that the
+error can name the record. An executor has no thread: it acts only when the scheduler calls it.
 """
 
 from collections import deque
@@ -50,6 +51,7 @@ class Worker:
         """Whether its jobs were planned before the caller jumped to another state."""
         self.failed_starts = 0
         self.ticks, self.stalled = -1, 0.0
+        """Its progress count when last watched, and for how many seconds that has not changed."""
         self.fate = ""
         """How it was lost, as in "was killed by SIGSEGV"."""
 
@@ -70,13 +72,17 @@ class Worker:
 
 
 def _when_free(worker: Worker) -> tuple[int, float]:
-    """Of equally busy workers, the one that began first ends first, which keeps steps in order."""
+    """Sorts workers by how soon they will be free: fewest jobs, then earliest dealt."""
     return len(worker.jobs), worker.dealt if worker.jobs else 0.0
 
 
 @dataclass(eq=False)
 class Executor:
-    """A subclass provides `_start`, `wait` and `_receive`, and calls the methods below them."""
+    """A set of workers.
+
+    A subclass provides `_start`, `wait` and `_receive`. From `_receive` it calls `_report` for each
+    finished job, and `_died` for each lost worker.
+    """
 
     program: Program
     settings: Settings
@@ -112,11 +118,11 @@ class Executor:
         raise NotImplementedError
 
     def wait(self, seconds: float) -> None:
-        """Sleeps until there may be news. It changes nothing, so Ctrl-C may break into it."""
+        """Sleeps until a worker may have answered. It changes nothing, so Ctrl-C is safe here."""
         raise NotImplementedError
 
     def _receive(self) -> None:
-        """Takes in the workers' news without waiting."""
+        """Takes in the workers' messages without waiting."""
         raise NotImplementedError
 
     # Dealing
@@ -138,14 +144,15 @@ class Executor:
         worker.send(job)
 
     def turn_away(self) -> None:
-        """After a jump, keeps new jobs from queueing behind old ones, which may be of no use."""
+        """After a jump to another state, keeps new jobs from queueing behind outdated ones."""
         for worker in self.workers:
             worker.stale = bool(worker.jobs)
 
     def collect(self, waited: bool) -> list[tuple[Job, Report]]:
+        """The jobs finished since the last call. After a wait, it also checks for hangs."""
         self._receive()
         if waited and (now := monotonic()) - self._watched >= PATIENCE:
-            # A long gap counts for little: the whole job may have been suspended meanwhile.
+            # Cap the gap: the whole job may have been suspended, which is not a hang.
             seconds, self._watched = min(now - self._watched, 2 * PATIENCE), now
             for worker in list(self.workers):
                 self._watch(worker, seconds)
@@ -155,18 +162,21 @@ class Executor:
         return finished
 
     def _report(self, worker: Worker, report: Report) -> None:
-        """For a worker that has finished its oldest job."""
+        """Records that a worker has finished its oldest job."""
         self._finished.append((worker.jobs.popleft(), report))
         if not worker.jobs:
             worker.stale = False
 
-    # Accidents
+    # Lost workers
 
     def _cannot_start(self, worker: Worker, why: str) -> WorkerError:
         return WorkerError(f"Worker {worker.number} cannot start:\n\n{why.rstrip()}")
 
     def _died(self, worker: Worker, how: str, last_words: str = "") -> None:
-        """For a worker that has ended. `how` becomes its `fate`."""
+        """Replaces a worker that has ended. `how` completes "The worker ...".
+
+        Its job is retried, unless that job or one record has already cost too many workers.
+        """
         worker.fate = how
         failed_starts = 0 if worker.ready else worker.failed_starts + 1
         if failed_starts >= _DEATHS_AT_START:
@@ -198,6 +208,7 @@ class Executor:
         self._replace(worker, item, address, error).failed_starts = failed_starts
 
     def _watch(self, worker: Worker, seconds: float) -> None:
+        """Replaces the worker if it has made no progress for the loader's `timeout`."""
         if not worker.ready and not self._warned and monotonic() - worker.born > _SLOW_START:
             self._warned = True
             slow = "Worker %d is still starting after %.0f s. Its imports or worker_init are slow."
@@ -220,6 +231,7 @@ class Executor:
         self._replace(worker, item or 0, address, error)
 
     def _on(self, address: Address | None, block: int) -> str:
+        """Says what a worker was loading, for a message."""
         if not address:
             return "on a whole batch or window"
         whole = f"the block of {block} records that begins with " if block else ""
@@ -228,7 +240,11 @@ class Executor:
     def _replace(
         self, worker: Worker, item: int | None, address: Address | None, error: WorkerError | None
     ) -> Worker:
-        """Deals the worker's jobs out again. The item in hand goes alone, or fails with `error`."""
+        """Starts a successor, and deals the worker's jobs out again.
+
+        The job in hand is split into single items. The one that the worker was on fails with
+        `error` if there is one, and is retried otherwise.
+        """
         worker.stop()
         self.meter.restarts += 1
         self.workers[worker.number] = successor = self._start(worker.number)
@@ -246,7 +262,10 @@ class Executor:
         return successor
 
     def _pass_over(self, job: Job, address: Address | None, how: str) -> bool:
-        """For a program that lists failures and goes on. False if the job must fail after all."""
+        """Lets `check` list a deadly record and go on without it.
+
+        Returns False if the job must fail, as it always must in an ordinary run.
+        """
         if self.program.strict or address in job.fatal or not (address or job.track == STEPS):
             return False
         job.fatal, job.accidents = (*job.fatal, address), (address,)

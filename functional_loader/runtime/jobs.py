@@ -1,4 +1,8 @@
-"""What a worker is asked for, and what it answers. Every executor's workers call `perform`."""
+"""The messages between the scheduler and the workers, and the work itself.
+
+A job is a list of steps or tasks. Every executor's workers answer it by calling `perform`, which is
+why all executors give the same bytes.
+"""
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
@@ -20,6 +24,8 @@ STEPS = ""
 
 
 class Outcome(NamedTuple):
+    """What one step or task gave: a result or an error."""
+
     result: Any = None
     summary: Any = None
     """What the planner needs to know of a task's result."""
@@ -31,6 +37,8 @@ class ResultLost(WorkerError):
 
 
 class Receiver(Protocol):
+    """A step or task that waits for its outcome."""
+
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None: ...
 
 
@@ -53,11 +61,14 @@ class Job:
     """How often its worker died with no item in hand, which is seldom the job's doing."""
 
     def alone(self, number: int) -> "Job":
+        """A job with only this one of the items."""
         own = slice(number, number + 1)
         return replace(self, items=self.items[own], receivers=self.receivers[own], orphaned=0)
 
 
 class Report(NamedTuple):
+    """A finished job: the outcome of each item, and what the job cost."""
+
     outcomes: list[Outcome]
     seconds: float = 0.0
     size: int = 0
@@ -66,7 +77,7 @@ class Report(NamedTuple):
 
 
 class Accident(NamedTuple):
-    """A finding, where the program is not strict: what keeps costing workers, and how."""
+    """A record that keeps killing or hanging workers, as `check` lists it."""
 
     item: Work | Task
     address: Address | None
@@ -77,13 +88,13 @@ class Progress(NamedTuple):
     """Where a worker stands, as seen from outside."""
 
     ticks: int
-    """Changes whenever the worker gets on."""
+    """Changes whenever the worker begins another record."""
     item: int | None
     address: Address | None
 
 
 class WorkerWorkspace(Workspace):
-    """Notes the record in hand where the trainer can see it, so that a crash can be traced."""
+    """A workspace that writes the current record where the trainer can read it after a crash."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -91,6 +102,7 @@ class WorkerWorkspace(Workspace):
         """Ticks, the item's number plus one, and the address. A process keeps them in a file."""
 
     def begin(self, item: int | None) -> None:
+        """A workspace that notes the current record where the trainer can read it after a crash."""
         self.words[1] = 0 if item is None else item + 1
         self.mark(None)
 
@@ -103,6 +115,7 @@ class WorkerWorkspace(Workspace):
 
 
 def progress_of(words: Sequence[int]) -> Progress:
+    """Decodes the words of a `WorkerWorkspace`."""
     ticks, item, source, index = words
     return Progress(ticks, item - 1 if item else None, (source, index) if source else None)
 
@@ -127,7 +140,7 @@ def perform(
             outcomes.append(Outcome(keep(result), summary))
         except LoaderError as error:
             outcomes.append(Outcome(error=error))
-        except BaseException as cause:  # No signal raises in a worker: this is user code's doing.
+        except BaseException as cause:  # Workers ignore signals, so user code raised this.
             outcomes.append(Outcome(error=_unexpected(program, cause, workspace)))
     workspace.begin(None)
     tally = None
@@ -137,13 +150,13 @@ def perform(
 
 
 def block_size(item: Work | Task) -> int:
-    """The records that an item decodes as one block, if it does. It marks only the first."""
+    """How many records the item decodes as one block, or 0 if it is not a block."""
     args = item.args if isinstance(item, Task) else None
     return args.stop - args.start if isinstance(args, Block) else 0
 
 
 def record_at(program: Program, address: Address) -> str:
-    """Names a record in a message about an accident, even if its source fails to."""
+    """A record's name for a message, or its number if the source fails to name it."""
     try:
         return str(program.record(address))
     except Exception:

@@ -1,4 +1,8 @@
-"""`Loader`: a pipeline's steps, computed ahead of time."""
+"""`Loader`: a pipeline's steps, computed ahead of time.
+
+This module owns the workers' lifetime. It starts them, restarts them after an interrupt or a fork,
+and ends them when the loader is closed or dropped. Which steps they compute is up to `scheduler`.
+"""
 
 import os
 import sys
@@ -11,14 +15,14 @@ from importlib import import_module
 from time import perf_counter
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
+from functional_loader._util.extras import keeping_interrupts
 from functional_loader.errors import LoaderError, WorkerError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.inline import Horizon, Inline, iterate
 from functional_loader.pipeline.observer import Tally
 from functional_loader.pipeline.program import Step
 from functional_loader.pipeline.stages.maps import Profile
-from functional_loader.runtime import environment
-from functional_loader.runtime import settings as capacity
+from functional_loader.runtime import capacity, environment
 from functional_loader.runtime.executor import Executor
 from functional_loader.runtime.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
@@ -89,6 +93,7 @@ class Loader:
             self._restart()
 
     def _begin_in_this_process(self) -> None:
+        """Sets up what a forked child must not share with its parent."""
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._inline = Inline(self._program)
         self._scheduler: Scheduler | None = None
@@ -96,6 +101,7 @@ class Loader:
         self._busy, self._caller = False, 0
 
     def _restart(self) -> Scheduler:
+        """Ends any running workers, and starts new ones under a new scheduler."""
         if environment.unpacking:
             raise WorkerError(
                 "A module steps a loader as it is imported, and each worker imports that module. "
@@ -107,7 +113,8 @@ class Loader:
         executor = kind(self._program, self._settings, self._meter, self._shipper)
         self._running = weakref.finalize(self, _abandon, executor, self._pid, weakref.ref(self))
         try:
-            executor.start()
+            with keeping_interrupts():  # Pickling the pipeline may import libraries.
+                executor.start()
         except BaseException:
             self._stop()
             raise
@@ -116,9 +123,11 @@ class Loader:
         return scheduler
 
     def _stop(self) -> None:
+        """Ends the workers, if there are any."""
         self._scheduler = None
-        if self._running and (held := self._running.peek()):
-            held[2][0].close()
+        if self._running and (finalizer := self._running.peek()):
+            _, _, (executor, *_), _ = finalizer
+            executor.close()
             self._running.detach()
         if self._closed:
             self._shipper.clear()
@@ -141,6 +150,7 @@ class Loader:
         return iterate(self._program, self._step, state, epochs, steps)
 
     def _step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        """As `step`, but gives the whole planned `Step`. Nothing past `horizon` is loaded."""
         started, meter = perf_counter(), self._meter
         if self._pid != os.getpid():  # A forked child starts workers of its own.
             self._begin_in_this_process()
@@ -158,6 +168,7 @@ class Loader:
         return batch, step
 
     def _take(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
+        """Takes the step from the scheduler or, without workers, computes it inline."""
         if not self._meter.steps and self._settings.ranks != capacity.ranks():
             # Lightning launches the other ranks within `fit`, after a script has made its loaders.
             before, self._settings = self._settings.workers, self._configure()
@@ -172,7 +183,10 @@ class Loader:
         return taken
 
     def _while_busy(self, action: Callable[..., T], *arguments: Any) -> T:
-        """A signal handler that calls `close` meanwhile leaves the closing to this."""
+        """Runs `action`, and then stops the workers if the loader was closed meanwhile.
+
+        A signal handler may call `close` in the middle of `action`, where stopping them is unsafe.
+        """
         try:
             self._busy = True
             return action(*arguments)
@@ -248,7 +262,7 @@ def _ray_room(options: Mapping[str, Any]) -> int | None:
 
 
 def _abandon(executor: Executor, pid: int, reference: "weakref.ref[Loader]") -> None:
-    """For a loader that has been dropped, or that is still open as the program ends."""
+    """Ends the workers of a loader that was dropped, or that is still open at exit."""
     if pid != os.getpid():
         return
     if loader := reference():

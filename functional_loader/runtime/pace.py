@@ -1,4 +1,8 @@
-"""How much to send at once and how far to run ahead. It never changes what a batch holds."""
+"""Decides how many items go in a job, and how far to prefetch.
+
+It learns from the time and the bytes that finished jobs took. That affects only speed and memory,
+never what a batch holds.
+"""
 
 from collections import defaultdict
 
@@ -8,7 +12,7 @@ from functional_loader.runtime.executor import JOBS_EACH
 from functional_loader.runtime.jobs import STEPS, Job, Report
 from functional_loader.runtime.settings import Settings
 
-# A job is long enough to repay its two messages, and small enough to stay in the processor's cache.
+# A job should take much longer than its two messages, and still fit in the processor's cache.
 _JOB_SECONDS, _JOB_BYTES, _LONGEST_RUN = 0.016, 4 << 20, 64
 _RAY_JOB_SECONDS = 0.03  # A message through Ray costs many times as much.
 _SHARED_SECONDS = 0.05  # A quicker step gains too little from being shared among workers.
@@ -16,7 +20,8 @@ _DEEPEST, _DEEP_BYTES = 1024, 64 << 20
 
 
 class Pace:
-    """
+    """The scheduler's current limits.
+
     Attributes:
         runs: By track, how many items go in one job.
         depth: How many steps are planned ahead of the caller.
@@ -54,6 +59,7 @@ class Pace:
         return [[1] * count, *([long, count - long] for long in range(count // 2 + 1, count))]
 
     def learn(self, job: Job, report: Report) -> None:
+        """Updates the estimates for the job's track, and the limits that follow from them."""
         if not report.seconds:
             return
         seconds, size = report.seconds / len(job.items), report.size / len(job.items) + 1

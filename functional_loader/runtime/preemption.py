@@ -1,4 +1,4 @@
-"""Turns a scheduler's signal into a flag. Nothing else in the package installs a handler."""
+"""Turns a job scheduler's signal into a flag that a training loop can check."""
 
 import signal
 import threading

@@ -18,7 +18,7 @@ from functional_loader.pipeline.failures import verdict
 
 
 class Parcel(NamedTuple):
-    """A value as arrays of bytes, so that whatever carries it never meets a user's type."""
+    """A pickled value as arrays of bytes, so that no transport has to handle a user's type."""
 
     data: Array
     buffers: list[Array]
@@ -35,7 +35,7 @@ class Parcel(NamedTuple):
 
 
 def aligned_copy(buffer: Array) -> Array:
-    """JAX takes over memory that is aligned to 64 bytes without a copy."""
+    """A copy that is aligned to 64 bytes, which JAX can take over without copying again."""
     room = np.empty(len(buffer) + 64, np.uint8)
     own = room[-room.ctypes.data % 64 :][: len(buffer)]
     own[:] = buffer
@@ -54,7 +54,11 @@ def set_aside(buffers: list[Array], least: float) -> Callable[[pickle.PickleBuff
 
 
 class Packer:
-    """`definitions` are the shipment's. The trainer then gets its own classes back, not copies."""
+    """Pickles a worker's results.
+
+    Classes among the shipment's `definitions` are pickled by number, so the trainer gets its own
+    classes back and not copies of them.
+    """
 
     def __init__(self, definitions: Sequence[Any]) -> None:
         self.definitions = definitions

@@ -1,7 +1,11 @@
-"""Guesses that each state will be followed by the next, and has those steps computed early.
+"""Prefetches steps, on the guess that each state will be followed by the next.
 
-It has no thread: the workers hold their next jobs already, and it moves on within `step`. What it
-plans is what `Pipeline.step` would, and each key runs once, by the same cache.
+The scheduler plans steps exactly as `Pipeline.step` would, queues them, and sends their work to an
+executor. If the caller asks for a state that is not in the queue, the queue is dropped and planning
+starts again from that state.
+
+It has no thread. Each worker already holds its next job, and the scheduler moves on only during a
+call of `step`. So a trainer that holds the GIL cannot starve the workers.
 """
 
 from collections import deque
@@ -22,11 +26,19 @@ from functional_loader.runtime.jobs import STEPS, Job, ResultLost
 from functional_loader.runtime.pace import Pace
 from functional_loader.state import State
 
-# JOINED: A step between its plan and its hand-over.
-
 
 class Pending:
-    """A step that has been planned, or that failed to be."""
+    """A step between its planning and its hand-over to the caller.
+
+    Attributes:
+        state: The state that it was planned from.
+        step: The plan, or `None` if planning failed.
+        task: What a worker is sent to load it.
+        inputs: The tasks, such as windows and blocks, whose results it needs.
+        started: Whether it has been sent to a worker.
+        done: Whether it has its `result` or `error`, or is no longer wanted.
+        opened: Whether `result` has been unpickled into a batch.
+    """
 
     __slots__ = ("done", "error", "inputs", "opened", "result", "started", "state", "step", "task")
 
@@ -40,6 +52,7 @@ class Pending:
         self.task = self.task._replace(pieces=tuple(piece.key for piece in pieces))
 
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
+        """Takes the worker's answer."""
         is_unsent = isinstance(error, SampleError) and error.stage is None
         if is_unsent and self.task and self.task.pieces and not self.started:
             # A sample cannot be pickled, which it need not be in a step that is loaded whole.
@@ -53,6 +66,8 @@ _LOSSES_IN_A_STEP = 5
 
 
 class Scheduler:
+    """Keeps a queue of planned steps, and keeps the executor's workers busy with them."""
+
     consistent = True
     """False while a step is updating the queues, so an interrupted scheduler is replaced."""
     closed = False
@@ -75,6 +90,7 @@ class Scheduler:
         self._opening: list[list[int]] = []
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
+        """The batch and the plan for `state`. It waits only if they are not prefetched."""
         if not isinstance(state, State):
             self._program.check(state)
         self.consistent = False
@@ -103,7 +119,11 @@ class Scheduler:
         return first.result, first.step
 
     def _expect_steering(self, state: State) -> None:
-        """A caller that reweighs every few steps would waste all that is computed beyond those."""
+        """Stops prefetching at the step where the caller is likely to `reweigh` again.
+
+        A reweighed state has the cursor of the one that we returned, but differs from it. Steps
+        that were prefetched past it are wasted, so we expect the same interval next time.
+        """
         last = self._handed
         if last is not state and last and state.cursor == last.cursor and state != last:
             self._since_steered, self._steered_every = 0, self._since_steered
@@ -112,6 +132,7 @@ class Scheduler:
         self._since_steered += 1
 
     def _open(self, pending: Pending) -> None:
+        """Unpickles a finished step's batch, once."""
         if pending.done and not pending.opened and pending.error is None:
             pending.opened = True
             try:
@@ -120,6 +141,7 @@ class Scheduler:
                 pending.error = error
 
     def ready(self, state: State) -> bool:
+        """Whether `step(state)` would return without waiting."""
         queue = self._queue
         if not (queue and queue[0].done):
             self.consistent = False
@@ -128,6 +150,7 @@ class Scheduler:
         return bool(queue) and queue[0].done and queue[0].state == state
 
     def _seek(self, state: State) -> None:
+        """Drops the queued steps before `state`. If it is not queued, plans from there."""
         queue = self._queue
         while queue and queue[0].state != state:
             queue.popleft().done = True
@@ -152,6 +175,7 @@ class Scheduler:
             self._await_first()
 
     def _await_first(self) -> None:
+        """Waits for the first step in the queue, and keeps the workers busy meanwhile."""
         queue, pace, waited, started = self._queue, self._pace, False, monotonic()
         while True:
             self._advance(blocked=True, waited=waited)
@@ -165,6 +189,10 @@ class Scheduler:
             self.consistent = False
 
     def _advance(self, blocked: bool = False, waited: bool = False) -> None:
+        """Collects finished jobs, plans more steps, and sends what can start.
+
+        `blocked` says that the caller is waiting for a batch, and `waited` that it has slept.
+        """
         executor, pace, queue = self.executor, self._pace, self._queue
         for job, report in executor.collect(waited):
             for receiver, outcome in zip(job.receivers, report.outcomes, strict=True):
@@ -180,7 +208,7 @@ class Scheduler:
         self._send()
 
     def _run_on(self, depth: int) -> None:
-        """One slow batch must not idle the other workers."""
+        """Plans up to `depth` steps ahead, so that one slow batch does not idle all workers."""
         while 0 < len(self._queue) < depth:
             worker = self.executor.free()
             count = min(self._pace.runs[STEPS], depth + 1 - len(self._queue))
@@ -220,7 +248,7 @@ class Scheduler:
         return len(queue) > before
 
     def _send(self) -> None:
-        """Starts what can start: the nearest steps first, and what is merely expected last."""
+        """Starts what can start: the nearest steps first, and tasks for later steps last."""
         if self._has_pieces():
             self._send_to_idle_workers()
         if self._unsent and not self._has_pieces():
@@ -256,6 +284,7 @@ class Scheduler:
         self._unsent = [p for p in self._unsent if not (p.started or p.done)]
 
     def _send_expected(self) -> None:
+        """Starts the tasks that later steps will need, as far as memory allows."""
         # These come first, since a stream's reader must be asked for its windows in order.
         self._send_tasks(e for each in self._cache.expected.values() for e in each.awaited)
         lists = [each.entries for each in self._cache.expected.values() if each.entries]
@@ -263,7 +292,7 @@ class Scheduler:
         self._send_tasks(e for entries in lists for e in entries[: room[entries[0].task.track]])
 
     def _can_start(self, receiver: Pending | Entry) -> bool:
-        """Whether its inputs are there. If they are not, they are asked for."""
+        """Whether all its inputs are computed. Those that are not go on the list to send."""
         if receiver.started or receiver.done:
             return False
         for entry in receiver.inputs:
@@ -276,6 +305,7 @@ class Scheduler:
         return True
 
     def _send_tasks(self, entries: Iterable[Entry]) -> None:
+        """Starts these tasks, dividing each track's among the workers."""
         tracks: dict[tuple[str, bool], list[Entry]] = {}
         for entry in entries:
             if not entry.started and self._can_start(entry):
@@ -286,11 +316,13 @@ class Scheduler:
         self._send_missing()
 
     def _send_missing(self) -> None:
+        """Starts the inputs that `_can_start` found missing."""
         if self._missing:
             missing, self._missing = self._missing, {}
             self._send_tasks(missing)
 
     def _submit(self, track: str, receivers: list[Any], run: int, pinned: bool) -> None:
+        """Sends these steps or tasks in jobs of `run`, while a worker has room."""
         for start in range(0, len(receivers), run):
             if (worker := self.executor.free()) is None and not pinned:
                 return

@@ -1,4 +1,4 @@
-"""What every worker outside the trainer's process does: unpack the pipeline, and answer jobs."""
+"""What worker processes and Ray actors share: unpacking the pipeline, and answering jobs."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -36,7 +36,7 @@ class Answer(NamedTuple):
 
 
 class Server:
-    """A subclass says how a job's inputs are opened, and where its results are kept."""
+    """A worker's loop body. A subclass says how inputs are opened, and where results are kept."""
 
     def __init__(self, parts: Sequence[Array], info: Any, workspace: WorkerWorkspace) -> None:
         self._workspace, self._pid = workspace, os.getpid()
@@ -46,9 +46,11 @@ class Server:
             init(info)
 
     def _open(self, inputs: Any) -> dict[Any, Any]:
+        """The results of a job's input tasks, by key."""
         raise NotImplementedError
 
     def _answer(self, items: list[Any], inputs: Any, keep: Callable[[Any], Any]) -> Answer:
+        """Performs a job. `keep` stores each result where the trainer can get it."""
         try:
             report = perform(self._program, items, self._open(inputs), self._workspace, keep)
         except LoaderError as error:
@@ -60,6 +62,7 @@ class Server:
         return Answer([o.result for o in report.outcomes], details, report.seconds, report.tally)
 
     def _details(self, summary: Any, error: BaseException | None) -> bytes | None:
+        """Pickles an item's summary and error. An error that cannot be pickled goes as text."""
         if summary is None and error is None:
             return None
         try:

@@ -30,19 +30,24 @@ _LIMITS = {
 
 
 def refusal(what: str, error: OSError) -> WorkerError:
+    """The error for a resource that the system refused, with the limit to raise."""
     limit = _LIMITS.get(error.errno or 0)
     why = f"This process has met {limit}." if limit else f"{error}."
     return WorkerError(f"Cannot get {what}: {error.strerror}. {why}")
 
 
 def occupy_standard_streams() -> None:
-    """Where one is closed, a buffer would get its descriptor, and whatever is printed to it."""
+    """Opens /dev/null for any of stdin, stdout and stderr that is closed.
+
+    Otherwise a buffer could get that descriptor, and printing would write into a batch.
+    """
     while (file := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(file, True)
     os.close(file)
 
 
 def nameless_file() -> int:
+    """The descriptor of a new file in memory or, failing that, of an unlinked one on disk."""
     if hasattr(_libc(), "memfd_create"):  # Some builds of Python, such as conda's, lack it in `os`.
         file: int = _libc().memfd_create(b"functional_loader", _MFD_CLOEXEC)
         if file >= 0:
@@ -54,6 +59,7 @@ def nameless_file() -> int:
 
 
 def reserve(file: int, offset: int, size: int) -> None:
+    """Allocates these pages now, or raises `OSError`."""
     if hasattr(os, "posix_fallocate"):
         try:
             return os.posix_fallocate(file, offset, size)

@@ -1,6 +1,7 @@
-"""A pipeline on its way to the workers: one pickle, with the large arrays beside it.
+"""Sends a pipeline to the workers: one pickle, with the large arrays beside it.
 
-Only what the trainer has just pickled is ever unpickled here.
+The arrays stay out of the pickle so that all workers can share one copy, and a memory-mapped array
+travels as its path. Only what the trainer has just pickled is ever unpickled here.
 """
 
 import io
@@ -29,15 +30,19 @@ from functional_loader.runtime.code_snapshot import Snapshot, needed
 from functional_loader.runtime.results import set_aside
 from functional_loader.sources.adapters.hdf5 import reduce_hdf5
 
-# JOINED: How a large array travels to the workers: a memmap as its path, and any other as its
-# memory.
-
 
 def reduce(array: Array, deleted: Callable[[], set[str]]) -> tuple[Any, ...]:
-    """A memmap's view goes as a path. Any other goes as the memory beneath it, if that is less."""
+    """How to pickle a large array without copying it into the pickle.
+
+    A view of a memory-mapped file becomes the file's path and an offset. Any other array becomes an
+    out-of-band buffer over the memory that it spans.
+    """
     reaches = [(n - 1) * stride for n, stride in zip(array.shape, array.strides, strict=True)]
-    below, span = -sum(r for r in reaches if r < 0), sum(map(abs, reaches)) + array.itemsize
-    path = getattr(mapped := _memmap_beneath(array), "filename", None)
+    # With negative strides, the array's memory begins this many bytes before its first item.
+    below = -sum(reach for reach in reaches if reach < 0)
+    span = sum(map(abs, reaches)) + array.itemsize
+    mapped = _memmap_beneath(array)
+    path = getattr(mapped, "filename", None)
     if path and os.path.isfile(path) and os.path.realpath(path) not in deleted():
         offset = mapped.offset + array.ctypes.data - mapped.ctypes.data
         file = str(mapped.filename), socket.gethostname(), os.stat(mapped.filename).st_ino
@@ -52,6 +57,7 @@ def reduce(array: Array, deleted: Callable[[], set[str]]) -> tuple[Any, ...]:
 
 
 def _memmap_beneath(array: Any) -> Any:
+    """The `np.memmap` that `array` is a view of, unless that is copy-on-write."""
     while array is not None and not isinstance(base := getattr(array, "base", None), mmap.mmap):
         array = base
     return array if isinstance(array, np.memmap) and array.mode != "c" else None
@@ -69,6 +75,7 @@ def deleted_maps() -> set[str]:
 def _from_file(
     file: tuple[str, str, int], writable: bool, end: int, offset: int, *layout: Any
 ) -> Array:
+    """In a worker: the view that `reduce` described."""
     shape, dtype, strides = layout
     if len(whole := _mapped(*file, writable)) < end:
         raise SourceError(f"{file[0]} is shorter than when the trainer mapped it.")
@@ -94,6 +101,8 @@ _HUGE = 64 << 20
 
 
 class Shipment(NamedTuple):
+    """A pickled pipeline."""
+
     parts: list[Array]
     """The pickle, and then the memory of its large arrays."""
     definitions: list[Any]
@@ -103,7 +112,7 @@ class Shipment(NamedTuple):
 
 
 class Shipper:
-    """Takes the pipeline and its code once, so that workers started later get the very same."""
+    """Pickles the pipeline and reads its code once, so that replacement workers get the same."""
 
     def __init__(self, program: Program, worker_init: Any) -> None:
         self._program, self._worker_init = program, worker_init
@@ -125,6 +134,7 @@ class Shipper:
 
 
 def pack(program: Program, worker_init: Any) -> Shipment:
+    """Pickles a program. An error names the stage that cannot be pickled."""
     file, buffers = io.BytesIO(), list[Array]()
     # Stage by stage, so that an error can name the stage. Pickle's memo sends nothing twice.
     pickler = _Pickler(file, 5, set_aside(buffers, _LEAST_SHARED))
@@ -173,6 +183,8 @@ def unpack(pickled: Any, buffers: Iterable[Any]) -> tuple[Program, Any, list[Any
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, with arrays out of band. It notes the classes and modules that it meets."""
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.definitions: dict[Any, None] = {}
@@ -209,7 +221,7 @@ def _cached_properties(kind: type) -> set[str]:
 
 
 def _unopened(value: Any, cached: set[str]) -> tuple[Any, ...] | None:
-    """How to pickle `value` without the cached properties that cannot travel, if it has any."""
+    """How to pickle `value` without its unpicklable cached properties, if it has any."""
     own = getattr(value, "__dict__", {})
     if left := {name for name in cached if name in own and not _can_travel(own[name])}:
         match value.__reduce_ex__(5):

@@ -52,6 +52,8 @@ class _Measurements:
 
 
 class Meter:
+    """Adds up a loader's counts and times, and the measurements of its `profile` stages."""
+
     def __init__(self, timers: Mapping[str, Profile]) -> None:
         self.steps = self.samples = self.restarts = 0
         self.waited = self.busy = self.began = self.ended = 0.0

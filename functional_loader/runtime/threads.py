@@ -1,4 +1,8 @@
-"""The thread executor: nothing is pickled or copied, and only code that frees the GIL gains."""
+"""The thread executor.
+
+Nothing is pickled or copied, so it suits pipelines that cannot be pickled. Only code that releases
+the GIL runs in parallel.
+"""
 
 import gc
 import sys
@@ -15,14 +19,14 @@ from functional_loader.runtime import jobs
 from functional_loader.runtime.executor import Executor, Worker
 from functional_loader.runtime.jobs import Job, Progress, Report
 
-# JOINED: About how much memory a result holds, where nothing is pickled that would tell.
-
-
 _PARTS_TRIED, _OBJECTS_TRIED = 32, 2000
 
 
 def size_of(result: object) -> float:
-    """Follows references. Of a long container it measures a few items, and scales them up."""
+    """Estimates the bytes that a result holds, for `memory_limit`.
+
+    It follows references. Of a long container it measures a few items, and scales them up.
+    """
     size, seen, waiting = 0.0, set[int](), deque([(result, 1.0)])
     while waiting and len(seen) < _OBJECTS_TRIED:
         value, weight = waiting.popleft()
@@ -50,6 +54,8 @@ _GRACE = 0.5
 
 
 class Threads(Executor):
+    """Workers that are threads. They leave their answers in `news`."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self.news: deque[tuple[_Thread, Report | str | None]] = deque()
@@ -85,6 +91,8 @@ class Threads(Executor):
 
 
 class _Thread(Worker):
+    """One worker thread, with a queue of jobs."""
+
     def __init__(self, number: int, executor: Threads) -> None:
         super().__init__(number)
         self._executor, self._workspace, self.stopped = executor, jobs.WorkerWorkspace(), False
@@ -136,6 +144,7 @@ class _Thread(Worker):
         return report
 
     def _tell(self, news: Report | str | None) -> None:
+        """Posts a report, a traceback from `worker_init`, or `None` for being ready."""
         self._executor.news.append((self, news))
         with suppress(RuntimeError):  # It has been rung already.
             self._executor.bell.release()

@@ -132,6 +132,29 @@ def test_ctrl_c_while_a_worker_is_being_started_leaves_nothing(monkeypatch):
     assert processes() == []
 
 
+class SwallowsCtrlC:
+    """As modules built with Cython do while they are imported."""
+
+    def __call__(self, sample):
+        return sample
+
+    def __reduce__(self):
+        with suppress(KeyboardInterrupt):
+            signal.raise_signal(signal.SIGINT)
+        return SwallowsCtrlC, ()
+
+
+def test_ctrl_c_is_not_lost_in_a_library_while_a_loader_starts():
+    pipeline = numbers(SwallowsCtrlC())
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            fl.Loader(pipeline, 1)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+    assert processes() == []
+
+
 WAITS = """
     def work(n):
         if n == 5:

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.runtime import settings
+from functional_loader.runtime import capacity
 from tests.runtime.support import images, output_of, processes, workers
 
 
@@ -21,15 +21,15 @@ def machine(monkeypatch, tmp_path):
     def describe(mask=64, variables=(), cgroup="0::/job/step", files=()):
         monkeypatch.setattr(os, "cpu_count", lambda: 64)
         monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(mask)))
-        for name in *settings._RANKS, "SLURM_CPUS_ON_NODE", "LOCAL_RANK", "WORLD_SIZE":
+        for name in *capacity._RANKS, "SLURM_CPUS_ON_NODE", "LOCAL_RANK", "WORLD_SIZE":
             monkeypatch.delenv(name, raising=False)
         for name, value in dict(variables).items():
             monkeypatch.setenv(name, value)
         for name, text in {"own": cgroup, **dict(files)}.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
             (tmp_path / name).write_text(text + "\n")
-        monkeypatch.setattr(settings, "_CGROUPS", tmp_path)
-        monkeypatch.setattr(settings, "_OWN_CGROUPS", tmp_path / "own")
+        monkeypatch.setattr(capacity, "_CGROUPS", tmp_path)
+        monkeypatch.setattr(capacity, "_OWN_CGROUPS", tmp_path / "own")
 
     return describe
 
@@ -71,7 +71,7 @@ def test_auto_takes_a_job_of_several_machines_to_have_a_rank_on_each_gpu(machine
     machine(variables={"LOCAL_RANK": "2", "WORLD_SIZE": "32"})
     torch = SimpleNamespace(cuda=SimpleNamespace(device_count=lambda: 4))
     monkeypatch.setitem(sys.modules, "torch", torch)
-    assert settings.cores() == 16
+    assert capacity.cores() == 16
 
 
 def test_auto_counts_the_ranks_that_are_launched_before_the_first_step(machine, monkeypatch):

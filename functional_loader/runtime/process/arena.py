@@ -1,4 +1,9 @@
-"""Which slots are free, written or lent to the caller. One is reused once no view of it is left."""
+"""The trainer's bookkeeping of the shared buffers, which are called slots.
+
+A slot is *taken* for a job, *leased* while any array refers to its results, and *lent* if the
+caller has such an array. It is free again only when the last view of it has died, so a batch never
+changes.
+"""
 
 import itertools
 import os
@@ -16,6 +21,8 @@ _SPARE_BYTES, _SPARE_SLOTS = 256 << 20, 16
 
 @dataclass(slots=True, eq=False)
 class Slot:
+    """One buffer: a stretch of the shared file, of which `size` bytes are allocated."""
+
     number: int
     worker: int = 0
     """A slot stays with one worker, which then has its pages mapped and cached."""
@@ -34,6 +41,8 @@ class Held:
 
 
 class Arena:
+    """All of a loader's slots. It gives free memory back to stay within `limit` bytes."""
+
     def __init__(self, workers: int, limit: int) -> None:
         self.file = shared_memory.nameless_file()
         stride, capacity = slots.spacing_of(self.file)
@@ -49,6 +58,7 @@ class Arena:
         self._returned: deque[weakref.ref[Array]] = deque()
 
     def take(self, worker: int) -> Slot:
+        """A slot for this worker's next job, if possible one that it has used before."""
         self._reclaim()
         free = self._free[worker]
         if not free:
@@ -67,7 +77,7 @@ class Arena:
         return slot
 
     def lease(self, slot: Slot, size: int, used: int) -> Array:
-        """What a worker has written. The slot is free again when this array has died."""
+        """A view of what a worker has written. The slot is free again when the view has died."""
         if size > 2 * (used + slots.GRAIN) and self.size > self._limit / 2:
             size = self._shrink(slot, size, slots.whole_grains(used))
         self.size += size - slot.size
@@ -78,12 +88,12 @@ class Arena:
         return view
 
     def _shrink(self, slot: Slot, size: int, needed: int) -> int:
-        """Without this, each slot would in time be as large as the largest batch."""
+        """Frees a slot's unused tail, or every slot would grow to the size of the largest batch."""
         start = slot.number * self.maps.stride + needed
         return needed if shared_memory.release(self.file, start, size - needed) else size
 
     def lend(self, slot: Slot) -> bool:
-        """Whether the caller may have views of this slot, or holds so much that it gets copies."""
+        """Whether the caller may keep views of this slot. One that holds too much gets copies."""
         if slot not in self._lent:
             self._reclaim()
             too_much = self._lent_size + slot.size > self._limit / 2
@@ -94,10 +104,12 @@ class Arena:
         return True
 
     def lent(self) -> list[Array]:
+        """The views that the caller still holds."""
         views = (slot.lease() for slot in list(self._lent) if slot.lease)
         return [view for view in views if view is not None]
 
     def _reclaim(self) -> None:
+        """Frees the slots whose views have died."""
         while self._returned:
             slot = self._leased.pop(id(self._returned.popleft()))
             slot.lease = None
@@ -108,6 +120,7 @@ class Arena:
             self._free_size += slot.size
 
     def _trim(self, usual: int) -> None:
+        """Empties free slots while over the limit, or while far more is free than jobs need."""
         spare = max(_SPARE_BYTES, 2 * len(self._free) * usual)
         while self._free_size and (self.size > self._limit or self._free_size > spare):
             slot = max(self._free, key=len).pop(0)
@@ -123,13 +136,12 @@ class Arena:
         self._bare.append(slot)
 
     def close(self) -> None:
-        """The file lasts while a batch refers to it, so all else in it is given back now."""
+        """Frees all but the batches that the caller holds, which keep the file alive."""
         for slot in self._slots:
             start, view = slot.number * self.maps.stride, slot.lease() if slot.lease else None
             if view is not None and slot in self._lent:
-                shared_memory.copy_on_write(
-                    view, self.file, start
-                )  # No fork will copy it from now on.
+                # The fork hooks no longer know this batch, so it must be private from now on.
+                shared_memory.copy_on_write(view, self.file, start)
             else:
                 shared_memory.release(self.file, start, self.maps.stride)
             self.maps.forget(slot.number)

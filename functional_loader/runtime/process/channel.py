@@ -20,6 +20,8 @@ def pair() -> tuple[socket.socket, socket.socket]:
 
 
 class Channel:
+    """Pickled messages, each behind its length. What the socket cannot take waits in `unsent`."""
+
     def __init__(self, end: socket.socket, blocking: bool) -> None:
         end.setblocking(blocking)
         self.socket, self.ended = end, False

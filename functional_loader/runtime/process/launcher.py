@@ -36,6 +36,8 @@ class Launch(NamedTuple):
 
 
 class Launcher:
+    """Starts the template, and passes requests for workers on to it."""
+
     def __init__(self, launch: Launch) -> None:
         with ExitStack() as theirs, ExitStack() as ours, ExitStack() as failure:
             theirs.callback(os.close, notes := shared_memory.nameless_file())

@@ -1,4 +1,6 @@
-"""A small file that outlasts a worker, and tells the trainer its place, end and last words."""
+"""A small shared file that outlasts a worker: its current record, its exit code and its last
+output.
+"""
 
 import os
 
@@ -9,7 +11,7 @@ SIZE, TEXT = 1 << 16, 64
 
 
 class Notes:
-    """Whatever is written to `file` from now on becomes the text."""
+    """A view of that file. Whatever the worker writes to its descriptor becomes the `text`."""
 
     def __init__(self, file: int) -> None:
         shared_memory.reserve(file, 0, SIZE)

@@ -1,4 +1,11 @@
-"""The process executor's side in the trainer."""
+"""The process executor's side in the trainer.
+
+`Processes` starts the template, asks it for workers, and talks to each through a `Child`. Results
+arrive in the slots of an `Arena`.
+
+If the trainer forks, as torch's own loader does, the fork must not keep our workers alive, nor see
+its batches change when we reuse their slots. The fork hooks here see to both.
+"""
 
 import os
 import pickle
@@ -28,13 +35,14 @@ from functional_loader.runtime.process.template import WorkerFiles
 from functional_loader.runtime.process.worker import Reply, Request
 from functional_loader.runtime.server import Answer
 
-# JOINED: One worker process, as the trainer holds it.
-#
-# Like the template that forks it, it has a session and a lifeline of its own: a signal to the
-# trainer's group misses it, and the trainer's end takes its whole group along.
-
 
 class Child(Worker):
+    """The trainer's handle on one worker process.
+
+    The worker has a session of its own, so a signal to the trainer's process group misses it. It
+    also has a lifeline: a pipe whose closing makes the kernel kill the worker's whole group.
+    """
+
     def __init__(self, number: int, launcher: Launcher, arena: Arena, poll: "select.poll") -> None:
         super().__init__(number)
         self._launcher, self._arena, self._poll = launcher, arena, poll
@@ -53,6 +61,7 @@ class Child(Worker):
             self._descriptors = ours.pop_all()
 
     def welcome(self) -> None:
+        """Marks the worker as ready, once it has unpacked the pipeline."""
         self.ready = True
         self._their_end.close()  # No sooner: macOS may drop a socket that only a message holds.
 
@@ -72,13 +81,14 @@ class Child(Worker):
         self._poll.modify(self.descriptor, select.POLLIN | writing)
 
     def is_stranded(self) -> bool:
-        """Whether its template died before it was ready. One that is ready needs no template."""
+        """Whether the template died before this worker was ready."""
         return not self.ready and not self._launcher.is_alive()
 
     def progress(self) -> Progress:
         return progress_of(self.notes.words)
 
     def stack(self) -> str:
+        """Signals the worker to write its stack into its notes, and waits a second for it."""
         text, deadline = (before := self.notes.text()), monotonic() + 1
         signals.send(self.notes.pid, signals.SHOW_STACK)
         while monotonic() < deadline:
@@ -89,7 +99,7 @@ class Child(Worker):
         return "(It does not answer: it is stopped, or waits in the kernel, as for a disk.)"
 
     def ending(self) -> tuple[int | None, str]:
-        """The exit code and last words, its own or its template's, once its channel has ended."""
+        """The exit code and last output of the worker or, if that never ran, of its template."""
         if self.notes.exit_code is None and self.is_stranded():
             return self._launcher.process.returncode, self._launcher.notes.text()
         return self.notes.exit_code, self.notes.text()
@@ -118,13 +128,8 @@ class Child(Worker):
             self._arena.discard(self.slots.pop())
 
     def disown(self) -> None:
+        """Closes our ends of its channel and lifeline."""
         self._descriptors.close()
-
-
-# JOINED: What a process forked from the trainer inherits.
-#
-# It keeps no worker alive, and its batches are its own: they stay as they are when the trainer goes
-# on and uses their buffers again, and what it writes to them stays with it.
 
 
 running: dict[Arena, Callable[[], None]] = {}
@@ -133,6 +138,7 @@ _FORKING = threading.local()
 
 
 def _before() -> None:
+    """Before a fork: copies the batches that the caller holds, for the child to keep."""
     views = [view for arena in list(running) for view in arena.lent()]
     _FORKING.batches = [(view, view.copy()) for view in views]
 
@@ -142,6 +148,7 @@ def _taken() -> list[tuple[Array, Array]]:
 
 
 def _in_child() -> None:
+    """After a fork: lets go of the parent's workers, and makes the held batches private."""
     while running:
         running.popitem()[1]()
     for view, content in _taken():
@@ -156,7 +163,7 @@ _GRACE = 0.5
 
 
 class Processes(Executor):
-    """Its results are `Held`."""
+    """Workers that are processes. A job's results are `Held` in shared memory."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -178,6 +185,7 @@ class Processes(Executor):
         super().start()
 
     def _open_files(self) -> Launch:
+        """Creates the shared files, and records the surroundings that every worker gets."""
         shared_memory.occupy_standard_streams()
         self.arena = Arena(self.settings.workers, self.settings.memory_limit)
         self._cleanup.callback(self.arena.close)
@@ -191,6 +199,7 @@ class Processes(Executor):
         return Launch(snapshot.path, folder, variables, setup, shipment, self.arena.file)
 
     def _ship(self) -> list[slice]:
+        """Writes the pickled pipeline to shared memory. Returns where each of its parts lies."""
         shipment, launch, places, start = self.shipper.shipment, self._launch, [], 0
         for data in shipment.parts:
             shared_memory.write(launch.shipment, start, data)
@@ -205,6 +214,7 @@ class Processes(Executor):
         return places
 
     def _template(self) -> Launcher:
+        """The running template, which is started again if it has died."""
         if self._launcher and self._launcher.is_alive():
             return self._launcher
         if self._launcher:
@@ -257,6 +267,7 @@ class Processes(Executor):
             super()._watch(worker, seconds)
 
     def _bury(self, child: Child) -> None:
+        """Handles a worker whose process has ended."""
         code, last_words = child.ending()
         if not child.ready and code == CANNOT_START:
             raise self._cannot_start(child, last_words)
@@ -295,6 +306,7 @@ class Processes(Executor):
             self._cleanup.close()
 
     def disown(self) -> None:
+        """In a forked child: closes the descriptors that belong to the parent's workers."""
         for each in filter(None, [*self._children.values(), self._launcher]):
             each.disown()
         for file in self.arena.file, self._launch.shipment, self._launch.setup:

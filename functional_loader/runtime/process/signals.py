@@ -35,7 +35,10 @@ def send(pid: int, number: int) -> None:
 
 
 def tie(lifeline: int, group: int) -> None:
-    """Has the kernel signal the group when the pipe closes: that works during any C call too."""
+    """Has the kernel kill the process group when the `lifeline` pipe closes.
+
+    Unlike a Python handler or thread, that works while the process is inside a long C call.
+    """
     with suppress(OSError):
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -group)
         if hasattr(fcntl, "F_SETSIG"):
@@ -48,6 +51,7 @@ def tie(lifeline: int, group: int) -> None:
 
 
 def settle(notes: int, lifeline: int) -> None:
+    """Sets up a new worker: it ignores the trainer's signals, and logs crashes to its notes."""
     libc = ctypes.CDLL(None)
     for number in TRAINERS:
         # Handlers, since programs that user code starts would inherit SIG_IGN.

@@ -73,13 +73,14 @@ class Writer:
         self._given: list[tuple[int, Array, int]] = []
 
     def empty(self, size: int) -> Array:
+        """The next `size` bytes of the slot, which grows if it must."""
         start = -(-self.used // _ALIGNMENT) * _ALIGNMENT
         if start + size > self.reserved:
             self._grow(whole_grains(start + size))
-        piece = self._maps.view(self._slot, start + size)[start:]
+        memory = self._maps.view(self._slot, start + size)[start:]
         self.used = start + size
-        self._given.append((_address(piece), piece, start))
-        return piece
+        self._given.append((_address(memory), memory, start))
+        return memory
 
     def _grow(self, size: int) -> None:
         maps = self._maps
@@ -94,6 +95,7 @@ class Writer:
         self.reserved = size
 
     def place(self, parcel: Parcel) -> Placed:
+        """Puts a pickled result in the slot, and says where it lies."""
         buffers = list(map(self._place, parcel.buffers))
         self._given.clear()  # If the next result refers to this one's memory, it gets a copy.
         return Placed(self._slot, self._place(parcel.data), buffers, parcel.refers)
@@ -101,8 +103,8 @@ class Writer:
     def _place(self, raw: Array) -> slice:
         """Where `raw` lies in the slot. It is copied there unless it came from `empty`."""
         address = _address(raw)
-        for first, piece, start in self._given:
-            if first <= address and address + len(raw) <= first + len(piece):
+        for first, memory, start in self._given:
+            if first <= address and address + len(raw) <= first + len(memory):
                 return slice(start + address - first, start + address - first + len(raw))
         self.empty(len(raw))[:] = raw
         self._given.pop()

@@ -48,7 +48,10 @@ class WorkerFiles(NamedTuple):
 
 
 def run() -> None:
-    """The arguments are the descriptors, and then the packages that must not be imported."""
+    """The template's main function.
+
+    Its arguments are the descriptors in `Files`, and then the packages that it must not import.
+    """
     files = Files(*map(int, sys.argv[1].split(",")))
     faulthandler.enable(files.notes, all_threads=False)
     with signals.last_words_in(files.notes):
@@ -63,6 +66,7 @@ def run() -> None:
 
 
 def _prepare(files: Files, refused: list[str]) -> None:
+    """Imports the worker's code and the pipeline's libraries, for all workers to share."""
     command = [sys.executable, *sys.orig_argv[1:]]
     place, variables = 2 - len(sys.argv), dict(os.environ)
 
@@ -88,6 +92,7 @@ def _read(file: int) -> bytes:
 
 
 def _imports_cleanly(name: str) -> bool:
+    """Imports a module, and tells whether that left no thread and no open file behind."""
     if not os.path.isdir("/proc/self/task"):
         return True  # Threads cannot be counted here, so nothing is imported.
     before = _unshareable()
@@ -116,7 +121,7 @@ def _await(*files: int) -> list[int]:
 
 
 def _fork_on_request(files: Files) -> WorkerFiles:
-    """Returns only in a new worker."""
+    """Forks a worker for each request, and reaps those that end. Returns only in a worker."""
     workers: dict[int, WorkerFiles] = {}
     bell, ringer = socket.socketpair()
     with socket.socket(fileno=files.requests) as requests, bell, ringer:
@@ -145,6 +150,7 @@ def _fork_on_request(files: Files) -> WorkerFiles:
 
 
 def _fork(own: WorkerFiles) -> int | None:
+    """As `os.fork`, but a failure is reported to the trainer and gives `None`."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         stream.flush()  # Or each worker would print again what an import has printed.
     try:

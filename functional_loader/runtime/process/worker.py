@@ -29,6 +29,8 @@ _LEAST_SHARED = 2048
 
 
 class Request(NamedTuple):
+    """A job, with the slot in which its results are to be written."""
+
     items: list[Any]
     inputs: dict[Any, tuple[int, Placed]]
     """By task: the serial number of its result, and where that lies."""
@@ -39,12 +41,16 @@ class Request(NamedTuple):
 
 
 class Reply(NamedTuple):
+    """A job's answer, with the bytes of its slot that are now allocated and in use."""
+
     answer: Answer
     reserved: int
     used: int
 
 
 class _SlotWorkspace(WorkerWorkspace):
+    """Allocates a batch's arrays in the job's slot, so that they need no copy."""
+
     writer: Writer
     copies_batches = True
 
@@ -57,6 +63,8 @@ class _SlotWorkspace(WorkerWorkspace):
 
 
 class ProcessServer(Server):
+    """Reads jobs from the channel, and writes their results to shared memory."""
+
     _workspace: _SlotWorkspace
 
     def __init__(self, channel: Channel, notes: Notes, shipment: int, arena: int) -> None:
@@ -118,6 +126,7 @@ class ProcessServer(Server):
 
 
 def start(own: WorkerFiles, shipment: int, arena: int) -> ProcessServer:
+    """Readies a newly forked worker, and unpacks the pipeline."""
     for file in *own, shipment, arena:
         os.set_inheritable(file, False)
     # Or all forks would draw the same numbers. Python's own generator sees to that itself.

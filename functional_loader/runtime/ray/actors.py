@@ -29,17 +29,17 @@ from functional_loader.runtime.ray.cluster import Cluster
 from functional_loader.runtime.results import Parcel
 from functional_loader.runtime.server import INPUTS_KEPT
 
-# JOINED: How the trainer learns where a worker on another machine stands, even once it is dead or
-# hung.
-#
-# Workers leave notes with one small actor on the trainer's node. It exists only under a timeout or
-# after an accident: a note costs a round trip, so only a retried job leaves one for every record.
-
-
 _PATIENCE = 2.0
 
 
 class ProgressActor:
+    """Tells the trainer where a worker on another machine stands, even once it is dead or hung.
+
+    Workers leave notes with one small actor on the trainer's node. That actor exists only under a
+    timeout or after a lost worker. A note costs a round trip, so only a retried job leaves one for
+    every record.
+    """
+
     def __init__(self, node: str) -> None:
         self._node = node
         self._actor: Any = None
@@ -67,10 +67,6 @@ class ProgressActor:
             self._actor = None
 
 
-# JOINED: One actor, as the trainer holds it. Its jobs stay here until it is ready, so they can
-# move.
-
-
 @dataclass(eq=False)
 class InStore:
     """A window or a block in the object store, where it stays while this refers to it."""
@@ -81,7 +77,8 @@ class InStore:
 
 
 class Actor(Worker):
-    """
+    """The trainer's handle on one actor. Its jobs wait here until it is ready, so they can move.
+
     Attributes:
         calls: For each call that is still open, the references to its answer and its parcels.
         node: Its node's name, once it has one.
@@ -148,7 +145,7 @@ _REMIND = 60.0
 
 
 class Actors(Executor):
-    """A step's result is a private parcel, and a task's is `InStore`."""
+    """Workers that are Ray actors. A step gives a private `Parcel`, and a task an `InStore`."""
 
     workers: list[Any]
 
@@ -257,6 +254,7 @@ class Actors(Executor):
             actor.stale = actor.stale and bool(actor.jobs)
 
     def _bury(self, actor: Actor, error: Exception) -> None:
+        """Handles an actor that Ray reports as dead, or as impossible to start."""
         errors = ray.exceptions
         if isinstance(error, errors.RuntimeEnvSetupError | errors.ActorUnschedulableError):
             raise self._cannot_start(actor, str(error))

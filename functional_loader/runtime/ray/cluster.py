@@ -43,7 +43,8 @@ def _refusals() -> Iterator[None]:
 
 
 class Cluster:
-    """
+    """The connection that a loader started on, and the settings of its actors.
+
     Attributes:
         options: What each actor is made with.
         variables: What each actor sets in its environment, or with `None` unsets.
