@@ -102,7 +102,7 @@ class WorkerWorkspace(Workspace):
         """Ticks, the item's number plus one, and the address. A process keeps them in a file."""
 
     def begin(self, item: int | None) -> None:
-        """A workspace that notes the current record where the trainer can read it after a crash."""
+        """Notes that the item of this number begins or, with `None`, that the job has ended."""
         self.words[1] = 0 if item is None else item + 1
         self.mark(None)
 
