@@ -1,4 +1,4 @@
-"""Which records a batch holds."""
+"""`explain`: lists the records in the batch that a state gives, without loading the batch."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from functional_loader.state import State
 
 
 class Placed(NamedTuple):
-    """A record in a row of the batch."""
+    """A record in a row of the batch. `valid` is false for filler and for an excluded record."""
 
     row: int
     source: str
@@ -33,8 +33,10 @@ class Explanation(tuple[Placed, ...]):
 
 
 def explain(program: Program, inline: Inline, state: State) -> Explanation:
+    """The records of the step from `state`. `inline` runs any windows that decide them."""
     step = inline.drive(program.plan(state, inline.cache))
-    # Planning has run every task that decides which records are where. The others only read.
+    # Planning has run every task that decides where records go. The tasks that it left undone
+    # only read data, which a survey does not need.
     entries = inline.cache.claim(step.needs)
     inputs = {entry.task.key: entry.result for entry in entries if entry.done}
     placed = []

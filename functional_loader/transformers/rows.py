@@ -8,8 +8,8 @@ import transformers
 
 from functional_loader.accelerate import AcceleratedLoader
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batches.causal_lm import IGNORED
 from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.batches.labels import IGNORED
 from functional_loader.pipeline.program import Step
 from functional_loader.state import State
 from functional_loader.torch.library import torch

@@ -8,16 +8,17 @@ import numpy as np
 from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.batches.labels import (
+    IGNORED,
+    LOSS_FIELDS,
+    LOSS_MASKS,
+    learnt_tokens,
+)
 
-IGNORED = -100
-"""The label that torch's cross-entropy, and so every Hugging Face model, leaves out."""
-
-# The last two are the names that Hugging Face's chat templates and TRL give a loss mask.
-_MASKS = ("loss_mask", "assistant_masks", "completion_mask")
-_KNOWN = ("segment_ids", "positions", "labels", "attention_mask", "token_type_ids", *_MASKS)
+_KNOWN = ("segment_ids", "positions", "token_type_ids", *LOSS_FIELDS)
 
 
-def causal_lm(batch: Any, *, cu_seqlens: bool = False) -> Any:
+def causal_lm(batch: Any, *, cu_seqlens: bool = False, allow_unlabelled: bool = False) -> Any:
     """A map for packed batches. It gives the arguments of a Hugging Face causal model.
 
     With them, `model(**batch)` has the loss that it would have on each document alone.
@@ -28,6 +29,8 @@ def causal_lm(batch: Any, *, cu_seqlens: bool = False) -> Any:
             tokens to learn.
         cu_seqlens: Add the documents' edges in the rows laid end to end, which flash attention
             needs: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
+        allow_unlabelled: Accept a batch whose labels and masks leave no token to learn. Its mean
+            loss is 0 or NaN, so by default it is an error.
 
     Returns:
         `input_ids`, `position_ids` and `labels` as int64, and `use_cache=False`: with a cache, a
@@ -43,16 +46,21 @@ def causal_lm(batch: Any, *, cu_seqlens: bool = False) -> Any:
         ([[0, 1, 2, 0, 1, 0]], [[-100, 6, 7, -100, 9, -100]])
     """
     if isinstance(batch, Padded):
-        inputs = causal_lm(batch.data, cu_seqlens=cu_seqlens)
+        # Filler repeats one row of the global batch, which need not have labels.
+        allow_unlabelled = allow_unlabelled or not batch.valid.any()
+        inputs = causal_lm(batch.data, cu_seqlens=cu_seqlens, allow_unlabelled=allow_unlabelled)
         inputs["labels"][~batch.valid] = IGNORED
         return Padded(inputs, batch.valid)
     rows = _packed_rows(batch)
     segments, positions = rows["segment_ids"], rows["positions"]
-    learnt = (segments != 0) & (positions != 0)
-    for name in rows.keys() & _MASKS:
-        if not np.isin(rows[name][learnt], (0, 1)).all():
+    # Nothing precedes a document's first token, so there is nothing to predict it from.
+    predicted = (segments != 0) & (positions != 0)
+    for name in rows.keys() & LOSS_MASKS:
+        if not np.isin(rows[name][predicted], (0, 1)).all():
             raise PipelineError(f"causal_lm cannot weigh tokens: {name!r} must hold only 0 and 1.")
-        learnt &= rows[name] != 0
+    learnt = predicted & learnt_tokens(rows, segments.shape)
+    if not allow_unlabelled and not learnt.any():
+        _refuse_unlabelled(rows, predicted)
     tokens = rows["input_ids"].astype(np.int64)
     # Widened first, since -100 would wrap around in the unsigned types that tokens are stored in.
     labels = rows.get("labels", tokens).astype(np.int64)
@@ -65,8 +73,25 @@ def causal_lm(batch: Any, *, cu_seqlens: bool = False) -> Any:
     }
 
 
+def _refuse_unlabelled(rows: dict[str, Array], predicted: Array) -> None:
+    """Raises for a batch with nothing to learn, if a document is known to end in it.
+
+    A document that reaches the end of its row may go on in the next, where its answer is.
+    """
+    segments = rows["segment_ids"]
+    ends_in_its_row = segments != segments[:, -1:]
+    if (predicted & ends_in_its_row).any():
+        names = " and ".join(repr(n) for n in ("labels", *LOSS_MASKS) if n in rows)
+        raise PipelineError(
+            f"causal_lm finds no token to learn in this batch: all are left out by {names}. Check "
+            "how that is made; a chat template with no {% generation %} marks gives a mask of "
+            "zeros. If only a few documents have no labels, filter them out, or pass "
+            "allow_unlabelled=True."
+        )
+
+
 def _packed_rows(batch: Any) -> dict[str, Array]:
-    """The batch's fields, with the tokens as `input_ids`. None of them may go unheeded."""
+    """The batch's fields, with the tokens as `input_ids`. Refuses a field that it would ignore."""
     if not isinstance(batch, Mapping) or not {"segment_ids", "positions"} <= batch.keys():
         raise PipelineError(
             "causal_lm takes packed batches, which have segment_ids and positions. "
@@ -74,7 +99,7 @@ def _packed_rows(batch: Any) -> dict[str, Array]:
         )
     rows = {name: to_numpy(value) for name, value in batch.items()}
     if rows["segment_ids"].ndim != 2:
-        raise PipelineError("causal_lm takes whole batches. Put it below batch.")
+        raise PipelineError("causal_lm takes whole batches. Put it downstream of batch.")
     tokens = "input_ids" if "input_ids" in rows else "tokens"
     if tokens not in rows or rows.keys() - {tokens, *_KNOWN}:
         raise PipelineError(
@@ -92,7 +117,10 @@ def _packed_rows(batch: Any) -> dict[str, Array]:
 
 
 def _edges(segments: Array) -> dict[str, Any]:
-    """A run of padding counts as a document, so that the edges cover every token."""
+    """Where documents begin in the rows laid end to end, as flash attention's arguments.
+
+    A run of padding counts as a document, so that the edges cover every token.
+    """
     begins = np.ones(segments.shape, bool)
     begins[:, 1:] = segments[:, 1:] != segments[:, :-1]
     edges = np.append(np.flatnonzero(begins), segments.size).astype(np.int32)

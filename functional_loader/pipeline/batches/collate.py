@@ -1,4 +1,8 @@
-"""Samples into a batch. Arrays are written into their rows as they arrive, and copied only then."""
+"""The default collation: stacks samples into a batch that has the same structure.
+
+An array is copied once, into its row, as soon as its sample arrives. Values that do not fit
+together raise a `Mismatch`: they are never cast, rounded or left ragged.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -28,13 +32,17 @@ class Padded(NamedTuple):
 
 
 class Mismatch(SampleError):
-    """Rows that do not fit together. Whoever knows their records can name them with `between`."""
+    """Rows whose values for the field `path` cannot be stacked. `rows` describes each of them.
+
+    The message names rows. A caller that knows their records can word it again with `between`.
+    """
 
     def __init__(self, path: str, rows: dict[int, str], advice: str = "") -> None:
         self._path, self._rows, self._advice = path, rows, advice
         super().__init__(self.between(lambda row: f"row {row}"))
 
     def at(self, path: str) -> "Mismatch":
+        """The same mismatch, in the field `path`."""
         return Mismatch(path, self._rows, self._advice)
 
     @property
@@ -42,12 +50,14 @@ class Mismatch(SampleError):
         return max(self._rows)
 
     def between(self, name: Callable[[int], str]) -> str:
+        """The message, in which each row is called `name(row)`."""
         subject = f"field {self._path!r}" if self._path else "the sample"
         sides = " but ".join(f"{what} in {name(row)}" for row, what in self._rows.items())
         return f"{subject} is {sides}. {self._advice}".strip()
 
 
 def collate(samples: Sequence[Any]) -> Any:
+    """The batch of these samples."""
     column = column_for(samples[0], "", len(samples), np.empty)
     for row, sample in enumerate(samples):
         column.add(row, sample)
@@ -57,7 +67,7 @@ def collate(samples: Sequence[Any]) -> Any:
 def collate_column(column: Array | Ragged | list[Any]) -> Any:
     """What `collate` gives for the column's values."""
     if isinstance(column, np.ndarray):
-        # A single number that is taken from an array loses that array's byte order.
+        # Scalars taken from an array have the native byte order, so collated rows would too.
         swapped = column.ndim == 1 and not column.dtype.isnative and not column.dtype.names
         return np.ascontiguousarray(column, column.dtype.newbyteorder("=") if swapped else None)
     if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():
@@ -67,15 +77,19 @@ def collate_column(column: Array | Ragged | list[Any]) -> Any:
 
 
 def column_for(first: Any, path: str, size: int, empty: Empty) -> "_Branch | _Arrays | _Values":
-    """What collects `size` values like `first`, by `add(row, value)` and then `finish()`."""
+    """A collector for `size` values like `first`. Call `add(row, value)`, and then `finish()`."""
     if trees.children(first) is not None:
         return _Branch(first, path, size, empty)
-    if _is_array(first) and (array := to_numpy(first)).ndim and stacks(array[None]):
-        return _Arrays(array, path, size, empty)
+    if _is_array(first):
+        array = to_numpy(first)
+        if array.ndim and stacks(array[None]):
+            return _Arrays(array, path, size, empty)
     return _Values(path)
 
 
 class _Branch:
+    """Collects dicts, tuples or dataclasses, with a collector for each of their fields."""
+
     def __init__(self, first: Any, path: str, size: int, empty: Empty) -> None:
         branches = trees.children(first) or {}
         self._first, self._path = trees.rebuild(first, dict.fromkeys(branches)), path
@@ -96,6 +110,8 @@ class _Branch:
 
 
 class _Arrays:
+    """Collects arrays of one shape and dtype, straight into the batch's memory."""
+
     def __init__(self, first: Array, path: str, size: int, empty: Empty) -> None:
         self._path, self._shape, self._dtype = path, first.shape, first.dtype
         self._batch = empty((size, *first.shape), first.dtype)
@@ -113,7 +129,7 @@ class _Arrays:
 
 
 class _Values:
-    """Numbers, lists and objects, whose form in the batch depends on all of them."""
+    """Collects numbers, lists and objects. Their form in the batch depends on all of them."""
 
     def __init__(self, path: str) -> None:
         self._path = path
@@ -128,15 +144,9 @@ class _Values:
         kinds = set(map(type, values))
         if kinds <= _TEXT:
             return values
-        kind = type(values[0])
-        if len(kinds) == 1 and issubclass(kind, np.number):
-            if not isinstance(values[0], np.timedelta64):  # Their units may differ.
-                return np.array(values)
-        elif kinds == {int, float} or (len(kinds) == 1 and kinds <= _PYTHON_NUMBERS.keys()):
-            try:
-                return np.array(values, np.float64 if len(kinds) > 1 else _PYTHON_NUMBERS[kind])
-            except OverflowError:
-                pass  # The slow path names the row.
+        scalars = _stack_scalars(values, kinds)
+        if scalars is not None:
+            return scalars
         arrays = [as_numbers(value, path, row) for row, value in enumerate(values)]
         lead = next((row for row, value in enumerate(values) if not _is_empty_list(value)), 0)
         if arrays[lead] is None:
@@ -148,7 +158,28 @@ class _Values:
         return _stack(path, values, arrays, lead)
 
 
+def _stack_scalars(values: list[Any], kinds: set[type]) -> Array | None:
+    """The fast path for numbers of one type, or Python's ints and floats. None for other values."""
+    kind = type(values[0])
+    dtype: Any
+    if kinds == {int, float}:
+        dtype = np.float64
+    elif len(kinds) > 1 or kind is np.timedelta64:  # Durations may differ in their units.
+        return None
+    elif issubclass(kind, np.number):
+        dtype = None
+    elif kind in _PYTHON_NUMBERS:
+        dtype = _PYTHON_NUMBERS[kind]
+    else:
+        return None
+    try:
+        return np.array(values, dtype)
+    except OverflowError:
+        return None  # The slow path raises an error that names the row.
+
+
 def _stack(path: str, values: list[Any], arrays: list[Any], lead: int) -> Array:
+    """Stacks `arrays`, which are the `values` converted. All must be like the row `lead`."""
     dtype = common_dtype(values, arrays)
     for row, (value, array) in enumerate(zip(values, arrays, strict=True)):
         if array is None or array.shape != arrays[lead].shape:
@@ -159,7 +190,7 @@ def _stack(path: str, values: list[Any], arrays: list[Any], lead: int) -> Array:
 
 
 def common_dtype(values: Sequence[Any], arrays: Sequence[Any]) -> Any:
-    """float64 where Python's ints stand beside its floats. NumPy's dtypes are never promoted."""
+    """One dtype for Python's ints and floats. None for NumPy's values, which are never promoted."""
     pairs = [(v, a) for v, a in zip(values, arrays, strict=True) if not _is_empty_list(v)]
     if all(a is not None and type(_innermost(v)) in (int, float) for v, a in pairs):
         return np.float64 if any(a.dtype == np.float64 for _, a in pairs) else np.int64
@@ -209,6 +240,7 @@ def _is_empty_list(value: Any) -> bool:
 
 
 def _innermost(value: Any) -> Any:
+    """The first scalar of a nested list. Any other value is returned as it is."""
     if isinstance(value, list):
         while isinstance(value, list | tuple) and len(value):
             value = value[0]
@@ -216,7 +248,9 @@ def _innermost(value: Any) -> Any:
 
 
 def _describe(value: Any) -> str:
-    if (branches := trees.children(value)) is not None:
+    """A few words on what `value` is, for an error."""
+    branches = trees.children(value)
+    if branches is not None:
         return f"a {type(value).__name__} with the fields {list(branches)}"
     if _is_array(value):
         return f"{to_numpy(value).dtype}{list(value.shape)}"

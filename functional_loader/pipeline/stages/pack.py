@@ -1,4 +1,8 @@
-"""Packs documents into rows of one length, with `segment_ids` and `positions`."""
+"""`pack`: lays documents out in rows of one length, and adds `segment_ids` and `positions`.
+
+`order/packing.py` decides the layout from the lengths alone. This module measures the documents,
+and copies their tokens into a row when that row's batch is loaded.
+"""
 
 from collections.abc import Mapping, Sequence
 from functools import cache
@@ -10,12 +14,14 @@ import numpy as np
 from functional_loader._util import trees
 from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.order.packing import Arrangement, Piece, cut_rows, fitted_rows
+from functional_loader.pipeline.batches.labels import LOSS_FIELDS, learnt_tokens
 from functional_loader.pipeline.batches.padding import pad_value
-from functional_loader.pipeline.failures import Unfit
+from functional_loader.pipeline.failures import Unfit, final
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.plan import Group
 from functional_loader.pipeline.sample import Sample, addresses
+from functional_loader.pipeline.sequences import lengths_along, shape_of
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
@@ -27,6 +33,8 @@ _ADDED = ("segment_ids", "positions")
 
 
 class Pack(Stage):
+    """The arguments of `Pipeline.pack`."""
+
     length: int
     fields: tuple[Any, ...] | None = None
     split: bool = False
@@ -50,13 +58,14 @@ class Pack(Stage):
         return ["pack", self.length, self.split, self.too_long]
 
 
-def as_sequence(field: Any, value: Any, owned: bool) -> Array:
+def _as_array(field: Any, value: Any, owned: bool) -> Array:
+    """A field of a document as an array that nothing else refers to. Bytes count as tokens."""
     if type(value) is np.ndarray:
         array = value if owned else value.copy()
     elif isinstance(value, bytes | bytearray):
         array = np.frombuffer(bytes(value), np.uint8)
     elif isinstance(value, str):
-        raise Unfit(f"field {field!r} is text. Tokenise it above, or leave it out with fields=.")
+        raise Unfit(f"field {field!r} is text. Tokenise it upstream, or leave it out with fields=.")
     else:
         array = np.array(to_numpy(value), np.int64 if type(value) is list and not value else None)
     if not array.ndim or array.dtype.kind in "OUST":
@@ -64,36 +73,38 @@ def as_sequence(field: Any, value: Any, owned: bool) -> Array:
     return array
 
 
-def _is_sequence(value: Any) -> bool:
-    return isinstance(value, list | tuple | bytes) or getattr(value, "ndim", 0) > 0
-
-
 def _form(sample: Mapping[Any, Array]) -> dict[Any, tuple[Any, ...]]:
+    """What documents must have in common to share a row: each field's dtype and other axes."""
     return {field: (array.dtype, array.shape[1:]) for field, array in sample.items()}
 
 
 class _Packing(Grouping):
+    """A document's measure is its length, and each output is one row."""
+
     def __init__(self, stage: Pack, info: StageInfo) -> None:
         self._stage, self.info, self.splits = stage, info, stage.split
         self.window, self.lengths = stage.window, stage.lengths
         # A window's last row is half empty on average, so it should have a few hundred rows.
         self.default_window = min(max(4 * stage.length, 1024), 8192)
         if info.lane:
-            # A lone host holds a window for every lane. These still give 25 rows or more.
+            # A single host holds a window for every lane, so these are smaller. They still give
+            # 25 rows or more.
             self.default_window = min(max(stage.length // 4, 256), 2048)
         self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
         self.row_length = stage.length
-        self._ramp = np.arange(stage.length, dtype=np.int32)
+        self._positions = np.arange(stage.length, dtype=np.int32)
 
     def measure(self, document: Sample) -> int:
         sample, fields = document.value, self._stage.fields
-        bare = type(sample) is np.ndarray or type(sample) is tuple
-        if type(sample) is tuple and any(map(_is_sequence, sample)):
+        if type(sample) is tuple and any(
+            isinstance(n, tuple | bytes) or shape_of(n) for n in sample
+        ):
             raise Unfit(
                 f"it is a tuple of {len(sample)} sequences, which have no names in a packed row. "
                 'Make it a dict in a map, as in {"tokens": pair[0], "labels": pair[1]}.'
             )
-        branches = None if bare else trees.children(sample)
+        is_bare = type(sample) is np.ndarray or type(sample) is tuple
+        branches = None if is_bare else trees.children(sample)
         if branches is None:
             branches = {"tokens": sample}
         arrays = {}
@@ -102,13 +113,15 @@ class _Packing(Grouping):
                 raise no_field(field, sample)
             if field in _ADDED:
                 raise Unfit(f"it has a field {field!r} already. Leave that out with fields=.")
-            arrays[field] = as_sequence(field, branches[field], document.owned)
-        lengths = set(map(len, arrays.values()))
-        if len(lengths) != 1:
-            found = {field: len(array) for field, array in arrays.items()}
-            raise Unfit(f"fields are packed in step, but have the lengths {found}.")
+            arrays[field] = _as_array(field, branches[field], document.owned)
+        lengths = lengths_along({field: array.shape for field, array in arrays.items()}, 0)
+        if len(set(lengths.values())) != 1:
+            raise Unfit(f"fields are packed in step, but have the lengths {lengths}.")
+        length = max(lengths.values())
+        if len(arrays) < len(branches):
+            _check_loss_is_kept(branches, arrays, length)
         document.value = arrays
-        return lengths.pop()
+        return length
 
     def usable(self, measure: int) -> Any:
         stage, length = self._stage, measure
@@ -129,12 +142,27 @@ class _Packing(Grouping):
     def store(self, documents: list[Sample], pieces: Array) -> Store:
         lengths = [len(next(iter(d.value.values()))) for d in documents]
         filled = [d.value for d in compress(documents, lengths)]
+        if self._stage.too_long == "truncate" and len(filled) > 1:
+            self._check_labels_survive(filled)
         form = _form(filled[0]) if filled else None
         if form is None or any(_form(sample) != form for sample in filled):
-            return PickledSamples(documents)  # The rows in which they meet report the difference.
-        pieces[:, 1:] += np.cumsum([0, *lengths])[pieces[:, :1]]
-        return _Flat(
-            documents, {field: np.concatenate([s[field] for s in filled]) for field in form}
+            return PickledSamples(documents)  # A row in which they meet will raise the error.
+        starts = np.cumsum([0, *lengths])
+        pieces[:, 1:] += starts[pieces[:, :1]]
+        arrays = {field: np.concatenate([sample[field] for sample in filled]) for field in form}
+        return _Flat(documents, arrays)
+
+    def _check_labels_survive(self, documents: list[dict[Any, Array]]) -> None:
+        """Refuses a window in which truncation cuts off all that every document would teach."""
+        width = self._stage.length
+        for arrays in documents:
+            length = len(next(iter(arrays.values())))
+            learnt = learnt_tokens(arrays, (length,))
+            if length <= width or learnt[1:width].any() or not learnt[width:].any():
+                return
+        raise self.info.refuse(
+            f"would leave no token to learn: in all {len(documents):,} documents of a window, "
+            f'too_long="truncate" cuts off every label. Use rows longer than {width}.'
         )
 
     def assemble(
@@ -150,24 +178,44 @@ class _Packing(Grouping):
                     f"{load.describe(first)} has {_shown(first)}, but {load.describe(other)} has "
                     f"{_shown(other)}. Make them alike in a map."
                 )
-        row = {field: np.empty((width, *rest), dtype) for field, (dtype, rest) in form.items()}
+        pads = {field: self._pad(field, dtype) for field, (dtype, _) in form.items()}
+        row = {f: np.empty((width, *rest), pads[f].dtype) for f, (_, rest) in form.items()}
         segment_ids, positions = np.zeros(width, np.int32), np.zeros(width, np.int32)
         at = 0
         for segment, (_, start, stop) in enumerate(pieces):
-            until = at + stop - start
-            for field, array in documents[segment].value.items():
-                row[field][at:until] = array[start:stop]
-            segment_ids[at:until] = segment + 1
-            positions[at:until] = self._ramp[: until - at]
-            if load.excluded and load.excludes(documents[segment].records):
-                segment_ids[at:until] = positions[at:until] = 0
+            document, until = documents[segment], at + stop - start
+            if load.excluded and load.excludes(document.records):
                 for field, array in row.items():
-                    array[at:until] = self._pad(field, array.dtype)
+                    array[at:until] = pads[field]
+            else:
+                for field, array in document.value.items():
+                    row[field][at:until] = array[start:stop]
+                segment_ids[at:until] = segment + 1
+                positions[at:until] = self._positions[: until - at]
             at = until
         for field, array in row.items():
-            array[at:] = self._pad(field, array.dtype)
+            array[at:] = pads[field]
         row.update(segment_ids=segment_ids, positions=positions)
         return Sample(row, addresses(documents), first.epoch, first.position, (offset,), owned=True)
+
+
+def _check_loss_is_kept(sample: Mapping[Any, Any], packed: dict[Any, Array], length: int) -> None:
+    """Refuses `fields=` that leave out labels or a mask, if more tokens would then be learnt.
+
+    The error is beyond `on_error`, which would otherwise pass over every masked document.
+    """
+    for name in LOSS_FIELDS:
+        if name in packed or shape_of(sample.get(name)) != (length,):
+            continue
+        masked = ~learnt_tokens({name: to_numpy(sample[name])}, (length,))
+        extra = np.count_nonzero(masked & learnt_tokens(packed, (length,)))
+        if extra:
+            why = (
+                f"fields= leaves out {name!r}, which keeps {extra:,} of its {length:,} tokens out "
+                f"of the loss. Give fields={[*packed, name]}. To learn every token, remove "
+                f"{name!r} in a map upstream."
+            )
+            raise final(Unfit(why))
 
 
 def _shown(document: Sample) -> dict[Any, str]:
@@ -177,7 +225,8 @@ def _shown(document: Sample) -> dict[Any, str]:
 class _Flat:
     """Documents end to end in one array per field, which workers share without unpickling.
 
-    Each document's value is all of the arrays, so its pieces count from their start.
+    Every document's value is the whole of these arrays. `_Packing.store` has shifted the starts
+    and stops in the layout to match.
     """
 
     def __init__(self, documents: list[Sample], arrays: dict[Any, Array]) -> None:

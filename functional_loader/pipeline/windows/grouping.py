@@ -9,7 +9,7 @@ import numpy as np
 
 from functional_loader._util.tensors import Array
 from functional_loader.order.packing import Arrangement, Piece
-from functional_loader.pipeline.failures import FAILURES, Unfit
+from functional_loader.pipeline.failures import FAILURES, Unfit, final, verdict
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.plan import Group
 from functional_loader.pipeline.sample import Sample, addresses
@@ -77,6 +77,8 @@ class Grouping(WindowStep):
                 lengths[-1] = 0 if document.error else self.measure(document)
             except FAILURES as cause:
                 document.error = load.failure(self.info, document, cause)
+                if verdict(cause).final:
+                    final(document.error)
             return document
 
         return list(load.watched(self.info, map(measure, documents), gives=False)), lengths

@@ -75,7 +75,22 @@ def test_a_field_that_would_go_unheeded_is_refused(fields, advice):
 
 
 def test_it_says_where_it_belongs():
-    with pytest.raises(fl.SampleError, match="below batch"):
+    with pytest.raises(fl.SampleError, match="downstream of batch"):
         first(fl.source([[5, 6]]).pack(2).map(fl.causal_lm).batch(1))
     with pytest.raises(fl.SampleError, match="takes packed batches"):
         first(fl.source([{"input_ids": [5, 6]}]).batch(1).map(fl.causal_lm))
+
+
+@pytest.mark.parametrize("fields", [{"labels": [NO] * 3}, {"assistant_masks": [1, 0, 0]}])
+def test_a_batch_with_nothing_to_learn_is_refused_unless_it_is_allowed(fields):
+    rows = fl.source([{"input_ids": [5, 6, 7], **fields}] * 2).pack(6).batch(1)
+    with pytest.raises(fl.SampleError, match=f"no token to learn.*{min(fields)}.*allow_unlabelled"):
+        first(rows.map(fl.causal_lm))
+    batch = first(rows.map(functools.partial(fl.causal_lm, allow_unlabelled=True)))
+    assert batch["labels"].tolist() == [[NO] * 6]
+
+
+def test_the_start_of_a_long_prompt_and_a_row_of_padding_are_not_refused():
+    rows = fl.source([{"input_ids": [5] * 6, "loss_mask": [0] * 5 + [1]}]).pack(3, split=True)
+    for batches in (rows.batch(1), rows.batch(1).exclude([("source", 0)])):
+        assert first(batches.map(fl.causal_lm))["labels"].tolist() == [[NO] * 3]

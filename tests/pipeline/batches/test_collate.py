@@ -128,36 +128,6 @@ def test_what_cannot_be_stacked_is_never_rounded_or_left_ragged(values, why):
         collated(values)
 
 
-def test_pad_to_longest():
-    samples = [
-        {"ids": [1, 2, 3], "labels": np.array([4], np.int8), "boxes": np.ones((1, 2)), "n": 1},
-        {"ids": [], "labels": np.array([5, 6], np.int8), "boxes": np.ones((0, 2)), "n": 2},
-    ]
-    padder = fl.PadToLongest({"labels": -100}, multiple_of=2)
-    batch = first(fl.source(samples).batch(2, collate=padder))
-    assert {name: array.tolist() for name, array in batch.items()} == {
-        "ids": [[1, 2, 3, 0], [0, 0, 0, 0]],
-        "labels": [[4, -100], [5, 6]],
-        "boxes": [[[1, 1], [0, 0]], [[0, 0], [0, 0]]],
-        "n": [1, 2],
-    }
-    assert (batch["ids"].dtype, batch["labels"].dtype) == (np.int64, np.int8)
-
-
-@pytest.mark.parametrize(
-    ("values", "padder", "why"),
-    [
-        ([np.ones(1, "u1")], fl.PadToLongest(-1), "uint8, which cannot hold the pad value -1"),
-        ([[1]], fl.PadToLongest(fields="c"), "no field 'c'"),
-        ([np.ones(1, "f4"), np.ones(2)], fl.PadToLongest(), "'a.b' .* record 0 but .* record 1"),
-        ([[1], None], fl.PadToLongest(), "'a.b' is None, which cannot be padded, in record 1"),
-    ],
-)
-def test_what_cannot_be_padded_is_named(values, padder, why):
-    with pytest.raises(fl.SampleError, match=why):
-        collated(values, padder)
-
-
 def test_a_null_in_a_list_is_named():
     with pytest.raises(fl.SampleError, match=r"a null \(None\) in it in record 1"):
         first(fl.source([[1, 2], [1, None]]).batch(2))

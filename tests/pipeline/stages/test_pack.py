@@ -160,3 +160,34 @@ def test_documents_that_are_too_long_are_counted(lengths):
         with fl.Loader(pipeline, 0) as loader:
             list(loader.iterate(pipeline.init(), epochs=1))
             assert loader.stats()["skipped"] == 30
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        {"loss_mask": [0, 0, 1]},
+        {"completion_mask": np.array([False, False, True])},
+        {"labels": [-100, -100, 7]},
+    ],
+)
+def test_fields_cannot_leave_out_what_decides_the_loss(mask):
+    source = fl.source([{"input_ids": [5, 6, 7], "id": 1, **mask}])
+    with pytest.raises(fl.SampleError, match=rf"Give fields=\['input_ids', '{min(mask)}'\]"):
+        first(source.pack(3, fields=["input_ids"]).on_error("skip"))
+    followed = source.pack(3, fields=["input_ids", *mask]).batch(1).map(fl.causal_lm)
+    assert first(followed)["labels"].tolist() == [[-100, -100, 7]]
+
+
+def test_fields_may_leave_out_masks_that_change_nothing():
+    sample = {"input_ids": [5, 6], "attention_mask": [1, 1], "labels": [5, 6]}
+    assert first(fl.source([sample]).pack(2, fields=["input_ids"]))["input_ids"].tolist() == [5, 6]
+    sample = {"input_ids": [5, 6], "loss_mask": [0, 1], "labels": [-100, 6]}
+    row = first(fl.source([sample]).pack(2, fields=["input_ids", "labels"]))
+    assert row["labels"].tolist() == [-100, 6]
+
+
+def test_truncation_that_cuts_off_every_label_is_refused():
+    source = fl.source([{"input_ids": [5] * 6, "loss_mask": [0] * 5 + [1]}] * 4)
+    with pytest.raises(fl.PipelineError, match=r"cuts off every label. Use rows longer than 4"):
+        first(source.pack(4, too_long="truncate"))
+    assert first(source.pack(6, too_long="truncate"))["loss_mask"].sum() == 1
