@@ -1,17 +1,48 @@
-"""The package's errors. Each says what went wrong, where, and what to do about it."""
+"""The package's errors. Each says what went wrong, where, and what to do about it.
+
+No message shows a URL's password or query, even where it quotes an error of the user's own code.
+"""
+
+import re
+
+# The second form is a password that holds a slash, or one that was shortened before its "@".
+_LOGIN = re.compile(
+    r"""(?<=://)(?:[^\s/?#"']*@|[^\s/:@\["']*:(?!\d*(?:[^\w%@!$*+=~-]|$))[^\s@"']*@?)"""
+)
+_QUERY = re.compile(r"""(://[^\s?"']{0,2048}|url: /[^\s?"']*)\?[^\s="']*=[^\s"']*""")
+
+
+def without_secrets(text: str) -> str:
+    """`text` without the logins and the queries of the URLs in it."""
+    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control codes and undecodable bytes spelled out."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    """`text` on one line, without URLs' secrets, and with control codes spelled out.
+
+    A file's name may hold codes that a terminal would obey, or bytes that are not UTF-8.
+    """
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in without_secrets(text))
+
+
+def is_transient_status(status: int) -> bool:
+    """Whether a request that got this HTTP status may succeed when it is sent again.
+
+    Reads retry these statuses, and `on_error` never skips a record for one of them.
+    """
+    if status in (501, 505):  # The server lacks a feature, and will lack it next time too.
+        return False
+    return status in (408, 425, 429) or 500 <= status < 600
 
 
 class LoaderError(Exception):
     """The base of every error that this package raises."""
 
     def __str__(self) -> str:
-        # A file's name may hold codes that a terminal would obey.
         return "\n".join(map(printable, super().__str__().split("\n")))
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
 
 
 class PipelineError(LoaderError):
@@ -19,11 +50,11 @@ class PipelineError(LoaderError):
 
 
 class SourceError(LoaderError):
-    """A file is missing, unreadable or damaged."""
+    """A file is missing, unreadable or corrupt."""
 
 
 class StateError(LoaderError):
-    """A state is damaged, or was written in a newer format."""
+    """A state is corrupt, or was written in a newer format."""
 
 
 class StateMismatch(StateError):

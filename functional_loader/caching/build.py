@@ -23,8 +23,9 @@ from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.constructors import source
 from functional_loader.runtime.loader import Loader
 from functional_loader.storage.listing import PathLike
+from functional_loader.storage.local import PARTIAL
 from functional_loader.storage.locations import is_url
-from functional_loader.storage.writing import PARTIAL, Folder, open_folder
+from functional_loader.storage.writing import Folder, open_folder
 
 # JOINED: Joins the chunks' rows into the index, and then writes the manifest, which marks the
 # end.
@@ -58,7 +59,8 @@ def finish(chunks: Chunks, names: list[str], recipe: str) -> None:
     block = max(_BLOCK_BYTES * records // size, 1)
     manifest = Manifest(recipe, digest.hexdigest(), block, has_lengths, listed)
     folder.write(MANIFEST, manifest.to_bytes())
-    folder.delete(name for name in folder.names() if name.endswith((CLAIM, PARTIAL)))
+    with contextlib.suppress(SourceError):  # Credentials may allow writing but not deleting.
+        folder.delete(name for name in folder.names() if name.endswith((CLAIM, PARTIAL)))
 
 
 def _rows_of(chunks: Chunks, names: list[str]) -> Iterator[Array]:
@@ -104,7 +106,8 @@ def cache(pipeline: Pipeline, path: PathLike, *, version: str, **loader_options:
         raise PipelineError(f'version must be a string, such as "gpt2", not {version!r}.')
     # A finished cache needs no Loader, and a misspelt option must be an error then too.
     inspect.signature(Loader).bind(pipeline, **loader_options)
-    folder, inputs = open_folder(path), Inputs(pipeline)
+    inputs = Inputs(pipeline)
+    folder = open_folder(path, private=not all(files.are_public() for files in inputs.files()))
     recipe = agree_on_recipe(folder, inputs, version, loader_options)
     if not is_finished(folder, recipe.digest):
         chunks = Chunks(folder, inputs, recipe)

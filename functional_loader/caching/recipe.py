@@ -13,7 +13,8 @@ from functional_loader.caching.inputs import Inputs
 from functional_loader.caching.workers import on_one_worker
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.node import difference
-from functional_loader.storage.writing import PARTIAL, Folder
+from functional_loader.storage.local import PARTIAL
+from functional_loader.storage.writing import Folder
 
 RECIPE = "recipe.json"
 
@@ -58,7 +59,7 @@ def agree_on_recipe(
             if not folder.exists(RECIPE):
                 folder.write(RECIPE, to_json(made._asdict()))
                 return made
-        elif not folder.exists(RECIPE):  # Another builder may have begun just now.
+        elif RECIPE not in folder.names():  # Another builder may have begun just now.
             raise PipelineError(
                 f"{folder.shown()} holds {min(others)}, but no {RECIPE}, so it is not a cache. "
                 "Give fl.cache a new or an empty folder."

@@ -1,25 +1,25 @@
-"""Which failures `on_error` may act on.
+"""Decides which failures `on_error` may act on.
 
-A failure travels as a value in its sample's place. So `on_error` below it can deal with it, and
-otherwise it is raised by the step that would have held the sample. If another try might succeed,
-skipping would make a batch depend on luck, so such a failure is always raised.
+A failure travels as a value in its sample's place, so that an `on_error` downstream can handle it.
+Otherwise the step that would have held the sample raises it. A transient failure is always raised:
+a retry might succeed, so skipping the record would make the batch depend on luck.
 """
 
 import errno
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from functional_loader.errors import WorkerError
+from functional_loader.errors import WorkerError, is_transient_status
 
 E = TypeVar("E", bound=BaseException)
 
 FAILURES = (Exception, SystemExit)
-"""What user code may raise. Ctrl-C is the trainer's, and passes through."""
+"""What is caught from user code. `KeyboardInterrupt` is left for the training loop."""
 
-# The HTTP clients and `subprocess` have classes of their own, which derive from none of Python's.
+# HTTP clients and `subprocess` define their own error classes, which derive from none of Python's.
+# They are recognised by name, so that those libraries need not be imported.
 _OUTAGE_WORDS = ("Timeout", "ConnectionError", "ConnectError", "IncompleteRead", "gaierror")
 _OUTAGE_ERRNOS = {errno.ENETDOWN, errno.ENETUNREACH, errno.EHOSTUNREACH}
-_OUTAGE_STATUSES = {408, 425, 429, 500, 502, 503, 504}
 
 
 class Unfit(ValueError):
@@ -31,39 +31,51 @@ class Fatal(Exception):
 
 
 class Verdict(NamedTuple):
-    """What matters about an error's causes. Unlike those, it can always go to another process."""
+    """What an error and its causes say about a failure.
+
+    It is stored on the error, because the causes may be lost when the error is pickled.
+
+    Attributes:
+        outage: Whether a network or a server is down.
+        may_pass: Whether the failure is transient: an outage, or a fault of this machine.
+        final: Whether `on_error` must not act on it, whatever its `errors=` says.
+        kinds: The full names of the classes of the error and its causes, with their bases.
+    """
 
     outage: bool
     may_pass: bool
-    """Whether another try might not fail: an outage, or any fault of the machine."""
     final: bool
     kinds: frozenset[str]
 
 
 def verdict(error: BaseException) -> Verdict:
-    found: Verdict | None = vars(error).get("_verdict")
-    if found is None:
-        causes = list(_causes(error, handled=False))
-        known: list[Verdict] = [vars(e)["_verdict"] for e in causes if "_verdict" in vars(e)]
-        outage = any(map(_is_outage, _causes(error, handled=True))) or any(v.outage for v in known)
-        kinds = {_name(kind) for cause in causes for kind in type(cause).__mro__}
-        found = vars(error)["_verdict"] = Verdict(
-            outage,
-            outage or any(map(_is_the_machines, causes)) or any(v.may_pass for v in known),
-            any(v.final for v in known) or "builtins.SystemExit" in kinds,
-            frozenset(kinds).union(*(v.kinds for v in known)),
-        )
+    """The error's verdict, which is worked out once."""
+    if "_verdict" not in vars(error):
+        vars(error)["_verdict"] = _judge(error)
+    found: Verdict = vars(error)["_verdict"]
     return found
 
 
+def _judge(error: BaseException) -> Verdict:
+    causes = list(_causes(error, handled=False))
+    earlier: list[Verdict] = [vars(e)["_verdict"] for e in causes if "_verdict" in vars(e)]
+    outage = any(map(_is_outage, _causes(error, handled=True))) or any(v.outage for v in earlier)
+    transient = outage or any(map(_is_machine_fault, causes)) or any(v.may_pass for v in earlier)
+    kinds = frozenset(_name(kind) for cause in causes for kind in type(cause).__mro__)
+    is_final = "builtins.SystemExit" in kinds or any(v.final for v in earlier)
+    return Verdict(outage, transient, is_final, kinds.union(*(v.kinds for v in earlier)))
+
+
 def is_about_the_record(error: BaseException, also: Sequence[type] = ()) -> bool:
-    """Whether `on_error` may act. `also` has the classes that the user told it to take."""
-    _, may_pass, is_final, kinds = verdict(error)
-    return not is_final and (not may_pass or any(_name(kind) in kinds for kind in also))
+    """Whether `on_error` may act. It takes a transient failure only of a class in `also`."""
+    found = verdict(error)
+    if found.final:
+        return False
+    return not found.may_pass or any(_name(kind) in found.kinds for kind in also)
 
 
 def final(error: E) -> E:
-    """Puts `error` beyond the reach of `on_error`."""
+    """Marks `error` as one that `on_error` must not act on."""
     vars(error)["_verdict"] = verdict(error)._replace(final=True)
     return error
 
@@ -73,7 +85,7 @@ def _name(kind: type) -> str:
 
 
 def _causes(error: BaseException, handled: bool) -> Iterator[BaseException]:
-    """`error`, all that it wraps and, if asked, whatever was being `handled` when it was raised."""
+    """`error` and every error that it wraps. With `handled`, each one's `__context__` too."""
     found, seen = [error], {id(error)}
     for each in found:
         yield each
@@ -87,16 +99,23 @@ def _causes(error: BaseException, handled: bool) -> Iterator[BaseException]:
 
 def _is_outage(error: BaseException) -> bool:
     names = " ".join(kind.__name__ for kind in type(error).__mro__)
-    reply = vars(error).get("response", error)  # urllib's error is its own reply.
-    status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
+    status = _status_of(error)
     return (
         any(word in names for word in _OUTAGE_WORDS)
         or (isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS)
-        or (isinstance(status, int) and status in _OUTAGE_STATUSES)
+        or (isinstance(status, int) and is_transient_status(status))
     )
 
 
-def _is_the_machines(error: BaseException) -> bool:
+def _status_of(error: BaseException) -> object:
+    """The HTTP status that a client's error carries, if it has one."""
+    reply = vars(error).get("response", error)  # urllib's error is its own reply.
+    if isinstance(reply, dict):  # botocore's.
+        return reply.get("ResponseMetadata", {}).get("HTTPStatusCode")
+    return getattr(reply, "status_code", None) or getattr(reply, "status", None)
+
+
+def _is_machine_fault(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return bool(error.errno)
     return isinstance(error, MemoryError | ImportError | WorkerError)

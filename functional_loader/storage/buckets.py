@@ -1,4 +1,11 @@
-"""Makes and reuses obstore's clients for buckets, and runs requests through them."""
+"""Requests to buckets on S3, Cloud Storage and Azure, through obstore.
+
+One client for each bucket is shared by a process's threads. boto3 does the two things that obstore
+cannot do on S3: it reads profiles in ~/.aws, and it lists and signs keys such as "a//b".
+
+Both libraries' errors quote whole URLs and servers' replies, which may hold a key. So they are
+turned into a `Failure` that keeps only a reply's status and error code.
+"""
 
 import errno
 import functools
@@ -12,7 +19,6 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from functional_loader._util.extras import require
 from functional_loader.errors import LoaderError, SourceError
 from functional_loader.storage import io_threads, retry
-from functional_loader.storage import retry as outages
 from functional_loader.storage.locations import (
     Stat,
     cloud_settings,
@@ -26,15 +32,104 @@ from functional_loader.storage.retry import Failure
 if TYPE_CHECKING:
     from obstore.store import AzureStore, ClientConfig, GCSStore, RetryConfig, S3Store
 
+Store: TypeAlias = "AzureStore | GCSStore | S3Store"
+T = TypeVar("T")
 
-# JOINED: Refuses, in a forked child, the libraries whose threads stayed behind in the parent.
+NO_RANGE = errno.ENOTSUP  # The reply's status does not say that it holds a range.
+ODD_KEY = errno.EILSEQ  # obstore refuses keys with `//`, `.` or `..` parts or control characters.
 
+_PAGE_RETRIES = 3
+_KEY_ADVICE = {
+    "s3": ("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE", "AWS"),
+    "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE"),
+    "az": ("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", "AZURE"),
+}
+_LOGGING_IN = re.compile(r"source: \w*(TokenRequest|Credential)|/latest/(api/token|meta-data)")
+_TRANSIENT = (retry.INTERRUPTED, retry.UNREACHABLE, errno.ETIMEDOUT)
+# With any of these, the environment decides how to log in, as it does for AWS's own tools.
+_LOGINS = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE")
+_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
+_KEYS = "Check the credentials, and the profile that AWS_PROFILE names."
+# boto3 renews keys 15 minutes before they expire, so obstore must ask more often than that.
+_ASK_AGAIN = timedelta(minutes=10)
+# What boto3 gives where no endpoint is configured. obstore derives these from the region itself.
+_DEFAULT_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
+_lock = threading.RLock()
 _first_user: dict[str, int] = {}
 
 
+def call(url: str, action: Callable[[Store, str], T], *, paged: bool = False) -> T:
+    """`action(store, key)` for the object or prefix at `url`, retried during an outage.
+
+    With `paged`, obstore first retries single requests itself, so that one failure does not
+    restart a long listing. Never read an object that way: obstore would resume a broken reply
+    without checking that the rest starts at the right byte.
+    """
+    return retry.outlast(url, lambda: attempt(url, action, paged=paged))
+
+
+def attempt(
+    url: str,
+    action: Callable[[Store, str], T],
+    *,
+    paged: bool = False,
+    headers: dict[str, str] | None = None,
+) -> T:
+    """As `call`, but with no retry: it raises a `Failure`. With `headers`, it makes a new client."""
+    bucket, key = split_bucket(url)
+    require("obstore.store", "remote", f"Reading {bucket.partition(':')[0]}:// URLs")
+    refuse_if_forked("obstore", url)
+
+    def run() -> T:
+        if headers:
+            return action(_store(bucket, 0, headers), key)
+        with _lock:  # Without it, each thread of the first batch would make its own client.
+            store = _shared_store(bucket, _PAGE_RETRIES * paged, *cloud_settings().items())
+        return action(store, key)
+
+    try:
+        return io_threads.interruptibly(run)
+    except (LoaderError, MemoryError, retry.Failure):
+        raise
+    except Exception as error:
+        raise diagnose(url, error) from None
+
+
+@functools.lru_cache(maxsize=16)
+def _shared_store(bucket: str, retries: int, *settings: object) -> Store:
+    """One client for a bucket, until the environment's settings change."""
+    return _store(bucket, retries, {})
+
+
+def _store(bucket: str, retries: int, headers: dict[str, str]) -> Store:
+    from obstore.store import AzureStore, GCSStore, S3Store
+
+    options: ClientConfig = {
+        "allow_http": True,
+        "default_headers": headers,
+        "pool_max_idle_per_host": str(0 if headers else io_threads.CONCURRENCY),
+        "pool_idle_timeout": timedelta(seconds=15),
+        "connect_timeout": timedelta(seconds=retry.CONNECT_TIMEOUT),
+        "timeout": timedelta(seconds=retry.TIMEOUT),
+    }
+    pause = timedelta(milliseconds=10)
+    policy: RetryConfig = {
+        "max_retries": retries,
+        "retry_timeout": timedelta(seconds=retry.CONNECT_TIMEOUT),
+        "backoff": {"init_backoff": pause, "max_backoff": 4 * pause, "base": 2},
+    }
+    if bucket.startswith("s3:"):
+        return S3Store.from_url(bucket, client_options=options, retry_config=policy, **profile())
+    kind = GCSStore if bucket.startswith("gs:") else AzureStore
+    return kind.from_url(bucket, client_options=options, retry_config=policy)
+
+
 def refuse_if_forked(library: str, location: str) -> None:
-    """Call before each use of `library`, which in such a child would hang or abort."""
+    """Raises if this process is a fork of one that has used `library`. Call it before each use.
+
+    The library's threads stay behind in the parent, so it would hang or abort.
+    """
     if _first_user.setdefault(library, os.getpid()) != os.getpid():
         raise SourceError(
             f"Cannot read {shown(location)} in a forked process: its parent has used {library}, "
@@ -43,24 +138,8 @@ def refuse_if_forked(library: str, location: str) -> None:
         ) from OSError(errno.EDEADLK, "the process was forked")
 
 
-# JOINED: Reads the errors of obstore and boto3, and says what went wrong without their secrets.
-#
-# Their messages quote whole URLs and servers' replies, which may quote a key. Of a reply, only the
-# status and the error code are passed on.
-
-
-_KEY_ADVICE = {
-    "s3": ("AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE", "AWS"),
-    "gs": ("GOOGLE_APPLICATION_CREDENTIALS", "GOOGLE"),
-    "az": ("AZURE_STORAGE_ACCOUNT_NAME and AZURE_STORAGE_ACCOUNT_KEY", "AZURE"),
-}
-_LOGGING_IN = re.compile(r"source: \w*(TokenRequest|Credential)|/latest/(api/token|meta-data)")
-_PASSING = (retry.INTERRUPTED, retry.UNREACHABLE, errno.ETIMEDOUT)
-NO_RANGE = errno.ENOTSUP  # The reply's status does not say that it holds a range.
-ODD_KEY = errno.EILSEQ  # obstore refuses keys with `//`, `.` or `..` parts or control characters.
-
-
 def diagnose(url: str, error: Exception) -> Failure:
+    """The failure that an error of obstore stands for. Only its text tells the cause."""
     text = str(error)
     variables, cloud = _KEY_ADVICE[url[:2]]
     keys = (
@@ -74,7 +153,7 @@ def diagnose(url: str, error: Exception) -> Failure:
     if _LOGGING_IN.search(text):
         why = failure.reason if failure else _summary(text)
         # The service that hands out tokens may be down, or this machine may have none.
-        code = retry.UNREACHABLE if failure and failure.code in _PASSING else errno.EACCES
+        code = retry.UNREACHABLE if failure and failure.code in _TRANSIENT else errno.EACCES
         return Failure(code, f"no usable credentials were found: {why}", keys)
     if isinstance(error, FileNotFoundError):
         return retry.of_status(404, keys)
@@ -83,7 +162,9 @@ def diagnose(url: str, error: Exception) -> Failure:
 
 
 def _of_request(text: str, keys: str) -> Failure | None:
-    if status := re.search(r"status code: (\d{3})", text):
+    """The failure of an HTTP request, or None if `text` describes something else."""
+    status = re.search(r"status code: (\d{3})", text)
+    if status:
         code = re.search(r"<Code>([A-Za-z]{1,40})</Code>", text)
         return retry.of_status(int(status[1]), keys, code[1] if code else "")
     if "BareRedirect" in text:
@@ -113,24 +194,9 @@ def _summary(text: str) -> str:
     return re.sub(r'string ".*"', "a string", line)[:400].rstrip(".")
 
 
-# JOINED: What obstore cannot do on S3, done by boto3: profiles in ~/.aws, and keys such as
-# "a//b".
-
-
-# With any of these, the environment decides how to log in, as it does for AWS's own tools.
-_LOGINS = ("AWS_ACCESS_KEY_ID", "AWS_WEB_IDENTITY_TOKEN_FILE")
-_FILES = {"AWS_SHARED_CREDENTIALS_FILE": "~/.aws/credentials", "AWS_CONFIG_FILE": "~/.aws/config"}
-_KEYS = "Check the credentials, and the profile that AWS_PROFILE names."
-# boto3 renews keys 15 minutes before they expire, so obstore must ask more often than that.
-_ASK_AGAIN = timedelta(minutes=10)
-_lock = threading.Lock()
-
-
 def profile() -> dict[str, Any]:
     """The arguments that give an `S3Store` the current profile's keys, region and endpoint."""
     files = (os.path.expanduser(os.environ.get(name, path)) for name, path in _FILES.items())
-    if is_anonymous() or any(map(os.environ.get, _LOGINS)):
-        return {}
     if not os.environ.get("AWS_PROFILE") and not any(map(os.path.exists, files)):
         return {}
     with _lock:
@@ -139,22 +205,32 @@ def profile() -> dict[str, Any]:
 
 @functools.lru_cache(maxsize=8)
 def _profile(*settings: object) -> dict[str, Any]:
+    """Keys in the environment replace the profile's keys, but not its region or endpoint."""
     session = _session("Reading a profile in ~/.aws")
+    from botocore import UNSIGNED
+    from botocore.config import Config
     from obstore.auth.boto3 import Boto3CredentialProvider
 
-    if session.get_credentials() is None:
-        raise Failure(errno.EACCES, "no usable credentials were found", _KEYS)
-    arguments = {"credential_provider": Boto3CredentialProvider(session, ttl=_ASK_AGAIN)}
-    endpoint = session.client("s3", endpoint_url=os.environ.get("AWS_ENDPOINT")).meta.endpoint_url
-    return arguments if endpoint.endswith(".amazonaws.com") else arguments | {"endpoint": endpoint}
+    arguments: dict[str, Any] = {}
+    if not is_anonymous() and not any(map(os.environ.get, _LOGINS)):
+        if session.get_credentials() is None:
+            raise Failure(errno.EACCES, "no usable credentials were found", _KEYS)
+        arguments["credential_provider"] = Boto3CredentialProvider(session, ttl=_ASK_AGAIN)
+    elif session.region_name:
+        arguments["region"] = session.region_name
+    unsigned = Config(signature_version=UNSIGNED)  # Such a client looks for no credentials.
+    client = session.client("s3", endpoint_url=os.environ.get("AWS_ENDPOINT"), config=unsigned)
+    if not _DEFAULT_ENDPOINT.fullmatch(client.meta.endpoint_url):
+        arguments["endpoint"] = client.meta.endpoint_url
+    return arguments
 
 
 def walk(root: str) -> Iterator[tuple[str, Stat]]:
-    """The objects below `root` with their relative names, whatever their keys hold."""
+    """The objects under `root` with their relative names, listed by boto3, which takes any key."""
     bucket, prefix = split_bucket(root)
     options = {"Bucket": bucket.removeprefix("s3://"), "Prefix": prefix}
     while True:
-        page = retry.outlast(root, lambda: _ask("list_objects_v2", **options))
+        page = retry.outlast(root, lambda: _call_boto3("list_objects_v2", **options))
         for found in page.get("Contents", ()):
             if not found["Key"].endswith("/"):
                 versions = versions_of(found.get("ETag"), found["LastModified"].timestamp())
@@ -168,10 +244,11 @@ def signed(url: str) -> str:
     """A web URL for an object. Signing takes no request."""
     bucket, key = split_bucket(url)
     found = {"Bucket": bucket.removeprefix("s3://"), "Key": key}
-    return str(_ask("generate_presigned_url", ClientMethod="get_object", Params=found))
+    return str(_call_boto3("generate_presigned_url", ClientMethod="get_object", Params=found))
 
 
-def _ask(method: str, **arguments: Any) -> Any:
+def _call_boto3(method: str, **arguments: Any) -> Any:
+    """Calls a method of boto3's S3 client once. Raises `Failure`."""
     require("boto3", "remote", "A key with // in it")
     from botocore import exceptions
 
@@ -180,7 +257,9 @@ def _ask(method: str, **arguments: Any) -> Any:
             client = _client(os.getpid(), *cloud_settings().items())
         return getattr(client, method)(**arguments)
     except exceptions.ClientError as error:
-        raise retry.of_status(error.response["ResponseMetadata"]["HTTPStatusCode"], _KEYS) from None
+        status = error.response["ResponseMetadata"]["HTTPStatusCode"]
+        code = error.response.get("Error", {}).get("Code", "")
+        raise retry.of_status(status, _KEYS, code) from None
     except (exceptions.ConnectionError, exceptions.HTTPClientError):
         raise Failure(retry.UNREACHABLE, "the connection failed") from None
     except exceptions.BotoCoreError as error:
@@ -206,77 +285,5 @@ def _session(feature: str) -> Any:
 
 
 def is_anonymous() -> bool:
+    """Whether the environment says to send S3 requests without credentials."""
     return os.environ.get("AWS_SKIP_SIGNATURE", "").lower() in ("true", "1", "yes", "y", "on")
-
-
-Store: TypeAlias = "AzureStore | GCSStore | S3Store"
-T = TypeVar("T")
-
-_PAGE_RETRIES = 3
-_lock = threading.Lock()
-
-
-def call(url: str, action: Callable[[Store, str], T], *, paged: bool = False) -> T:
-    """`action(store, key)` for the object or prefix at `url`, called again during an outage.
-
-    With `paged`, obstore first retries single requests itself, so that one failure does not
-    restart a long listing. Never read an object that way: obstore would resume a broken reply
-    without checking that the rest starts at the right byte.
-    """
-    return outages.outlast(url, lambda: attempt(url, action, paged=paged))
-
-
-def attempt(
-    url: str,
-    action: Callable[[Store, str], T],
-    *,
-    paged: bool = False,
-    headers: dict[str, str] | None = None,
-) -> T:
-    """One try of `call`, which raises a `Failure`. `headers` cost a new client."""
-    bucket, key = split_bucket(url)
-    require("obstore.store", "remote", f"Reading {bucket.partition(':')[0]}:// URLs")
-    refuse_if_forked("obstore", url)
-
-    def run() -> T:
-        if headers:
-            return action(_store(bucket, 0, headers), key)
-        with _lock:  # Without it, each thread of the first batch would make its own client.
-            store = _shared_store(bucket, _PAGE_RETRIES * paged, *cloud_settings().items())
-        return action(store, key)
-
-    try:
-        return io_threads.interruptibly(run)
-    except (LoaderError, MemoryError, outages.Failure):
-        raise
-    except Exception as error:
-        raise diagnose(url, error) from None
-
-
-@functools.lru_cache(maxsize=16)
-def _shared_store(bucket: str, retries: int, *settings: object) -> Store:
-    """One client for a bucket, until the environment's settings change."""
-    return _store(bucket, retries, {})
-
-
-def _store(bucket: str, retries: int, headers: dict[str, str]) -> Store:
-    from obstore.store import AzureStore, GCSStore, S3Store
-
-    options: ClientConfig = {
-        "allow_http": True,
-        "default_headers": headers,
-        "pool_max_idle_per_host": str(0 if headers else io_threads.CONCURRENCY),
-        "pool_idle_timeout": timedelta(seconds=15),
-        "connect_timeout": timedelta(seconds=outages.CONNECT_TIMEOUT),
-        "timeout": timedelta(seconds=outages.TIMEOUT),
-    }
-    pause = timedelta(milliseconds=10)
-    retry: RetryConfig = {
-        "max_retries": retries,
-        "retry_timeout": timedelta(seconds=outages.CONNECT_TIMEOUT),
-        "backoff": {"init_backoff": pause, "max_backoff": 4 * pause, "base": 2},
-    }
-    if bucket.startswith("s3:"):
-        return S3Store.from_url(bucket, client_options=options, retry_config=retry, **profile())
-    kind = GCSStore if bucket.startswith("gs:") else AzureStore
-    return kind.from_url(bucket, client_options=options, retry_config=retry)

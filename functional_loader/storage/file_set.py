@@ -18,9 +18,9 @@ import numpy as np
 from functional_loader._util.strings import Strings
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.storage import local, remote
+from functional_loader.storage import local, remote, retry
 from functional_loader.storage.fetching import Request, lacks_ranges
-from functional_loader.storage.locations import Stat, is_url, plain, shown
+from functional_loader.storage.locations import Stat, is_http, is_url, plain, shown
 from functional_loader.storage.range_cache import RangeCache
 
 
@@ -61,6 +61,9 @@ class FileSet:
         if self._machine != socket.gethostname() and not self.remote:
             self._versions = Strings.of([""] * len(self.sizes))
             self._machine = socket.gethostname()
+        # A worker that starts during an outage must wait for the server, as its parent would.
+        if is_url(self.root):
+            retry.note_reached(self.root)
 
     def __len__(self) -> int:
         return len(self._names.bounds) - 1
@@ -94,6 +97,16 @@ class FileSet:
         every = range(len(self))
         sizes = self.sizes.tolist() or [local.stat(self.location(file)).size for file in every]
         return dict(zip(map(self.name, every), sizes, strict=True))
+
+    def are_public(self, chosen: Iterable[int] | None = None) -> bool:
+        """Whether anyone may read these files, so that a copy of them need not be private.
+
+        A URL counts only if it is on the web and has no login and no query.
+        """
+        locations = list(map(self.location, range(len(self)) if chosen is None else chosen))
+        if not all(is_http(url) and url == shown(url) for url in filter(is_url, locations)):
+            return False
+        return local.are_public(path for path in locations if not is_url(path))
 
     def identity(self, counts: Array) -> str:
         """A digest of the relative names and of each file's number of records."""

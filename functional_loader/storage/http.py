@@ -4,27 +4,28 @@ obstore is not used for these: it hides a reply's headers, `Retry-After` among t
 new client and connection for each signed URL.
 """
 
-import base64
 import contextlib
 import email.utils
 import errno
 import functools
+import logging
 import os
 import re
 import ssl
 import threading
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote_to_bytes, urljoin
+from urllib.parse import unquote
 
 from functional_loader._util.extras import require
+from functional_loader.errors import without_secrets
 from functional_loader.storage import io_threads, retry
 from functional_loader.storage.locations import Stat, versions_of
 from functional_loader.storage.retry import Failure
 
 if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse, PoolManager
+    from urllib3 import BaseHTTPResponse
 
 _MOST_REDIRECTS = 10
 _KEYS = "Check the URL and its password. A signature may have expired."
@@ -42,8 +43,9 @@ class Reply:
     def __init__(self, response: "BaseHTTPResponse") -> None:
         headers, self.read = response.headers, response.read
         self.start, self.stop, self.size = 0, response.length_remaining, response.length_remaining
-        # Not by the status: rclone's S3 server, for one, sends ranges with status 200.
-        if part := re.match(r"bytes (\d+)-(\d+)/(\d+)?", headers.get("Content-Range", "")):
+        # The header decides, since some servers, such as rclone's, send ranges with status 200.
+        part = re.match(r"bytes (\d+)-(\d+)/(\d+)?", headers.get("Content-Range", ""))
+        if part:
             self.start, self.stop = int(part[1]), int(part[2]) + 1
             self.size = int(part[3]) if part[3] else None
         elif response.status != 200:
@@ -56,21 +58,26 @@ class Reply:
 
 @contextlib.contextmanager
 def get(url: str, part: tuple[int, int] | None = None) -> Iterator[Reply]:
-    """One try to get a file, or the bytes `part` of it. What goes wrong is a `Failure`."""
+    """Sends one request for a file, or for its bytes `(start, stop)`. Raises only `Failure`."""
     require("urllib3", "remote", "Reading from a web server")
     from urllib3.exceptions import HTTPError
 
+    headers = {"Range": f"bytes={part[0]}-{part[1] - 1}"} if part else {}
     try:
-        with _following(url, {"Range": f"bytes={part[0]}-{part[1] - 1}"} if part else {}) as found:
-            if not 200 <= found.status < 300:
-                raise retry.of_status(found.status, _KEYS, wait=_retry_after(found))
-            yield Reply(found)
+        response = _send("GET", url, headers=headers, preload_content=False, decode_content=False)
+        try:
+            if not 200 <= response.status < 300:
+                raise retry.of_status(response.status, _KEYS, wait=_retry_after(response))
+            yield Reply(response)
+        finally:
+            response.close()  # Only closes the connection if some of the body is unread.
+            response.release_conn()
     except HTTPError as error:
         raise _diagnose(error) from None
 
 
 def stat(url: str) -> Stat:
-    """Asks for one byte, since a URL that was signed for GET refuses HEAD."""
+    """The file's size and version. It gets one byte, since a URL signed for GET refuses HEAD."""
     try:
         return _stat(url, (0, 1))
     except Failure as failure:
@@ -88,43 +95,29 @@ def _stat(url: str, part: tuple[int, int] | None) -> Stat:
         return Stat.of(reply.size, reply.versions)
 
 
-@contextlib.contextmanager
-def _following(url: str, headers: dict[str, str]) -> Iterator["BaseHTTPResponse"]:
-    """The reply after any redirects. A password is sent only to the server that it belongs to."""
+def _send(method: str, url: str, *, headers: dict[str, str], **options: Any) -> "BaseHTTPResponse":
+    """Sends a request through the connections to its server, with the login that the URL holds.
+
+    urllib3 follows redirects, and drops the login from one that leads to another server.
+    """
     from urllib3.util import parse_url
 
-    logins = {}
-    for _ in range(_MOST_REDIRECTS):
-        parts = parse_url(url)
-        server = parts.scheme, parts.netloc
-        if parts.auth:
-            logins[server] = {"Authorization": _login(parts.auth)}
-            url = parts._replace(auth=None).url
-        with _lock(os.getpid()):  # Or each thread of the first batch would load the certificates.
-            manager = _manager(*server, os.getpid())
-        response = manager.urlopen(
-            "GET",
-            url,
-            redirect=False,
-            headers=headers | logins.get(server, {}),
-            preload_content=False,
-            decode_content=False,
-        )
-        try:
-            if not (target := response.get_redirect_location()):
-                yield response
-                return
-            response.drain_conn()
-        finally:
-            response.close()  # Only closes the connection if some of the body is unread.
-            response.release_conn()
-        url = urljoin(url, target)
-    raise Failure(errno.ELOOP, f"the server redirects more than {_MOST_REDIRECTS} times")
+    parts = parse_url(url)
+    headers = {name: value for name, value in headers.items() if name != "Host"}
+    if parts.auth:
+        headers["Authorization"] = _login(parts.auth)
+    with _lock(os.getpid()):  # Or each thread of the first batch would load the certificates.
+        urlopen = _opener(parts.scheme, parts.netloc, os.getpid())
+    return urlopen(method, parts._replace(auth=None).url, headers=headers, **options)
 
 
 def _login(quoted: str) -> str:
-    login = unquote_to_bytes(quoted if ":" in quoted else quoted + ":")
-    return "Basic " + base64.b64encode(login).decode()
+    """The value of an authorization header, for the `user:password` of a URL."""
+    from urllib3.util import make_headers
+
+    # Latin-1 turns each percent escape into its own byte, whatever the password's encoding.
+    login = unquote(quoted if ":" in quoted else quoted + ":", "latin-1")
+    return make_headers(basic_auth=login)["authorization"]
 
 
 @functools.cache
@@ -133,24 +126,44 @@ def _lock(process: int) -> threading.Lock:
 
 
 @functools.lru_cache(maxsize=8)
-def _manager(scheme: str, host: str, process: int) -> "PoolManager":
-    """The connections to one server. A forked child must not use its parent's."""
-    from urllib3 import PoolManager, ProxyManager, Timeout
+def _opener(scheme: str, host: str, process: int) -> Callable[..., "BaseHTTPResponse"]:
+    """The `urlopen` of the connections to one server. A forked child gets its own."""
+    from urllib3 import PoolManager, ProxyManager, Retry, Timeout
     from urllib3.util import parse_url
 
+    only_redirects = Retry(
+        total=None,
+        connect=False,
+        read=False,
+        other=0,
+        redirect=_MOST_REDIRECTS,
+        respect_retry_after_header=False,
+    )
     options: dict[str, Any] = {
         "maxsize": io_threads.CONCURRENCY,
-        "retries": False,
         "timeout": Timeout(connect=retry.CONNECT_TIMEOUT, read=retry.TIMEOUT),
         "ssl_context": _trusted() if scheme == "https" else None,
     }
     proxies = urllib.request.getproxies()
     proxy = proxies.get(scheme) or proxies.get("all")
-    if not proxy or urllib.request.proxy_bypass(host):
-        return PoolManager(**options)
-    parts = parse_url(proxy if "://" in proxy else f"http://{proxy}")
-    login = {"Proxy-Authorization": _login(parts.auth)} if parts.auth else {}
-    return ProxyManager(parts.url, proxy_headers=login, **options)
+    manager: Any
+    if proxy and not urllib.request.proxy_bypass(host):
+        parts = parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = {"Proxy-Authorization": _login(parts.auth)} if parts.auth else {}
+        manager = ProxyManager(parts.url, proxy_headers=login, **options)
+    else:
+        manager = PoolManager(**options)
+    urlopen = functools.partial(manager.urlopen, retries=only_redirects)
+    # A manager follows a redirect by calling its own `urlopen`. The target may need another proxy.
+    manager.urlopen = _send
+    logging.getLogger("urllib3.poolmanager").addFilter(_hide_secrets)
+    return urlopen
+
+
+def _hide_secrets(record: logging.LogRecord) -> bool:
+    """urllib3 logs both URLs of a redirect at level INFO, and these are often signed."""
+    record.msg, record.args = without_secrets(record.getMessage()), None
+    return True
 
 
 @functools.cache
@@ -170,8 +183,13 @@ def _retry_after(response: "BaseHTTPResponse") -> float:
 
 
 def _diagnose(error: Exception) -> Failure:
+    """The failure that an error of urllib3 stands for."""
     from urllib3 import exceptions
 
+    if isinstance(error, exceptions.MaxRetryError) and error.reason:
+        error = error.reason
+    if isinstance(error, exceptions.ResponseError):
+        return Failure(errno.ELOOP, f"the server redirects more than {_MOST_REDIRECTS} times")
     if isinstance(error, exceptions.ConnectTimeoutError | exceptions.ProxyError):
         return Failure(retry.UNREACHABLE, "no connection could be made")
     if isinstance(error, exceptions.TimeoutError):
@@ -179,7 +197,8 @@ def _diagnose(error: Exception) -> Failure:
     if isinstance(error, exceptions.LocationValueError):
         advice = "It needs a host, http or https, and percent escapes in any password."
         return Failure(errno.EINVAL, "the URL, or the proxy's, is not valid", advice)
-    if isinstance(cause := error.args[0], ssl.SSLCertVerificationError):
+    cause = error.args[0]
+    if isinstance(cause, ssl.SSLCertVerificationError):
         reason = f"the server's certificate is not trusted ({cause.verify_message})"
         return Failure(errno.EIO, reason, "To trust another authority, set SSL_CERT_FILE.")
     if isinstance(error, exceptions.SSLError):

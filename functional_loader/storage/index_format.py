@@ -1,12 +1,11 @@
 """The stored form of an index, which docs/stored-files.md specifies.
 
-A file is renamed into place and has a checksum. One that is out of date, damaged or of another
-version counts as missing, and the data is scanned again. Its stamp digests the data's versions.
+A file is renamed into place and has a checksum. Its stamp is a digest of the data files' versions.
+A file that is out of date, corrupt or of another version counts as missing, and the data is
+scanned again.
 """
 
-import contextlib
 import mmap
-import os
 import struct
 import zlib
 from array import array
@@ -15,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from functional_loader._util.tensors import Array
-from functional_loader.storage import memory_maps
+from functional_loader.storage import local, memory_maps
 
 VERSION = 1
 _MAGIC = b"FLINDEX\0"
@@ -45,7 +44,7 @@ class Index(NamedTuple):
 
 
 def stored(stamp: bytes, index: Index) -> list[memoryview]:
-    """The pieces of the stored form, without a copy of the rows."""
+    """The stored form, as buffers to write in turn. The rows are not copied."""
     shape = _SHAPE.pack(len(index.counts), *index.rows.shape, len(index.notes))
     integers = [np.ascontiguousarray(part, "<i8").reshape(-1).data for part in index[:3]]
     parts = [memoryview(shape), *integers, index.notes.data]
@@ -55,17 +54,9 @@ def stored(stamp: bytes, index: Index) -> list[memoryview]:
     return [memoryview(_HEADER.pack(_MAGIC, VERSION, checksum, stamp)), *parts]
 
 
-def write(path: str, stamp: bytes, index: Index) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    partial = f"{path}.{os.urandom(8).hex()}.partial"
-    try:
-        with open(partial, "wb") as file:
-            file.writelines(stored(stamp, index))
-        os.replace(partial, path)
-    except BaseException:
-        with contextlib.suppress(OSError):
-            os.unlink(partial)
-        raise
+def write(path: str, stamp: bytes, index: Index, private: bool) -> None:
+    with local.writing(path, private=private) as file:
+        file.writelines(stored(stamp, index))
 
 
 def read(path: str, stamp: bytes, mapped: bool) -> Index | None:
@@ -76,8 +67,8 @@ def read(path: str, stamp: bytes, mapped: bool) -> Index | None:
             if (magic, version, found) != (_MAGIC, VERSION, stamp):
                 return None
             checksum = 0
-            while piece := file.read(2**18):
-                checksum = zlib.crc32(piece, checksum)
+            while data := file.read(2**18):
+                checksum = zlib.crc32(data, checksum)
             if checksum != expected:
                 return None
             large = mapped and file.tell() >= _WORTH_MAPPING

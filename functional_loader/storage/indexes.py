@@ -2,6 +2,7 @@
 
 Each file's index is stored separately, so only new or changed files are scanned. The index of the
 whole list is stored too, so reopening it reads one file. Nothing is ever written beside the data.
+An index holds members' names, so other users may read it only if they may read the data.
 """
 
 import contextlib
@@ -35,16 +36,18 @@ _CLOCK_TICK = 0.02
 def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
     """The index of all the files. `kind` names the format that `scan` reads."""
     folder = local.cache_folder("indexes")
-    whole = _Entry(folder, kind, files, range(len(files)))
-    if (manifest := recording.being_read()) and whole.versioned:
-        if (stored := recording.recall("index", whole.question)) is None:
+    whole = _CachedIndex(folder, kind, files, range(len(files)))
+    manifest = recording.being_read()
+    if manifest and whole.versioned:
+        stored = recording.recall("index", whole.question)
+        if stored is None:
             raise SourceError(
                 f"The manifest {manifest.where}, written at {manifest.written}, has no index of "
                 f"the {len(files)} {kind} file(s) now in {files.root}. Files were added, removed "
                 "or changed, or it is another source's. Write it again, with write=True."
             )
         return index_format.parse(stored)
-    with recording.using(None):  # A manifest takes the index, and not all that the scans read.
+    with recording.using(None):  # A manifest stores the index, not the bytes that were scanned.
         index = _cached_or_scanned(whole, folder, files, kind, scan)
     if recording.being_written():
         recording.record("index", whole.question, b"".join(index_format.stored(whole.stamp, index)))
@@ -52,19 +55,21 @@ def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
 
 
 def _cached_or_scanned(
-    whole: "_Entry", folder: str, files: FileSet, kind: str, scan: Scan
+    whole: "_CachedIndex", folder: str, files: FileSet, kind: str, scan: Scan
 ) -> Index:
-    if (index := whole.load(mapped=True)) is not None:
+    index = whole.load(mapped=True)
+    if index is not None:
         return index
     with one_at_a_time(whole.path):
-        if (index := whole.load(mapped=True)) is None:
-            index = _join(_each_file(folder, files, kind, scan))
+        index = whole.load(mapped=True)  # Another rank may have built it while this one waited.
+        if index is None:
+            index = _join(_index_each_file(folder, files, kind, scan))
             if len(files) > 1:
                 whole.save(index)
     return index
 
 
-class _Entry:
+class _CachedIndex:
     """The cached index of some files. It is found by their paths and checked by their versions."""
 
     def __init__(self, folder: str, kind: str, files: FileSet, chosen: Sequence[int]) -> None:
@@ -72,6 +77,7 @@ class _Entry:
         name = digest_of([unsigned(files.location(file)) for file in chosen]).hex()[:40]
         self.path = os.path.join(folder, f"{kind}-{name}.v{index_format.VERSION}")
         self.stamp = digest_of(stats)
+        self._files, self._chosen = files, chosen
         self.versioned = all(version for _, version in stats)
         self.question = f"{os.path.basename(self.path)} {self.stamp.hex()}"
 
@@ -81,7 +87,8 @@ class _Entry:
     def save(self, index: Index) -> None:
         try:
             if self.versioned:
-                index_format.write(self.path, self.stamp, index)
+                private = not self._files.are_public(self._chosen)
+                index_format.write(self.path, self.stamp, index, private)
         except OSError as error:
             warnings.warn(
                 f"Cannot keep indexes in {os.path.dirname(self.path)}: {error.strerror}. The next "
@@ -96,18 +103,22 @@ def digest_of(values: list[Any]) -> bytes:
 
 @contextlib.contextmanager
 def one_at_a_time(path: str) -> Iterator[None]:
-    """Lets one rank work while the others wait. Without a lock all work, which is only slower."""
+    """Lets one rank work while the others wait. If the lock cannot be made, all of them work."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.enter_context(locks.locked(path + ".lock"))
         yield
 
 
-def _each_file(folder: str, files: FileSet, kind: str, scan: Scan) -> list[Index]:
+def _index_each_file(folder: str, files: FileSet, kind: str, scan: Scan) -> list[Index]:
     def one(file: int) -> Index:
-        entry, reader = _Entry(folder, kind, files, [file]), _Watched(files, file, bar.update)
-        if (index := entry.load(mapped=False)) is None:
-            _settle(files, file)
+        entry, reader = (
+            _CachedIndex(folder, kind, files, [file]),
+            _ScannedFile(files, file, bar.update),
+        )
+        index = entry.load(mapped=False)
+        if index is None:
+            _wait_for_clock_tick(files, file)
             index = scan(buffered(reader, files.remote), files.shown(file), files.size(file))
             entry.save(index)
         reader.reach(files.size(file))
@@ -122,15 +133,15 @@ def _each_file(folder: str, files: FileSet, kind: str, scan: Scan) -> list[Index
         return [index for group in groups for index in concurrently(one, group)]
 
 
-def _settle(files: FileSet, file: int) -> None:
-    """Lets the file clock tick after a fresh write, so that a later write changes the version."""
+def _wait_for_clock_tick(files: FileSet, file: int) -> None:
+    """Waits briefly if the file is brand new, so that any later write gives it another time."""
     if not is_url(files.location(file)):
         age = time.time() - local.changed_at(files.stat(file))
         if abs(age) < _CLOCK_TICK:
             time.sleep(_CLOCK_TICK)
 
 
-class _Watched(RangeFile):
+class _ScannedFile(RangeFile):
     """A file being scanned. It reports progress, and skips the range cache so as not to fill it."""
 
     def __init__(self, files: FileSet, file: int, advance: Callable[[int], object]) -> None:

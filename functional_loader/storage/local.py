@@ -1,12 +1,22 @@
-"""Files on this machine. No descriptor outlives a call, so any number of files can be in use."""
+"""Lists, reads and writes files on this machine.
 
+No descriptor outlives a call, so any number of files can be in use. A read checks that its file is
+still the one that was listed, and a written file appears whole or not at all.
+"""
+
+import contextlib
 import errno
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from stat import S_IROTH, S_IXOTH
+from typing import IO
 
 from functional_loader.errors import SourceError
 from functional_loader.storage.locations import Stat, is_hidden, shown
+
+PARTIAL = ".partial"
+"""Ends the name of a file that is being written, or whose writer was killed."""
 
 
 def cache_folder(kind: str) -> str:
@@ -16,7 +26,49 @@ def cache_folder(kind: str) -> str:
     return os.path.join(os.path.expanduser(root), kind)
 
 
+@contextlib.contextmanager
+def writing(path: str, *, private: bool, durable: bool = False) -> Iterator[IO[bytes]]:
+    """A new file that replaces `path` in one step, if the block ends with no error.
+
+    Args:
+        private: Whether only its owner may read it. Otherwise the umask decides.
+        durable: Whether to sync it first, so that a power cut cannot leave `path` empty.
+    """
+    partial = f"{path}.{os.urandom(8).hex()}{PARTIAL}"
+    mode = 0o600 if private else 0o666
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        with open(partial, "xb", 2**20, opener=lambda *args: os.open(*args, mode)) as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        try:
+            os.replace(partial, path)
+        except FileNotFoundError:
+            # Another writer of the same file may have finished, and deleted the partial files.
+            if not os.path.exists(path):
+                raise
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(partial)
+
+
+def are_public(paths: Iterable[str]) -> bool:
+    """Whether every user of this machine may read these files, and enter the folders they are in."""
+    entered: set[Path] = set()
+    for path in paths:
+        if not os.path.exists(path) or not os.stat(path).st_mode & S_IROTH:
+            return False
+        folders = set(Path(path).resolve().parents) - entered
+        if not all(folder.stat().st_mode & S_IXOTH for folder in folders):
+            return False
+        entered |= folders
+    return True
+
+
 def unreadable(path: str, error: OSError) -> SourceError:
+    """The error for a file that the system would not open or read."""
     if isinstance(error, FileNotFoundError):
         what = "is a link to nothing" if os.path.islink(path) else "does not exist"
         return SourceError(f"{path} {what}. Check the path, or restore the file.")
@@ -55,6 +107,7 @@ def stat(path: str) -> Stat:
 
 
 def changed_at(found: Stat) -> float:
+    """The change time in a local file's version, in seconds."""
     return int(found.version.partition(":")[2]) / 1e9
 
 
@@ -62,16 +115,16 @@ def walk(root: str, enter: Callable[[str], bool]) -> Iterator[str]:
     """The visible files' paths relative to `root`, in no order, from folders that `enter` accepts.
 
     Links are followed, except to a folder that holds the link. A broken link counts as a file,
-    so that it is an error when read and not a record that went missing in silence.
+    so that it is an error when read and not a record that is silently missing.
     """
     folder = root
     try:
-        pending = [("", frozenset(map(_node, Path(root).resolve().parents)))]
+        pending = [("", frozenset(map(_inode, Path(root).resolve().parents)))]
         while pending:
-            prefix, above = pending.pop()
+            prefix, ancestors = pending.pop()
             folder = os.path.join(root, prefix)
-            node = _node(folder)
-            if prefix and node in above:
+            node = _inode(folder)
+            if prefix and node in ancestors:
                 continue
             with os.scandir(folder) as entries:
                 for entry in entries:
@@ -80,14 +133,14 @@ def walk(root: str, enter: Callable[[str], bool]) -> Iterator[str]:
                     name, link = prefix + entry.name, entry.is_symlink()
                     if os.path.isdir(entry) if link else entry.is_dir():
                         if enter(name):
-                            pending.append((name + "/", above | {node}))
+                            pending.append((name + "/", ancestors | {node}))
                     elif link or entry.is_file():
                         yield name
     except OSError as error:
         raise unreadable(folder, error) from error
 
 
-def _node(folder: str | Path) -> tuple[int, int]:
+def _inode(folder: str | Path) -> tuple[int, int]:
     found = os.stat(folder)
     return found.st_dev, found.st_ino
 

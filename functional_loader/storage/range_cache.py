@@ -2,6 +2,7 @@
 
 Any number of processes may share it. An entry is renamed into place and has a checksum, so after a
 kill or a power cut it is at worst fetched again. If writing fails, reads go on without the cache.
+The data may have needed credentials, so only an entry's owner may read it.
 """
 
 import contextlib
@@ -16,17 +17,19 @@ from typing import IO
 from functional_loader._util.arguments import amount, refusal
 from functional_loader._util.strings import encode
 from functional_loader.errors import PipelineError
-from functional_loader.storage import locks
+from functional_loader.storage import local, locks
 from functional_loader.storage.locations import is_url, normalise
 
 DEFAULT_LIMIT = 10 * 2**30
 _FORMAT = "ranges-v1"
-_ENTRY = re.compile(r"[0-9a-f]{40}")
+_ENTRY = re.compile(r"[0-9a-f]{40}(\..*)?")  # With the partial files of killed writers.
 _PAGE = 4096
 
 
 @dataclass(frozen=True)
 class RangeCache:
+    """Bytes by key, in files under `folder` that take at most `limit` bytes in all."""
+
     folder: str
     limit: int
 
@@ -37,8 +40,9 @@ class RangeCache:
             raise refusal("cache_limit", limit, "a positive number of bytes")
         if folder is None:
             return None
-        if not isinstance(folder, str | os.PathLike) or is_url(path := normalise(folder)):
+        if not isinstance(folder, str | os.PathLike) or is_url(normalise(folder)):
             raise PipelineError("cache must be the path of a local folder.")
+        path = normalise(folder)
         try:
             os.makedirs(os.path.join(path, _FORMAT), exist_ok=True)
         except OSError as error:
@@ -48,6 +52,7 @@ class RangeCache:
         return RangeCache(os.path.join(path, _FORMAT), int(limit))
 
     def get(self, key: str) -> bytes | None:
+        """The entry's bytes, or None if it is missing or corrupt. Marks it as recently used."""
         path = self._path(key)
         try:
             with open(path, "rb", buffering=0) as file:
@@ -59,6 +64,7 @@ class RangeCache:
         return data if checksum == _checksum(data) else None
 
     def put(self, key: str, data: bytes) -> None:
+        """Stores an entry, unless it alone would exceed the limit."""
         cost = _cost(len(data) + 4)
         if cost + _PAGE > self.limit:
             return
@@ -72,6 +78,7 @@ class RangeCache:
             )
 
     def _add(self, ledger: IO[bytes], path: str, data: bytes, cost: int) -> None:
+        """Writes an entry. `ledger` is the locked file that counts the bytes in use."""
         written = ledger.read(20)
         used = int(written) if written.isdigit() else self.limit
         if used + cost > self.limit:
@@ -79,13 +86,9 @@ class RangeCache:
         # Count first: a kill then leaves the count too high, and the limit still holds.
         ledger.seek(0)
         ledger.write(b"%020d" % (used + cost))
-        name = "partial" if locks.ACROSS_PROCESSES else f"partial-{os.getpid()}"
-        partial = os.path.join(self.folder, name)
-        with open(partial, "wb") as file:
+        with local.writing(path, private=True) as file:
             file.write(_checksum(data))
             file.write(data)
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        os.replace(partial, path)
 
     def _evict(self, target: int) -> int:
         """Removes the least recently used entries down to `target` bytes; returns what is left."""
@@ -93,7 +96,8 @@ class RangeCache:
         for folder, _, names in os.walk(self.folder):
             for name in filter(_ENTRY.fullmatch, names):
                 with contextlib.suppress(FileNotFoundError):
-                    found = os.stat(path := os.path.join(folder, name))
+                    path = os.path.join(folder, name)
+                    found = os.stat(path)
                     entries.append((found.st_mtime_ns, _cost(found.st_size), path))
         used = _PAGE + sum(cost for _, cost, _ in entries)
         for _, cost, path in sorted(entries):

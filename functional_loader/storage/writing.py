@@ -1,6 +1,7 @@
 """A folder to write to, on this machine or in a bucket. A file appears whole or not at all."""
 
 import contextlib
+import errno
 import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -8,33 +9,37 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.storage import buckets, io_threads, local
+from functional_loader.storage import buckets, io_threads, local, retry
 from functional_loader.storage.listing import PathLike, find_below, location_of
 from functional_loader.storage.locations import is_http, is_url, shown
 
 T = TypeVar("T")
 
-PARTIAL = ".partial"
-"""Ends the name of a local file that is being written, or whose writer was killed."""
 
+def open_folder(path: PathLike, *, private: bool = True) -> "Folder":
+    """The folder at a path or a bucket's URL.
 
-def open_folder(path: PathLike) -> "Folder":
+    Args:
+        private: Whether only their owner may read the local files that are written. Pass False
+            only if everyone may read the data that they come from.
+    """
     root = location_of(path).rstrip("/") + "/"
     if is_http(root):
         raise PipelineError(f"Cannot write to {shown(root)}. Name a local folder or a bucket.")
-    return _Bucket(root) if is_url(root) else Folder(root)
+    return _Bucket(root, private) if is_url(root) else Folder(root, private)
 
 
 class Folder:
     """A local folder, made when it is first written to. Names are relative, with `/` in them."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, root: str, private: bool) -> None:
+        self.root, self._private = root, private
 
     def shown(self, name: str = "") -> str:
         return shown(self.root + name)
 
     def names(self) -> set[str]:
+        """The names of all the files, at any depth."""
         if not os.path.lexists(self.root.rstrip("/")):
             return set()
         return self._listing()
@@ -43,7 +48,7 @@ class Folder:
         return {location[len(self.root) :] for location in find_below(self.root).locations}
 
     def each(self, read: Callable[[Any], T], items: Sequence[Any]) -> list[T]:
-        """`read` of each item: side by side, if it waits on a network."""
+        """`read` of each item. In a bucket, the calls run concurrently."""
         return io_threads.concurrently(read, items) if is_url(self.root) else list(map(read, items))
 
     def exists(self, name: str) -> bool:
@@ -58,65 +63,56 @@ class Folder:
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        """A file that takes this name, in place of any other, if the block ends with no error."""
-        partial = f"{name}.{os.urandom(8).hex()}{PARTIAL}"
-        try:
-            with self._blaming(name):
-                with open(self._made_room_for(partial), "wb", 2**20) as file:
-                    yield file
-                    file.flush()
-                    os.fsync(file.fileno())  # Or a power cut could leave the name on an empty file.
-                self._rename(partial, name)
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(self.root + partial)
-
-    def _rename(self, partial: str, name: str) -> None:
-        try:
-            os.replace(self.root + partial, self.root + name)
-        except FileNotFoundError:
-            if not self.exists(name):  # If it does, another writer has finished, and tidied up.
-                raise
+        """A new file that replaces any of this name, if the block ends with no error."""
+        with self._naming_errors(name):
+            self._make_folders(name)
+            with local.writing(self.root + name, private=self._private, durable=True) as file:
+                yield file
 
     def create(self, name: str) -> bool:
-        """Makes an empty file. Of several who try at once, one is told that it did."""
-        with self._blaming(name), contextlib.suppress(FileExistsError):
-            Path(self._made_room_for(name)).touch(exist_ok=False)
+        """Makes an empty file, unless it exists. Of several callers at once, one gets True."""
+        with self._naming_errors(name), contextlib.suppress(FileExistsError):
+            self._make_folders(name)
+            Path(self.root + name).touch(exist_ok=False)
             return True
         return False
 
     def delete(self, names: Iterable[str]) -> None:
-        """A name that is gone already is no error."""
+        """Deletes these files, and ignores those that do not exist."""
         for name in names:
-            with self._blaming(name):
+            with self._naming_errors(name):
                 Path(self.root + name).unlink(missing_ok=True)
 
-    def _made_room_for(self, name: str) -> str:
+    def _make_folders(self, name: str) -> None:
+        os.makedirs(self.root, 0o700 if self._private else 0o777, exist_ok=True)
         os.makedirs(os.path.dirname(self.root + name), exist_ok=True)
-        return self.root + name
 
     @contextlib.contextmanager
-    def _blaming(self, name: str, by_way_of: str = "") -> Iterator[None]:
+    def _naming_errors(self, name: str, through: str = "") -> Iterator[None]:
         try:
             yield
         except OSError as error:
             raise SourceError(
-                f"Cannot write {self.shown(name)}{by_way_of}: {error.strerror or error}. What is "
-                "stored so far is kept: mend this, and try again."
+                f"Cannot write {self.shown(name)}{through}: {error.strerror or error}. What is "
+                "stored so far is kept: fix this, and try again."
             ) from error
 
 
 class _Bucket(Folder):
+    """A prefix in a bucket. The bucket's own policy decides who may read it."""
+
     def names(self) -> set[str]:
         return self._listing()
 
     def exists(self, name: str) -> bool:
-        def head(store: buckets.Store, key: str) -> bool:
-            with contextlib.suppress(FileNotFoundError):
-                return bool(store.head(key))
+        try:
+            buckets.call(self.root + name, lambda store, key: store.head(key))
+        except SourceError as error:
+            # S3 answers 403 for a missing key, unless the caller may list the whole bucket.
+            if not isinstance(error.__cause__, FileNotFoundError | PermissionError):
+                raise
             return False
-
-        return buckets.call(self.root + name, head)
+        return True
 
     def read(self, name: str) -> bytes:
         return buckets.call(self.root + name, lambda store, key: bytes(store.get(key).bytes()))
@@ -126,8 +122,8 @@ class _Bucket(Folder):
 
     @contextlib.contextmanager
     def writing(self, name: str) -> Iterator[IO[bytes]]:
-        spool = f" by way of {tempfile.gettempdir()}"
-        with self._blaming(name, spool), tempfile.TemporaryFile(buffering=2**20) as file:
+        spool = f" through {tempfile.gettempdir()}"
+        with self._naming_errors(name, spool), tempfile.TemporaryFile(buffering=2**20) as file:
             yield file
 
             def put(store: buckets.Store, key: str) -> None:
@@ -144,8 +140,19 @@ class _Bucket(Folder):
                 return bool(store.put(key, b"", mode="create"))
             return False
 
-        # Some servers that speak S3 ignore the condition. Asking first leaves them a small race.
-        return not self.exists(name) and self._change(name, put)
+        def put_once() -> bool:
+            url = self.root + name
+            try:
+                return buckets.attempt(url, put)
+            except retry.Failure as failure:
+                if failure.code != errno.EIO or failure.status not in (400, 501):
+                    raise
+            buckets.attempt(url, lambda store, key: store.put(key, b""))
+            return True
+
+        # Some servers that speak S3 ignore the condition, and some refuse it. On those, two callers
+        # can both get True, but only if both look before either writes.
+        return not self.exists(name) and self._retrying(name, put_once)
 
     def delete(self, names: Iterable[str]) -> None:
         def delete(store: buckets.Store, key: str) -> None:
@@ -155,10 +162,9 @@ class _Bucket(Folder):
         for name in names:
             self._change(name, delete)
 
-    def _change(self, name: str, action: Callable[[buckets.Store, str], T]) -> T:
-        try:
-            return buckets.call(self.root + name, action, paged=True)
-        except SourceError as error:
-            raise SourceError(
-                str(error).replace("Cannot read", "Cannot write", 1)
-            ) from error.__cause__
+    def _change(self, name: str, action: Callable[[buckets.Store, str], object]) -> None:
+        self._retrying(name, lambda: buckets.attempt(self.root + name, action, paged=True))
+
+    def _retrying(self, name: str, attempt: Callable[[], T]) -> T:
+        url = self.root + name
+        return retry.outlast(url, attempt, what=lambda: f"Cannot write {shown(url)}")

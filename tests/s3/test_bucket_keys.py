@@ -76,6 +76,21 @@ def test_a_profile_gives_what_the_environment_does_not(server, profiles, monkeyp
     assert "Credential=OWNKEY/" in server.logins[-1]
 
 
+@pytest.mark.parametrize("login", [None, "AWS_ACCESS_KEY_ID", "AWS_SKIP_SIGNATURE"])
+def test_a_profiles_endpoint_is_kept_whatever_its_domain(profiles, tmp_path, monkeypatch, login):
+    """No request is sent: `profile` only reads the files."""
+    endpoint = "https://bucket.vpce-0a1b.s3.eu-north-1.vpce.amazonaws.com"
+    config = f"[default]\nregion = eu-north-1\n[profile lab]\nendpoint_url = {endpoint}\n"
+    write(tmp_path / ".aws/config", config.encode())
+    monkeypatch.delenv("AWS_ENDPOINT_URL")
+    if login:
+        monkeypatch.setenv(login, "true")
+    assert "endpoint" not in buckets.profile()
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    assert buckets.profile()["endpoint"] == endpoint
+    assert ("credential_provider" in buckets.profile()) == (login is None)
+
+
 def test_a_missing_profile_is_named(server, profiles, monkeypatch, pauses):
     monkeypatch.setenv("AWS_PROFILE", "typo")
     with pytest.raises(SourceError, match=r"profile \(typo\) could not be found"):

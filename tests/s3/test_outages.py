@@ -2,6 +2,7 @@
 
 import email.utils
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -161,11 +162,12 @@ def test_a_server_that_has_never_answered_is_not_waited_for(
     assert sum(pauses) < 2
 
 
-def test_a_new_process_waits_for_a_server_that_another_has_reached(tmp_path, pauses):
+def test_a_new_worker_waits_for_a_server_that_its_parent_has_listed(tmp_path, pauses):
     write(tmp_path / "a", b"")
     with serve(tmp_path) as server:
-        Files(f"{server.url}/a")
+        shipped = pickle.dumps(Files(f"{server.url}/a"))
     retry._reached.clear()
+    pickle.loads(shipped)
     with pytest.raises(SourceError, match="Gave up after 600 seconds"):
         Files(f"{server.url}/a")
 

@@ -167,6 +167,24 @@ def test_a_password_reaches_its_server_and_no_other(server, tmp_path):
     assert other.logins == [None]
 
 
+def test_a_redirect_keeps_the_range_and_a_login_for_the_same_server(server, caplog):
+    source = open_tokens(server, server.url.replace("//", "//me:pass@") + "/a.bin")
+    server.faults, server.headers = [307], {"Location": "/a.bin?sig=SECRET"}
+    with caplog.at_level("INFO"):
+        assert bytes(source[1]) == DATA[1024:2048]
+    assert server.requests[-1][2] == "bytes=1024-2047" and server.logins[-1] is not None
+    assert "Redirecting" in caplog.text and "SECRET" not in caplog.text
+
+
+def test_a_redirect_takes_the_proxy_of_its_target(server, tmp_path, monkeypatch):
+    with serve(tmp_path / "empty") as first, serve(tmp_path / "empty") as target:
+        monkeypatch.setenv("http_proxy", server.url)
+        monkeypatch.setenv("no_proxy", first.url.removeprefix("http://"))
+        first.faults, first.headers = [302] * 9, {"Location": f"{target.url}/a.bin"}
+        assert Files(f"{first.url}/a.bin")[0]["data"] == DATA
+    assert target.requests == []
+
+
 def test_endless_redirects_are_refused(server):
     server.faults, server.headers = [302] * 100, {"Location": "/a.bin"}
     with pytest.raises(SourceError, match="redirects more than"):
