@@ -77,5 +77,19 @@ class WorkerError(LoaderError):
     """A worker cannot start, hangs or keeps dying, or the system refuses it a resource."""
 
 
+class FatalRecord(WorkerError):
+    """Workers keep dying, or hang, on one record.
+
+    Attributes:
+        record: The record's index in its source.
+        fate: What happened to the last worker. It completes "A worker ...".
+        evidence: That worker's last output, or its stack.
+    """
+
+    record: int
+    fate: str
+    evidence: str
+
+
 class MissingExtra(LoaderError, ImportError):
     """A feature needs a library that is not installed."""

@@ -1,7 +1,6 @@
 """Calls a function on a loader's workers, so that every executor, and its retries, can build."""
 
 import contextlib
-import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import cloudpickle
 
-from functional_loader.errors import LoaderError, WorkerError
+from functional_loader.errors import FatalRecord, LoaderError, WorkerError
 from functional_loader.pipeline.constructors import source
 from functional_loader.pipeline.load import LoadContext, Op
 from functional_loader.pipeline.node import Node
@@ -83,10 +82,13 @@ def on_workers(
         steps = len(jobs) + again * max(len(jobs), 2 * int(loader.stats()["workers"]))
         try:
             return [result for result, _ in loader.iterate(pipeline.init(), steps=steps)]
-        except WorkerError as error:  # Its message calls the job a record, which would mislead.
-            message = re.sub(r"record \d+ \((the .*?)\)(?=[,.])", r"\1", str(error), count=1)
-            advice = "To find the record, run `functional-loader check` on the pipeline."
-            raise WorkerError(re.sub(r"Look at that record[^.]*\.", advice, message)) from None
+        except FatalRecord as error:  # The loader's record is a job, not a record of the user's.
+            raise WorkerError(
+                f"A worker {error.fate} on {jobs.record_name(error.record)}, so the build has "
+                "stopped. If memory ran out, use fewer workers, and if the work is slow, raise "
+                "timeout=. To find a bad record, run `functional-loader check` on the pipeline."
+                f"\n\n{error.evidence}".rstrip()
+            ) from None
 
 
 def on_one_worker(work: Callable[[], T], options: Mapping[str, Any]) -> T:

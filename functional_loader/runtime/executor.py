@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
-from functional_loader.errors import WorkerError
+from functional_loader.errors import FatalRecord, WorkerError
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Address
@@ -200,10 +200,8 @@ class Executor:
                     advice = "Look at that block's records, or leave them out with a subset."
                 if "SIGKILL" in how or address is None:
                     advice = "If memory ran out, use fewer workers or smaller batches."
-                error = WorkerError(
-                    f"A worker {how}{where}, which has now cost {len(accidents)} workers. "
-                    f"{advice}\n\n{last_words}".rstrip()
-                )
+                what = f"A worker {how}{where}, which has now cost {len(accidents)} workers."
+                error = _gave_up(f"{what} {advice}", address, how, last_words)
         log.warning("Worker %d %s%s. Starting another.", worker.number, how, where)
         self._replace(worker, item, address, error).failed_starts = failed_starts
 
@@ -226,7 +224,7 @@ class Executor:
         error = None
         if address or worker.jobs[0].accidents:  # Otherwise retry record by record, to name one.
             advice = "If that can take so long, raise timeout=. It stood at:"
-            error = WorkerError(f"{what} {advice}\n\n{worker.stack().rstrip()}")
+            error = _gave_up(f"{what} {advice}", address, worker.fate, worker.stack())
         log.warning("%s Starting another.", what)
         self._replace(worker, item or 0, address, error)
 
@@ -271,3 +269,13 @@ class Executor:
         job.fatal, job.accidents = (*job.fatal, address), (address,)
         self.meter.tally.findings.append(Accident(job.items[0], address, how))
         return True
+
+
+def _gave_up(message: str, address: Address | None, fate: str, evidence: str) -> WorkerError:
+    """The error for work that is not retried, because it kills or hangs its workers."""
+    text = f"{message}\n\n{evidence}".rstrip()
+    if address is None:
+        return WorkerError(text)
+    error = FatalRecord(text)
+    error.record, error.fate, error.evidence = address[1], fate, evidence
+    return error

@@ -76,7 +76,7 @@ def attempt(
     paged: bool = False,
     headers: dict[str, str] | None = None,
 ) -> T:
-    """As `call`, but with no retry: it raises a `Failure`. With `headers`, it makes a new client."""
+    """As `call`, but it raises `Failure` and does not retry. `headers` need a new client."""
     bucket, key = split_bucket(url)
     require("obstore.store", "remote", f"Reading {bucket.partition(':')[0]}:// URLs")
     refuse_if_forked("obstore", url)

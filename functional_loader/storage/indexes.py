@@ -103,7 +103,7 @@ def digest_of(values: list[Any]) -> bytes:
 
 @contextlib.contextmanager
 def one_at_a_time(path: str) -> Iterator[None]:
-    """Lets one rank work while the others wait. If the lock cannot be made, all of them work."""
+    """Lets one rank work while the others wait. If no lock can be made, they all work."""
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
             stack.enter_context(locks.locked(path + ".lock"))

@@ -6,6 +6,7 @@ still the one that was listed, and a written file appears whole or not at all.
 
 import contextlib
 import errno
+import functools
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -38,7 +39,7 @@ def writing(path: str, *, private: bool, durable: bool = False) -> Iterator[IO[b
     mode = 0o600 if private else 0o666
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
-        with open(partial, "xb", 2**20, opener=lambda *args: os.open(*args, mode)) as file:
+        with open(partial, "xb", 2**20, opener=functools.partial(os.open, mode=mode)) as file:
             yield file
             if durable:
                 file.flush()
@@ -55,16 +56,21 @@ def writing(path: str, *, private: bool, durable: bool = False) -> Iterator[IO[b
 
 
 def are_public(paths: Iterable[str]) -> bool:
-    """Whether every user of this machine may read these files, and enter the folders they are in."""
-    entered: set[Path] = set()
-    for path in paths:
-        if not os.path.exists(path) or not os.stat(path).st_mode & S_IROTH:
-            return False
-        folders = set(Path(path).resolve().parents) - entered
-        if not all(folder.stat().st_mode & S_IXOTH for folder in folders):
-            return False
-        entered |= folders
-    return True
+    """Whether every user of this machine may read these files, and enter their folders."""
+
+    @functools.cache
+    def can_enter(folder: str) -> bool:
+        real = Path(folder).resolve()
+        return all(each.stat().st_mode & S_IXOTH for each in (real, *real.parents))
+
+    def is_public(path: str) -> bool:
+        real = os.path.realpath(path) if os.path.islink(path) else path
+        return bool(os.stat(real).st_mode & S_IROTH) and can_enter(os.path.dirname(real))
+
+    try:
+        return all(map(is_public, paths))
+    except OSError:
+        return False
 
 
 def unreadable(path: str, error: OSError) -> SourceError:

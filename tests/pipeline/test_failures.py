@@ -208,3 +208,19 @@ def test_a_damaged_block_fails_only_the_steps_that_need_it():
     with pytest.raises(fl.SourceError, match=r"data\.bin"):
         pipeline.step(state)
     assert flat(epoch(pipeline.on_error("skip").batch(3))) == [0, 1, 4, 5]
+
+
+@pytest.mark.parametrize("status", [408, 425, 429, 500, 507, 520, 529])
+def test_no_status_that_a_read_would_retry_is_skipped(status):
+    reply = requests.Response()
+    reply.status_code = status
+    of_botocore = RuntimeError("failed")
+    of_botocore.response = {"ResponseMetadata": {"HTTPStatusCode": status}}
+    for error in requests.HTTPError("failed", response=reply), of_botocore:
+
+        def fetch(n, error=error):
+            if n == 0:
+                raise error
+
+        with pytest.raises(fl.SampleError, match="failed"):
+            first(numbers(2).map(fetch).on_error("skip"))

@@ -1,10 +1,10 @@
 """A stage is a frozen description with one job, and a pipeline is a tuple of them."""
 
-import reprlib
 from collections.abc import Callable, Iterator
-from dataclasses import MISSING, dataclass, field, fields, is_dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, TypeAlias, dataclass_transform
 
+from functional_loader._util.display import as_call
 from functional_loader._util.hashing import digest
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.indexed import IndexedNode
@@ -65,36 +65,7 @@ class Stage(_Frozen):
         return bool(getattr(self, "seed_globals", False))
 
     def __repr__(self) -> str:
-        return _as_call(self.verb, self)
-
-
-def _as_call(name: str, made: Any) -> str:
-    """A dataclass as the call that makes it, without the arguments that are defaults."""
-    shown = []
-    for argument in sorted(fields(made), key=lambda argument: argument.kw_only is True):
-        value = getattr(made, argument.name)
-        if argument.repr and argument.default is MISSING:
-            shown += [] if value is None else [brief(value)]
-        elif argument.repr and brief(value) != brief(argument.default):
-            shown.append(f"{argument.name}={brief(value)}")
-    return f"{name}({', '.join(shown)})"
-
-
-_SHORT = reprlib.Repr()
-_SHORT.maxother = _SHORT.maxstring = 70
-
-
-def brief(value: Any) -> str:
-    if hasattr(value, "shape") and hasattr(value, "dtype") and not callable(value):
-        return f"{value.dtype}{list(value.shape)}"
-    if callable(value) and hasattr(value, "__name__"):
-        return str(value.__name__)
-    kind: Any = type(value)
-    if is_dataclass(value) and callable(value):
-        return _as_call(kind.__name__, value)
-    if kind.__repr__ is object.__repr__ or "\n" in (text := _SHORT.repr(value)):
-        return type(value).__name__
-    return text
+        return as_call(self.verb, self)
 
 
 def info_of(

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from functional_loader._util.display import brief
 from functional_loader._util.hashing import digest
 from functional_loader._util.pickling import SharedList
 from functional_loader.errors import PipelineError
@@ -20,7 +21,6 @@ from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import (
     Stage,
     Stages,
-    brief,
     build,
     identities,
     orderings,
