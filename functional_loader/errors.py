@@ -49,6 +49,10 @@ class PipelineError(LoaderError):
     """A pipeline's description is bad. Raised as it is built, unless only the data can tell."""
 
 
+class EmptyEpoch(PipelineError):
+    """A whole epoch of a pipeline gives no batch."""
+
+
 class SourceError(LoaderError):
     """A file is missing, unreadable or corrupt."""
 

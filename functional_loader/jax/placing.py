@@ -16,9 +16,10 @@ from functional_loader.errors import PipelineError, SampleError
 from functional_loader.jax.dtypes import field, is_numeric, narrowed
 from functional_loader.jax.shardings import DEFAULT, for_rank, matched, row_runs, runs_by_process
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.padding import PadToLongest
 from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.sharding import with_shard
 from functional_loader.pipeline.stages.batch import ShardRows
 
 # JOINED: Gives a process the rows that its devices hold, or refuses before anything is loaded.
@@ -46,7 +47,7 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
         _check_divides(batches, runs * (batches.shard.count if batches.shard else 1))
         return pipeline, Share()
 
-    if type(batches) is Singles:
+    if not batches.gives_batches:
         raise PipelineError("A sharding across processes divides batches. Add .batch(size).")
     if not all(sharding.addressable_devices for sharding in shardings):
         raise PipelineError(
@@ -63,7 +64,7 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
         if batches.shard and batches.shard.count == 1:
             return pipeline, Share()
         pipeline = _sharded(program, share)
-    if count > 1 and type(batches) is BatchNode and isinstance(batches.collate, PadToLongest):
+    if count > 1 and batches.is_plain and isinstance(batches.collate, PadToLongest):
         raise uneven_shapes("PadToLongest pads to the longest row that a process has")
     return pipeline, share
 
@@ -76,8 +77,7 @@ def uneven_shapes(why: str) -> PipelineError:
 
 
 def _check_divides(batches: BatchNode, runs: int) -> None:
-    if type(batches) is not Singles:
-        batches.check_divides(runs, f"The sharding, with {runs} runs of rows, cannot split")
+    batches.check_divides(runs, f"The sharding, with {runs} runs of rows, cannot split")
 
 
 def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...]]) -> None:
@@ -92,7 +92,7 @@ def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...
             f"{jax.process_index()}. {advice}"
         )
     short = batches.remainder == "keep" and not batches.samples.endless
-    if short or type(batches) is not BatchNode:
+    if short or not batches.is_plain:
         raise PipelineError(
             "Below partition, each process cuts batches of its own, and these may differ in shape. "
             'Use batch with remainder="drop", "wrap" or "pad".'
@@ -103,8 +103,7 @@ def _sharded(program: Program, share: Share) -> Pipeline:
     stages, wanted = program.stages, ShardRows(*share)
     given = next((stage for stage in stages if isinstance(stage, ShardRows)), None)
     if given is None:
-        below = program.batches.info.number + 1
-        return Pipeline((*stages[:below], wanted, *stages[below:]))
+        return Pipeline(with_shard(program, *share))
     if (given.own, given.count) != share:
         raise PipelineError(
             f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "

@@ -13,7 +13,7 @@ from functional_loader.jax.dtypes import field, is_numeric, narrowed
 from functional_loader.jax.planning import Plan, in_32_bits
 from functional_loader.jax.pytree import check_shape, decode, leaf_of, state_of
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.indexed import IndexedNode, Zipped
 from functional_loader.pipeline.plan import Span
@@ -179,12 +179,11 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
     program = program_of(pipeline, "traceable")
     check_stages(program.stages)
     batches, node = program.batches, program.batches.samples
-    assert isinstance(node, IndexedNode)
+    if not isinstance(node, IndexedNode):
+        raise refusal(batches.info.label, "follows another batch. Reshape a larger one instead.")
     batches.check_not_empty()
     size = _fixed_size(batches, node.length)
-    rows = np.array(
-        0 if type(batches) is Singles else batches.own_rows([Span(0, 0, size, None)]).rows
-    )
+    rows = np.array(batches.own_rows([Span(0, 0, size, None)]).rows if batches.collates else 0)
     plan = Plan(node.order, size, batches.remainder, rows, program.fingerprint)
     columns = columns_of(node)
     arrays = [narrowed(column, path, PipelineError) for path, column in trees.leaves(columns)]

@@ -9,7 +9,7 @@ from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.node import every_node, has_other_data
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.routers.mix_node import PartPlace
+from functional_loader.pipeline.routers.router import PartPlace
 from functional_loader.pipeline.site import branch_of
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.window_node import WindowNode

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from functional_loader._util.arguments import optional_integer
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.failures import FAILURES
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import Workspace, are_collated
@@ -42,7 +41,7 @@ class Gathers:
     @staticmethod
     def of(program: Program) -> "Gathers | None":
         batches, node = program.batches, program.batches.samples
-        if program.observer or program.excluded or type(batches) is not BatchNode:
+        if program.observer or program.excluded or not batches.is_plain:
             return None
         if batches.collate or batches.ops or batches.remainder == "pad":
             return None

@@ -10,7 +10,6 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.node import SampleNode
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.stages.base import Stages, build
@@ -26,7 +25,7 @@ _ERROR = 0.02
 
 def mean_tokens(stages: Stages, name: str) -> float:
     node = build(stages := _whole(stages))
-    if not isinstance(node, SampleNode):
+    if node.gives_batches:
         raise PipelineError(f'mix(by="tokens") takes parts without batch, and {name!r} has one.')
     lengths = _stated(node) if isinstance(node, IndexedNode) and node.length else None
     if mean := float(np.mean(_read(stages, name) if lengths is None else lengths)):

@@ -5,7 +5,7 @@ node may follow which.
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -14,6 +14,7 @@ from typing import Any, ClassVar, Protocol, Self, TypeAlias, runtime_checkable
 import numpy as np
 
 from functional_loader._util.hashing import digest
+from functional_loader.errors import PipelineError
 from functional_loader.pipeline.load import LoadContext, Op, join_parts
 from functional_loader.pipeline.plan import (
     Entries,
@@ -25,7 +26,7 @@ from functional_loader.pipeline.plan import (
     Task,
 )
 from functional_loader.pipeline.sample import Address, Record, Sample
-from functional_loader.pipeline.site import WHOLE, Shard
+from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
 from functional_loader.state import damaged
 
 Rows: TypeAlias = Sequence[int]
@@ -76,6 +77,21 @@ class Node:
         return min({node.partition for node in self.inputs()} - {WHOLE}, default=WHOLE)
 
     @property
+    def gives_batches(self) -> bool:
+        """Whether its items are batches. Maps, `shard`, `[:n]`, `batch` and a mix take those."""
+        return False
+
+    @property
+    def shard(self) -> Shard | None:
+        """The shard that its batches are divided by, if they are."""
+        return None
+
+    @property
+    def runs(self) -> tuple[int, ...]:
+        """Which of the `shard.count` equal runs of each batch's rows are this host's."""
+        return (0,)
+
+    @property
     def window(self) -> int | None:
         return None
 
@@ -117,6 +133,19 @@ class SampleNode(Node):
     def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
         """This node, for a host that gets these of the `count` runs of each batch's rows."""
         return self
+
+    # Only for a node that gives batches
+
+    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
+        """This node, giving only these of the `count` equal runs of each batch's rows."""
+        raise misplaced_shard(info)
+
+    def check_divides(self, count: int, called: str) -> None:
+        """Raises, with a message that starts with `called`, unless all its batches split evenly."""
+
+    def origin(self, span: Span) -> tuple["SampleNode", list[Span]]:
+        """For a span of one batch: the node that collates it, and the spans that it collates."""
+        raise NotImplementedError
 
     # Planning
 
@@ -211,11 +240,8 @@ def every_node(node: Node) -> Iterator[Node]:
         yield from every_node(above)
 
 
-def placed(samples: Iterable[Sample], span: Span, rows: Rows) -> Iterator[Sample]:
-    """Samples of a part, which from here on draw by their place in `span`."""
-    for row, sample in zip(rows, samples, strict=True):
-        sample.epoch, sample.position, sample.draw_path = span.epoch, span.start + row, ()
-        yield sample
+def misplaced_shard(info: StageInfo) -> PipelineError:
+    return info.refuse("must stand directly after batch or bucket, whose rows it divides.")
 
 
 def _divide(spans: list[Span], rows: Rows) -> tuple[list[int], list[tuple[int, list[int]]]]:

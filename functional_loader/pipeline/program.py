@@ -60,7 +60,7 @@ class Piece(NamedTuple):
 def can_cut(batches: BatchNode) -> bool:
     """Not where a batch is one gather, and not for a collator, which could tell the copies."""
     samples = batches.samples
-    is_plain = type(batches) is BatchNode and is_built_in(batches.collate)
+    is_plain = batches.is_plain and is_built_in(batches.collate) and not samples.gives_batches
     return is_plain and not samples.has_columns and not samples.has_tasks
 
 
@@ -198,9 +198,7 @@ class Program:
         context, epoch, cursor = self._start(state, results)
         spans, epoch, cursor = yield from self.batches.plan(context, epoch, cursor)
         seed, (batches, own) = context.seed, self.batches.resolve(spans)
-        needs: tuple[Task, ...] = ()
-        if batches.samples.has_tasks:
-            needs = batches.samples.needs(seed, own, batches.own_rows(own).rows, results)
+        needs = batches.batch_needs(seed, own, results)
         after = self.state(seed, epoch, cursor, context.carry)
         return Step(state, after, spans[0].epoch, batches.count_rows(own), Work(seed, spans), needs)
 
@@ -266,7 +264,7 @@ class Program:
                 load.observer.finished(None)
 
     def _batch(self, spans: list[Span], load: LoadContext) -> Any:
-        return self.batches.load(spans, load)
+        return self.batches.value(spans, load)
 
     def compute(
         self, task: Task, inputs: Mapping[Any, Any], workspace: Workspace

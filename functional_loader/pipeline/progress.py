@@ -5,12 +5,13 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from functional_loader._util.text import table
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.node import SampleNode, every_node
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
-from functional_loader.pipeline.routers.mix_node import MixNode, MixPart
-from functional_loader.pipeline.stages.mix import WholeBatches
+from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.routers.router import CyclingPart
 from functional_loader.pipeline.windows.window_node import WindowNode
 from functional_loader.state import State
 
@@ -52,17 +53,17 @@ def progress(program: Program, state: State) -> Progress:
     return Progress({name: _joined(lanes) for name, lanes in found.items()})
 
 
-def _start(part: MixPart, carry: Entries) -> tuple[SampleNode, int, int]:
+def _start(part: CyclingPart, carry: Entries) -> tuple[SampleNode, int, int]:
     _, epoch, cursor, _ = carry.get(part.key, (0, 0, 0, 0))
-    if isinstance(part.node, WholeBatches):
-        epoch, cursor = carry.get(part.node.name, (0, 0))
-        return part.node.batches.samples, epoch, cursor
     return part.node, epoch, cursor
 
 
 def _parts(
     name: str, node: SampleNode, epoch: int, cursor: int, carry: Entries
 ) -> Iterator[tuple[str, PartProgress]]:
+    while isinstance(node, BatchNode):  # Count the samples that have entered the batches.
+        epoch, cursor = carry.get(node.entry_name, (0, 0))
+        node = node.samples
     samples = epoch * (node.length or 0) + cursor if node.length or not epoch else None
     tokens = None
     if isinstance(node, WindowNode) and (note := node.note(carry)):

@@ -39,6 +39,8 @@ class Sample:
     """Whether nothing else can refer to the value, so that user code needs no copy of it."""
     rows: int = 0
     """If not 0, the value is this many samples that were read together, as columns."""
+    valid: bytes | None = None
+    """For a padded batch on its way to a trainer: a byte for each row, 0 where it was filler."""
 
     def describe(self, catalogue: Catalogue) -> str:
         if not self.records:

@@ -13,7 +13,7 @@ from functional_loader._util import trees
 from functional_loader._util.text import progress_bar
 from functional_loader.errors import LoaderError, MissingExtra
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.failures import Fatal, Unfit
 from functional_loader.pipeline.load import LoadContext, Workspace, run
@@ -23,7 +23,7 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Record, Sample, kept
 from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stages
-from functional_loader.pipeline.stages.batch import Batch, ShardRows
+from functional_loader.pipeline.stages.batch import Batch, ShardRows, without_outer_batches
 from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
@@ -119,6 +119,7 @@ class _Checker(Program):
     strict = False
 
     def __init__(self, stages: Stages, branch: str = "") -> None:
+        stages = without_outer_batches(stages)
         whole = [stage for stage in stages if not isinstance(stage, ShardRows)]
         for number, stage in enumerate(whole):
             if isinstance(stage, Batch) and stage.remainder in ("drop", "wrap"):
@@ -135,7 +136,7 @@ class _Checker(Program):
         samples = batches.samples.load(spans, range(total(spans)), load)
         good = [kept(sample) for sample in samples if sample.error is None]
         load.workspace.mark(None)  # A crash from here on is no one record's doing.
-        if isinstance(batches, Singles) or not good or None in load.workspace.fatal:
+        if not batches.collates or not good or None in load.workspace.fatal:
             return
         size = max((batches.size if self._fills else batches.count_rows(spans)) // self._hosts, 1)
         quiet = replace(load, observer=None, workspace=Workspace())

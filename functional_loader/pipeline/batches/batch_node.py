@@ -1,16 +1,25 @@
-"""Picks this host's rows of each step, and loads them as a batch."""
+"""The node that cuts its input into batches, picks this host's rows of each, and collates them.
 
-from collections.abc import Iterable, Iterator, Sequence
+A batch is an ordinary item, so a mix, a slice or another `batch` can take from this node. It then
+keeps its place in its input in the carry. The last batch node of a pipeline is driven by `Program`,
+and its place is the state's own epoch and cursor.
+
+The last batch of an epoch leads to `(epoch + 1, 0)`. Where only the data can tell that a batch is
+the last, planning looks one batch ahead.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from functional_loader._util import trees
+from functional_loader._util.hashing import digest
 from functional_loader._util.tensors import Array
-from functional_loader.errors import LoaderError, PipelineError, StateError
+from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, StateError
 from functional_loader.order.epochs import EpochSteps
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.batches.collator import (
@@ -22,82 +31,151 @@ from functional_loader.pipeline.batches.collator import (
 from functional_loader.pipeline.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext, run_each
-from functional_loader.pipeline.node import Jumps, Node, Rows, SampleNode
-from functional_loader.pipeline.plan import PlanContext, Planning, Span, total
-from functional_loader.pipeline.sample import Sample, kept
+from functional_loader.pipeline.node import Jumps, Rows, SampleNode, misplaced_shard
+from functional_loader.pipeline.plan import (
+    Entries,
+    PlanContext,
+    Planning,
+    Results,
+    Span,
+    Task,
+    entry,
+    total,
+)
+from functional_loader.pipeline.sample import Address, Sample, kept
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
 
-# JOINED: Cuts a node's samples into steps: integer arithmetic on the epoch and the cursor.
-#
-# The last batch of an epoch leads to `(epoch + 1, 0)`. Where only the data can tell that a batch is
-# the last, planning looks one batch ahead.
+BatchSpan: TypeAlias = Span[list[Span]]
+"""One batch as an item. Its detail is the spans of the input that make the batch."""
+
+
+class OwnRows(NamedTuple):
+    """This host's rows of a batch, as items of the batch's spans."""
+
+    rows: Rows
+    valid: Array | None = None
+    """With `remainder="pad"`: false for each row that is filler."""
 
 
 @dataclass(eq=False, repr=False)
-class Steps(Node):
+class BatchNode(SampleNode):
+    """Batches of the items of `samples`.
+
+    Methods that take `spans` describe one batch by the spans of `samples` that make it.
+    """
+
     samples: SampleNode
     size: int
     remainder: str
+    info: StageInfo
+    collate: Collate | None = None
+    seed_globals: bool = False
+    shard: Shard | None = None
+    runs: tuple[int, ...] = (0,)
+    """Which of the `shard.count` equal runs of rows are this host's. JAX may ask for several."""
+    group_sizes: Sequence[int] = ()
+    """Where a window sorts samples into batches: the sizes that a full one can have. `size` is
+    then 1, since the window gives a whole group whenever it is asked for a sample."""
+    group_collate: Callable[[Any, list[Any]], Any] | None = None
+    """Replaces `collate` where collating depends on the group's key, which it is given first."""
+    collates: bool = True
+    """False for the steps of a pipeline that does not end in `batch`: each is one item as it is."""
+    cycles: bool = False
+    """Whether its batches run on from one epoch of `samples` into the next, as a mix needs."""
+    is_nested: bool = False
+    """Whether a slice or another `batch` counts its batches, epoch by epoch."""
+
+    what = "batch, since it acts on samples. Put it upstream of the batch."
 
     def __post_init__(self) -> None:
-        self._least = self.size if self.remainder == "drop" else 1
+        self._fewest_rows = self.size if self.remainder == "drop" else 1
         length = self.samples.length
         self.arithmetic = None if length is None else EpochSteps(length, self.size, self.remainder)
+        self.endless = self.cycles or self.samples.endless
+        self.uneven = self.samples.uneven and not self.cycles
+        if self.arithmetic and self.arithmetic.regular and not self.cycles:
+            self.length = self.steps_per_epoch
 
-    def inputs(self) -> Sequence[Node]:
+    def inputs(self) -> Sequence[SampleNode]:
         return [self.samples]
+
+    @property
+    def gives_batches(self) -> bool:
+        return self.collates or self.samples.gives_batches
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether each batch is simply the next `size` items, collated."""
+        return self.collates and not self.group_sizes
 
     @property
     def window(self) -> int | None:
         return self.samples.window
 
     def layouts(self) -> list[int]:
-        return self.samples.layouts()
+        # A cursor that counts these batches would mean another place if their size changed.
+        own = [digest(self.size, self.remainder)] if self.is_nested else []
+        return [*self.samples.layouts(), *own]
 
     @property
     def steps_per_epoch(self) -> int | None:
         return self.arithmetic.steps_until(0, 1) if self.arithmetic else None
 
+    def why_empty(self) -> str:
+        return self.samples.why_empty()
+
     def check_not_empty(self) -> None:
         if self.steps_per_epoch == 0:
-            raise self._empty(self.samples.length or 0)
+            raise self._empty_epoch(self.samples.length or 0)
 
-    def _empty(self, count: int) -> PipelineError:
-        why = self.samples.why_empty()
+    def _empty_epoch(self, count: int) -> EmptyEpoch:
+        why = self.why_empty()
         if count:
+            items = "batches" if self.samples.gives_batches else "samples"
             why = (
-                f'its {count} samples do not fill batch({self.size}, remainder="drop"). '
+                f'its {count} {items} do not fill batch({self.size}, remainder="drop"). '
                 "Use a smaller batch, or another remainder"
             )
-        return PipelineError(f"The pipeline's epoch is empty: {why}.")
+        return EmptyEpoch(f"The pipeline's epoch is empty: {why}.")
+
+    # Planning
 
     def plan(
-        self, context: PlanContext, epoch: int, cursor: int
+        self, context: PlanContext, epoch: int, cursor: int, this_epoch_only: bool = False
     ) -> Planning[tuple[list[Span], int, int]]:
-        """The spans of the next batch, and the epoch and the cursor after it."""
+        """The spans of the next batch, and the epoch and the cursor in `samples` after it.
+
+        If the epoch has no batch left, it is the next epoch's first, or with `this_epoch_only`
+        there are no spans.
+        """
         samples, length = self.samples, self.samples.length
         spans: list[Span] = []
         taken = 0
         while True:
             found = []
-            if length is None or length - cursor >= self._least:
+            if length is None or length - cursor >= self._fewest_rows:
                 found = yield from samples.take(context, epoch, cursor, self.size - taken)
-            if (count := total(found)) >= self._least:
+            count = total(found)
+            if count >= self._fewest_rows:
                 spans += found
                 taken += count
                 cursor += count
                 if taken == self.size or self.remainder != "wrap":
                     break
             elif not cursor:
-                raise self._empty(count or length or 0)
+                raise self._empty_epoch(count or length or 0)
             samples.restart(context.carry)
             epoch, cursor = epoch + 1, 0
+            if this_epoch_only and not spans:
+                return spans, epoch, cursor
 
-        if length is None:
-            over = not samples.endless and (yield from self._runs_out(context, epoch, cursor))
+        if length is not None:
+            is_last = length - cursor < self._fewest_rows
+        elif samples.endless:
+            is_last = False
         else:
-            over = length - cursor < self._least
-        if over:
+            is_last = yield from self._runs_out(context, epoch, cursor)
+        if is_last:
             samples.restart(context.carry)
             return spans, epoch + 1, 0
         return spans, epoch, cursor
@@ -106,178 +184,255 @@ class Steps(Node):
         """Whether the epoch has no further batch. If so, the carry moves past what is dropped."""
         ahead = replace(context, carry=dict(context.carry))
         try:
-            left = total((yield from self.samples.take(ahead, epoch, cursor, self._least)))
+            left = yield from self.samples.take(ahead, epoch, cursor, self._fewest_rows)
         except LoaderError as error:
             if verdict(error).may_pass:
-                raise  # Another host may not meet it, and their states would then differ.
-            return False  # Samples may hide behind a failure, which the next step raises.
-        if left < self._least:
+                # Another host may not meet this transient error, and the states would then differ.
+                raise
+            return False  # More samples may follow the failure, which the next step raises.
+        runs_out = total(left) < self._fewest_rows
+        if runs_out:
             context.carry.update(ahead.carry)
-        return left < self._least
+        return runs_out
 
     def skip(
         self, context: PlanContext, epoch: int, cursor: int, steps: int
     ) -> Planning[tuple[int, int]]:
-        """The epoch and the cursor after `steps` steps, by arithmetic where that is possible."""
-        if not steps or not isinstance(self.samples, Jumps):
+        """The epoch and the cursor after `steps` batches, by arithmetic where that is possible."""
+        samples = self.samples
+        # `jump` is told only a count, and batches that end with their epoch need the place too.
+        needs_place = isinstance(samples, BatchNode) and not samples.endless
+        if not steps or needs_place or not isinstance(samples, Jumps):
             for _ in range(steps):
                 context.results.forget()
                 _, epoch, cursor = yield from self.plan(context, epoch, cursor)
             return epoch, cursor
         self.check_not_empty()
-        epochs, after, drawn = 0, cursor + steps * self.size, steps * self.size
         if self.arithmetic:
-            epochs, after, drawn = self.arithmetic.after(cursor, steps)
-        yield from self.samples.jump(context, drawn)
-        return epoch + epochs, after
+            epochs, cursor, drawn = self.arithmetic.after(cursor, steps)
+        else:
+            epochs, drawn = 0, steps * self.size
+            cursor += drawn
+        yield from samples.jump(context, drawn)
+        return epoch + epochs, cursor
 
+    # Batches as the items that another node takes
 
-class OwnRows(NamedTuple):
-    """This host's rows of a batch, as items of its spans."""
+    @cached_property
+    def entry_name(self) -> str:
+        """The entry of the carry that holds its epoch and its cursor in `samples`."""
+        name = self.info.entry("batch")
+        while name in self.samples.entries:
+            name += "+"
+        return name
 
-    rows: Rows
-    valid: Array | None = None
+    def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
+        own_epoch, own_cursor = entry(carry, self.entry_name, (0, 0), adopt)
+        carry[self.entry_name] = own_epoch, self.samples.admit(carry, own_cursor, adopt)
+        return super().admit(carry, cursor, adopt)
 
+    def take(
+        self, context: PlanContext, epoch: int, cursor: int, count: int
+    ) -> Planning[list[BatchSpan]]:
+        own_epoch, own_cursor = context.carry[self.entry_name]
+        if own_epoch < epoch and not self.cycles:
+            # A downstream stage ended the epoch early. `restart` cannot handle that, since it is
+            # not told the epoch, and a wrapped batch may have begun the new one already.
+            self.samples.restart(context.carry)
+            own_epoch, own_cursor = epoch, 0
+        batches: list[BatchSpan] = []
+        while len(batches) < count and (self.cycles or own_epoch == epoch):
+            spans, own_epoch, own_cursor = yield from self.plan(
+                context, own_epoch, own_cursor, this_epoch_only=not self.cycles
+            )
+            if spans:
+                batches.append(Span(epoch, cursor + len(batches), 1, spans))
+        context.carry[self.entry_name] = own_epoch, own_cursor
+        return batches
 
-@dataclass(eq=False, repr=False)
-class BatchNode(Steps):
-    info: StageInfo
-    collate: Collate | None = None
-    seed_globals: bool = False
-    shard: Shard | None = None
-    runs: tuple[int, ...] = (0,)
-    """Which of the shard count's runs of rows are this host's. A JAX mesh may ask for several."""
+    def jump(self, context: PlanContext, count: int) -> Planning[None]:
+        epoch, cursor = context.carry[self.entry_name]
+        context.carry[self.entry_name] = yield from self.skip(context, epoch, cursor, count)
 
-    what = "batch, since it acts on samples. Put it above."
+    def _needs(self, seed: int, span: BatchSpan, rows: Rows, results: Results) -> tuple[Task, ...]:
+        node, spans = self.resolve(span.detail)
+        return node.batch_needs(seed, spans, results)
 
-    def sizes(self) -> Iterable[int]:
-        """The sizes that a full batch can have."""
-        return [self.size]
+    def _load(self, span: BatchSpan, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        for _ in rows:
+            try:
+                batch = self._batch(span.detail, load)
+            except LoaderError as error:
+                batch = Sample(None, (), span.epoch, span.start, error=error)
+            yield batch
+
+    def _survey(self, span: BatchSpan, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        node, spans = self.resolve(span.detail)
+        own, valid = node.own_rows(spans)
+        records: list[Address] = []
+        for row, sample in enumerate(node.samples.survey(spans, own, load)):
+            if valid is None or valid[row]:
+                records += sample.records
+        for _ in rows:
+            yield Sample(None, tuple(records), span.epoch, span.start)
+
+    def origin(self, span: BatchSpan) -> tuple[SampleNode, list[Span]]:
+        return self.resolve(span.detail)
 
     def resolve(self, spans: list[Span]) -> tuple["BatchNode", list[Span]]:
-        """The node whose batch a step is, with its spans. In a mix of batches, that is a part."""
-        return self, spans
+        """The node that collates this batch, and its spans. In a mix of batches, it is a part."""
+        if self.collates or not self.samples.gives_batches:
+            return self, spans
+        node, own = self.samples.origin(spans[0])
+        assert isinstance(node, BatchNode)
+        return node, own
 
-    def check_shardable(self, info: StageInfo) -> None:
+    # This host's rows
+
+    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
         if self.shard or not all(op.passive for op in self.ops):
-            raise info.refuse("must stand directly after batch or bucket, whose rows it divides.")
-
-    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> "BatchNode":
-        self.check_shardable(info)
-        called = f"shard({runs[0]}, {count}) cannot split"
-        if self.partition.count > 1 and count > 1:
-            raise PipelineError(f"{called} a partition, which is one host's already. Use one.")
-        self.check_divides(count, called)
-        samples = self.samples.for_shard(runs, count)
+            raise misplaced_shard(info)
+        if self.collates:
+            called = f"shard({runs[0]}, {count}) cannot split"
+            if self.partition.count > 1 and count > 1:
+                raise PipelineError(
+                    f"{called} a partition, which is one host's already. Use one of the two."
+                )
+            self.check_divides(count, called)
+            samples = self.samples.for_shard(runs, count)
+        else:
+            samples = self.samples.sharded(info, runs, count)
         return replace(self, samples=samples, shard=Shard(runs[0], count), runs=runs)
 
     def check_divides(self, count: int, called: str) -> None:
-        """Refuses, in a message that starts with `called`, unless all batches split evenly."""
-        for size in self.sizes():
+        if not self.collates:
+            self.samples.check_divides(count, called)
+            return
+        keeps_short = self.remainder == "keep" and count > 1
+        if keeps_short and self.group_sizes:
+            raise PipelineError(
+                f'{called} a group\'s short batches. Use remainder="pad" or "drop".'
+            )
+        for size in self.group_sizes or [self.size]:
             if over := size % count:
-                near = " or ".join(str(n) for n in (size - over, size - over + count) if n)
+                nearest = [str(n) for n in (size - over, size - over + count) if n]
                 raise PipelineError(
                     f"{called} batch({size}): {size} is not a multiple of {count}. "
-                    f"Use a batch size of {near}."
+                    f"Use a batch size of {' or '.join(nearest)}."
                 )
         length = self.samples.length
-        divides = self.samples.endless or count == 1 or (length is not None and not length % count)
-        if self.remainder == "keep" and not divides:
+        if keeps_short and not self.samples.endless and (length is None or length % count):
             raise PipelineError(
                 f"{called} an epoch's last batch, whose size may not be a multiple of {count}. "
                 'Use remainder="drop", "wrap" or "pad".'
             )
 
-    def _full_size(self, spans: list[Span]) -> int:
-        return self.size
+    def _global_rows(self, spans: list[Span]) -> int:
+        """The batch's rows over all hosts, filler included."""
+        if self.remainder != "pad":
+            return total(spans)
+        return int(spans[0].detail.group.size) if self.group_sizes else self.size
 
     def count_rows(self, spans: list[Span]) -> int:
-        rows = self._full_size(spans) if self.remainder == "pad" else total(spans)
+        """How many rows this host's batch has, filler included."""
+        rows = self._global_rows(spans)
         return rows // self.shard.count * len(self.runs) if self.shard else rows
 
     def own_rows(self, spans: list[Span]) -> OwnRows:
+        """Sorts the global batch's rows by lane, and picks this host's runs of them."""
         count = total(spans)
-        padded = self.remainder == "pad"
-        slots: Rows = range(self._full_size(spans) if padded else count)
-        first = 0
-        if (lanes := self.samples.lanes) > 1:
-            places = [np.arange(span.start, span.start + span.size) for span in spans]
-            places.append(places[-1][-1] + np.arange(1, len(slots) - count + 1))
-            slots = np.argsort(np.concatenate(places) % lanes, kind="stable").tolist()
-            first = next(slot for slot in slots if slot < count)
+        rows: Rows = range(self._global_rows(spans))  # Those from `count` on are filler.
+        first_valid = 0
+        if self.samples.lanes > 1:
+            positions = [np.arange(span.start, span.start + span.size) for span in spans]
+            positions.append(positions[-1][-1] + np.arange(1, len(rows) - count + 1))
+            lanes = np.concatenate(positions) % self.samples.lanes
+            rows = np.argsort(lanes, kind="stable").tolist()
+            first_valid = next(row for row in rows if row < count)
         if self.shard:
-            each, over = divmod(len(slots), self.shard.count)
+            each, over = divmod(len(rows), self.shard.count)
             if over:
                 raise StateError(
-                    f"From this state the epoch's last batch has {len(slots)} rows, which "
+                    f"From this state the epoch's last batch has {len(rows)} rows, which "
                     f'{self.shard.count} shards cannot split. Use another remainder than "keep".'
                 )
-            own = [slots[run * each : (run + 1) * each] for run in self.runs]
-            slots = own[0] if len(own) == 1 else [slot for run in own for slot in run]
-        if not padded:
-            return OwnRows(slots)
-        valid = np.asarray(slots) < count
-        return OwnRows(slots if valid.all() else np.where(valid, slots, first).tolist(), valid)
+            runs = [rows[run * each : (run + 1) * each] for run in self.runs]
+            rows = runs[0] if len(runs) == 1 else list(chain(*runs))
+        if self.remainder != "pad":
+            return OwnRows(rows)
+        valid = np.asarray(rows) < count
+        if not valid.all():
+            rows = np.where(valid, rows, first_valid).tolist()
+        return OwnRows(rows, valid)
 
-    def load(self, spans: list[Span], load: LoadContext) -> Any:
-        batch = next(run_each(self.ops, self._collated(spans, load), load))
+    def batch_needs(self, seed: int, spans: list[Span], results: Results) -> tuple[Task, ...]:
+        """The tasks whose results this host's rows are loaded from."""
+        if not self.samples.has_tasks:
+            return ()
+        return self.samples.needs(seed, spans, self.own_rows(spans).rows, results)
+
+    # Loading
+
+    def value(self, spans: list[Span], load: LoadContext) -> Any:
+        """The batch as the caller gets it: in memory that nothing else will change."""
+        batch = self._batch(spans, load)
         if batch.error:
             raise batch.error
-        # User code may go on using the memory that it returned.
-        is_safe = batch.owned or load.workspace.copies_batches
-        return batch.value if is_safe else trees.fresh(batch.value)
+        if self.gives_batches and (batch.owned or load.workspace.copies_batches):
+            return batch.value
+        return trees.fresh(batch.value)  # User code may go on using the memory that it returned.
 
-    def _collated(self, spans: list[Span], load: LoadContext) -> Iterator[Sample]:
-        """The one batch, made lazily so that a `profile` stage below can time it."""
+    def _batch(self, spans: list[Span], load: LoadContext) -> Sample:
+        if not self.collates:
+            return next(self.samples.load(spans, range(1), load))
+        return next(run_each(self.ops, self._before_maps(spans, load), load))
+
+    def _before_maps(self, spans: list[Span], load: LoadContext) -> Iterator[Sample]:
+        """Yields the one batch. It is lazy so that a downstream `profile` stage can time it."""
         rows, valid = self.own_rows(spans)
-        if valid is not None and not valid.all():
+        if valid is None or valid.all():
+            work = partial(self._gathered, spans, rows, load)
+        else:
+            # Filler repeats a row, which must not be loaded a second time.
             distinct = list(dict.fromkeys(rows))
             found = map(kept, self.samples.load(spans, distinct, load))
-            samples = map(dict(zip(distinct, found, strict=True)).__getitem__, rows)
-            work = partial(self.collated, samples, len(rows), spans, load)
-        else:
-            work = partial(self._gathered, spans, rows, load)
+            by_row = dict(zip(distinct, found, strict=True))
+            work = partial(self.collated, [by_row[row] for row in rows], len(rows), spans, load)
         batch = load.call(self.info, work)
         if valid is not None:
             if load.excluded:  # Such rows hold substitutes, which an evaluation must not count.
-                valid &= [
-                    not load.excludes(s.records) for s in self.samples.survey(spans, rows, load)
-                ]
+                planned = self.samples.survey(spans, rows, load)
+                valid &= [not load.excludes(sample.records) for sample in planned]
             batch.value = Padded(batch.value, valid)
         yield batch
 
     def _gathered(self, spans: list[Span], rows: Rows, load: LoadContext) -> Sample:
-        """By columns, if the nodes above can give them and no function of the user's needs rows."""
+        """Collates whole columns if the input has them and no user's collator needs the rows."""
         if load.loaded:
             return self.collated(load.loaded, len(rows), spans, load)
         if not load.excluded and is_built_in(self.collate):
             samples = self.samples.gather(spans, rows, load)
-            if not (first := next(samples)).rows:
+            first = next(samples)
+            if not first.rows:
                 return self.collated(chain([first], samples), len(rows), spans, load)
-            if (value := collate_columns(first.value, self.collate)) is not None:
+            value = collate_columns(first.value, self.collate)
+            if value is not None:
                 return Sample(value, (), spans[0].epoch, spans[0].start, owned=True)
         return self.collated(self.samples.load(spans, rows, load), len(rows), spans, load)
 
     def collated(
         self, samples: Iterable[Sample], size: int, spans: list[Span], load: LoadContext
     ) -> Sample:
+        """The batch of these `size` samples, before any map and without its `Padded`."""
         batch = Sample(None, (), spans[0].epoch, spans[0].start, owned=is_built_in(self.collate))
         collate_into(batch, samples, size, self._collator(spans, load.seed), self.info, load)
         return batch
 
     def _collator(self, spans: list[Span], seed: int) -> Collate | None:
         collate = self.collate
+        if self.group_collate:
+            collate = partial(self.group_collate, spans[0].detail.group.key)
         if collate is None or not self.seed_globals:
             return collate
         draw = entropy(seed, self.info.salt, spans[0].epoch, spans[0].start, *self.shard or WHOLE)
         return lambda samples: with_seeded_globals(draw, lambda: collate(samples))
-
-
-class Singles(BatchNode):
-    """The steps of a pipeline without `batch`: one sample each."""
-
-    def load(self, spans: list[Span], load: LoadContext) -> Any:
-        sample = next(self.samples.load(spans, range(1), load))
-        if sample.error:
-            raise sample.error
-        return trees.fresh(sample.value)

@@ -1,51 +1,50 @@
-"""`concat` and `[:n]` for samples that have no index. Only the data can tell where a part ends."""
+"""The router for `concat` and `[:n]` of items that have no index.
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+It gives its parts one after another, all in the same epoch. A part has ended when it gives fewer
+items than were asked for.
+"""
 
-from functional_loader.pipeline.load import LoadContext, run_each
-from functional_loader.pipeline.node import Rows, SampleNode, placed
-from functional_loader.pipeline.plan import (
-    Entries,
-    PlanContext,
-    Planning,
-    Results,
-    Span,
-    Task,
-    entry,
-    total,
-)
-from functional_loader.pipeline.sample import Sample
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from functional_loader.pipeline.node import Rows, SampleNode
+from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Span, entry, total
+from functional_loader.pipeline.routers.router import Route, Router
 from functional_loader.pipeline.site import StageInfo
 
 
-class FromPart(NamedTuple):
-    """The detail of a span."""
-
-    part: int
-    spans: list[Span]
-
-
 @dataclass(eq=False, repr=False)
-class SequenceNode(SampleNode):
-    """Parts one after another, up to `limit` samples an epoch.
+class SequenceNode(Router):
+    """Parts one after another, up to `limit` items an epoch. Each span is from a single part.
 
-    With several parts, its entry in the carry is the open part's number and its cursor.
+    With several parts, its entry in the carry is the open part's number and the cursor in that
+    part. A single part needs no entry, since its cursor is the node's own.
     """
 
     info: StageInfo
     parts: tuple[SampleNode, ...]
     limit: int | None = None
 
-    what = "a concat or a slice of samples that have no index. Move it above."
+    what = "a concat or a slice of samples that have no index. Move it upstream."
 
     def __post_init__(self) -> None:
-        self._name = self.info.entry("concat") if len(self.parts) > 1 else None
+        self._entry = self.info.entry("concat") if len(self.parts) > 1 else None
         self.uneven = self.partition.count > 1
+        # A slice of samples must leave its length unknown: stored states look ahead for its end.
+        available = self.parts[0].length
+        if self.gives_batches and self.limit is not None and available is not None:
+            self.length = min(self.limit, available)
+            self.uneven = self.parts[0].uneven
 
     def inputs(self) -> Sequence[SampleNode]:
         return self.parts
+
+    def node_of(self, part: int) -> SampleNode:
+        return self.parts[part]
+
+    def with_inputs(self, change: Callable[[SampleNode], SampleNode]) -> Self:
+        return replace(self, parts=tuple(map(change, self.parts)))
 
     def layouts(self) -> list[int]:
         return [n for part in self.parts for n in (part.window or 0, *part.layouts())]
@@ -54,39 +53,38 @@ class SequenceNode(SampleNode):
         return self.parts[0].why_empty() if self.limit != 0 else "its slice keeps nothing"
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        open_one, own = entry(carry, self._name, (0, cursor), adopt) if self._name else (0, cursor)
+        open_part, part_cursor = 0, cursor
+        if self._entry:
+            open_part, part_cursor = entry(carry, self._entry, (0, cursor), adopt)
         for number, part in enumerate(self.parts):
-            part.admit(carry, own if number == open_one else 0, adopt)
-        return cursor
+            part.admit(carry, part_cursor if number == open_part else 0, adopt)
+        return super().admit(carry, cursor, adopt)
 
     def restart(self, carry: Entries) -> None:
-        carry.update({self._name: (0, 0)} if self._name else {})
+        if self._entry:
+            carry[self._entry] = 0, 0
         for part in self.parts:
             part.restart(carry)
 
     def take(
         self, context: PlanContext, epoch: int, cursor: int, count: int
-    ) -> Planning[list[Span[FromPart]]]:
+    ) -> Planning[list[Span[dict[int, list[Span]]]]]:
         stop = cursor + count if self.limit is None else min(cursor + count, self.limit)
-        number, own = context.carry[self._name] if self._name else (0, cursor)
+        part, part_cursor = context.carry[self._entry] if self._entry else (0, cursor)
         spans = []
-        while cursor < stop and number < len(self.parts):
-            found = yield from self.parts[number].take(context, epoch, own, stop - cursor)
-            if size := total(found):
-                spans.append(Span(epoch, cursor, size, FromPart(number, found)))
+        while cursor < stop and part < len(self.parts):
+            found = yield from self.parts[part].take(context, epoch, part_cursor, stop - cursor)
+            size = total(found)
+            if size:
+                spans.append(Span(epoch, cursor, size, {part: found}))
             cursor += size
-            number, own = (number + 1, 0) if cursor < stop else (number, own + size)
-        context.carry.update({self._name: (number, own)} if self._name else {})
+            part_cursor += size
+            if cursor < stop:
+                part, part_cursor = part + 1, 0
+        if self._entry:
+            context.carry[self._entry] = part, part_cursor
         return spans
 
-    def _needs(
-        self, seed: int, span: Span[FromPart], rows: Rows, results: Results
-    ) -> tuple[Task, ...]:
-        return self.parts[span.detail.part].needs(seed, span.detail.spans, rows, results)
-
-    def _load(self, span: Span[FromPart], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        samples = self.parts[span.detail.part].load(span.detail.spans, rows, load)
-        return run_each(self.ops, placed(samples, span, rows), load)
-
-    def _survey(self, span: Span[FromPart], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return self.parts[span.detail.part].survey(span.detail.spans, rows, load)
+    def route(self, seed: int, span: Span[dict[int, list[Span]]], rows: Rows) -> Route:
+        (part,) = span.detail
+        return Route([part] * len(rows), {part: rows})

@@ -1,57 +1,60 @@
-"""Lanes above a data-dependent stage or a mix: a mix of copies of the pipeline, with fixed turns.
+"""The router for lanes upstream of a data-dependent stage, a stream or a mix.
 
-Each lane has its own records, windows and entries in the carry, and gives an equal run of each
-batch's rows. So a host builds and plans only the lanes that its rows come from.
+Each lane is a copy of the pipeline with its own records, windows and entries in the carry. It
+gives a fixed, equal run of each batch's rows. So a host builds and plans only the lanes that its
+own rows come from.
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import chain, groupby
 from typing import Self
 
 from functional_loader.errors import StateError
-from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Rows, SampleNode
-from functional_loader.pipeline.plan import (
-    Entries,
-    PlanContext,
-    Planning,
-    Results,
-    Span,
-    Task,
-    together,
-)
-from functional_loader.pipeline.routers.mix_node import MixPart
-from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Span, together
+from functional_loader.pipeline.routers.router import CyclingPart, Route, Router
 from functional_loader.pipeline.site import WHOLE, Shard
 
-_LANE = re.compile(r"~?@(\d+)")
+_LANE_ENTRY = re.compile(r"~?@(\d+)")
 
 
 @dataclass(eq=False, repr=False)
-class LanesNode(SampleNode):
+class LanesNode(Router):
+    """An endless node whose spans are whole batches' rows, lane after lane."""
+
     count: int
     build: Callable[[int], SampleNode]
+    """Builds the lane with this number."""
     own: Sequence[int]
+    """The lanes that this host's rows come from."""
 
     endless = True
+    renumbers = False
+    gives_batches = False
 
     @cached_property
-    def parts(self) -> dict[int, MixPart]:
+    def parts(self) -> dict[int, CyclingPart]:
+        # The state's own fingerprint covers the lanes, so each has 0 for its own.
         return {
-            n: MixPart(f"lane {n}", f"@{n}", self.build(n), int, in_lane=True) for n in self.own
+            lane: CyclingPart(f"lane {lane}", f"@{lane}", self.build(lane), lambda: 0, in_lane=True)
+            for lane in self.own
         }
 
     def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
-        each = (
-            range(run * self.count // count, -(-(run + 1) * self.count // count)) for run in runs
-        )
-        return replace(self, own=sorted(set(chain(*each))))
+        own: set[int] = set()
+        for run in runs:
+            first = run * self.count // count
+            stop = -(-(run + 1) * self.count // count)  # Rounded up: two runs may share a lane.
+            own.update(range(first, stop))
+        return replace(self, own=sorted(own))
 
     def inputs(self) -> Sequence[SampleNode]:
         return [part.node for part in self.parts.values()]
+
+    def node_of(self, part: int) -> SampleNode:
+        return self.parts[part].node
 
     @property
     def partition(self) -> Shard:
@@ -65,15 +68,17 @@ class LanesNode(SampleNode):
         return self.inputs()[0].layouts()
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        missing = [n for n, part in self.parts.items() if part.key not in carry]
+        missing = [lane for lane, part in self.parts.items() if part.key not in carry]
         if missing and cursor and not adopt:
             raise StateError(
-                f"The state lacks lane {missing[0]} of {self.count}, since each host's holds only "
-                "its own. Resume from fl.State.merge of all the hosts' states. If those are lost, "
-                "pipeline.skip(pipeline.init(seed), steps) computes it again."
+                f"The state lacks lane {missing[0]} of {self.count}, since each host's state holds "
+                "only its own lanes. Resume from fl.State.merge of all the hosts' states. If those "
+                "are lost, pipeline.skip(pipeline.init(seed), steps) computes it again."
             )
-        for name in list(carry):  # Another host's lanes would grow stale here.
-            if (lane := _LANE.match(name)) and int(lane[1]) not in self.parts:
+        # This host never advances the other hosts' lanes, so their entries would grow stale.
+        for name in list(carry):
+            lane = _LANE_ENTRY.match(name)
+            if lane and int(lane[1]) not in self.parts:
                 del carry[name]
         for part in self.parts.values():
             part.admit(carry, adopt)
@@ -83,25 +88,15 @@ class LanesNode(SampleNode):
         self, context: PlanContext, epoch: int, cursor: int, count: int
     ) -> Planning[list[Span[dict[int, list[Span]]]]]:
         context = replace(context, share=context.share / len(self.parts))
-        plans = {n: part.take(context, count // self.count) for n, part in self.parts.items()}
-        return [Span(epoch, cursor, count, (yield from together(plans)))]
+        each = count // self.count
+        plans = {lane: part.take(context, each) for lane, part in self.parts.items()}
+        spans_by_lane = yield from together(plans)
+        return [Span(epoch, cursor, count, spans_by_lane)]
 
-    def _route(self, span: Span, rows: Rows) -> Iterator[tuple[SampleNode, list[Span], Rows]]:
-        """Each lane that the rows come from, in order, with its spans and its rows among them."""
+    def route(self, seed: int, span: Span, rows: Rows) -> Route:
         each = span.size // self.count
-        for lane, own in groupby(rows, lambda row: row // each):
-            yield self.parts[lane].node, span.detail[lane], [row % each for row in own]
-
-    def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
-        found = (
-            node.needs(seed, spans, own, results) for node, spans, own in self._route(span, rows)
-        )
-        return tuple(chain(*found))
-
-    def _load(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        for node, spans, own in self._route(span, rows):
-            yield from node.load(spans, own, load)
-
-    def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        for node, spans, own in self._route(span, rows):
-            yield from node.survey(spans, own, load)
+        lanes = [row // each for row in rows]
+        rows_by_lane: dict[int, list[int]] = {}
+        for lane, row in zip(lanes, rows, strict=True):
+            rows_by_lane.setdefault(lane, []).append(row % each)
+        return Route(lanes, rows_by_lane)

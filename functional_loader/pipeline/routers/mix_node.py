@@ -1,187 +1,111 @@
-"""Parts drawn by weight. Each keeps its own epoch and cursor in the carry, under its name."""
+"""The router for `mix`: each position goes to a part that is drawn by weight.
+
+The draw depends on the seed and on how many items the mix has given since `init`, so the mix's own
+epochs do not affect it. Each part keeps its epoch and cursor in the carry, under its name.
+"""
 
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from functional_loader._util.hashing import Key, digest, fold, key_of, split
 from functional_loader._util.tensors import Array
-from functional_loader.errors import PipelineError, StateMismatch
+from functional_loader.errors import StateMismatch
 from functional_loader.order import mixture
-from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, join_parts, run_each
-from functional_loader.pipeline.node import (
-    WEIGHTS,
-    Jumps,
-    Rows,
-    SampleNode,
-    difference,
-    interleave,
-    placed,
-)
+from functional_loader.pipeline.node import WEIGHTS, Rows, SampleNode
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
     Planning,
-    Results,
     Span,
-    Task,
     entry,
     together,
     total,
 )
+from functional_loader.pipeline.routers.router import CyclingPart, Route, Router
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.site import StageInfo
 
-# JOINED: One part of a mix: a node that cycles through its own epochs.
-
-
-_STRIDE = 8192
-_EMPTY_EPOCHS = 64
-"""A lane has other records in each epoch, so it may have none to give in a few."""
-
-
-class PartPlace(NamedTuple):
-    """A part's entry in the carry."""
-
-    fingerprint: int
-    epoch: int
-    cursor: int
-    share: int
-    """Its weight, out of `mixture.TICKETS`, in the latest window that was cut from the mix."""
-
-
-@dataclass(frozen=True, eq=False)
-class MixPart:
-    name: str
-    key: str
-    """Its branch, which is also the name of its entry."""
-    node: SampleNode
-    fingerprint: Callable[[], int]
-    """Lazy, since workers build the part too and never need it."""
-    in_lane: bool = False
-
-    def empty(self) -> PipelineError:
-        what = f"The mix's part {self.name!r}" if "/" in self.key else self.name.capitalize()
-        advice = " Use fewer lanes." if self.in_lane else ""
-        return PipelineError(f"{what} is empty: {self.node.why_empty()}.{advice}")
-
-    def place(self, carry: Entries) -> PartPlace:
-        return PartPlace(*carry[self.key])
-
-    def move(self, carry: Entries, **changes: int) -> None:
-        carry[self.key] = tuple(self.place(carry)._replace(**changes))
-
-    def admit(self, carry: Entries, adopt: bool) -> None:
-        adopt, own = adopt or self.key not in carry, self.fingerprint()
-        place = PartPlace(*entry(carry, self.key, (own, 0, 0, 0), adopt))
-        if place.fingerprint != own and not adopt:
-            raise StateMismatch(
-                f"In the mix's part {self.name!r}, the state comes from "
-                f"{difference(place.fingerprint, own)}. Give the part a new name to start it "
-                "afresh, or keep its place with pipeline.adopt(state)."
-            )
-        self.move(carry, fingerprint=own, cursor=self.node.admit(carry, place.cursor, adopt))
-
-    @cached_property
-    def _positions(self) -> int:
-        return self.node.length if isinstance(self.node, IndexedNode) else 0
-
-    def take_at_once(self, carry: Entries, count: int) -> list[Span] | None:
-        """As `take`, at a fraction of its cost, if the spans are simply the next positions."""
-        fingerprint, epoch, cursor, share = carry[self.key]
-        if cursor + count >= self._positions:
-            return None
-        carry[self.key] = fingerprint, epoch, cursor + count, share
-        return [Span(epoch, cursor, count, None)]
-
-    def take(self, context: PlanContext, count: int) -> Planning[list[Span]]:
-        fingerprint, epoch, cursor, share = context.carry[self.key]
-        spans: list[Span] = []
-        empty = 0
-        while count:
-            found = yield from self.node.take(context, epoch, cursor, count)
-            spans += found
-            cursor, count = cursor + (taken := total(found)), count - taken
-            if count or cursor == self.node.length:
-                empty = 0 if cursor else empty + 1
-                if empty > _EMPTY_EPOCHS * self.in_lane:
-                    raise self.empty()
-                self.node.restart(context.carry)
-                epoch, cursor = epoch + 1, 0
-        context.carry[self.key] = fingerprint, epoch, cursor, share
-        return spans
-
-    def jump(self, context: PlanContext, count: int) -> Planning[None]:
-        if not isinstance(self.node, Jumps):
-            for start in range(0, count, _STRIDE):
-                context.results.forget()
-                yield from self.take(context, min(_STRIDE, count - start))
-            return
-        place, length = self.place(context.carry), self.node.length
-        epochs, cursor = divmod(place.cursor + count, length or 2**64)
-        self.move(context.carry, epoch=place.epoch + epochs, cursor=cursor)
-        yield from self.node.jump(context, count)
-
-
 Shares: TypeAlias = tuple[int, ...]
+"""Each part's weight, out of `mixture.TICKETS`."""
 Schedule: TypeAlias = tuple[tuple[int, Shares], ...]
-Route: TypeAlias = tuple[list[int], dict[int, Rows]]
-"""The part of each row, and each part's own rows within its spans."""
+"""Phases in order: the number of the first item that each applies to, and its shares."""
 
 _TICKETS_AHEAD = 8192
+"""Tickets are computed this many at a time, which costs hardly more than computing a few."""
 
 
 class Drawn(NamedTuple):
-    """The detail of a span."""
+    """The detail of a mix's span."""
 
     first: int
-    """The number of its first sample, counted since `init`."""
+    """The number of its first item, counted since `init`."""
     shares: Shares
     spans: dict[int, list[Span]]
     """What it takes from each part."""
 
 
 @dataclass(eq=False, repr=False)
-class MixNode(SampleNode):
-    """Its entry in the carry counts the samples drawn since `init`."""
+class MixNode(Router):
+    """Parts drawn by weight. Its entry in the carry counts the items drawn since `init`."""
 
     info: StageInfo
-    parts: tuple[MixPart, ...]
+    parts: tuple[CyclingPart, ...]
     schedule: Schedule
     length: int | None = None
     pinned: bool = False
-    """Whether windows are cut from it. It then draws by the shares that the carry holds."""
+    """Whether windows are cut from it. It then draws by the shares that the carry holds, so that
+    new weights cannot change a window that is already open."""
     shuffled: bool = False
-    """Whether a `shuffle` below has changed its parts, which their own fingerprints do not say."""
+    """Whether a downstream `shuffle` has changed its parts, which their fingerprints do not say."""
 
     what = "a mix, which has no index. Move it into the parts."
 
     def __post_init__(self) -> None:
-        self._name, self.endless = self.info.entry("mix"), self.length is None
+        self._entry = self.info.entry("mix")
+        self.endless = self.length is None
         self.lanes = max(part.node.lanes for part in self.parts)
-        self._starts = [start for start, _ in self.schedule]
-        self._dealt: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint32)
-        self._mixes = {
-            p.key: p.node for p in self.parts if isinstance(p.node, MixNode) and p.node.pinned
+        self._phase_starts = [start for start, _ in self.schedule]
+        # A cache: the seed, the number of the first item, and the tickets from there on.
+        self._tickets: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint32)
+        self._pinned_mixes = {
+            part.key: part.node
+            for part in self.parts
+            if isinstance(part.node, MixNode) and part.node.pinned
         }
 
     def inputs(self) -> Sequence[SampleNode]:
         return [part.node for part in self.parts]
 
+    def node_of(self, part: int) -> SampleNode:
+        return self.parts[part].node
+
+    def spans_by_part(self, span: Span[Drawn]) -> Mapping[int, list[Span]]:
+        return span.detail.spans
+
     def layouts(self) -> list[int]:
         return [n for part in self.parts for n in part.node.layouts()] if self.shuffled else []
 
-    def with_parts(self, change: Callable[[MixPart], SampleNode]) -> Self:
-        return replace(self, parts=tuple(replace(p, node=change(p)) for p in self.parts))
+    def with_parts(self, change: Callable[[CyclingPart], SampleNode]) -> Self:
+        """This mix, with `change(part)` as each part's node."""
+        return replace(self, parts=tuple(replace(part, node=change(part)) for part in self.parts))
+
+    def with_inputs(self, change: Callable[[SampleNode], SampleNode]) -> Self:
+        return self.with_parts(lambda part: change(part.node))
+
+    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
+        if any(not op.passive for node in self.inputs() for op in node.ops):
+            raise info.refuse("cannot follow the maps after a part's batch. Shard in each part.")
+        return super().sharded(info, runs, count)
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        entry(carry, self._name, (0,), adopt)
-        if not self.info.branch and WEIGHTS in carry and not self._fits(carry[WEIGHTS]):
+        entry(carry, self._entry, (0,), adopt)
+        if self._is_reweighed(carry) and not self._fits(carry[WEIGHTS]):
             if not adopt:
                 raise StateMismatch(
                     "The state has weights for other parts than this mix's. Give it new ones with "
@@ -192,52 +116,73 @@ class MixNode(SampleNode):
             part.admit(carry, adopt)
         return super().admit(carry, cursor, adopt)
 
+    # Weights
+
+    def _is_reweighed(self, carry: Entries) -> bool:
+        """`reweigh` applies to the outermost mix alone."""
+        return WEIGHTS in carry and not self.info.branch
+
     def _fits(self, weights: tuple[int, ...]) -> bool:
-        named = weights[:1] == (names_digest([part.name for part in self.parts]),)
-        return named and len(weights) == len(self.parts) + 1 and sum(weights[1:]) == mixture.TICKETS
+        """Whether `reweigh` wrote this entry for a mix with these parts."""
+        if len(weights) != len(self.parts) + 1:
+            return False
+        names = [part.name for part in self.parts]
+        return weights[0] == names_digest(names) and sum(weights[1:]) == mixture.TICKETS
 
     def pin(self, carry: Entries) -> int | None:
         shares, lasting = self._scheduled(carry)
         for part, share in zip(self.parts, shares, strict=True):
             carry[part.key] = (*carry[part.key][:3], share)
-        for mix in self._mixes.values():
+        for mix in self._pinned_mixes.values():
             mix.pin(carry)
         return lasting
 
     def honours_pins(self, carry: Entries) -> bool:
         shares = {part.key: part.place(carry).share for part in self.parts}
-        drawn = (mix for key, mix in self._mixes.items() if shares[key])
-        return sum(shares.values()) == mixture.TICKETS and all(m.honours_pins(carry) for m in drawn)
+        if sum(shares.values()) != mixture.TICKETS:
+            return False
+        drawn_from = [mix for key, mix in self._pinned_mixes.items() if shares[key]]
+        return all(mix.honours_pins(carry) for mix in drawn_from)
 
     def _scheduled(self, carry: Entries) -> tuple[Shares, int | None]:
-        """The shares for the next sample, and for how many samples they hold."""
-        if WEIGHTS in carry and not self.info.branch:
+        """The shares for the next item, and for how many items they hold (`None` for ever)."""
+        if self._is_reweighed(carry):
             return carry[WEIGHTS][1:], None
-        (drawn,) = carry[self._name]
-        phase = bisect_right(self._starts, drawn)
-        lasting = self._starts[phase] - drawn if phase < len(self._starts) else None
-        return self.schedule[phase - 1][1], lasting
+        (drawn,) = carry[self._entry]
+        next_phase = bisect_right(self._phase_starts, drawn)
+        _, shares = self.schedule[next_phase - 1]
+        if next_phase == len(self.schedule):
+            return shares, None
+        return shares, self._phase_starts[next_phase] - drawn
 
     def _stretches(self, carry: Entries, count: int) -> Iterator[tuple[int, int, Shares]]:
-        """Draws `count` samples, in runs of constant shares: first number, size and shares."""
+        """Counts `count` more items as drawn, and yields them in runs of constant shares.
+
+        Each run is the number of its first item, its size and its shares.
+        """
         while count > 0:
-            (drawn,) = carry[self._name]
-            shares, lasting = self._scheduled(carry)
+            (drawn,) = carry[self._entry]
             if self.pinned:
                 shares, lasting = tuple(part.place(carry).share for part in self.parts), None
+            else:
+                shares, lasting = self._scheduled(carry)
             size = min(count, lasting or count)
-            carry[self._name], count = (drawn + size,), count - size
+            carry[self._entry] = (drawn + size,)
+            count -= size
             yield drawn, size, shares
+
+    # Planning
 
     def _key(self, seed: int) -> Key:
         return fold(key_of(*split(seed)), *split(self.info.salt))
 
     def _owners(self, seed: int, drawn: int, size: int, shares: Shares) -> Array:
-        known, first, tickets = self._dealt
-        if known != seed or drawn < first or drawn + size > first + len(tickets):
+        """The part of each of the `size` items from number `drawn` on."""
+        cached_seed, first, tickets = self._tickets
+        if cached_seed != seed or drawn < first or drawn + size > first + len(tickets):
             first = drawn
             tickets = mixture.tickets(self._key(seed), drawn, drawn + max(size, _TICKETS_AHEAD))
-            self._dealt = seed, first, tickets
+            self._tickets = seed, first, tickets
         return mixture.owners(_ends(shares), tickets[drawn - first :][:size])
 
     def take(
@@ -256,7 +201,7 @@ class MixNode(SampleNode):
                 else:
                     share = context.share * shares[number] / mixture.TICKETS
                     plans[number] = self.parts[number].take(replace(context, share=share), each)
-            taken.update((yield from together(plans)))
+            taken |= yield from together(plans)
             spans.append(Span(epoch, cursor, size, Drawn(drawn, shares, taken)))
             cursor += size
         return spans
@@ -268,68 +213,52 @@ class MixNode(SampleNode):
                 if each:
                     yield from part.jump(context, each)
 
-    def _route(self, seed: int, span: Span[Drawn], rows: Rows) -> Route:
+    def route(self, seed: int, span: Span[Drawn], rows: Rows) -> Route:
         drawn, shares, taken = span.detail
         owners = self._owners(seed, drawn, span.size, shares)
         if rows == range(span.size):
-            return owners.tolist(), {number: range(total(spans)) for number, spans in taken.items()}
+            every_row = {part: range(total(spans)) for part, spans in taken.items()}
+            return Route(owners.tolist(), every_row)
+        # A row's rank among the rows of the same part is its row within that part's spans.
         by_part = owners.argsort(kind="stable")
+        sorted_owners = owners[by_part]
         ranks = np.empty_like(by_part)
-        ranks[by_part] = np.arange(span.size) - owners[by_part].searchsorted(owners[by_part])
+        ranks[by_part] = np.arange(span.size) - sorted_owners.searchsorted(sorted_owners)
         chosen = np.asarray(rows, np.int64)
-        own: dict[int, Any] = {}
-        for owner, rank in zip(owners[chosen].tolist(), ranks[chosen].tolist(), strict=True):
-            own.setdefault(owner, []).append(rank)
-        return owners[chosen].tolist(), own
+        chosen_owners = owners[chosen].tolist()
+        rows_by_part: dict[int, list[int]] = {}
+        for part, rank in zip(chosen_owners, ranks[chosen].tolist(), strict=True):
+            rows_by_part.setdefault(part, []).append(rank)
+        return Route(chosen_owners, rows_by_part)
 
-    def _needs(
-        self, seed: int, span: Span[Drawn], rows: Rows, results: Results
-    ) -> tuple[Task, ...]:
-        if not self.has_tasks:
-            return ()
-        return tuple(
-            task
-            for number, own in self._route(seed, span, rows)[1].items()
-            for task in self.parts[number].node.needs(seed, span.detail.spans[number], own, results)
-        )
-
-    def _joined(
-        self, span: Span[Drawn], rows: Rows, route: Route, load: LoadContext, survey: bool
-    ) -> Iterator[Sample]:
-        (owners, own_rows), spans, samples = route, span.detail.spans, {}
-        for number, own in own_rows.items():
-            node = self.parts[number].node
-            samples[number] = (node.survey if survey else node.load)(spans[number], own, load)
-        yield from placed(interleave(owners, samples), span, rows)
-
-    def _load(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        route = self._route(load.seed, span, rows)
-        return run_each(self.ops, self._joined(span, rows, route, load, survey=False), load)
+    # Loading by columns
 
     @cached_property
     def has_columns(self) -> bool:
-        return all(op.passive for op in self.ops) and all(p.node.has_columns for p in self.parts)
+        has_no_maps = all(op.passive for op in self.ops)
+        return has_no_maps and all(node.has_columns for node in self.inputs())
 
     def _gather(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return run_each(self.ops, self._as_columns(span, rows, load), load)
+        return run_each(self.ops, self._columns_or_rows(span, rows, load), load)
 
-    def _as_columns(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        owners, own = route = self._route(load.seed, span, rows)
+    def _columns_or_rows(
+        self, span: Span[Drawn], rows: Rows, load: LoadContext
+    ) -> Iterator[Sample]:
+        route = self.route(load.seed, span, rows)
+
+        def gather(part: int, _: object) -> Iterator[Sample]:
+            return self.node_of(part).gather(span.detail.spans[part], route.rows[part], load)
+
         if self.has_columns:
-
-            def read(number: int, _: object) -> Iterator[Sample]:
-                return self.parts[number].node.gather(span.detail.spans[number], own[number], load)
-
-            if joined := join_parts(np.array(owners), read, span.epoch, span.start, load):
+            joined = join_parts(np.array(route.owners), gather, span.epoch, span.start, load)
+            if joined:
                 yield joined
                 return
-        yield from self._joined(span, rows, route, load, survey=False)
-
-    def _survey(self, span: Span[Drawn], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return self._joined(span, rows, self._route(load.seed, span, rows), load, survey=True)
+        yield from self._from_parts(span, rows, route, load)
 
 
 def names_digest(names: list[str]) -> int:
+    """Identifies a mix's parts, in few enough bits for any JSON reader."""
     return digest(names) >> 12
 
 

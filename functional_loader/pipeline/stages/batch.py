@@ -6,16 +6,18 @@ from typing import Any
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collator import Collate
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.node import Node, SampleNode, misplaced_shard
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import Lane, Shard, StageInfo
-from functional_loader.pipeline.stages.base import Stage, build
-from functional_loader.pipeline.stages.compose import as_samples
-from functional_loader.pipeline.stages.group import GroupBatches, Sorting
+from functional_loader.pipeline.stages.base import Stage, Stages, build
+from functional_loader.pipeline.stages.compose import as_items, as_samples
+from functional_loader.pipeline.stages.group import Sorting
 from functional_loader.pipeline.windows.window_node import WindowNode
 
 
 class Batch(Stage):
+    """Collates samples, the groups that `group` has formed, or the batches of another `batch`."""
+
     size: int | None
     remainder: str = "keep"
     collate: Collate | None = None
@@ -23,47 +25,85 @@ class Batch(Stage):
     verb = "batch"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        if isinstance(above, WindowNode) and isinstance(sorting := above.last, Sorting):
-            if self.size is not None or self.remainder != "keep":
-                raise info.refuse("takes its size and remainder from group. Write .batch().")
-            settings = sorting.remainder, info, self.collate, self.seed_globals
-            return GroupBatches(above, 1, *settings, sorting=sorting)
-        samples = as_samples(above, info)
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        if isinstance(upstream, WindowNode) and isinstance(upstream.last, Sorting):
+            return self._of_groups(upstream, upstream.last, info)
+        items = as_items(upstream, info)
         if self.size is None:
-            raise info.refuse("needs a size, unless it stands below group.")
-        if self.size % samples.lanes:
-            raise info.refuse(f"cannot divide {self.size} rows among {samples.lanes} lanes evenly.")
-        if samples.lanes > 1 and not isinstance(samples, IndexedNode):
-            samples = LanesNode(
-                samples.lanes, partial(_lane, info, samples.lanes, {}), range(samples.lanes)
-            )
-        node = BatchNode(samples, self.size, self.remainder, info, self.collate, self.seed_globals)
+            raise info.refuse("needs a size, unless it follows group.")
+        if items.gives_batches:
+            self._check_batches(items, info)
+        if self.size % items.lanes:
+            raise info.refuse(f"cannot divide {self.size} rows among {items.lanes} lanes evenly.")
+        if items.lanes > 1 and not isinstance(items, IndexedNode):
+            build_lane = partial(_build_lane, info, items.lanes, {})
+            items = LanesNode(items.lanes, build_lane, range(items.lanes))
+        node = BatchNode(items, self.size, self.remainder, info, self.collate, self.seed_globals)
         node.check_not_empty()
         return node
+
+    def _of_groups(self, groups: WindowNode, sorting: Sorting, info: StageInfo) -> BatchNode:
+        if self.size is not None or self.remainder != "keep":
+            raise info.refuse("takes its size and remainder from group. Write .batch().")
+        return BatchNode(
+            groups,
+            1,
+            sorting.remainder,
+            info,
+            self.collate,
+            self.seed_globals,
+            group_sizes=sorting.sizes,
+        )
+
+    def _check_batches(self, batches: SampleNode, info: StageInfo) -> None:
+        """Refuses now what would otherwise fail only at the end of an epoch, or on many hosts."""
+        if batches.shard:
+            raise info.refuse("cannot follow shard. Put shard after the last batch.")
+        if not isinstance(batches, BatchNode) or batches.remainder != "keep" or self.size == 1:
+            return
+        length = batches.samples.length
+        may_end_short = not batches.endless and (length is None or length % batches.size > 0)
+        if may_end_short and not (self.collate or batches.collate or batches.ops):
+            raise info.refuse(
+                "cannot stack batches of which the last may be short. Give the first batch "
+                'remainder="drop", "wrap" or "pad", or this one collate=list.'
+            )
 
     @property
     def runs_user_code(self) -> bool:
         return self.collate is not None
 
 
-def _lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int) -> SampleNode:
-    """The stages above `batch`, built again for one lane."""
-    return as_samples(build(info.above, info.branch, Lane(Shard(index, count), shared)), info)
+def _build_lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int) -> SampleNode:
+    """The stages upstream of `batch`, built again for one lane."""
+    lane = Lane(Shard(index, count), shared)
+    return as_samples(build(info.above, info.branch, lane), info)
+
+
+def without_outer_batches(stages: Stages) -> Stages:
+    """The stages upstream of the first `batch` that takes batches, or all if there is none."""
+    for number, stage in enumerate(stages):
+        if isinstance(stage, Batch) and build(stages[:number]).gives_batches:
+            return stages[:number]
+    return stages
 
 
 class ShardRows(Stage):
-    """Of `count` equal runs of rows, the ones numbered `own`. A JAX mesh may ask for several."""
+    """Keeps, of `count` equal runs of each batch's rows, those numbered `own`.
+
+    `Pipeline.shard` keeps one run. The devices of a JAX process may hold several.
+    """
 
     own: tuple[int, ...]
     count: int
     verb = "shard"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        if not isinstance(above, BatchNode):
-            raise info.refuse("must stand directly after batch or bucket, whose rows it divides.")
-        return above.sharded(info, self.own, self.count)
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        assert isinstance(upstream, SampleNode)
+        if not upstream.gives_batches:
+            raise misplaced_shard(info)
+        return upstream.sharded(info, self.own, self.count)
 
     def __repr__(self) -> str:
         return f"shard({self.own[0] if len(self.own) == 1 else list(self.own)}, {self.count})"

@@ -10,10 +10,11 @@ import numpy as np
 from functional_loader.errors import PipelineError
 from functional_loader.order.orders import OneLane, Order
 from functional_loader.order.permutation import MAX_LENGTH
-from functional_loader.pipeline.batches.batch_node import BatchNode, Singles
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import Node, SampleNode
 from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.site import WHOLE, StageInfo
 from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
@@ -24,14 +25,20 @@ from functional_loader.pipeline.windows.window_node import WindowNode
 
 
 def cannot_follow(above: Node, info: StageInfo) -> PipelineError:
-    return info.refuse(f"cannot follow {above.what}")
+    maker = unsliced(above)
+    if isinstance(maker, MixNode) and maker.gives_batches:
+        return info.refuse(
+            "cannot follow a mix of batches, since it acts on samples. Put it in the parts, "
+            "upstream of their batch."
+        )
+    return info.refuse(f"cannot follow {maker.what}")
 
 
 def as_samples(above: Node, info: StageInfo) -> SampleNode:
-    if not isinstance(above, SampleNode):
+    if not isinstance(above, SampleNode) or above.gives_batches:
         raise cannot_follow(above, info)
     if _is_grouped(above):
-        raise info.refuse("cannot follow group: only maps may, and then batch(). Put it above.")
+        raise info.refuse("cannot follow group: only maps may, and then batch(). Put it upstream.")
     return above
 
 
@@ -79,15 +86,42 @@ def without_lanes(above: Node, info: StageInfo) -> SampleNode:
     return samples
 
 
+def as_items(upstream: Node, info: StageInfo) -> SampleNode:
+    """`upstream`, for a slice or a `batch`, which count batches as they count samples."""
+    if not isinstance(upstream, SampleNode) or not upstream.gives_batches:
+        return as_samples(upstream, info)
+    if not isinstance(upstream, BatchNode):
+        return upstream
+    if isinstance(upstream.samples, LanesNode):
+        raise info.refuse(
+            "cannot follow the batches of lanes, which are endless and whose states differ by "
+            "host. Iterate by steps=, or leave out shuffle's lanes=."
+        )
+    return replace(upstream, is_nested=True)
+
+
 def as_batches(node: Node) -> BatchNode:
-    """The node that cuts a finished pipeline's steps."""
+    """The node that cuts a finished pipeline into steps.
+
+    If the pipeline does not end in a batch node, each of its items is a step as it is.
+    """
+    if isinstance(node, BatchNode):
+        return node
+    assert isinstance(node, SampleNode)
     if _is_grouped(node):
-        raise PipelineError("group needs .batch() below it, which collates each group.")
-    if isinstance(node, SampleNode):
-        if node.lanes > 1 and not isinstance(node, IndexedNode):
-            raise PipelineError("Lanes are shares of a batch. Add .batch(size).")
-        return Singles(node, 1, "keep", StageInfo("", 0, "step", 0, WHOLE))
-    assert isinstance(node, BatchNode)
+        raise PipelineError("group needs .batch() downstream of it, which collates each group.")
+    if node.lanes > 1 and not isinstance(node, IndexedNode):
+        raise PipelineError("Lanes are shares of a batch. Add .batch(size).")
+    info = StageInfo("", 0, "step", 0, WHOLE)
+    if isinstance(maker := unsliced(node), BatchNode | MixNode) and maker.gives_batches:
+        info = maker.info
+    return BatchNode(node, 1, "keep", info, shard=node.shard, runs=node.runs, collates=False)
+
+
+def unsliced(node: Node) -> Node:
+    """The node upstream of any slices of batches: the batch node, or the mix of batches."""
+    while isinstance(node, SequenceNode) and node.gives_batches:
+        node = node.parts[0]
     return node
 
 

@@ -3,14 +3,13 @@
 import warnings
 from bisect import bisect_left
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
 from functional_loader._util import trees
-from functional_loader.errors import PipelineError
 from functional_loader.order.packing import Arrangement, Piece, grouped
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collator import Collate
@@ -18,14 +17,13 @@ from functional_loader.pipeline.batches.padding import PadToLongest, collate_pad
 from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node
-from functional_loader.pipeline.plan import Group, Span
+from functional_loader.pipeline.plan import Group
 from functional_loader.pipeline.sample import Sample, kept
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import UserStage
 from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
-from functional_loader.pipeline.windows.window_node import Taken
 
 
 class Sorting(Grouping):
@@ -54,31 +52,6 @@ class Sorting(Grouping):
         self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
     ) -> Sample:
         return replace(documents[0])
-
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class GroupBatches(BatchNode):
-    """Each step is one group. Its `size` is 1, since the window decides what a step takes."""
-
-    sorting: Sorting
-
-    def sizes(self) -> Iterable[int]:
-        return self.sorting.sizes
-
-    def check_divides(self, count: int, called: str) -> None:
-        if self.remainder == "keep" and count > 1:
-            raise PipelineError(
-                f'{called} a group\'s short batches. Use remainder="pad" or "drop".'
-            )
-        super().check_divides(count, called)
-
-    def _full_size(self, spans: list[Span[Taken]]) -> int:
-        return group_of(spans).size
-
-
-def group_of(spans: list[Span[Taken]]) -> Group:
-    assert spans[0].detail.group is not None
-    return spans[0].detail.group
 
 
 class GroupBy(UserStage):
@@ -147,7 +120,15 @@ class Bucket(Stage):
     def build(self, above: Node, info: StageInfo) -> Node:
         samples = through(above, sorting := _ByLength(self, info))
         collate = self.collate or PadToLongest()
-        return _Buckets(samples, 1, self.remainder, info, collate, sorting=sorting, stage=self)
+        return BatchNode(
+            samples,
+            1,
+            self.remainder,
+            info,
+            collate,
+            group_sizes=sorting.sizes,
+            group_collate=sorting.collate,
+        )
 
     def ordering(self) -> Any:
         changes = ["skip"] * (self.too_long == "skip") + ["drop"] * (self.remainder == "drop")
@@ -204,26 +185,16 @@ class _ByLength(Sorting):
             return SKIPPED
         return self._boundaries[bisect_left(self._boundaries, min(measure, longest))]
 
-
-@dataclass(eq=False, repr=False, kw_only=True)
-class _Buckets(GroupBatches):
-    stage: Bucket
-
-    what = "bucket, since it acts on samples. Put it above."
-
-    def _collator(self, spans: list[Span[Taken]], seed: int) -> Collate:
-        stage, boundary = self.stage, group_of(spans).key
-
-        def collate(values: list[Any]) -> Any:
-            self._warn_of_traps(values)
-            padding = stage.field, stage.pad, lambda _: boundary, stage.axis or 0
-            return collate_padded(values, *padding, then=stage.collate)
-
-        return collate
+    def collate(self, boundary: int, values: list[Any]) -> Any:
+        """The batch of one bucket's samples, padded to its boundary."""
+        stage = self._stage
+        self._warn_of_traps(values)
+        padding = stage.field, stage.pad, lambda _: boundary, stage.axis or 0
+        return collate_padded(values, *padding, then=stage.collate)
 
     def _warn_of_traps(self, values: list[Any]) -> None:
         """The defaults measure the first axis of every sequence, which may not be what is meant."""
-        stage, label = self.stage, self.info.label
+        stage, label = self._stage, self.info.label
         rows = [stage.sequences(value) for value in values]
         for name in rows[0] if stage.axis is None else ():
             shapes: set[tuple[int, ...]] = {getattr(row.get(name), "shape", ()) for row in rows}

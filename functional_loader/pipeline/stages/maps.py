@@ -6,7 +6,6 @@ from typing import Any
 from functional_loader._util import trees
 from functional_loader._util.arguments import function
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.draws import Context, entropy, generator, with_seeded_globals
 from functional_loader.pipeline.failures import Unfit
@@ -61,7 +60,7 @@ class Map(FieldStage):
         return "seeded map" if self.seed_globals and self.verb == "map" else self.verb
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        return above.each(_Call(self, info, above.shard if isinstance(above, BatchNode) else None))
+        return above.each(_Call(self, info, above.shard))
 
     def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
         return self.fn(value)

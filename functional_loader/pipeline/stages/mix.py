@@ -1,8 +1,8 @@
 """The stage that begins a mix, and the checks on its weights."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from numbers import Real
 from typing import Any
@@ -11,104 +11,18 @@ from functional_loader._util.arguments import integer
 from functional_loader.errors import PipelineError
 from functional_loader.order import mixture
 from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node, SampleNode
-from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Span, entry
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import (
-    Drawn,
     MixNode,
-    MixPart,
     Schedule,
     Shares,
     names_digest,
 )
-from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.routers.router import CyclingPart
 from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
-from functional_loader.pipeline.stages.compose import in_lane
-
-# JOINED: A mix of batched parts: each step is a whole batch of one part.
-
-
-@dataclass(eq=False, repr=False)
-class WholeBatches(SampleNode):
-    """A part's batches, as the endless items that a mix draws. It only plans.
-
-    Its entry in the carry is the epoch and the cursor of the part's own steps.
-    """
-
-    batches: BatchNode
-
-    endless = True
-
-    def __post_init__(self) -> None:
-        self.name = self.batches.info.entry("batch")
-
-    def inputs(self) -> Sequence[Node]:
-        return [self.batches]
-
-    def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        epoch, own = entry(carry, self.name, (0, 0), adopt)
-        carry[self.name] = epoch, self.batches.samples.admit(carry, own, adopt)
-        return cursor
-
-    def take(
-        self, context: PlanContext, epoch: int, cursor: int, count: int
-    ) -> Planning[list[Span[list[Span]]]]:
-        taken = []
-        for position in range(cursor, cursor + count):
-            spans, own_epoch, own_cursor = yield from self.batches.plan(
-                context, *context.carry[self.name]
-            )
-            context.carry[self.name] = own_epoch, own_cursor
-            taken.append(Span(epoch, position, 1, spans))
-        return taken
-
-    def jump(self, context: PlanContext, count: int) -> Planning[None]:
-        epoch, cursor = context.carry[self.name]
-        context.carry[self.name] = yield from self.batches.skip(context, epoch, cursor, count)
-
-
-@dataclass(eq=False, repr=False)
-class MixedBatches(BatchNode):
-    samples: MixNode
-
-    what = "a mix of batches, since it acts on samples. Put it in the parts, above their batch."
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        nodes = (part.node for part in self.samples.parts)
-        self._parts = [node.batches for node in nodes if isinstance(node, WholeBatches)]
-        if len(self._parts) < len(self.samples.parts):
-            raise self.info.refuse("has parts with batch and parts without. Batch all or none.")
-        if len({(part.shard, part.runs) for part in self._parts}) > 1:
-            raise self.info.refuse("has parts that are sharded differently. Shard below the mix.")
-        self.shard, self.runs = self._parts[0].shard, self._parts[0].runs
-
-    def _drawn(self, spans: list[Span[Drawn]]) -> tuple[BatchNode, list[Span]]:
-        """The one part that a step draws, and the spans of that part's batch."""
-        ((number, (item,)),) = spans[0].detail.spans.items()
-        return self._parts[number], item.detail
-
-    def resolve(self, spans: list[Span[Drawn]]) -> tuple[BatchNode, list[Span]]:
-        part, own = self._drawn(spans)
-        return part.resolve(own)
-
-    def check_divides(self, count: int, called: str) -> None:
-        for part in self._parts:
-            part.check_divides(count, called)
-
-    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> BatchNode:
-        self.check_shardable(info)
-        if any(not op.passive for part in self._parts for op in part.ops):
-            raise info.refuse("cannot follow the maps below a part's batch. Shard in each part.")
-        shards = iter([WholeBatches(part.sharded(info, runs, count)) for part in self._parts])
-        return replace(self, samples=self.samples.with_parts(lambda _: next(shards)))
-
-    def _collated(self, spans: list[Span[Drawn]], load: LoadContext) -> Iterator[Sample]:
-        part, own = self._drawn(spans)
-        yield Sample(part.load(own, load), (), spans[0].epoch, spans[0].start)
+from functional_loader.pipeline.stages.compose import as_batches, in_lane
 
 
 class Mix(Stage):
@@ -133,8 +47,10 @@ class Mix(Stage):
         node = MixNode(info, parts, schedule, self.length)
         if odd := [part.name for part in parts if part.node.lanes != node.lanes]:
             raise info.refuse(f"needs shuffle(lanes={node.lanes}) in the part {odd[0]!r} too.")
-        if any(isinstance(part.node, WholeBatches) for part in parts):
-            return MixedBatches(node, 1, "keep", info)
+        if len({part.node.gives_batches for part in parts}) > 1:
+            raise info.refuse("has parts with batch and parts without. Batch all or none.")
+        if len({(part.node.shard, part.node.runs) for part in parts if node.gives_batches}) > 1:
+            raise info.refuse("has parts that are sharded differently. Shard after the mix.")
         return node
 
     def reweighed(self, weights: Any) -> tuple[int, ...]:
@@ -159,17 +75,20 @@ class Mix(Stage):
         return f"mix({', '.join(shown)})"
 
 
-def _part(name: str, stages: Stages, info: StageInfo) -> MixPart:
+def _part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:
     branch = branch_below(info.branch, name)
     try:
         built = build(stages, branch, info.lane)
-        node = WholeBatches(built) if isinstance(built, BatchNode) else in_lane(built, info)
+        if built.gives_batches:
+            node: SampleNode = replace(as_batches(built), cycles=True)
+        else:
+            node = in_lane(built, info)
     except PipelineError as error:
         raise PipelineError(f"In the part {name!r}: {error}") from None
     if isinstance(built, BatchNode) and isinstance(built.samples, LanesNode):
-        raise info.refuse(f"cannot take the batches of lanes in {name!r}. Batch below the mix.")
+        raise info.refuse(f"cannot take the batches of lanes in {name!r}. Batch after the mix.")
     digest = cache(partial(fingerprint_of, stages, built))
-    part = MixPart(name, branch_below(info.scope, name), node, digest, info.lane is not None)
+    part = CyclingPart(name, branch_below(info.scope, name), node, digest, info.lane is not None)
     if node.length == 0:
         raise part.empty()
     return part

@@ -16,6 +16,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.order import orders
 from functional_loader.order.strata import stratified
 from functional_loader.order.weighted import Weighted, thresholds
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node, SampleNode
@@ -25,6 +26,7 @@ from functional_loader.pipeline.site import Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import (
     as_indexed,
+    as_items,
     as_windows,
     reordered,
     without_lanes,
@@ -33,17 +35,22 @@ from functional_loader.pipeline.stages.filters import WindowStage
 from functional_loader.pipeline.stages.on_error import Substitute, substituting_among
 
 
-def unseeded(above: Node, info: StageInfo) -> IndexedNode:
-    indexed = as_indexed(above, info)
+def unseeded(upstream: Node, info: StageInfo) -> IndexedNode:
+    """`upstream`, for a stage that must pick the same records for every seed and epoch."""
+    indexed = as_indexed(upstream, info)
     if indexed.order.seeded:
         raise info.refuse(
             "cannot follow shuffle or sample: it would pick other records for each seed and epoch. "
-            "Shuffle below it instead."
+            "Shuffle downstream of it instead."
         )
+    return _without_substitutes(indexed, info)
+
+
+def _without_substitutes(indexed: IndexedNode, info: StageInfo) -> IndexedNode:
     if any(isinstance(op, Substitute) for leaf in indexed.leaves for op in leaf.ops):
         raise info.refuse(
             'cannot follow on_error("replace"), whose substitutes would come from outside a '
-            "subset, or differ between the sides of a zip. Put on_error below it."
+            "subset, or differ between the sides of a zip. Put on_error downstream of it."
         )
     return indexed
 
@@ -54,7 +61,12 @@ class Slice(Stage):
     traceable = True
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        indexed = unseeded(above, info)
+        # After a shuffle, `[:n]` shortens each epoch. Any other slice there is most likely meant
+        # to hold records out, and would leak them, since each epoch has a new permutation.
+        if self.picked.start == 0 and self.picked.step == 1:
+            indexed = _without_substitutes(as_indexed(above, info), info)
+        else:
+            indexed = unseeded(above, info)
         return reordered(indexed, info, orders.Sliced(indexed.order, self.picked))
 
     def ordering(self) -> Any:
@@ -79,9 +91,11 @@ class First(Stage):
     verb = "subset"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        if (samples := without_lanes(above, info)).endless:
-            raise info.refuse(f"cannot cut an endless mix. Give the mix length={self.count}.")
-        return SequenceNode(info, (samples,), self.count)
+        items = as_items(above, info) if above.gives_batches else without_lanes(above, info)
+        if items.endless:
+            length = "a length=" if isinstance(items, BatchNode) else f"length={self.count}"
+            raise info.refuse(f"cannot cut an endless mix. Give the mix {length}.")
+        return SequenceNode(info, (items,), self.count)
 
     def ordering(self) -> Any:
         return ["first", self.count]
@@ -92,10 +106,11 @@ def subset(index: Any, above: Node, info: StageInfo) -> Stage:
     if isinstance(above, SampleNode) and not isinstance(above, IndexedNode):
         if not isinstance(index, slice) or index.start or index.step not in (None, 1):
             raise info.refuse(
-                "can take only the first samples, as in [:1000], of those that have no index. Take "
-                "any other subset above the mix or the data-dependent stage, or choose by filter."
+                "can take only the first items, as in [:1000], of those that have no index. Take "
+                "any other subset upstream of the batch, the mix or the data-dependent stage, or "
+                "choose by filter."
             )
-        return First(integer("The end of a slice of samples that have no index", index.stop))
+        return First(integer("The end of a slice of items that have no index", index.stop))
     length = as_indexed(above, info).length
     if isinstance(index, slice):
         try:
@@ -110,7 +125,7 @@ def subset(index: Any, above: Node, info: StageInfo) -> Stage:
         if len(indices) != length:
             raise PipelineError(
                 f"The mask has {len(indices)} booleans, for {length} records. Give it one for "
-                "each, and put it above any other subset."
+                "each, and put it upstream of any other subset."
             )
         indices = np.flatnonzero(indices)
     if indices.ndim != 1 or (indices.size and indices.dtype.kind not in "iu"):
@@ -243,7 +258,7 @@ class Partition(Stage):
             return replace(above, order=order, stride=own, uneven=length % own.count > 0)
         if (windows := as_windows(above, info)).steps:
             first = windows.steps[0][1].info.label
-            raise info.refuse(f"would leave {first} to run on every host. Move it above.")
+            raise info.refuse(f"would leave {first} to run on every host. Move it upstream.")
         return replace(windows, own=own)
 
     def ordering(self) -> Any:

@@ -88,7 +88,7 @@ class Shuffle(Stage):
 
     def _of_windows(self, above: WindowNode, info: StageInfo, direct: bool) -> WindowNode:
         if above.own.count > 1:
-            raise info.refuse("would give hosts the same samples. Put it above partition.")
+            raise info.refuse("would give hosts the same samples. Put it upstream of partition.")
         feed = above.feed
         if isinstance(feed, StreamFeed):
             parts, divides = feed.parts, self.lanes > 1

@@ -5,7 +5,6 @@ from pathlib import Path
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.batches.batch_node import Singles
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.explain import Placed, explain
 from functional_loader.pipeline.inline import Inline
@@ -58,7 +57,9 @@ def preview(
     if type(batch) is Padded and isinstance(batch.data, dict) and "valid" not in batch.data:
         batch = {**batch.data, "valid": batch.valid}
     title = f"Seed {state.seed}, epoch {state.epoch}, cursor {state.cursor:,}"
-    content = render(sheet_of(batch, rows, title, repr(pipeline), type(program.batches) is Singles))
+    content = render(
+        sheet_of(batch, rows, title, repr(pipeline), not program.batches.gives_batches)
+    )
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
