@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from functional_loader.sources.time_windows import TimeWindows
     from functional_loader.sources.tokens import Tokens
     from functional_loader.sources.zip import Zip
+    from functional_loader.storage.doubts import allow
     from functional_loader.storage.manifests import with_manifest
 
 __all__ = [
@@ -53,6 +54,7 @@ __all__ = [
     "TimeWindows",
     "Tokens",
     "Zip",
+    "allow",
     "parse_example",
     "read_json_lines",
     "read_tar",
@@ -81,6 +83,7 @@ _HOMES = {
     "TimeWindows": "sources.time_windows",
     "Tokens": "sources.tokens",
     "Zip": "sources.zip",
+    "allow": "storage.doubts",
     "parse_example": "sources.tf_example",
     "read_json_lines": "sources.json_lines",
     "read_tar": "sources.tar.archives",

@@ -11,6 +11,7 @@ from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.storage import listing
+from functional_loader.storage.doubts import AllowedPath, allowed_for
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.globs import is_glob
@@ -102,7 +103,7 @@ class Documents(FileSource[Array]):
     def __init__(
         self, prefix: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
     ) -> None:
-        pairs = [pair for entry, _ in listing.entries_of(prefix) for pair in _pairs(entry)]
+        pairs = [pair for entry in listing.entries_of(prefix) for pair in _pairs(entry)]
         paths = [with_ending(pair, _EXTENSION, end) for pair in pairs for end in (".bin", ".idx")]
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
@@ -136,11 +137,14 @@ class Documents(FileSource[Array]):
         return np.diff(self._bounds)
 
 
-def _pairs(entry: str) -> list[str]:
+def _pairs(entry: listing.Entry) -> list[str]:
     """The prefix, or a file, of each pair that an entry names."""
-    data = with_ending(entry, _EXTENSION, ".bin")
-    if os.path.isfile(data) or is_http(entry):
-        return [entry]
-    if os.path.isdir(entry) or entry.endswith(("/", "**")):
-        data = entry.removesuffix("**").rstrip("/") + "/**/*.bin"
-    return listing.find(data, (".bin",)).locations if is_glob(data) else [entry]
+    location = entry.location
+    data = with_ending(location, _EXTENSION, ".bin")
+    if os.path.isfile(data) or is_http(location):
+        return [location]
+    if os.path.isdir(location) or location.endswith(("/", "**")):
+        data = location.removesuffix("**").rstrip("/") + "/**/*.bin"
+    if not is_glob(data):
+        return [location]
+    return listing.find(AllowedPath(data, allowed_for(entry.given)), (".bin",)).locations

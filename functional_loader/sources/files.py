@@ -1,4 +1,4 @@
-"""Each file is a record."""
+"""Readers whose records are whole files: `Files`, and the base of `ImageFolder` and `Zip`."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,16 @@
-"""Images in one folder per class. Their order and labels are the same on every machine."""
+"""Images in one folder for each class. Their order and labels are the same on every machine.
 
+A folder is refused if it joins splits, if it holds images that would be left out, or if its labels
+would differ from those of the training folder beside it.
+"""
+
+import os
+import posixpath
+import re
+import socket
+import time
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,18 +19,33 @@ from numpy.typing import NDArray
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
 from functional_loader.sources.zip import ZipMembers, zipped_folder
+from functional_loader.storage import local, recording, selection
+from functional_loader.storage.doubts import Doubt, example, refuse
 from functional_loader.storage.file_set import FileSet
-from functional_loader.storage.listing import PathLike, find_below, list_files, location_of
-from functional_loader.storage.locations import shown
+from functional_loader.storage.listing import (
+    PathLike,
+    find_below,
+    folder_if_present,
+    list_files,
+    location_of,
+)
+from functional_loader.storage.locations import is_hidden, is_http, is_url, shown
 from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
-from functional_loader.storage.selection import choose, warn
 
 # Part of the order's format: another extension would change which files are records.
 _EXTENSIONS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".avif", ".gif", ".bmp"),
     *(".tif", ".tiff", ".ppm", ".pgm", ".pbm", ".pnm", ".jp2"),
 )
-_OTHER_IMAGES = (".heic", ".heif", ".jxl", ".j2k", ".tga", ".exr", ".dng", ".cr2", ".nef", ".dcm")
+_OTHER_IMAGES = (
+    *(".heic", ".heif", ".hif", ".jxl", ".j2k", ".jpf", ".jpx", ".tga", ".exr", ".hdr", ".dcm"),
+    *(".dng", ".cr2", ".cr3", ".nef", ".arw", ".orf", ".raf", ".rw2", ".psd", ".svg", ".pcx"),
+    *(".dib", ".mpo", ".apng", ".qoi", ".jpg.gz", ".png.gz", ".nii", ".nii.gz"),
+)
+_HELD_OUT_WORD = re.compile(
+    r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.I
+)
+_CLOCK_TICK = 0.011  # Seconds. A file's times come from a clock that ticks at 100 Hz or faster.
 
 
 class ImageFolder(WholeFiles):
@@ -34,7 +58,8 @@ class ImageFolder(WholeFiles):
         root: The folder, as a path or a URL. It may be a zip archive, or lie in one: `a.zip/train`.
         classes: The class names in label order. Pass the training set's `classes` to a validation
             set, so that their labels agree even if it lacks a class. By default, the sorted names
-            of the folders that hold images.
+            of the folders that hold images, which is an error if a `train` folder beside this one
+            has other labels.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
     """
@@ -48,10 +73,11 @@ class ImageFolder(WholeFiles):
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
         location = location_of(root)
-        if zipped := zipped_folder(location):
-            files = _in_archive(*zipped, cache, cache_limit)
+        zipped = zipped_folder(location)
+        if zipped:
+            files = _in_archive(*zipped, root, cache, cache_limit)
         else:
-            files = _in_folder(location, cache, cache_limit)
+            files = _in_folder(location, root, cache, cache_limit)
         where = shown(location).rstrip("/") + "/"
         if not len(files):
             raise SourceError(
@@ -65,6 +91,8 @@ class ImageFolder(WholeFiles):
                 f"classes, pass '{where}{folders[0]}'. If it is a class, pass `classes`."
             )
         self._classes = tuple(sorted(set(folders))) if classes is None else _checked(classes)
+        if classes is None:
+            _check_against_training(location, self._classes)
         labels = {name: label for label, name in enumerate(self._classes)}
         if unknown := sorted(set(folders) - set(labels)):
             raise SourceError(
@@ -88,28 +116,151 @@ class ImageFolder(WholeFiles):
         return {"image": data, "label": int(self._labels[file])}
 
 
-def _images(names: list[str], where: str) -> list[str]:
+class _LocalImages(FileSet):
+    """Local files that must not change after this moment.
+
+    Asking for a million files' sizes and times would slow the start. So each read compares the
+    file's times with the time of opening.
+    """
+
+    def __init__(self, root: str, locations: Sequence[str]) -> None:
+        self._opened, self._opened_on = time.time_ns(), socket.gethostname()
+        super().__init__(root, locations, None, None)
+        time.sleep(_CLOCK_TICK)  # From now on, an edit gets a later time than `_opened`.
+
+    def read_whole(self, files: Sequence[int]) -> list[bytes]:
+        if socket.gethostname() != self._opened_on:  # Another machine may have a newer copy.
+            return super().read_whole(files)
+        return [self._read_unchanged(self.location(file)) for file in files]
+
+    def _read_unchanged(self, path: str) -> bytes:
+        try:
+            with open(path, "rb", buffering=0) as file:
+                data = file.readall()
+                found = os.fstat(file.fileno())
+            # The change time cannot be set, but a chmod moves it too. An older file that is moved
+            # into place keeps its modification time, and moves that of its folder.
+            if found.st_ctime_ns > self._opened:
+                folder = os.stat(os.path.dirname(path))
+                if max(found.st_mtime_ns, folder.st_mtime_ns) > self._opened:
+                    raise local.changed(path, "it was edited or replaced")
+        except OSError as error:
+            raise local.unreadable(path, error) from error
+        return data
+
+
+def _is_image(name: str) -> bool:
+    return name.lower().endswith(_EXTENSIONS)
+
+
+def _images(names: list[str], where: str, root: PathLike) -> list[str]:
+    """The names that are records. `root` is what the user gave, which may allow some doubts."""
+    images = selection.choose(list(filter(_is_image, names)))
+    doubts = list(selection.joined_splits(images, where, "Name one split's folder."))
     others = [name for name in names if name.lower().endswith(_OTHER_IMAGES)]
-    warn(where, others, "passed over for its extension. Convert it, or use sources.Files.")
-    images = [name for name in names if name.lower().endswith(_EXTENSIONS)]
-    return choose(images, where, suffixes=(), is_glob=False)
+    # A camera's raw file beside its JPEG, or an original beside its conversion, is no loss.
+    stems = {posixpath.splitext(name)[0] for name in images} if others else set()
+    left_out = [name for name in others if posixpath.splitext(name)[0] not in stems]
+    if left_out:
+        message = (
+            f"{where} holds {example(left_out)}, which would be left out for its extension. "
+            "Convert it to JPEG or PNG, or read the folder with sources.Files."
+        )
+        doubts.append(Doubt("extensions", message))
+    refuse(doubts, root)
+    return images
 
 
-def _in_folder(root: str, cache: PathLike | None, cache_limit: int) -> FileSet:
-    kept, found = RangeCache.optional(cache, cache_limit), find_below(root)
+def _in_folder(location: str, root: PathLike, cache: PathLike | None, cache_limit: int) -> FileSet:
+    range_cache = RangeCache.optional(cache, cache_limit)
+    found = find_below(location)
     names = [path[len(found.root) :] for path in found.locations]
-    images = [found.root + name for name in _images(names, shown(found.root))]
-    # A local folder is not asked for sizes: a million more calls would slow the start.
-    stats = [found.stats[path] for path in images] if found.stats else None
-    return FileSet(shown(found.root), images, stats, kept)
+    images = [found.root + name for name in _images(names, shown(found.root), root)]
+    if not is_url(location):
+        return _LocalImages(found.root, images)
+    return FileSet(shown(found.root), images, [found.stats[path] for path in images], range_cache)
 
 
-def _in_archive(archive: str, folder: str, cache: PathLike | None, cache_limit: int) -> FileSet:
-    members = ZipMembers.of(list_files(archive, cache=cache, cache_limit=cache_limit))
-    below = (member for member in range(len(members)) if members.name(member).startswith(folder))
-    named = {members.name(member).removeprefix(folder): member for member in below}
-    images = _images(list(named), f"{members.root}/{folder}")
-    return members.only([named[name] for name in images], folder)
+def _in_archive(
+    archive: str, folder: str, root: PathLike, cache: PathLike | None, cache_limit: int
+) -> FileSet:
+    members = ZipMembers.of(list_files(archive, cache=cache, cache_limit=cache_limit), root)
+    numbers = _members_within(members, folder)
+    images = _images(list(numbers), f"{members.root}/{folder}", root)
+    return members.only([numbers[name] for name in images], folder)
+
+
+def _members_within(members: ZipMembers, folder: str) -> dict[str, int]:
+    """The number of each member in a folder, by its path within that."""
+    named = ((members.name(member), member) for member in range(len(members)))
+    return {name.removeprefix(folder): member for name, member in named if name.startswith(folder)}
+
+
+def _check_against_training(location: str, own: Sequence[str]) -> None:
+    """Refuses a held-out folder that gives a class another label than its training folder does."""
+    if is_http(location) or recording.being_read():  # The manifest's writer has checked.
+        return
+    for training in _training_folders(location):
+        with recording.using(None):
+            theirs = _classes_in(training)
+        labels = {name: label for label, name in enumerate(theirs)}
+        for label, name in enumerate(own):
+            if labels.get(name, label) == label:
+                continue
+            advice = f"Pass classes=sources.ImageFolder({shown(training)!r}).classes."
+            if not set(own) <= set(theirs):
+                advice = "Pass one list of all their classes to both, as classes=."
+            listed = list(own) if len(own) <= 20 else "its sorted folder names"
+            raise SourceError(
+                f"The class {name!r} would have the label {label} in {shown(location)}, but has "
+                f"{labels[name]} in {shown(training)}, since their class folders differ. {advice} "
+                f"To number this folder's classes on their own, pass classes={listed}."
+            )
+
+
+def _training_folders(location: str) -> Iterator[str]:
+    """Where the training images would be: `data/train2017` for `data/val2017`.
+
+    The split may be named in the last two parts of the path, as in `val/images`.
+    """
+    parent, *last = location.rstrip("/").rsplit("/", 2)
+    if parent.endswith(":/"):  # Keep the bucket's name.
+        parent = f"{parent}/{last.pop(0)}"
+    words = [word[0] for word in _HELD_OUT_WORD.finditer("/".join(last))]
+    if not words or parent.endswith(":"):
+        return
+    spell = str.upper if words[-1].isupper() else str.title if words[-1].istitle() else str.lower
+    for training in dict.fromkeys([spell("train"), spell("training"), "train"]):
+        renamed = [_HELD_OUT_WORD.sub(training, part) for part in last]
+        # Either both parts name the split, as in `seg_test/seg_test`, or only the last one does.
+        for parts in dict.fromkeys([tuple(renamed), (*last[:-1], renamed[-1])]):
+            if list(parts) != last:
+                yield "/".join([parent, *parts])
+
+
+def _classes_in(location: str) -> list[str]:
+    """The default classes of another folder. There are none if it does not exist."""
+    if zipped := zipped_folder(location):
+        members = ZipMembers.of(list_files(zipped[0]), location)
+        names = list(_members_within(members, zipped[1]))
+    elif is_url(location):
+        files = folder_if_present(location)
+        names = list(map(files.name, range(len(files)))) if files else []
+    else:
+        names = list(_first_image_of_each_folder(location))
+    images = selection.choose(list(filter(_is_image, names)))
+    return sorted({name.partition("/")[0] for name in images if "/" in name})
+
+
+def _first_image_of_each_folder(location: str) -> Iterator[str]:
+    if not os.path.isdir(location) or not os.access(location, os.R_OK):
+        return
+    for folder in os.listdir(location):
+        path = f"{location}/{folder}"
+        if not is_hidden(folder) and os.path.isdir(path):
+            image = next(filter(_is_image, local.walk(path, lambda _: True)), None)
+            if image:
+                yield f"{folder}/{image}"
 
 
 def _class_folder(name: str, root: str) -> str:
@@ -123,6 +274,7 @@ def _class_folder(name: str, root: str) -> str:
 
 
 def _checked(classes: Iterable[str]) -> tuple[str, ...]:
+    """The user's `classes`, which must be distinct names in a fixed order."""
     ordered = isinstance(classes, Iterable) and not isinstance(classes, str | set | frozenset)
     names = tuple(classes) if ordered else ()
     if not names or not all(isinstance(name, str) for name in names):

@@ -1,13 +1,19 @@
-"""Each member of a zip archive is a record."""
+"""Reads the members of zip archives as if they were unpacked files.
+
+`zipfile` parses each archive's directory once, and the result is kept as an index. A member then
+costs one ranged read, and its checksum is verified.
+"""
 
 import io
 import os
 import re
 import struct
 import zipfile
+import zlib
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -15,22 +21,24 @@ from functional_loader._util.strings import decode
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
-from functional_loader.storage import remote
+from functional_loader.storage import recording, remote
 from functional_loader.storage.block_reads import blaming
+from functional_loader.storage.doubts import allowed_for, refuse
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
 from functional_loader.storage.listing import PathLike, Paths, list_files
 from functional_loader.storage.locations import is_hidden, is_url
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
-
-# JOINED: The files in zip archives. `zipfile` reads the directories, and a member costs one read.
-
+from functional_loader.storage.selection import joined_splits
 
 _MEMBER_LIMIT = 2**31
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _ENCRYPTED, _UTF8 = 0x1, 0x800
-_LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its mark, and the sizes of the two fields after it.
+_LOCAL_HEADER = struct.Struct("<4s22xHH")  # Its signature, and the sizes of the next two fields.
+_EXTRA_HEADER = struct.Struct("<HH")  # An extra field's kind and size.
+_UNICODE_PATH = 0x7075
+_OFFSET_LIMIT = 2**32  # Without Zip64.
 
 
 class ZipMembers(FileSet):
@@ -43,15 +51,18 @@ class ZipMembers(FileSet):
         self.remote = archives.remote
 
     @staticmethod
-    def of(archives: FileSet) -> "ZipMembers":
-        """The visible members of each archive in turn, in code-point order of their names."""
-        index = index_of(archives, "zip", _scan)
+    def of(archives: FileSet, paths: object) -> "ZipMembers":
+        """The visible members of each archive in turn, in code-point order of their names.
+
+        `paths` is what the user gave, which may allow "raw names".
+        """
+        index = _index(archives, raw_names="raw names" in allowed_for(paths))
         names = decode(index.notes.tobytes()).split("\0")[:-1]
         owners = np.repeat(np.arange(len(archives)), index.counts)
         return ZipMembers(archives, owners, index.rows, names)
 
     def only(self, members: Sequence[int], folder: str = "") -> "ZipMembers":
-        """These members, named by their paths below `folder`."""
+        """These members, named by their paths within `folder`."""
         names = [self.name(member).removeprefix(folder) for member in members]
         chosen = np.array(members, np.int64)
         return ZipMembers(self._archives, self._owners[chosen], self._rows[chosen], names)
@@ -60,6 +71,7 @@ class ZipMembers(FileSet):
         return f"{self._archives.shown(self._owners[member])}/{self.name(member)}"
 
     def archive(self, member: int) -> str:
+        """The relative name of the archive that holds the member."""
         return self._archives.name(self._owners[member])
 
     def stored_sizes(self) -> dict[str, int]:
@@ -72,12 +84,13 @@ class ZipMembers(FileSet):
         return list(map(self._unpack, members, stored))
 
     def _unpack(self, member: int, stored: bytes) -> bytes:
-        info, fields = zipfile.ZipInfo(self.name(member)), self._rows[member, 2:].tolist()
+        info = zipfile.ZipInfo(self.name(member))
+        fields = self._rows[member, 2:].tolist()
         info.compress_type, info.compress_size, info.file_size, info.CRC = fields
         with blaming(lambda: f"{self.shown(member)} is damaged"):
             # The local header's fields may have other sizes than the directory's.
-            mark, name_size, extra_size = _LOCAL_HEADER.unpack_from(stored)
-            if mark != b"PK\x03\x04":
+            signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(stored)
+            if signature != b"PK\x03\x04":
                 raise ValueError("its header is not where the directory says")
             stream = io.BytesIO(stored)
             stream.seek(_LOCAL_HEADER.size + name_size + extra_size)
@@ -89,21 +102,34 @@ def zipped_folder(location: str) -> tuple[str, str] | None:
     """The archive and the folder in it, for a location such as `data.zip` or `data.zip/train`."""
     for found in re.finditer(r"\.zip(\?.*|(?=/)|$)", location, re.IGNORECASE):
         archive, folder = location[: found.end()], location[found.end() :].strip("/")
-        if remote.is_file(archive) if is_url(archive) else os.path.isfile(archive):
-            return archive, folder and f"{folder}/"
+        is_file = remote.is_file if is_url(archive) else os.path.isfile
+        if is_file(archive):
+            return archive, f"{folder}/" if folder else ""
     return None
 
 
-def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
+def _index(archives: FileSet, raw_names: bool) -> Index:
+    """Indexes of the kind "zip" ignore the Unicode path field, and stored manifests hold them."""
+    if not raw_names:
+        try:
+            return index_of(archives, "zip-unicode", _scan)
+        except SourceError:
+            if not recording.being_read():
+                raise
+    return index_of(archives, "zip", partial(_scan, raw_names=True))
+
+
+def _scan(stream: io.BufferedReader, where: str, size: int, raw_names: bool = False) -> Index:
     """A row is a member's byte range, its method, its two sizes and its checksum."""
     if stream.read(4) == b"PK\x05\x06":  # It is empty: zipfile would seek before its start.
         return Index.of_file(array("q"), 6)
     with blaming(lambda: f"{where} is cut off, damaged or not a zip archive"):
         archive = zipfile.ZipFile(stream)
+    _unwrap_offsets(archive, where)
     starts = sorted({*(info.header_offset for info in archive.infolist()), archive.start_dir})
     stops = dict(zip(starts, [*starts[1:], size], strict=True))
     # Appending to an archive can store a name again, and the later member replaces the earlier.
-    members = {_name(info): info for info in archive.infolist()}
+    members = {_name(info, raw_names): info for info in archive.infolist()}
     rows, names = array("q"), bytearray()
     for name, info in sorted(members.items()):
         if name and not name.endswith("/") and not any(map(is_hidden, name.split("/"))):
@@ -114,16 +140,53 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
     return Index.of_file(rows, 6, names)
 
 
-def _name(info: zipfile.ZipInfo) -> str:
-    name = info.filename
-    if not info.flag_bits & _UTF8 and not name.isascii():
+def _unwrap_offsets(archive: zipfile.ZipFile, where: str) -> None:
+    """Repairs an archive of over 4 GiB without Zip64, whose offsets are stored modulo 2**32.
+
+    macOS writes these. `zipfile` takes the missing multiple of 4 GiB for data that precedes the
+    archive, and adds it to every offset.
+    """
+    members = archive.infolist()
+    if not members or min(info.header_offset for info in members) < _OFFSET_LIMIT:
+        return
+    position = 0
+    for info in members:
+        info.header_offset = position + (info.header_offset - position) % _OFFSET_LIMIT
+        position = info.header_offset + info.compress_size
+    if not 0 <= archive.start_dir - position < _OFFSET_LIMIT:
+        raise SourceError(
+            f"{where} is larger than the limit of 4 GiB for an archive without Zip64, and its "
+            "members cannot be located. Unpack it with the tool that made it, and read the folder."
+        )
+
+
+def _name(info: zipfile.ZipInfo, raw: bool) -> str:
+    """A member's path. `info.filename` is not used, since it depends on the version of Python."""
+    name = info.orig_filename
+    if not info.flag_bits & _UTF8:
+        stored = name.encode("cp437")
+        unicode_path = None if raw else _unicode_path(info.extra, stored)
         # The format says code page 437, but macOS and Linux write UTF-8 without saying so.
-        as_utf8 = name.encode("cp437").decode("utf-8", "replace")
+        as_utf8 = (unicode_path or stored).decode("utf-8", "replace")
         name = name if "\ufffd" in as_utf8 else as_utf8
-    return name.replace("\\", "/").removeprefix("./").lstrip("/")
+    return name.partition("\0")[0].replace("\\", "/").removeprefix("./").lstrip("/")
+
+
+def _unicode_path(extra: bytes, stored_name: bytes) -> bytes | None:
+    """The name in Info-ZIP's Unicode path field, unless the member has been renamed since."""
+    position = 0
+    while position + _EXTRA_HEADER.size <= len(extra):
+        kind, size = _EXTRA_HEADER.unpack_from(extra, position)
+        position += _EXTRA_HEADER.size
+        field = extra[position : position + size]
+        if kind == _UNICODE_PATH and field[:5] == struct.pack("<BL", 1, zlib.crc32(stored_name)):
+            return field[5:]
+        position += size
+    return None
 
 
 def _check(info: zipfile.ZipInfo, what: str) -> None:
+    """Refuses a member that cannot be read as a file."""
     if info.flag_bits & _ENCRYPTED:
         problem = "is encrypted"
     elif info.compress_type not in _METHODS:
@@ -162,7 +225,11 @@ class Zip(WholeFiles):
     ) -> None:
         if isinstance(members, str | set | frozenset):
             raise PipelineError(f"members must be a list of names, not {members!r:.80}.")
-        every = ZipMembers.of(list_files(paths, [".zip"], cache=cache, cache_limit=cache_limit))
+        archives = list_files(paths, [".zip"], cache=cache, cache_limit=cache_limit)
+        every = ZipMembers.of(archives, paths)
+        if members is None:
+            names = list(map(every.name, range(len(every))))
+            refuse(joined_splits(names, every.root, "Choose one split's with members=."), paths)
         super().__init__(every if members is None else every.only(_find(every, members)))
 
     def record_name(self, index: int) -> str:
@@ -171,11 +238,13 @@ class Zip(WholeFiles):
 
 
 def _find(members: ZipMembers, names: Iterable[str]) -> list[int]:
+    """The member for each name, which may be its whole path or the end of it."""
     whole, endings = defaultdict(list), defaultdict(list)
     for member in range(len(members)):
-        whole[ending := members.name(member)].append(member)
-        while ending := ending.partition("/")[2]:
-            endings[ending].append(member)
+        parts = members.name(member).split("/")
+        whole["/".join(parts)].append(member)
+        for first in range(1, len(parts)):
+            endings["/".join(parts[first:])].append(member)
     chosen = []
     for name in names:
         path = str(name).replace("\\", "/").removeprefix("./")

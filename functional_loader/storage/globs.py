@@ -1,4 +1,8 @@
-"""Globs that mean the same on a disk and in a bucket."""
+"""Globs and braces that mean the same on a disk and in a bucket.
+
+The order in which braces expand is part of a source's identity. Unlike in a shell, choices vary
+more slowly than ranges, and a repeated choice counts once, so a shell's library cannot be used.
+"""
 
 import fnmatch
 import re
@@ -13,26 +17,41 @@ _CHOICE = re.compile(r"\{((?:[^{},]|\{\d+\.\.\d+\})*,(?:[^{}]|\{\d+\.\.\d+\})*)\
 
 
 def is_glob(text: str) -> bool:
+    """Whether the text has a wildcard."""
     return any(character in text for character in "*?[")
 
 
-def choices(text: str) -> list[str]:
-    """Spells out each choice, in order: "{a,b}.tar" gives "a.tar" and "b.tar"."""
+def expand_braces(text: str, before: str = "", after: str = "") -> list[str]:
+    """Every text that the braces stand for. Choices in `before` and `after` are left as text."""
+    texts = [before + choice + after for choice in _expand_choices(text)]
+    return [expanded for each in texts for expanded in _expand_ranges(each, len(texts))]
+
+
+def _expand_choices(text: str) -> list[str]:
+    """Expands each choice, in order: "{a,b}.tar" gives "a.tar" and "b.tar"."""
     texts = [text]
-    while any(found := list(map(_CHOICE.search, texts))):
-        spelled: dict[str, None] = {}  # Braces within braces would repeat the outer choices.
-        for some, choice in zip(texts, found, strict=True):
-            start, stop = choice.span() if choice else (0, 0)
-            for option in choice[1].split(",") if choice else [""]:
-                spelled[some[:start] + option + some[stop:]] = None
-            if len(spelled) > _MOST_CHOICES:
+    while any(map(_CHOICE.search, texts)):
+        expanded: dict[str, None] = {}  # Not a list: nested braces would repeat the outer choices.
+        for each in texts:
+            expanded.update(dict.fromkeys(_expand_first_choice(each)))
+            if len(expanded) > _MOST_CHOICES:
                 raise SourceError(f"Braces may spell out at most {_MOST_CHOICES:,} choices.")
-        texts = list(spelled)
+        texts = list(expanded)
     return texts
 
 
-def numbered(text: str, copies: int = 1) -> Iterator[str]:
-    """Spells out each range: "a-{08..10}" gives "a-08", "a-09" and "a-10"."""
+def _expand_first_choice(text: str) -> list[str]:
+    choice = _CHOICE.search(text)
+    if choice is None:
+        return [text]
+    return [text[: choice.start()] + part + text[choice.end() :] for part in choice[1].split(",")]
+
+
+def _expand_ranges(text: str, copies: int = 1) -> Iterator[str]:
+    """Expands each range: "a-{08..10}" gives "a-08", "a-09" and "a-10".
+
+    `copies` is how many times the result will be repeated, which counts against the limit.
+    """
     found = _RANGE.search(text)
     if found is None:
         yield text
@@ -41,7 +60,7 @@ def numbered(text: str, copies: int = 1) -> Iterator[str]:
     if not 0 < copies * len(numbers) <= _MOST_NUMBERED:
         raise SourceError(f"The range {found[0]} must name from 1 to {_MOST_NUMBERED:,} files.")
     width = len(found[1]) if found[1].startswith("0") else 0
-    rests = list(numbered(text[found.end() :], copies * len(numbers)))
+    rests = list(_expand_ranges(text[found.end() :], copies * len(numbers)))
     for number in numbers:
         yield from (f"{text[: found.start()]}{number:0{width}}{rest}" for rest in rests)
 
@@ -57,15 +76,29 @@ class Glob:
         return bool(self._parts)
 
     def selects(self, name: str) -> bool:
-        """Whether the pattern matches this file, or a folder above it."""
+        """Whether the pattern matches this file, or a folder that holds it."""
         return not self._parts or _matches(self._parts, name.split("/"), partly=False)
+
+    def matches(self, name: str) -> bool:
+        """Whether the pattern matches this file itself."""
+        return _matches_whole(self._parts, name.split("/"))
 
     def enters(self, folder: str) -> bool:
         """Whether anything in this folder could be selected."""
         return _matches(self._parts, folder.split("/"), partly=True)
 
 
+def _matches_whole(pattern: list[str], name: list[str]) -> bool:
+    if not pattern or not name:
+        return not pattern and not name
+    if pattern[0] == "**":
+        is_last = len(pattern) == 1
+        return is_last or _matches_whole(pattern[1:], name) or _matches_whole(pattern, name[1:])
+    return fnmatch.fnmatchcase(name[0], pattern[0]) and _matches_whole(pattern[1:], name[1:])
+
+
 def _matches(pattern: list[str], name: list[str], partly: bool) -> bool:
+    """Whether the pattern matches the start of the name, or if `partly`, the name its start."""
     if not pattern:
         return True
     if not name:

@@ -1,22 +1,22 @@
 """Turns a reader's `paths` into files, in an order that is the same on every machine.
 
-A folder or a glob gives the files that `choosing` accepts, in code-point order of their relative
-paths. A list keeps its order. A file's name is its path below the deepest folder that holds every
-entry.
+A folder or a glob gives the files that `selection` chooses, in code-point order of their relative
+paths, or is refused if those may give the wrong records. A list keeps its order. A file's name is
+its path relative to the deepest folder that holds every entry.
 """
 
 import errno
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import takewhile
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.storage import local, remote, selection
+from functional_loader.storage import lakehouse, local, remote, selection
+from functional_loader.storage.doubts import refuse
 from functional_loader.storage.file_set import FileSet
-from functional_loader.storage.globs import Glob, choices, is_glob, numbered
+from functional_loader.storage.globs import Glob, expand_braces, is_glob
 from functional_loader.storage.io_threads import concurrently
 from functional_loader.storage.locations import (
     Stat,
@@ -28,18 +28,34 @@ from functional_loader.storage.locations import (
     shown,
 )
 from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
-from functional_loader.storage.selection import choose, warn
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Paths: TypeAlias = PathLike | Iterable[PathLike]
 
 
 class Found(NamedTuple):
-    """What one entry of `paths` stands for. `stats` holds those that a listing gave for free."""
+    """Some files, and the folder that holds them all.
+
+    Attributes:
+        stats: The sizes and versions that came with the listing, as an object store's do.
+    """
 
     root: str
     locations: list[str]
     stats: dict[str, Stat]
+
+
+class Entry(NamedTuple):
+    """One file, folder or glob of `paths`.
+
+    Attributes:
+        given: The path that the user wrote, which may have braces or be marked by `allow`.
+        is_one_of_many: Whether a list or braces gave it.
+    """
+
+    location: str
+    given: PathLike
+    is_one_of_many: bool
 
 
 def list_files(
@@ -53,12 +69,12 @@ def list_files(
 
     A folder that holds files with one of the `suffixes` gives only those.
     """
-    kept = RangeCache.optional(cache, cache_limit)
+    range_cache = RangeCache.optional(cache, cache_limit)
     found = find(paths, suffixes)
     urls = [url for url in found.locations if is_url(url) and url not in found.stats]
     stats = found.stats | dict(zip(urls, concurrently(remote.stat, urls), strict=True))
     every = [stats.get(location) or local.stat(location) for location in found.locations]
-    return FileSet(found.root, found.locations, every, kept)
+    return FileSet(found.root, found.locations, every, range_cache)
 
 
 def one_file(location: str) -> FileSet:
@@ -67,56 +83,55 @@ def one_file(location: str) -> FileSet:
     return FileSet("", [location], [stat], None)
 
 
-def expand(paths: Paths, suffixes: Sequence[str] = ()) -> list[tuple[str, str]]:
-    """Each file's full path or URL, and its relative name, which holds no secret."""
-    found = find(paths, suffixes)
-    files = FileSet(found.root, found.locations, None, None)
-    return [(location, files.name(file)) for file, location in enumerate(found.locations)]
-
-
 def find(paths: Paths, suffixes: Sequence[str] = ()) -> Found:
     """The locations of the files that `paths` names, and the folder that holds them all."""
     roots, locations, stats = set(), [], {}
-    for entry, listed in entries_of(paths):
-        found = _find_entry(entry, suffixes, listed)
+    for entry in entries_of(paths):
+        found = _find_entry(entry, suffixes)
         roots.add(plain(found.root))
         locations += found.locations
         stats.update(found.stats)
     if not locations:
         raise SourceError("paths is an empty list. Name at least one file.")
     # Not os.path.commonpath, which would mangle a URL.
-    pairs = zip(min(roots), max(roots), strict=False)
-    common = "".join(a for a, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+    common = os.path.commonprefix(list(roots))  # noqa: RUF071
     return Found(common[: common.rfind("/") + 1], locations, stats)
 
 
-def entries_of(paths: Paths) -> Iterator[tuple[str, bool]]:
-    """Each file, folder or glob in `paths`, and whether a list or braces gave it."""
-    single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
+def entries_of(paths: Paths) -> Iterator[Entry]:
+    """Each file, folder or glob in `paths`, with braces expanded."""
+    is_single = isinstance(paths, str | bytes | os.PathLike) or not isinstance(paths, Iterable)
     if isinstance(paths, set | frozenset):
         raise PipelineError("paths is a set, whose order differs between runs. Pass sorted(paths).")
-    for path in [paths] if single else paths:  # type: ignore[union-attr]
+    every: Any = [paths] if is_single else paths
+    for path in every:
         location = location_of(path)
-        yield from ((entry, not single or entry != location) for entry in _spelled_out(location))
+        for expanded in _expanded(location):
+            yield Entry(expanded, path, not is_single or expanded != location)
 
 
 def location_of(path: object) -> str:
+    """The absolute path or the URL that a user's argument stands for."""
     if not isinstance(path, str | os.PathLike):
         raise PipelineError(f"A path must be a str or a Path, not {type(path).__name__}.")
     return normalise(path)
 
 
-def _spelled_out(location: str) -> list[str]:
+def _expanded(location: str) -> list[str]:
     """What the braces in a location stand for. Those in a real name, or in a query, are text."""
     if "{" not in location or os.path.lexists(location):
         return [location]
     if is_url(location):
-        path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
-        texts = [some + mark + query for some in choices(path)]
-    else:
-        folder = next(str(above) for above in Path(location).parents if os.path.isdir(above))
-        texts = [folder + some for some in choices(location[len(folder) :])]
-    return [entry for text in texts for entry in numbered(text, len(texts))]
+        path, query = _split_query(location)
+        return expand_braces(path, after=query)
+    folder = next(str(parent) for parent in Path(location).parents if os.path.isdir(parent))
+    return expand_braces(location[len(folder) :], before=folder)
+
+
+def _split_query(location: str) -> tuple[str, str]:
+    """A location's path, and the query of a web address with its question mark."""
+    path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
+    return path, mark + query
 
 
 def find_below(root: str, pattern: str = "") -> Found:
@@ -134,60 +149,51 @@ def find_below(root: str, pattern: str = "") -> Found:
 
 def with_ending(location: str, old: str, new: str) -> str:
     """The location with the end of its path, which the pattern `old` matches, replaced."""
-    path, mark, query = location.partition("?") if is_http(location) else (location, "", "")
-    return re.sub(f"(?:{old})$", new, path, count=1) + mark + query
+    path, query = _split_query(location)
+    return re.sub(f"(?:{old})$", new, path, count=1) + query
 
 
 def find_beside(location: str, old: str, new: str) -> FileSet | None:
     """The file whose name ends with `new` in place of `old`, if there is one that may be read."""
     other = with_ending(location, re.escape(old), new)
-    if other == location or not (remote.is_file if is_url(other) else os.path.isfile)(other):
-        return None
-    return one_file(other)
+    is_file = remote.is_file if is_url(other) else os.path.isfile
+    return one_file(other) if other != location and is_file(other) else None
 
 
-def _find_entry(entry: str, suffixes: Sequence[str], listed: bool) -> Found:
-    parent = shown(entry).rpartition("/")[0] + "/"
-    is_pattern = is_glob(entry) and not _is_literal(entry)
-    if is_pattern:
-        found = find_below(*_split_glob(entry))
-    elif _is_folder(entry, suffixes if listed else None):
-        found = find_below(entry)
-    else:
-        return Found(parent, [entry], {})
-    names = [location[len(found.root) :] for location in found.locations]
-    chosen = [found.root + name for name in choose(names, shown(entry), suffixes, is_pattern)]
-    found = found._replace(locations=_without_deleted(chosen))
-    if not found.locations:
-        what = "No file matches" if is_pattern else "There is no file at or in"
-        raise SourceError(
-            f"{what} {shown(entry)}. Check the path; hidden files and markers do not count."
-        ) from FileNotFoundError(errno.ENOENT, "no such file")
-    return found
-
-
-def _without_deleted(locations: list[str]) -> list[str]:
-    """Leaves out the files that a Delta table has deleted, or never committed."""
-    tables = selection.possible_tables(locations)
-    deleted: set[str] = set()
-    for table, log in zip(tables, concurrently(_delta_log, list(tables)), strict=True):
-        if log is not None:
-            current = selection.current_files(log)
-            gone = [name for path in tables[table] if (name := path[len(table) :]) not in current]
-            warn(shown(table), gone, "passed over, since the Delta table's log has it no more.")
-            deleted.update(table + name for name in gone)
-    return [location for location in locations if location not in deleted]
-
-
-def _delta_log(table: str) -> FileSet | None:
+def folder_if_present(folder: str) -> FileSet | None:
+    """The files in a folder, or None if it is empty, is missing or may not be listed."""
     try:
-        found = find_below(table + selection.LOG)
+        found = find_below(folder)
     except SourceError as error:
-        if not isinstance(error.__cause__, FileNotFoundError | PermissionError):
-            raise
-        return None
+        if isinstance(error.__cause__, FileNotFoundError | NotADirectoryError | PermissionError):
+            return None
+        raise
     stats = [found.stats[location] for location in found.locations] if found.stats else None
     return FileSet(found.root, found.locations, stats, None) if found.locations else None
+
+
+def _find_entry(entry: Entry, suffixes: Sequence[str]) -> Found:
+    location, where = entry.location, shown(entry.location)
+    if is_glob(location) and not _is_literal(location):
+        root, pattern = _split_glob(location)
+    elif _is_folder(entry):
+        root, pattern = location, ""
+    else:
+        return Found(where.rpartition("/")[0] + "/", [location], {})
+    found = find_below(root, pattern)
+    names = [path[len(found.root) :] for path in found.locations]
+    chosen = selection.choose(names, suffixes, is_glob=bool(pattern))
+    current, doubts = lakehouse.current_files(
+        found.root, found.locations, [found.root + name for name in chosen], folder_if_present
+    )
+    doubts += selection.doubts_about(names, chosen, where, suffixes, Glob(pattern))
+    refuse(doubts, entry.given)
+    if not current:
+        what = "No file matches" if pattern else "There is no file at or in"
+        raise SourceError(
+            f"{what} {where}. Check the path; hidden files and markers do not count."
+        ) from FileNotFoundError(errno.ENOENT, "no such file")
+    return found._replace(locations=current)
 
 
 def _is_literal(entry: str) -> bool:
@@ -197,22 +203,24 @@ def _is_literal(entry: str) -> bool:
     return os.path.lexists(entry)
 
 
-def _is_folder(entry: str, file_suffixes: Sequence[str] | None) -> bool:
-    if not is_url(entry):
-        if not os.path.isdir(entry):
-            local.stat(entry)
-        return os.path.isdir(entry)
-    if is_http(entry):
-        return shown(entry).endswith("/") or "*" in shown(entry)
-    if entry.endswith("/") or entry.count("/") == 2:
+def _is_folder(entry: Entry) -> bool:
+    location = entry.location
+    if not is_url(location):
+        if os.path.isdir(location):
+            return True
+        local.stat(location)  # Raises if nothing is there.
+        return False
+    if is_http(location):
+        return shown(location).endswith("/") or "*" in shown(location)
+    if location.endswith("/") or location.count("/") == 2:
         return True
-    if file_suffixes is not None and "." in entry.rpartition("/")[2]:
+    if entry.is_one_of_many and "." in location.rpartition("/")[2]:
         return False  # Asking about each file of a long list in turn would take minutes.
-    return not remote.is_file(entry)
+    return not remote.is_file(location)
 
 
 def _split_glob(entry: str) -> tuple[str, str]:
-    """The folder to list and the pattern below it. A real folder may have `[` in its name."""
+    """The folder to list and the pattern within it. A real folder may have `[` in its name."""
     root = entry.rpartition("/")[0]
     while is_glob(root) and not os.path.isdir(root):
         root = root.rpartition("/")[0]

@@ -1,51 +1,56 @@
 """Decides which of the files in a folder, or under a glob, hold records.
 
-Only names are looked at, so every host decides alike. What is passed over and looks like data is
-named in a warning, and so is what is read and probably should not be. A file that the user names
-never comes here.
+Only names are looked at, so every host decides alike. A file that the user names never comes here.
+
+`choose` selects the files. Its result is part of a source's identity, so its rules must not change.
+`doubts_about` says why that selection may give the wrong records, and the reader then refuses it.
 """
 
-import json
 import posixpath
 import re
 import warnings
-from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from urllib.parse import unquote
 
-from functional_loader.errors import SourceError
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.doubts import Doubt, example
+from functional_loader.storage.globs import Glob
 
 _COMPRESSED = r"(\.(gz|bz2|xz|zst|zstd|lz4))?"
 _SHARD_NUMBER = r"([-_]\d+(-of-\d+)?)?"
-# What tools write beside data. No reader of a format takes these for records.
+# Indexes, checksums and notes that tools write beside data.
 _COMPANION = re.compile(
     r"\.(index|idx|metadata|loss|md5|sha\d*|sha\d+sum|lock|md|ya?ml|py|sh)$"
     r"|(^|/)(readme|licen[cs]e|notice|(md5|sha\d+)sums?)(\.txt)?$",
     re.I,
 )
-# These usually describe the data. But among files that are all `.json`, one could be data.
-_DESCRIPTION = re.compile(
+# Such a file usually describes the data. But among files that are all `.json`, it could be data.
+DESCRIPTION = re.compile(
     r"(^|[-_./])(stats|meta|metadata|infos?|config|manifest|index|features|schema|summary|sizes"
     r"|state|tokenizer|vocab)\.json$",
     re.I,
 )
-_DATA = re.compile(
-    r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|tar|tgz|zip|bin|ds|np[yz]|tfrecords?|gz|bz2|xz|zst|br)"
+_DATASET_INFO = re.compile(r"(^|/)dataset_infos?\.json$")
+_TABLE = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|arrow|avro|orc)($|[-_.])", re.I)
+_OTHER_DATA = re.compile(
+    r"\.(tar|tgz|zip|7z|bin|ds|np[yz]|tfrecords?|gz|bz2|xz|zst|br|lz4|m2v|mxf|vob|3g2|f4v|asf|hevc)"
     r"($|[-_.])|\d$",
     re.I,
 )
 # These three begin with a plain character, which makes a search of a million names fast.
 _LOG_FOLDER = re.compile(r"_(?<![^/]_)(delta_log|spark_metadata|change_data)/")
 _WORK_FOLDER = re.compile(r"_(?<![^/]_)_*(?i:tmp|temp|temporary|staging|scratch)([-_.\d][^/]*)?/")
-_MAPPED_ROWS = re.compile(r"c(?<![^/]c)ache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
+_MAP_CACHE = re.compile(r"c(?<![^/]c)ache-[0-9a-f]+(_\d+_of_\d+)?\.arrow$")
+
 _UNDERSCORED = re.compile(r"(^|/)_[^/=]*(/|$)")
-_SPLIT = re.compile(r"(?<![a-z=])(train|test|val|dev|eval)(?:ing|id|idation)?(?![a-z])")
-_KEEPS_OLD_ROWS = {
-    "an Iceberg": re.compile(r"(^|/)metadata/[^/]+\.metadata\.json$"),
-    "a Hudi": re.compile(r"_\d+-\d+-\d+_\d{14,17}\.parquet$"),
-}
+_SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|uation)?(?![a-z])")
+_HELD_OUT = re.compile(r"(test(ing)?|val(id|idation)?|dev|eval)(-\d+-of-\d+)?[./]", re.I)
+_PARTITION = re.compile(r"[^/=]*=[^/]*/")
+_NUMBERED_SHARD = re.compile(r"(?<!\d)(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)(?=[^/]*$)")
+_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4)$", re.I)
+_COMPRESSED_TAR = re.compile(r"\.t(gz|bz2|xz)$", re.I)
+# What browsers and file managers add to the name of a second copy.
+_COPY_MARK = re.compile(r" (\(\d+\)|(- )?[Cc]opy( \d+)?)(?=\.[^/]*$)")
 
 
 def suffixes_of(read: Callable[..., Any]) -> Sequence[str]:
@@ -53,168 +58,255 @@ def suffixes_of(read: Callable[..., Any]) -> Sequence[str]:
     return getattr(getattr(read, "func", read), "suffixes", ())
 
 
-def choose(names: list[str], where: str, suffixes: Sequence[str], is_glob: bool) -> list[str]:
-    """Those of the relative `names` that hold records, in the same order.
-
-    Args:
-        where: The folder or the glob, for warnings.
-        suffixes: The format's extensions. Without any, a file of any kind is a record.
-    """
-    chosen = _without(names, _LOG_FOLDER.search)
-    if suffixes:
-        chosen = _of_format(chosen, where, suffixes, is_glob)
-        _check_tables(names, where, suffixes)
-    chosen = _without_leftovers(chosen, where)
-    _check_splits(chosen, where)
-    if suffixes:
-        _check_doubtful(chosen, where)
-    return chosen
-
-
 def warn(where: str, names: Sequence[str], problem: str) -> None:
     """Warns of these files, if there are any."""
     if names:
-        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        warnings.warn(f"In {where}, {names[0]!r}{more}: {problem}", stacklevel=1)
+        warnings.warn(f"In {where}, {example(names)}: {problem}", stacklevel=1)
+
+
+def choose(names: list[str], suffixes: Sequence[str] = (), is_glob: bool = False) -> list[str]:
+    """Those of the sorted, relative `names` that hold records.
+
+    Args:
+        suffixes: The format's extensions. Without any, a file of any kind is a record.
+        is_glob: Whether a glob matched the names. Files with other extensions are then read too.
+    """
+    chosen = _without(names, _LOG_FOLDER.search)
+    if suffixes:
+        chosen = _of_format(chosen, suffixes, is_glob)
+    chosen = _without(chosen, _WORK_FOLDER.search)
+    saved = _saved_datasets(chosen)
+    return _without(
+        chosen, lambda name: _MAP_CACHE.search(name) and posixpath.dirname(name) not in saved
+    )
 
 
 def _without(names: list[str], unwanted: Callable[[str], object]) -> list[str]:
-    """If no other file is there, the unwanted ones must be what the user meant."""
+    """Drops the unwanted names, unless that leaves none: they must then be what the user meant."""
     return [name for name in names if not unwanted(name)] or names
 
 
-def _others(names: list[str], chosen: list[str]) -> list[str]:
-    return sorted(set(names).difference(chosen)) if len(chosen) < len(names) else []
+def _format_ending(suffixes: Sequence[str]) -> re.Pattern[str]:
+    extensions = "|".join(map(re.escape, suffixes))
+    return re.compile(f"({extensions}){_SHARD_NUMBER}{_COMPRESSED}$", re.I)
 
 
-def _of_format(names: list[str], where: str, suffixes: Sequence[str], is_glob: bool) -> list[str]:
-    usual = re.compile(f"({'|'.join(map(re.escape, suffixes))}){_SHARD_NUMBER}{_COMPRESSED}$", re.I)
-    names = _without(names, lambda name: not usual.search(name) and _COMPANION.search(name))
-    chosen = list(filter(usual.search, names))
-    if not chosen:
-        return _of_unknown_format(names, where, is_glob)
-    others = [name for name in _others(names, chosen) if not _DESCRIPTION.search(name)]
+def _of_format(names: list[str], suffixes: Sequence[str], is_glob: bool) -> list[str]:
+    has_ending = _format_ending(suffixes).search
+    names = _without(names, lambda name: not has_ending(name) and _COMPANION.search(name))
+    own = list(filter(has_ending, names))
+    if not own:
+        return names if is_glob else _without(names, DESCRIPTION.search)
     if is_glob:
-        problem = f"read, though the extension is not {suffixes[0]}. If that is no data, narrow"
-        warn(where, _finished(others), f"{problem} the glob.")
-        return sorted(chosen + others)
-    # Such as the table of captions that img2dataset writes beside each tar.
-    stems = {usual.sub("", name) for name in chosen} if others else set()
-    lost = [n for n in others if _DATA.search(n) and posixpath.splitext(n)[0] not in stems]
-    problem = f"passed over, since the extension is not {suffixes[0]}. Choose files with a glob"
-    warn(where, _finished(lost), f"{problem} or a list.")
-    return chosen
+        return [name for name in names if has_ending(name) or not DESCRIPTION.search(name)]
+    return own
 
 
-def _of_unknown_format(names: list[str], where: str, is_glob: bool) -> list[str]:
-    chosen = _without(names, _DESCRIPTION.search)
-    fate = "read" if is_glob else "passed over"
-    problem = f"{fate}, and named like a description of the data. Choose files with a"
-    warn(where, _others(names, chosen), f"{problem} narrower glob or a list.")
-    return names if is_glob else chosen
+def _saved_datasets(names: list[str]) -> set[str]:
+    """The folders from `save_to_disk`. `Arrow` takes their files from the manifest there."""
+    return {posixpath.dirname(name) for name in names if name.endswith("state.json")}
 
 
-def _finished(names: list[str]) -> list[str]:
-    return [name for name in names if not _WORK_FOLDER.search(name)]
+def doubts_about(
+    names: list[str], chosen: list[str], where: str, suffixes: Sequence[str], glob: Glob
+) -> Iterator[Doubt]:
+    """Each reason why `chosen`, which `choose` took from `names`, may give the wrong records.
+
+    Args:
+        where: The folder or the glob, for messages.
+        glob: The pattern that matched `names`. It is empty for a folder.
+    """
+    saved = _saved_datasets(chosen) if ".arrow" in suffixes else set()
+    if not (saved and "dataset_dict.json" in chosen):  # `Arrow` has its own error for that.
+        advice = "Name one split's folder, or use a glob that matches only its files."
+        yield from joined_splits(chosen, where, advice, suffixes)
+    if saved:
+        chosen = [name for name in chosen if posixpath.dirname(name) not in saved]
+    # Among files of any kind, a short number, as in `page-1-of-3.png`, is no shard's.
+    yield from incomplete_shards(chosen, where, glob.selects, least_digits=1 if suffixes else 4)
+    yield from _stale_shards(chosen, where, least_digits=1 if suffixes else 4)
+    yield from _copies(chosen, where, has_format=bool(suffixes))
+    if suffixes:
+        yield from _other_extensions(names, chosen, where, suffixes, glob)
+    if suffixes and _TABLE.search(suffixes[0]):
+        yield from _underscored(chosen, where)
 
 
-def _without_leftovers(names: list[str], where: str) -> list[str]:
-    finished = _finished(names) or names
-    problem = "passed over as a job's unfinished output. To read it, add its folder to a list."
-    warn(where, _others(names, finished), problem)
-    # Where `save_to_disk` left a manifest, `Arrow` goes by that.
-    saved = {posixpath.dirname(name) for name in finished if name.endswith("state.json")}
-    chosen = _without(
-        finished, lambda name: _MAPPED_ROWS.search(name) and posixpath.dirname(name) not in saved
-    )
-    problem = "passed over as what a Hugging Face `map` or `filter` cached. To read it, name it."
-    warn(where, _others(finished, chosen), problem)
-    return chosen
-
-
-def _check_tables(names: list[str], where: str, suffixes: Sequence[str]) -> None:
-    for kind, pattern in _KEEPS_OLD_ROWS.items() if ".parquet" in suffixes else ():
-        problem = f"part of {kind} table, whose files may hold deleted rows. Pass a list of the"
-        warn(where, list(filter(pattern.search, names))[:1], f"{problem} files that are current.")
-
-
-def _check_splits(names: list[str], where: str) -> None:
-    # A word such as "test" in a few names of many is chance.
-    some = names[:: 1 + len(names) // 1000]
-    if 2 * sum(not _SPLIT.search(name.lower()) for name in some) > len(some):
-        return
-    firsts: dict[str, tuple[str, str]] = {}
-    for name in names:
-        if split := _SPLIT.search(name.lower()):
-            firsts.setdefault(split[1], (split[0], name))
-    # `Arrow` refuses the splits that `save_to_disk` wrote, and says so itself.
-    if len(firsts) > 1 and "dataset_dict.json" not in names:
-        splits = sorted(dict(firsts.values()))
-        _, first = firsts.get("train", min(firsts.values()))
-        warnings.warn(
-            f"{where} holds the splits {splits}, which are read as one. To choose "
-            f"one, name its folder, or use a glob that matches only files such as {first!r}. To "
-            "join them without this warning, pass a list of such folders or globs.",
-            stacklevel=1,
+def joined_splits(
+    names: list[str], where: str, advice: str, suffixes: Sequence[str] = ()
+) -> Iterator[Doubt]:
+    """A doubt if the names belong to more than one split, such as `train` and `test`."""
+    if ".parquet" in suffixes:  # A folder such as `split=test` becomes a column of the records.
+        names = [_PARTITION.sub("", name) for name in names]
+    examples = _splits_by_word(names)
+    if len(examples) < 2 and suffixes:
+        examples = _held_out_beside_the_rest(names)
+    if len(examples) > 1:
+        yield Doubt(
+            "splits",
+            f"{where} holds several splits, such as {examples[0]!r} and {examples[1]!r}, which "
+            f"would be read as one. {advice}",
         )
 
 
-def _check_doubtful(names: list[str], where: str) -> None:
-    underscored = list(filter(_UNDERSCORED.search, names))
-    if len(underscored) < len(names):
-        problem = "read, though Spark and pyarrow pass over names that start with '_'."
-        warn(where, underscored, f"{problem} Choose files with a glob or a list.")
-    plain = Counter(re.sub(f"{_COMPRESSED}$", "", name) for name in names)
-    problem = "there in two compressions, or in one and none, and read twice."
-    warn(where, [name for name in plain if plain[name] > 1], f"{problem} Choose one with a glob.")
+def _splits_by_word(names: list[str]) -> list[str]:
+    """One name from each split, if at least half of the names have a split's word in them."""
+    sample = names[:: 1 + len(names) // 1000]
+    with_word = sum(_SPLIT_WORD.search(name.lower()) is not None for name in sample)
+    if 2 * with_word < len(sample):
+        return []
+    examples: dict[str, str] = {}
+    for name in names:
+        if word := _SPLIT_WORD.search(name.lower()):
+            examples.setdefault(word[1], name)
+    return list(examples.values())
 
 
-# JOINED: Which files of a Delta table are current. It keeps its deleted files, and only its log
-# tells.
-#
-# A plain log is replayed. A table that needs more than that is refused, with the way to read it.
+def _held_out_beside_the_rest(names: list[str]) -> list[str]:
+    """A name such as `test.jsonl` or `val/0.tar`, and one that is not, if both are there."""
+    held_out = [name for name in names if _HELD_OUT.match(name)]
+    if not held_out:
+        return []
+    rest = [name for name in names if not _SPLIT_WORD.search(name.lower())]
+    return held_out[:1] + rest[:1]
 
 
-LOG = "_delta_log/"
-# Delta's writers put a UUID in each file's name, so other files cost no search for a log.
-_DATA_FILE = re.compile(r"(.*?/)([^/=]+=[^/]*/)*[^/]*[0-9a-f]{8}(-[0-9a-f]{4}){3}-[^/]*\.parquet")
-_COMMIT = re.compile(r"\d{20}\.json")
+def _shard_sets(names: list[str], least_digits: int) -> dict[tuple[str, int], list[re.Match[str]]]:
+    """Names such as `part-00001-of-00003`, grouped by their prefix and their stated total."""
+    sets = defaultdict(list)
+    for name in names:
+        shard = _NUMBERED_SHARD.search(name) if "of" in name else None
+        if shard and len(shard[1]) >= least_digits:
+            sets[name[: shard.start()], int(shard[2])].append(shard)
+    return sets
 
 
-def possible_tables(locations: Iterable[str]) -> dict[str, list[str]]:
-    """The files that may belong to a table, by the folder that would hold its log."""
-    tables: dict[str, list[str]] = {}
-    for location in locations:
-        if location.endswith(".parquet") and (found := _DATA_FILE.fullmatch(location)):
-            tables.setdefault(found[1], []).append(location)
-    return tables
+def incomplete_shards(
+    names: list[str], where: str, is_wanted: Callable[[str], bool], least_digits: int = 1
+) -> Iterator[Doubt]:
+    """A doubt if a set of numbered shards lacks a file that `is_wanted` would have selected.
+
+    So a glob may pick some shards on purpose. Numbers may begin at 0 or at 1.
+    """
+    for (prefix, total), shards in _shard_sets(names, least_digits).items():
+        present = {int(shard[1]) for shard in shards}
+        if len(present) >= total:
+            continue
+        width, ending = len(shards[0][1]), shards[0].string[shards[0].end(1) :]
+        absent = {n: f"{prefix}{n:0{width}}{ending}" for n in range(total + 1) if n not in present}
+        absent = {number: name for number, name in absent.items() if is_wanted(name)}
+        # A whole set has either 0 or the total, so one of them is missing only if both are.
+        if not (0 in absent and total in absent):
+            absent.pop(0, None)
+        absent.pop(total, None)
+        if absent:
+            yield Doubt(
+                "missing files",
+                f"{where} has only {len(present)} of the {total} files {prefix}*: it lacks "
+                f"{example(list(absent.values()))}. Download or copy the rest.",
+            )
+            return
 
 
-def current_files(log: FileSet) -> set[str]:
-    """The paths, relative to the table, of the files that were added and not removed."""
-    table = log.root.removesuffix(LOG)
-    commits = [file for file in range(len(log)) if _COMMIT.fullmatch(log.name(file))]
-    if not commits or int(log.name(commits[-1])[:20]) != len(commits) - 1:
-        raise _refusal(table, "its log no longer has every commit")
-    current: dict[str, bool] = {}
-    for commit in log.read_whole(commits):
-        if re.search(rb'"delta\.columnMapping\.mode"\s*:\s*"(name|id)"', commit):
-            raise _refusal(table, "its columns are stored under other names")
-        try:
-            actions = [json.loads(line) for line in commit.splitlines() if line.strip()]
-            for removed in filter(None, (action.get("remove") for action in actions)):
-                current.pop(unquote(removed["path"]), None)
-            for added in filter(None, (action.get("add") for action in actions)):
-                current[unquote(added["path"])] = bool(added.get("deletionVector"))
-        except (ValueError, LookupError, AttributeError, TypeError) as error:
-            raise _refusal(table, f"its log cannot be parsed ({error})") from error
-    if any(current.values()):
-        raise _refusal(table, "some rows in its files are marked as deleted")
-    return set(current)
+def _stale_shards(names: list[str], where: str, least_digits: int) -> Iterator[Doubt]:
+    """A second save with another number of shards does not overwrite the first."""
+    first_with_prefix: dict[str, str] = {}
+    for (prefix, _), shards in _shard_sets(names, least_digits).items():
+        name = shards[0].string
+        other = first_with_prefix.setdefault(prefix, name)
+        if other != name:
+            yield Doubt(
+                "copies",
+                f"{where} holds two sets of shards, with {other!r} and {name!r}, so one is "
+                "probably left from an earlier save. Choose one set with a glob.",
+            )
+            return
 
 
-def _refusal(table: str, reason: str) -> SourceError:
-    return SourceError(
-        f"{table} is a Delta table that cannot be read as plain files: {reason}. "
-        "Use fl.source(deltalake.DeltaTable(path).to_pyarrow_table()), or export it as Parquet."
+def _copies(names: list[str], where: str, has_format: bool) -> Iterator[Doubt]:
+    first_with_content: dict[str, str] = {}
+    for name in names:
+        content = _COMPRESSED_TAR.sub(".tar", _COMPRESSION.sub("", name))
+        other = first_with_content.setdefault(content, name)
+        if other != name:
+            yield _copy_doubt(where, other, name)
+            return
+    for name in names if has_format else ():
+        original = _COMPRESSION.sub("", _COPY_MARK.sub("", name))
+        other = first_with_content.get(original, name)
+        if other != name:
+            yield _copy_doubt(where, other, name)
+            return
+
+
+def _copy_doubt(where: str, first: str, second: str) -> Doubt:
+    return Doubt(
+        "copies",
+        f"{where} holds both {first!r} and {second!r}, so their records would be read twice. "
+        "Choose one of them with a glob or a list.",
     )
+
+
+def _other_extensions(
+    names: list[str], chosen: list[str], where: str, suffixes: Sequence[str], glob: Glob
+) -> Iterator[Doubt]:
+    """Files without the format's extension that look like data, or are read as if they were."""
+    ending = _format_ending(suffixes)
+    others = [name for name in names if not ending.search(name) and not _is_clutter(name)]
+    if not any(map(ending.search, names)):
+        yield from _descriptions(others, where, bool(glob))
+        return
+    others = [name for name in others if not DESCRIPTION.search(name)]
+    if glob and others and not re.search(r"\.[^/]*[A-Za-z][^/]*$", glob.pattern):
+        yield Doubt(
+            "extensions",
+            f"{where} matches {example(others)}, whose extension is not {suffixes[0]}. End the "
+            "glob with the extension of the files that hold records.",
+        )
+    if not glob and others:
+        # `00.parquet` beside `00.tar` holds the archive's captions, or the same records.
+        stems = {ending.sub("", name) for name in chosen}
+        unpaired = [name for name in others if posixpath.splitext(name)[0] not in stems]
+        left_out = [name for name in unpaired if _may_hold_records(name, suffixes[0])]
+        if left_out:
+            yield Doubt(
+                "extensions",
+                f"{where} holds {example(left_out)}, which would be left out since the extension "
+                f"is not {suffixes[0]}. Name the files to read with a glob or a list.",
+            )
+
+
+def _is_clutter(name: str) -> bool:
+    return any(pattern.search(name) for pattern in (_COMPANION, _LOG_FOLDER, _WORK_FOLDER))
+
+
+def _may_hold_records(name: str, extension: str) -> bool:
+    """A table beside videos, archives or tokens holds their labels, and not more of them."""
+    if _TABLE.search(name):
+        return _TABLE.search(extension) is not None
+    return _OTHER_DATA.search(name) is not None
+
+
+def _descriptions(names: list[str], where: str, is_glob: bool) -> Iterator[Doubt]:
+    """Where no file has the format's extension, only its name sets a description apart."""
+    doubtful = list(filter(DESCRIPTION.search, names))
+    if len(doubtful) == len(names):
+        return
+    if not is_glob:  # A folder leaves these out, which is certainly right.
+        doubtful = [name for name in doubtful if not _DATASET_INFO.search(name)]
+    if doubtful:
+        yield Doubt(
+            "descriptions",
+            f"{where} holds {example(doubtful)}, which may be records or a description of them. "
+            "Name the files to read with a narrower glob or a list.",
+        )
+
+
+def _underscored(names: list[str], where: str) -> Iterator[Doubt]:
+    underscored = list(filter(_UNDERSCORED.search, names))
+    if 0 < len(underscored) < len(names):
+        yield Doubt(
+            "underscores",
+            f"{where} holds {example(underscored)}. Spark and pyarrow leave out names that begin "
+            "with '_', so it may not be data. Name the files to read with a glob or a list.",
+        )

@@ -11,7 +11,7 @@ import tensorstore as ts
 import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, Tokens, read_tar
-from functional_loader.storage.listing import expand
+from functional_loader.storage.listing import find
 from tests.s3.proxy import cutting_proxy
 from tests.sources import formats
 from tests.sources.formats import plain
@@ -52,7 +52,7 @@ def test_folders_and_globs_mean_what_they_do_on_a_disk(bucket, s3):
 def test_a_stream_reads_the_parts_of_a_glob(bucket, s3):
     for key in "ab":
         write(bucket / f"{key}.tgz", gzip.compress(tar_bytes([(f"{key}.txt", b"x")])))
-    samples = [sample for url, _ in expand(f"{s3}/*.tgz") for sample in read_tar(url)]
+    samples = [sample for url in find(f"{s3}/*.tgz").locations for sample in read_tar(url)]
     assert samples == [{"__key__": key, "txt": b"x"} for key in "ab"]
 
 

@@ -1,7 +1,11 @@
+import os
+import shutil
+
 import pytest
 
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources import ImageFolder
+from functional_loader.sources import Files, ImageFolder, allow
+from tests.sources.http_server import as_s3, serve
 from tests.sources.writers import touch_all
 
 
@@ -73,3 +77,70 @@ def test_a_folder_of_another_shape_is_an_error(tmp_path, names, message):
     touch_all(tmp_path, names)
     with pytest.raises(SourceError, match=message):
         ImageFolder(tmp_path / "root")
+
+
+def test_joined_splits_and_images_that_would_be_left_out_are_refused(tmp_path):
+    touch_all(tmp_path, ["train/cat/a.jpg", "train/cat/b.HEIC", "val/cat/a.jpg", "_tmp/a.jpg"])
+    with pytest.raises(SourceError, match=r"several splits.*b\.HEIC"):
+        ImageFolder(tmp_path)
+    assert ImageFolder(allow(tmp_path, "splits", "extensions")).classes == ["train", "val"]
+    touch_all(tmp_path, ["train/cat/b.jpg"])
+    assert len(ImageFolder(tmp_path / "train")) == 2
+
+
+@pytest.mark.parametrize(
+    ("train", "val"),
+    [
+        ("train", "val"),
+        ("Training", "Testing"),
+        ("train2017/images", "val2017/images"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("test_data/train", "test_data/valid"),
+    ],
+)
+def test_labels_that_differ_from_the_training_folders_are_refused(tmp_path, train, val):
+    touch_all(tmp_path, [f"{train}/cat/1.jpg", f"{train}/dog/1.jpg", f"{val}/dog/1.jpg"])
+    with pytest.raises(SourceError, match=r"'dog' would have the label 0 .* has 1 .*classes="):
+        ImageFolder(tmp_path / val)
+    classes = ImageFolder(tmp_path / train).classes
+    assert ImageFolder(tmp_path / val, classes)[0]["label"] == 1
+
+
+@pytest.mark.parametrize("val", [["cat"], ["cat", "dog", "owl"], ["unknown"]])
+def test_labels_that_agree_with_the_training_folders_are_accepted(tmp_path, val):
+    touch_all(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "train/archive/notes.txt"])
+    touch_all(tmp_path, [f"val/{name}/1.jpg" for name in val])
+    assert ImageFolder(tmp_path / "val").classes == val
+
+
+def test_labels_are_compared_in_archives_and_buckets_too(tmp_path, monkeypatch):
+    touch_all(tmp_path / "bucket", ["train/cat/1.jpg", "train/dog/1.jpg", "val/dog/1.jpg"])
+    touch_all(tmp_path / "bucket", ["train/owl/1.jpg", "val/owl/1.jpg"])
+    archive = shutil.make_archive(tmp_path / "pets", "zip", tmp_path / "bucket")
+    with serve(tmp_path) as server:
+        as_s3(server, monkeypatch)
+        for root in (f"{archive}/val", "s3://bucket/val"):
+            with pytest.raises(SourceError, match="'dog' would have the label 0"):
+                ImageFolder(root)
+
+
+@pytest.mark.parametrize("reader", [ImageFolder, Files])
+@pytest.mark.parametrize("change", ["edit", "replace"])
+def test_a_file_that_changes_during_the_run_is_an_error(tmp_path, reader, change):
+    touch_all(tmp_path, ["in/cat/a.jpg", "in/dog/b.jpg", "older.jpg"])
+    os.utime(tmp_path / "in/dog/b.jpg", (2**32, 2**32))  # A camera with a wrong date.
+    source = reader(tmp_path / "in")
+    assert len(list(source)) == 2
+    if change == "edit":
+        (tmp_path / "in/cat/a.jpg").write_bytes(b"IN/CAT/A.JPG")
+    else:
+        os.replace(tmp_path / "older.jpg", tmp_path / "in/cat/a.jpg")
+    with pytest.raises(SourceError, match=r"a\.jpg has changed"):
+        source[0]
+
+
+def test_a_chmod_is_no_change(tmp_path):
+    touch_all(tmp_path, ["cat/a.jpg"])
+    source = ImageFolder(tmp_path)
+    (tmp_path / "cat/a.jpg").chmod(0o600)
+    assert contents(source) == [("cat/a.jpg", 0)]

@@ -1,4 +1,6 @@
+import struct
 import zipfile
+import zlib
 
 import pytest
 
@@ -117,3 +119,45 @@ def test_damage_never_gives_other_bytes(tmp_path):
             assert f"{number}.zip" in str(error)
             refused += 1
     assert refused > 15
+
+
+def stored_archive(path, members):
+    """Writes (name, extra field, data) by hand, without Zip64. A number is a hole of that size."""
+    directory = b""
+    with open(path, "wb") as file:
+        for name, extra, data in members:
+            is_hole = isinstance(data, int)
+            offset, size = file.tell(), data if is_hole else len(data)
+            checksum = 0 if is_hole else zlib.crc32(data)
+            sizes = (checksum, size, size, len(name), len(extra))
+            fields = struct.pack("<5H3L2H", 20, 0, 0, 0, 33, *sizes)
+            file.write(b"PK\3\4" + fields + name + extra)
+            file.seek(size, 1) if is_hole else file.write(data)
+            place = struct.pack("<3H2L", 0, 0, 0, 0, offset % 2**32)
+            directory += b"PK\1\2\x14\0" + fields + place + name + extra
+        counts = (len(members), len(members), len(directory), file.tell() % 2**32)
+        file.write(directory + struct.pack("<4s4H2LH", b"PK\5\6", 0, 0, *counts, 0))
+    return path
+
+
+def unicode_path(stored, name):
+    field = struct.pack("<BL", 1, zlib.crc32(stored)) + name.encode()
+    return struct.pack("<HH", 0x7075, len(field)) + field
+
+
+def test_a_name_comes_from_the_unicode_path_field_unless_that_is_stale(tmp_path):
+    chinese = "花/一.txt".encode("gbk")
+    members = [(chinese, unicode_path(chinese, "花/一.txt"), b"1")]
+    members += [(b"_.txt", unicode_path(b"_.txt", name), b"2") for name in ("α.txt", "β.txt")]  # noqa: RUF001
+    members += [(b"new.txt", unicode_path(b"old.txt", "öld.txt"), b"3")]
+    path = stored_archive(tmp_path / "a.zip", members)
+    names = [record["path"] for record in sources.Zip(path)]
+    assert names == ["new.txt", "α.txt", "β.txt", "花/一.txt"]  # noqa: RUF001
+    raw = [record["path"] for record in sources.Zip(sources.allow(path, "raw names"))]
+    assert raw == ["_.txt", "new.txt", chinese.decode("cp437")]
+
+
+def test_offsets_that_wrapped_at_4_gib_are_repaired(tmp_path):
+    holes = [(b"hole%d" % number, b"", 1500 * 2**20) for number in range(3)]
+    path = stored_archive(tmp_path / "a.zip", [(b"a", b"", b"first"), *holes, (b"z", b"", b"last")])
+    assert [record["data"] for record in sources.Zip(path, ["a", "z"])] == [b"first", b"last"]

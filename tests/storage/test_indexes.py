@@ -68,9 +68,10 @@ def test_the_stored_form_is_pinned(tmp_path, index_folder):
     JsonLines(write(tmp_path / "a", b"1\n\n23\n"))
     Tar(write(tmp_path / "b", archive := tar_bytes([("k.txt", b"abc")])))
     note = b'["k",{"txt":[512,3,%d]}]' % zlib.crc32(archive[:512])
+    notes = note + b"\n"
     bodies = {
         "jsonl": struct.pack("<12q", 1, 2, 3, 0, 2, 0, 0, 2, 1, 3, 6, 3),
-        "tar": struct.pack("<8q", 1, 1, 2, len(note), 1, len(note), 0, len(note)) + note,
+        "tar": struct.pack("<8q", 1, 1, 2, len(notes), 1, len(notes), 0, len(note)) + notes,
     }
     for kind, body in bodies.items():
         (stored,) = index_folder.glob(f"{kind}-*.v1")

@@ -5,19 +5,21 @@ import pytest
 
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import Files, JsonLines
-from functional_loader.storage.listing import expand
+from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.listing import find
 from tests.sources.writers import touch_all, write
 
 SORTED = ["B.txt", "_b.txt", "a-b/x.txt", "a.txt", "a/10.txt", "a/9.txt", "a/z/deep.bin", "é.txt"]
 
 
 def names(paths):
-    return [name for _, name in expand(paths)]
+    root, locations, _ = find(paths)
+    return list(map(FileSet(root, locations, None, None).name, range(len(locations))))
 
 
 def test_a_folder_gives_its_files_in_code_point_order(tmp_path):
     touch_all(tmp_path, reversed(SORTED))
-    assert expand(tmp_path) == [(str(tmp_path / name), name) for name in SORTED]
+    assert find(tmp_path).locations == [str(tmp_path / name) for name in SORTED]
     assert list(Files(tmp_path)) == [{"path": name, "data": name.encode()} for name in SORTED]
 
 
@@ -50,6 +52,10 @@ def test_globs_select_files_below_their_fixed_folder(tmp_path, pattern, expected
     assert names(tmp_path / pattern) == expected
 
 
+def test_choices_vary_more_slowly_than_ranges_and_count_once():
+    assert names("https://one.invalid/{0..1}{a,b,a}.x") == ["0a.x", "1a.x", "0b.x", "1b.x"]
+
+
 def test_brackets_in_a_real_name_are_no_glob(tmp_path):
     touch_all(tmp_path, ["[v1]/a[0].txt", "v/a0.txt"])
     for paths in ("[v1]", "[v1]/*.txt", "[v1]/a[0].txt"):
@@ -60,7 +66,7 @@ def test_braces_in_a_real_folder_or_in_a_query_are_text(tmp_path):
     touch_all(tmp_path, ["{a,b}/0.txt", "{a,b}/1.txt", "a/2.txt"])
     for paths in ("{a,b}", "{a,b}/*.txt", "{a,b}/{0,1}.txt"):
         assert names(tmp_path / paths) == ["0.txt", "1.txt"]
-    urls = [url for url, _ in expand("https://one.invalid/{a,b}.tar?q={1,2}")]
+    urls = find("https://one.invalid/{a,b}.tar?q={1,2}").locations
     assert urls == [f"https://one.invalid/{name}.tar?q={{1,2}}" for name in "ab"]
 
 
@@ -72,7 +78,7 @@ def test_a_list_keeps_its_order_and_tells_equal_base_names_apart(tmp_path):
 
 def test_urls_are_named_without_host_or_signature():
     urls = ["https://me:word@one.invalid/d/a%20b.tar?sig=s", "https://two.invalid/e/c.tar"]
-    assert expand(urls) == list(zip(urls, ["a b.tar", "c.tar"], strict=True))
+    assert (find(urls).locations, names(urls)) == (urls, ["a b.tar", "c.tar"])
     assert names(Path("https://one.invalid/d/p-{08..10}.tar")) == [
         "p-08.tar",
         "p-09.tar",
@@ -87,7 +93,7 @@ def test_a_name_that_is_not_utf8_is_read(tmp_path):
 
 
 def test_a_folder_gives_the_formats_own_files_where_it_has_any(tmp_path):
-    for name in ("mixed/a.JSONL", "mixed/b.jsonl-00001-of-00002", "bare/a", "bare/b.json"):
+    for name in ("mixed/a.JSONL", "mixed/b.jsonl-00000-of-00001", "bare/a", "bare/b.json"):
         write(tmp_path / name, b"1\n")
     touch_all(tmp_path, ["mixed/README.md", "mixed/a.jsonl.md5"])
     assert list(JsonLines(tmp_path / "mixed")) == list(JsonLines(tmp_path / "bare")) == [1, 1]

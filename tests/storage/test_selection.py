@@ -1,92 +1,104 @@
-import contextlib
 import functools
 import gzip
-import json
-import uuid
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from functional_loader.storage.listing import expand
-from tests.sources.http_server import as_s3, serve
+from functional_loader.storage.listing import find
 from tests.sources.writers import tar_bytes, touch_all, write
 
-JSONL, PARQUET, ARROW = (r._SUFFIXES for r in (sources.JsonLines, sources.Parquet, sources.Arrow))
-CACHED = "cache-1219019d74fbfab5_00000_of_00002.arrow"
+JSONL, PARQUET, ARROW = (".jsonl", ".ndjson"), sources.Parquet._SUFFIXES, sources.Arrow._SUFFIXES
+TAR, VIDEO = sources.Tar._SUFFIXES, (".mp4", ".mkv")
+CACHED = "cache-1219019d74fbfab5_00000_of_00001.arrow"
 
 
 def names(paths, suffixes=()):
-    return [name for _, name in expand(paths, suffixes)]
+    root, locations, _ = find(paths, suffixes)
+    return [location.removeprefix(root) for location in locations]
+
+
+def shards(numbers, total, ending=".parquet"):
+    return [f"part-{number:05}-of-{total:05}{ending}" for number in numbers]
 
 
 @pytest.mark.parametrize(
-    ("suffixes", "glob", "kept", "left", "warning"),
+    ("suffixes", "glob", "kept", "left"),
     [
-        (JSONL, "", ["a.jsonl.gz"], ["stats.json", "README.md", "logs/0.log", "a.jsonl.md5"], None),
-        (JSONL, "*", ["a.jsonl"], ["dataset_info.json", "LICENSE", "a.jsonl.idx"], None),
-        (JSONL, "", ["a.json.gz"], ["README.md"], None),
-        (JSONL, "", ["a.json"], ["dataset_info.json"], "'dataset_info.json': passed over"),
-        (JSONL, "*.json", ["a.json", "vocab.json"], [], "'vocab.json': read"),
-        (JSONL, "*.md", ["a.md"], ["b.jsonl"], None),
-        (JSONL, "", ["a.jsonl"], ["b.json.gz", "c.jsonl.1"], "'b.json.gz' and 1 more: passed over"),
-        (JSONL, "*", ["a.jsonl", "b.txt"], [], "'b.txt': read"),
-        (JSONL, "", ["a.jsonl", "a.jsonl.gz"], [], "read twice"),
-        ((".tar",), "", ["00.tar"], ["00.parquet", "00_stats.json"], None),
-        (PARQUET, "", ["a.parquet"], ["part-00001"], "'part-00001': passed over"),
-        (PARQUET, "", ["a.parquet"], ["_tmp/a.parquet"], "unfinished"),
-        (PARQUET, "**/*.parquet", ["a.parquet"], ["d/_staging-7/a.parquet"], "unfinished"),
-        (PARQUET, "", ["a.parquet"], ["_spark_metadata/0"], None),
-        (PARQUET, "", ["_old/a.parquet", "a.parquet"], [], "Spark and pyarrow pass over"),
-        (PARQUET, "", ["_k=1/a.parquet", "_k=2/a.parquet"], [], None),
-        (PARQUET, "", ["data/a.parquet"], ["metadata/v1.metadata.json"], "Iceberg"),
-        (PARQUET, "", ["f-0_0-1-2_20230101120000.parquet"], [], "Hudi"),
-        (ARROW, "", ["a.arrow"], [CACHED], CACHED),
-        (ARROW, "cache-*", [CACHED], ["a.arrow"], None),
-        ((), "", ["README.md", "_temple/a", "a.index"], ["_tmp/a"], "unfinished"),
-        ((), "_tmp", ["a"], [], None),
+        (JSONL, "", ["a.jsonl.gz"], ["stats.json", "README.md", "logs/0.log", "a.jsonl.md5"]),
+        (JSONL, "*", ["a.jsonl"], ["dataset_info.json", "LICENSE", "a.jsonl.idx"]),
+        (JSONL, "", ["a.json.gz"], ["README.md"]),
+        (JSONL, "", ["a.json"], ["dataset_info.json"]),
+        (JSONL, "*.md", ["a.md"], ["b.jsonl"]),
+        (JSONL, "*.json*", ["a.jsonl", "b.json.gz"], []),
+        (JSONL, "", ["latest.jsonl", "train_b.jsonl", "training_a.jsonl"], []),
+        (TAR, "", ["00.tar"], ["00.parquet", "00_stats.json", "labels.csv"]),
+        (VIDEO, "", ["_x1.mp4", "a (1).mp4", "a (2).mp4"], ["annotations.json"]),
+        (PARQUET, "", ["a.parquet"], ["_tmp/a.parquet", "_spark_metadata/0"]),
+        (PARQUET, "**/*.parquet", ["a.parquet"], ["d/_staging-7/a.parquet"]),
+        (PARQUET, "", ["_k=1/a.parquet", "_k=2/a.parquet"], []),
+        (PARQUET, "", ["split=test/a.parquet", "split=train/a.parquet"], []),
+        (PARQUET, "", shards([0, 1], 2), []),
+        (PARQUET, "", shards([1, 2], 2), []),
+        (PARQUET, "part-0000[01]-*", shards([0, 1], 3), shards([2], 3)),
+        (PARQUET, "part-0000*", shards(range(1, 10), 11), shards([10, 11], 11)),
+        (ARROW, "", ["a.arrow"], [CACHED]),
+        (ARROW, "cache-*", [CACHED], ["a.arrow"]),
+        ((), "", ["README.md", "_temple/a", "a.index", "page-1-of-3.png"], ["_tmp/a"]),
+        ((), "", ["cat", "dog", "owl", "test_tube", "train"], []),
+        ((), "_tmp", ["a"], []),
     ],
 )
-def test_a_folder_gives_its_data_and_says_what_is_doubtful(
-    tmp_path, suffixes, glob, kept, left, warning
-):
+def test_a_folder_gives_its_data(tmp_path, suffixes, glob, kept, left):
     touch_all(tmp_path / glob if glob == "_tmp" else tmp_path, kept + left)
-    with pytest.warns(UserWarning, match=warning) if warning else contextlib.nullcontext():
-        assert names(tmp_path / glob, suffixes) == kept
-    every = [tmp_path / ("_tmp" if glob == "_tmp" else "") / name for name in kept + left]
-    assert len(names(every, suffixes)) == len(every)
+    assert names(tmp_path / glob, suffixes) == kept
 
 
 @pytest.mark.parametrize(
-    "files",
+    ("kind", "suffixes", "glob", "kept", "left", "named"),
     [
-        ["data/test-00000-of-00001", "data/train-00000-of-00001"],
-        ["Test/a", "Train/a", "Train/test_tube"],
-        ["web_train_01", "web_val_00"],
-        ["train2017/a", "validation2017/a"],
+        ("descriptions", JSONL, "", ["a.json"], ["summary.json"], "'summary.json'"),
+        ("descriptions", JSONL, "*.json", ["a.json", "vocab.json"], [], "'vocab.json'"),
+        ("extensions", JSONL, "", ["a.jsonl"], ["b.json.gz", "c.jsonl.1"], "'b.json.gz' and 1"),
+        ("extensions", JSONL, "*", ["a.jsonl", "b.txt"], [], "'b.txt'"),
+        ("extensions", PARQUET, "", ["a.parquet"], ["part-00001"], "'part-00001'"),
+        ("extensions", TAR, "", ["a.tar"], ["b.zip"], "'b.zip'"),
+        ("extensions", VIDEO, "", ["a.mp4"], ["b.mxf"], "'b.mxf'"),
+        ("copies", JSONL, "", ["a.jsonl", "a.jsonl.gz"], [], "read twice"),
+        ("copies", JSONL, "", ["a (1).jsonl", "a.jsonl"], [], "read twice"),
+        ("copies", TAR, "", ["a.tar", "a.tgz"], [], "read twice"),
+        ("copies", (), "", ["a.txt.gz", "a.txt.zst"], [], "read twice"),
+        ("copies", PARQUET, "", sorted(shards([0], 1) + shards([0, 1], 2)), [], "two sets"),
+        ("underscores", PARQUET, "", ["_old/a.parquet", "a.parquet"], [], "'_old/a.parquet'"),
+        ("missing files", PARQUET, "", shards([0, 2], 3), [], "part-00001-of-00003"),
+        ("missing files", PARQUET, "*.parquet", shards([0, 1], 3), [], None),
+        ("missing files", PARQUET, "", shards([1, 2], 3), [], "only 2 of the 3"),
+        ("missing files", PARQUET, "", shards([1, 3], 3), [], "part-00002-of-00003"),
+        ("missing files", (), "", shards([0], 2, ""), [], "only 1 of the 2"),
+        ("splits", (), "", ["data/test-00000-of-00001", "data/train-00000-of-00001"], [], None),
+        ("splits", (), "*", ["Test/a", "Train/a", "Train/test_tube"], [], "'Test/a'"),
+        ("splits", (), "", ["train2017/a", "validation2017/a"], [], None),
+        ("splits", JSONL, "", ["split=test/a.jsonl", "split=train/a.jsonl"], [], None),
+        ("splits", TAR, "", ["0.tar", "1.tar", "2.tar", "val/0.tar"], [], "'val/0.tar'"),
     ],
 )
-def test_splits_are_joined_with_a_warning_unless_listed(tmp_path, files):
-    touch_all(tmp_path, files)
-    for paths in (tmp_path, tmp_path / "*"):
-        with pytest.warns(UserWarning, match=r"the splits \[.*'train'.*\].*To choose one"):
-            assert names(paths) == files
-    assert len(names([tmp_path / name for name in files])) == len(files)
+def test_a_doubtful_folder_is_refused_unless_it_is_allowed_or_listed(
+    tmp_path, kind, suffixes, glob, kept, left, named
+):
+    touch_all(tmp_path, kept + left)
+    with pytest.raises(fl.SourceError, match=named) as raised:
+        find(tmp_path / glob, suffixes)
+    assert f"sources.allow({str(tmp_path / glob)!r}, {kind!r})" in str(raised.value)
+    assert names(sources.allow(tmp_path / glob, kind), suffixes) == kept
+    assert len(names([tmp_path / name for name in kept + left], suffixes)) == len(kept + left)
 
 
-@pytest.mark.parametrize(
-    "files",
-    [
-        ["latest", "training_a", "train_b"],
-        ["cat", "dog", "owl", "test_tube", "train"],
-        ["split=test/a", "split=train/a"],
-    ],
-)
-def test_what_is_no_set_of_splits_does_not_warn(tmp_path, files):
-    touch_all(tmp_path, files)
-    assert names(tmp_path) == sorted(files)
+def test_allowing_one_doubt_leaves_the_others(tmp_path):
+    touch_all(tmp_path, ["train.jsonl", "train.jsonl.gz", "test.jsonl"])
+    with pytest.raises(fl.SourceError, match=r"read twice.*'copies', 'splits'\)"):
+        find(sources.allow([tmp_path], "splits"), JSONL)
+    with pytest.raises(fl.PipelineError, match=r"some of \['splits'"):
+        sources.allow(tmp_path, "split")
 
 
 @pytest.mark.parametrize("wrap", [lambda read: read, functools.partial])
@@ -106,64 +118,3 @@ def test_a_stream_keeps_to_its_extensions(tmp_path, wrap, read, name, data, samp
     assert (first, state.epoch) == (sample, 1)
     with pytest.raises(fl.StateMismatch):
         pipeline.step(fl.stream([tmp_path / name, stats], read).init())
-
-
-def test_an_image_folder_follows_the_same_rules(tmp_path):
-    touch_all(tmp_path, ["train/cat/a.jpg", "train/cat/b.HEIC", "val/cat/a.jpg", "_tmp/a.jpg"])
-    with pytest.warns(UserWarning) as caught:
-        assert sources.ImageFolder(tmp_path).classes == ["train", "val"]
-    for warning, text in zip(caught, ["b.HEIC", "_tmp/a.jpg", "['train', 'val']"], strict=True):
-        assert text in str(warning.message)
-
-
-def delta(folder, *commits):
-    """A table of files that hold their own number. A commit is its actions, by file number."""
-
-    def path(number):
-        return f"day=a%20b/part-{number}-{uuid.UUID(int=number)}-c000.parquet"
-
-    (folder / "day=a b").mkdir(parents=True)
-    for number in range(4):
-        pq.write_table(pa.table({"x": [number]}), folder / path(number).replace("%20", " "))
-    for version, commit in enumerate(commits):
-        lines = [json.dumps({kind: {"path": path(n), **more}}) for kind, n, more in commit]
-        write(folder / f"_delta_log/{version:020}.json", "\n".join(lines).encode())
-    return folder
-
-
-@pytest.mark.parametrize("paths", ["table", "", "table/day=a b", "table/*/*.parquet"])
-def test_a_delta_table_gives_only_its_current_files(tmp_path, paths):
-    delta(tmp_path / "table", [("add", 0, {}), ("add", 1, {})], [("add", 2, {}), ("remove", 0, {})])
-    write(tmp_path / "table/_delta_log/00000000000000000001.checkpoint.parquet", b"no rows")
-    with pytest.warns(UserWarning, match=r"part-0.* and 1 more: passed over.*Delta"):
-        assert [row["x"] for row in sources.Parquet(tmp_path / paths)] == [1, 2]
-
-
-def test_a_delta_table_in_a_bucket_gives_only_its_current_files(tmp_path, monkeypatch):
-    delta(tmp_path / "bucket/table", [("add", 0, {}), ("add", 1, {})], [("remove", 0, {})])
-    delta(tmp_path / "bucket/plain")
-    with serve(tmp_path) as server:
-        as_s3(server, monkeypatch)
-        with pytest.warns(UserWarning, match="Delta"):
-            assert [row["x"] for row in sources.Parquet("s3://bucket/table/*/*.parquet")] == [1]
-        assert len(sources.Parquet("s3://bucket/plain")) == 4
-
-
-def test_files_named_as_deltas_are_need_no_log(tmp_path):
-    assert len(sources.Parquet(delta(tmp_path))) == 4
-
-
-@pytest.mark.parametrize(
-    ("action", "first", "reason"),
-    [
-        (("add", 1, {"deletionVector": {"cardinality": 1}}), b"", "marked as deleted"),
-        (("metaData", 1, {"delta.columnMapping.mode": "name"}), b"", "under other names"),
-        (("add", 1, {}), b'{"add', "cannot be parsed"),
-        (("add", 1, {}), None, "no longer has every commit"),
-    ],
-)
-def test_a_delta_table_that_needs_its_own_library_is_refused(tmp_path, action, first, reason):
-    commit = delta(tmp_path, [], [action]) / f"_delta_log/{0:020}.json"
-    commit.unlink() if first is None else commit.write_bytes(first)
-    with pytest.raises(fl.SourceError, match=f"Delta table.*{reason}.*deltalake"):
-        sources.Parquet(tmp_path)

@@ -1,12 +1,13 @@
-"""WebDataset archives: the members that share a key are one sample. Nothing is ever extracted."""
+"""The readers of WebDataset archives: `Tar` by index, and `read_tar` as a stream.
+
+The members that share a key are one sample. Nothing is ever extracted.
+"""
 
 import io
 import json
-import re
 import zlib
-from array import array
-from collections.abc import Container, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,131 +15,20 @@ import numpy as np
 from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.sources.tar.members import BLOCK, Archive, Member
-from functional_loader.storage import local
+from functional_loader.sources.tar.members import BLOCK, Archive
+from functional_loader.sources.tar.samples import COMPLETE, KEY, index_samples, stream_samples
+from functional_loader.storage import local, recording
 from functional_loader.storage.compression import decompressed, refuse_compressed
+from functional_loader.storage.doubts import Doubt, allowed_for, refuse
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
-from functional_loader.storage.listing import PathLike, list_files
+from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.locations import is_url
+from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
-# JOINED: Groups a tar archive's members into WebDataset samples, for an index or as a stream.
-
-
-KEY = "__key__"
-_MOST_LINKS = 16
-# What operating systems and tools leave in a folder. Fewer names than in a listing: an archive's
-# paths often begin in a folder such as `.cache`, and a field may have any name.
-_CLUTTER = re.compile(
-    r"(^|/)(\.[^/]*|(?i:thumbs\.db|desktop\.ini))$"
-    r"|(^|/)(__MACOSX|__pycache__|_temporary|\.(git|hg|svn|ipynb_checkpoints|AppleDouble|fseventsd"
-    r"|Trash[^/]*|Spotlight[^/]*))/"
-)
-
-
-@dataclass(slots=True)
-class _TarSample:
-    key: str
-    archive: int
-    fields: dict[str, Any]
-    problem: str = ""
-
-    def takes(self, member: Member, extension: str) -> bool:
-        """Archives joined by `cat` may each number their samples from the start."""
-        return member.archive == self.archive or extension not in self.fields
-
-
-def index_samples(archive: Archive) -> Index:
-    """Notes each sample as the JSON of `[key, {extension: [start, size, header's CRC]}]`.
-
-    A bad sample has the text of its error in place of the dict, so it spoils no other.
-    """
-    members = list(archive)
-    # A link leads into its own archive, and failing that into one that was joined to it.
-    by_name = {(member.name, where): member for member in members for where in (member.archive, -1)}
-    samples: list[_TarSample] = []
-    latest: dict[str, _TarSample] = {}
-    for member, key, extension in _fields(members):
-        if (sample := latest.get(key)) is None or not sample.takes(member, extension):
-            sample = latest[key] = _TarSample(key, member.archive, {})
-            samples.append(sample)
-        target = _followed(member, by_name)
-        sample.problem = sample.problem or _problem(target, extension, sample.fields)
-        sample.fields[extension] = target.start, target.size, target.checksum
-    rows, notes, encode = array("q"), bytearray(), json.JSONEncoder(separators=(",", ":")).encode
-    for sample in samples:
-        rows.append(len(notes))
-        notes += encode([sample.key, sample.problem or sample.fields]).encode()
-        rows.append(len(notes))
-    return Index.of_file(rows, 2, notes)
-
-
-def stream_samples(archive: Archive, where: str) -> Iterator[dict[str, Any] | SourceError]:
-    """The samples of an archive that is read once, with its error in place of a bad one."""
-    earlier: dict[str, _TarSample] = {}
-    shared: dict[tuple[str, ...], dict[str, Any]] = {}  # Most samples have the same fields.
-
-    def finish(sample: _TarSample) -> dict[str, Any] | SourceError:
-        names = shared.setdefault(tuple(sample.fields), dict.fromkeys(sample.fields))
-        earlier[sample.key] = _TarSample(sample.key, sample.archive, names)
-        if sample.problem:
-            return SourceError(f"{where}: {sample.problem}")
-        return {KEY: sample.key, **sample.fields}
-
-    sample = None
-    for member, key, extension in _fields(archive):
-        if sample is None or key != sample.key or not sample.takes(member, extension):
-            if sample:
-                yield finish(sample)
-            sample = _TarSample(key, member.archive, {})
-            if key in earlier and earlier[key].takes(member, extension):
-                sample.problem = _problem(member, extension, earlier[key].fields)
-                if not sample.problem:  # A part of it has been yielded, so skipping cannot help.
-                    raise SourceError(
-                        f"{where}: the members of the sample {key} are not adjacent. Read the "
-                        "uncompressed archive with sources.Tar, or pack it with tar --sort=name."
-                    )
-        sample.problem = sample.problem or _problem(member, extension, sample.fields)
-        if member.link is not None and not sample.problem:
-            sample.problem = (
-                f"the member {member.name} is a link, which a stream cannot follow. Read the "
-                "uncompressed archive with sources.Tar, or pack it with tar --dereference "
-                "--hard-dereference."
-            )
-        sample.fields[extension] = None if sample.problem else archive.data(member)
-    if sample:
-        yield finish(sample)
-
-
-def _fields(members: Iterable[Member]) -> Iterator[tuple[Member, str, str]]:
-    """Each member that belongs to a sample, with its key and its extension."""
-    for member in members:
-        _, dot, extension = member.name.rpartition("/")[2].partition(".")
-        if dot and not _CLUTTER.search(member.name):
-            yield member, member.name[: -len(extension) - 1], extension.lower()
-
-
-def _problem(member: Member, extension: str, fields: Container[str]) -> str:
-    if extension in fields or extension == KEY:
-        return (
-            f"the member {member.name} gives its sample a second {extension!r} field. "
-            "Pack it again, with a key of its own for each sample."
-        )
-    return member.problem and f"the member {member.problem}"
-
-
-def _followed(member: Member, by_name: dict[tuple[str, int], Member]) -> Member:
-    target = member
-    for _ in range(_MOST_LINKS):
-        if target.link is None:
-            return target
-        anywhere = by_name.get((target.link, -1), target)
-        target = by_name.get((target.link, target.archive), anywhere)
-    return member._replace(
-        problem=f"{member.name} is a link to {member.link}, which is not a file in the archive. "
-        "Pack it with tar --dereference."
-    )
+_MOST_PADDING = 21 * BLOCK  # tar ends with two empty blocks, and then fills a record of twenty.
 
 
 class Tar(FileSource[dict[str, Any]]):
@@ -152,14 +42,69 @@ class Tar(FileSource[dict[str, Any]]):
 
     _SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz")
 
+    def __init__(
+        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
+    ) -> None:
+        """Lists and indexes the archives.
+
+        Args:
+            paths: A file, a folder, a glob or a list of them; paths or URLs.
+            cache: A local folder that keeps what is read from an object store.
+            cache_limit: The most bytes that `cache` holds.
+        """
+        super().__init__(paths, cache=cache, cache_limit=cache_limit)
+        # Hosts that open a manifest must not scan, and its writer has made this check.
+        if "old index" not in allowed_for(paths) and not recording.being_read():
+            refuse(self._hidden_members(), paths)
+
     def _open(self, files: FileSet) -> Array:
         counts, note_sizes, self._rows, self._notes = index_of(files, "tar", _scan)
         self._note_starts = bounds_of(note_sizes)
         if len(self._rows) == 1:  # If the only sample is bad, there is nothing to go on with.
-            file, note = int(counts.argmax()), json.loads(self._notes.tobytes())[1]
-            if isinstance(note, str):
-                raise SourceError(f"{files.shown(file)}: {note}")
+            _, members = json.loads(self._notes.tobytes())
+            if isinstance(members, str):
+                raise SourceError(f"{files.shown(int(counts.argmax()))}: {members}")
         return counts
+
+    def _hidden_members(self) -> Iterator[Doubt]:
+        """A doubt if an index from version 0.1 lacks members: `crc` fields, or dot-folders' files.
+
+        Such an index looks like one from 0.2, and neither ends with `COMPLETE`. If it accounts for
+        the whole archive, it is right. Otherwise it is compared with a new scan, which is cached.
+        """
+        notes = [self._notes[start:stop] for start, stop in pairwise(self._note_starts.tolist())]
+        unmarked = [file for file, own in enumerate(notes) if own[-1:].tobytes() != COMPLETE]
+        suspects = [file for file in unmarked if not self._accounts_for_every_block(file)]
+        if not suspects:
+            return
+        with recording.using(None):
+            scanned = index_of(self._files.only(suspects), "tar-rescanned", _scan)
+        for file, size in zip(suspects, scanned.note_sizes.tolist(), strict=True):
+            if size != len(notes[file]) + len(COMPLETE):
+                yield Doubt(
+                    "old index",
+                    f"The stored index of {self._files.shown(file)} is from version 0.1, and "
+                    "lacks some of its members. To read them all, delete the files tar-* in "
+                    f"{local.cache_folder('indexes')}.",
+                )
+                return
+
+    def _accounts_for_every_block(self, file: int) -> bool:
+        """Whether the indexed members follow one another, and only padding follows them."""
+        first, stop = self._layout.bounds[file : file + 2].tolist()
+        samples = [members for _, _, members in self._described(range(first, stop))]
+        if any(isinstance(members, str) for members in samples):
+            return True  # Version 0.1 stored no errors.
+        end = 0
+        for start, size, _ in sorted(place for members in samples for place in members.values()):
+            if start - BLOCK > end:
+                return False
+            end = start + size + -size % BLOCK
+        size = self._files.size(file)
+        if size - end > _MOST_PADDING:
+            return False
+        # A request for each remote archive would slow every start.
+        return is_url(self._files.location(file)) or not any(self._files.read(file, end, size))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         samples: list[dict[str, Any]] = []

@@ -108,15 +108,15 @@ class Archive:
             )
 
     def _read(self, size: int, what: str) -> bytes:
-        """The next bytes, read in pieces so that a false size allocates nothing."""
-        pieces = []
+        """The next bytes, read a little at a time so that a false size allocates nothing."""
+        chunks = []
         while size > 0:
-            pieces.append(self._stream.read(min(size, 2**22)))
-            if not pieces[-1]:
+            chunks.append(self._stream.read(min(size, 2**22)))
+            if not chunks[-1]:
                 raise self._cut_off(self._position, what)
-            size -= len(pieces[-1])
-            self._position += len(pieces[-1])
-        return b"".join(pieces)
+            size -= len(chunks[-1])
+            self._position += len(chunks[-1])
+        return b"".join(chunks)
 
     def _skip_to(self, position: int, what: str) -> None:
         if self._size is None:
