@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from functional_loader._util.extras import require
+from functional_loader.errors import PipelineError
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -32,7 +33,14 @@ def _numpy_lacks(dtype_name: str) -> bool:
 
 
 def to_numpy(value: Any) -> Array:
-    """`value` as an array. A tensor's bfloat16 and float8 become the dtypes of `ml_dtypes`."""
+    """`value` as a plain array.
+
+    A tensor's bfloat16 and float8 become the dtypes of `ml_dtypes`, and masked values become NaN.
+    """
+    if type(value) is np.ndarray:
+        return value
+    if isinstance(value, np.ndarray) and isinstance(value, np.ma.MaskedArray):
+        return _without_mask(value)
     if not is_tensor(value):
         return np.asarray(value)
     name = str(value.dtype).removeprefix("torch.")
@@ -41,6 +49,21 @@ def to_numpy(value: Any) -> Array:
     dtype = getattr(require("ml_dtypes", "torch", f"A {name} tensor"), name)
     bits = getattr(sys.modules["torch"], f"int{8 * value.element_size()}")
     return np.asarray(value.detach().view(bits).numpy(force=True).view(dtype))
+
+
+def _without_mask(masked: Any) -> Array:
+    """A batch cannot hold a mask, and the numbers beneath one mean nothing."""
+    # As bytes, since the mask of a structured array is structured too.
+    if not np.ascontiguousarray(masked.mask).view(np.uint8).any():
+        return np.asarray(masked)
+    if masked.dtype.kind not in "fcmM":
+        raise PipelineError(
+            f"A masked array of {masked.dtype} has masked values, and that type has no NaN to mark "
+            "them. Use array.filled(value), array.astype(float) for NaN, or array.data for the "
+            "numbers beneath the mask."
+        )
+    missing = np.array("nan" if masked.dtype.kind in "fc" else "NaT", masked.dtype)
+    return np.where(masked.mask, missing, masked.data)
 
 
 def to_tensor(array: Array) -> Any:

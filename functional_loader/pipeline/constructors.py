@@ -12,7 +12,8 @@ from functional_loader.pipeline.mean_length import mean_tokens
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.mix import Mix, schedule_of
 from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
-from functional_loader.sources.adapters.adapt import as_source, derives_from
+from functional_loader.sources.adapters.adapt import as_source
+from functional_loader.sources.adapters.chunked import derives_from
 from functional_loader.sources.adapters.description import describe
 
 

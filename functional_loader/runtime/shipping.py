@@ -139,6 +139,8 @@ def pack(program: Program, worker_init: Any) -> Shipment:
     # Stage by stage, so that an error can name the stage. Pickle's memo sends nothing twice.
     pickler = _Pickler(file, 5, set_aside(buffers, _LEAST_SHARED))
     named = [(f"stage {s.name or s.label!r}", s) for s in program.stages_by_id.values()]
+    # Nothing refers to hdf5plugin, which adds its filters to HDF5 when it is imported.
+    pickler.dump(sys.modules.get("hdf5plugin"))
     for name, part in [*named, ("worker_init", worker_init)]:
         before = file.tell()
         try:

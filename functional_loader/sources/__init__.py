@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from functional_loader.caching.read import Cache
+    from functional_loader.sources.adapters.chunked import ChunkedArray
     from functional_loader.sources.array_record import ArrayRecord
     from functional_loader.sources.arrow.ipc import Arrow
     from functional_loader.sources.arrow.table import ArrowTable
@@ -39,6 +40,7 @@ __all__ = [
     "Arrow",
     "ArrowTable",
     "Cache",
+    "ChunkedArray",
     "Clips",
     "Csv",
     "Documents",
@@ -67,6 +69,7 @@ _HOMES = {
     "Arrow": "sources.arrow.ipc",
     "ArrowTable": "sources.arrow.table",
     "Cache": "caching.read",
+    "ChunkedArray": "sources.adapters.chunked",
     "Clips": "sources.clips",
     "Csv": "sources.csv",
     "Documents": "sources.documents",

@@ -28,7 +28,7 @@ from functional_loader.pipeline.site import StageInfo, is_within, part_of
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.traps import referred_to
 from functional_loader.runtime.loader import Loader
-from functional_loader.sources.adapters.adapt import derives_from
+from functional_loader.sources.adapters.chunked import derives_from
 from functional_loader.state import State
 
 # JOINED: A digest of what a value holds, equal in every process for values that a trainer finds

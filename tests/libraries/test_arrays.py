@@ -1,6 +1,8 @@
 import io
 
 import h5py
+import hdf5plugin
+import netCDF4
 import numpy as np
 import pytest
 import torch
@@ -80,7 +82,7 @@ def test_a_chunk_is_read_once_an_epoch(opened, monkeypatch):
     reads, read = [], h5py.Dataset.__getitem__
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: reads.append(a[1]) or read(*a))
     epoch(fl.source(opened).shuffle(blocks=2).batch(3))
-    assert sorted(rows.start for rows in reads) == [0, 4, 8, 12, 16]
+    assert sorted(rows.start for (rows,) in reads) == [0, 4, 8, 12, 16]
 
 
 @pytest.mark.parametrize("opened", ["h5py", "zarr", "netCDF"], indirect=True)
@@ -124,8 +126,88 @@ def test_what_would_go_wrong_is_said(tmp_path):
             epoch(fl.source(data), workers=1, executor="process")
         with pytest.raises(fl.PipelineError, match="no dimensions"):
             fl.source(file.create_dataset("one", data=1))
-        data.attrs["scale_factor"] = 2
-        with pytest.warns(UserWarning, match="packed, with scale_factor.*xarray"):
-            fl.source(data)
     with pytest.raises(fl.PipelineError, match="closed"):
         fl.source(data)
+
+
+def packed_file(path, **encoding):
+    """`VALUES` with one missing, as xarray writes them to a netCDF file or a zarr folder."""
+    values = np.where(VALUES == 1, np.nan, VALUES)
+    made = xr.Dataset({"x": (("time", "y"), values)})
+    if path.suffix == ".nc":
+        made.to_netcdf(path, encoding={"x": encoding})
+    else:
+        made.to_zarr(path, encoding={"x": encoding}, zarr_format=int(path.suffix[-1]))
+    return values
+
+
+def open_with(library, path):
+    return {"h5py": h5py.File, "netCDF4": netCDF4.Dataset, "zarr": zarr.open}[library](path)["x"]
+
+
+READERS = [("h5py", "a.nc"), ("netCDF4", "a.nc"), ("zarr", "a.zarr2"), ("zarr", "a.zarr3")]
+
+
+@pytest.mark.parametrize(("library", "name"), READERS)
+def test_missing_floats_are_nan_here_and_on_workers(tmp_path, library, name):
+    values = packed_file(tmp_path / name, _FillValue=np.float32(1e20))
+    array = open_with(library, tmp_path / name)
+    pipeline = fl.source(array).batch(20)
+    np.testing.assert_array_equal(epoch(pipeline), [values])
+    np.testing.assert_array_equal(epoch(pipeline, workers=1, executor="process"), [values])
+    assert sources.ChunkedArray(array, unpack=False)[0][2] == np.float32(1e20)
+
+
+@pytest.mark.parametrize(("library", "name"), READERS)
+def test_packed_integers_are_unpacked_or_refused(tmp_path, library, name):
+    values = packed_file(tmp_path / name, dtype="i2", scale_factor=0.5, add_offset=9, _FillValue=99)
+    array = open_with(library, tmp_path / name)
+    np.testing.assert_array_equal(list(sources.ChunkedArray(array, unpack=True)), values)
+    if library == "netCDF4":  # It unpacks by itself.
+        np.testing.assert_array_equal(epoch(fl.source(array).batch(20)), [values])
+    else:
+        with pytest.raises(fl.PipelineError, match=r"scale_factor.*ChunkedArray\(array, unpack="):
+            fl.source({"x": array})
+        assert sources.ChunkedArray(array, unpack=False)[0].tolist() == [-18, -17, 99]
+
+
+@pytest.mark.parametrize("fill", [None, 7])
+def test_missing_integers_of_netcdf_are_refused_until_unpack_settles_it(tmp_path, fill):
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as file:
+        file.createDimension("time", 2)
+        file.createVariable("x", "i2", "time", fill_value=fill)[0] = 5
+    array = netCDF4.Dataset(tmp_path / "a.nc")["x"]
+    with pytest.raises(fl.LoaderError, match="unpack=True"):
+        epoch(fl.source(array).batch(2))
+    np.testing.assert_array_equal(list(sources.ChunkedArray(array, unpack=True)), [5, np.nan])
+    assert list(sources.ChunkedArray(array, unpack=False)) == [5, fill or -32767]
+
+
+def test_workers_have_the_filters_of_hdf5plugin_wherever_the_file_is_opened(tmp_path):
+    path, values = tmp_path / "a.h5", np.zeros((4, 256), np.int32)
+    with h5py.File(path, "w") as file:
+        file.create_dataset("x", data=values, **hdf5plugin.Blosc())
+    opened_there = fl.source(range(4)).map(lambda row: h5py.File(path)["x"][row])
+    for rows in (fl.source(h5py.File(path)["x"]), opened_there):
+        assert epoch(rows.batch(4), workers=1, executor="process") == [values.tolist()]
+
+
+@pytest.mark.parametrize("opened", ["zarr", "sharded zarr"], indirect=True)
+def test_a_zarr_chunk_written_during_the_run_is_an_error(opened):
+    source = sources.ChunkedArray(opened)
+    source[0]
+    opened[9] = -1
+    assert source[0].tolist() == VALUES[0].tolist()
+    with pytest.raises(fl.SourceError, match="has changed since"):
+        source[10]
+
+
+@pytest.mark.parametrize("library", [h5py.File, netCDF4.Dataset, xr.open_dataset])
+def test_a_file_written_during_the_run_is_an_error(tmp_path, library):
+    packed_file(tmp_path / "a.nc")
+    source = sources.ChunkedArray(library(tmp_path / "a.nc")["x"])
+    source[0]
+    with (tmp_path / "a.nc").open("ab") as file:
+        file.write(b"more")
+    with pytest.raises(fl.SourceError, match="has changed since"):
+        source[1]

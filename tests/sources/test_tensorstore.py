@@ -268,30 +268,71 @@ def as_xarray(folder, version, data, attributes, fill=None):
         (2, np.int8([-2, -1]), {"_Unsigned": "true"}, -1, [254, np.nan]),
     ],
 )
-def test_packed_values_warn_with_the_way_to_unpack_them(
-    tmp_path, version, stored, attributes, fill, values
-):
+def test_packed_values_are_unpacked_or_refused(tmp_path, version, stored, attributes, fill, values):
     store = as_xarray(tmp_path, version, stored[None], attributes, fill)
-    for given in (tmp_path, store):
-        with pytest.warns(UserWarning, match=next(iter(attributes), "_FillValue")) as caught:
-            record = TensorStore(given)[0]
-        assert record.tolist() == stored.tolist()
-        advice = eval(str(caught[0].message).partition("add .map")[2])
-        np.testing.assert_array_equal(advice(record), values)
+    for given in (tmp_path, store, ts.concat([store, store], 0)):
+        if stored.dtype.kind == "f":
+            np.testing.assert_array_equal(TensorStore(given)[0], values)
+        else:
+            with pytest.raises(PipelineError, match=f"{next(iter(attributes))}.*unpack=False"):
+                TensorStore(given)
+        unpacked, as_stored = TensorStore(given, unpack=True), TensorStore(given, unpack=False)
+        np.testing.assert_array_equal(checks.shipped(unpacked)[0], values)
+        assert as_stored[0].tolist() == stored.tolist()
+        assert as_stored.identity == unpacked.identity
+
+
+def test_attributes_that_leave_the_values_in_doubt_are_refused(tmp_path):
+    zeros = as_xarray(tmp_path / "a", 2, np.float32([[0, 1]]), {}, fill=0)
+    scaled = as_xarray(tmp_path / "b", 2, np.float32([[0, 1]]), {"scale_factor": 2})
+    as_xarray(tmp_path / "c", 2, np.float32([[0, 1]]), {})
+    (tmp_path / "c" / ".zattrs").write_text('{"scale_fa')
+    for given in (zeros, ts.concat([zeros, scaled], 0), tmp_path / "c"):
+        with pytest.raises((PipelineError, SourceError), match="unpack=False"):
+            TensorStore(given)
+        assert TensorStore(given, unpack=False)[0].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize(("version", "nan"), [(2, "NaN"), (3, "AAAAAAAA+H8=")])
-def test_xarrays_dimensions_name_the_axis_and_plain_values_do_not_warn(tmp_path, version, nan):
+def test_xarrays_dimensions_name_the_axis_and_plain_values_are_kept(tmp_path, version, nan):
     store = as_xarray(tmp_path, version, DATA.astype(float), {"scale_factor": 1.0}, nan)
     for given in (tmp_path, store.T):
         assert checks.records_of(TensorStore(given, axis="time")) == DATA.T.tolist()
     assert checks.records_of(TensorStore(store[2], axis="time")) == DATA[2].tolist()
 
 
-def test_times_stored_as_numbers_warn(tmp_path):
-    as_xarray(tmp_path, 2, DATA, {"units": "days since 2020-01-01"})
-    with pytest.warns(UserWarning, match="days since 2020"):
-        TensorStore(tmp_path)
+VIEWS = [
+    lambda store: store,
+    lambda store: store[::-1][::-1].astype("int32"),
+    lambda store: store[list(range(23))],
+    lambda store: ts.concat([store[:6], store[6:]], 0),
+    lambda store: ts.downsample(store, [1, 2], "mean"),
+]
+
+
+@pytest.mark.parametrize("view", VIEWS)
+@pytest.mark.parametrize("kind", FORMATS)
+def test_a_chunk_written_during_the_run_is_an_error_and_spares_the_others(tmp_path, kind, view):
+    store = write(tmp_path, kind)
+    source = TensorStore(view(store))
+    before = source[0].tolist()
+    store[9, 5] = 0
+    for reader in (source, checks.shipped(source)):
+        with pytest.raises(SourceError, match="has changed since") as caught:
+            reader.__getitems__([0, 10])
+        assert checks.is_outage(caught.value) and reader[0].tolist() == before
+    assert TensorStore(store)[9][5] == 0
+
+
+def test_a_chunk_deleted_during_the_run_is_an_error_and_a_chmod_is_none(tmp_path):
+    write(tmp_path)
+    source = TensorStore(tmp_path)
+    source[0]
+    (tmp_path / "c" / "0" / "0").chmod(0o600)
+    (tmp_path / "c" / "1" / "0").unlink()
+    assert source[0].tolist() == DATA[0].tolist()
+    with pytest.raises(SourceError, match="added or removed"):
+        source[4]
 
 
 @pytest.mark.parametrize("dtype", ["|S3", "|V3"])

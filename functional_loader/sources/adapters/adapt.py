@@ -13,18 +13,12 @@ from functional_loader._util.pickling import SharedList
 from functional_loader._util.tensors import is_tensor, to_numpy
 from functional_loader.errors import PipelineError
 from functional_loader.sources.adapters import chunked
+from functional_loader.sources.adapters.chunked import derives_from
 from functional_loader.sources.protocol import Source
 
 
-def derives_from(value: object, package: str, *names: str) -> bool:
-    """Whether `value` is an instance of one of these classes of that package."""
-    return any(
-        kind.__name__ in names and kind.__module__.partition(".")[0] == package
-        for kind in type(value).__mro__
-    )
-
-
 def as_source(data: Any) -> Source | Columns:
+    """`data` as a source. A dict, a tuple or a data frame becomes a source for each column."""
     if isinstance(data, str | bytes | os.PathLike):
         raise PipelineError(
             f"{data!r:.80} is text or a path, not a set of records. To read files, use a class of "
@@ -70,10 +64,8 @@ def as_source(data: Any) -> Source | Columns:
 
 
 def _chunked(data: Any) -> Source | Columns | None:
-    if derives_from(data, "h5py", "Dataset"):
-        return chunked.Hdf5Rows(data)
-    if derives_from(data, "zarr", "Array"):
-        return chunked.ZarrRows(data)
+    if chunked.is_chunked(data):
+        return chunked.ChunkedArray(data)
     if derives_from(data, "xarray", "DataArray", "Variable"):
         return chunked.XarrayRows(data)
     if derives_from(data, "xarray", "Dataset"):
@@ -82,6 +74,8 @@ def _chunked(data: Any) -> Source | Columns | None:
 
 
 class _Field:
+    """One field of a source whose records are dicts."""
+
     def __init__(self, rows: Any, name: str) -> None:
         self._rows, self._name = rows, name
 

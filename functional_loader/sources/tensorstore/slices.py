@@ -1,12 +1,12 @@
-"""Slices of a zarr or N5 array. One read decodes each chunk that it touches once."""
+"""Slices of a zarr or N5 array. One read decodes each chunk that it touches once.
 
-import base64
-import contextlib
+TensorStore ignores an array's attributes, so they are read here: they name its dimensions, and say
+what its numbers stand for. A read fails if the array was removed or, on a local disk, if a chunk
+that it touched was written after the source was opened.
+"""
+
 import json
-import math
 import os
-import struct
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,17 +15,19 @@ import numpy as np
 from functional_loader._util import hashing
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.tensorstore import specs as specs
+from functional_loader.sources.adapters.changes import ChangeCheck, indices_of
+from functional_loader.sources.adapters.chunked import ArrayLayout, Selection, whole_selection
+from functional_loader.sources.adapters.unpacking import unpacking_for, with_version_2_fill
+from functional_loader.sources.tensorstore import specs
+from functional_loader.sources.tensorstore.chunk_files import check_chunk_files, local_spec
 from functional_loader.sources.tensorstore.specs import MARKERS, attempt, read_key, spec_objects
 from functional_loader.storage import local
 from functional_loader.storage.block_reads import check_range
 from functional_loader.storage.file_source import checked_index, checked_indices
 from functional_loader.storage.locations import is_url
 
-# JOINED: What an array's attributes say about its axes and its values. TensorStore ignores them.
 
-
-class Description(NamedTuple):
+class _Metadata(NamedTuple):
     """An array's attributes, as xarray would read them.
 
     Attributes:
@@ -38,77 +40,70 @@ class Description(NamedTuple):
     marker: str | None = None
 
 
-def describe(store: Any, name: str) -> Description:
+def _metadata(store: Any, name: str, unpack: bool | None) -> _Metadata:
     labels = list(store.domain.labels)
     if store.kvstore is None:
-        return Description({}, labels)
+        return _Metadata(_attributes_of_layers(store, name, unpack), labels)
     spec = store.spec().to_json()
     array = next((node for node in spec_objects(spec) if node["driver"] in MARKERS), None)
     if array is None:
-        return Description({}, labels)
-    metadata, marker = array.get("metadata", {}), MARKERS[array["driver"]]
-    if array["driver"] != "zarr":
-        return Description(metadata.get("attributes", metadata), labels, marker)
-    attributes = _version_2_attributes(store, name)
-    if isinstance(names := attributes.get("_ARRAY_DIMENSIONS"), list):
-        attributes.setdefault("_FillValue", metadata.get("fill_value"))
+        return _Metadata({}, labels)
+    attributes = _attributes(array, store.kvstore, name, unpack)
+    names = attributes.get("_ARRAY_DIMENSIONS")
+    if array["driver"] == "zarr" and isinstance(names, list):
         # A view may have dropped or moved dimensions.
         unmoved = [{"input_dimension": number} for number in range(store.rank)]
         for label, output in zip(names, spec["transform"].get("output", unmoved), strict=False):
-            if (number := output.get("input_dimension")) is not None:
+            number = output.get("input_dimension")
+            if number is not None:
                 labels[number] = labels[number] or str(label)
-    return Description(attributes, labels, marker)
+    return _Metadata(attributes, labels, MARKERS[array["driver"]])
 
 
-def _version_2_attributes(store: Any, name: str) -> dict[str, Any]:
+def _attributes(array: dict[str, Any], files: Any, name: str, unpack: bool | None) -> Any:
+    """The attributes of the array with this spec, whose folder is the key-value store `files`."""
+    metadata = array.get("metadata", {})
+    if array["driver"] != "zarr":
+        return metadata.get("attributes", metadata)
     try:
-        attributes = json.loads(read_key(store.kvstore, ".zattrs", name) or "{}")
+        attributes = json.loads(read_key(files, ".zattrs", name) or "{}")
     except ValueError as error:
-        warnings.warn(f"The attributes of {name} are no JSON: {error}", stacklevel=1)
+        if unpack is not False:
+            raise SourceError(
+                f"The .zattrs file of {name} is corrupt, so it is unknown whether the array is "
+                f"packed: {error}. Restore it, or pass unpack=False for the stored numbers."
+            ) from None
         return {}
     except SourceError as error:
-        if not isinstance(error.__cause__, PermissionError):  # Buckets may hide what is absent.
+        # Without the right to list a bucket, an absent key is answered with 403.
+        if not isinstance(error.__cause__, PermissionError):
             raise
         return {}
-    return attributes if isinstance(attributes, dict) else {}
+    if not isinstance(attributes, dict):
+        return {}
+    return with_version_2_fill(attributes, metadata.get("fill_value"))
 
 
-def warn_if_encoded(attributes: dict[str, Any], name: str) -> None:
-    """Records are the stored numbers. Says so where they stand for others, and how to get those."""
-    scale, offset = (_numbers(attributes.get(key)) for key in ("scale_factor", "add_offset"))
-    gaps = {key: _numbers(attributes.get(key)) for key in ("_FillValue", "missing_value")}
-    found, value = [], "x"
-    if str(attributes.get("_Unsigned")).lower() == "true":
-        found, value = ["_Unsigned"], "x.view(f'u{x.itemsize}')"
-    if scale not in ([], [1]):
-        found, value = [*found, "scale_factor"], f"{value} * {float(scale[0])}"
-    if offset not in ([], [0]):
-        found, value = [*found, "add_offset"], f"{value} + {float(offset[0])}"
-    if missing := [number for numbers in gaps.values() for number in numbers]:
-        found += [key for key in gaps if gaps[key]]
-        # Compared in the stored type, since few decimals are exact in float32.
-        value = f"np.where(np.isin(x, np.array({missing}).astype(x.dtype)), np.nan, {value})"
-    if found:
-        warnings.warn(
-            f"{name} has {', '.join(found)}, which TensorStore does not apply: records hold the "
-            f"stored numbers. To get their values, add .map(lambda x: {value})",
-            stacklevel=3,
+def _attributes_of_layers(store: Any, name: str, unpack: bool | None) -> dict[str, Any]:
+    """The attributes of arrays that are stacked or concatenated, which must all be packed alike."""
+    if unpack is False:
+        return {}
+    found = []
+    for node in spec_objects(specs.full_spec(store)):
+        if node["driver"] in MARKERS:
+            attributes = _attributes(node, specs.open_files(node["kvstore"], name), name, unpack)
+            unpacking = unpacking_for(attributes, store.dtype.numpy_dtype, True, name, _CALL)
+            found.append((repr(unpacking), attributes))
+    if len({packing for packing, _ in found}) > 1:
+        raise PipelineError(
+            f"{name} is joined with arrays that are packed differently. Make a source of each, "
+            "with unpack=True, and join those with fl.concat; or pass unpack=False for the "
+            "stored numbers."
         )
-    elif " since " in (units := str(attributes.get("units"))):
-        warnings.warn(
-            f"{name} holds times, and its records are the stored numbers of {units!r}. To get "
-            "dates, open it with xarray.",
-            stacklevel=3,
-        )
+    return dict(found[0][1]) if found else {}
 
 
-def _numbers(value: Any) -> list[float]:
-    """The finite numbers in an attribute. In zarr 3, xarray writes a float in Base64."""
-    if isinstance(value, str) and len(value) == 12 and value.endswith("="):
-        with contextlib.suppress(ValueError, struct.error):
-            value = list(struct.unpack("<d", base64.b64decode(value)))
-    values = value if isinstance(value, list) else [value]
-    return [each for each in values if type(each) in (int, float) and math.isfinite(each)]
+_CALL = "sources.TensorStore(store"
 
 
 class TensorStore:
@@ -121,24 +116,32 @@ class TensorStore:
         store: The array's folder or URL, a TensorStore spec, or an open store or a view of one.
             It is only ever read, whatever mode a spec asks for.
         axis: The number or the label of the dimension that counts records.
+        unpack: As in `ChunkedArray`: True gives the values that packed numbers stand for, and
+            False the stored numbers.
     """
 
-    def __init__(self, store: Any, axis: int | str = 0) -> None:
+    def __init__(self, store: Any, axis: int | str = 0, *, unpack: bool | None = None) -> None:
         ts, store = specs.library(), specs.open_store(store)
         self._locations = specs.locations_of(store)
         _check_readable(store, self._name())
-        attributes, labels, self._marker = describe(store, self._name())
+        attributes, labels, self._marker = _metadata(store, self._name(), unpack)
         axis = _checked_axis(store, axis, labels)
-        warn_if_encoded(attributes, self._name())
+        dtype = store.dtype.numpy_dtype
+        self._unpacking = unpacking_for(attributes, dtype, unpack, self._name(), _CALL)
         self._fill = 0 if not self._marker or store.fill_value is None else store.fill_value.flat[0]
         self._place = axis, list(store.origin), list(store.shape)
         # Explicit bounds keep a worker's view the same even if the array has grown since.
         store = store[ts.d[:].mark_bounds_implicit[False].translate_to[0]][ts.d[axis].transpose[0]]
         self._store, self._spec, self._shape = specs.anchored(store), None, tuple(store.shape)
-        layout = store.chunk_layout
-        self._chunk: int = (layout.read_chunk.shape or [None])[0] or 0
-        self._first_edge: int = (layout.grid_origin or [None])[0] or 0
-        if self._chunk:
+        self._changes, self._local_spec = ChangeCheck(), local_spec(self._store)
+        chunks = _chunks(store)
+        self._row_chunks = chunks[0]
+        dims = (labels[axis], *labels[:axis], *labels[axis + 1 :])
+        pairs = zip(chunks, self._shape, strict=True)
+        sizes = tuple(max(length, 1) if own is None else own for own, length in pairs)
+        is_chunked = any(own is not None for own in chunks)
+        self.layout = ArrayLayout(self._shape, dtype.itemsize, dims, sizes if is_chunked else None)
+        if self._row_chunks is not None:
             self.read_block = self._read_block
 
     def __len__(self) -> int:
@@ -146,11 +149,11 @@ class TensorStore:
 
     def __getitem__(self, index: int) -> Any:
         index = checked_index(index, len(self))
-        return self._read(slice(index, index + 1), lambda: f"record {index}")[0]
+        return self._read((slice(index, index + 1),), lambda: f"record {index}")[0]
 
     def __getitems__(self, indices: Sequence[int]) -> Array:
         rows = checked_indices(indices, len(self))
-        return self._read(rows, lambda: f"some of records {rows.min()} to {rows.max()}")
+        return self._read((rows,), lambda: f"some of records {rows.min()} to {rows.max()}")
 
     def __repr__(self) -> str:
         return f"TensorStore({self._name()!r}, shape={self._shape[1:]}, records={len(self)})"
@@ -158,17 +161,15 @@ class TensorStore:
     def __getstate__(self) -> dict[str, Any]:
         spec = self._spec if self._spec is not None else specs.portable(self._store)
         if spec is None:  # Another process would find such a store empty, and read its fill value.
-            spec = self._read(slice(None), lambda: "its records")
+            spec = self._read_stored((slice(None),), lambda: "its records")
         return {**vars(self), "_store": None, "_spec": spec}
 
     @property
     def blocks(self) -> Array | int:
         """The number of records in each chunk. An array without chunks does not have this."""
-        if not self._chunk:
+        if self._row_chunks is None:
             raise AttributeError("This TensorStore has no chunks along its axis.")
-        if not (first := self._first_edge % self._chunk):
-            return self._chunk
-        return np.diff(np.arange(first, len(self), self._chunk), prepend=0, append=len(self))
+        return self._row_chunks
 
     @property
     def identity(self) -> str:
@@ -179,6 +180,10 @@ class TensorStore:
     def remote(self) -> bool:
         """Whether reads wait on a network."""
         return any(map(is_url, self._locations))
+
+    def read_box(self, box: Selection) -> Array:
+        """The values within a slice of each axis. `axis` comes first."""
+        return self._read(box, lambda: "a patch")
 
     def record_name(self, index: int) -> str:
         """The array's name, and the record's index in it."""
@@ -191,20 +196,34 @@ class TensorStore:
 
     def _read_block(self, start: int, stop: int) -> Array:
         check_range(start, stop, len(self))
-        return self._read(slice(start, stop), lambda: f"records {start} to {stop - 1}")
+        return self._read((slice(start, stop),), lambda: f"records {start} to {stop - 1}")
 
-    def _read(self, rows: slice | Array, what: Callable[[], str]) -> Array:
+    def _read(self, selection: Selection, what: Callable[[], str]) -> Array:
+        stored = self._read_stored(selection, what)
+        return self._unpacking.apply(stored) if self._unpacking else stored
+
+    def _read_stored(self, selection: Selection, what: Callable[[], str]) -> Array:
         if isinstance(self._spec, np.ndarray):
-            return np.array(self._spec[rows])
+            return np.array(self._spec[selection])
         if self._store is None:
             self._store = specs.open_store(self._spec, listed=True)
-        data: Array = attempt(
-            lambda: self._store[rows].read().result(),
-            lambda: f"Cannot read {what()} of {self._name()}",
-            listed=True,
-        )
+        try:
+            data: Array = attempt(
+                lambda: self._store[selection].read().result(),
+                lambda: f"Cannot read {what()} of {self._name()}",
+                listed=True,
+            )
+        except SourceError:
+            self._check_unchanged(selection)  # A chunk that is being written looks corrupt.
+            raise
         self._check_still_there(data)
+        self._check_unchanged(selection)
         return data
+
+    def _check_unchanged(self, selection: Selection) -> None:
+        if self._local_spec:
+            indices = map(indices_of, whole_selection(selection, len(self._shape)), self._shape)
+            check_chunk_files(self._local_spec, list(indices), self._changes)
 
     def _check_still_there(self, data: Array) -> None:
         """An absent chunk stands for the fill value, so a removed array would read as that."""
@@ -217,7 +236,23 @@ class TensorStore:
             raise local.changed(name, f"its {self._marker} does not exist any more")
 
 
+def _chunks(store: Any) -> list[int | Array | None]:
+    """For each axis, the length of a chunk or of every chunk in turn. None if it has no chunks."""
+    layout, unknown = store.chunk_layout, [None] * store.rank
+    sizes, origins = layout.read_chunk.shape or unknown, layout.grid_origin or unknown
+    chunks: list[int | Array | None] = []
+    for length, size, origin in zip(store.shape, sizes, origins, strict=True):
+        first = (origin or 0) % size if size else 0
+        if first:  # A view that begins within a chunk.
+            chunks.append(np.diff(np.arange(first, length, size), prepend=0, append=length))
+        else:
+            chunks.append(size or None)
+    return chunks
+
+
 def _has_blank_record(data: Array, fill: Any) -> bool:
+    """Whether any row holds nothing but the fill value."""
+
     def is_fill(values: Array) -> Any:
         return values == fill if fill == fill else np.isnan(values)
 

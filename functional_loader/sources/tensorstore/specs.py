@@ -1,4 +1,9 @@
-"""Opens a TensorStore for reading only."""
+"""Opens a TensorStore for reading only, and describes it so that a worker can open it again.
+
+Every call into the library goes through `attempt`, which retries transient failures. The library's
+messages quote whole specs, signed URLs and servers' replies, so its errors are cleaned of those and
+never chained to ours.
+"""
 
 import errno
 import glob
@@ -18,13 +23,7 @@ if TYPE_CHECKING:
     from tensorstore import TensorStore
 
 
-# JOINED: Calls TensorStore, waits out its outages, and reports its failures without its secrets.
-#
-# The library's messages quote whole specs, signed URLs and servers' replies, so none of its errors
-# is ever chained to one of ours.
-
-
-_NOT_DAMAGE = {
+_STORAGE_FAILURES = {
     "NOT_FOUND": errno.ENOENT,
     "PERMISSION_DENIED": errno.EACCES,
     "UNAUTHENTICATED": errno.EACCES,
@@ -39,9 +38,10 @@ _CURL_INTERRUPTED = ("16", "18", "28", "52", "55", "56", "92")
 def attempt(
     action: Callable[[], Any], what: Callable[[], str], url: str = "", *, listed: bool = False
 ) -> Any:
-    """`action()`. What is not damage gets an `OSError` as its cause, so `on_error` never skips it.
+    """Returns `action()`, and retries it after a transient failure.
 
-    The other arguments are those of `outages.outlast`.
+    A failure of the storage, as opposed to corrupt data, gets an `OSError` as its cause, so that
+    `on_error` never skips it. The other arguments are those of `retry.outlast`.
     """
     refuse_if_forked("TensorStore", url or "an array")
 
@@ -58,6 +58,7 @@ def attempt(
 
 
 def _failure(text: str, reason: str) -> Failure | None:
+    """The failure of storage that TensorStore's message describes, or None for corrupt data."""
     curl = re.search(r"curl_code='(\d+)'", text)
     if curl and curl[1] in _CURL_UNREACHABLE:
         return Failure(retry.UNREACHABLE, "no connection could be made")
@@ -71,7 +72,7 @@ def _failure(text: str, reason: str) -> Failure | None:
         return Failure(retry.WRONG_REPLY, "the server sent other bytes than those asked for")
     if "was ignored by server" in text:
         return Failure(errno.ENOTSUP, "the server does not support range requests")
-    code = _NOT_DAMAGE.get(text.partition(":")[0])
+    code = _STORAGE_FAILURES.get(text.partition(":")[0])
     if code or curl or "os_error_code" in text:
         return Failure(code or errno.EIO, reason, advice="")
     return None
@@ -115,16 +116,11 @@ def _open(spec: Any, name: str, listed: bool) -> Any:
 
 
 def _open_location(location: str) -> Any:
-    ts, name = library(), shown(location)
+    name = shown(location)
     if not is_url(location):
         local.stat(location)
     kvstore = _kvstore(location)
-
-    # Not given the URL: this sends no request, so its success must not vouch for the server.
-    files = attempt(
-        lambda: ts.KvStore.open(kvstore, context=_context()).result(), lambda: f"Cannot open {name}"
-    )
-    driver, content = _marker(files, location)
+    driver, content = _marker(open_files(kvstore, name), location)
     describes_array = re.search(rb'"(shape|dimensions)"', content) and b'"group"' not in content
     if not describes_array and (members := _members(location)):
         raise SourceError(f"{name} is a group, not an array. Name one of its members: {members}.")
@@ -134,6 +130,15 @@ def _open_location(location: str) -> Any:
             "Name the folder of one array."
         )
     return _open({"driver": driver, "kvstore": kvstore}, name, listed=True)
+
+
+def open_files(kvstore: Any, name: str) -> Any:
+    """The key-value store that a spec names."""
+    ts = library()
+    # `attempt` gets no URL: this sends no request, so its success says nothing of the server.
+    return attempt(
+        lambda: ts.KvStore.open(kvstore, context=_context()).result(), lambda: f"Cannot open {name}"
+    )
 
 
 def _marker(files: Any, location: str) -> tuple[str, bytes]:
@@ -239,7 +244,16 @@ def portable(store: "TensorStore") -> Any:
     return spec
 
 
+def full_spec(store: "TensorStore") -> dict[str, Any] | None:
+    """The spec with each stored array's metadata, or None if the store is in memory or virtual."""
+    if store.kvstore is None and not isinstance(portable(store.with_transaction(None)), dict):
+        return None
+    spec: dict[str, Any] = store.spec().to_json()
+    return spec
+
+
 def spec_objects(spec: Any) -> Iterator[dict[str, Any]]:
+    """The spec, and those of all the stores that it is built on."""
     if isinstance(spec, dict):
         yield spec
         for key in ("base", "kvstore", "layers"):
