@@ -5,9 +5,15 @@ import json
 import numpy as np
 
 import functional_loader as fl
+from tests.laws.reference import Step
 
 
 def plain(sample):
+    """A sample as lists. A row that is a batch itself becomes its own rows."""
+    if isinstance(sample, Step):
+        return expected_rows(sample)
+    if not isinstance(sample, dict) or np.ndim(sample["tokens"]) > 1:
+        return rows(sample)
     return {name: np.asarray(value).tolist() for name, value in sample.items()}
 
 

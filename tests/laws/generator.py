@@ -57,7 +57,7 @@ STAGES = [
     lambda r, d, n: r.split(d([0.5, 0.5], [0.7, 0.2, 0.1]), d(0, 1), which=d(0, 1)),
     lambda r, d, n: r.sample(d.weights(n), d(1, 7, 20)),
     lambda r, d, n: r.shuffle(blocks=d(None, 2), lanes=2),
-    lambda r, d, n: r[: d(1, 5, 20)],
+    lambda r, d, n: d(r, r.shuffle())[: d(1, 5, 20)],
     lambda r, d, n: r.split([0.7, 0.3], which=0).shuffle(blocks=2),
     lambda r, d, n: r.repeat_each(d(1, 2, 3)),
     lambda r, d, n: r.partition(*d((0, 1), (0, 2), (1, 2), (2, 3))),
@@ -171,12 +171,21 @@ def _samples(d, depth, indexed=False):
     return found[0]
 
 
+def _of_batches(r, d):
+    """Now and then, stages that take the recipe's batches as their items."""
+    while d.random() < 0.2:
+        outer = r.batch(d(1, 2, 3), d("keep", "drop", "wrap", "pad"), list)
+        r = d(outer, r[: d(1, 2, 5)], outer[:2], r[:3].batch(2, "pad", list))
+    return r
+
+
 def propose(d):
     if d.random() < 0.08:
         parts = {
             name: _samples(d, 0).batch(d(4, 6), d("drop", "wrap", "pad"), list) for name in "ab"
         }
-        return BEGIN.mix(parts, {"a": 2, "b": 1}, d(None, 5))
+        parts["b"] = _of_batches(parts["b"], d)
+        return _of_batches(BEGIN.mix(parts, {"a": 2, "b": 1}, d(None, 5)), d)
     r = _samples(d, d(0, 1, 1, 2))
     if lanes := accepted(
         lambda: r.shuffle(blocks=d(None, 1, 2), lanes=d(2, 3)).random_map(m.jitter)
@@ -189,7 +198,8 @@ def propose(d):
     too_long = {"too_long": "skip"} if d.random() < 0.2 and sizes.pop(12) else {}
     bucket = r.bucket(sizes, pad=d(0, -1), lengths=_lengths(r, d), **too_long, **options)
     group = r.group(m.third, d(2, {0: 2, 1: 6, 2: 4}), **options).random_map(m.jitter)
-    return d(r, bucket, bucket, group.batch(collate=list), *batches, *batches)
+    chosen = d(r, bucket, bucket, group.batch(collate=list), *batches, *batches)
+    return r if chosen is r else _of_batches(chosen, d)
 
 
 @dataclass

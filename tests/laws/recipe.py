@@ -80,7 +80,7 @@ def build(recipe):
 
 
 def sharded(recipe, index, count):
-    """The recipe with `shard` directly after its batch."""
-    ends = (n for n, call in enumerate(recipe.calls) if call.verb in ("batch", "bucket"))
-    at = 1 + next(ends, len(recipe.calls) - 1)
+    """The recipe with `shard` directly after its last batch."""
+    ends = [n for n, call in enumerate(recipe.calls) if call.verb in ("batch", "bucket")]
+    at = 1 + max(ends, default=len(recipe.calls) - 1)
     return Recipe([*Recipe(recipe.calls[:at]).shard(index, count).calls, *recipe.calls[at:]])

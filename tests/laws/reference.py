@@ -76,7 +76,7 @@ class Steps:
             self._end_epoch_without(least)
         while remainder == "pad" and len(rows) < size:
             rows.append((rows[-1][0] + 1, None))
-        if isinstance(inner := rows[0][1].value, Step):
+        if isinstance(inner := rows[0][1].value, Step) and not self._stream.batched:
             return inner._replace(after=self.state())
         items = [item for _, item in sorted(rows, key=lambda row: row[0] % self._stream.lanes)]
         first = next(item for item in items if item)
@@ -86,18 +86,31 @@ class Steps:
 
 @dataclass
 class WholeBatches(Stream):
-    """A mix's part that has a batch. Each item is one of its steps."""
+    """A stream whose items are the steps of another. In a mix it cycles, and has no epochs."""
 
     above: Stream = None
     name: str = ""
+    cycles: bool = False
+    gives_batches = True
+
+    @property
+    def window(self):
+        return self.above.window
 
     def begin(self, carry):
         carry[self.name] = [0, 0]
         self.above.begin(carry)
 
     def draw(self, carry, epoch, cursor):
+        if not self.cycles and carry[self.name][0] > epoch and cursor:
+            return None
+        if not self.cycles and carry[self.name][0] < epoch:
+            self.above.restart(carry)
+            carry[self.name] = [epoch, 0]
         step = Steps(self.above, 0, dict(carry), *carry[self.name]).step()
         carry.update(
             {**step.after["carry"], self.name: [step.after["epoch"], step.after["cursor"]]}
         )
-        return Item(step, (), epoch, cursor)
+        valid = step.valid or [True] * len(step.items)
+        records = [item.records for item, counts in zip(step.items, valid, strict=True) if counts]
+        return Item(step, sum(records, ()), epoch, cursor)

@@ -108,6 +108,23 @@ def _sequence(site, parts, limit=None, **kept):
     return Sequence(**{**kept, "layouts": layouts}, site=site, parts=parts, limit=limit)
 
 
+def _unused(name, above):
+    above.begin(names := {})
+    return next(name + "+" * n for n in count() if name + "+" * n not in names)
+
+
+def _as_items(above, site):
+    """The stream, with its batches as its items if it ends in `batch` or `bucket`."""
+    if not above.batched:
+        return above
+    (size, remainder), length = above.batch, None
+    if above.length is not None and not (remainder == "wrap" and above.length % size):
+        length = above.length // size if remainder == "drop" else -(-above.length // size)
+    kept = above.partition, above.identities, above.orderings, (*above.layouts, size)
+    name = _unused(site.entry("batch"), above)
+    return WholeBatches(*kept, length=length, endless=above.endless, above=above, name=name)
+
+
 def _shuffled_records(above, site, blocks, lanes):
     if lanes > 1 and above.compressed and (above.edges or above.storage):
         blocks = blocks or 1
@@ -282,8 +299,10 @@ class Stages:
                 _in_lane(part, site),
                 f"{site.scope}/{escaped}",
             )
-            whole = WholeBatches(part.partition, above=part, name=f"{branch}:batch")
-            streams[branch], digests[branch] = whole if part.batched else part, digest
+            if part.gives_batches:
+                name = _unused(f"{branch}:batch", part)
+                part = WholeBatches(part.partition, above=part, name=name, cycles=True)
+            streams[branch], digests[branch] = part, digest
         phases = weights if 0 in weights else {0: weights}
         lanes = site.lane[1] if site.lane else 1
         schedule = {
@@ -307,12 +326,16 @@ class Stages:
         return _shuffled_below(above, site, blocks, lanes, direct=True)
 
     def subset(above, site, index):
+        above = _as_items(above, site)
         if not isinstance(above, Indexed):
             kept = {name: getattr(above, name) for name in ("partition", "identities", "orderings")}
+            if above.gives_batches and above.length is not None:
+                kept["length"] = min(index.stop, above.length)
             return _noted(_sequence(site, [above], index.stop, **kept), ["first", index.stop])
         if isinstance(index, slice):
             picked = range(above.length)[index]
-            return _noted(_sliced(above, picked), ["slice", picked.start, picked.step, len(picked)])
+            stream = replace(_sliced(above, picked), shuffled=above.shuffled)
+            return _noted(stream, ["slice", picked.start, picked.step, len(picked)])
         listed = [number % above.length for number in index]
         stream = above.reordered(len(listed), lambda _, i: listed[i])
         return _noted(stream, ["pick", ar.digest_bytes(ar.packed("q", listed))])
@@ -477,6 +500,7 @@ class Stages:
         )
 
     def batch(above, site, size=1, remainder="keep", collate=None):
+        above = _as_items(above, site)
         if above.lanes > 1 and not isinstance(above, Indexed):
             own = [(lane, above.lanes) for lane in range(above.lanes)]
             parts = [interpret(Recipe(site.calls), site.seed, site.branch, lane) for lane in own]

@@ -60,6 +60,10 @@ class Stream:
     lanes: int = 1
     window = None
 
+    @property
+    def gives_batches(self):
+        return self.batched
+
     def begin(self, carry):
         pass
 
@@ -157,6 +161,10 @@ class Mix(Stream):
     schedule: dict = None
     digests: dict = None
 
+    @property
+    def gives_batches(self):
+        return self.batched or any(part.gives_batches for part in self.parts.values())
+
     def begin(self, carry):
         carry[self.site.entry("mix")] = [0]
         for branch, part in self.parts.items():
@@ -190,6 +198,10 @@ class Sequence(Stream):
     site: Site = None
     parts: list = None
     limit: int | None = None
+
+    @property
+    def gives_batches(self):
+        return self.batched or self.parts[0].gives_batches
 
     def begin(self, carry):
         carry.update({self.site.entry("concat"): [0, 0]} if len(self.parts) > 1 else {})

@@ -6,8 +6,10 @@ Never change an entry. After adding one, `python -m tests.stored.catalogue` stor
 import json
 from pathlib import Path
 
+import functional_loader as fl
 from tests.laws import material as m
 from tests.laws.compare import rows
+from tests.laws.compare import stored as without_notes
 from tests.laws.recipe import BEGIN, build
 
 FILE = Path(__file__).with_name("states.json")
@@ -96,6 +98,15 @@ RECIPES = {
     "slice of a stream": STREAM[:13].filter(m.most).batch(2, "pad", list),
     "concat of a stream": BEGIN.concat([STREAM, DOCUMENTS.filter(m.most)]).batch(6, "keep", list),
     "mix of batches": BEGIN.mix({"a": TABLE.batch(4), "b": PACKED.batch(2)}, {"a": 1, "b": 1}),
+    "slice of a shuffle": TABLE.shuffle()[:10].batch(4),
+    "slice of batches": TABLE.shuffle().batch(4, "drop")[:2],
+    "slice of wrapped batches": PACKED.batch(4, "wrap")[:5],
+    "batches of batches": TABLE.shuffle().batch(3, "wrap").batch(4, "pad", list),
+    "batches of buckets": DOCUMENTS.shuffle().bucket({3: 4, 9: 2}).batch(2, "keep", list),
+    "mix of a mix of batches": BEGIN.mix(
+        {"a": BEGIN.mix({"b": TABLE.batch(4)[:2]}, {"b": 1}, 3), "c": PACKED.batch(2)},
+        {"a": 3, "c": 1},
+    ),
     "lanes above a pack": COMPRESSED.shuffle(lanes=3)
     .filter(m.most)
     .pack(8, fields=["tokens"], split=True)
@@ -119,6 +130,7 @@ def store_new_entries():
         if name not in stored:
             pipeline = build(RECIPES[name])
             state = pipeline.skip(pipeline.init(SEED), SAVED_AFTER)
+            state = fl.State.from_dict(without_notes(state))  # The reference writes none.
             steps = as_stored(pipeline.iterate(state, steps=FOLLOWING))
             stored[name] = {"state": state.to_dict(), "steps": steps}
     lines = [f"{json.dumps(k)}: {json.dumps(v, separators=(',', ':'))}" for k, v in stored.items()]

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple, Self, TypeAlias
 import numpy as np
 
 from functional_loader._util import trees
-from functional_loader._util.hashing import digest
 from functional_loader._util.tensors import Array
 from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, StateError
 from functional_loader.order.epochs import EpochSteps
@@ -114,7 +113,7 @@ class BatchNode(SampleNode):
 
     def layouts(self) -> list[int]:
         # A cursor that counts these batches would mean another place if their size changed.
-        own = [digest(self.size, self.remainder)] if self.is_nested else []
+        own = [self.size] if self.is_nested else []
         return [*self.samples.layouts(), *own]
 
     @property
@@ -241,7 +240,11 @@ class BatchNode(SampleNode):
             self.samples.restart(context.carry)
             own_epoch, own_cursor = epoch, 0
         batches: list[BatchSpan] = []
-        while len(batches) < count and (self.cycles or own_epoch == epoch):
+        while len(batches) < count:
+            # Every epoch has a first batch, even if the last one wrapped past all of that epoch.
+            is_first = cursor + len(batches) == 0
+            if own_epoch > epoch and not is_first and not self.cycles:
+                break
             spans, own_epoch, own_cursor = yield from self.plan(
                 context, own_epoch, own_cursor, this_epoch_only=not self.cycles
             )

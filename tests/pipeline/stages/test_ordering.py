@@ -129,3 +129,13 @@ def test_the_first_samples_are_the_same_in_each_epoch():
     assert sorted(epoch(S.filter(odd)[:300].shuffle())) == list(range(1, 600, 2))
     assert epoch(R[:9].filter(odd)[:3].flat_map(lambda n: [n, n])) == [1, 1, 3, 3, 5, 5]
     assert epoch(fl.concat([R[:3], S.filter(odd)[:2], numbers(1)])) == [0, 1, 2, 1, 3, 0]
+
+
+def test_a_slice_after_a_shuffle_is_the_start_of_each_epoch():
+    shuffled = numbers(20).shuffle()
+    starts = [epoch(shuffled[:5], number=number) for number in range(2)]
+    assert starts == [epoch(shuffled, number=number)[:5] for number in range(2)]
+    assert set(starts[0]) != set(starts[1])
+    assert shuffled[:5].steps_per_epoch == 5
+    with pytest.raises(fl.PipelineError, match="other records for each seed and epoch"):
+        shuffled[5:]  # As a held-out set, it would leak into shuffled[:5].
