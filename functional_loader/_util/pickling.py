@@ -4,17 +4,20 @@ Only what this package has just pickled itself is ever unpickled here.
 """
 
 import io
+import os
 import pickle
 import sys
 from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
-from types import FunctionType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from functional_loader._util.tensors import Array, is_plain_tensor, is_tensor
+
+_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
 _LARGE = 1 << 16
 """Bytes from which an array, or an object that several items refer to, travels beside the items."""
@@ -32,8 +35,13 @@ class SharedList:
     def __getitem__(self, index: int) -> Any:
         return self._items[index]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether indexing the items runs no user code."""
+        return type(self._items).__getitem__ in (list.__getitem__, tuple.__getitem__)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        if type(self._items).__getitem__ not in (list.__getitem__, tuple.__getitem__):
+        if not self.is_plain:
             return SharedList, (self._items,)  # Indexing it runs user code, which workers must do.
         data = io.BytesIO()
         pickler = _ItemPickler(data)
@@ -47,10 +55,10 @@ class SharedList:
                     pickler.in_large_items.update((id(value), value) for value in met)
                 met.clear()
         arrays = np.frombuffer(data.getbuffer(), np.uint8), np.frombuffer(ends, np.int64)
-        return _PickledItems, (*arrays, pickler.definitions)
+        return PickledItems, (*arrays, pickler.definitions)
 
 
-class _PickledItems:
+class PickledItems:
     def __init__(self, data: Array, ends: Array, definitions: list[Any]) -> None:
         self._data, self._ends, self._definitions = data, ends, definitions
 
@@ -148,3 +156,15 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return self._lookup if found is definition else found
+
+
+def namespace(module: object) -> dict[str, Any]:
+    """A module's globals. `vars` would make a lazily loaded module run."""
+    is_module = issubclass(type(module), ModuleType)  # cffi's libraries only claim to be.
+    return object.__getattribute__(module, "__dict__") if is_module else {}
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file or folder belongs to an installed library or to Python, not to the user."""
+    marks = f"{os.sep}site-packages", f"{os.sep}dist-packages", _STANDARD_LIBRARY
+    return any(mark in path + os.sep for mark in marks)

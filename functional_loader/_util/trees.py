@@ -7,7 +7,11 @@ import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from types import SimpleNamespace
+from datetime import date
+from enum import Enum
+from functools import lru_cache
+from pathlib import PurePath
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -15,6 +19,27 @@ import numpy as np
 from functional_loader._util.tensors import is_tensor
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, complex, type(None), range})
+
+_REFUSALS = TypeError, ValueError, RuntimeError, copy.Error
+"""What `deepcopy` raises for an object that cannot be copied."""
+
+_CONSTANTS = np.generic, Enum, PurePath, date, frozenset, type, FunctionType
+"""Attributes that need no copy, and do not make their object a handle."""
+
+_DEEPEST = 8
+"""How many references deep the parts of a user's object are copied."""
+
+_NOT_BY_ATTRIBUTES = {
+    ("torchcodec", None),
+    ("torch", "Dataset"),
+    ("torch", "Module"),
+    ("PIL", None),
+}
+"""Packages and classes whose instances must not be copied attribute by attribute.
+
+A torchcodec decoder keeps a C++ pointer in a tensor, and a copy of that crashes when it is used.
+A data set or a model that a sample refers to is not the sample's own data.
+"""
 
 
 def children(node: Any) -> Mapping[Any, Any] | None:
@@ -73,7 +98,7 @@ def fresh(value: Any) -> Any:
 
     Any other object is returned as it is. `deepcopy` would crash on some, such as video decoders.
     """
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _IMMUTABLE:
         return value
     if kind is dict:
@@ -87,22 +112,6 @@ def fresh(value: Any) -> Any:
     if is_tensor(value):
         return value.clone()
     return _fresh_object(value)
-
-
-def _is_plain_data(value: Any, depth: int = 6) -> bool:
-    """Whether it is Python objects around numbers, text and arrays. A tensor may be a handle."""
-    kind: Any = type(value)
-    if kind in _IMMUTABLE or isinstance(value, np.number):
-        return True
-    if kind is np.ndarray:
-        return not value.dtype.hasobject
-    if kind not in (list, tuple, dict):
-        is_python = kind.__new__ is object.__new__ and hasattr(value, "__dict__")
-        if not is_python or hasattr(kind, "__del__") or hasattr(kind, "__slots__"):
-            return False
-        value = vars(value)
-    items = value.values() if isinstance(value, dict) else value
-    return depth > 0 and all(_is_plain_data(item, depth - 1) for item in items)
 
 
 def _fresh_object(value: Any) -> Any:
@@ -119,10 +128,85 @@ def _fresh_object(value: Any) -> Any:
         return SimpleNamespace(**fresh(vars(value)))
     if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
         return value if getattr(value, "tile", None) else value.copy()  # Or it would be decoded.
-    if hasattr(type(value), "__deepcopy__") or _is_plain_data(value):
-        with suppress(TypeError, ValueError, RuntimeError, copy.Error):
+    if hasattr(type(value), "__deepcopy__"):
+        with suppress(*_REFUSALS):
             return copy.deepcopy(value)
+    kind: Any = type(value)
+    if _is_python_class(kind):
+        other = _fresh_python_object(value)
+        if other is not value:
+            return other
     if not isinstance(value, Mapping) and (branches := children(value)) is not None:
         is_unknown = isinstance(value, tuple) and not hasattr(value, "_make")
         return value if is_unknown else rebuild(value, fresh(dict(branches)))
     return value
+
+
+@lru_cache(256)
+def _is_python_class(kind: Any) -> bool:
+    """Whether its instances have all their state in their attributes, and may be copied by them."""
+    if kind is object or kind.__new__ is not object.__new__ or hasattr(kind, "__del__"):
+        return False
+    for base in kind.__mro__:
+        package = str(base.__module__).partition(".")[0]
+        if {(package, None), (package, base.__name__)} & _NOT_BY_ATTRIBUTES:
+            return False
+    try:
+        object.__new__(kind)
+    except TypeError:  # A class written in C that cannot be instantiated from Python.
+        return False
+    return True
+
+
+def _fresh_python_object(value: Any) -> Any:
+    """A copy with fresh attributes. Those that cannot be copied are shared with the original.
+
+    An object that has such attributes and no array, tensor or image is taken for a handle, such as
+    a client or a reader, and is not copied at all.
+    """
+    copier = _ObjectCopier()
+    other = copier.copy(value, _DEEPEST)
+    return value if copier.has_handles and not copier.has_buffers else other
+
+
+class _ObjectCopier:
+    """Copies one object graph, cycles included, without calling any method of its classes."""
+
+    def __init__(self) -> None:
+        self._copies: dict[int, Any] = {}
+        self.has_handles = self.has_buffers = False
+
+    def copy(self, value: Any, depth: int) -> Any:
+        kind: Any = type(value)
+        if kind in _IMMUTABLE or isinstance(value, _CONSTANTS):
+            return value
+        if id(value) in self._copies:
+            return self._copies[id(value)]
+        if not depth:
+            self.has_handles = True
+            return value
+        if kind is dict:
+            return {key: self.copy(item, depth - 1) for key, item in value.items()}
+        if kind is list or kind is tuple:
+            return kind(self.copy(item, depth - 1) for item in value)
+        if _is_python_class(kind) and (depth == _DEEPEST or not hasattr(kind, "__deepcopy__")):
+            return self._copy_attributes(value, depth)
+        if isinstance(value, dict | list | deque):  # Its items may refer back to this graph.
+            other = self._copies[id(value)] = copy.copy(value)
+            for key in value if isinstance(value, dict) else range(len(value)):
+                other[key] = self.copy(value[key], depth - 1)
+            return other
+        other = self._copies[id(value)] = fresh(value)
+        self.has_handles |= other is value
+        self.has_buffers |= other is not value
+        return other
+
+    def _copy_attributes(self, value: Any, depth: int) -> Any:
+        other = self._copies[id(value)] = object.__new__(type(value))
+        state: Any = object.__getstate__(value)
+        attributes, slots = state if isinstance(state, tuple) else (state, {})
+        for name, attribute in (attributes or {}).items():
+            vars(other)[name] = self.copy(attribute, depth - 1)
+        for name, attribute in slots.items():
+            object.__setattr__(other, name, self.copy(attribute, depth - 1))
+        return other

@@ -5,12 +5,13 @@ The inputs are a stream's samples, or the positions of the indexed stages at the
 
 import os
 import traceback
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from itertools import takewhile
+from functools import partial
+from itertools import repeat, takewhile
 from typing import Any
 
-from functional_loader._util import trees
 from functional_loader._util.tensors import Array
 from functional_loader.caching.format import Unstorable, encode, length_of
 from functional_loader.errors import LoaderError, PipelineError, SourceError
@@ -111,6 +112,7 @@ class Inputs:
         self.fingerprint = Pipeline((*top, *counted)).init().fingerprint
         self.length = len(self.stream.inputs) if self.stream else self._top.steps_per_epoch or 0
         packs = any(isinstance(stage, Pack) for stage in self._rest)
+        self._window = program.node.window
         self.unit = (packs and program.node.window) or 1
 
     def of_positions(self, start: int, stop: int) -> Iterator[Encoded]:
@@ -120,21 +122,18 @@ class Inputs:
         """What becomes of `samples`, which are those of a part from its sample `start` on."""
         assert self.stream
         name = self.name_of(part) + f", counted from its sample {start}" * (start > 0)
-        stream = replace(self.stream, inputs=[part], read=lambda _: samples, names=[name])
+        read = _Rereadable(samples, self._window)
+        stream = replace(self.stream, inputs=[part], read=read.read, names=[name])
         return _encoded((stream, *self._rest))
 
     def read(self, part: int) -> Iterator[Any]:
-        """A part's samples. Failures get their message here, since no stage sees those skipped."""
+        """A part's samples."""
         assert self.stream
-        try:
-            yield from self.stream.read(trees.fresh(self.stream.inputs[part]))
-        except LoaderError:
-            raise
-        except Exception as cause:
-            lines = traceback.format_exception(cause)
-            raise SourceError(
-                f"The stream's read failed on {self.name_of(part)}: {lines[-1]}\n{''.join(lines)}"
-            ) from cause
+        name = self.name_of(part)
+        read = partial(_read_part, self.stream.read, name)
+        inputs = [self.stream.inputs[part]]
+        alone = replace(self.stream, inputs=inputs, read=read, names=[name], window=_BATCH)
+        return _samples_of(Pipeline((alone,)))
 
     def name_of(self, part: int) -> str:
         assert self.stream
@@ -166,14 +165,68 @@ def _is_file(part: Any, stream: FromStream) -> bool:
     return os.path.isfile(part) or (is_url(str(part)) and (is_ours or bool(stream.names)))
 
 
+def _read_part(read: Callable[[Any], Iterable[Any]], name: str, part: Any) -> Iterator[Any]:
+    """Gives failures their message here, since the pipeline's own stream stage never sees them."""
+    try:
+        yield from read(part)
+    except LoaderError:
+        raise
+    except Exception as cause:
+        lines = traceback.format_exception(cause)
+        raise SourceError(
+            f"The stream's read failed on {name}: {lines[-1]}\n{''.join(lines)}"
+        ) from cause
+
+
+class _Rereadable:
+    """Lets a stream read an iterator's latest window again, as it does to see if a stage draws."""
+
+    def __init__(self, samples: Iterable[Any], window: int | None) -> None:
+        self._samples = iter(samples)
+        self._latest: deque[Any] = deque(maxlen=window)
+        self._taken = 0
+
+    def read(self, _: Any) -> Iterator[Any]:
+        yield from repeat(None, self._taken - len(self._latest))  # The stream skips these.
+        yield from list(self._latest)
+        for sample in self._samples:
+            self._latest.append(sample)
+            self._taken += 1
+            yield sample
+
+
 def _encoded(stages: Stages) -> Iterator[Encoded]:
-    pipeline = Pipeline(stages).map(_encode, name="cache").batch(_BATCH, collate=list)
+    return _samples_of(Pipeline(stages).map(_encode, name="cache"))
+
+
+def _samples_of(samples: Pipeline) -> Iterator[Any]:
+    """One epoch of the samples. It raises before it gives any that a stage has drawn for."""
+    pipeline = samples.batch(_BATCH, collate=_listed)
     try:
         for batch, _ in pipeline.iterate(pipeline.init(), epochs=1):
+            _check_nothing_drew(pipeline)
             yield from batch
     except PipelineError as error:
         if "epoch is empty" not in str(error):  # A filter may well keep nothing of one run.
             raise
+    _check_nothing_drew(pipeline)
+
+
+def _listed(samples: list[Any]) -> list[Any]:
+    """Unlike `list`, this is known not to draw, so the generators need no watching for it."""
+    return samples
+
+
+def _check_nothing_drew(pipeline: Pipeline) -> None:
+    program = program_of(pipeline, "fl.cache")
+    for stage_id in program.draws.drawing():
+        stage = program.stages_by_id[stage_id]
+        raise _refuse(
+            stage.name or stage.label,
+            "it draws random numbers, so every epoch would get the same draws",
+            "Draw downstream of fl.cache. If one fixed draw is meant, or the numbers only time a "
+            "retry, take them from a generator made within the call, such as random.Random(0).",
+        )
 
 
 def _encode(sample: Any) -> Encoded:

@@ -13,26 +13,21 @@ from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.stages.mix import Mix, schedule_of
 from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
 from functional_loader.sources.adapters.adapt import as_source
-from functional_loader.sources.adapters.chunked import derives_from
-from functional_loader.sources.adapters.description import describe
 
 
-def source(data: Any, *, seed_globals: bool | None = None, name: str | None = None) -> Pipeline:
+def source(data: Any, *, seed_globals: bool = False, name: str | None = None) -> Pipeline:
     """A pipeline of the records of `data`, in their order.
 
     Args:
         data: An array or memmap; a dict or tuple of columns; a data frame or Arrow table; or any
             `Source`, such as a list, a torch or Hugging Face dataset, or a class of `sources`.
-        seed_globals: Seed the global generators of `random`, NumPy and torch for each record, for
-            datasets that augment as they read. By default, on for torch datasets, in a column too.
+        seed_globals: Seed the global generators for every record, and not only once the source
+            has been seen to draw. Draws are exact without it.
         name: What errors and `explain` call this source.
     """
     if isinstance(data, Pipeline):
         raise PipelineError("This is a pipeline already, and needs no fl.source around it.")
     records = as_source(data)
-    if seed_globals is None:
-        columns = describe(records).leaves
-        seed_globals = any(derives_from(column.source, "torch", "Dataset") for column in columns)
     return Pipeline((FromSource(records, bool(seed_globals), name=name),))
 
 
@@ -52,7 +47,7 @@ def stream(
         read: Yields a part's samples, the same each time. A resume reads the open parts again.
         interleave: How many parts are open at once, each giving a sample in turn.
         window: Samples read at a time, within which `shuffle` mixes. By default 1,024.
-        seed_globals: Seed the global generators for each sample that `read` yields.
+        seed_globals: As for `source`.
         name: What errors and `explain` call this stream.
     """
     function("stream's read", read)

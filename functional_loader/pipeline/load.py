@@ -3,7 +3,7 @@
 import logging
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import repeat
 from typing import Any, TypeVar
@@ -14,9 +14,11 @@ from functional_loader._util.arrays import stacks
 from functional_loader._util.columns import from_parts, from_records
 from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError, MissingExtra, SampleError, SourceError
+from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import FAILURES, Fatal, Unfit, final, is_about_the_record
 from functional_loader.pipeline.observer import Observer, Tally
 from functional_loader.pipeline.sample import Address, Catalogue, Sample
+from functional_loader.pipeline.seeding import UNSEEDED, Seeding
 from functional_loader.pipeline.site import StageInfo
 
 T = TypeVar("T")
@@ -34,6 +36,8 @@ class Workspace:
     """Whether to read records one by one, so that a crash points at one."""
     copies_batches = False
     """Whether each batch is copied out of this process before the next is loaded."""
+    shares_generators = False
+    """Whether this is a worker thread, which must not seed the trainer's random generators."""
     fatal: tuple[Address | None, ...] = ()
     """What the job in hand must pass over, for a tool that lists the records that kill workers.
     `mark` raises `Fatal` for these records. `None` stands for the work on the whole batch."""
@@ -65,6 +69,22 @@ class LoadContext:
     """What `exclude` names. It is empty in a task, whose result must not depend on that."""
     loaded: Sequence[Sample] = ()
     """The samples of all a step's rows, if other workers have loaded them."""
+    seeding: Seeding = field(default_factory=lambda: UNSEEDED)
+
+    def call_user(
+        self, info: StageInfo, place: tuple[int, ...], fn: Callable[..., T], *arguments: Any
+    ) -> T:
+        """`fn(*arguments)`. Every call of user code goes through here, so that its draws are exact.
+
+        Args:
+            info: The stage that `fn` belongs to.
+            place: Tells this call from the stage's other calls, alike on every worker and after a
+                resume. For work on one sample, it is `sample.place`.
+        """
+        stages = self.seeding.stages
+        if not stages or info.id not in stages:
+            return fn(*arguments)
+        return self.seeding.call(info.id, entropy(self.seed, info.salt, *place), fn, *arguments)
 
     def excludes(self, records: tuple[Address, ...]) -> bool:
         return not self.excluded.isdisjoint(records)

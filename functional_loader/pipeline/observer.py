@@ -32,6 +32,18 @@ class Tally:
     def __bool__(self) -> bool:
         return bool(self.counts or self.profiles or self.findings)
 
+    def savepoint(self) -> Callable[[], None]:
+        """Returns a function that drops all that is added from now on, for work that is redone."""
+        counts, findings = dict(self.counts), len(self.findings)
+        lengths = {stage_id: len(seconds) for stage_id, seconds in self.profiles.items()}
+
+        def roll_back() -> None:
+            self.counts = Counter(counts)
+            self.profiles = {name: self.profiles[name][:n] for name, n in lengths.items()}
+            del self.findings[findings:]
+
+        return roll_back
+
     def take(self, kind: type[T]) -> list[T]:
         """Removes and returns the findings of this kind, in the order in which they arrived."""
         found = [finding for finding in self.findings if isinstance(finding, kind)]

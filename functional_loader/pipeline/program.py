@@ -29,6 +29,7 @@ from functional_loader.pipeline.plan import (
 )
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.sample import Address, Record, Sample, kept
+from functional_loader.pipeline.seeding import Seeding, Watch
 from functional_loader.pipeline.site import branch_of
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
@@ -86,6 +87,7 @@ def load_piece(batches: BatchNode, piece: Piece, load: LoadContext) -> list[Samp
     return samples
 
 
+T = TypeVar("T")
 S = TypeVar("S", bound=Stage)
 
 
@@ -115,6 +117,7 @@ class Program:
         self.stages, self.branch, self.node = stages, branch, node or build(stages, branch)
         self.batches = as_batches(self.node)
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
+        self.draws = Watch(self.stages_by_id)
         self.observer = observer or (Observer if self.find(Profile) else None)
         self.members = {member.id: member for member in self.node.members()}
         self._windows = sum(isinstance(each, WindowNode) for each in self.members.values())
@@ -254,9 +257,29 @@ class Program:
 
     def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
         """A step's batch. `inputs` has the results of the step's needs, by key."""
-        load = self._context(work, inputs, workspace)
+        return self._run(self._load, work, inputs, workspace)
+
+    def _run(
+        self,
+        do: Callable[[Any, LoadContext], T],
+        unit: Work | Task,
+        inputs: Mapping[Any, Any],
+        workspace: Workspace,
+    ) -> T:
+        """`do(unit, load)`, again if need be, so that the draws of user code are exact."""
+
+        def attempt(seeding: Seeding) -> T:
+            load = self._context(unit, inputs, workspace)
+            load.seeding = seeding
+            return do(unit, load)
+
+        if workspace.shares_generators:
+            return self.draws.run_unseeded(attempt)
+        return self.draws.run(attempt, workspace.tally)
+
+    def _load(self, work: Work, load: LoadContext) -> Any:
         if work.pieces:
-            load.loaded = [sample for key in work.pieces for sample in inputs[key]]
+            load.loaded = [sample for key in work.pieces for sample in load.inputs[key]]
         try:
             return self._batch(work.spans, load)
         finally:
@@ -270,7 +293,9 @@ class Program:
         self, task: Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> tuple[Any, Summary]:
         """A task's result, and its summary for the planner."""
-        load = self._context(task, inputs, workspace)
+        return self._run(self._compute, task, inputs, workspace)
+
+    def _compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
         if task.track == PIECES:
             return load_piece(self.batches, task.args, load), Summary(len(task.args.rows), {})
         result, summary = self.members[task.key[0]].compute(task, load)

@@ -13,7 +13,6 @@ from functional_loader._util.hashing import digest
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.order.blocks import Blocks, side_by_side
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.failures import FAILURES, Fatal, verdict
 from functional_loader.pipeline.load import LoadContext, are_collated, log
 from functional_loader.pipeline.node import Member
@@ -158,8 +157,8 @@ class SourceReader(Member):
     id: int
     title: str
 
-    def __init__(self, offers: Description, info: StageInfo, title: str, seeded: bool) -> None:
-        self.offers, self.info, self.title, self._seeded = offers, info, title, seeded
+    def __init__(self, offers: Description, info: StageInfo, title: str) -> None:
+        self.offers, self.info, self.title = offers, info, title
         self.id = digest(info.branch) >> 1
         self.size, self.remote = len(offers.source), offers.remote
         self.blocks, self._columns = _blocks_of(offers), offers.leaves
@@ -169,7 +168,7 @@ class SourceReader(Member):
             if column.read_block and (blocks := _blocks_of(column))
         }
         self.has_tasks = bool(self._compressed)
-        self.has_columns = not seeded and all(c.is_array or c.read_columns for c in self._columns)
+        self.has_columns = all(c.is_array or c.read_columns for c in self._columns)
         self._unfetched = [None] * len(self._columns)
 
     def record(self, index: int) -> Record:
@@ -196,9 +195,12 @@ class SourceReader(Member):
         (column, start, stop), block = task.args, None
         read_block = self._columns[column].read_block
         assert read_block is not None
+        place = column, start, stop
         try:
             load.workspace.mark((self.id, start))
-            block = load.call(self.info, partial(read_block, start, stop))
+            block = load.call(
+                self.info, partial(load.call_user, self.info, place, read_block, start, stop)
+            )
             if len(block) != stop - start:
                 raise ValueError(f"it gave {len(block)} records")
         except Fatal:
@@ -227,6 +229,8 @@ class SourceReader(Member):
     ) -> Iterator[Sample]:
         load.workspace.mark(None)
         numbers = range(len(self._columns))
+        if load.seeding.wants_single_calls(self.info.id):
+            whole = False
         if whole and self.has_columns:
             fetched = [self._as_columns(number, indices, load) for number in numbers]
             whole = all(columns is not None for columns in fetched)
@@ -257,9 +261,10 @@ class SourceReader(Member):
         fetched = fetched or self._unfetched
         try:
             load.workspace.mark(address)
-            if self._seeded:
-                draw = entropy(load.seed, self.info.salt, epoch, position)
-                sample.value = with_seeded_globals(draw, partial(read, fetched, row, index))
+            if load.seeding.stages:
+                sample.value = load.call_user(
+                    self.info, (epoch, position), read, fetched, row, index
+                )
             else:
                 sample.value = read(fetched, row, index)
         except FAILURES as cause:
@@ -291,12 +296,13 @@ class SourceReader(Member):
     def _fetch(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
         """A column's records from one read, or `None` if each must be read, and may fail, alone."""
         column = self._columns[number]
+        seeded = load.seeding.wants_single_calls(self.info.id)
         try:
             if column.is_array:
                 return column.read_in_bulk(indices)
             if number in self._compressed and load.inputs:
-                return self._compressed[number].records(indices, load, whole, self._seeded)
-            if self._seeded or (not column.read_block and (_one_by_one(load) or len(indices) < 2)):
+                return self._compressed[number].records(indices, load, whole, seeded)
+            if seeded or (not column.read_block and (_one_by_one(load) or len(indices) < 2)):
                 return None
             return column.read_in_bulk(indices.tolist())
         except FAILURES as error:

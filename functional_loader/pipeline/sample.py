@@ -42,6 +42,11 @@ class Sample:
     valid: bytes | None = None
     """For a padded batch on its way to a trainer: a byte for each row, 0 where it was filler."""
 
+    @property
+    def place(self) -> tuple[int, ...]:
+        """The numbers from which the generators are seeded when user code gets this sample."""
+        return self.epoch, self.position, *self.draw_path, 0
+
     def describe(self, catalogue: Catalogue) -> str:
         if not self.records:
             return f"the batch at position {self.position} of epoch {self.epoch}"

@@ -17,7 +17,6 @@ from functional_loader._util.hashing import Key, digest, epoch_key, fold, split
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError, StateMismatch
 from functional_loader.order.permutation import permute
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.failures import FAILURES, final
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Member, SampleNode
@@ -60,7 +59,6 @@ class StreamParts:
     inputs: Sequence[Any]
     read: Callable[[Any], Iterable[Any]]
     name_of: Callable[[int], str]
-    seed_globals: bool
     salts: tuple[int, ...] = ()
     """One for each `shuffle` below the stream."""
     lane: Shard = WHOLE
@@ -168,10 +166,7 @@ class StreamReader:
         return values
 
     def _call(self, call: Callable[[], Any], part: int, number: int, load: LoadContext) -> Any:
-        if not self._parts.seed_globals:
-            return call()
-        draw = entropy(load.seed, self._parts.info.salt, self._epoch, part, number)
-        return with_seeded_globals(draw, call)
+        return load.call_user(self._parts.info, (self._epoch, part, number), call)
 
 
 class Stretch(NamedTuple):

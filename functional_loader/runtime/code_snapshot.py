@@ -22,18 +22,7 @@ from pathlib import Path
 from types import FunctionType, ModuleType
 from typing import Any
 
-_STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
-
-
-def namespace(module: object) -> dict[str, Any]:
-    """A module's globals. `vars` would make a lazily loaded module run."""
-    is_module = issubclass(type(module), ModuleType)  # cffi's libraries only claim to be.
-    return object.__getattribute__(module, "__dict__") if is_module else {}
-
-
-def is_installed(path: str) -> bool:
-    marks = f"{os.sep}site-packages", f"{os.sep}dist-packages", _STANDARD_LIBRARY
-    return any(mark in path + os.sep for mark in marks)
+from functional_loader._util.pickling import is_installed, namespace
 
 
 class Snapshot:

@@ -6,11 +6,12 @@ error can name the record. An executor has no thread: it acts only when the sche
 """
 
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
-from functional_loader.errors import FatalRecord, WorkerError
+from functional_loader.errors import FatalRecord, LoaderError, WorkerError
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Address
@@ -28,6 +29,8 @@ from functional_loader.runtime.settings import Settings
 from functional_loader.runtime.shipping import Shipper
 from functional_loader.runtime.stats import Meter
 
+T = TypeVar("T")
+
 JOBS_EACH = 2
 """A worker holds its next job already, so that it never waits for the trainer."""
 
@@ -36,6 +39,10 @@ PATIENCE = 0.1
 
 _SLOW_START = 30.0
 _DEATHS_ON_A_RECORD, _DEATHS_ON_A_JOB, _DEATHS_AT_START = 3, 10, 5
+
+
+class MustRunInline(LoaderError):
+    """A pipeline on threads has drawn from a random generator that the threads share."""
 
 
 class Worker:
@@ -105,6 +112,10 @@ class Executor:
     def close(self) -> None:
         while self.workers:
             self.workers.pop().stop()
+
+    def during_step(self, step: Callable[[], T]) -> T:
+        """`step()`, which is all the time that the trainer spends in one step."""
+        return step()
 
     def open(self, result: Any) -> Any:
         """The batch that a step's result stands for."""

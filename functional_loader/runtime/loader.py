@@ -19,11 +19,12 @@ from functional_loader._util.extras import keeping_interrupts
 from functional_loader.errors import LoaderError, WorkerError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.inline import Horizon, Inline, iterate
+from functional_loader.pipeline.load import log
 from functional_loader.pipeline.observer import Tally
 from functional_loader.pipeline.program import Step
 from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.runtime import capacity, environment
-from functional_loader.runtime.executor import Executor
+from functional_loader.runtime.executor import Executor, MustRunInline
 from functional_loader.runtime.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
 from functional_loader.runtime.shipping import Shipper
@@ -38,6 +39,11 @@ _EXECUTORS = {
     "ray": ("ray.actors", "Actors"),
 }
 """Each is imported on first use, since it needs what may be missing: POSIX, or Ray."""
+
+_GOING_INLINE = (
+    "The pipeline draws from a random generator that threads share, so it runs inline from now on, "
+    'with the same batches. To keep the workers, use executor="process", or draw in a random_map.'
+)
 
 
 class Loader:
@@ -174,10 +180,16 @@ class Loader:
             before, self._settings = self._settings.workers, self._configure()
             if self._settings.workers != before:
                 self._stop()
-        if (scheduler := self._scheduler) and scheduler.consistent:
-            return scheduler.step(state, horizon)
         if self._settings.workers:
-            return self._restart().step(state, horizon)
+            scheduler = self._scheduler
+            if scheduler is None or not scheduler.consistent:
+                scheduler = self._restart()
+            try:
+                return scheduler.executor.during_step(partial(scheduler.step, state, horizon))
+            except MustRunInline:
+                log.warning(_GOING_INLINE)
+                self._settings.workers = 0
+                self._stop()
         taken = self._inline.step(state)
         self._tally()
         return taken

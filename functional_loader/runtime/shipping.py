@@ -24,6 +24,7 @@ import numpy as np
 from functional_loader._util.pickling import is_swapped_array, reduce_swapped
 from functional_loader._util.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 from functional_loader.errors import PipelineError, SourceError
+from functional_loader.pipeline.generators import reduce_global
 from functional_loader.pipeline.program import Program
 from functional_loader.runtime import environment, shared_memory
 from functional_loader.runtime.code_snapshot import Snapshot, needed
@@ -207,7 +208,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return cached_property, (value.func,), {"attrname": value.attrname}
         elif (names := self._cached(kind)) and (reduced := _unopened(value, names)):
             return reduced
-        elif reopened := reduce_hdf5(value):
+        elif reopened := reduce_hdf5(value) or reduce_global(value):
             return reopened
         reduced = super().reducer_override(value)
         if reduced is not NotImplemented and isinstance(value, type | FunctionType):

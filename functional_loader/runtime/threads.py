@@ -2,6 +2,11 @@
 
 Nothing is pickled or copied, so it suits pipelines that cannot be pickled. Only code that releases
 the GIL runs in parallel.
+
+Threads share their random generators with each other and with the trainer, so they never seed one.
+A job's result counts only if no generator moved while it ran. Otherwise the job is done again once
+the trainer waits for a batch. If a generator moves even then, the pipeline itself draws, and the
+loader goes on inline, where draws can be seeded.
 """
 
 import gc
@@ -9,15 +14,19 @@ import sys
 import threading
 import traceback
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 from time import monotonic
 from types import FunctionType, ModuleType
+from typing import TypeVar
 
 from functional_loader.errors import WorkerError
 from functional_loader.runtime import jobs
-from functional_loader.runtime.executor import Executor, Worker
+from functional_loader.runtime.executor import Executor, MustRunInline, Worker
 from functional_loader.runtime.jobs import Job, Progress, Report
+
+T = TypeVar("T")
 
 _PARTS_TRIED, _OBJECTS_TRIED = 32, 2000
 
@@ -58,14 +67,32 @@ class Threads(Executor):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.news: deque[tuple[_Thread, Report | str | None]] = deque()
+        self.news: deque[tuple[_Thread, Report | MustRunInline | str | None]] = deque()
         self.bell = threading.Lock()
         """Unlocked when there is news. Unlike an Event, Ctrl-C cannot leave it half set."""
+        self.steps_left = 0
+        """How often the trainer has left a step, and so had the chance to draw."""
+        self.paused: deque[_Thread] = deque()
+        """The workers that will do their job again when the trainer next waits."""
+
+    def during_step(self, step: Callable[[], T]) -> T:
+        before = self.program.draws.snapshot()
+        try:
+            return step()
+        except MustRunInline:
+            self._end_threads(self.settings.timeout)
+            before.restore(before.moved())
+            raise
+        finally:
+            self.steps_left += 1
 
     def _start(self, number: int) -> Worker:
         return _Thread(number, self)
 
     def wait(self, seconds: float) -> None:
+        while self.paused:
+            self.paused[0].resume.put(self.steps_left)
+            self.paused.popleft()
         if not self.news:
             self.bell.acquire(timeout=seconds)
 
@@ -74,6 +101,8 @@ class Threads(Executor):
             worker, news = self.news.popleft()
             if worker.stopped:
                 continue
+            if isinstance(news, MustRunInline):
+                raise news
             if isinstance(news, str):
                 raise self._cannot_start(worker, news)
             if news is None:
@@ -82,12 +111,16 @@ class Threads(Executor):
                 self._report(worker, news)
 
     def close(self) -> None:
+        self._end_threads(_GRACE)
+
+    def _end_threads(self, seconds: float | None) -> None:
+        """Stops the workers, and waits for the jobs in hand: without limit if `seconds` is None."""
         threads = [worker.thread for worker in self.workers if isinstance(worker, _Thread)]
         super().close()
-        deadline = monotonic() + _GRACE
+        deadline = monotonic() + (seconds or 0)
         for thread in threads:
             if thread is not threading.current_thread():
-                thread.join(max(deadline - monotonic(), 0))
+                thread.join(None if seconds is None else max(deadline - monotonic(), 0))
 
 
 class _Thread(Worker):
@@ -97,6 +130,9 @@ class _Thread(Worker):
         super().__init__(number)
         self._executor, self._workspace, self.stopped = executor, jobs.WorkerWorkspace(), False
         self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._workspace.shares_generators = True
+        self.resume: SimpleQueue[int | None] = SimpleQueue()
+        """Ends a pause: with the executor's `steps_left`, or None if the worker is stopped."""
         name = f"functional_loader worker {number}"
         self.thread = threading.Thread(target=self._serve, name=name, daemon=True)
         try:
@@ -121,6 +157,7 @@ class _Thread(Worker):
         """A thread cannot be killed. One that hangs is left behind, and ends if its call does."""
         self.stopped = True
         self._inbox.put(None)
+        self.resume.put(None)
 
     def _serve(self) -> None:
         settings = self._executor.settings
@@ -132,8 +169,28 @@ class _Thread(Worker):
             return
         self._tell(None)
         while (job := self._inbox.get()) and not self.stopped:
-            self._tell(self._do(job))
+            self._tell(self._do_without_draws(job))
             del job
+
+    def _do_without_draws(self, job: Job) -> Report | MustRunInline:
+        """Does the job until no generator moves meanwhile, or the job has clearly moved one."""
+        executor, draws = self._executor, self._executor.program.draws
+        resumed_at = None
+        while True:
+            before, count = draws.snapshot(), draws.count_generators()
+            report = self._do(job)
+            if count != draws.count_generators():
+                continue  # The snapshot lacks a generator that the job may have drawn from.
+            if self.stopped or not before.moved():
+                return report
+            if resumed_at == executor.steps_left:
+                return MustRunInline()
+            del report
+            executor.paused.append(self)
+            self._ring()
+            resumed_at = self.resume.get()
+            if self.stopped:
+                return Report([])
 
     def _do(self, job: Job) -> Report:
         self._workspace.careful, self._workspace.fatal = bool(job.accidents), job.fatal
@@ -143,8 +200,11 @@ class _Thread(Worker):
             return report._replace(size=int(size_of(report.outcomes[0].result)) * len(job.items))
         return report
 
-    def _tell(self, news: Report | str | None) -> None:
+    def _tell(self, news: Report | MustRunInline | str | None) -> None:
         """Posts a report, a traceback from `worker_init`, or `None` for being ready."""
         self._executor.news.append((self, news))
+        self._ring()
+
+    def _ring(self) -> None:
         with suppress(RuntimeError):  # It has been rung already.
             self._executor.bell.release()

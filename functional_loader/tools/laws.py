@@ -3,13 +3,9 @@
 Only batches that differ, or draws from a global generator, count as a breach. Traces say where.
 """
 
-import random
-import sys
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from dataclasses import dataclass, field
 from hashlib import blake2b
-from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,16 +15,15 @@ from functional_loader._util.arguments import integer
 from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError, printable
 from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
+from functional_loader.pipeline.draws import entropy
+from functional_loader.pipeline.generators import global_generators
 from functional_loader.pipeline.observer import Observer
 from functional_loader.pipeline.plan import Task
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Address, Sample
+from functional_loader.pipeline.seeding import seeded
 from functional_loader.pipeline.site import StageInfo, is_within, part_of
-from functional_loader.pipeline.stages.base import Stage
-from functional_loader.pipeline.stages.traps import referred_to
 from functional_loader.runtime.loader import Loader
-from functional_loader.sources.adapters.chunked import derives_from
 from functional_loader.state import State
 
 # JOINED: A digest of what a value holds, equal in every process for values that a trainer finds
@@ -103,8 +98,6 @@ class Output(NamedTuple):
     digest: bytes
     address: Address | None
     """The record, if the output is one sample."""
-    drew: tuple[tuple[str, int], ...]
-    """The global generators that the stage moved, each with a hash of where it left them."""
 
 
 class Trace(NamedTuple):
@@ -113,18 +106,9 @@ class Trace(NamedTuple):
     outputs: list[Output]
 
 
-def _generators() -> dict[str, int]:
-    _, words, *rest = np.random.get_state()
-    states = {"random": random.getstate(), "np.random": (np.asarray(words).tobytes(), *rest)}
-    if torch := getattr(sys.modules.get("torch"), "default_generator", None):
-        states["torch"] = (torch.get_state().numpy().tobytes(),)
-    return {name: hash(state) for name, state in states.items()}
-
-
 class Tracer(Observer):
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._generators = _generators()
         # The rest of a key may tell where the run began, and a stream's window is the same anyway.
         name = (
             self.unit.key[:4] if isinstance(self.unit, Task) else ("step", *self.unit.spans[0][:3])
@@ -133,11 +117,9 @@ class Tracer(Observer):
         self._outputs = trace.outputs
 
     def worked(self, info: StageInfo, seconds: float, calls: int, output: Sample | None) -> None:
-        before, self._generators = self._generators, _generators()
-        drew = tuple((n, now) for n, now in self._generators.items() if before.get(n, now) != now)
-        address = output.records[0] if output and output.records else None
-        if output or drew:
-            self._outputs.append(Output(info.id, digest(output and output.value), address, drew))
+        if output:
+            address = output.records[0] if output.records else None
+            self._outputs.append(Output(info.id, digest(output.value), address))
 
 
 class OneByOne(Tracer):
@@ -169,20 +151,6 @@ WORKERS = Trial(
 )
 
 
-def global_draws(program: Program, first: list[Trace], second: list[Trace]) -> LoaderError | None:
-    """The runs began with different global seeds, so a stage that sets its own is not found."""
-    for one, other in _side_by_side(first, second):
-        left = dict(one.drew) if other and one.at == other.at else {}
-        for name, state in other.drew if other else ():
-            if left.get(name, state) != state:
-                stage = program.stages_by_id[at := one.at]
-                return PipelineError(
-                    f"{_named(program, at)} draws from the global generator of {name}, so its "
-                    f"results change with the workers and after a resume. {_remedy(stage, True)}"
-                )
-    return None
-
-
 def difference(
     program: Program,
     first: list[Trace],
@@ -193,13 +161,12 @@ def difference(
     failure = f"\n\nThat run failed: {error}" if error else ""
     if (output := _culprit(program, first, second)) is None:
         return PipelineError(f"The pipeline gives other batches {trial.when}.{failure}")
-    stage = program.stages_by_id[at := output.at]
+    at = output.at
     record = f" for {printable(str(program.record(output.address)))}" if output.address else ""
     what = "answers differently" if at.endswith(":0") else "gives another result"
-    cause = trial.cause
-    if trial is not ALONE and any(map(_is_generator, _held_by(stage))):
-        cause = f"It holds a random generator of its own. {_remedy(stage, False)}"
-    return PipelineError(f"{_named(program, at)} {what}{record} {trial.when}. {cause}{failure}")
+    return PipelineError(
+        f"{_named(program, at)} {what}{record} {trial.when}. {trial.cause}{failure}"
+    )
 
 
 def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Output, Any]]:
@@ -236,26 +203,6 @@ def _named(program: Program, at: str) -> str:
     return f"stage {stage.name or stage.label!r}" + (f" of the part {part!r}" if part else "")
 
 
-def _remedy(stage: Stage, is_global: bool) -> str:
-    advice = "Draw in a random_map, from the rng that it passes"
-    can_seed = is_global and hasattr(stage, "seed_globals")
-    return advice + (", or give this stage seed_globals=True." if can_seed else ".")
-
-
-def _is_generator(value: Any) -> bool:
-    is_known = isinstance(value, random.Random | np.random.Generator | np.random.RandomState)
-    return is_known or derives_from(value, "torch", "Generator")
-
-
-def _held_by(stage: Stage) -> list[Any]:
-    """What a stage's functions and objects refer to, a few steps deep."""
-    held: list[Any] = [stage]
-    for value in islice(held, 2000):
-        with suppress(Exception):  # A proxy may refuse to be looked into.
-            held += islice(referred_to(value), 100)
-    return held
-
-
 @dataclass
 class _Run:
     digests: list[bytes] = field(default_factory=list)
@@ -281,14 +228,14 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
         SampleError: A record fails the first time that it is loaded.
 
     Examples:
-        >>> import random
+        >>> import time
         >>> import functional_loader as fl
         >>> numbers = fl.source(range(99))
         >>> check_pipeline(numbers.random_map(lambda n, rng: n + rng.random()).batch(4))
-        >>> check_pipeline(numbers.map(lambda n: n + random.random(), name="jitter").batch(4))
+        >>> check_pipeline(numbers.map(lambda n: time.perf_counter(), name="clock").batch(4))
         ... # doctest: +ELLIPSIS
         Traceback (most recent call last):
-        functional_loader.errors.PipelineError: stage 'jitter' draws from the global generator...
+        functional_loader.errors.PipelineError: stage 'clock' gives another result for record 0...
     """
     program = program_of(pipeline, "check_pipeline")
     steps = integer("check_pipeline's steps", steps)
@@ -303,10 +250,7 @@ def check_pipeline(pipeline: Pipeline, steps: int = 4, *, seed: int = 0, workers
         if run.digests != expected:
             raise difference(program, first.traces, run.traces, how, run.error) from run.error
 
-    again = _run(Program(stages, Tracer), [start], steps, 1)
-    if error := global_draws(program, first.traces, again.traces):
-        raise error
-    compare(again, first.digests, AGAIN)
+    compare(_run(Program(stages, Tracer), [start], steps, 1), first.digests, AGAIN)
     saved = [State.from_dict(state.to_dict()) for state in [start, *first.states[:-1]]]
     compare(_run(Program(stages, Tracer), saved[::-1], 1, 2), first.digests[::-1], BACKWARDS)
     compare(_run(Program(stages, OneByOne), [start], steps, 3), first.digests, ALONE)
@@ -326,7 +270,8 @@ def _run(program: Program, starts: list[State], steps: int, number: int, workers
 
     with Loader(pipeline_of(program), workers) as loader:
         try:
-            with_seeded_globals(entropy(number), take_steps)
+            with seeded(global_generators(), entropy(number)):
+                take_steps()
         except (PipelineError, SampleError, SourceError) as error:
             run.error = error
         run.traces = loader._tally().take(Trace)

@@ -4,7 +4,6 @@ import random
 import threading
 import time
 from decimal import Decimal
-from functools import partial
 
 import numpy as np
 import pytest
@@ -80,36 +79,16 @@ def places(fn):
 
 
 @pytest.mark.parametrize("place", places(same))
-def test_global_randomness_is_found_in_any_stage(place):
-    with pytest.raises(fl.PipelineError, match=r"stage 'bad'.* global generator of np\.random"):
-        check_pipeline(places(lambda n: n + np.random.rand())[place])
+def test_an_unseeded_generator_is_found_in_any_stage(place):
+    with pytest.raises(fl.PipelineError, match=r"stage 'bad'.* unseeded generator"):
+        check_pipeline(places(lambda n: n + np.random.default_rng().random())[place], steps=8)
 
 
 @pytest.mark.parametrize("place", places(same))
-def test_a_generator_of_its_own_is_found_in_any_stage(place):
+def test_global_and_held_generators_pass_in_any_stage(place):
     rng = np.random.default_rng(0)
-    with pytest.raises(fl.PipelineError, match=r"stage 'bad'.* holds a random generator"):
-        check_pipeline(places(lambda n: n + rng.random())[place])
-
-
-def test_global_randomness_is_found_although_it_seldom_shows():
-    pipeline = numbers().map(lambda n: -n if random.random() < 1e-9 else n, name="bad").batch(4)
-    with pytest.raises(fl.PipelineError, match=r"'bad' .* of random.*seed_globals=True"):
-        check_pipeline(pipeline)
-
-
-class Jitter:
-    def __init__(self):
-        self.settings = {"rng": random.Random(0)}
-
-    def __call__(self, n):
-        return n + self.settings["rng"].random()
-
-
-@pytest.mark.parametrize("fn", [Jitter(), Jitter().__call__, partial(Jitter.__call__, Jitter())])
-def test_an_objects_generator_is_found(fn):
-    with pytest.raises(fl.PipelineError, match=r"'bad' .* for record 0 .* generator of its own"):
-        check_pipeline(numbers().map(fn, name="bad").batch(4))
+    pipeline = places(lambda n: n + np.random.rand() * rng.random())[place]
+    assert check_pipeline(pipeline, workers=0) is None
 
 
 def test_a_source_that_answers_differently_twice():
@@ -151,7 +130,7 @@ def test_blocks_that_are_decoded_differently_twice():
 def test_a_harmless_difference_above_is_not_blamed():
     stamped = numbers().map(lambda n: (n, time.perf_counter())).map(lambda pair: pair[0])
     with pytest.raises(fl.PipelineError, match="stage 'bad'"):
-        check_pipeline(stamped.map(Jitter(), name="bad").batch(4))
+        check_pipeline(stamped.map(lambda _: time.perf_counter(), name="bad").batch(4))
 
 
 @pytest.mark.parametrize("place", ["source", "above a window", "below batch"])

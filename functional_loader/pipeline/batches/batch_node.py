@@ -27,7 +27,6 @@ from functional_loader.pipeline.batches.collator import (
     collate_into,
     is_built_in,
 )
-from functional_loader.pipeline.draws import entropy, with_seeded_globals
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext, run_each
 from functional_loader.pipeline.node import Jumps, Rows, SampleNode, misplaced_shard
@@ -428,14 +427,11 @@ class BatchNode(SampleNode):
     ) -> Sample:
         """The batch of these `size` samples, before any map and without its `Padded`."""
         batch = Sample(None, (), spans[0].epoch, spans[0].start, owned=is_built_in(self.collate))
-        collate_into(batch, samples, size, self._collator(spans, load.seed), self.info, load)
-        return batch
-
-    def _collator(self, spans: list[Span], seed: int) -> Collate | None:
         collate = self.collate
         if self.group_collate:
             collate = partial(self.group_collate, spans[0].detail.group.key)
-        if collate is None or not self.seed_globals:
-            return collate
-        draw = entropy(seed, self.info.salt, spans[0].epoch, spans[0].start, *self.shard or WHOLE)
-        return lambda samples: with_seeded_globals(draw, lambda: collate(samples))
+        if collate is not None:
+            place = batch.epoch, batch.position, *(self.shard or WHOLE)
+            collate = partial(load.call_user, self.info, place, collate)
+        collate_into(batch, samples, size, collate, self.info, load)
+        return batch

@@ -80,7 +80,7 @@ class _Expand(Op):
     info: StageInfo
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
-        sample.value = self.stage.expand(sample.value)
+        sample.value = load.call_user(self.info, sample.place, self.stage.expand, sample.value)
 
 
 # JOINED: A map that sees a window's samples at once. No host or worker count changes what it
@@ -97,7 +97,7 @@ class MapMany(FieldStage, WindowStage):
         held = [sample if sample.owned else kept(sample) for sample in samples]
         sound = [sample for sample in held if sample.error is None]
         load.workspace.mark(None)
-        if sound and (cause := self._try(sound)):
+        if sound and (cause := self._try(sound, info, load)):
             self._blame(sound, cause, info, load)
         # A failure that may pass has changed the others' company, so none of them precedes it.
         yield from sorted(held, key=lambda s: s.error is None or not verdict(s.error).may_pass)
@@ -107,7 +107,7 @@ class MapMany(FieldStage, WindowStage):
     ) -> None:
         """Tries each sample alone, so that only the bad ones fail, and under their own names."""
         for sample in samples if is_about_the_record(cause) else ():
-            if own := self._try([load.marked(sample)]):
+            if own := self._try([load.marked(sample)], info, load):
                 sample.error = load.failure(info, sample, own)
         if not any(sample.error for sample in samples):
             # No record is to blame, so `on_error` must not drop them all.
@@ -116,11 +116,13 @@ class MapMany(FieldStage, WindowStage):
             for sample in samples:
                 sample.error = error
 
-    def _try(self, samples: list[Sample]) -> BaseException | None:
+    def _try(
+        self, samples: list[Sample], info: StageInfo, load: LoadContext
+    ) -> BaseException | None:
         """Replaces the values of all these samples, or of none if it returns a failure."""
         try:
             values = [trees.fresh(self._argument(sample.value)) for sample in samples]
-            results = _checked(self.fn(values), len(samples))
+            results = load.call_user(info, samples[0].place, self._results, values)
         except FAILURES as cause:
             return cause
         for sample, result in zip(samples, results, strict=True):
@@ -129,6 +131,10 @@ class MapMany(FieldStage, WindowStage):
                 result = trees.rebuild(sample.value, {**branches, self.field: result})
             sample.value, sample.owned = result, True
         return None
+
+    def _results(self, values: list[Any]) -> list[Any]:
+        count = len(values)  # Before the call, which may edit the list.
+        return _checked(self.fn(values), count)
 
     def _argument(self, value: Any) -> Any:
         if self.field is None:

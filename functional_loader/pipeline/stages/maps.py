@@ -1,5 +1,6 @@
 """The stages that act on one sample, or one batch, at a time."""
 
+import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
@@ -7,13 +8,12 @@ from functional_loader._util import trees
 from functional_loader._util.arguments import function
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.collate import Padded
-from functional_loader.pipeline.draws import Context, entropy, generator, with_seeded_globals
+from functional_loader.pipeline.draws import Context, entropy, generator
 from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.load import LoadContext, Op
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.site import Shard, StageInfo
-from functional_loader.pipeline.stages import traps
 from functional_loader.pipeline.stages.base import Stage
 
 
@@ -50,10 +50,6 @@ class Map(FieldStage):
     seed_globals: bool = False
     verb = "map"
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        traps.warn_if_unseeded(self.fn, self.label)
-
     @property
     def kind(self) -> str:
         # A plain map draws nothing, so adding one must not renumber those that do.
@@ -86,7 +82,6 @@ class _Call(Op):
         self._stage, self.info = stage, info
         self.shard = shard or info.partition
         self.spawn = tuple(shard) if shard and shard.count > 1 else ()
-        self._is_suspect = traps.may_ignore_arrays(stage.fn)
 
     def draw(self, sample: Sample, seed: int, spawn: tuple[int, ...]) -> bytes:
         return entropy(
@@ -112,23 +107,29 @@ class _Call(Op):
     def _call(self, value: Any, sample: Sample, load: LoadContext) -> Any:
         if not sample.owned:
             value = trees.fresh(value)
+        call = self._stage.call
         try:
-            if not self._stage.seed_globals:
-                return self._run(value, sample, load.seed)
-            draw = self.draw(sample, load.seed, (*self.spawn, 0))
-            return with_seeded_globals(draw, lambda: self._run(value, sample, load.seed))
+            if not load.seeding.stages:  # The usual case, which need not work out the place.
+                return call(value, self, sample, load.seed)
+            place = sample.epoch, sample.position, *sample.draw_path, *self.spawn, 0
+            return load.call_user(self.info, place, call, value, self, sample, load.seed)
         except (TypeError, AttributeError) as error:
-            if advice := traps.advice_for(self._stage.fn, self._stage.verb, value):
+            if advice := _advice_for(self._stage.fn, self._stage.verb, value):
                 error.add_note(advice)
             raise
 
-    def _run(self, value: Any, sample: Sample, seed: int) -> Any:
-        if not self._is_suspect:
-            return self._stage.call(value, self, sample, seed)
-        images = traps.images_in(value)  # Before the call, which may edit the sample.
-        result = self._stage.call(value, self, sample, seed)
-        traps.warn_if_ignored(images, result, self._stage.label)
-        return result
+
+def _advice_for(fn: Any, verb: str, value: Any) -> str | None:
+    """What may explain a `TypeError` or an `AttributeError` of a map's function."""
+    try:
+        inspect.signature(fn).bind(*[None] * (1 if verb == "map" else 2))
+    except ValueError:  # A builtin may have no signature.
+        pass
+    except TypeError:
+        return "map calls fn(sample), and random_map calls fn(sample, rng). Use the one that fits."
+    if type(value) is Padded:
+        return "This batch is a Padded(data, valid). Give the map a field=, or unpack it."
+    return None
 
 
 def no_field(field: Any, value: Any) -> Unfit:

@@ -31,7 +31,6 @@ from functional_loader.pipeline.stages.compose import (
     without_lanes,
 )
 from functional_loader.pipeline.stages.ordering import unseeded
-from functional_loader.pipeline.stages.traps import warn_if_unseeded
 from functional_loader.pipeline.streams import StreamFeed, StreamParts
 from functional_loader.pipeline.windows.window_node import WindowNode
 from functional_loader.sources.adapters.description import describe
@@ -45,12 +44,9 @@ class FromSource(Stage):
     verb = "source"
     traceable = True
 
-    def __post_init__(self) -> None:
-        warn_if_unseeded(self.source, f"source({type(self.source).__name__})")
-
     def build(self, above: Node, info: StageInfo) -> Node:
         title = self.name or info.branch.lstrip("/")
-        reader = SourceReader(describe(self.source), info, title, self.seed_globals)
+        reader = SourceReader(describe(self.source), info, title)
         return IndexedNode.of(info, reader)
 
     def identity(self) -> Any:
@@ -81,7 +77,7 @@ class FromStream(Stage):
         # A wrapper made by `functools.wraps` has copied the attribute, and must not be bypassed.
         is_wrapper = hasattr(self.read, "__wrapped__")
         read = self.read if is_wrapper else getattr(self.read, "_with_failures", self.read)
-        parts = StreamParts(info, self.inputs, read, self.name_of, self.seed_globals)
+        parts = StreamParts(info, self.inputs, read, self.name_of)
         title = self.name or info.branch.lstrip("/")
         return WindowNode(
             info.entry("offset"), StreamFeed(parts, self.interleave, self.window, title, self.sizes)

@@ -74,7 +74,8 @@ class Grouping(WindowStep):
         def measure(document: Sample) -> Sample:
             lengths.append(0)
             try:
-                lengths[-1] = 0 if document.error else self.measure(document)
+                if not document.error:
+                    lengths[-1] = load.call_user(self.info, document.place, self.measure, document)
             except FAILURES as cause:
                 document.error = load.failure(self.info, document, cause)
                 if verdict(cause).final:

@@ -1,7 +1,5 @@
 import io
 import random
-import subprocess
-import sys
 import threading
 
 import numpy as np
@@ -113,32 +111,6 @@ def test_a_map_may_return_the_same_memory_for_every_sample(rows):
         return memory
 
     assert rows(numbers(3).map(fill)).tolist() == [[0], [1], [2]]
-
-
-def test_seed_globals_reaches_a_torch_that_is_first_imported_during_the_call(tmp_path):
-    (tmp_path / "torch.py").write_text(
-        "import random\n"
-        "class Generator(random.Random):\n"
-        "    get_state, set_state = random.Random.getstate, random.Random.setstate\n"
-        "    manual_seed = random.Random.seed\n"
-        "default_generator = Generator(random.random())\n"
-    )
-    program = """if True:
-        import importlib.util, random, sys
-        import functional_loader as fl
-
-        def draw(_):
-            importlib.util.find_spec("torch")
-            import torch
-            return torch.default_generator.random(), random.random()
-
-        pipeline, finders = fl.source([0]).map(draw, seed_globals=True), list(sys.meta_path)
-        sys.path.insert(0, sys.argv[1])
-        print(pipeline.step(pipeline.init()) == pipeline.step(pipeline.init()))
-        print(finders == sys.meta_path)
-    """
-    printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
-    assert printed.split() == ["True", "True"]
 
 
 @pytest.mark.parametrize(
