@@ -32,7 +32,7 @@ class Ragged:
     @staticmethod
     def cut(values: Array, starts: Array, lengths: Array) -> "Ragged":
         """The rows that begin at `starts` in `values`."""
-        return Ragged(values.take(_spans(starts, lengths)), lengths)
+        return Ragged(values.take(spans(starts, lengths)), lengths)
 
     @property
     def nbytes(self) -> int:
@@ -42,7 +42,7 @@ class Ragged:
         return [self.values[a:b] for a, b in pairwise(bounds_of(self.lengths).tolist())]
 
 
-def _spans(starts: Array, lengths: Array) -> Array:
+def spans(starts: Array, lengths: Array) -> Array:
     """The ranges of these starts and lengths, end to end."""
     bounds = bounds_of(lengths)
     indices: Array = np.repeat(starts - bounds[:-1], lengths)

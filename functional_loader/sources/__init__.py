@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from functional_loader.sources.adapters.chunked import ChunkedArray
     from functional_loader.sources.array_record import ArrayRecord
     from functional_loader.sources.arrow.ipc import Arrow
-    from functional_loader.sources.arrow.table import ArrowTable
+    from functional_loader.sources.arrow.rows import ArrowTable
     from functional_loader.sources.clips import Clips
     from functional_loader.sources.csv import Csv
     from functional_loader.sources.documents import Documents
@@ -67,7 +67,7 @@ __all__ = [
 _HOMES = {
     "ArrayRecord": "sources.array_record",
     "Arrow": "sources.arrow.ipc",
-    "ArrowTable": "sources.arrow.table",
+    "ArrowTable": "sources.arrow.rows",
     "Cache": "caching.read",
     "ChunkedArray": "sources.adapters.chunked",
     "Clips": "sources.clips",

@@ -20,7 +20,7 @@ from functional_loader._util.extras import require
 from functional_loader._util.lru import Recent
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.sources.arrow.table_files import checked_columns
+from functional_loader.sources.arrow.options import checked_columns
 from functional_loader.storage.block_reads import JoinedBlocks, blaming, gather, pieces
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource

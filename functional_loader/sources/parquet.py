@@ -1,10 +1,11 @@
-"""Parquet files. Opening reads only footers, and a read only a row group's wanted columns."""
+"""The `Parquet` source, with the partition columns that Hive and Spark keep in folder names.
+
+Opening reads only footers. A read fetches and decodes only the wanted columns of one row group.
+"""
 
 import contextlib
-import io
 import re
 from collections.abc import Sequence
-from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,139 +15,20 @@ from functional_loader._util.extras import require
 from functional_loader._util.lru import Recent
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.sources.arrow.nulls import holds_numbers
-from functional_loader.sources.arrow.table_files import TableFiles
+from functional_loader.sources.arrow.table_files import FileFields, TableFiles, fields_of
 from functional_loader.sources.protocol import Source
-from functional_loader.sources.varints import varint
 from functional_loader.storage.block_reads import blaming, survey
 from functional_loader.storage.file_set import FileSet, RangeFile
-from functional_loader.storage.selection import warn
 
-# JOINED: What Parquet footers tell of values that a batch could not hold.
-#
-# The footer's Thrift encoding is read here because pyarrow ends the process, with no exception to
-# catch, when it is asked for the statistics of a damaged column.
-
-
-_BYTES_READ = 2**22  # Python reads footers slowly, and a warning must not hold up a large data set.
-# The numbers of the fields, from the footer down to a column's statistics.
-_ROW_GROUPS, _CHUNKS, _DETAILS, _PATH, _STATISTICS, _NULLS, _MAX = 4, 1, 3, 3, 12, 3, 5
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _STRUCT = *range(1, 10), 12
-
-
-class Statistics:
-    """Collects the columns of numbers that have a null, and those with a value past int64."""
-
-    def __init__(self, wanted: Sequence[str] | None) -> None:
-        self._wanted, self._left = wanted, _BYTES_READ
-        self.nulls: set[str] = set()
-        self.large: set[str] = set()
-
-    def add(self, footer: Any, schema: Any) -> None:
-        fields = (field for field in schema if not self._wanted or field.name in self._wanted)
-        kinds = {field.name: str(field.type) for field in fields if holds_numbers(field.type)}
-        if not kinds or self._left <= 0:
-            return
-        footer.write_metadata_file(stored := io.BytesIO())
-        data, found = stored.getvalue()[4 : 4 + self._left], dict[int, Any]()
-        self._left -= len(data)
-        with contextlib.suppress(ValueError, IndexError):  # The data ends where the budget does.
-            _read_struct(data, 0, found)
-        for group in found.get(_ROW_GROUPS, ()):
-            for chunk in group.get(_CHUNKS, ()):
-                self._add_chunk(chunk.get(_DETAILS, {}), kinds)
-
-    def _add_chunk(self, details: dict[int, Any], kinds: dict[str, str]) -> None:
-        path, stated = details.get(_PATH, ()), details.get(_STATISTICS, {})
-        if len(path) == 1 and (name := b"".join(path).decode(errors="replace")) in kinds:
-            if stated.get(_NULLS):
-                self.nulls.add(name)
-            if kinds[name] == "uint64" and int.from_bytes(stated.get(_MAX, b""), "little") >= 2**63:
-                self.large.add(name)
-
-
-def _read_struct(data: bytes, at: int, fields: dict[int, Any]) -> int:
-    """Fills `fields` as it goes, so that they keep what came before a cut. Returns the end."""
-    number = 0
-    while header := data[at]:
-        step, kind, at = header >> 4, header & 15, at + 1
-        number += step
-        if not step:
-            doubled, at = varint(data, at)
-            number = doubled // 2
-        if kind not in (_TRUE, _FALSE):  # These are all in the header.
-            at = _read_value(data, at, kind, fields, number)
-    return at + 1
-
-
-def _read_value(data: bytes, at: int, kind: int, into: Any, key: int) -> int:
-    """Integers stay in their zigzag form, in which zero is still zero."""
-    if kind in (_I16, _I32, _I64):
-        into[key], at = varint(data, at)
-    elif kind == _BINARY:
-        size, at = varint(data, at)
-        into[key], at = data[at : at + size], at + size
-    elif kind == _STRUCT:
-        at = _read_struct(data, at, into.setdefault(key, {}))
-    elif kind == _LIST:
-        size, kind, at = data[at] >> 4, data[at] & 15, at + 1
-        size, at = varint(data, at) if size == 15 else (size, at)
-        items: dict[int, Any] = {}
-        into[key] = items.values()
-        for place in range(size):
-            at = _read_value(data, at, kind, items, place)
-    else:
-        at += 8 if kind == _DOUBLE else 1
-    return at
-
-
-# JOINED: The columns that Hive, Spark and pyarrow keep in folder names, as in `year=2020/part-0`.
-
-
-_NULL = "__HIVE_DEFAULT_PARTITION__"
-
-
-def partition_types(files: FileSet) -> dict[str, type]:
-    """The keys that every file's folders have, each with its type."""
-    values: dict[str, set[str]] = {key: set() for key in _texts(files.name(0))}
-    for file in range(len(files) if values else 0):
-        texts = _texts(files.name(file))
-        values = {key: seen for key, seen in values.items() if key in texts}
-        for key, seen in values.items():
-            seen.add(texts[key])
-    return {key: _type_of(key, sorted(seen - {_NULL}), files.root) for key, seen in values.items()}
-
-
-def _type_of(key: str, texts: list[str], root: str) -> type:
-    """Integers, unless that would merge two partitions, such as `007` and `7`."""
-    if not all(re.fullmatch(r"-?[0-9]{1,18}", text) for text in texts):
-        return str
-    if len(set(map(int, texts))) < len(texts):
-        return str
-    # Two digits are a month, a day or an hour. More are likely to be a code.
-    padded = [f"{key}={text}" for text in texts if text.startswith("0") and len(text) > 2]
-    warn(root, padded, "read as an integer. If its zeros matter, restore them with str(x).zfill.")
-    return int
-
-
-def partition_values(name: str, types: dict[str, type]) -> dict[str, Any]:
-    """The values that all rows of the file of this relative name have."""
-    texts = _texts(name)
-    return {key: None if texts[key] == _NULL else kind(texts[key]) for key, kind in types.items()}
-
-
-def _texts(name: str) -> dict[str, str]:
-    folders = (folder.partition("=") for folder in name.split("/")[:-1])
-    return {unquote(key): unquote(text) for key, equals, text in folders if key and equals}
-
-
-_PIECE = 3 * 2**29
+_NULL_PARTITION = "__HIVE_DEFAULT_PARTITION__"
+# A nested column holds at most 2 GiB in one array, so a larger row group is read in several.
+_BYTES_AT_ONCE = 3 * 2**29
 
 
 class Parquet(TableFiles):
     """The rows of Parquet files, as dicts. Lists of numbers come as NumPy arrays.
 
-    Folders named `key=value` below `paths` add the column `key`.
+    Folders named `key=value` inside `paths` add the column `key`.
 
     A block is a row group. Shuffle with `blocks=`, or each row costs the decoding of its group.
     """
@@ -155,13 +37,14 @@ class Parquet(TableFiles):
     _SUFFIXES = (".parquet", ".parq", ".pq")
     _REQUIRES = "pyarrow.parquet", "parquet"
 
-    def _survey(self, files: FileSet) -> tuple[list[list[str]], Sequence[Array]]:
-        statistics = Statistics(self._wanted)
-        names, rows = zip(*survey(files, partial(_contents, statistics)), strict=True)
-        self._nulls, self._large = statistics.nulls, statistics.large
-        self._partitions = partition_types(files)
+    def _survey(self, files: FileSet) -> tuple[Sequence[FileFields], Sequence[Array]]:
+        fields, rows = zip(*survey(files, _contents), strict=True)
+        self._partitions = _partition_types(files)
         self._footers: Recent[Any] = Recent(16)
-        return [[*own, *(key for key in self._partitions if key not in own)] for own in names], rows
+        for own in fields:
+            stored = dict(own)
+            own.extend((key, "partition") for key in self._partitions if key not in stored)
+        return fields, rows
 
     def read_block(self, start: int, stop: int) -> Source:
         """Records `start` to `stop`, decoded together."""
@@ -175,7 +58,7 @@ class Parquet(TableFiles):
         ranges = self._ranges(file, footer, number) if self._files.remote else []
         reader = _open(_Prefetched(self._files, file, ranges), footer)
         table = _read_group(reader, number, self._columns)
-        for key, value in partition_values(self._files.name(file), self._partitions).items():
+        for key, value in _partition_values(self._files.name(file), self._partitions).items():
             if key in self._columns and key not in table.schema.names:
                 import pyarrow as pa
 
@@ -183,10 +66,10 @@ class Parquet(TableFiles):
         return table
 
     def _ranges(self, file: int, footer: Any, number: int) -> list[tuple[int, int]]:
-        """Where the wanted columns of a row group lie, from a read that is given only zeros.
+        """Where the wanted columns of a row group lie in the file.
 
-        pyarrow asks for every column before it decodes any. Asked for a damaged column's entry in
-        the footer instead, it would end the process.
+        This lets pyarrow read the group from a file of zeros, and notes what it asks for. The
+        footer has the same numbers, but pyarrow aborts the process on a corrupt column's entry.
         """
         blank = _Blank(self._files, file)
         with contextlib.suppress(Exception):  # The real read meets any fault of the file again.
@@ -232,11 +115,11 @@ def _open(file: RangeFile, footer: Any = None) -> Any:
 
 
 def _read_group(reader: Any, number: int, columns: list[str]) -> Any:
-    """A nested column holds at most 2 GiB in one piece, so a larger one is read in several."""
+    """A row group as a table. It is read in smaller record batches until each fits an array."""
     import pyarrow as pa
 
     group = reader.metadata.row_group(number)
-    rows = group.num_rows // (1 + group.total_byte_size // _PIECE)
+    rows = group.num_rows // (1 + group.total_byte_size // _BYTES_AT_ONCE)
     while True:
         try:
             if rows == group.num_rows:
@@ -250,8 +133,8 @@ def _read_group(reader: Any, number: int, columns: list[str]) -> Any:
             rows //= 4
 
 
-def _contents(statistics: Statistics, files: FileSet, file: int) -> tuple[list[str], Array]:
-    """A file's column names, and the number of rows in each of its row groups."""
+def _contents(files: FileSet, file: int) -> tuple[FileFields, Array]:
+    """A file's columns, and the number of rows in each of its row groups."""
     where, size = files.shown(file), files.size(file)
 
     def failure() -> str:
@@ -261,13 +144,47 @@ def _contents(statistics: Statistics, files: FileSet, file: int) -> tuple[list[s
 
     with blaming(failure):
         reader = _open(files.open(file))
-        footer, names = reader.metadata, reader.schema_arrow.names
+        footer, fields = reader.metadata, fields_of(reader.schema_arrow)
         rows = [footer.row_group(group).num_rows for group in range(footer.num_row_groups)]
-        statistics.add(footer, reader.schema_arrow)
     # Some writers leave the total at 0. Each group's own count is checked as it is read.
     if min(rows, default=0) < 0 or footer.num_rows not in (0, sum(rows)):
         raise SourceError(
             f"{where} is damaged: its row groups do not add up to the {footer.num_rows} rows that "
             "it claims."
         )
-    return names, np.array(rows, np.int64)
+    return fields, np.array(rows, np.int64)
+
+
+def _partition_types(files: FileSet) -> dict[str, type]:
+    """The keys of the `key=value` folders that every file has, each with its type."""
+    values: dict[str, set[str]] = {key: set() for key in _partition_texts(files.name(0))}
+    for file in range(len(files) if values else 0):
+        texts = _partition_texts(files.name(file))
+        values = {key: seen for key, seen in values.items() if key in texts}
+        for key, seen in values.items():
+            seen.add(texts[key])
+    return {key: _partition_type(seen - {_NULL_PARTITION}) for key, seen in values.items()}
+
+
+def _partition_type(texts: set[str]) -> type:
+    """Integers, unless that would drop a code's leading zeros or merge two partitions.
+
+    Two digits with a leading zero are taken for a month, a day or an hour.
+    """
+    if not all(re.fullmatch(r"-?[1-9][0-9]{0,17}|0[0-9]?", text) for text in texts):
+        return str
+    return int if len(set(map(int, texts))) == len(texts) else str
+
+
+def _partition_values(name: str, types: dict[str, type]) -> dict[str, Any]:
+    """The values that all rows of the file with this relative name have."""
+    texts = _partition_texts(name)
+    return {
+        key: None if texts[key] == _NULL_PARTITION else kind(texts[key])
+        for key, kind in types.items()
+    }
+
+
+def _partition_texts(name: str) -> dict[str, str]:
+    folders = (folder.partition("=") for folder in name.split("/")[:-1])
+    return {unquote(key): unquote(text) for key, equals, text in folders if key and equals}

@@ -20,7 +20,6 @@ def write(path, batches, new=pa.ipc.new_stream, **options):
 
 @pytest.mark.parametrize("new", [pa.ipc.new_file, pa.ipc.new_stream])
 @pytest.mark.parametrize("options", [{}, {"compression": "zstd"}, {"use_legacy_format": True}])
-@pytest.mark.filterwarnings("ignore:.*has nulls")
 def test_values_are_those_that_pyarrow_reads(tmp_path, new, options):
     path = write(tmp_path / "a", TABLE.to_batches(), new, **options)
     checks.assert_every_way_reads(Arrow(path), TABLE.to_pylist())

@@ -8,6 +8,7 @@ import pytest
 
 from functional_loader.errors import PipelineError
 from functional_loader.sources.arrow.rows import ArrowRows
+from functional_loader.sources.arrow.values import Values
 from tests.sources import checks
 
 SPEECH = pa.struct({"wave": pa.list_(pa.float32()), "rate": pa.int32()})
@@ -57,7 +58,7 @@ def test_lists_of_numbers_are_arrays_of_their_own_dtype():
     assert first["speech"]["wave"].dtype == np.float32
     assert (second["tokens"].dtype, second["boxes"].shape) == (np.uint16, (0, 2))
     assert [row.shape for row in second["nested"]] == [(1,), (2,)]
-    assert [type(first[name]) for name in ("int", "float", "bool")] == [int, float, bool]
+    assert [type(first[name]) for name in ("int", "float", "bool")] == [int, np.float32, bool]
 
 
 @pytest.mark.parametrize("axes", [None, [2, 0, 1]])
@@ -84,6 +85,30 @@ def test_another_librarys_type_is_its_storage_in_every_process():
     rows = ArrowRows(pa.table({"x": Scaled().wrap_array(pa.array([[1, 2]], pa.list_(pa.int8())))}))
     assert checks.in_fresh_process("print(value[0])", rows) == str(rows[0])
     assert rows[0]["x"].dtype == np.int8
+
+
+STAMPS = np.arange(300) * 86_399 * 3 - 10**6
+WORDS = [["é", "", "a b"][: n % 4] for n in range(300)]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        *(pa.array(STAMPS, pa.timestamp(unit)) for unit in ("s", "ms", "us", "ns")),
+        *(pa.array(STAMPS, pa.timestamp(unit, "Europe/Paris")) for unit in ("s", "ns")),
+        pa.array(STAMPS, pa.timestamp("us", "-03:30")),
+        pa.array(range(-150, 150), pa.date32()),
+        pa.array(WORDS),
+        pa.array(WORDS, pa.large_list(pa.large_string())),
+        pa.array([[*words, "zero\0byte"] for words in WORDS]),
+    ],
+    ids=lambda column: str(column.type),
+)
+def test_times_and_lists_of_text_are_read_as_whole_columns(column, monkeypatch):
+    rows, order = ArrowRows(pa.table({"x": column.slice(1)})), np.arange(299)[::-1]
+    expected = column.to_pylist()[:0:-1]
+    monkeypatch.delattr(Values, "getter")  # It reads values one by one.
+    assert repr(rows.read_columns(order)["x"]) == repr(expected)
 
 
 def test_editing_a_record_changes_nothing_else():

@@ -71,7 +71,7 @@ def test_files_are_joined_by_column_name_from_a_server_too(tmp_path):
     ("cells", "values"),
     [
         (["+1", " 2 "], [1, 2]),
-        (["1", str(2**63)], [1, 2**63]),
+        (["1", str(2**63)], [np.uint64(1), np.uint64(2**63)]),
         (["1", str(2**64)], ["1", str(2**64)]),
         (["0x1F", "2"], ["0x1F", "2"]),
         (["0", "0.5", "nan"], [0.0, 0.5, float("nan")]),

@@ -10,7 +10,6 @@ from tests.sources.http_server import serve
 from tests.sources.test_arrow_rows import TABLE
 
 
-@pytest.mark.filterwarnings("ignore:.* has nulls in", "ignore:.* has integers of")
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
 def test_values_are_those_that_pyarrow_reads(tmp_path, compression):
     path = tmp_path / "part-0.PARQUET"
@@ -84,14 +83,16 @@ def test_a_footer_whose_total_is_zero_goes_by_its_row_groups(tmp_path):
         pa.ArrowInvalid("offset overflow while concatenating arrays"),
     ],
 )
-def test_a_row_group_too_large_for_one_array_is_read_in_pieces(tmp_path, monkeypatch, refusal):
+def test_a_row_group_too_large_for_one_array_is_read_in_parts(tmp_path, monkeypatch, refusal):
     """The footer shows its size, or else pyarrow refuses it. A real one would need over 2 GiB."""
 
     def read_whole(*arguments, **options):
         raise refusal or AssertionError("The footer's size was ignored.")
 
     monkeypatch.setattr(pq.ParquetFile, "read_row_group", read_whole)
-    monkeypatch.setattr("functional_loader.sources.parquet._PIECE", 2**30 if refusal else 100)
+    monkeypatch.setattr(
+        "functional_loader.sources.parquet._BYTES_AT_ONCE", 2**30 if refusal else 100
+    )
     rows = [{"a": {"b": str(n)}} for n in range(90)]
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "a.parquet", row_group_size=60)
     checks.assert_every_way_reads(Parquet(path), rows)
@@ -108,8 +109,7 @@ def test_partitions_that_differ_only_by_zeros_stay_apart(tmp_path):
         (tmp_path / folder).mkdir(parents=True)
         pq.write_table(pa.table({"x": [0]}), tmp_path / folder / "a.parquet")
     assert [(row["m"], row["id"]) for row in Parquet(tmp_path)] == [(1, "007"), (2, "7")]
-    with pytest.warns(UserWarning, match="'id=007': read as an integer"):
-        assert Parquet(tmp_path / "m=01")[0]["id"] == 7
+    assert Parquet(tmp_path / "m=01")[0]["id"] == "007"
 
 
 def test_nanoseconds_are_kept_without_pandas(tmp_path):

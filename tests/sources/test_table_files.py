@@ -134,7 +134,6 @@ def test_a_cut_off_file_is_refused_wherever_it_ends(tmp_path, form):
         assert not checks.is_outage(caught.value)
 
 
-@pytest.mark.filterwarnings("ignore:.*has nulls")
 def test_a_mutated_file_gives_all_its_rows_or_an_error_that_names_it(tmp_path, form):
     table = TABLE.append_column("kind", TABLE["text"].combine_chunks().dictionary_encode())
     data, refused = form.write(tmp_path, "a", table[:4], table[4:8]).read_bytes(), 0

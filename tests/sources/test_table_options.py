@@ -1,4 +1,4 @@
-"""`stored_types`, `fill`, `column`, and what opening says of values that cannot be batched."""
+"""The types of a table's numbers, and `fill` and `column`."""
 
 import numpy as np
 import pyarrow as pa
@@ -7,7 +7,6 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from functional_loader.sources import parquet as parquet_statistics
 from tests.sources.checks import plain, records_of, shipped
 
 NARROW = pa.table(
@@ -51,8 +50,30 @@ def test_stored_types_keep_narrow_and_unsigned_numbers(tmp_path, opened):
     batch = batch_of(opened(tmp_path, NARROW, stored_types=True))
     assert [batch[name].dtype for name in "fiu"] == ["float32", "int8", "uint64"]
     assert (batch["s"]["x"].dtype, batch["u"][2]) == ("int16", 2**63 + 1)
-    batch = batch_of(opened(tmp_path, NARROW, columns=["f", "i"]))
-    assert [column.dtype for column in batch.values()] == ["float64", "int64"]
+
+
+@either
+def test_floats_and_uint64_keep_their_type_by_default(tmp_path, opened):
+    source = opened(tmp_path, NARROW)
+    for batch in (batch_of(source), batch_of(list(source))):
+        assert [batch[name].dtype for name in "fiu"] == ["float32", "int64", "uint64"]
+        assert batch["u"].tolist() == [1, 2, 2**63 + 1]
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "common"),
+    [
+        ("float32", "float64", "float64"),
+        ("int64", "float32", "float64"),
+        ("uint64", "int8", "int64"),
+        ("uint8", "uint64", "uint64"),
+    ],
+)
+def test_a_column_has_one_type_where_the_files_differ(tmp_path, first, second, common):
+    pq.write_table(pa.table({"x": pa.array([1, 2], first)}), tmp_path / "a.parquet")
+    pq.write_table(pa.table({"x": pa.array([3], second)}), tmp_path / "b.parquet")
+    batch = batch_of(sources.Parquet(tmp_path))
+    np.testing.assert_array_equal(batch["x"], np.array([1, 2, 3], common), strict=True)
 
 
 @either
@@ -68,35 +89,6 @@ def test_fill_replaces_nulls(tmp_path, opened):
 def test_a_fill_that_does_not_fit_is_refused_on_opening(tmp_path, opened, fill):
     with pytest.raises(fl.PipelineError, match="fill "):
         opened(tmp_path, GAPS, fill=fill)
-
-
-@either
-def test_opening_warns_of_nulls_among_numbers(tmp_path, opened):
-    tensor = pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((3, 2)))
-    before = {"s": [{"x": [None, 1], "y": 2}] * 3, "t": tensor, "full": [1, 2, 3]}
-    before["word"] = pa.array(["a", None, "b"]).dictionary_encode()
-    table = pa.table(before | GAPS.to_pydict())
-    with pytest.warns(UserWarning, match=r"(a\.\w+|table) has nulls in \['n'\].* fill=") as caught:
-        opened(tmp_path, table)
-    assert caught[0].filename == __file__
-    assert len(opened(tmp_path, table, columns=["text", "full"])) == 3
-
-
-@pytest.mark.parametrize("opened", [parquet, in_memory])
-def test_opening_warns_of_integers_past_int64(tmp_path, opened):
-    with pytest.warns(UserWarning, match=r"2\*\*63 or more in \['u'\].* stored_types=True"):
-        opened(tmp_path, NARROW)
-    assert len(opened(tmp_path, NARROW[:2])) == 2
-
-
-def test_a_long_footer_is_searched_as_far_as_the_limit(tmp_path, monkeypatch):
-    table = pa.table({"first": [None, *range(99)], "last": [*range(99), None]})
-    with pytest.warns(UserWarning, match=r"nulls in \['first', 'last'\]"):
-        parquet(tmp_path, table)
-    for limit in range(1000, 1100, 7):
-        monkeypatch.setattr(parquet_statistics, "_BYTES_READ", limit)
-        with pytest.warns(UserWarning, match=r"nulls in \['first'\]"):
-            parquet(tmp_path, table)
 
 
 @pytest.mark.parametrize("opened", [parquet, arrow])

@@ -1,4 +1,8 @@
-"""Arrow IPC files and streams. Opening reads only headers; uncompressed local data is mapped."""
+"""The `Arrow` source: IPC files and streams, and the folders of Hugging Face's `save_to_disk`.
+
+Opening reads only the headers of messages. Uncompressed local files are memory-mapped, and all
+others are read one record batch at a time.
+"""
 
 import errno
 import io
@@ -6,7 +10,6 @@ import json
 import posixpath
 from collections.abc import Sequence
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -18,68 +21,16 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.sources.arrow import messages as ipc
 from functional_loader.sources.arrow.messages import KIND, NUMBER, START, STOP
-from functional_loader.sources.arrow.nulls import holds_numbers
 from functional_loader.sources.arrow.rows import ArrowRows
-from functional_loader.sources.arrow.table_files import TableFiles
+from functional_loader.sources.arrow.table_files import FileFields, TableFiles, fields_of
 from functional_loader.storage import local, memory_maps
 from functional_loader.storage.block_reads import blaming, survey
 from functional_loader.storage.file_set import FileSet
 
-# JOINED: Chooses the Arrow files of a folder that Hugging Face's `save_to_disk` wrote.
-#
-# Its manifest decides, because `map` and `shuffle` leave files of the same kind beside the data.
-
-
 MANIFEST, SPLITS = "state.json", "dataset_dict.json"
 _LARGEST_MANIFEST = 2**26
-
-
-def data_files(files: FileSet) -> list[int]:
-    """The numbers of the files that hold records, in order."""
-    paths = [files.shown(file) for file in range(len(files))]
-    numbers = {path: file for file, path in enumerate(paths)}
-    saved = {}
-    for path, file in numbers.items():
-        folder, name = posixpath.split(path)
-        if name == SPLITS:
-            splits = [posixpath.dirname(other) for other in paths if other.endswith(MANIFEST)]
-            raise SourceError(
-                f"{folder} holds the splits of a data set, which must not be read as one. "
-                f"Name one of {splits}."
-            )
-        if name == MANIFEST and (names := _listed(files, file)) is not None:
-            saved[folder] = [f"{folder}/{name}" for name in names]
-    chosen = []
-    for file, path in enumerate(paths):
-        folder, name = posixpath.split(path)
-        if folder not in saved and not name.endswith(".json"):
-            chosen.append(file)
-        elif folder in saved and name == MANIFEST:
-            if missing := [listed for listed in saved[folder] if listed not in numbers]:
-                raise SourceError(
-                    f"{missing[0]} is missing, though {path} lists it. Restore the file."
-                ) from FileNotFoundError(errno.ENOENT, "no such file")
-            chosen += [numbers[listed] for listed in saved[folder]]
-    if not chosen:
-        raise SourceError(f"There is no Arrow file in {files.root}. Check the path.")
-    return chosen
-
-
-def _listed(files: FileSet, file: int) -> list[str] | None:
-    """The names in a manifest, or None if the file is something else of that name."""
-    with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
-        state = json.loads(files.read(file, 0, min(files.size(file), _LARGEST_MANIFEST)))
-        if not isinstance(state, dict) or "_data_files" not in state:
-            return None
-        if state.get("_indices_data_files"):
-            raise SourceError(
-                f"{files.shown(file)} selects rows by a file of indices, as old versions of "
-                "`datasets` did. Load it with `datasets`, and save it again."
-            )
-        return [entry["filename"] for entry in state["_data_files"]]
-
-
-# The mapped files to keep (they hold no descriptor), and the decoded columns (2 KB each).
+# How many mapped files a process keeps (they hold no descriptor), and how many views of their
+# columns (2 KB each).
 _MAPS, _VIEWS = 1024, 2**14
 
 
@@ -94,16 +45,16 @@ class Arrow(TableFiles):
     _SUFFIXES = (".arrow", ".arrows", ".feather", ".ipc", MANIFEST, SPLITS)
     _REQUIRES = "pyarrow", "arrow"
 
-    def _survey(self, files: FileSet) -> tuple[Sequence[list[str]], list[Array]]:
-        names, batches, others, gaps = zip(*survey(files, _contents), strict=True)
-        self._nulls = set[str]().union(*gaps)
+    def _survey(self, files: FileSet) -> tuple[Sequence[FileFields], list[Array]]:
+        fields, batches, others = zip(*survey(files, _contents), strict=True)
+        # Tables of messages. The others are each file's schema and dictionaries.
         self._batches, self._others = np.concatenate(batches), np.concatenate(others)
         self._other_bounds = bounds_of(np.array(list(map(len, others))))
         self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
-        return names, [found[:, NUMBER] for found in batches]
+        return fields, [found[:, NUMBER] for found in batches]
 
     def _open(self, files: FileSet) -> Array:
-        self._files = files.only(data_files(files))
+        self._files = files.only(_data_files(files))
         counts = super()._open(self._files)
         if self._mapped:
             self._decoded = Recent(1 + _VIEWS // max(len(self._columns), 1))
@@ -141,6 +92,7 @@ class Arrow(TableFiles):
         return table
 
     def _head(self, file: int, message: Array) -> tuple[bytes, Any]:
+        """A file's schema message, and the options that make pyarrow decode only `_columns`."""
         data, schema = _schema(self._files, file, message)
         wanted = set(self._columns)
         fields = [number for number, name in enumerate(schema.names) if name in wanted]
@@ -169,22 +121,15 @@ def _library() -> Any:
     return require("pyarrow", "arrow", "sources.Arrow")
 
 
-def _contents(files: FileSet, file: int) -> tuple[list[str], Array, Array, list[str]]:
-    """A file's column names, its batches' and its other messages, and its numbers with nulls."""
-    where, with_nulls = files.shown(file), set[int]()
+def _contents(files: FileSet, file: int) -> tuple[FileFields, Array, Array]:
+    """A file's columns, the messages of its record batches, and its other messages."""
+    where = files.shown(file)
     with blaming(lambda: f"{where} is cut off, damaged or not an Arrow IPC file"):
-        messages = ipc.find_messages(files, file, with_nulls)
+        messages = ipc.find_messages(files, file)
     is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
     with blaming(lambda: f"{where} has a schema that pyarrow cannot read"):
         _, schema = _schema(files, file, messages[0])
-        firsts = zip(schema, accumulate(map(_arrays_in, schema.types), initial=0), strict=False)
-        gaps = [field.name for field, n in firsts if n in with_nulls and holds_numbers(field.type)]
-        return schema.names, messages[is_batch], messages[~is_batch], gaps
-
-
-def _arrays_in(kind: Any) -> int:
-    kind = getattr(kind, "storage_type", kind)
-    return 1 + sum(_arrays_in(kind.field(n).type) for n in range(kind.num_fields))
+        return fields_of(schema), messages[is_batch], messages[~is_batch]
 
 
 def _schema(files: FileSet, file: int, message: Array) -> tuple[bytes, Any]:
@@ -214,3 +159,53 @@ def _map(files: FileSet, file: int) -> Any:
             return memoryview(mapped.read_buffer())
     except OSError as error:
         raise local.unreadable(files.shown(file), error) from error
+
+
+def _data_files(files: FileSet) -> list[int]:
+    """The numbers of the files that hold records, in order.
+
+    In a folder that `save_to_disk` wrote, its manifest decides, because `map` and `shuffle` leave
+    other Arrow files beside the data.
+    """
+    paths = [files.shown(file) for file in range(len(files))]
+    numbers = {path: file for file, path in enumerate(paths)}
+    saved = {}
+    for path, file in numbers.items():
+        folder, name = posixpath.split(path)
+        if name == SPLITS:
+            splits = [posixpath.dirname(other) for other in paths if other.endswith(MANIFEST)]
+            raise SourceError(
+                f"{folder} holds the splits of a data set, which must not be read as one. "
+                f"Name one of {splits}."
+            )
+        listed_names = _listed(files, file) if name == MANIFEST else None
+        if listed_names is not None:
+            saved[folder] = [f"{folder}/{listed}" for listed in listed_names]
+    chosen = []
+    for file, path in enumerate(paths):
+        folder, name = posixpath.split(path)
+        if folder not in saved and not name.endswith(".json"):
+            chosen.append(file)
+        elif folder in saved and name == MANIFEST:
+            if missing := [listed for listed in saved[folder] if listed not in numbers]:
+                raise SourceError(
+                    f"{missing[0]} is missing, though {path} lists it. Restore the file."
+                ) from FileNotFoundError(errno.ENOENT, "no such file")
+            chosen += [numbers[listed] for listed in saved[folder]]
+    if not chosen:
+        raise SourceError(f"There is no Arrow file in {files.root}. Check the path.")
+    return chosen
+
+
+def _listed(files: FileSet, file: int) -> list[str] | None:
+    """The names in a manifest, or None if the file is something else of that name."""
+    with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
+        state = json.loads(files.read(file, 0, min(files.size(file), _LARGEST_MANIFEST)))
+        if not isinstance(state, dict) or "_data_files" not in state:
+            return None
+        if state.get("_indices_data_files"):
+            raise SourceError(
+                f"{files.shown(file)} selects rows by a file of indices, as old versions of "
+                "`datasets` did. Load it with `datasets`, and save it again."
+            )
+        return [entry["filename"] for entry in state["_data_files"]]

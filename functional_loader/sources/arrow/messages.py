@@ -2,7 +2,7 @@
 
 pyarrow has no way to count a batch's rows or to find it in a stream without reading its body, so
 this reads those few fields of the headers, which are FlatBuffers. pyarrow decodes all else. A
-damaged header raises `ValueError`, and no length is believed that the file cannot hold.
+corrupt header raises `ValueError`, and so does a length that is larger than the file.
 """
 
 import io
@@ -17,7 +17,7 @@ from functional_loader.errors import SourceError
 from functional_loader.storage.compression import compression_of
 from functional_loader.storage.file_set import FileSet
 
-# What a message is. The first three are the format's own numbers.
+# The kinds of message. The first three are the format's own numbers.
 SCHEMA, DICTIONARY, BATCH, COMPRESSED_BATCH, DELTA, FOOTER = range(1, 7)
 # A table of messages has these columns. NUMBER is a batch's row count or a dictionary's id.
 KIND, START, STOP, NUMBER = range(4)
@@ -25,12 +25,8 @@ _MAGIC, _CONTINUATION = b"ARROW1", b"\xff\xff\xff\xff"
 _OTHER_FORMATS = {b"PAR1": "Parquet: use sources.Parquet", b"FEA1": "Feather 1: save it again"}
 
 
-def find_messages(files: FileSet, file: int, nulls: set[int]) -> Array:
-    """A row for each message, in the order of use. The first one holds the schema.
-
-    It adds to `nulls` the arrays that have any. Arrays are numbered through the schema, each
-    column before those that are nested in it.
-    """
+def find_messages(files: FileSet, file: int) -> Array:
+    """A row for each message, in the order of use. The first one holds the schema."""
     stream = io.BufferedReader(files.open(file), 2**16 if files.remote else 2**12)
     start = stream.read(6)
     if other := _OTHER_FORMATS.get(start[:4]):
@@ -38,7 +34,7 @@ def find_messages(files: FileSet, file: int, nulls: set[int]) -> Array:
     if kind := compression_of(start):
         raise SourceError(f"{files.shown(file)} is compressed with {kind}. Decompress it first.")
     size = files.size(file)
-    found = _in_file(files, file, nulls) if start == _MAGIC else _in_stream(stream, size, nulls)
+    found = _in_file(files, file) if start == _MAGIC else _in_stream(stream, size)
     messages = np.frombuffer(found, np.int64).reshape(-1, 4)
     kinds = messages[:, KIND]
     if not len(kinds) or kinds[0] not in (SCHEMA, FOOTER) or SCHEMA in kinds[1:]:
@@ -50,7 +46,8 @@ def schema_message(kind: int, data: bytes) -> bytes:
     """The message that begins a stream, from the bytes of a SCHEMA or a FOOTER."""
     if kind == SCHEMA:
         return data
-    # The copy at a file's start is malformed in some writers' files; readers use the footer's.
+    # Some writers put a malformed schema at a file's start, so readers use the footer's. These
+    # bytes wrap the footer in a FlatBuffers message whose content points at that schema.
     footer = _root(data)
     vtable = struct.pack("<5H2x", 10, 12, 8, 10, 4)
     table = struct.pack("<iIhB5x", 12, 12 + footer.table(1).at, footer.scalar(0, "h"), SCHEMA)
@@ -58,7 +55,8 @@ def schema_message(kind: int, data: bytes) -> bytes:
     return _CONTINUATION + struct.pack("<i", len(message)) + message
 
 
-def _in_stream(stream: BinaryIO, size: int, nulls: set[int]) -> "array[int]":
+def _in_stream(stream: BinaryIO, size: int) -> "array[int]":
+    """The messages of the stream format, found by walking from one header to the next."""
     found, start = array("q"), 0
     while True:
         stream.seek(start)
@@ -73,7 +71,7 @@ def _in_stream(stream: BinaryIO, size: int, nulls: set[int]) -> "array[int]":
             if left:
                 raise ValueError(f"{left} bytes follow the end of its stream at byte {start}")
             return found
-        kind, number, body = _describe(stream.read(count), start, nulls)
+        kind, number, body = _describe(stream.read(count), start)
         if not 0 <= body <= left - count:
             raise ValueError(f"the message at byte {start} claims {body} bytes, past the end")
         stop = stream.tell() + body
@@ -81,7 +79,8 @@ def _in_stream(stream: BinaryIO, size: int, nulls: set[int]) -> "array[int]":
         start = stop
 
 
-def _in_file(files: FileSet, file: int, nulls: set[int]) -> "array[int]":
+def _in_file(files: FileSet, file: int) -> "array[int]":
+    """The messages of the file format, whose footer lists them."""
     end = files.size(file) - 10
     tail = files.read(file, max(end, 0), end + 10)
     start = end - int.from_bytes(tail[:4], "little")
@@ -96,14 +95,14 @@ def _in_file(files: FileSet, file: int, nulls: set[int]) -> "array[int]":
     headers = files.read_ranges([file] * len(blocks), starts, stops)
     for at, header in zip(starts, headers, strict=True):
         prefix = 8 if header[:4] == _CONTINUATION else 4
-        kind, number, body = _describe(header[prefix:], at, nulls)
+        kind, number, body = _describe(header[prefix:], at)
         if not 0 <= body <= start - at - len(header):
             raise ValueError(f"the message at byte {at} claims {body} bytes, past the end")
         found.extend((kind, at, at + len(header) + body, number))
     return found
 
 
-def _describe(header: bytes, start: int, nulls: set[int]) -> tuple[int, int, int]:
+def _describe(header: bytes, start: int) -> tuple[int, int, int]:
     """A message's KIND and NUMBER, and the size of its body."""
     try:
         message = _root(header)
@@ -115,7 +114,6 @@ def _describe(header: bytes, start: int, nulls: set[int]) -> tuple[int, int, int
             return DELTA if content.scalar(2, "B") else kind, number, body
         nodes = content.structs(1, "<qq")
         if kind == BATCH and number >= 0 and (not nodes or nodes[0][0] == number):
-            nulls.update(node for node, (_, count) in enumerate(nodes) if count > 0)
             return COMPRESSED_BATCH if content.field(3) else kind, number, body
     except (ValueError, struct.error):
         pass
@@ -123,7 +121,7 @@ def _describe(header: bytes, start: int, nulls: set[int]) -> tuple[int, int, int
 
 
 class _Table(NamedTuple):
-    """A FlatBuffers table at byte `at` of `data`. Its fields go by number."""
+    """A FlatBuffers table at byte `at` of `data`. Its fields are addressed by number."""
 
     data: bytes
     at: int
@@ -137,14 +135,15 @@ class _Table(NamedTuple):
         """Where a field lies, or 0 if it was left out."""
         vtable, slot = self.at - self.load("i", self.at), 4 + 2 * number
         offset = self.load("H", vtable + slot) if slot < self.load("H", vtable) else 0
-        return offset and self.at + offset
+        return self.at + offset if offset else 0
 
     def scalar(self, number: int, code: str) -> int:
         at = self.field(number)
-        return at and self.load(code, at)
+        return self.load(code, at) if at else 0
 
     def table(self, number: int) -> "_Table":
-        if not (at := self.field(number)):
+        at = self.field(number)
+        if not at:
             raise ValueError("a header or the footer lacks a field")
         return _Table(self.data, at + self.load("I", at))
 
@@ -153,7 +152,7 @@ class _Table(NamedTuple):
             return []
         start = self.table(number).at + 4
         stop = start + self.load("I", start - 4) * struct.calcsize(layout)
-        self.load("B", stop - 1)
+        self.load("B", stop - 1)  # Raises if the vector ends outside the data.
         return list(struct.iter_unpack(layout, self.data[start:stop]))
 
 

@@ -1,21 +1,22 @@
-"""The rows of an Arrow table in memory, as dicts."""
+"""The rows of an Arrow table in memory, as dicts: `ArrowTable`, and the blocks of table files.
+
+A pickled copy is one array of bytes that holds these rows alone, so processes can share it.
+"""
 
 from bisect import bisect_right
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
 
 from functional_loader._util.columns import from_blocks
+from functional_loader._util.extras import require
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.arrow.values import Getter, Taker, record_getter, record_taker, taker
+from functional_loader.sources.arrow import options
+from functional_loader.sources.arrow.values import Fields, values_of
 from functional_loader.storage.file_source import checked_index, checked_indices
-
-#
-# A pickled copy is one array of bytes that holds these rows alone, so processes can share it.
 
 
 class ArrowRows:
@@ -23,7 +24,7 @@ class ArrowRows:
 
     Args:
         origin: For errors: the file that the rows came from, and the first row's place in it.
-        stored_types: Whether single numbers keep their column's type, as NumPy scalars.
+        stored_types: Whether integers of under 64 bits keep their type, and do not become int64.
     """
 
     def __init__(
@@ -33,15 +34,17 @@ class ArrowRows:
         stored_types: bool = False,
     ) -> None:
         self._schema, self._origin, self._stored_types = table.schema, origin, stored_types
-        if (name := repeated(self._schema.names)) is not None:
+        name = options.repeated(self._schema.names)
+        if name is not None:
             raise PipelineError(
                 f"More than one column is named {name!r}, but a record is a dict. Rename one."
             )
         batches = table.to_batches() if hasattr(table, "to_batches") else [table]
         self._batches = [batch for batch in batches if batch.num_rows]
         self._starts: list[int] = [0, *accumulate(batch.num_rows for batch in self._batches)]
-        self._getters: list[Getter | None] = [None] * len(self._batches)
-        self._takers: list[Taker | None] = [None] * len(self._batches)
+        # For each record batch, made when it is first read.
+        self._fields: list[Fields | None] = [None] * len(self._batches)
+        self._getters: list[Callable[[int], Any] | None] = [None] * len(self._batches)
 
     def __len__(self) -> int:
         return self._starts[-1]
@@ -62,14 +65,15 @@ class ArrowRows:
 
     def _column_parts(self, name: str) -> list[Any]:
         """All the values of one column, as a column for each record batch."""
-        import pyarrow as pa
-
         if name not in self._schema.names:
             raise PipelineError(f"There is no column {name!r}, only {self._schema.names}.")
-        if (kind := self._schema.field(name).type).num_fields:
+        kind = self._schema.field(name).type
+        if kind.num_fields:
             raise PipelineError(f"column() takes single values, but {name!r} has the type {kind}.")
         arrays = (batch[name] for batch in self._batches)
-        return [taker(pa, array, self._stored_types)(np.arange(len(array))) for array in arrays]
+        return [
+            values_of(array, self._stored_types).take(np.arange(len(array))) for array in arrays
+        ]
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(columns={self._schema.names}, records={len(self)})"
@@ -86,29 +90,27 @@ class ArrowRows:
     def _row(self, index: int) -> Any:
         number = bisect_right(self._starts, index) - 1
         try:
-            return (self._getters[number] or self._getter(number))(index - self._starts[number])
+            get = self._getters[number] or self._new_getter(number)
+            return get(index - self._starts[number])
         except (ValueError, LookupError, ArithmeticError, NotImplementedError) as error:
             file, first = self._origin
             raise SourceError(
-                f"{file} has a damaged or unreadable value in row {first + index}: {error}"
+                f"{file} has a corrupt or unreadable value in row {first + index}: {error}"
             ) from error
 
-    def _getter(self, number: int) -> Getter:
-        import pyarrow as pa
-
-        get = record_getter(pa, self._arrays(number), self._stored_types)
-        self._getters[number] = get
+    def _new_getter(self, number: int) -> Callable[[int], Any]:
+        get = self._getters[number] = self._fields_of(number).getter()
         return get
 
     def _take(self, number: int, rows: Array) -> Any:
-        import pyarrow as pa
+        return self._fields_of(number).take(rows)
 
-        take = self._takers[number] or record_taker(pa, self._arrays(number), self._stored_types)
-        self._takers[number] = take
-        return take(rows)
-
-    def _arrays(self, number: int) -> dict[str, Any]:
-        return dict(zip(self._schema.names, self._batches[number].columns, strict=True))
+    def _fields_of(self, number: int) -> Fields:
+        fields = self._fields[number]
+        if fields is None:
+            arrays = dict(zip(self._schema.names, self._batches[number].columns, strict=True))
+            fields = self._fields[number] = Fields(arrays, self._stored_types)
+        return fields
 
     def _write(self, pa: Any, sink: Any) -> None:
         with pa.ipc.new_stream(sink, self._schema) as writer:
@@ -123,7 +125,7 @@ def _from_bytes(data: Array, origin: tuple[str, int], stored_types: bool) -> Arr
 
 
 def whole_column(blocks: Iterable[ArrowRows], name: str) -> Array:
-    """An array of numbers or, for text and where there are nulls, of Python objects."""
+    """A column of all the blocks: numbers or, for text and where there are nulls, objects."""
     parts = [part for block in blocks for part in block._column_parts(name)]
     if parts and all(isinstance(part, np.ndarray) for part in parts):
         return np.concatenate(parts)
@@ -131,6 +133,30 @@ def whole_column(blocks: Iterable[ArrowRows], name: str) -> Array:
     return np.fromiter(chain.from_iterable(listed), object)
 
 
-def repeated(names: Sequence[str]) -> str | None:
-    """A name that occurs more than once, if any does."""
-    return Counter(names).most_common(1)[0][0] if len(set(names)) < len(names) else None
+class ArrowTable(ArrowRows):
+    """The rows of a table in memory, as dicts. Lists of numbers come as NumPy arrays.
+
+    Args:
+        table: A pyarrow table, or what `pyarrow.table` takes, such as a data frame.
+        columns: The names of the columns to keep. By default, all of them.
+        stored_types: Whether integers of under 64 bits keep their type, and do not become int64.
+        fill: For some columns, the value that replaces a null.
+    """
+
+    def __init__(
+        self,
+        table: Any,
+        columns: Iterable[str] | None = None,
+        *,
+        stored_types: bool = False,
+        fill: Mapping[str, Any] | None = None,
+    ) -> None:
+        table = require("pyarrow", "arrow", "sources.ArrowTable").table(table)
+        wanted, fill = options.checked_columns(columns), options.checked_fill(fill)
+        if wanted is not None:
+            names = table.column_names
+            if missing := set(wanted).difference(names):
+                raise PipelineError(f"There is no column {min(missing)!r}, only {names}.")
+            table = table.select(wanted)
+        options.check_fill_fits(fill, table.column_names, table.schema)
+        super().__init__(options.filled(table, fill), stored_types=stored_types)

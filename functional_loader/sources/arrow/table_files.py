@@ -1,21 +1,23 @@
 """What Parquet and Arrow files have in common: named columns, stored in blocks of rows.
 
-Every record has the same keys in the same order, however each file orders its columns.
+Every record has the same keys in the same order, however each file orders its columns. A column of
+numbers has one type, even where the files differ.
 """
 
 import copy
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain, compress
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from functional_loader._util.columns import from_blocks
 from functional_loader._util.lru import Recent
 from functional_loader._util.tensors import Array
-from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.arrow import nulls
+from functional_loader.sources.arrow import options
 from functional_loader.sources.arrow.packed_rows import packed
-from functional_loader.sources.arrow.rows import ArrowRows, repeated, whole_column
+from functional_loader.sources.arrow.rows import ArrowRows, whole_column
+from functional_loader.sources.arrow.values import DTYPES
 from functional_loader.sources.protocol import Source
 from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, blaming, gather, pieces
 from functional_loader.storage.file_set import FileSet
@@ -23,14 +25,14 @@ from functional_loader.storage.file_source import FileSource, RecordLayout
 from functional_loader.storage.listing import PathLike, Paths
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
+# The name of each column of a file, and that of its Arrow type.
+FileFields: TypeAlias = list[tuple[str, str]]
+
 
 class TableFiles(FileSource[dict[str, Any]]):
     """The base of a reader of tables. A reader adds `_survey`, `_schema`, `_decode`, `_BLOCK`."""
 
     _BLOCK: str  # The format's word for a block, for messages.
-    # The columns that the files' metadata shows to have nulls among numbers, or values past int64.
-    _nulls: Collection[str] = ()
-    _large: Collection[str] = ()
 
     def __init__(
         self,
@@ -47,35 +49,32 @@ class TableFiles(FileSource[dict[str, Any]]):
         Args:
             paths: A file, a folder, a glob or a list of them; paths or URLs.
             columns: The names of the columns to read. By default, all of them.
-            stored_types: Whether single numbers keep their column's type, such as float32 or
-                uint64. By default they are Python's numbers, and batch as int64 and float64.
+            stored_types: Whether integers of under 64 bits keep their type, and do not become
+                int64. Floats and uint64 always keep theirs.
             fill: For some columns, the value that replaces a null.
             cache: A local folder that keeps what is read from an object store.
             cache_limit: The most bytes that `cache` holds.
         """
-        self._wanted = checked_columns(columns)
-        self._stored_types, self._fill = stored_types, nulls.checked_fill(fill)
+        self._wanted = options.checked_columns(columns)
+        self._stored_types, self._fill = stored_types, options.checked_fill(fill)
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
         if self._fill:
-            nulls.check_fits(
-                self._fill, self._columns, self._schema(int(self._layout.counts.argmax()))
-            )
-        where = self._files.where
-        nulls.warn_of_nulls(where, sorted({*self._nulls} & {*self._columns}), self._fill)
-        if not stored_types:
-            nulls.warn_of_large_integers(where, sorted(self._large))
+            largest_file = int(self._layout.counts.argmax())
+            options.check_fill_fits(self._fill, self._columns, self._schema(largest_file))
 
     def _open(self, files: FileSet) -> Array:
-        names, rows = self._survey(files)
+        fields, rows = self._survey(files)
         totals = np.array([counts.sum() for counts in rows], np.int64)
-        self._columns = common_columns(files, names, totals, self._wanted)
+        names = [[name for name, _ in own] for own in fields]
+        self._columns = options.common_columns(files, names, totals, self._wanted)
+        self._casts = _common_types(compress(fields, totals), self._columns)
         self._block_rows = RecordLayout(np.concatenate(rows))
         self._file_blocks = RecordLayout([len(counts) for counts in rows])
         self._decoded: Recent[ArrowRows] = Recent(1)  # A loop over rows decodes a block once.
         return totals
 
-    def _survey(self, files: FileSet) -> tuple[Sequence[Sequence[str]], Sequence[Array]]:
-        """For each file: its column names, and the number of rows in each of its blocks."""
+    def _survey(self, files: FileSet) -> tuple[Sequence[FileFields], Sequence[Array]]:
+        """For each file: its columns, and the number of rows in each of its blocks."""
         raise NotImplementedError
 
     def __getitem__(self, index: int) -> Any:
@@ -99,9 +98,8 @@ class TableFiles(FileSource[dict[str, Any]]):
         narrow = copy.copy(self)
         narrow._wanted, narrow._fill = [name], {name: self._fill.get(name)}
         narrow._open(self._files)
-        return whole_column(
-            map(narrow._rows, np.flatnonzero(self._block_rows.counts).tolist()), name
-        )
+        used_blocks = np.flatnonzero(self._block_rows.counts).tolist()
+        return whole_column(map(narrow._rows, used_blocks), name)
 
     @property
     def blocks(self) -> Array | int:
@@ -109,8 +107,8 @@ class TableFiles(FileSource[dict[str, Any]]):
         return as_blocks(self._block_rows.counts)
 
     def _read_block(self, start: int, stop: int) -> Source:
-        parts: list[Source]
-        parts = [self._rows(*piece, form=packed) for piece in pieces(self._block_rows, start, stop)]
+        spans = pieces(self._block_rows, start, stop)
+        parts: list[Source] = [self._rows(*span, form=packed) for span in spans]
         return parts[0] if len(parts) == 1 else JoinedBlocks(parts)
 
     def _records(self, block: int, places: list[int]) -> list[Any]:
@@ -122,6 +120,7 @@ class TableFiles(FileSource[dict[str, Any]]):
     def _rows(
         self, block: int, start: int = 0, stop: int | None = None, form: Any = ArrowRows
     ) -> Any:
+        """Decodes a block, and gives its rows `start` to `stop` as `ArrowRows` or as `packed`."""
         file, number = self._file_blocks.locate(block)
         path, count = self._files.shown(file), int(self._block_rows.counts[block])
         first = int(self._block_rows.bounds[block] - self._layout.bounds[file])
@@ -132,7 +131,11 @@ class TableFiles(FileSource[dict[str, Any]]):
                 raise ValueError(f"it holds {table.num_rows} rows")
             table.validate()
             table = table.select(self._columns).slice(start, (stop or count) - start)
-            return form(nulls.filled(table, self._fill), (path, first + start), self._stored_types)
+            for name, kind in self._casts.items():
+                table = table.set_column(self._columns.index(name), name, table[name].cast(kind))
+            return form(
+                options.filled(table, self._fill), (path, first + start), self._stored_types
+            )
 
     def _schema(self, file: int) -> Any:
         """A file's pyarrow `Schema`."""
@@ -143,38 +146,23 @@ class TableFiles(FileSource[dict[str, Any]]):
         raise NotImplementedError
 
 
-def checked_columns(columns: Iterable[str] | None, argument: str = "columns") -> list[str] | None:
-    if columns is None:
-        return None
-    one = isinstance(columns, str) or not isinstance(columns, Iterable)
-    names: list[Any] = [columns] if one else list(columns)
-    if not names or not all(isinstance(name, str) for name in names) or repeated(names) is not None:
-        raise PipelineError(
-            f"{argument} must be a list of distinct names, or None, not {columns!r}."
-        )
-    return sorted(names) if isinstance(columns, set | frozenset) else names
+def fields_of(schema: Any) -> FileFields:
+    return list(zip(schema.names, map(str, schema.types), strict=True))
 
 
-def common_columns(
-    files: FileSet, names: Sequence[Sequence[str]], counts: Any, wanted: list[str] | None
-) -> list[str]:
-    used = np.flatnonzero(counts).tolist()  # A file with no rows may have been given no columns.
-    columns = wanted or list(names[used[0] if used else 0])
-    chosen = set(columns)
-    for file in used:
-        found = list(names[file])
-        if (name := repeated([name for name in found if name in chosen])) is not None:
-            raise SourceError(
-                f"{files.shown(file)} has more than one column named {name!r}, but a record is "
-                "a dict. Leave it out of columns=."
-            )
-        if wanted is None and chosen != set(found):
-            raise SourceError(
-                f"{files.shown(file)} has the columns {found}, but {files.shown(used[0])} has "
-                f"{columns}. Name those that all files have in columns=."
-            )
-        if missing := chosen.difference(found):
-            raise SourceError(
-                f"{files.shown(file)} has no column {min(missing)!r}. Its columns are {found}."
-            )
-    return columns
+def _common_types(fields: Iterable[FileFields], columns: Sequence[str]) -> dict[str, str]:
+    """For each column of numbers whose type differs between files, the type that holds them all."""
+    kinds: dict[str, set[str]] = {name: set() for name in columns}
+    for name, kind in set(chain.from_iterable(fields)):
+        if name in kinds:
+            kinds[name].add(kind)
+    common = {}
+    for name, found in kinds.items():
+        typed = found - {"null"}
+        if len(found) > 1 and typed <= DTYPES.keys() - {"bool"}:
+            dtypes = [np.dtype(DTYPES[kind]) for kind in typed]
+            widest = np.result_type(*dtypes)
+            # NumPy joins uint64 and signed integers as floats, which would round them.
+            would_round = widest.kind == "f" and all(dtype.kind != "f" for dtype in dtypes)
+            common[name] = "int64" if would_round else widest.name
+    return common

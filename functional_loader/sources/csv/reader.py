@@ -6,9 +6,8 @@ from typing import Any
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
-from functional_loader.sources.arrow import nulls
+from functional_loader.sources.arrow import options
 from functional_loader.sources.arrow.rows import ArrowRows
-from functional_loader.sources.arrow.table_files import checked_columns, common_columns
 from functional_loader.sources.csv.layout import NO_SEPARATOR, Dialect
 from functional_loader.sources.csv.parsing import TextTable
 from functional_loader.sources.csv.types import Notation, TextColumn
@@ -78,7 +77,7 @@ class Csv(FileSource[dict[str, Any]]):
         self._dialect = Dialect(
             separator=NO_SEPARATOR if separator == "" else separator,
             header=header,
-            names=checked_columns(names, "names"),
+            names=options.checked_columns(names, "names"),
             skip_lines=skip_lines,
             quoting=quoting,
             quote=quote,
@@ -91,7 +90,7 @@ class Csv(FileSource[dict[str, Any]]):
         if not isinstance(types, Mapping | None):
             raise PipelineError(f'types must name its columns, as in {{"age": {types!r}}}.')
         self._types = dict(types or {})
-        self._wanted, self._fill = checked_columns(columns), nulls.checked_fill(fill)
+        self._wanted, self._fill = options.checked_columns(columns), options.checked_fill(fill)
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
     def _open(self, files: FileSet) -> list[int]:
@@ -101,7 +100,7 @@ class Csv(FileSource[dict[str, Any]]):
         counts = [one.table.num_rows for one in parsed]
         self._layout = RecordLayout(counts)  # Errors about cells name their records.
         names = [one.table.column_names for one in parsed]
-        wanted = common_columns(files, names, counts, self._wanted)
+        wanted = options.common_columns(files, names, counts, self._wanted)
         kinds = _checked_types(self._types, wanted)
         separators = {one.separator for one in parsed}
         columns = {}
@@ -114,11 +113,11 @@ class Csv(FileSource[dict[str, Any]]):
             has_fill = self._fill.get(name) is not None
             columns[name] = _with_empty_text_as_null(column) if has_fill else column
         table = pa.table(columns)
-        nulls.check_fits(self._fill, table.column_names, table.schema)
-        # Python's numbers would lose a narrow type that `types` asked for.
-        narrow = any(pa.types.is_primitive(kind) and kind.bit_width < 64 for kind in kinds.values())
+        options.check_fill_fits(self._fill, table.column_names, table.schema)
+        # An integer type that `types` asks for is kept, however narrow.
+        narrow = any(pa.types.is_integer(kind) and kind.bit_width < 64 for kind in kinds.values())
         self._rows = ArrowRows(
-            nulls.filled(table, self._fill).combine_chunks(), stored_types=narrow
+            options.filled(table, self._fill).combine_chunks(), stored_types=narrow
         )
         return counts
 
