@@ -5,6 +5,8 @@ together raise a `Mismatch`: they are never cast, rounded or left ragged.
 """
 
 from collections.abc import Callable, Sequence
+from datetime import date
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -73,7 +75,15 @@ def collate_column(column: Array | Ragged | list[Any]) -> Any:
     if isinstance(column, Ragged) and (column.lengths == column.lengths[0]).all():
         return column.values.reshape(len(column.lengths), column.lengths[0])
     values = values_of(column)
-    return values if _TEXT.issuperset(map(type, values)) else collate(values)
+    return values if stays_a_list(values) else collate(values)
+
+
+def stays_a_list(values: list[Any]) -> bool:
+    """Whether these are texts, dates or lists of them, which collating leaves as they are."""
+    kinds = set(map(type, values))
+    if kinds == {list}:
+        kinds = set(map(type, chain.from_iterable(values)))
+    return bool(kinds) and all(kind in _TEXT or issubclass(kind, date) for kind in kinds)
 
 
 def column_for(first: Any, path: str, size: int, empty: Empty) -> "_Branch | _Arrays | _Values":
@@ -264,6 +274,8 @@ def _describe(value: Any) -> str:
 def _mismatch(path: str, row: int, value: Any, other_row: int, other: Any) -> Mismatch:
     first, second = as_numbers(value, path, row), as_numbers(other, path, other_row)
     advice = "Make them alike in a map."
+    if value is None or other is None:
+        advice = "Replace the None in a map or, for a table, with its reader's fill=."
     if first is not None and second is not None and first.ndim == second.ndim:
         ragged = "Make them alike in a map, or pad them: batch(collate=fl.PadToLongest())."
         advice = ragged if first.shape != second.shape else "Cast them to one dtype in a map."
