@@ -12,6 +12,7 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 
+from functional_loader._util import lfs
 from functional_loader.errors import SourceError
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import one_file
@@ -155,6 +156,8 @@ def opened(encoded: Encoded, kind: str) -> Iterator[File]:
     """The file. If a read of it failed, that failure is raised in place of any other outcome."""
     if not encoded.size:
         raise OSError(f"{kind} file is empty. Copy or download it again.")
+    if isinstance(encoded, InMemory) and lfs.is_pointer(encoded.data):
+        raise OSError(f"{kind} file {lfs.ADVICE}")
     file = File(encoded)
     try:
         yield file

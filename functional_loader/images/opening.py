@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from functional_loader._util import lfs
 from functional_loader.images.jpeg import open_jpeg
 from functional_loader.images.stored import (
     CUT_OFF,
@@ -113,6 +114,8 @@ def load_file(data: bytes) -> PillowImage:
 def _load(data: bytes) -> PillowImage:
     if not data:
         raise OSError("image file is empty. Copy or download it again.")
+    if lfs.is_pointer(data):
+        raise OSError(f"image file {lfs.ADVICE}")
     file = _File(data)
     try:
         image = pillow().open(file)

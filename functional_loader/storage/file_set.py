@@ -4,24 +4,28 @@ It holds arrays and no handle, so it pickles cheaply and any thread may use it. 
 exactly the bytes asked for, or raises a `SourceError` that names the file.
 """
 
+import contextlib
 import copy
 import hashlib
 import io
 import socket
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import IO, Any
 
 import numpy as np
 
+from functional_loader._util import lfs
 from functional_loader._util.strings import Strings
 from functional_loader._util.tensors import Array
-from functional_loader.errors import SourceError
+from functional_loader.errors import LoaderError, SourceError
 from functional_loader.storage import local, remote, retry
 from functional_loader.storage.fetching import Request, lacks_ranges
 from functional_loader.storage.locations import Stat, is_http, is_url, plain, shown
 from functional_loader.storage.range_cache import RangeCache
+
+_POINTERS_SOUGHT = 64
 
 
 class FileSet:
@@ -147,13 +151,39 @@ class FileSet:
             fetched = remote.read_ranges(list(requests.values()), self._cache)
             for row, data in zip(requests, fetched, strict=True):
                 results[row] = data
+        for file, rows in rows_of.items():
+            if self.size(file) <= lfs.LARGEST_POINTER:
+                for row in rows:
+                    if ranges[row][0] == 0:
+                        self._refuse_lfs_pointer(file, results[row])
         return results
 
     def read_whole(self, files: Sequence[int]) -> list[bytes]:
         if self.remote:
             return self.read_ranges(files, [0] * len(files), map(self.size, files))
         stats = map(self.stat, files) if len(self.sizes) else [None] * len(files)
-        return list(map(local.read_whole, map(self.location, files), stats))
+        contents = list(map(local.read_whole, map(self.location, files), stats))
+        for file, data in zip(files, contents, strict=True):
+            self._refuse_lfs_pointer(file, data)
+        return contents
+
+    def _refuse_lfs_pointer(self, file: int, head: bytes) -> None:
+        if lfs.is_pointer(head):
+            raise SourceError(f"{self.shown(file)} {lfs.ADVICE}")
+
+    @contextlib.contextmanager
+    def naming_lfs_pointers(self) -> Iterator[None]:
+        """If the block fails and a file is a Git LFS pointer, raises the error that says so.
+
+        A read from a file's start refuses a pointer by itself. This is for readers that begin with
+        a footer or a size, and would call the file truncated.
+        """
+        try:
+            yield
+        except LoaderError:
+            small = np.flatnonzero((self.sizes > 0) & (self.sizes <= lfs.LARGEST_POINTER))
+            self.read_whole(small[:_POINTERS_SOUGHT].tolist())
+            raise
 
     def content(self, file: int) -> bytes:
         return self.read_whole([file])[0]

@@ -92,7 +92,8 @@ class FileSource(Generic[Record]):
         if self._REQUIRES:
             require(*self._REQUIRES, f"sources.{type(self).__name__}")
         self._files = list_files(paths, self._SUFFIXES, cache=cache, cache_limit=cache_limit)
-        self._layout = RecordLayout(self._open(self._files))
+        with self._files.naming_lfs_pointers():
+            self._layout = RecordLayout(self._open(self._files))
 
     def _open(self, files: FileSet) -> Sequence[int] | Array:
         """Stores what later reads need, and returns each file's number of records."""
