@@ -1,4 +1,8 @@
-"""ArrayRecord files, read by their own library, which verifies each chunk's checksums."""
+"""ArrayRecord files, read by their own library, which verifies each chunk's checksums.
+
+That library opens only local paths. For a remote file it is given a `Mirror`: a sparse temporary
+file of the same size, which holds only the bytes that it is about to read.
+"""
 
 import contextlib
 import os
@@ -17,7 +21,6 @@ from functional_loader._util.extras import require
 from functional_loader._util.lru import Recent
 from functional_loader._util.pickling import SharedList
 from functional_loader._util.tensors import Array
-from functional_loader.sources.varints import varint
 from functional_loader.storage import local, memory_maps, recording
 from functional_loader.storage.block_reads import as_blocks, blaming, gather, pieces, survey
 from functional_loader.storage.file_set import FileSet
@@ -25,103 +28,10 @@ from functional_loader.storage.file_source import FileSource
 from functional_loader.storage.io_threads import concurrently
 from functional_loader.storage.locations import is_url
 
-# JOINED: Lets ArrayRecord's reader, which opens only paths, read a remote file by range.
-#
-# The reader is given a sparse temporary file of the same size. It holds the footer while the reader
-# opens and then only the chunks being read. The library verifies every checksum as it does locally.
-
-
 # The container is Riegeli: a header interrupts the data at the start of each block.
 _BLOCK, _BLOCK_HEADER, _CHUNK_HEADER = 2**16, 24, 40
 _OFFSET, _COUNT = 1, 3  # Fields of the postscript and of the footer's entry for a chunk.
 _CODECS = {ord("z"): "zstd", ord("b"): "brotli", ord("s"): "snappy"}
-
-
-class Mirror:
-    """The index of one remote file. `open_reader` opens a path with the library.
-
-    Attributes:
-        reader: The library's reader. It can read records only within `holding`.
-        group: The number of records in the first chunk, and in every other but the last.
-    """
-
-    def __init__(self, files: FileSet, file: int, open_reader: Callable[[str], Any]) -> None:
-        self._size, self._lock = files.size(file), threading.Lock()
-        start = max(self._size - 2 * _BLOCK, 0)
-        tail = files.read(file, start, self._size)
-        footer = _field(next(_records(_chunk(tail[-_BLOCK:], 0))), _OFFSET)
-        if footer < start:
-            start, tail = footer, files.read(file, footer, start) + tail
-        self._descriptor, path = tempfile.mkstemp(prefix="functional-loader-")
-        weakref.finalize(self, os.close, self._descriptor)
-        try:
-            self._write([start], [tail])
-            self.reader = open_reader(path)
-        finally:
-            os.unlink(path)
-            os.ftruncate(self._descriptor, 0)
-        _, *entries = _records(_chunk(tail[footer - start :], footer))  # The reader has checked it.
-        self._bounds = np.array([*(_field(entry, _OFFSET) for entry in entries), footer], np.int64)
-        self.group = _field(entries[0], _COUNT) if entries else 1
-
-    @contextlib.contextmanager
-    def holding(self, files: FileSet, file: int, chunks: Sequence[int]) -> Iterator[None]:
-        """Lets `reader` read these chunks, and keeps other threads from it."""
-        numbers = np.array(chunks)
-        starts, stops = self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist()
-        fetched = files.read_ranges([file] * len(starts), starts, stops)
-        with self._lock:
-            try:
-                self._write(starts, fetched)
-                yield
-            finally:
-                os.ftruncate(self._descriptor, 0)
-
-    def _write(self, starts: Sequence[int], parts: Sequence[bytes]) -> None:
-        os.ftruncate(self._descriptor, self._size)
-        with open(self._descriptor, "wb", closefd=False) as file:
-            for start, part in zip(starts, parts, strict=True):
-                file.seek(start)
-                file.write(part)
-
-
-def _chunk(data: bytes, position: int) -> bytes:
-    """The body of the chunk that begins `data`, which lies at `position` in the file."""
-    first = -position % _BLOCK
-    blocks = (data[at + _BLOCK_HEADER : at + _BLOCK] for at in range(first, len(data), _BLOCK))
-    data = data[:first] + b"".join(blocks)
-    if data[24:25] != b"r":
-        raise ValueError("it does not end with an index of its records")
-    return data[_CHUNK_HEADER : _CHUNK_HEADER + int.from_bytes(data[8:16], "little")]
-
-
-def _records(chunk: bytes) -> Iterator[bytes]:
-    length, at = varint(chunk, 1)
-    sizes = _decompressed(chunk[0], chunk[at : at + length])
-    values = _decompressed(chunk[0], chunk[at + length :])
-    at = start = 0
-    while at < len(sizes):
-        size, at = varint(sizes, at)
-        yield values[start : start + size]
-        start += size
-
-
-def _field(message: bytes, number: int) -> int:
-    """A field of a protocol buffer that holds only integers."""
-    at = 0
-    while True:
-        tag, at = varint(message, at)
-        value, at = varint(message, at)
-        if tag == number << 3:
-            return value
-
-
-def _decompressed(codec: int, data: bytes) -> bytes:
-    if not codec:
-        return data
-    library = require("cramjam", "array-record", "sources.ArrayRecord with a URL")
-    module = getattr(library, _CODECS[codec])
-    return bytes(getattr(module, "decompress_raw", module.decompress)(data[varint(data, 0)[1] :]))
 
 
 _MODULE = "array_record.python.array_record_module"
@@ -159,7 +69,8 @@ class ArrayRecord(FileSource[bytes]):
         counts, groups = self._layout.counts, self._groups
         if (groups == groups[0]).all() and not (counts[:-1] % groups[0]).any():
             return int(groups[0])
-        sizes = [np.diff(np.r_[0:n:group, n]) for n, group in zip(counts, groups, strict=True)]
+        pairs = zip(counts, groups, strict=True)
+        sizes = [np.diff(np.arange(0, count, group), append=count) for count, group in pairs]
         return as_blocks(np.concatenate(sizes))
 
     def _read_block(self, start: int, stop: int) -> SharedList:
@@ -169,6 +80,7 @@ class ArrayRecord(FileSource[bytes]):
         return SharedList(records)
 
     def _read(self, file: int, places: Sequence[int]) -> list[bytes]:
+        """The records at these places in one file, with one call of the library for each chunk."""
         files, group = self._files, int(self._groups[file])
         chunks = defaultdict(list)
         for place in places:
@@ -203,6 +115,7 @@ def _open_path(path: str) -> Any:
 
 
 def _reader(files: FileSet, file: int) -> Any:
+    """This process's open reader for a local file, or its `Mirror` for a remote one."""
     path = files.location(file)
     make = partial(Mirror, files, file, _open_path) if is_url(path) else partial(_open_path, path)
     if recording.being_written():  # An open reader would hide from the manifest what it has read.
@@ -220,3 +133,107 @@ def _contents(files: FileSet, file: int) -> tuple[int, int]:
         noted = re.search(r"group_size:(\d+)", opened.writer_options_string() or "")
         group = int(noted[1]) if noted else Mirror(files, file, _open_path).group
         return opened.num_records(), group
+
+
+class Mirror:
+    """A sparse local copy of one remote file, which `open_reader` opens with the library.
+
+    The copy holds the file's footer while the reader opens, and later only the chunks being read.
+
+    Attributes:
+        reader: The library's reader. It can read records only within `holding`.
+        group: The number of records in the first chunk, and in every other but the last.
+    """
+
+    def __init__(self, files: FileSet, file: int, open_reader: Callable[[str], Any]) -> None:
+        self._size, self._lock = files.size(file), threading.Lock()
+        start = max(self._size - 2 * _BLOCK, 0)
+        tail = files.read(file, start, self._size)
+        postscript = next(_records(_chunk(tail[-_BLOCK:], 0)))
+        footer = _field(postscript, _OFFSET)
+        if footer < start:
+            start, tail = footer, files.read(file, footer, start) + tail
+        self._descriptor, path = tempfile.mkstemp(prefix="functional-loader-")
+        weakref.finalize(self, os.close, self._descriptor)
+        try:
+            self._write([start], [tail])
+            self.reader = open_reader(path)
+        finally:
+            os.unlink(path)
+            os.ftruncate(self._descriptor, 0)
+        _, *entries = _records(_chunk(tail[footer - start :], footer))  # The reader has checked it.
+        chunk_starts = [_field(entry, _OFFSET) for entry in entries]
+        self._bounds = np.array([*chunk_starts, footer], np.int64)
+        self.group = _field(entries[0], _COUNT) if entries else 1
+
+    @contextlib.contextmanager
+    def holding(self, files: FileSet, file: int, chunks: Sequence[int]) -> Iterator[None]:
+        """Lets `reader` read these chunks, and keeps other threads from it."""
+        numbers = np.array(chunks)
+        starts, stops = self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist()
+        fetched = files.read_ranges([file] * len(starts), starts, stops)
+        with self._lock:
+            try:
+                self._write(starts, fetched)
+                yield
+            finally:
+                os.ftruncate(self._descriptor, 0)
+
+    def _write(self, starts: Sequence[int], parts: Sequence[bytes]) -> None:
+        os.ftruncate(self._descriptor, self._size)
+        with open(self._descriptor, "wb", closefd=False) as file:
+            for start, part in zip(starts, parts, strict=True):
+                file.seek(start)
+                file.write(part)
+
+
+def _chunk(data: bytes, position: int) -> bytes:
+    """The body of the chunk that begins `data`, which lies at `position` in the file."""
+    first = -position % _BLOCK
+    blocks = (data[at + _BLOCK_HEADER : at + _BLOCK] for at in range(first, len(data), _BLOCK))
+    data = data[:first] + b"".join(blocks)
+    if data[24:25] != b"r":
+        raise ValueError("it does not end with an index of its records")
+    return data[_CHUNK_HEADER : _CHUNK_HEADER + int.from_bytes(data[8:16], "little")]
+
+
+def _records(chunk: bytes) -> Iterator[bytes]:
+    """The records in a chunk's body: a codec, the compressed sizes, and the compressed values."""
+    length, at = _varint(chunk, 1)
+    sizes = _decompressed(chunk[0], chunk[at : at + length])
+    values = _decompressed(chunk[0], chunk[at + length :])
+    at = start = 0
+    while at < len(sizes):
+        size, at = _varint(sizes, at)
+        yield values[start : start + size]
+        start += size
+
+
+def _field(message: bytes, number: int) -> int:
+    """A field of a protocol buffer that holds only integers."""
+    at = 0
+    while True:
+        tag, at = _varint(message, at)
+        value, at = _varint(message, at)
+        if tag == number << 3:
+            return value
+
+
+def _decompressed(codec: int, data: bytes) -> bytes:
+    if not codec:
+        return data
+    library = require("cramjam", "array-record", "sources.ArrayRecord with a URL")
+    module = getattr(library, _CODECS[codec])
+    decompress = getattr(module, "decompress_raw", module.decompress)  # Snappy is not framed.
+    _, start = _varint(data, 0)  # The decompressed size comes first.
+    return bytes(decompress(data[start:]))
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """The integer that starts at `at`, and where it ends. Each byte has 7 bits, lowest first."""
+    value = 0
+    for place, byte in enumerate(data[at : at + 10]):
+        value |= (byte & 127) << 7 * place
+        if byte < 128:
+            return value, at + place + 1
+    raise ValueError("an integer has no end")

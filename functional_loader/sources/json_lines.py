@@ -1,11 +1,14 @@
-"""JSON Lines. Only a line feed ends a line; blank lines and byte order marks are passed over."""
+"""JSON Lines files, by offset (`JsonLines`) or as a stream (`read_json_lines`).
+
+Only a line feed ends a line. Blank lines and byte order marks are skipped. A file that is one JSON
+document with a list of records is refused, since it would pass for a single record.
+"""
 
 import codecs
 import io
 import itertools
 import json
 import re
-import warnings
 from array import array
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -21,7 +24,8 @@ from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
-from functional_loader.storage.listing import PathLike, list_files
+from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
 _LINE_LIMIT = 2**27
 _DEPTH_LIMIT = 100
@@ -30,6 +34,9 @@ _BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OPENS_DOCUMENT = re.compile(rb'\{|\[\s*\{?|\[.*[}\]]\s*,|\{\s*"[^"]*"\s*:\s*[\[{]')
+_ARRAY_OF_RECORDS = re.compile(rb'\[\s*[\[{"]')
+_FIELD_OF_RECORDS = re.compile(rb'":\s*\[\s*\{')
+_HEAD_BYTES = 4096
 _CONVERT = "not JSON Lines. Write one record on each line, for example with: jq -c '.[]'"
 
 
@@ -38,17 +45,37 @@ class JsonLines(FileSource[Any]):
 
     The first use scans the files for line ends, and caches what it finds. A line may have up to
     128 MiB and 100 levels of nesting. For compressed files, see `read_json_lines`.
+
+    Args:
+        paths: A file, a folder, a glob or a list of them; paths or URLs.
+        document_is_record: Whether a file's only line is one record, even if it looks like a list
+            of records.
+        cache: A local folder that keeps what is read from an object store.
+        cache_limit: The most bytes that `cache` holds.
     """
 
     _SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")
 
+    def __init__(
+        self,
+        paths: Paths,
+        *,
+        document_is_record: bool = False,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
+    ) -> None:
+        self._document_is_record = document_is_record
+        super().__init__(paths, cache=cache, cache_limit=cache_limit)
+
     def _open(self, files: FileSet) -> Array:
         counts, _, self._rows, _ = index_of(files, "jsonl", _scan)
-        lone = np.flatnonzero(counts == 1)
-        starts, stops, _ = self._rows[counts.cumsum()[lone] - 1].T
-        heads = files.read_ranges(lone, starts, np.minimum(stops, starts + 4096))
-        for file, head in zip(lone.tolist(), heads, strict=True):
-            _check_only_line(head, files.shown(file))
+        if self._document_is_record:
+            return counts
+        with_one_line = np.flatnonzero(counts == 1)
+        starts, stops, _ = self._rows[counts.cumsum()[with_one_line] - 1].T
+        heads = files.read_ranges(with_one_line, starts, np.minimum(stops, starts + _HEAD_BYTES))
+        for file, head in zip(with_one_line.tolist(), heads, strict=True):
+            _check_only_line(head, files.shown(file), is_only_file=len(files) == 1)
         return counts
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
@@ -71,29 +98,30 @@ class JsonLines(FileSource[Any]):
         return f"{self._files.name(file)}, line {self._rows[index, 2]}"
 
 
-def read_json_lines(path: PathLike) -> Iterator[Any]:
+def read_json_lines(path: PathLike, *, document_is_record: bool = False) -> Iterator[Any]:
     """Yields the parsed lines of a file, for `fl.stream(paths, read_json_lines)`.
 
     The file may be compressed with gzip, bzip2 or xz, or with zstd or lz4 if pyarrow is installed.
+    `document_is_record` is as for `JsonLines`; pass it with `functools.partial`.
     """
     files = list_files(path, suffixes=JsonLines._SUFFIXES)
     for file in range(len(files)):
-        yield from parsed_lines(files, file)
+        yield from parsed_lines(files, file, document_is_record)
 
 
 vars(read_json_lines).update(suffixes=JsonLines._SUFFIXES)
 
 
-def parsed_lines(files: FileSet, file: int) -> Iterator[Any]:
+def parsed_lines(files: FileSet, file: int, document_is_record: bool = False) -> Iterator[Any]:
     """The records of one file, which may be compressed, from first to last."""
     where = files.shown(file)
     with decompressed(files, file) as stream:
         lines = _lines(stream, where)
         first = list(itertools.islice(lines, 1))
-        if first and first[0][0].lstrip(_BLANK).startswith(b"["):
+        if not document_is_record and first and first[0][0].lstrip(_BLANK).startswith(b"["):
             first += itertools.islice(lines, 1)
             if len(first) == 1:
-                _check_only_line(first[0][0][:4096], where)
+                _check_only_line(first[0][0][:_HEAD_BYTES], where, is_only_file=False)
         for line, _, number in itertools.chain(first, lines):
             yield _parse(line, lambda: where, number)
 
@@ -144,25 +172,23 @@ def _check_first(line: bytes, where: str) -> None:
         raise SourceError(f"{where} ends its lines with CR alone. Save it with LF or CRLF.")
 
 
-def _check_only_line(head: bytes, where: str) -> None:
-    """`json.dump` writes a list of records as one line, which would pass for one record."""
-    if not (text := head.lstrip(_BLANK)).startswith(b"["):
-        return
-    if not any(suffix in where.rpartition("/")[2].lower() for suffix in JsonLines._SUFFIXES):
+def _check_only_line(head: bytes, where: str, is_only_file: bool) -> None:
+    """Refuses a file whose only line looks like a whole data set, as `json.dump` writes one."""
+    text, name = head.lstrip(_BLANK), where.rpartition("/")[2].lower()
+    is_named_lines = any(suffix in name for suffix in JsonLines._SUFFIXES)
+    advice = "If the whole file is one record, pass document_is_record=True."
+    if text.startswith(b"[") and (not is_named_lines or _ARRAY_OF_RECORDS.match(text)):
+        raise SourceError(f"{where} is one JSON document, an array, {_CONVERT}. {advice}")
+    # Many files with an object each are many records, whatever the objects hold.
+    if is_only_file and not is_named_lines and _FIELD_OF_RECORDS.search(text):
         raise SourceError(
-            f"{where} is one JSON document, an array, {_CONVERT}. If the array is one record, "
-            "name the file .jsonl."
-        )
-    if text[1:].lstrip().startswith(b"{"):
-        warnings.warn(
-            f"{where} holds one array of objects, which is read as one record. If each object is "
-            f"a record, the file is {_CONVERT}",
-            stacklevel=1,
+            f"{where} is one JSON document with a list of objects in a field, not JSON Lines. "
+            f"Write one record on each line, for example with: jq -c '.FIELD[]'. {advice}"
         )
 
 
 def _parse(line: bytes, where: Callable[[], str], number: int) -> Any:
-    """`where` names the file. Only an error calls it, since it costs as much as a short line."""
+    """A line's value. `where()` names the file, and is lazy since that costs as much as parsing."""
     if line.count(b"[") + line.count(b"{") > _DEPTH_LIMIT and _depth(line) > _DEPTH_LIMIT:
         raise SourceError(
             f"{where()}, line {number} is nested more than {_DEPTH_LIMIT} levels deep."

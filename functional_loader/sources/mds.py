@@ -1,7 +1,8 @@
 """Mosaic's MDS shards, as their `index.json` lists them.
 
 A shard holds its number of samples, each sample's offset and the end, its settings, and the
-samples. Compression covers all of that.
+samples. Compression covers all of that. A sample holds the sizes of its columns of varying size,
+and then every column's bytes. Pickled columns are never read.
 """
 
 import bz2
@@ -28,90 +29,14 @@ from functional_loader.storage.listing import PathLike, location_of, one_file
 from functional_loader.storage.locations import shown
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
-# JOINED: A sample of an MDS shard: the sizes of its variable columns, and then every column's
-# bytes.
-
-
 Decoder = Callable[[bytes], Any]
 
-# By the code that stands before an array: its bits, plus 1 if it is signed and 2 if it is a float.
+# The dtype for the code before an array: its bits, plus 1 if it is signed or 2 if it is a float.
 _DTYPES = {
     bits + offset: f"{kind}{bits}"
     for offset, kind in enumerate(("uint", "int", "float"))
     for bits in (8, 16, 32, 64)
     if (kind, bits) != ("float", 8)
-}
-
-
-@cache
-def decoder(encoding: str) -> Decoder:
-    """What turns a column's bytes into its value. A `LookupError` says why nothing does."""
-    kind, *details = encoding.split(":")
-    if kind == "ndarray" and (not details or details[0] in _DTYPES.values()):
-        shape = tuple(map(int, details[1].split(","))) if details[1:] else None
-        return partial(_array, details[0] if details else None, shape)
-    if encoding in _DTYPES.values():
-        return lambda data: _array(encoding, (1,), data)[0]
-    if encoding == "pkl":
-        raise LookupError("is pickled, and reading a pickle can run any code")
-    if encoding not in _DECODERS:
-        raise LookupError(f"has the unknown encoding {encoding!r}")
-    return _DECODERS[encoding]
-
-
-def split_sample(data: bytes, sizes: Sequence[int | None]) -> list[bytes]:
-    """Each column's bytes. `sizes` has None for a column whose size varies."""
-    count = sum(not size for size in sizes)
-    stored = iter(struct.unpack_from(f"<{count}I", data))
-    return _cut(data, 4 * count, [size or next(stored) for size in sizes])
-
-
-def _cut(data: bytes, start: int, sizes: Sequence[int]) -> list[bytes]:
-    bounds = list(accumulate(sizes, initial=start))
-    if bounds[-1] != len(data):
-        raise ValueError(f"its parts take {bounds[-1]} bytes, but it has {len(data)}")
-    return [data[first:last] for first, last in pairwise(bounds)]
-
-
-def _array(dtype: str | None, shape: tuple[int, ...] | None, data: bytes) -> Array:
-    """What the encoding's name leaves open stands before the values."""
-    at = 0
-    if dtype is None:
-        dtype, at = _DTYPES[data[0]], 1
-    if shape is None:
-        axes, width = divmod(data[at], 4)
-        lengths = np.frombuffer(data, f"<u{2**width}", axes, at + 1)
-        shape, at = tuple(lengths.tolist()), at + 1 + lengths.nbytes
-    return np.frombuffer(data, dtype, offset=at).reshape(shape).copy()
-
-
-def _items(skipped: int, decode: Decoder, data: bytes) -> list[Any]:
-    (count,) = struct.unpack_from("<I", data, skipped)
-    sizes = np.frombuffer(data, "<u4", count, skipped + 4).tolist()
-    return list(map(decode, _cut(data, skipped + 4 + 4 * count, sizes)))
-
-
-def _pillow_image(data: bytes) -> Any:
-    width, height, size = struct.unpack_from("<3I", data)
-    image = require("PIL.Image", "images", "An MDS column of the encoding pil")
-    mode, pixels = data[12 : 12 + size].decode(), data[12 + size :]
-    if width * height > 8 * len(pixels):  # Pillow would reserve the memory before it noticed.
-        raise ValueError(f"an image of {width} × {height} has only {len(pixels)} bytes")
-    return image.frombytes(mode, (width, height), pixels)
-
-
-_DECODERS: dict[str, Decoder] = {
-    **dict.fromkeys(("bytes", "jpeg", "png"), bytes),
-    **dict.fromkeys(("jpeg_array", "jpegarray"), partial(_items, 0, bytes)),
-    **dict.fromkeys(("list[jpeg]", "list[png]"), partial(_items, 4, bytes)),
-    "pil": _pillow_image,
-    "list[pil]": partial(_items, 4, _pillow_image),
-    "str": bytes.decode,
-    "int": lambda data: struct.unpack("<q", data)[0],
-    "str_int": int,
-    "str_float": float,
-    "str_decimal": lambda data: Decimal(data.decode()),
-    "json": json.loads,
 }
 
 
@@ -162,6 +87,7 @@ class MDS(FileSource[dict[str, Any]]):
         if self._compressed:
             return gather(self._layout, indices, self._from_unpacked)
         files, places = self._layout.locate_all(indices)
+        # A shard's offsets follow its count. Two neighbouring ones bound a sample.
         spans = self._files.read_ranges(files, 4 + 4 * places, 4 + 4 * places + _SPAN.size)
         starts, stops = np.frombuffer(b"".join(spans), "<u4").reshape(-1, 2).T
         stored = self._files.read_ranges(files, starts, stops)
@@ -183,7 +109,7 @@ class MDS(FileSource[dict[str, Any]]):
         return [samples[place] for place in places]
 
     def _read_block(self, start: int, stop: int) -> JoinedBlocks:
-        return JoinedBlocks([self._unpack(*piece) for piece in pieces(self._layout, start, stop)])
+        return JoinedBlocks([self._unpack(*span) for span in pieces(self._layout, start, stop)])
 
     def _unpack(self, file: int, start: int, stop: int) -> "_Samples":
         shard, data = self._shards[file], self._files.content(file)
@@ -197,7 +123,10 @@ class MDS(FileSource[dict[str, Any]]):
 
 
 class _Shard(NamedTuple):
-    """`name`, `size` and `codec` are those of the form that is read."""
+    """A shard's entry in the index.
+
+    A shard may exist raw and compressed. `name`, `size` and `codec` describe the file that is read.
+    """
 
     where: str
     name: str
@@ -211,8 +140,8 @@ class _Shard(NamedTuple):
 
     def record(self, data: bytes, place: int) -> dict[str, Any]:
         with blaming(lambda: f"{self.where} is damaged in record {place}"):
-            parts = split_sample(data, self.column_sizes)
-            return {name: decoder(kind)(parts[at]) for name, (at, kind) in self.wanted.items()}
+            parts = _split_sample(data, self.column_sizes)
+            return {name: _decoder(kind)(parts[at]) for name, (at, kind) in self.wanted.items()}
 
 
 class _Samples:
@@ -245,15 +174,22 @@ def _shard(folder: str, entry: dict[str, Any], columns: list[str]) -> _Shard:
     raw = entry["raw_data"]
     # The writer keeps only the compressed form. Mosaic's reader may have unpacked it since.
     packed = entry["compression"] and not os.path.exists(folder + raw["basename"])
-    stored, codec = (
-        (entry["zip_data"], entry["compression"].split(":")[0]) if packed else (raw, None)
-    )
+    stored = entry["zip_data"] if packed else raw
+    codec = entry["compression"].split(":")[0] if packed else None
     if ".." in stored["basename"].split("/") or codec not in (None, "bz2", *_ARROW_CODECS):
         raise ValueError(f"it lists {stored['basename']!r}, compressed with {codec}")
     where = shown(folder + stored["basename"])
-    sizes, wanted = entry["column_sizes"], _wanted(entry, columns, where)
-    as_read = stored["basename"], stored["bytes"], codec
-    return _Shard(where, *as_read, raw["basename"], raw["bytes"], entry["samples"], sizes, wanted)
+    return _Shard(
+        where=where,
+        name=stored["basename"],
+        size=stored["bytes"],
+        codec=codec,
+        raw_name=raw["basename"],
+        raw_size=raw["bytes"],
+        samples=entry["samples"],
+        column_sizes=entry["column_sizes"],
+        wanted=_wanted(entry, columns, where),
+    )
 
 
 def _wanted(entry: dict[str, Any], columns: list[str], where: str) -> dict[str, tuple[int, str]]:
@@ -262,9 +198,82 @@ def _wanted(entry: dict[str, Any], columns: list[str], where: str) -> dict[str, 
         if name not in stored:
             raise SourceError(f"{where} has no column {name!r}. Its columns are {list(stored)}.")
         try:
-            decoder(stored[name][1])
+            _decoder(stored[name][1])
         except LookupError as error:
             raise SourceError(
                 f"Column {name!r} of {where} {error.args[0]}. Name the others in columns=."
             ) from None
     return {name: stored[name] for name in columns}
+
+
+@cache
+def _decoder(encoding: str) -> Decoder:
+    """The function from a column's bytes to its value. Raises `LookupError` if there is none."""
+    kind, *details = encoding.split(":")
+    if kind == "ndarray" and (not details or details[0] in _DTYPES.values()):
+        shape = tuple(map(int, details[1].split(","))) if details[1:] else None
+        return partial(_array, details[0] if details else None, shape)
+    if encoding in _DTYPES.values():
+        return lambda data: _array(encoding, (1,), data)[0]
+    if encoding == "pkl":
+        raise LookupError("is pickled, and reading a pickle can run any code")
+    if encoding not in _DECODERS:
+        raise LookupError(f"has the unknown encoding {encoding!r}")
+    return _DECODERS[encoding]
+
+
+def _split_sample(data: bytes, sizes: Sequence[int | None]) -> list[bytes]:
+    """Each column's bytes. `sizes` has None for a column whose size varies."""
+    count = sum(not size for size in sizes)
+    stored = iter(struct.unpack_from(f"<{count}I", data))
+    return _cut(data, 4 * count, [size or next(stored) for size in sizes])
+
+
+def _cut(data: bytes, start: int, sizes: Sequence[int]) -> list[bytes]:
+    bounds = list(accumulate(sizes, initial=start))
+    if bounds[-1] != len(data):
+        raise ValueError(f"its parts take {bounds[-1]} bytes, but it has {len(data)}")
+    return [data[first:last] for first, last in pairwise(bounds)]
+
+
+def _array(dtype: str | None, shape: tuple[int, ...] | None, data: bytes) -> Array:
+    """An array. Its dtype and shape precede the values, unless the encoding's name gives them."""
+    at = 0
+    if dtype is None:
+        dtype, at = _DTYPES[data[0]], 1
+    if shape is None:
+        axes, width = divmod(data[at], 4)
+        lengths = np.frombuffer(data, f"<u{2**width}", axes, at + 1)
+        shape, at = tuple(lengths.tolist()), at + 1 + lengths.nbytes
+    return np.frombuffer(data, dtype, offset=at).reshape(shape).copy()
+
+
+def _items(skipped: int, decode: Decoder, data: bytes) -> list[Any]:
+    """A list: after `skipped` bytes come its length, each item's size, and the items."""
+    (count,) = struct.unpack_from("<I", data, skipped)
+    sizes = np.frombuffer(data, "<u4", count, skipped + 4).tolist()
+    return list(map(decode, _cut(data, skipped + 4 + 4 * count, sizes)))
+
+
+def _pillow_image(data: bytes) -> Any:
+    width, height, size = struct.unpack_from("<3I", data)
+    image = require("PIL.Image", "images", "An MDS column of the encoding pil")
+    mode, pixels = data[12 : 12 + size].decode(), data[12 + size :]
+    if width * height > 8 * len(pixels):  # Pillow would reserve the memory before it noticed.
+        raise ValueError(f"an image of {width} × {height} has only {len(pixels)} bytes")
+    return image.frombytes(mode, (width, height), pixels)
+
+
+_DECODERS: dict[str, Decoder] = {
+    **dict.fromkeys(("bytes", "jpeg", "png"), bytes),
+    **dict.fromkeys(("jpeg_array", "jpegarray"), partial(_items, 0, bytes)),
+    **dict.fromkeys(("list[jpeg]", "list[png]"), partial(_items, 4, bytes)),
+    "pil": _pillow_image,
+    "list[pil]": partial(_items, 4, _pillow_image),
+    "str": bytes.decode,
+    "int": lambda data: struct.unpack("<q", data)[0],
+    "str_int": int,
+    "str_float": float,
+    "str_decimal": lambda data: Decimal(data.decode()),
+    "json": json.loads,
+}

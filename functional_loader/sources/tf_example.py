@@ -1,19 +1,27 @@
-"""`tf.train.Example` and `SequenceExample`, read from protobuf's wire format.
+"""Parses `tf.train.Example` and `SequenceExample` with protobuf, and without TensorFlow."""
 
-Every message on the way holds only length-prefixed fields, except the lists of numbers, which a
-writer may pack into one field or store one by one.
-"""
-
-from collections.abc import Iterator
+from functools import cache
 from typing import Any
 
 import numpy as np
 
-from functional_loader._util.tensors import Array
+from functional_loader._util.extras import require
 from functional_loader.errors import SourceError
-from functional_loader.sources.varints import LONGEST, varint
 
-_VARINT, _SIZED, _FOUR_BYTES = 0, 2, 5
+# TensorFlow's messages, with the fields of each in the order of their numbers. An `Example` is a
+# `SequenceExample` without its second field, and protobuf stores a map as a list of entries.
+_MESSAGES = {
+    "BytesList": ["repeated bytes value"],
+    "FloatList": ["repeated float value"],
+    "Int64List": ["repeated int64 value"],
+    "Feature": ["oneof BytesList bytes", "oneof FloatList float32", "oneof Int64List int64"],
+    "FeatureEntry": ["optional string key", "optional Feature value"],
+    "Features": ["repeated FeatureEntry entries"],
+    "FeatureList": ["repeated Feature steps"],
+    "FeatureListEntry": ["optional string key", "optional FeatureList value"],
+    "FeatureLists": ["repeated FeatureListEntry entries"],
+    "SequenceExample": ["optional Features context", "optional FeatureLists lists"],
+}
 
 
 def parse_example(record: bytes) -> dict[str, Any]:
@@ -24,72 +32,62 @@ def parse_example(record: bytes) -> dict[str, Any]:
     """
     if not isinstance(record, bytes | bytearray | memoryview):
         raise TypeError(f"parse_example takes a record's bytes, not {type(record).__name__}.")
-    features: dict[str, Any] = {}
-    lists: dict[str, Any] = {}
+    message_class = _message_class()
     try:
-        for number, message in _messages(memoryview(record)):
-            if number == 1:
-                features |= {name: _feature(value) for name, value in _entries(message)}
-            elif number == 2:
-                for name, steps in _entries(message):
-                    lists[name] = [_feature(step) for _, step in _messages(steps)]
-            else:
-                raise ValueError(f"it has a field number {number}")
-    except ValueError as error:
-        raise SourceError(f"The record is damaged, or is no tf.train.Example: {error}.") from None
+        example = message_class.FromString(bytes(record))
+        _check_fields_are_known(example)
+        features = {entry.key: _values(entry.value) for entry in example.context.entries}
+        lists = {
+            entry.key: list(map(_values, entry.value.steps)) for entry in example.lists.entries
+        }
+    except (_protobuf("message").DecodeError, ValueError) as error:
+        raise SourceError(f"The record is corrupt, or is no tf.train.Example: {error}.") from None
     if shared := features.keys() & lists.keys():
         raise SourceError(f"{min(shared)!r} names both a feature and a feature list.")
     return dict(sorted((features | lists).items()))
 
 
-def _entries(message: memoryview) -> Iterator[tuple[str, memoryview]]:
-    """The names and values of a map, in which an empty one may be left out."""
-    for _, entry in _messages(message):
-        parts = dict(_messages(entry))
-        yield str(parts.get(1, b""), "utf-8"), parts.get(2, entry[:0])
-
-
-def _feature(message: memoryview) -> Any:
-    found = list(_messages(message))
-    if not found:
+def _values(feature: Any) -> Any:
+    kind = feature.WhichOneof("kind")
+    if kind is None:
+        _check_fields_are_known(feature)
         return []
-    kind, values = found[-1]
-    if kind == 1:
-        return [bytes(value) for _, value in _messages(values)]
-    if kind not in (2, 3):
-        raise ValueError(f"a feature is of the unknown kind {kind}")
-    # Numbers stored one by one, once joined, are the packed form.
-    single = _FOUR_BYTES if kind == 2 else _VARINT
-    packed = b"".join(value for _, value in _messages(values, single))
-    return np.frombuffer(packed, "<f4").astype(np.float32) if kind == 2 else _integers(packed)
+    values = getattr(feature, kind).value
+    return list(values) if kind == "bytes" else np.array(values, kind)
 
 
-def _integers(packed: bytes) -> Array:
-    """Each has 7 bits to a byte, lowest first, and the top bit set in all bytes but its last."""
-    data = np.frombuffer(packed, np.uint8)
-    if packed.isascii():
-        return data.astype(np.int64)
-    stops = np.flatnonzero(data < 128) + 1
-    starts = np.concatenate([[0], stops[:-1]])
-    if data[-1] >= 128 or (stops - starts).max() > LONGEST:
-        raise ValueError("an integer has no end")
-    shifts = 7 * (np.arange(len(data)) - np.repeat(starts, stops - starts))
-    # A negative number has all 64 bits, and the shift carries the last into the sign.
-    return np.bitwise_or.reduceat((data & 127).astype(np.int64) << shifts, starts)
+def _check_fields_are_known(message: Any) -> None:
+    """protobuf skips unknown fields, so another kind of message would pass for an empty one."""
+    for field in _protobuf("unknown_fields").UnknownFieldSet(message):
+        raise ValueError(f"it has the unknown field {field.field_number}")
 
 
-def _messages(data: memoryview, also: int = _SIZED) -> Iterator[tuple[int, memoryview]]:
-    """The number and the bytes of each field, which is length-prefixed or of wire type `also`."""
-    at = 0
-    while at < len(data):
-        tag, start = varint(data, at)
-        if (wire_type := tag & 7) == _SIZED:
-            size, start = varint(data, start)
-            at = start + size
-        elif wire_type == also:
-            at = start + 4 if also == _FOUR_BYTES else varint(data, start)[1]
-        else:
-            raise ValueError(f"field {tag >> 3} has the wire type {wire_type}")
-        if at > len(data):
-            raise ValueError(f"field {tag >> 3} runs past the end")
-        yield tag >> 3, data[start:at]
+@cache
+def _protobuf(module: str) -> Any:
+    return require(f"google.protobuf.{module}", "tfrecord", "sources.parse_example")
+
+
+@cache
+def _message_class() -> Any:
+    """The class of `SequenceExample`. Its pool is private, so it cannot clash with TensorFlow's."""
+    file = _protobuf("descriptor_pb2").FileDescriptorProto(name="example.proto", syntax="proto3")
+    for message_name, declarations in _MESSAGES.items():
+        message = file.message_type.add(name=message_name)
+        for number, declaration in enumerate(declarations, 1):
+            label, kind, name = declaration.split()
+            details: dict[str, Any] = {
+                "label": "LABEL_REPEATED" if label == "repeated" else "LABEL_OPTIONAL"
+            }
+            if kind in _MESSAGES:
+                details["type_name"] = kind
+            else:
+                details["type"] = f"TYPE_{kind.upper()}"
+            if label == "oneof":
+                details["oneof_index"] = 0
+            message.field.add(name=name, number=number, **details)
+        if message_name == "Feature":
+            message.oneof_decl.add(name="kind")
+    pool = _protobuf("descriptor_pool").DescriptorPool()
+    pool.Add(file)
+    descriptor = pool.FindMessageTypeByName("SequenceExample")
+    return _protobuf("message_factory").GetMessageClass(descriptor)

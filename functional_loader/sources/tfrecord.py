@@ -56,6 +56,7 @@ class TFRecord(FileSource[bytes]):
 
 
 def _checksummer() -> Callable[[bytes], bytes]:
+    """The format's checksum function: a CRC-32C, rotated and shifted by a constant."""
     require("google_crc32c", "tfrecord", "sources.TFRecord")
     from google_crc32c import value as crc32c
 
@@ -90,7 +91,10 @@ vars(read_tfrecord).update(suffixes=TFRecord._SUFFIXES)
 
 
 def _content(files: FileSet, file: int) -> AbstractContextManager[IO[bytes]]:
-    """A first record's length can look like the mark of a compression, so its checksum decides."""
+    """A file's bytes, decompressed if need be.
+
+    The first record's length can look like a compression's magic number, so its checksum decides.
+    """
     head = files.open(file).read(_HEADER.size)
     if _checksummer()(head[:8]) == head[8:]:
         return buffered(files.open(file), files.remote)
@@ -134,10 +138,10 @@ def _check_limit(length: int, where: str, start: int) -> None:
 
 def _bad_length(header: bytes, where: str, start: int) -> SourceError:
     is_zlib = header[0] == 0x78 and int.from_bytes(header[:2], "big") % 31 == 0
-    if start == 0 and (kind := "zlib" if is_zlib else compression_of(header)):
-        stream = (
-            "" if kind in ("zlib", "zip") else ", or use fl.stream(paths, sources.read_tfrecord)"
-        )
+    kind = "zlib" if is_zlib else compression_of(header)
+    if start == 0 and kind:
+        can_stream = kind not in ("zlib", "zip")
+        stream = ", or use fl.stream(paths, sources.read_tfrecord)" if can_stream else ""
         return SourceError(
             f"{where} is compressed with {kind}, so it cannot be read by offset. "
             f"Decompress it{stream}."

@@ -1,4 +1,8 @@
-"""Windows of flat token files. A window never spans two files, and a batch is one gather."""
+"""The `Tokens` source: windows of flat token files. A window never spans two files.
+
+A file's token type comes from its header, from an index beside it, or from `dtype`. Any bytes
+would pass for tokens, so a file that starts as another format does is refused.
+"""
 
 import io
 import re
@@ -28,10 +32,6 @@ if TYPE_CHECKING:
     from numpy.typing import DTypeLike
 
 
-# JOINED: The type of a token file's tokens and where they start, by its header or an index beside
-# it.
-
-
 TokenType: TypeAlias = np.dtype[Any]
 
 _HEAD = 4096
@@ -52,110 +52,6 @@ _OTHER_FORMATS = {
     "an HDF5 file": rb"\x89HDF\r\n",
     "a tar archive": rb".{257}ustar",
 }
-
-
-def inspect(files: FileSet, file: int, given: TokenType | None) -> tuple[TokenType, int, bool]:
-    """A file's type, the byte at which its tokens start, and whether it is a `.npy` file."""
-    where, size = files.shown(file), files.size(file)
-    head = files.read(file, 0, min(size, _HEAD))
-    if head.startswith(_NPY_MAGIC):
-        return *_npy_header(head, where, size), True
-    if (header := _other_header(head)) is not None:
-        dtype, start, count = header
-        _check_size(where, size, start + count * dtype.itemsize)
-        return _agreed(where, given, dtype, "its header"), start, False
-    _refuse_others(head, where, size)
-    dtype_beside = _type_beside(files, file)
-    if dtype_beside is not None:
-        given = _agreed(where, given, dtype_beside, "the index beside it")
-    if given is None:
-        raise PipelineError(
-            f"{where} has no .npy header, so it does not state its tokens' type. "
-            'Pass the one that it was written with, as in Tokens(..., dtype="uint16").'
-        )
-    if size % given.itemsize:
-        raise SourceError(
-            f"{where} has {size} bytes, which is not a whole number of {given} tokens. "
-            "The file is cut off, or dtype is wrong."
-        )
-    return given, 0, False
-
-
-def _agreed(where: str, given: TokenType | None, stated: TokenType, witness: str) -> TokenType:
-    """Another sign is allowed, since no vocabulary that fits both types changes with it."""
-    if given is not None and given.itemsize != stated.itemsize:
-        raise SourceError(
-            f"{where} holds {stated} tokens, as {witness} says, but dtype is {given}. "
-            "Leave dtype out."
-        )
-    return stated if given is None else given
-
-
-def _other_header(head: bytes) -> tuple[TokenType, int, int] | None:
-    """The type, the header's size and the number of tokens."""
-    if head[:8] in _LLMC_TYPES:
-        return np.dtype(_LLMC_TYPES[head[:8]]), _LLMC_HEADER, int.from_bytes(head[8:12], "little")
-    if head.startswith(_LIT_MAGIC) and len(head) >= _LIT_HEADER.size and head[15] in TYPES:
-        code, count = _LIT_HEADER.unpack_from(head)
-        return np.dtype(TYPES[code]), _LIT_HEADER.size, count
-    return None
-
-
-def _refuse_others(head: bytes, where: str, size: int) -> None:
-    for what, magic in _OTHER_FORMATS.items():
-        if re.match(magic, head, re.S):
-            raise SourceError(f"{where} is no flat file of tokens, but {what}.")
-    # A litData chunk begins with its number of items and their offsets, the first just after them.
-    items, first = struct.unpack("<2I", head[:8].ljust(8, b"\0"))
-    if re.search(r"chunk-\d+-\d+[^/]*$", where) and first == 4 * (items + 2) <= size:
-        raise SourceError(f"{where} is no flat file of tokens, but a litData chunk. Use litdata.")
-    # Tokens can look like gzip's three bytes by chance, but would not decompress.
-    kind = compression_of(head)
-    if kind and (kind != "gzip" or not where.lower().endswith(".bin") or _inflates(head)):
-        raise SourceError(f"{where} is compressed with {kind}. Decompress it first.")
-
-
-def _inflates(head: bytes) -> bool:
-    try:
-        return bool(zlib.decompressobj(wbits=31).decompress(head, 1))
-    except zlib.error:
-        return False
-
-
-def _type_beside(files: FileSet, file: int) -> TokenType | None:
-    """By Megatron's or fairseq's `.idx`, or datatrove's `.ds.index`, which ends with the count."""
-    location, size = files.location(file), files.size(file)
-    if index := find_beside(location, ".bin", ".idx"):
-        return stated_type(index.read(0, 0, min(index.size(0), _HEAD)))
-    if (index := find_beside(location, ".ds", ".ds.index")) and (end := index.size(0)) >= 8:
-        count = int.from_bytes(index.read(0, end - 8, end), "little")
-        return np.dtype(f"<u{size // count}") if count and size / count in (2, 4) else None
-    return None
-
-
-def _check_size(where: str, size: int, expected: int) -> None:
-    if size != expected:
-        raise SourceError(
-            f"{where} is cut off or damaged: it has {size} bytes, and its header says {expected}."
-        )
-
-
-def _npy_header(head: bytes, where: str, size: int) -> tuple[TokenType, int]:
-    stream, npy = io.BytesIO(head), np.lib.format
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            old = npy.read_magic(stream) == (1, 0)
-            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
-            shape, _, dtype = read_header(stream)
-    except Exception as error:  # NumPy lets the errors of Python's own parser through.
-        raise SourceError(f"{where} has a .npy header that NumPy cannot parse: {error}") from error
-    if len(shape) != 1 or dtype.kind not in "iu":
-        raise SourceError(
-            f"{where} holds {dtype} of shape {shape}, not a flat array of integers. "
-            'To read its rows, use fl.source(np.load(path, mmap_mode="r")).'
-        )
-    _check_size(where, size, stream.tell() + shape[0] * dtype.itemsize)
-    return dtype, stream.tell()
 
 
 # With more files a batch takes few rows from each, and a gather is no faster than ranged reads.
@@ -198,7 +94,7 @@ class Tokens(FileSource[Array]):
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
     def _open(self, files: FileSet) -> Array:
-        found = survey(files, partial(inspect, given=self._given))
+        found = survey(files, partial(_inspect, given=self._given))
         types, starts, is_npy = zip(*found, strict=True)
         self._stored = _common_type(files, types, self._given)
         self._starts: Array = np.array(starts, np.int64)
@@ -219,7 +115,8 @@ class Tokens(FileSource[Array]):
         if len(self._starts) == 1:
             # Indexing the map checks the bounds itself, and a second check would slow each step.
             planned = self._mapped and type(indices) is np.ndarray and indices.dtype == np.int64
-            rows = self._gather(0, indices if planned else checked_indices(indices, len(self)))  # type: ignore[arg-type]
+            chosen: Any = indices if planned else checked_indices(indices, len(self))
+            rows = self._gather(0, chosen)
         else:
             files, places = self._layout.locate_all(indices)
             if self.remote or len(self._starts) > _MOST_MAPPED:
@@ -248,6 +145,7 @@ class Tokens(FileSource[Array]):
         return np.broadcast_to(np.int64(self._length), len(self))
 
     def _gather(self, file: int, places: Array) -> Array:
+        """Some windows of one file, from its memory map if it can have one."""
         mapped = self._mapped.get(file) or self._map(file)
         if mapped is None:
             return self._read(np.full(len(places), file), places)
@@ -292,3 +190,112 @@ def _common_type(
                 f"{files.shown(file)} holds {dtype} tokens, but {other} {common}. Use one type."
             )
     return common
+
+
+def _inspect(files: FileSet, file: int, given: TokenType | None) -> tuple[TokenType, int, bool]:
+    """A file's type, the byte at which its tokens start, and whether it is a `.npy` file."""
+    where, size = files.shown(file), files.size(file)
+    head = files.read(file, 0, min(size, _HEAD))
+    if head.startswith(_NPY_MAGIC):
+        return *_npy_header(head, where, size), True
+    header = _other_header(head)
+    if header is not None:
+        dtype, start, count = header
+        _check_size(where, size, start + count * dtype.itemsize)
+        return _agreed(where, given, dtype, "its header"), start, False
+    _refuse_others(head, where, size)
+    dtype_beside = _type_beside(files, file)
+    if dtype_beside is not None:
+        given = _agreed(where, given, dtype_beside, "the index beside it")
+    if given is None:
+        raise PipelineError(
+            f"{where} has no .npy header, so it does not state its tokens' type. "
+            'Pass the one that it was written with, as in Tokens(..., dtype="uint16").'
+        )
+    if size % given.itemsize:
+        raise SourceError(
+            f"{where} has {size} bytes, which is not a whole number of {given} tokens. "
+            "The file is cut off, or dtype is wrong."
+        )
+    return given, 0, False
+
+
+def _agreed(where: str, given: TokenType | None, stated: TokenType, stated_by: str) -> TokenType:
+    """The type to read. `given` may differ in sign, since tokens that fit both read the same."""
+    if given is not None and given.itemsize != stated.itemsize:
+        raise SourceError(
+            f"{where} holds {stated} tokens, as {stated_by} says, but dtype is {given}. "
+            "Leave dtype out."
+        )
+    return stated if given is None else given
+
+
+def _other_header(head: bytes) -> tuple[TokenType, int, int] | None:
+    """The type, the header's size and the number of tokens, for llm.c's and lit-gpt's files."""
+    if head[:8] in _LLMC_TYPES:
+        return np.dtype(_LLMC_TYPES[head[:8]]), _LLMC_HEADER, int.from_bytes(head[8:12], "little")
+    if head.startswith(_LIT_MAGIC) and len(head) >= _LIT_HEADER.size and head[15] in TYPES:
+        code, count = _LIT_HEADER.unpack_from(head)
+        return np.dtype(TYPES[code]), _LIT_HEADER.size, count
+    return None
+
+
+def _refuse_others(head: bytes, where: str, size: int) -> None:
+    for what, magic in _OTHER_FORMATS.items():
+        if re.match(magic, head, re.S):
+            raise SourceError(f"{where} is not a flat file of tokens, but {what}.")
+    # A litData chunk begins with its number of items and their offsets, the first just after them.
+    items, first = struct.unpack("<2I", head[:8].ljust(8, b"\0"))
+    if re.search(r"chunk-\d+-\d+[^/]*$", where) and first == 4 * (items + 2) <= size:
+        raise SourceError(
+            f"{where} is not a flat file of tokens, but a litData chunk. Use litdata."
+        )
+    # Tokens can look like gzip's three bytes by chance, but would not decompress.
+    kind = compression_of(head)
+    if kind and (kind != "gzip" or not where.lower().endswith(".bin") or _inflates(head)):
+        raise SourceError(f"{where} is compressed with {kind}. Decompress it first.")
+
+
+def _inflates(head: bytes) -> bool:
+    try:
+        return bool(zlib.decompressobj(wbits=31).decompress(head, 1))
+    except zlib.error:
+        return False
+
+
+def _type_beside(files: FileSet, file: int) -> TokenType | None:
+    """The type that Megatron's or fairseq's `.idx`, or datatrove's `.ds.index`, gives the file."""
+    location, size = files.location(file), files.size(file)
+    if index := find_beside(location, ".bin", ".idx"):
+        return stated_type(index.read(0, 0, min(index.size(0), _HEAD)))
+    index = find_beside(location, ".ds", ".ds.index")
+    if index is None or index.size(0) < 8:
+        return None
+    # datatrove's index ends with the number of tokens.
+    count = int.from_bytes(index.read(0, index.size(0) - 8, index.size(0)), "little")
+    return np.dtype(f"<u{size // count}") if count and size / count in (2, 4) else None
+
+
+def _check_size(where: str, size: int, expected: int) -> None:
+    if size != expected:
+        raise SourceError(
+            f"{where} is cut off or damaged: it has {size} bytes, and its header says {expected}."
+        )
+
+
+def _npy_header(head: bytes, where: str, size: int) -> tuple[TokenType, int]:
+    stream, npy = io.BytesIO(head), np.lib.format
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            old = npy.read_magic(stream) == (1, 0)
+            read_header = npy.read_array_header_1_0 if old else npy.read_array_header_2_0
+            shape, _, dtype = read_header(stream)
+    except Exception as error:  # NumPy lets the errors of Python's own parser through.
+        raise SourceError(f"{where} has a .npy header that NumPy cannot parse: {error}") from error
+    if len(shape) != 1 or dtype.kind not in "iu":
+        raise SourceError(
+            f"{where} holds {dtype} of shape {shape}, not a flat array of integers. "
+            'To read its rows, use fl.source(np.load(path, mmap_mode="r")).'
+        )
+    _check_size(where, size, stream.tell() + shape[0] * dtype.itemsize)
+    return dtype, stream.tell()

@@ -84,7 +84,7 @@ def test_a_feature_list_has_a_feature_for_each_step(example):
 def test_other_bytes_are_refused(example):
     sound = example({"a": {"integers": {"value": [-1, 300]}}, "b": {"floats": {"value": [1]}}})
     for bad in (sound[:-3], b"1 2 1", b"\xff\xd8\xff\xe0", b"\xff" * 20):
-        with pytest.raises(fl.SourceError, match=r"damaged, or is no tf\.train\.Example"):
+        with pytest.raises(fl.SourceError, match=r"corrupt, or is no tf\.train\.Example"):
             sources.parse_example(bad)
     refused = 0
     for data in mutations(sound, 300):

@@ -54,7 +54,7 @@ def test_files_as_people_save_them_give_the_clean_result(path, reader, text):
         (json.dumps(RECORDS, indent=2).encode(), "one JSON document"),
         (b'1\n\n{"a": }\n', "line 3 is not valid JSON: Expecting value at column 7"),
         (b"1" * 5000 + b"\n", "line 1 is not valid JSON"),
-        (b"[" * 101 + b"]" * 101, "nested more than 100"),
+        (b"1\n" + b"[" * 101 + b"]" * 101, "nested more than 100"),
         (b'{"a":' * 100_000 + b"\n", "nested more than 100"),
     ],
     ids=range(11),
@@ -130,10 +130,25 @@ def test_one_json_document_is_never_one_record(tmp_path, reader, text):
 def test_arrays_are_records_where_the_lines_or_the_name_say_so(path, reader):
     assert list(reader(write(path.with_name("a.json"), b"[1]\n[2]"))) == [[1], [2]]
     assert list(reader(write(path, b"[1, 2]\n"))) == [[1, 2]]
-    write(path, b'[{"a": 1}]')
+
+
+@both_readers
+@pytest.mark.parametrize("value", [[{"a": 1}, {"a": 2}], ["a", "b"], [[1], [2]]], ids=str)
+def test_a_dumped_list_is_one_record_only_on_request(path, reader, value):
+    write(path, json.dumps(value).encode())
     for _ in ("scanned", "from the cached index"):
-        with pytest.warns(UserWarning, match="one array of objects"):
-            assert list(reader(path)) == [[{"a": 1}]]
+        with pytest.raises(SourceError, match=r"one JSON document.* document_is_record=True"):
+            list(reader(path))
+    assert list(reader(path, document_is_record=True)) == [value]
+
+
+def test_a_document_with_its_records_in_a_field_is_one_record_only_among_others(tmp_path):
+    document = {"version": 1, "data": [{"a": 1}, {"a": 2}]}
+    paths = [write(tmp_path / name, json.dumps(document).encode()) for name in ("a.json", "b.json")]
+    with pytest.raises(SourceError, match=r"in a field.* document_is_record=True"):
+        JsonLines(paths[0])
+    assert list(JsonLines(paths[0], document_is_record=True)) == [document]
+    assert list(JsonLines(paths)) == [document, document]
 
 
 @pytest.mark.parametrize("kind", COMPRESSORS)

@@ -9,8 +9,6 @@ from functional_loader import images, sources
 from tests.sources.http_server import serve
 
 POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 12345\n" % (b"a" * 64)
-    b"version https://git-lfs.github.com/spec/v1\noid sha256:" + b"ab" * 32 + b"\nsize 12345\n"
-)
 READERS = {
     "a.csv": sources.Csv,
     "a.jsonl": sources.JsonLines,
