@@ -1,11 +1,14 @@
-"""Runs plans in the calling thread, and the loop behind every `iterate`."""
+"""Runs steps in the calling thread, and holds the loop behind every `iterate`.
 
-import warnings
+`Inline` computes each task as soon as a plan waits for it. It calls the same `Program` methods as
+the workers do, so it gives the same bytes.
+"""
+
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from functional_loader._util.arguments import optional_integer
-from functional_loader.errors import PipelineError
+from functional_loader.errors import PipelineError, StateError
 from functional_loader.pipeline.failures import FAILURES
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import Workspace, are_collated
@@ -28,18 +31,23 @@ class Horizon(NamedTuple):
 class Gathers:
     """A short cut for the steps that cost least: bare arrays, in the middle of an epoch.
 
-    Such a step is one gather, and planning and loading it in full would take half as long again.
-    It leaves all else to them: an epoch's end, a state that is not the last one made, a failure.
+    Such a step is one indexing operation on each array, and the general path would make it 1.7
+    times as slow. `step` returns `None` for anything unusual: an epoch's end, a state that this
+    program did not just make, or a failure.
     """
 
     def __init__(self, program: Program, node: IndexedNode, arrays: Description) -> None:
-        self._program, self._records, self._size = program, node.records, program.batches.size
-        self._join, self._reads = arrays.join, [c.source.__getitems__ for c in arrays.leaves]
+        self._program = program
+        self._size = program.batches.size
+        self._records = node.records
+        self._reads = [column.source.__getitems__ for column in arrays.leaves]
+        self._join = arrays.join
         self._rows = program.batches.own_rows([Span(0, 0, self._size, None)]).rows
         self._last_cursor = node.length - 2 * self._size
 
     @staticmethod
     def of(program: Program) -> "Gathers | None":
+        """The short cut for this program, or `None` if it does not apply."""
         batches, node = program.batches, program.batches.samples
         if program.observer or program.excluded or not batches.is_plain:
             return None
@@ -59,7 +67,7 @@ class Gathers:
         except FAILURES:
             return None
         if not are_collated(columns):
-            self._last_cursor = -1  # Its records are text or objects, which need collating.
+            self._last_cursor = -1  # Text or objects need collating, so never try again.
             return None
         after = self._program.state(state.seed, state.epoch, state.cursor + self._size, {})
         step = Step(state, after, state.epoch, len(self._rows), Work(state.seed, [span]), ())
@@ -67,16 +75,23 @@ class Gathers:
 
 
 class Inline:
-    """One caller's memo of windows and blocks. After an error it is empty, so a retry is real."""
+    """Runs one caller's steps, and keeps the windows and blocks that they share.
+
+    It is not thread-safe. An error empties its cache, so that a retry computes everything again.
+    """
 
     def __init__(self, program: Program) -> None:
-        self._program, self.cache, self.workspace = program, ResultCache(), Workspace()
+        self._program = program
+        self.cache = ResultCache()
+        self.workspace = Workspace()
         self._gathers = Gathers.of(program)
 
     def drive(self, plan: Planning[T]) -> T:
+        """Runs a plan to its end, computing the tasks that it waits for."""
         try:
             while True:
-                self._complete(self.cache.entry(next(plan)[0]))
+                waiting = next(plan)
+                self._complete(self.cache.entry(waiting[0]))
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         except BaseException:
@@ -85,16 +100,18 @@ class Inline:
 
     def _complete(self, entry: Entry) -> Any:
         if not entry.done:
-            entry.finish(
-                *self._program.compute(entry.task, self._inputs(entry.inputs), self.workspace)
-            )
+            inputs = self._inputs(entry.inputs)
+            result, summary = self._program.compute(entry.task, inputs, self.workspace)
+            entry.finish(result, summary)
         return entry.result
 
     def _inputs(self, entries: list[Entry]) -> dict[Any, Any]:
         return {entry.task.key: self._complete(entry) for entry in entries}
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
-        if self._gathers and (taken := self._gathers.step(state)):
+        """The batch and the step from `state`. Nothing is prefetched, so `horizon` is unused."""
+        taken = self._gathers.step(state) if self._gathers else None
+        if taken:
             return taken
         step = self.drive(self._program.plan(state, self.cache))
         try:
@@ -112,8 +129,9 @@ def iterate(
     epochs: int | None,
     steps: int | None,
 ) -> Iterator[tuple[Any, State]]:
-    """Checks the arguments now, and steps later."""
-    epochs, steps = optional_integer("epochs", epochs, 0), optional_integer("steps", steps, 0)
+    """Yields batches and states from `step`. It checks its arguments at once, before any step."""
+    epochs = optional_integer("epochs", epochs, 0)
+    steps = optional_integer("steps", steps, 0)
     samples = program.batches.samples
     if epochs is not None and samples.uneven:
         raise PipelineError(
@@ -122,33 +140,31 @@ def iterate(
         )
     if epochs is not None and steps is None and samples.endless:
         raise PipelineError(
-            "A mix without length= has no epochs, nor have lanes above a data-dependent "
+            "A mix without length= has no epochs, nor have lanes upstream of a data-dependent "
             "stage or a mix. Iterate by steps= instead."
         )
     program.check(state)
-    return _steps(step, state, None if epochs is None else state.epoch + epochs, steps)
+    end_epoch = None if epochs is None else state.epoch + epochs
+    return _steps(step, state, Horizon(end_epoch, steps))
 
 
 def _steps(
-    step: Callable[[State, Horizon], tuple[Any, Step]],
-    state: State,
-    end: int | None,
-    left: int | None,
+    step: Callable[[State, Horizon], tuple[Any, Step]], state: State, horizon: Horizon
 ) -> Iterator[tuple[Any, State]]:
-    horizon, first = Horizon(end, left), state
-    while left != 0 and (end is None or state.epoch < end):
+    first, end_epoch = state, horizon.epoch
+    while horizon.steps != 0 and (end_epoch is None or state.epoch < end_epoch):
         batch, taken = step(state, horizon)
-        if end is not None and taken.epoch >= end:
+        if end_epoch is not None and taken.epoch >= end_epoch:
             if state is first:
-                warnings.warn(
-                    f"Epoch {state.epoch} has no batch left after cursor {state.cursor}, so this "
-                    "loop yields nothing and the state stays as it is. To go on into the next "
-                    "epoch, count from the state: iterate(state, epochs=total - state.epoch).",
-                    stacklevel=2,
+                # The caller would get no new state, so a loop over epochs would never go on.
+                raise StateError(
+                    f"Epoch {state.epoch} has no batch left after cursor {state.cursor}, as can "
+                    "happen when a run resumes with another batch size. To go on with the next "
+                    "epoch, iterate with epochs=2. If this was the last one, the run is complete."
                 )
             return
         state = taken.after
-        if left is not None:
-            horizon = Horizon(end, left := left - 1)
+        if horizon.steps is not None:
+            horizon = Horizon(end_epoch, horizon.steps - 1)
         yield batch, state
-        del batch  # Or its buffer would stay taken during the next step.
+        del batch  # Otherwise its buffer would stay in use during the next step.

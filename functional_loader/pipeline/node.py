@@ -1,7 +1,12 @@
-"""What stages build: nodes, which plan and load.
+"""The base classes of nodes, which are what stages build, and the fingerprint of a built pipeline.
 
-A node is never changed once it is built, except for its caches. `stages/compose` decides which
-node may follow which.
+A node gives items, epoch after epoch: samples, or batches of them. Its work has two halves. `take`
+plans, on integers alone, and returns spans. `load` turns some rows of those spans into samples,
+and is pure, so it may run anywhere. Whoever takes from a node keeps the epoch and the cursor, and
+the node keeps anything else that it must remember in the state's carry.
+
+A node never changes once it is built, except for its caches. `stages/compose.py` decides which node
+may follow which.
 """
 
 from bisect import bisect_right
@@ -32,24 +37,29 @@ from functional_loader.state import damaged
 Rows: TypeAlias = Sequence[int]
 """Which items of some spans are wanted, counted from the first span's start."""
 
-
 WEIGHTS = "weights"
-"""The entry of the carry in which `reweigh` puts the shares of the pipeline's own mix."""
+"""The entry of the carry in which `reweigh` puts the shares of the outermost mix."""
+
+_HALF = 26
+"""The bits in each half of a fingerprint. Both together fit the integers of any JSON reader."""
 
 
 class Member:
-    """A piece of a pipeline that tasks and addresses refer to by its `id`."""
+    """A reader or a window node: something that tasks and addresses refer to by its `id`."""
 
     id: int | str
     has_tasks = True
     remote = False
+    """Whether its reads go over the network."""
     title: str | None = None
     """What errors and `explain` call it, if it is a source of records."""
 
     def compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
+        """The result of one of its tasks, and the summary of it that the planner sees."""
         raise NotImplementedError
 
     def record(self, index: int) -> Record:
+        """How users see its record with this index."""
         raise NotImplementedError
 
     def address(self, index: int, name: str | None) -> Address:
@@ -59,22 +69,27 @@ class Member:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Node:
+    """What every stage may ask of the node upstream of it."""
+
     ops: tuple[Op, ...] = ()
-    """The maps below it, which run on its items as they are loaded."""
+    """The maps directly downstream of it, which run on its items as they are loaded."""
 
     what: ClassVar[str]
-    """Completes "cannot follow ...", with advice."""
+    """Completes the error "... cannot follow ", with advice on what to do instead."""
 
     def each(self, op: Op) -> Self:
+        """This node, with one more map."""
         return replace(self, ops=(*self.ops, op))
 
     def inputs(self) -> Sequence["Node"]:
-        """The nodes directly above it."""
+        """The nodes directly upstream of it."""
         return ()
 
     @property
     def partition(self) -> Shard:
-        return min({node.partition for node in self.inputs()} - {WHOLE}, default=WHOLE)
+        """The partition that its items belong to. If its inputs differ, the least of theirs."""
+        partitions = {node.partition for node in self.inputs()} - {WHOLE}
+        return min(partitions, default=WHOLE)
 
     @property
     def gives_batches(self) -> bool:
@@ -93,26 +108,36 @@ class Node:
 
     @property
     def window(self) -> int | None:
+        """The size of the windows that its items come from, for the fingerprint."""
         return None
 
     def members(self) -> Iterator[Member]:
+        """The readers and the window nodes from its sources down to itself."""
         for node in self.inputs():
             yield from node.members()
 
     def layouts(self) -> list[int]:
-        """A digest of the storage blocks of each block shuffle, since they decide its order."""
+        """Numbers that decide its order although no stage states them, for the fingerprint.
+
+        The main kind is a digest of the storage blocks that a block shuffle permutes.
+        """
         return []
 
 
 class SampleNode(Node):
-    """Samples, epoch after epoch. Whoever takes from it keeps the epoch and the cursor."""
+    """A node that can be planned and loaded.
+
+    A subclass provides `take`, and `_needs`, `_load` and `_survey` for a single span.
+    """
 
     length: int | None = None
-    """Samples in an epoch, where the plan alone can tell."""
+    """The items in an epoch, or `None` if only the data can tell, or there are no epochs."""
     endless = False
+    """Whether its first epoch never ends."""
     uneven = False
     """Whether another host's epoch may have another length."""
     lanes = 1
+    """How many lanes a `shuffle` has asked for. The next `batch` divides its rows among them."""
 
     @cached_property
     def has_columns(self) -> bool:
@@ -121,11 +146,12 @@ class SampleNode(Node):
 
     @cached_property
     def has_tasks(self) -> bool:
+        """Whether loading its items may need the results of tasks."""
         return any(member.has_tasks for member in self.members())
 
     @cached_property
     def entries(self) -> list[str]:
-        """The names of its entries in the carry, with those of the nodes above it."""
+        """The names of its entries in the carry, with those of all upstream nodes."""
         carry: Entries = {}
         self.admit(carry, 0, adopt=True)
         return list(carry)
@@ -159,7 +185,10 @@ class SampleNode(Node):
         """Readies the carry for a new epoch."""
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        """Checks this node's part of a state or, to adopt it, mends it. Returns the cursor."""
+        """Checks the cursor and its entries of a state, or with `adopt` makes them fit.
+
+        Returns the cursor to go on from.
+        """
         if self.length is None or cursor <= self.length:
             return cursor
         if adopt:
@@ -170,10 +199,15 @@ class SampleNode(Node):
         """The tasks whose results `load` uses."""
         if len(spans) == 1:
             return self._needs(seed, spans[0], rows, results)
-        found = (self._needs(seed, spans[n], own, results) for n, own in _divide(spans, rows)[1])
-        return tuple({task.key: task for tasks in found for task in tasks}.values())
+        _, rows_by_span = _divide(spans, rows)
+        tasks = {}
+        for number, own in rows_by_span.items():
+            for task in self._needs(seed, spans[number], own, results):
+                tasks[task.key] = task
+        return tuple(tasks.values())
 
     def why_empty(self) -> str:
+        """The likely cause, for the error that is raised if an epoch has no items."""
         return "it has no records"
 
     # Loading
@@ -187,17 +221,21 @@ class SampleNode(Node):
         if len(spans) == 1:
             return self._gather(spans[0], rows, load)
         if self.has_columns:
-            owners, divided = _divide(spans, rows)
+            owners, rows_by_span = _divide(spans, rows)
 
             def read(number: int, _: object) -> Iterator[Sample]:
-                return self._gather(spans[number], dict(divided)[number], load)
+                return self._gather(spans[number], rows_by_span[number], load)
 
-            if joined := join_parts(np.array(owners), read, spans[0].epoch, spans[0].start, load):
+            joined = join_parts(np.array(owners), read, spans[0].epoch, spans[0].start, load)
+            if joined:
                 return iter([joined])
         return self.load(spans, rows, load)
 
     def survey(self, spans: list[Span], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        """As `load`, with nothing read. Each value is the length that `lengths=` states."""
+        """As `load`, but reads nothing: each sample only names its records.
+
+        Where `lengths=` is given, a sample's value is its stated length.
+        """
         return _across(self._survey, spans, rows, load)
 
     # The same for one span, which is what a subclass provides
@@ -225,59 +263,64 @@ class Jumps(Protocol):
 
 @runtime_checkable
 class Weighs(Protocol):
-    """A node whose samples depend on weights, which the user may change at a resume."""
+    """A node whose samples depend on weights, which the user may change at a resume.
+
+    A window must be the same whenever it is computed, so its weights are pinned in the carry.
+    """
 
     def pin(self, carry: Entries) -> int | None:
-        """Writes the weights for a new window to the carry. Returns how long they hold."""
+        """Writes a new window's weights to the carry. Returns for how many items they hold."""
 
     def honours_pins(self, carry: Entries) -> bool:
-        """Whether the open window can still be cut as it was."""
+        """Whether the node still has every part that the open window draws on."""
 
 
 def every_node(node: Node) -> Iterator[Node]:
+    """`node`, and all the nodes upstream of it."""
     yield node
-    for above in node.inputs():
-        yield from every_node(above)
+    for upstream in node.inputs():
+        yield from every_node(upstream)
 
 
 def misplaced_shard(info: StageInfo) -> PipelineError:
     return info.refuse("must stand directly after batch or bucket, whose rows it divides.")
 
 
-def _divide(spans: list[Span], rows: Rows) -> tuple[list[int], list[tuple[int, list[int]]]]:
-    """The span of each row, and each span's own rows."""
+def _divide(spans: list[Span], rows: Rows) -> tuple[list[int], dict[int, list[int]]]:
+    """The number of each row's span, and each such span's rows, counted from its start."""
     starts = list(accumulate((span.size for span in spans), initial=0))
     owners = [bisect_right(starts, row) - 1 for row in rows]
     own: dict[int, list[int]] = {}
     for owner, row in zip(owners, rows, strict=True):
         own.setdefault(owner, []).append(row - starts[owner])
-    return owners, list(own.items())
+    return owners, own
 
 
 def _across(
-    one: Callable[[Span, Rows, LoadContext], Iterator[Sample]],
+    of_span: Callable[[Span, Rows, LoadContext], Iterator[Sample]],
     spans: list[Span],
     rows: Rows,
     load: LoadContext,
 ) -> Iterator[Sample]:
+    """Calls `of_span` once for each span, and gives the samples in the order of `rows`."""
     if len(spans) == 1:
-        return one(spans[0], rows, load)
-    owners, own = _divide(spans, rows)
-    return interleave(owners, {number: one(spans[number], r, load) for number, r in own})
+        return of_span(spans[0], rows, load)
+    owners, rows_by_span = _divide(spans, rows)
+    samples = {number: of_span(spans[number], own, load) for number, own in rows_by_span.items()}
+    return interleave(owners, samples)
 
 
 def interleave(owners: Sequence[int], samples: dict[int, Iterator[Sample]]) -> Iterator[Sample]:
+    """For each owner in turn, the next of that owner's samples."""
     return map(next, map(samples.__getitem__, owners))
 
 
-# JOINED: The number by which a state knows its pipeline: half for the data, and half for the
-# ordering.
-
-
-_HALF = 26  # Bits. The two halves still fit the integers that any JSON reader keeps.
-
-
 def fingerprint(identities: list[Any], orderings: list[Any], node: Node) -> int:
+    """The number by which a state knows its pipeline.
+
+    Its high half stands for the data and its low half for the ordering, so that an error can say
+    which differs. Neither half is ever 0, since the fingerprint 0 fits any pipeline.
+    """
     halves = digest(identities), digest(orderings, node.window, node.layouts())
     data, order = (half % ((1 << _HALF) - 1) + 1 for half in halves)
     return data << _HALF | order
@@ -288,8 +331,13 @@ def has_other_data(found: int, expected: int) -> bool:
 
 
 def difference(found: int, expected: int) -> str:
-    """What two fingerprints disagree about."""
-    data, order = divmod(found ^ expected, 2**_HALF)
-    other_data = "other data (a source's length or names differ)"
-    other_order = "another ordering (an ordering stage, its settings or its blocks differ)"
-    return " and ".join([other_data] * bool(data) + [other_order] * bool(order))
+    """What two fingerprints disagree about, in words."""
+    data_differs, order_differs = divmod(found ^ expected, 2**_HALF)
+    differences = []
+    if data_differs:
+        differences.append("other data (a source's length or names differ)")
+    if order_differs:
+        differences.append(
+            "another ordering (an ordering stage, its settings or its blocks differ)"
+        )
+    return " and ".join(differences)

@@ -1,4 +1,9 @@
-"""Where a stage stands in its pipeline, which gives it its keys and its name in errors."""
+"""Where a stage stands in its pipeline.
+
+That place gives the stage its salt for random draws, the names of its entries in the carry, and its
+name in errors. A *branch* is a path from the trunk into the parts: "/web" for a mix's part, "#0"
+for that of a concat or a zip. A stage's *id* is its branch, a colon, and its number in the branch.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,7 +16,7 @@ T = TypeVar("T")
 
 
 class Shard(NamedTuple):
-    """One of `count` equal parts of a job."""
+    """Number `index` of `count` equal shares: a host's rows, a partition or a lane."""
 
     index: int  # type: ignore[assignment]
     count: int  # type: ignore[assignment]
@@ -25,22 +30,25 @@ class Lane(NamedTuple):
 
     own: Shard
     shared: dict[Any, Any]
-    """What is equal in all lanes, so that a thousand of them hold it once."""
+    """What is equal in all lanes, so that it is built and held once however many there are."""
 
 
 @dataclass(frozen=True, slots=True)
 class StageInfo:
+    """What a stage is told about its place when it builds its node."""
+
     branch: str
     """The path through mixes, concats and zips, such as "/web". The trunk's is empty."""
     number: int
-    """How many stages stand above this one in its branch."""
+    """How many stages stand upstream of this one in its branch."""
     label: str
+    """What errors and profiles call the stage."""
     salt: int
-    """Sets this stage's draws apart. Stages of other kinds do not affect it."""
+    """Sets this stage's draws apart from others'. Adding a stage of another kind keeps it."""
     partition: Shard
     lane: Lane | None = None
-    above: tuple[Any, ...] = ()
-    """The stages above it in its branch."""
+    upstream: tuple[Any, ...] = ()
+    """The stages upstream of it in its branch."""
 
     @property
     def id(self) -> str:
@@ -52,20 +60,24 @@ class StageInfo:
         return f"@{self.lane.own.index}{self.branch}" if self.lane else self.branch
 
     def entry(self, name: str) -> str:
+        """The full name of its entry `name` in the carry."""
         return f"{self.scope}:{name}" if self.scope else name
 
     def once(self, make: Callable[[], T], *key: object) -> T:
         """`make()`, or what it gave for this stage in another lane."""
-        shared, key = self.lane.shared if self.lane else {}, (self.id, *key)
+        shared = self.lane.shared if self.lane else {}
+        key = self.id, *key
         if key not in shared:
             shared[key] = make()
         return shared[key]  # type: ignore[no-any-return]
 
     def refuse(self, why: str) -> PipelineError:
+        """The error that says the stage's label, and then `why`."""
         return PipelineError(f"{self.label} {why}")
 
 
 def branch_below(branch: str, name: str) -> str:
+    """The branch of the part `name` of a mix that stands in `branch`."""
     for character in "%/:#":
         name = name.replace(character, f"%{ord(character):02X}")
     return f"{branch}/{name}"
@@ -73,7 +85,8 @@ def branch_below(branch: str, name: str) -> str:
 
 def is_within(stage_id: str, other_id: str) -> bool:
     """Whether a stage stands in the other's branch, or in one of the parts that feed it."""
-    branch, other = stage_id.rpartition(":")[0], other_id.rpartition(":")[0]
+    branch = stage_id.rpartition(":")[0]
+    other = other_id.rpartition(":")[0]
     return branch == other or branch.startswith((f"{other}/", f"{other}#"))
 
 
@@ -83,7 +96,7 @@ def part_of(stage_id: str) -> str:
 
 
 def branch_of(entry: str) -> str:
-    """The branch that an entry of the carry belongs to."""
+    """The branch, with its lane if it has one, that an entry of the carry belongs to."""
     entry = entry.removeprefix("~")
     return entry.partition(":")[0] if entry.startswith(("/", "@")) else ""
 

@@ -1,8 +1,8 @@
-"""Which results stay in memory: one rule for inline steps and for the scheduler.
+"""Decides which task results stay in memory, by one rule for inline steps and for the scheduler.
 
-A result lives exactly as long as something refers to its entry: a step or a task that needs it,
-or its track, which holds what it last used and what it expects next. So memory is bounded by the
-number of tracks, and no task runs twice while the stream moves forward.
+A result lives exactly as long as something refers to its entry. That is a step or a task that needs
+it, or its track, which holds what it used last and what it expects next. So memory is bounded by
+the number of tracks, and no task runs twice while the pipeline moves forward.
 """
 
 from collections import defaultdict
@@ -14,7 +14,13 @@ from functional_loader.pipeline.plan import Ahead, Barren, Results, Summary, Tas
 
 
 class Entry:
-    """A task and its result. `kept` holds the entries that must live as long as this one."""
+    """A task and, once it has run, its result.
+
+    Attributes:
+        inputs: The entries of the tasks that it needs. They are released when it finishes.
+        kept: Entries that must live as long as this one.
+        looked_past: Whether the tasks that follow it on its track have been prefetched.
+    """
 
     def __init__(self, task: Task, inputs: list["Entry"]) -> None:
         self.task, self.inputs = task, inputs
@@ -30,23 +36,35 @@ class Entry:
 
 
 class Expected(NamedTuple):
+    """The tasks to prefetch on one track."""
+
     current: Hashable
+    """Where the track stood when they were named."""
     entries: list[Entry]
     awaited: list[Entry]
+    """Those among `entries` that must finish before further tasks can be named."""
 
 
 class ResultCache(Results):
+    """The entries of one caller's tasks. It runs nothing itself.
+
+    Args:
+        ahead: How many tasks to prefetch on each track.
+    """
+
     def __init__(self, ahead: int = 0) -> None:
         self._ahead = ahead
         self._entries: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
+        # By track: the entries that the latest step or task to use that track needed.
         self._used: dict[str, list[Entry]] = {}
+        # The latest argument and result of `claim`. Consecutive steps often need the same tasks.
         self._latest: tuple[tuple[Task, ...], list[Entry]] = (), []
-        # By track: what this plan has looked at, and what the last one did that looked there. A
-        # plan may look ahead, and a mix's part may wait many steps before it gets that far.
+        # By track: what the current plan has looked at, and what the previous plan on that track
+        # did. A plan may look ahead, and a mix's part may wait many steps before it gets that far.
         self._seen: defaultdict[str, dict[Hashable, Entry | Barren]] = defaultdict(dict)
         self._earlier: dict[str, dict[Hashable, Entry | Barren]] = {}
         self.expected: dict[str, Expected] = {}
-        # What was expected until this plan. Its step may need those, and claims them only later.
+        # Prefetched entries that the current plan has replaced. Its step may yet claim them.
         self._replaced: list[Entry] = []
 
     def forget(self) -> None:
@@ -61,13 +79,15 @@ class ResultCache(Results):
 
     def barren(self, task: Task) -> Barren | None:
         seen = self._seen[task.track]
-        found = seen.get(task.key) or self._earlier.get(task.track, {}).get(task.key)
+        earlier = self._earlier.get(task.track, {})
+        found = seen.get(task.key) or earlier.get(task.key)
         if not isinstance(found, Barren):
             return None
         seen[task.key] = found
         return found
 
     def entry(self, task: Task) -> Entry:
+        """The task's entry. The caller must hold it, or it is forgotten."""
         entry = self._entries.get(task.key)
         if entry is None:
             entry = self._entries[task.key] = Entry(task, self.claim(task.needs))
@@ -76,7 +96,7 @@ class ResultCache(Results):
         return entry
 
     def claim(self, tasks: tuple[Task, ...]) -> list[Entry]:
-        """The entries of `tasks`, which become what their tracks last used."""
+        """The entries of `tasks`, which their tracks then hold in place of the previous ones."""
         if not tasks:
             return []
         if tasks is not self._latest[0]:
@@ -99,16 +119,18 @@ class ResultCache(Results):
     ) -> list[Task]:
         if not self._ahead:
             return []
-        known, window = self.expected.get(track), self._entries.get(current)
+        known = self.expected.get(track)
+        window = self._entries.get(current)
         if known and known.current == current:
             if not any(entry.done for entry in known.awaited):
-                return [entry.task for entry in known.awaited]
+                return [entry.task for entry in known.awaited]  # Nothing new can be named yet.
         elif window and window.looked_past:
-            return []  # A plan has looked further already, and that must not be undone.
+            return []  # A plan has moved past this window. Keep what it has prefetched.
         if window:
             window.looked_past = True
         tasks, awaited = following(self._ahead)
         entries = [self.entry(task) for task in (*tasks, *awaited)]
-        self._replaced += known.entries if known else ()
+        if known:
+            self._replaced += known.entries
         self.expected[track] = Expected(current, entries, entries[len(tasks) :])
         return list(awaited)

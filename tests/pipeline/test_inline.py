@@ -52,8 +52,9 @@ def test_the_batch_size_may_change_at_a_resume(kind):
     assert lists(take(FIVE[kind].batch(3), 2, state)[0]) == [[2, 3, 4], [0, 1, 2]]
     bigger = FIVE[kind].batch(4, "drop")
     assert bigger.step(state)[0].tolist() == [0, 1, 2, 3]
-    with pytest.warns(UserWarning, match="yields nothing"):
-        assert list(bigger.iterate(state, epochs=1)) == []
+    with pytest.raises(fl.StateError, match=r"no batch left.*epochs=2"):
+        list(bigger.iterate(state, epochs=1))
+    assert lists(batch for batch, _ in bigger.iterate(state, epochs=2)) == [[0, 1, 2, 3]]
 
 
 def test_iterate_ends_at_the_first_limit():

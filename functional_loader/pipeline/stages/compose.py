@@ -1,4 +1,9 @@
-"""Which node may follow which. A stage asks here for what it needs of the node above it."""
+"""Decides which node may follow which.
+
+A stage calls one of the `as_` functions for the kind of node that it needs upstream. The function
+returns such a node, adapting it where that is possible, or raises an error that says what to write
+instead. So a bad pipeline is refused as it is built.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -24,8 +29,9 @@ from functional_loader.pipeline.windows.outputs import WindowStep
 from functional_loader.pipeline.windows.window_node import WindowNode
 
 
-def cannot_follow(above: Node, info: StageInfo) -> PipelineError:
-    maker = unsliced(above)
+def cannot_follow(upstream: Node, info: StageInfo) -> PipelineError:
+    """The error for a stage that cannot act on this kind of node."""
+    maker = unsliced(upstream)
     if isinstance(maker, MixNode) and maker.gives_batches:
         return info.refuse(
             "cannot follow a mix of batches, since it acts on samples. Put it in the parts, "
@@ -34,29 +40,32 @@ def cannot_follow(above: Node, info: StageInfo) -> PipelineError:
     return info.refuse(f"cannot follow {maker.what}")
 
 
-def as_samples(above: Node, info: StageInfo) -> SampleNode:
-    if not isinstance(above, SampleNode) or above.gives_batches:
-        raise cannot_follow(above, info)
-    if _is_grouped(above):
+def as_samples(upstream: Node, info: StageInfo) -> SampleNode:
+    """`upstream`, for a stage that acts on single samples."""
+    if not isinstance(upstream, SampleNode) or upstream.gives_batches:
+        raise cannot_follow(upstream, info)
+    if _is_grouped(upstream):
         raise info.refuse("cannot follow group: only maps may, and then batch(). Put it upstream.")
-    return above
+    return upstream
 
 
 def _is_grouped(node: Node) -> bool:
-    return (
-        isinstance(node, WindowNode) and isinstance(node.last, Grouping) and node.last.makes_batches
-    )
+    """Whether its samples are sorted into groups, which a `batch` has yet to collate."""
+    if not isinstance(node, WindowNode):
+        return False
+    return isinstance(node.last, Grouping) and node.last.makes_batches
 
 
-def as_indexed(above: Node, info: StageInfo) -> IndexedNode:
-    if not isinstance(above, IndexedNode) or above.lanes > 1:
-        raise cannot_follow(above, info)
-    return above
+def as_indexed(upstream: Node, info: StageInfo) -> IndexedNode:
+    """`upstream`, for a stage that needs random access by position."""
+    if not isinstance(upstream, IndexedNode) or upstream.lanes > 1:
+        raise cannot_follow(upstream, info)
+    return upstream
 
 
-def in_lane(above: Node, info: StageInfo) -> SampleNode:
-    """`above`, with only its own lane's records if it is being built for a lane."""
-    samples = as_samples(above, info)
+def in_lane(upstream: Node, info: StageInfo) -> SampleNode:
+    """`upstream`, with only its own lane's records if it is being built for a lane."""
+    samples = as_samples(upstream, info)
     if not isinstance(samples, IndexedNode) or samples.lanes == 1:
         return samples
     if samples.partition != WHOLE:
@@ -77,8 +86,10 @@ def in_lane(above: Node, info: StageInfo) -> SampleNode:
     )
 
 
-def without_lanes(above: Node, info: StageInfo) -> SampleNode:
-    if (samples := as_samples(above, info)).lanes > 1:
+def without_lanes(upstream: Node, info: StageInfo) -> SampleNode:
+    """`upstream`, for a stage that must see all the samples in their order."""
+    samples = as_samples(upstream, info)
+    if samples.lanes > 1:
         raise info.refuse(
             "cannot follow shuffle(lanes=), since no host knows what the other lanes give. "
             "Leave out lanes=."
@@ -113,8 +124,9 @@ def as_batches(node: Node) -> BatchNode:
     if node.lanes > 1 and not isinstance(node, IndexedNode):
         raise PipelineError("Lanes are shares of a batch. Add .batch(size).")
     info = StageInfo("", 0, "step", 0, WHOLE)
-    if isinstance(maker := unsliced(node), BatchNode | MixNode) and maker.gives_batches:
-        info = maker.info
+    maker = unsliced(node)
+    if isinstance(maker, BatchNode | MixNode) and maker.gives_batches:
+        info = maker.info  # So that `with_shard` finds the stage whose rows are to be divided.
     return BatchNode(node, 1, "keep", info, shard=node.shard, runs=node.runs, collates=False)
 
 
@@ -125,35 +137,37 @@ def unsliced(node: Node) -> Node:
     return node
 
 
-def reordered(above: IndexedNode, info: StageInfo, order: Order) -> IndexedNode:
+def reordered(upstream: IndexedNode, info: StageInfo, order: Order) -> IndexedNode:
+    """`upstream`, with its records in another order."""
     if order.length > MAX_LENGTH:
         raise info.refuse(f"gives {order.length} samples an epoch. The limit is 2**62.")
-    return replace(above, order=order)
+    return replace(upstream, order=order)
 
 
-def as_windows(above: Node, info: StageInfo, mark: str = "") -> WindowNode:
-    """`above`, cut into windows if it is not yet. `mark` sets their entries' names apart."""
-    samples = in_lane(above, info)
+def as_windows(upstream: Node, info: StageInfo, mark: str = "") -> WindowNode:
+    """`upstream`, cut into windows if it is not yet. `mark` ends the names of their entries."""
+    samples = in_lane(upstream, info)
     if isinstance(samples, WindowNode):
         return samples
-    # Windows above and below a slice share a branch, and need entries of their own.
+    # Windows on both sides of a slice are in one branch, so their entries need different names.
     while isinstance(samples, SequenceNode) and info.entry(f"offset{mark}") in samples.entries:
         mark += "+"
-    return WindowNode(
-        info.entry(f"offset{mark}"), RangeFeed(info.entry(f"window{mark}"), _pinned(samples))
-    )
+    feed = RangeFeed(info.entry(f"window{mark}"), _pinned(samples))
+    return WindowNode(info.entry(f"offset{mark}"), feed)
 
 
 def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
     """Makes a mix's weights hold for a whole window, unless it is an inner one with a schedule."""
     if not isinstance(node, MixNode) or (len(node.schedule) > 1 and not outermost):
         return node
-    return replace(node.with_parts(lambda part: _pinned(part.node, False)), pinned=True)
+    mix = node.with_inputs(partial(_pinned, outermost=False))
+    return replace(mix, pinned=True)
 
 
-def through(above: Node, step: WindowStep) -> WindowNode:
-    """`above`, with a data-dependent stage below it. Such stages share one window."""
-    windows, info = as_windows(above, step.info), step.info
+def through(upstream: Node, step: WindowStep) -> WindowNode:
+    """`upstream`, followed by a data-dependent stage. Consecutive ones share one window."""
+    info = step.info
+    windows = as_windows(upstream, info)
     if isinstance(windows, ByLengthsNode):
         raise info.refuse(
             f"would need every row of {windows.last.info.label} on every host, which is what "
@@ -166,10 +180,11 @@ def through(above: Node, step: WindowStep) -> WindowNode:
         return replace(windows, steps=steps, ops=())
     if windows.steps:
         raise info.refuse(
-            f"cannot use lengths= below {windows.last.info.label}: the plan cannot tell "
+            f"cannot use lengths= after {windows.last.info.label}: the plan cannot tell "
             "which samples reach it. Select the records with a subset, or leave out lengths=."
         )
-    if not isinstance(feed := windows.feed, RangeFeed):
+    feed = windows.feed
+    if not isinstance(feed, RangeFeed):
         raise _no_lengths(info)
     measured = replace(feed, above=_measured(feed.above, info, step.lengths))
     return ByLengthsNode(windows.id, measured, steps, windows.own)
@@ -179,26 +194,29 @@ def _no_lengths(info: StageInfo) -> PipelineError:
     return info.refuse("cannot use lengths= on samples that have no index. Leave out lengths=.")
 
 
-def _measured(above: SampleNode, info: StageInfo, lengths: Any) -> SampleNode:
-    """`above`, with `survey` giving the lengths that the user stated."""
-    if isinstance(above, MixNode):
-        names = [part.name for part in above.parts]
-        if lengths is not True and (not isinstance(lengths, Mapping) or set(lengths) != set(names)):
+def _measured(upstream: SampleNode, info: StageInfo, lengths: Any) -> SampleNode:
+    """`upstream`, with `survey` giving the lengths that the user stated."""
+    if isinstance(upstream, MixNode):
+        names = [part.name for part in upstream.parts]
+        if lengths is True:
+            lengths = dict.fromkeys(names, True)
+        if not isinstance(lengths, Mapping) or set(lengths) != set(names):
             raise info.refuse(f"follows a mix, so lengths= must be True or a dict for {names}.")
-        return above.with_parts(
-            lambda p: _measured(p.node, info, lengths is True or lengths[p.name])
-        )
-    if not isinstance(indexed := above, IndexedNode):
+        return upstream.with_parts(lambda part: _measured(part.node, info, lengths[part.name]))
+    if not isinstance(upstream, IndexedNode):
         raise _no_lengths(info)
-    if lengths is True and (lengths := info.once(indexed.offered_lengths, indexed.info.id)) is None:
-        raise info.refuse(
-            "has lengths=True, but a source above it offers no `lengths`. Give an array of them."
-        )
+    indexed = upstream
+    if lengths is True:
+        lengths = info.once(indexed.offered_lengths, indexed.info.id)
+        if lengths is None:
+            raise info.refuse(
+                "has lengths=True, but a source offers no `lengths`. Give an array of them."
+            )
     as_array = partial(np.asarray, None if isinstance(lengths, Mapping) else lengths)
     table = info.once(as_array, indexed.info.id, "array")
     if table.shape != (indexed.firsts[-1],) or table.dtype.kind not in "iu":
         raise info.refuse(
             f"needs lengths= to be True, or one integer for each of the {indexed.firsts[-1]} "
-            f"records in the sources above it. It has {table.dtype}{list(table.shape)}."
+            f"records in its sources. It has {table.dtype}{list(table.shape)}."
         )
     return replace(indexed, lengths=table)

@@ -1,4 +1,7 @@
-"""The stage that begins a mix, and the checks on its weights."""
+"""The stage that begins a mix, and the conversion of the user's weights to integer shares.
+
+Shares are integers, so every host and every release draws the same parts.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -24,8 +27,12 @@ from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches, in_lane
 
+_PARTS_SHOWN = 6
+
 
 class Mix(Stage):
+    """Draws from named parts by weight. The parts all give samples, or all give batches."""
+
     pipelines: dict[str, Stages]
     """Sorted by name, so that the order in which the user wrote them changes nothing."""
     schedule: Schedule
@@ -40,16 +47,20 @@ class Mix(Stage):
     def with_parts(self, change: Callable[[Stages], Stages]) -> Stage:
         return replace(self, pipelines={name: change(p) for name, p in self.pipelines.items()})
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        parts = tuple(_part(name, stages, info) for name, stages in self.pipelines.items())
-        lanes = info.lane.own.count if info.lane else 1  # A schedule counts all lanes' samples.
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        parts = tuple(_build_part(name, stages, info) for name, stages in self.pipelines.items())
+        # A schedule's keys count the samples of all lanes, and each lane draws an equal share.
+        lanes = info.lane.own.count if info.lane else 1
         schedule = tuple((-(-start // lanes), shares) for start, shares in self.schedule)
         node = MixNode(info, parts, schedule, self.length)
-        if odd := [part.name for part in parts if part.node.lanes != node.lanes]:
-            raise info.refuse(f"needs shuffle(lanes={node.lanes}) in the part {odd[0]!r} too.")
+        for part in parts:
+            if part.node.lanes != node.lanes:
+                raise info.refuse(
+                    f"needs shuffle(lanes={node.lanes}) in the part {part.name!r} too."
+                )
         if len({part.node.gives_batches for part in parts}) > 1:
             raise info.refuse("has parts with batch and parts without. Batch all or none.")
-        if len({(part.node.shard, part.node.runs) for part in parts if node.gives_batches}) > 1:
+        if node.gives_batches and len({(part.node.shard, part.node.runs) for part in parts}) > 1:
             raise info.refuse("has parts that are sharded differently. Shard after the mix.")
         return node
 
@@ -69,13 +80,16 @@ class Mix(Stage):
     def __repr__(self) -> str:
         shares = zip(self.pipelines, self.schedule[0][1], strict=True)
         shown = [f"{name}={share / mixture.TICKETS:.3g}" for name, share in shares]
-        shown[6:] = [f"{len(shown) - 6} more"] if len(shown) > 6 else []
-        shown += [f"{len(self.schedule)} phases"] * (len(self.schedule) > 1)
-        shown += [f"length={self.length}"] * (self.length is not None)
+        if len(shown) > _PARTS_SHOWN:
+            shown[_PARTS_SHOWN:] = [f"{len(shown) - _PARTS_SHOWN} more"]
+        if len(self.schedule) > 1:
+            shown.append(f"{len(self.schedule)} phases")
+        if self.length is not None:
+            shown.append(f"length={self.length}")
         return f"mix({', '.join(shown)})"
 
 
-def _part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:
+def _build_part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:
     branch = branch_below(info.branch, name)
     try:
         built = build(stages, branch, info.lane)
@@ -87,18 +101,27 @@ def _part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:
         raise PipelineError(f"In the part {name!r}: {error}") from None
     if isinstance(built, BatchNode) and isinstance(built.samples, LanesNode):
         raise info.refuse(f"cannot take the batches of lanes in {name!r}. Batch after the mix.")
-    digest = cache(partial(fingerprint_of, stages, built))
-    part = CyclingPart(name, branch_below(info.scope, name), node, digest, info.lane is not None)
+    fingerprint = cache(partial(fingerprint_of, stages, built))
+    key = branch_below(info.scope, name)
+    part = CyclingPart(name, key, node, fingerprint, in_lane=info.lane is not None)
     if node.length == 0:
         raise part.empty()
     return part
 
 
 def schedule_of(names: list[str], weights: Any, tokens: Sequence[float] | None = None) -> Schedule:
-    """Checks `mix`'s weights. In a schedule, a phase may leave out a part that it does not draw."""
+    """Checks the weights that the user gave to `mix`, and converts them to shares.
+
+    Args:
+        names: The parts, sorted.
+        weights: A weight for each part, or a schedule of such dicts. A phase of a schedule may
+            leave out a part that it does not draw.
+        tokens: Each part's mean length, if the weights are shares of tokens.
+    """
     if not isinstance(weights, Mapping) or not weights:
         raise PipelineError(f"mix's weights must be a dict with a weight for each of {names}.")
-    phases = weights if all(isinstance(w, Mapping) for w in weights.values()) else {0: weights}
+    is_schedule = all(isinstance(phase, Mapping) for phase in weights.values())
+    phases = weights if is_schedule else {0: weights}
     starts = {integer("A key of mix's schedule", start, 0): w for start, w in phases.items()}
     if 0 not in starts:
         raise PipelineError(f"mix's schedule must begin at sample 0, not at {min(starts)}.")
@@ -116,5 +139,5 @@ def _shares(names: list[str], weights: Mapping[str, Any], tokens: Sequence[float
             raise PipelineError(f"mix's weight for {name!r} is {weight!r}, not a number from 0 up.")
     if not any(weights.values()):
         raise PipelineError("mix's weights are all 0, so it has nothing to draw.")
-    each = zip(names, tokens or [1] * len(names), strict=True)
-    return mixture.shares([float(weights.get(name, 0)) / mean for name, mean in each])
+    means = dict(zip(names, tokens or [1] * len(names), strict=True))
+    return mixture.shares([float(weights.get(name, 0)) / means[name] for name in names])

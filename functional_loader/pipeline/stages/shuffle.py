@@ -1,7 +1,8 @@
-"""What `shuffle` means below each kind of node.
+"""The `shuffle` stage, which acts according to the kind of node upstream of it.
 
-Samples with no index are shuffled in two places: the records above them, where nothing has done
-that yet, and the outputs of each window. So no shuffle is weaker than it looks.
+Records with an index get a new order. Samples with no index are shuffled in two places: the records
+that they are made from, unless something has shuffled those already, and the outputs of each
+window. So a shuffle mixes the whole data set wherever it stands, and not just a buffer.
 """
 
 import warnings
@@ -35,43 +36,63 @@ from functional_loader.pipeline.windows.outputs import WindowStep, shuffled_outp
 from functional_loader.pipeline.windows.window_node import WindowNode
 
 _LONGEST_SLICE = 2**16
+"""A slice with no index is shuffled as one window, which must fit in memory."""
 _MOST_REGROUPED = 2**28
+"""A block shuffle of a subset holds a table with an entry for each of the subset's records."""
 
 
 class Shuffle(Stage):
+    """A new order in each epoch. `docs/formats.md` defines it for each kind of node."""
+
     blocks: int | None = None
     lanes: int = 1
     verb = "shuffle"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        is_divided = above.partition != WHOLE and not isinstance(above, IndexedNode)
-        if self.lanes > 1 and (as_samples(above, info).lanes > 1 or is_divided):
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        is_divided = upstream.partition != WHOLE and not isinstance(upstream, IndexedNode)
+        if self.lanes > 1 and (as_samples(upstream, info).lanes > 1 or is_divided):
             raise info.refuse("cannot divide lanes or a partition into lanes. Use one of the two.")
-        if isinstance(above, IndexedNode):
-            return self._of_records(as_indexed(above, info), info, self.blocks)
-        if isinstance(above, WindowNode) and not above.steps and self.blocks is not None:
+        if isinstance(upstream, IndexedNode):
+            return self._of_records(as_indexed(upstream, info), info, self.blocks)
+        if isinstance(upstream, WindowNode) and not upstream.steps and self.blocks is not None:
             raise info.refuse("cannot use blocks= on a stream. Mix parts with stream(interleave=).")
-        return self._below(as_samples(above, info), info, direct=True)
+        return self._of_samples(as_samples(upstream, info), info, direct=True)
 
     def ordering(self) -> Any:
         return ["shuffle", self.blocks, self.lanes]
 
-    def _below(self, above: SampleNode, info: StageInfo, direct: bool = False) -> SampleNode:
-        if isinstance(above, IndexedNode):
-            has_blocks = above.order.blocks or _storage(above).blocks
-            blocks = self.blocks if has_blocks else None
-            gathers = blocks and above.order.scatters and above.lanes == 1 and not info.lane
-            if above.order.shuffled and self.lanes == 1 and not gathers:
-                return above
-            return in_lane(self._of_records(above, info, blocks), info)
-        if isinstance(above, MixNode):
-            mixed = above.with_parts(lambda part: self._below(part.node, _within(info, part.name)))
+    def _of_samples(
+        self, upstream: SampleNode, info: StageInfo, direct: bool = False
+    ) -> SampleNode:
+        """Shuffles a node on the way from this stage to the sources.
+
+        `direct` says that it is the node directly upstream of this stage.
+        """
+        if isinstance(upstream, IndexedNode):
+            return self._of_feeding_records(upstream, info)
+        if isinstance(upstream, MixNode):
+            mixed = upstream.with_parts(
+                lambda part: self._of_samples(part.node, _within(info, part.name))
+            )
             return replace(mixed, shuffled=True)
-        if isinstance(above, WindowNode):
-            return self._of_windows(above, info, direct)
-        assert isinstance(above, SequenceNode)
-        limit = above.limit
+        if isinstance(upstream, WindowNode):
+            return self._of_windows(upstream, info, direct)
+        assert isinstance(upstream, SequenceNode)
+        return self._of_slice(upstream, info, direct)
+
+    def _of_feeding_records(self, upstream: IndexedNode, info: StageInfo) -> SampleNode:
+        """Shuffles the records that feed a mix or a window, unless they are shuffled already."""
+        blocks = self.blocks if _has_blocks(upstream) else None
+        # `blocks=` is still worth applying to a shuffled order that scatters its reads.
+        gathers_reads = blocks and upstream.order.scatters and upstream.lanes == 1 and not info.lane
+        if upstream.order.shuffled and self.lanes == 1 and not gathers_reads:
+            return upstream
+        return in_lane(self._of_records(upstream, info, blocks), info)
+
+    def _of_slice(self, upstream: SequenceNode, info: StageInfo, direct: bool) -> WindowNode:
+        """Shuffles within a slice. Shuffling its records would change which ones it keeps."""
+        limit = upstream.limit
         if self.lanes > 1:
             raise info.refuse(
                 "cannot divide a concat or a slice that has no index into lanes. Use fl.mix."
@@ -79,107 +100,134 @@ class Shuffle(Stage):
         if limit is None or limit > _LONGEST_SLICE:
             raise info.refuse(
                 f"cannot mix the samples of a concat, or of a slice of over {_LONGEST_SLICE:,}, "
-                "that has no index. Use fl.mix in place of the concat, or shuffle above the slice."
+                "that has no index. Use fl.mix in place of the concat, or shuffle before the slice."
             )
-        # Shuffling the records above the slice would change which ones it keeps.
-        # A window that goes between other nodes must not take the name of one of theirs.
-        windows = above if direct else as_windows(above, above.info, "*")
+        # Windows that are inserted between other nodes get a mark, so that their entries in the
+        # carry cannot take the names of those downstream.
+        windows = upstream if direct else as_windows(upstream, upstream.info, "*")
         return through(windows, _Shuffling(info, limit))
 
-    def _of_windows(self, above: WindowNode, info: StageInfo, direct: bool) -> WindowNode:
-        if above.own.count > 1:
+    def _of_windows(self, upstream: WindowNode, info: StageInfo, direct: bool) -> WindowNode:
+        """Shuffles what feeds the windows, and the outputs of each."""
+        if upstream.own.count > 1:
             raise info.refuse("would give hosts the same samples. Put it upstream of partition.")
-        feed = above.feed
+        feed = upstream.feed
         if isinstance(feed, StreamFeed):
-            parts, divides = feed.parts, self.lanes > 1
-            if divides or not parts.salts or (direct and not above.steps):
-                parts = replace(parts, salts=(*parts.salts, info.salt))
-            if divides and info.lane:
-                parts, divides = replace(parts, lane=info.lane.own), False
-            feed = replace(feed, parts=parts, lanes=self.lanes if divides else feed.lanes)
-        elif isinstance(feed, RangeFeed) and not _shuffles_a_slice(above):
-            feed = replace(feed, above=self._below(feed.above, info))
-        windows = replace(above, feed=feed)
-        if isinstance(windows.last, Grouping):  # Its rows are made only when they are loaded.
+            feed = self._of_stream(feed, info, direct=direct and not upstream.steps)
+        elif isinstance(feed, RangeFeed) and not _shuffles_a_slice(upstream):
+            feed = replace(feed, above=self._of_samples(feed.above, info))
+        windows = replace(upstream, feed=feed)
+        if isinstance(windows.last, Grouping):
+            # Its rows are assembled only when they are loaded, so it permutes their layout instead.
             *earlier, (ops, _) = windows.steps
             return replace(windows, steps=(*earlier, (ops, windows.last.shuffled(info.salt))))
         return through(windows, _Shuffling(info)) if windows.steps else windows
 
-    def _of_records(self, above: IndexedNode, info: StageInfo, blocks: int | None) -> IndexedNode:
-        if self.lanes > 1 and above.has_tasks and (above.order.blocks or _storage(above).blocks):
-            blocks = blocks or 1  # So that a lane decodes only its own.
-        order = info.once(partial(self._order, above, info, blocks), info.salt)
-        return replace(above, order=order, lanes=self.lanes)
+    def _of_stream(self, feed: StreamFeed, info: StageInfo, direct: bool) -> StreamFeed:
+        """Shuffles a stream. If it is shuffled already, only if `direct` or for lanes."""
+        parts = feed.parts
+        if self.lanes > 1 or direct or not parts.salts:
+            parts = replace(parts, salts=(*parts.salts, info.salt))
+        if self.lanes == 1:
+            return replace(feed, parts=parts)
+        if info.lane:
+            return replace(feed, parts=replace(parts, lane=info.lane.own))
+        return replace(feed, parts=parts, lanes=self.lanes)  # `batch` will build each lane.
 
-    def _order(self, above: IndexedNode, info: StageInfo, blocks: int | None) -> Order:
+    def _of_records(
+        self, upstream: IndexedNode, info: StageInfo, blocks: int | None
+    ) -> IndexedNode:
+        if self.lanes > 1 and upstream.has_tasks and _has_blocks(upstream):
+            blocks = blocks or 1  # Lanes then get whole blocks, and each decodes only its own.
+        order = info.once(partial(self._order, upstream, info, blocks), info.salt)
+        return replace(upstream, order=order, lanes=self.lanes)
+
+    def _order(self, upstream: IndexedNode, info: StageInfo, blocks: int | None) -> Order:
         if blocks is None:
-            return Shuffled(above.order, info.salt)
-        if stored := above.order.blocks:
-            return BlockShuffled(above.order, info.salt, stored, blocks, self.lanes)
-        _check_regroups(above, info)
-        return Regrouped(above.order, _storage(above), info.salt, blocks, self.lanes)
+            return Shuffled(upstream.order, info.salt)
+        if stored := upstream.order.blocks:
+            return BlockShuffled(upstream.order, info.salt, stored, blocks, self.lanes)
+        _check_regroups(upstream, info)
+        return Regrouped(upstream.order, _storage(upstream), info.salt, blocks, self.lanes)
 
 
 def in_one_lane(stages: Stages) -> Stages:
-    """The same samples for a tool that wants them all, epoch by epoch."""
+    """The stages without lanes, for a tool that needs every sample once, epoch by epoch."""
     stages = tuple(stage.with_parts(in_one_lane) for stage in stages)
     return tuple(replace(s, lanes=1) if isinstance(s, Shuffle) else s for s in stages)
 
 
 def _shuffles_a_slice(windows: WindowNode) -> bool:
-    return any(isinstance(step, _Shuffling) for _, step in windows.steps[:1])
+    """Whether `_of_slice` made these windows, so that what feeds them must stay as it is."""
+    if not windows.steps:
+        return False
+    _, first_step = windows.steps[0]
+    return isinstance(first_step, _Shuffling)
 
 
 def _within(info: StageInfo, part: str) -> StageInfo:
-    """Equally long parts must not get one permutation."""
+    """`info` with a salt for this part of a mix, so that equally long parts get other orders."""
     return replace(info, salt=digest(info.salt, part))
 
 
-def _storage(above: IndexedNode) -> Order:
-    """All the records beneath a subset, in their blocks."""
-    readers = [leaf.reader for leaf in above.leaves]
+def _has_blocks(records: IndexedNode) -> bool:
+    return bool(records.order.blocks or _storage(records).blocks)
+
+
+def _storage(upstream: IndexedNode) -> Order:
+    """All the records of the node's sources, in stored order and with their blocks."""
+    readers = [leaf.reader for leaf in upstream.leaves]
     return Joined([InPlace(r.size, r.blocks) for r in readers], [r.size for r in readers])
 
 
-def _check_regroups(above: IndexedNode, info: StageInfo) -> None:
-    if _storage(above).blocks is None:
+def _check_regroups(upstream: IndexedNode, info: StageInfo) -> None:
+    """Raises unless the node's records can be sorted back into their storage blocks."""
+    if _storage(upstream).blocks is None:
         raise info.refuse(
             "has no storage blocks to permute: a source offers no `blocks`, or a side of a zip is "
             "out of their order. Leave out blocks=."
         )
-    if above.length > _MOST_REGROUPED:
+    if upstream.length > _MOST_REGROUPED:
         raise info.refuse(
-            f"would have to list the {above.length:,} records of a subset, and the limit is 2**28. "
-            "Take the subset by a slice, or by choosing files."
+            f"would have to list the {upstream.length:,} records of a subset, and the limit is "
+            "2**28. Take the subset by a slice, or by choosing files."
         )
 
 
 @dataclass
 class _Shuffling(WindowStep):
+    """Permutes a window's samples. Failures come first, so that they are raised first."""
+
     info: StageInfo
     default_window: int = 0
 
     def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
         listed = list(map(kept, samples))
         yield from (sample for sample in listed if sample.error)
-        if good := [sample for sample in listed if sample.error is None]:
+        good = [sample for sample in listed if sample.error is None]
+        if good:
             order = shuffled_outputs(load.seed, good[0], self.info.salt, len(good))
             yield from map(good.__getitem__, order.tolist())
 
 
 def warn_of_repeated_decoding(node: Node, by_shuffle: bool) -> None:
-    """Of orders that scatter their reads over compressed blocks: full shuffles, or the others."""
-    for above in every_node(node):
-        if not isinstance(above, IndexedNode) or not above.order.scatters:
+    """Warns once if an order decodes a compressed block for each record that it reads.
+
+    With `by_shuffle` it looks at full shuffles only, and otherwise at all the other orders.
+    """
+    for upstream in every_node(node):
+        if not isinstance(upstream, IndexedNode) or not upstream.order.scatters:
             continue
-        for reader, _ in above.leaves if isinstance(above.order, Shuffled) == by_shuffle else ():
+        if isinstance(upstream.order, Shuffled) != by_shuffle:
+            continue
+        for reader, _ in upstream.leaves:
             count = reader.blocks.count if reader.has_tasks and reader.blocks else 0
-            if 1 < count <= min(reader.size, above.length) / 2:
+            if 1 < count <= min(reader.size, upstream.length) / 2:
                 what = "shuffle()" if by_shuffle else "This order"
                 warnings.warn(
                     f"{what} decompresses or fetches a block of about {reader.size // count} "
                     "records for each record that it reads. With shuffle(blocks=32) "
-                    f"{'in its place' if by_shuffle else 'below it'}, each block is read once an "
+                    f"{'in its place' if by_shuffle else 'after it'}, each block is read once an "
                     "epoch.",
                     stacklevel=3,
                 )
