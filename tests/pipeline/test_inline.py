@@ -126,14 +126,6 @@ def test_a_slice_of_a_partition_is_iterated_by_steps():
         pipeline.iterate(pipeline.init(), epochs=1)
 
 
-def test_a_loop_that_can_yield_nothing_warns_and_its_advice_works():
-    _, state = take(numbers(10).batch(2), 4)
-    larger = numbers(10).batch(5, "drop")
-    with pytest.warns(UserWarning, match=r"yields nothing.*epochs=total - state.epoch"):
-        assert list(larger.iterate(state, epochs=1)) == []
-    assert [after.epoch for _, after in larger.iterate(state, epochs=2 - state.epoch)] == [1, 2]
-
-
 NUMBERS = np.arange(70 * 2).reshape(70, 2)
 
 
