@@ -8,7 +8,6 @@ Only names are looked at, so every host decides alike. A file that the user name
 
 import posixpath
 import re
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -56,12 +55,6 @@ _COPY_MARK = re.compile(r" (\(\d+\)|(- )?[Cc]opy( \d+)?)(?=\.[^/]*$)")
 def suffixes_of(read: Callable[..., Any]) -> Sequence[str]:
     """The extensions that a stream's function declares, perhaps inside a `functools.partial`."""
     return getattr(getattr(read, "func", read), "suffixes", ())
-
-
-def warn(where: str, names: Sequence[str], problem: str) -> None:
-    """Warns of these files, if there are any."""
-    if names:
-        warnings.warn(f"In {where}, {example(names)}: {problem}", stacklevel=1)
 
 
 def choose(names: list[str], suffixes: Sequence[str] = (), is_glob: bool = False) -> list[str]:

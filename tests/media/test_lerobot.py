@@ -9,10 +9,10 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import tools
-from functional_loader.sources import LeRobot, Parquet
+from functional_loader.sources import LeRobot, Parquet, allow
 from tests.docs.blocks import ROOT
 from tests.media.films import encode, from_the_start, scenes
-from tests.media.robots import ACTIONS, records, write
+from tests.media.robots import ACTIONS, FPS, records, write
 from tests.sources.checks import assert_every_way_reads, plain, records_of
 
 VERSIONS = ["v2.0", "v2.1", "v3.0"]
@@ -150,6 +150,54 @@ def test_a_set_comes_from_an_object_store(camera, s3, bucket, tmp_path):
     source = LeRobot(f"{s3}/set", WINDOWS, cache=tmp_path / "cache")
     assert records_of(source) == plain(list(records(frames, WINDOWS)))
     assert source.remote and source.identity == LeRobot(bucket / "set").identity
+
+
+def keep_rows(root, rows, timestamps):
+    """Trims the second episode's table, and leaves its video whole."""
+    for number, path in enumerate(sorted(root.glob("data/*/*.parquet"))):
+        table = pd.read_parquet(path).iloc[rows if number == 1 else slice(None)]
+        times = timestamps if number == 1 else np.arange(len(table)) / FPS
+        table.assign(timestamp=np.float32(times)).to_parquet(path)
+    listing = root / "meta/episodes.jsonl"
+    listing.write_text(listing.read_text().replace('"length": 9', f'"length": {len(rows)}'))
+    edit_info(root, lambda info: info["features"].update(timestamp={"dtype": "float32"}))
+
+
+def pictures(source):
+    return np.array([record["cam"] for record in source])
+
+
+def test_a_rows_frame_is_the_one_at_its_timestamp(tmp_path):
+    frames, rows = write(tmp_path, "v2.1")[5:14], [2, 3, 6, 7]
+    keep_rows(tmp_path, rows, np.array(rows) / FPS)
+    assert np.array_equal(pictures(LeRobot(tmp_path, features=["cam"], episodes=[1])), frames[rows])
+
+
+def test_a_video_with_one_frame_for_each_row_needs_no_exact_timestamps(tmp_path):
+    frames = write(tmp_path, "v2.1")[5:14]
+    keep_rows(tmp_path, list(range(9)), 3 + np.arange(9) * 1.3 / FPS)
+    assert np.array_equal(pictures(LeRobot(tmp_path, episodes=[1])), frames)
+
+
+@pytest.mark.parametrize("timestamps", [[0, 0], [50, 51]])
+def test_timestamps_that_do_not_fit_the_video_are_refused_unless_allowed(tmp_path, timestamps):
+    frames = write(tmp_path, "v2.1")[5:14]
+    keep_rows(tmp_path, [0, 1], timestamps)
+    with pytest.raises(fl.SourceError, match=r"timestamp.*allow\(root, 'timestamps'\)"):
+        LeRobot(tmp_path, episodes=[1])[0]
+    counted = LeRobot(allow(tmp_path, "timestamps"), episodes=[1])
+    assert np.array_equal(pictures(counted), frames[:2])
+
+
+def test_the_hubs_set_is_read_at_its_version_tag(hub, tmp_path, monkeypatch):
+    url = "hf://datasets/someone/robot"
+    write(tmp_path, "v2.1")
+    hub.push("someone/robot", tmp_path, "v2.1")
+    edit_info(tmp_path, lambda info: info.update(fps=1))
+    hub.push("someone/robot", tmp_path)
+    assert (LeRobot(url).fps, LeRobot(f"{url}@main").fps) == (FPS, 1)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert LeRobot(url).fps == FPS
 
 
 def test_from_the_hub_only_the_chosen_files_are_downloaded(hub, tmp_path):

@@ -1,29 +1,45 @@
-"""A split of a Hugging Face data set, read by the reader of its files' format."""
+"""A split of a Hugging Face data set, read by the reader of its files' format.
 
+It gives the rows that `datasets.load_dataset` gives, or an error that says why it cannot.
+"""
+
+import inspect
 import json
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.arrow.ipc import Arrow
 from functional_loader.sources.arrow.table_files import TableFiles
-from functional_loader.sources.csv import Csv
-from functional_loader.sources.huggingface import splits as hub_layout
+from functional_loader.sources.csv.reader import Csv
+from functional_loader.sources.huggingface import card, splits
+from functional_loader.sources.huggingface.features import (
+    Converted,
+    Feature,
+    csv_types,
+    parse_features,
+)
 from functional_loader.sources.huggingface.hub import DatasetFolder
 from functional_loader.sources.huggingface.unpacking import unpacked
 from functional_loader.sources.json_lines import JsonLines
 from functional_loader.sources.parquet import Parquet
+from functional_loader.storage.doubts import Doubt, allowed_for, refuse
 from functional_loader.storage.listing import PathLike, list_files
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
-_READERS: dict[str, Any] = {reader.__name__: reader for reader in (Parquet, Arrow, JsonLines, Csv)}
+_READERS: dict[str, Any] = {"Parquet": Parquet, "Arrow": Arrow, "JsonLines": JsonLines, "Csv": Csv}
+_UNCOMPRESSED_JSON = re.compile(r"\.(jsonl?|ndjson)$", re.I)
 
 
 class HuggingFace:
     """A split of a data set on the Hugging Face hub, or of a copy of one. A record is a dict.
 
     The split's files are downloaded on opening, all from one commit, into the hub client's cache.
+    The card's settings and features are applied, and one that cannot be is an error.
 
     Args:
         path: `hf://datasets/<owner>/<name>`, with `@<branch, tag or commit>` for another revision
@@ -31,10 +47,12 @@ class HuggingFace:
         split: The split's name. It may be left out if there is only one.
         columns: The names of the columns to read. By default, all of them.
         config: The configuration's name, if there are several and none is the default.
+        data_files: A glob or a list of globs, relative to `path`, in place of the split's files.
         stored_types: Whether single numbers keep their column's type, such as float32.
         fill: For some columns, the value that replaces a null.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+        options: Further arguments of the format's reader, such as `Csv`'s. They override the card.
 
     Attributes:
         commit: The commit that is read, or None for a folder.
@@ -49,40 +67,74 @@ class HuggingFace:
         columns: Iterable[str] | None = None,
         *,
         config: str | None = None,
+        data_files: str | Sequence[str] | None = None,
         stored_types: bool = False,
         fill: Mapping[str, Any] | None = None,
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
+        **options: Any,
     ) -> None:
-        folder = DatasetFolder(path)
-        self._where, card = folder.shown, _card(folder)
-        chosen = hub_layout.choose_config(card, config, self._where)
-        splits = hub_layout.splits_of(chosen, list(folder.names), self._where)
+        folder, allowed = DatasetFolder(path), allowed_for(path)
+        self._where = folder.shown
         self.commit: str | None = folder.commit
-        self.splits: list[str] = list(splits)
-        self._split = self._checked_split(split, splits)
-        kind, names = hub_layout.one_format(splits[self._split])
-        reader = _READERS[kind]
-        options = {"columns": columns, "fill": fill, "stored_types": stored_types or None}
-        options = _options(reader, options, chosen, self._where)
+        stated = card.read_config(folder, config, has_data_files=data_files is not None)
+        if data_files is not None:
+            patterns = card.split_patterns({split or "train": data_files})
+            stated = stated._replace(folder="", patterns=patterns, sizes={})
+        found = splits.find_splits(
+            folder.names, stated.folder, stated.patterns, only_tables="extensions" in allowed
+        )
+        self.splits: list[str] = list(found)
+        self._split = self._checked_split(split)
+        kind, names = splits.tables_of(found[self._split], self._where)
+        doubts = list(splits.doubts_about(found[self._split], names, folder.names, self._where))
+
+        if "settings" in allowed:
+            features = {}
+            from_card = card.basic_csv_options(stated.settings) if kind == "Csv" else {}
+        else:
+            features = stated.features
+            from_card, unsupported = card.reader_options(stated.settings, kind)
+            doubts += [self._setting_doubt(name, stated.settings) for name in unsupported]
+        refuse(doubts, path)
+
+        given = {"columns": columns, "fill": fill, "stored_types": stored_types or None, **options}
+        options = from_card | self._checked_options(given, kind)
+        if options.get("columns") is not None:
+            wanted = options["columns"]
+            options["columns"] = [wanted] if isinstance(wanted, str) else list(wanted)
+            features = {name: features[name] for name in features if name in options["columns"]}
         paths = folder.locations(names)
-        if reader is JsonLines and not all(map(hub_layout.PLAIN_JSON.search, names)):
+        if kind == "JsonLines" and not all(map(_UNCOMPRESSED_JSON.search, names)):
             paths = unpacked(list_files(paths))
-        self._rows = reader(paths, **options, cache=cache, cache_limit=cache_limit)
-        self._files = self._rows._files  # `fl.cache` compares their sizes with those it stored.
-        self.classes: dict[str, list[str]] = self._classes(card, chosen["config_name"])
-        for method in ("read_block", "read_columns"):
-            if hasattr(self._rows, method):
-                setattr(self, method, getattr(self._rows, method))
+        options |= {"cache": cache, "cache_limit": cache_limit}
+        self._rows: Any
+        if kind == "Csv" and features:
+            self._rows = self._typed_csv(paths, features, options, path)
+        else:
+            self._rows = _READERS[kind](paths, **options)
+        self._files = self._rows._files  # Checks for changed data look for a reader's files here.
+        refuse(self._size_doubts(stated.sizes), path)
+
+        self._conversions = self._needed_conversions(features, path)
+        self._records = self._converted(self._rows)
+        if hasattr(self._rows, "read_block"):
+            self.read_block = self._read_block
+        if hasattr(self._rows, "read_columns") and not self._conversions:
+            self.read_columns = self._rows.read_columns
+        labelled = stated.features or self._stored_features()
+        self.classes: dict[str, list[str]] = {
+            name: feature.class_names for name, feature in labelled.items() if feature.class_names
+        }
 
     def __len__(self) -> int:
         return len(self._rows)
 
     def __getitem__(self, index: int) -> Any:
-        return self._rows[index]
+        return self._records[index]
 
     def __getitems__(self, indices: Sequence[int]) -> Any:
-        return self._rows.__getitems__(indices)
+        return self._records.__getitems__(indices)
 
     def __repr__(self) -> str:
         return f"HuggingFace({self._where!r}, {self._split!r}, records={len(self)})"
@@ -111,41 +163,85 @@ class HuggingFace:
         if isinstance(self._rows, JsonLines):
             raise PipelineError(f"{self._where} is JSON Lines, which has no columns. Use filter.")
         values: Array = self._rows.column(name)
+        if name in self._conversions:
+            return np.array([self._records.value(name, value) for value in values.tolist()])
         return values
 
-    def _checked_split(self, split: str | None, splits: dict[str, list[str]]) -> str:
-        split = self.splits[0] if split is None and len(splits) == 1 else split
-        if split is None or split not in splits:
+    def _read_block(self, start: int, stop: int) -> Any:
+        return self._converted(self._rows.read_block(start, stop))
+
+    def _converted(self, rows: Any) -> Any:
+        return Converted(rows, self._conversions, self._where) if self._conversions else rows
+
+    def _checked_split(self, split: str | None) -> str:
+        if split is None and len(self.splits) == 1:
+            return self.splits[0]
+        if split is None or split not in self.splits:
             raise PipelineError(f"{self._where} has the splits {self.splits}. Pass one as split=.")
-        if not splits[split]:
-            raise SourceError(f"{self._where} has no files of the split {split!r}. Download them.")
-        hub_layout.warn_of_missing_shards(splits[split], self._where)
         return split
 
-    def _classes(self, card: dict[str, Any], config: str) -> dict[str, list[str]]:
-        """From the card, where people edit them, or else from the first file's schema."""
-        stated = card.get("dataset_info") or []
-        for info in stated if isinstance(stated, list) else [stated]:
-            if str(info.get("config_name", config)) == str(config) and info.get("features"):
-                return hub_layout.class_names(info["features"])
+    def _checked_options(self, given: dict[str, Any], kind: str) -> dict[str, Any]:
+        """Those of the user's arguments that have a value, which the reader must all know."""
+        options = {name: value for name, value in given.items() if value is not None}
+        if kind == "Csv":  # Its files store no types.
+            options.pop("stored_types", None)
+        if unknown := set(options).difference(inspect.signature(_READERS[kind]).parameters):
+            format_name = "JSON Lines" if kind == "JsonLines" else kind
+            raise PipelineError(
+                f"{self._where} is {format_name}, for which {min(unknown)}= has no meaning."
+            )
+        return options
+
+    def _setting_doubt(self, name: str, settings: dict[str, Any]) -> Doubt:
+        return Doubt(
+            "settings",
+            f"The card of {self._where} sets {name}: {settings.get(name)!r:.80}, which HuggingFace "
+            "cannot apply. Use fl.source(datasets.load_dataset(...)).",
+        )
+
+    def _features_doubt(self, problem: str) -> Doubt:
+        message = f"The features in the card of {self._where} do not fit its files: {problem}"
+        return Doubt("settings", message)
+
+    def _size_doubts(self, sizes: dict[str, int]) -> list[Doubt]:
+        """A download that lacks files may show it only by its number of records."""
+        stated = sizes.get(self._split, len(self._rows))
+        if stated == len(self._rows):
+            return []
+        message = (
+            f"The split {self._split!r} of {self._where} has {len(self._rows):,} records, but its "
+            f"card states {stated:,}. Download the rest, or correct the card."
+        )
+        return [Doubt("missing files", message)]
+
+    def _typed_csv(
+        self, paths: list[str], features: dict[str, Feature], options: Any, path: PathLike
+    ) -> Csv:
+        """Reads the columns that the features name, with their types."""
+        types = csv_types(features) | dict(options.get("types") or {})
+        try:
+            return Csv(paths, **{"columns": list(features), **options, "types": types})
+        except (PipelineError, SourceError) as error:
+            Csv(paths, **options)  # Raises the error itself if the features are not its cause.
+            refuse([self._features_doubt(str(error))], path)
+            raise
+
+    def _needed_conversions(
+        self, features: dict[str, Feature], path: PathLike
+    ) -> dict[str, Feature]:
+        """The features that the reader's records may not have yet. Most tables need none."""
+        if isinstance(self._rows, JsonLines):
+            return features
+        if isinstance(self._rows, Csv):
+            kinds = ("label", "bool", "time", "date")
+            return {name: feature for name, feature in features.items() if feature.kind in kinds}
+        schema = self._rows._schema(0)
+        if absent := sorted(set(features).difference(schema.names)):
+            refuse([self._features_doubt(f"they have no column {absent[0]!r}.")], path)
+        return {name: own for name, own in features.items() if own.changes(schema.field(name).type)}
+
+    def _stored_features(self) -> dict[str, Feature]:
+        """The features that `datasets` wrote into the first file's schema."""
         metadata = self._rows._schema(0).metadata if isinstance(self._rows, TableFiles) else None
         stored = json.loads((metadata or {}).get(b"huggingface", "{}"))
-        return hub_layout.class_names(stored.get("info", {}).get("features"))
-
-
-def _card(folder: DatasetFolder) -> dict[str, Any]:
-    if "README.md" not in folder.names:
-        return {}
-    readme = folder.files(["README.md"])
-    return hub_layout.read_card(readme.content(0), readme.shown(0))
-
-
-def _options(reader: Any, given: dict[str, Any], config: dict[str, Any], where: str) -> Any:
-    options = {name: value for name, value in given.items() if value is not None}
-    if reader is JsonLines and options:
-        raise PipelineError(f"{where} is JSON Lines, for which {min(options)}= has no meaning.")
-    if reader is Csv:
-        options.pop("stored_types", None)
-        options["separator"] = config.get("sep") or config.get("delimiter")
-        options["names"] = config.get("column_names") or config.get("names")
-    return options
+        return parse_features(stored.get("info", {}).get("features"))

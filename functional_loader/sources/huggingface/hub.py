@@ -1,7 +1,8 @@
-"""The files of a data set on the Hugging Face hub, all from one commit.
+"""The files of a data set by their relative names: on the hub, on disk or in an object store.
 
-The hub's own client makes every request and keeps every file, so its token, endpoint, cache and
-offline mode apply. Files are fetched whole, because the hub limits the number of requests.
+The hub's files all come from one commit. Its own client makes every request and keeps every file,
+so its token, endpoint, cache and offline mode apply. Files are fetched whole, because the hub
+limits the number of requests.
 """
 
 import contextlib
@@ -35,36 +36,36 @@ def is_hub_url(path: object) -> bool:
 class Snapshot:
     """What `hf://datasets/<owner>/<name>[@<revision>][/<folder>]` holds now.
 
+    If the URL has no revision, the first of `preferred` that exists is read, and otherwise main.
+
     Attributes:
         commit: The commit that the revision named on opening. Later downloads keep to it.
-        names: The relative paths of the files below the URL, sorted.
+        names: The relative paths of the files under the URL, sorted.
         folder: The local folder in which `download` puts them, under those paths.
     """
 
-    def __init__(self, url: str | os.PathLike[str]) -> None:
+    def __init__(self, url: str | os.PathLike[str], preferred: Sequence[str] = ()) -> None:
         self._url = os.fsdecode(url)
-        if not (parts := _URL.fullmatch(self._url.rstrip("/"))):
+        parts = _URL.fullmatch(self._url.rstrip("/"))
+        if not parts:
             raise SourceError(
                 f"{self._url} is not a data set's URL. Write hf://datasets/<owner>/<name>, "
                 "and add @<branch, tag or commit> for another revision than main."
             )
         self._repo = parts["repo"]
         self._prefix = f"{parts['folder']}/" if parts["folder"] else ""
-        client, revision = _client(), parts["revision"] and unquote(parts["revision"])
+        client = _client()
         with self._explained():
-            # This also keeps the commit's listing, so the data set then opens offline too.
-            top = client.snapshot_download(
-                self._repo,
-                repo_type="dataset",
-                revision=revision,
-                allow_patterns=["README.md", ".gitattributes"],
-            )
+            if parts["revision"]:
+                top = self._open(unquote(parts["revision"]))
+            else:
+                top = self._open_first(preferred)
             self.commit: str = os.path.basename(top)
             tree = client.get_cached_repo_tree(
                 self._repo, repo_type="dataset", revision=self.commit
             )
-        below = (file.path for file in tree if file.path.startswith(self._prefix))
-        self.names: list[str] = sorted(path.removeprefix(self._prefix) for path in below)
+        within = (file.path for file in tree if file.path.startswith(self._prefix))
+        self.names: list[str] = sorted(path.removeprefix(self._prefix) for path in within)
         self.folder: str = os.path.join(top, self._prefix)
         if not self.names:
             raise SourceError(f"{self._url} is no folder with files, at commit {self.commit}.")
@@ -82,6 +83,29 @@ class Snapshot:
         with ThreadPoolExecutor(_DOWNLOADS) as pool:
             return list(pool.map(one, names))
 
+    def _open(self, revision: str | None, local_files_only: bool = False) -> str:
+        """The revision's local folder. Its listing is cached too, so it later opens offline."""
+        folder: str = _client().snapshot_download(
+            self._repo,
+            repo_type="dataset",
+            revision=revision,
+            allow_patterns=["README.md", ".gitattributes"],
+            local_files_only=local_files_only,
+        )
+        return folder
+
+    def _open_first(self, revisions: Sequence[str]) -> str:
+        errors, is_unreachable = _client().errors, False
+        for revision in revisions:
+            try:
+                return self._open(revision, local_files_only=is_unreachable)
+            except errors.RevisionNotFoundError:
+                continue
+            except errors.LocalEntryNotFoundError:
+                # The hub did not answer, so this revision may exist. Download no other instead.
+                is_unreachable = True
+        return self._open(None, local_files_only=is_unreachable)
+
     @contextlib.contextmanager
     def _explained(self, name: str = "") -> Iterator[None]:
         try:
@@ -95,12 +119,10 @@ def _client() -> Any:
     return require("huggingface_hub", "huggingface", "Reading hf:// URLs")
 
 
-# JOINED: The files of a data set by their relative names: on disk, in an object store or on the
-# hub.
-
-
 class DatasetFolder:
     """One listing of a folder. The hub's files are downloaded when they are asked for.
+
+    `preferred` are the hub's revisions to try before main, if the URL names none.
 
     Attributes:
         shown: What messages call the folder.
@@ -109,10 +131,12 @@ class DatasetFolder:
         remote: Whether reading its files waits on a network.
     """
 
-    def __init__(self, root: PathLike, cache: RangeCache | None = None) -> None:
+    def __init__(
+        self, root: PathLike, cache: RangeCache | None = None, preferred: Sequence[str] = ()
+    ) -> None:
         self._cache = cache
         self._stats: dict[str, Stat] = {}
-        self._snapshot = Snapshot(root) if is_hub_url(root) else None
+        self._snapshot = Snapshot(root, preferred) if is_hub_url(root) else None
         if self._snapshot:
             self.shown, self._root, names = str(root), self._snapshot.folder, self._snapshot.names
         elif is_http(location := location_of(root)):
@@ -133,7 +157,15 @@ class DatasetFolder:
             return self._snapshot.download(names)
         return [self._root + name for name in names]
 
+    def text(self, name: str) -> str:
+        """A file's text, or "" if there is no such file."""
+        # A local listing leaves out hidden files.
+        if name in self.names or (not self._snapshot and os.path.isfile(self._root + name)):
+            return self.files([name]).content(0).decode("utf-8-sig", "replace")
+        return ""
+
     def files(self, names: Sequence[str]) -> FileSet:
+        """These files, downloaded if they are on the hub."""
         locations = self.locations(names)
         stats = [self._stats.get(location) or local.stat(location) for location in locations]
         return FileSet(self._root, locations, stats, self._cache)

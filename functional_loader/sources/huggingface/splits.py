@@ -1,144 +1,180 @@
-"""Which files of a Hugging Face data set make up each configuration and split.
+"""Which files of a Hugging Face data set make up each split, by the rules of `datasets`.
 
-The data set's card may say. Otherwise the names of its files do, by the hub's conventions.
+The card's patterns decide, or else the files' names do. A split that is incomplete, or whose data
+may lie in other files than its tables, is refused.
 """
 
+import posixpath
 import re
-import warnings
 from collections import Counter, defaultdict
-from collections.abc import Sequence
-from itertools import groupby
-from typing import Any
+from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from functional_loader._util.extras import require
-from functional_loader.errors import PipelineError, SourceError
-from functional_loader.storage.block_reads import blaming
-from functional_loader.storage.globs import Glob
+from functional_loader.errors import SourceError
+from functional_loader.storage.doubts import Doubt, example
+from functional_loader.storage.globs import Glob, is_glob
+from functional_loader.storage.selection import DESCRIPTION, incomplete_shards
 
+# In the order that breaks a tie between equally common formats.
 _FORMATS = {
-    "Parquet": r"\.(parquet|parq|pq)$",
-    "Arrow": r"\.arrow$",
-    "JsonLines": r"\.(jsonl?|ndjson)(\.\w{2,4})?$",
-    "Csv": r"\.[ct]sv(\.\w{2,4})?$",
+    "Parquet": re.compile(r"\.(parquet|parq|pq|geoparquet|gpq)$", re.I),
+    "Arrow": re.compile(r"\.arrow$", re.I),
+    "JsonLines": re.compile(r"\.(jsonl?|ndjson)(\.\w{2,4})?$", re.I),
+    "Csv": re.compile(r"\.[ct]sv(\.\w{2,4})?$", re.I),
 }
-PLAIN_JSON = re.compile(r"\.(jsonl?|ndjson)$", re.I)
-# Settings, the results of `datasets`' own maps, and the captions of a folder of images.
-_NOT_DATA = re.compile(
-    r"(^|/)((config|state|dataset_(infos?|dict))\.json|(cache-|tmp)\w+\.arrow|metadata\.\w+)$"
+# What `datasets` reads as data too, and no reader of tables can.
+_OTHER_DATA = re.compile(
+    r"\.(txt|conllu?|xml|tar|zip|h5|hdf5|lance|vortex|pdf|nii|fa|fasta|fastq|fq|pdb|cif|glb|ply|stl"
+    r"|jpe?g|jfif|jp2|png|webp|gif|bmp|tiff?|p[bgpn]m|tga|wav|mp3|flac|ogg|opus|aiff|m4a"
+    r"|mp4|mkv|avi|mov|webm|mpe?g)(\.(gz|bz2|xz|zst|lz4))?$",
+    re.I,
 )
-_SHARDED = re.compile(r"(?:^|/)([^/]+)-\d{5}-of-(\d{5})[^/]*$")
+# A wildcard never matches these: settings, and the results of `datasets`' own maps.
+_NEVER_DATA = re.compile(r"(config|dataset_(infos?|dict))\.json|(cache-|tmp)\w+\.arrow")
+_CAPTIONS = re.compile(r"(^|/)metadata\.\w+$")
+_SHARDED = re.compile(r"data/([^/]+)-\d{5}-of-\d{5}[^/]*\.[^/]*")
 _SPLIT_WORDS = {
     "train": "train|training",
     "validation": "validation|valid|dev|val",
     "test": "test|testing|eval|evaluation",
 }
+_IN_FOLDER_NAME, _IN_FILE_NAME = r"([-._ \d][^/]*)?/", r"[-._ \d][^/]*$"
 
 
-def read_card(data: bytes, where: str) -> dict[str, Any]:
-    """The YAML at the top of a README."""
-    yaml = require("yaml", "huggingface", "sources.HuggingFace")
-    with blaming(lambda: f"Cannot read the settings at the top of {where}"):
-        found = re.match(r"\s*---\s*\n(.*?)\n---", data.decode("utf-8-sig"), re.DOTALL)
-        return dict(yaml.safe_load(found[1]) or {}) if found else {}
+class Split(NamedTuple):
+    """The files of a split, of any format.
+
+    Attributes:
+        patterns: The globs that chose them, or None if their names did.
+    """
+
+    names: list[str]
+    patterns: list[str] | None = None
 
 
-def choose_config(card: dict[str, Any], wanted: str | None, where: str) -> dict[str, Any]:
-    """A configuration's entry in the card."""
-    configs = {str(entry["config_name"]): entry for entry in card.get("configs") or ()}
-    configs = configs or {"default": {"config_name": "default"}}
-    if wanted is None:
-        marked = [name for name, entry in configs.items() if entry.get("default")]
-        wanted = (marked or (list(configs) if len(configs) == 1 else ["default"]))[0]
-    if wanted not in configs:
-        raise PipelineError(f"{where} has the configurations {list(configs)}. Pass one as config=.")
-    return dict(configs[wanted])
+def find_splits(
+    names: Collection[str], folder: str, patterns: dict[str, list[str]] | None, only_tables: bool
+) -> dict[str, Split]:
+    """The files of each split, out of the data set's sorted `names`.
+
+    Args:
+        folder: The folder that holds the configuration's files, with a final slash, or "".
+        patterns: The globs of each split, relative to `folder`, if any are stated.
+        only_tables: Whether to ignore images, archives and the like, and their captions.
+    """
+    data = [name for name in names if _reader_of(name) or _OTHER_DATA.search(name)]
+    if only_tables:
+        data = [name for name in data if _reader_of(name) and not _CAPTIONS.search(name)]
+    if patterns is not None:
+        full = {
+            split: [posixpath.normpath(folder + pattern) for pattern in own]
+            for split, own in patterns.items()
+        }
+        return {split: Split(_matching(own, data), own) for split, own in full.items()}
+    within = [name.removeprefix(folder) for name in data if name.startswith(folder)]
+    within = [name for name in within if _is_visible(name, "*")]
+    if f"{folder}dataset_info.json" in names or f"{folder}dataset_dict.json" in names:
+        within = [name for name in within if posixpath.basename(name) != "state.json"]
+    by_split = _by_folder(within) if f"{folder}dataset_dict.json" in names else _by_name(within)
+    return {split: Split([folder + name for name in own]) for split, own in by_split.items()}
 
 
-def splits_of(config: dict[str, Any], names: Sequence[str], where: str) -> dict[str, list[str]]:
-    """The files of each split, out of the data set's `names`."""
-    folder = f"{config['data_dir'].strip('/')}/" if config.get("data_dir") else ""
-    saved = "dataset_dict.json" in names
-    data = (name for name in names if format_of(name) and not _NOT_DATA.search(name))
-    names = [name.removeprefix(folder) for name in data if name.startswith(folder)]
-    if saved:  # `save_to_disk` makes a folder for each split.
-        splits = {key: list(own) for key, own in groupby(names, lambda name: name.split("/")[0])}
-    elif (stated := config.get("data_files")) is None:
-        splits = _by_name(names)
-    else:
-        splits = {split: _matching(paths, names) for split, paths in _patterns(stated).items()}
-    if not any(splits.values()):
-        raise SourceError(
-            f"{where} has no Parquet, Arrow, JSON Lines or CSV files. For images, archives and "
-            "other files, download it and use ImageFolder, Tar or Files."
-        )
-    return {split: [folder + name for name in found] for split, found in splits.items()}
-
-
-def format_of(name: str) -> str | None:
-    """The name of the reader for a file."""
-    return next((kind for kind, ending in _FORMATS.items() if re.search(ending, name, re.I)), None)
-
-
-def one_format(names: list[str]) -> tuple[str, list[str]]:
-    """The commonest format and its files, as `datasets` chooses. Others hold notes or copies."""
-    kind = max(_FORMATS, key=Counter(map(format_of, names)).__getitem__)
-    return kind, [name for name in names if format_of(name) == kind]
-
-
-def _patterns(stated: Any) -> dict[str, list[str]]:
-    if isinstance(stated, list) and all(isinstance(entry, dict) for entry in stated):
-        stated = {str(entry["split"]): entry["path"] for entry in stated}
-    splits = stated if isinstance(stated, dict) else {"train": stated}
-    return {split: [paths] if isinstance(paths, str) else paths for split, paths in splits.items()}
+def _reader_of(name: str) -> str | None:
+    return next((reader for reader, ending in _FORMATS.items() if ending.search(name)), None)
 
 
 def _matching(patterns: list[str], names: Sequence[str]) -> list[str]:
-    globs = [Glob(pattern.removeprefix("./")) for pattern in patterns]
-    return list(dict.fromkeys(name for glob in globs for name in names if glob.selects(name)))
+    """Each pattern's files in turn, and each file once."""
+    found = []
+    for pattern in patterns:
+        matches = filter(Glob(pattern).matches, names)
+        found += [name for name in matches if _is_visible(name, pattern)]
+    return list(dict.fromkeys(found))
+
+
+def _is_visible(name: str, pattern: str) -> bool:
+    """Hidden paths, `__folders__` and settings count only if the pattern asks for them."""
+    base_name = posixpath.basename(name)
+    if _NEVER_DATA.fullmatch(base_name) and base_name != posixpath.basename(pattern):
+        return False
+    return _hidden_parts(name) == _hidden_parts(pattern)
+
+
+def _hidden_parts(path: str) -> tuple[int, int]:
+    """How many parts of a path begin with a dot, and how many folders with two underscores."""
+    parts = path.split("/")
+    dotted = sum(part.startswith(".") for part in parts)
+    return dotted, sum(part.startswith("__") for part in parts[:-1])
+
+
+def _by_folder(names: Sequence[str]) -> dict[str, list[str]]:
+    """`save_to_disk` makes a folder for each split."""
+    splits = defaultdict(list)
+    for name in names:
+        if "/" in name:
+            splits[name.partition("/")[0]].append(name)
+    return dict(splits)
 
 
 def _by_name(names: Sequence[str]) -> dict[str, list[str]]:
     """By numbered shards in `data/`, else by a word in a folder's name, else in a file's name."""
     splits = defaultdict(list)
-    for name in names:
-        if name.startswith("data/") and name.count("/") == 1 and (found := _SHARDED.search(name)):
-            splits[found[1]].append(name)
-    for after in (r"([-._ \d][^/]*)?/", r"[-._ \d][^/]*$"):
-        if not splits:
-            for split, words in _SPLIT_WORDS.items():
-                in_name = re.compile(rf"(^|[-._ \d/])({words}){after}").search
-                splits.update({split: own} if (own := list(filter(in_name, names))) else {})
+    for shard in filter(None, map(_SHARDED.fullmatch, names)):
+        splits[shard[1]].append(shard[0])
+    for rest_of_name in (_IN_FOLDER_NAME, _IN_FILE_NAME):
+        if splits:
+            break
+        for split, words in _SPLIT_WORDS.items():
+            has_word = re.compile(rf"(^|[-._ \d/])({words}){rest_of_name}").search
+            if own := list(filter(has_word, names)):
+                splits[split] = own
     return dict(splits) or {"train": list(names)}
 
 
-def warn_of_missing_shards(names: Sequence[str], where: str) -> None:
-    """For a download that was stopped, or that took only some files."""
-    numbered = filter(None, map(_SHARDED.search, names))
-    sets = Counter((found.string[: found.end(1)], int(found[2])) for found in numbered)
-    for (prefix, total), count in sets.items():
-        if count < total:
-            warnings.warn(
-                f"{where} has only {count} of the {total} files {prefix}-*, so the split is "
-                "incomplete. Download the others, or read these with their format's reader.",
-                stacklevel=4,
-            )
+def tables_of(split: Split, where: str) -> tuple[str, list[str]]:
+    """The reader of the split's commonest format, and its files. Others hold notes or copies."""
+    tables = list(filter(_reader_of, split.names))
+    if not tables:
+        patterns = f" that match {split.patterns}" if split.patterns else ""
+        raise SourceError(
+            f"{where} has no Parquet, Arrow, JSON Lines or CSV files{patterns}. If it has them "
+            "elsewhere, name them with data_files=. For images, archives and other files, download "
+            "it and use ImageFolder, Tar or Files."
+        )
+    counted = [name for name in tables if not _CAPTIONS.search(name)] or tables
+    reader = max(_FORMATS, key=Counter(map(_reader_of, counted)).__getitem__)
+    return reader, [name for name in tables if _reader_of(name) == reader]
 
 
-def class_names(features: Any) -> dict[str, list[str]]:
-    """The names for each column of class labels, from features as JSON or as a card's YAML."""
-    columns = {f["name"]: f for f in features} if isinstance(features, list) else features or {}
-    return {column: names for column, kind in columns.items() if (names := _labels(kind))}
+def doubts_about(
+    split: Split, tables: list[str], names: Collection[str], where: str
+) -> Iterator[Doubt]:
+    """Each reason why `tables` may not be the whole split, or may be more than that.
 
+    `names` are all the files of the data set.
+    """
+    patterns = split.patterns or ["**"]
+    missing = [pattern for pattern in patterns if not is_glob(pattern) and pattern not in names]
+    if missing:
+        yield Doubt("missing files", f"{where} has no file {example(missing)}. Download it.")
+    globs = list(map(Glob, patterns))
+    yield from incomplete_shards(tables, where, lambda name: any(g.matches(name) for g in globs))
 
-def _labels(feature: Any) -> list[str]:
-    """Looks through the wrappers of lists, as around the tags of a sentence's words."""
-    if isinstance(feature, list) and len(feature) == 1 and "name" not in feature[0]:
-        return _labels(feature[0])
-    if not isinstance(feature, dict):
-        return []
-    if feature.get("_type") == "ClassLabel" or "class_label" in feature:
-        names = feature.get("class_label", feature).get("names") or []
-        in_order = [names[n] for n in sorted(names, key=int)] if isinstance(names, dict) else names
-        return list(map(str, in_order))
-    wrappers = [key for key in ("dtype", "feature", "sequence", "list") if key in feature]
-    return _labels(feature[wrappers[0]]) if wrappers else []
+    records = [name for name in tables if not _CAPTIONS.search(name)]
+    others = [name for name in split.names if not _reader_of(name)]
+    descriptions = [] if split.patterns else list(filter(DESCRIPTION.search, tables))
+    archives = [name for name in others if name.lower().endswith(".zip")]
+    extensions = Counter(posixpath.splitext(name)[1].lower() for name in others)
+    if archives or max(extensions.values(), default=0) > len(records):
+        yield Doubt(
+            "extensions",
+            f"{where} seems to have its data in {example(archives or others)}, and not only in "
+            f"{example(tables)}. Download it and use ImageFolder, Zip, Tar or Files, or name the "
+            "tables with data_files=.",
+        )
+    elif descriptions and len(descriptions) < len(split.names):
+        yield Doubt(
+            "descriptions",
+            f"{where} has {example(descriptions)}, which may be records or a description of "
+            "them. Name the files to read with data_files=.",
+        )

@@ -16,18 +16,19 @@ def unpacked(files: FileSet) -> list[str]:
     """The copies' paths. They keep the files' names, and are made again if any file changes."""
     every = range(len(files))
     key = digest_of([(unsigned(files.location(file)), *files.stat(file)) for file in every])
-    folder = open_folder(path := os.path.join(local.cache_folder("unpacked"), key.hex()[:40]))
+    path = os.path.join(local.cache_folder("unpacked"), key.hex()[:40])
+    folder = open_folder(path)
     with one_at_a_time(path), progress_bar("Decompressing", len(files), "file") as bar:
         for file in every:
             if not folder.exists(files.name(file)):
                 with folder.writing(files.name(file)) as copy:
-                    copy.writelines(_pieces(files, file))
+                    copy.writelines(_chunks(files, file))
             bar.update(1)
     return [folder.root + files.name(file) for file in every]
 
 
-def _pieces(files: FileSet, file: int) -> Iterator[bytes]:
+def _chunks(files: FileSet, file: int) -> Iterator[bytes]:
     """A generator, so that `decompressed` cannot take a failure to write for damage."""
     with decompressed(files, file) as stream:
-        while piece := stream.read(2**20):
-            yield piece
+        while chunk := stream.read(2**20):
+            yield chunk

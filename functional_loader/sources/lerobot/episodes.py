@@ -1,6 +1,5 @@
 """Robot data in LeRobot's formats. Numbers are held in memory, and pictures decoded when read."""
 
-import numbers
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -11,101 +10,36 @@ from functional_loader._util import hashing
 from functional_loader._util.arrays import Columns
 from functional_loader._util.extras import require
 from functional_loader._util.tensors import Array
-from functional_loader.errors import PipelineError, SourceError
+from functional_loader.errors import SourceError
 from functional_loader.images.geometry import optional_size
 from functional_loader.sources.lerobot.features import (
     ImageCamera,
     Numbers,
     Tasks,
     VideoCamera,
-    load_tables,
 )
 from functional_loader.sources.lerobot.metadata import (
     Episode,
     Folder,
-    Metadata,
     Stats,
     find_stats,
     read_metadata,
     read_stats,
 )
+from functional_loader.sources.lerobot.selection import (
+    check_files,
+    chosen_episodes,
+    chosen_features,
+)
+from functional_loader.sources.lerobot.tables import load_tables
 from functional_loader.sources.parquet import Parquet
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.time_windows import WindowRows, checked_offsets
 from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
+from functional_loader.storage.doubts import allowed_for
 from functional_loader.storage.file_source import RecordLayout, checked_index, checked_indices
 from functional_loader.storage.listing import PathLike
 from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
-
-# JOINED: Which features and episodes are wanted, and whether the files have what the metadata
-# promises.
-
-
-def chosen_features(
-    meta: Metadata, wanted: Iterable[str] | None, windows: Iterable[str]
-) -> list[str]:
-    """Those that are named, and those that have a window, in the data set's order."""
-    named = [wanted] if isinstance(wanted, str) else meta.features if wanted is None else wanted
-    chosen = {*named, *windows}
-    if unknown := chosen.difference(meta.features, ["task"]):
-        raise PipelineError(
-            f"The data set has no feature {min(unknown, key=str)!r}, only {list(meta.features)}."
-        )
-    names = [name for name in meta.features if name in chosen]
-    for name in filter(lambda name: _is_depth(meta.features[name]), names):
-        raise SourceError(
-            f"The camera {name!r} holds depth, which would be lost in 8-bit RGB. "
-            "Leave it out with features=."
-        )
-    return names
-
-
-def chosen_episodes(meta: Metadata, wanted: Iterable[int] | None) -> list[Episode]:
-    """In order of their numbers, however they were named."""
-    named = list(
-        meta.episodes if wanted is None else wanted if isinstance(wanted, Iterable) else [None]
-    )
-    if not all(isinstance(n, numbers.Integral) and not isinstance(n, bool) for n in named):
-        raise PipelineError(f"episodes must be a list of episodes' numbers, not {wanted!r:.80}.")
-    if unknown := set(named).difference(meta.episodes):
-        raise PipelineError(
-            f"The data set has no episode {min(unknown)}. It has {_listed(sorted(meta.episodes))}."
-        )
-    episodes = [meta.episodes[number] for number in sorted(set(named))]
-    if not any(episode.length for episode in episodes):
-        raise PipelineError("There is no episode with any frames to read.")
-    return [episode for episode in episodes if episode.length]
-
-
-def check_files(folder: Folder, episodes: list[Episode], cameras: list[str]) -> None:
-    """Names all that is missing at once, and what is left."""
-    lacking = {"data": [each for each in episodes if each.table not in folder.names]}
-    for name in cameras:
-        paths = (each.videos.get(name, ("",))[0] for each in episodes)
-        absent = [
-            each for each, path in zip(episodes, paths, strict=True) if path not in folder.names
-        ]
-        lacking[f"video of the camera {name!r}"] = absent
-    faults = [
-        f"no {what} for episode {_listed([each.number for each in absent])}"
-        for what, absent in lacking.items()
-        if absent
-    ]
-    if faults:
-        raise SourceError(
-            f"{folder.shown} lacks files that its metadata promises: it has {'; '.join(faults)}. "
-            "Download them, or choose what is there with episodes= and features=."
-        )
-
-
-def _is_depth(feature: dict[str, Any]) -> bool:
-    info = {**(feature.get("info") or {}), **(feature.get("video_info") or {})}
-    return bool(info.get("is_depth_map") or info.get("video.is_depth_map"))
-
-
-def _listed(numbers: list[int]) -> str:
-    shown = ", ".join(map(str, numbers[:10]))
-    return shown + (f" and {len(numbers) - 10:,} more, up to {numbers[-1]}" if numbers[10:] else "")
 
 
 class LeRobot:
@@ -115,7 +49,8 @@ class LeRobot:
 
     Args:
         root: The folder that holds `meta/`: a path, an object store's URL, or
-            `hf://datasets/<owner>/<name>`.
+            `hf://datasets/<owner>/<name>`. The hub's data set is read at its newest version tag, as
+            in LeRobot, unless the URL ends in a revision such as `@main`.
         windows: For each feature to stack, the distances in frames of its rows from the record's
             own. A row outside the episode is its first or last, and marked in `<feature>_is_pad`.
         features: The names of those to read, besides any in `windows`. By default, all.
@@ -157,8 +92,13 @@ class LeRobot:
         self._layout = RecordLayout(list(self.episodes.values()))
 
         check_files(folder, chosen, self._stored_as("video"))
-        columns = self._table_columns(folder, chosen, cache=cache, cache_limit=cache_limit)
-        columns |= {name: self._video(folder, chosen, name) for name in self._stored_as("video")}
+        has_timestamps = "timestamp" in meta.features and "timestamps" not in allowed_for(root)
+        by_time = has_timestamps and bool(self._stored_as("video"))
+        columns, timestamps = self._table_columns(
+            folder, chosen, by_time, cache=cache, cache_limit=cache_limit
+        )
+        for name in self._stored_as("video"):
+            columns[name] = self._video(folder, chosen, name, timestamps)
         self._columns = {name: columns[name] for name in [*names, "task"]}
         self.remote = folder.remote and bool(self._stored_as("video") + self._stored_as("image"))
         if self._stored_as("image"):
@@ -201,12 +141,14 @@ class LeRobot:
         return [name for name, feature in self.features.items() if feature["dtype"] == dtype]
 
     def _table_columns(
-        self, folder: Folder, episodes: list[Episode], **cache: Any
-    ) -> dict[str, Any]:
+        self, folder: Folder, episodes: list[Episode], by_time: bool, **cache: Any
+    ) -> tuple[dict[str, Any], Array | None]:
+        """The features that the Parquet files hold and, if `by_time`, each row's timestamp."""
         files = folder.files(list(dict.fromkeys(episode.table for episode in episodes)))
         images, videos = self._stored_as("image"), self._stored_as("video")
         plain = [name for name in self.features if name not in images + videos]
-        arrays, first_rows = load_tables(files, episodes, [*{*plain, "task_index"}], images)
+        needed = {*plain, "task_index", "timestamp"} if by_time else {*plain, "task_index"}
+        arrays, first_rows = load_tables(files, episodes, sorted(needed), images)
         if unknown := set(np.unique(arrays["task_index"]).tolist()).difference(self._tasks):
             raise SourceError(
                 f"{self._shown} has frames of task {min(unknown)}, which its metadata does not "
@@ -222,16 +164,23 @@ class LeRobot:
                 ("float", "int", "uint", "bool")
             )
             columns[name] = Numbers(values.astype(dtype, copy=False) if is_number else values)
-        return columns
+        return columns, arrays["timestamp"].ravel() if by_time else None
 
-    def _video(self, folder: Folder, episodes: list[Episode], name: str) -> VideoCamera:
+    def _video(
+        self, folder: Folder, episodes: list[Episode], name: str, timestamps: Array | None
+    ) -> VideoCamera:
         require("av", "lerobot", "sources.LeRobot")
-        paths, starts = zip(*(episode.videos[name] for episode in episodes), strict=True)
-        distinct, files = np.unique(paths, return_inverse=True)
-        places = np.stack([files, np.round(np.array(starts) * self.fps).astype(np.int64)], 1)
-        return VideoCamera(folder.files(distinct.tolist()), places, self.fps, *self._camera(name))
+        spans = [episode.videos[name] for episode in episodes]
+        paths, file_numbers = np.unique([span.path for span in spans], return_inverse=True)
+        places = []
+        for file, (_, start, stop) in zip(file_numbers.tolist(), spans, strict=True):
+            frames = -1 if stop is None else round((stop - start) * self.fps)
+            places.append((file, round(start * self.fps), frames))
+        files = folder.files(paths.tolist())
+        return VideoCamera(files, np.array(places), self.fps, timestamps, *self._camera(name))
 
     def _camera(self, name: str) -> tuple[Any, ...]:
+        """The arguments that every kind of camera takes."""
         return name, self._layout, self._numbers, self._size
 
     def _windows(self, columns: dict[str, Any], rows: Array) -> WindowRows:

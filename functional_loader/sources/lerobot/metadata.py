@@ -1,4 +1,7 @@
-"""Reads `meta/` of LeRobot's formats 2.0, 2.1 and 3.0 into one form. No stated total is trusted."""
+"""Reads `meta/` of LeRobot's formats 2.0, 2.1 and 3.0 into one form: episodes, tasks, statistics.
+
+The totals that `info.json` states are often out of date, so none is used.
+"""
 
 import io
 import json
@@ -13,11 +16,21 @@ from functional_loader.sources.huggingface.hub import DatasetFolder
 from functional_loader.sources.json_lines import parsed_lines
 from functional_loader.storage.block_reads import blaming
 from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.listing import PathLike
+from functional_loader.storage.range_cache import RangeCache
 
-# JOINED: The folder of a LeRobot data set, and the files of its metadata.
+# LeRobot opens the tag of its format's version. `main` may hold another format, or other data.
+_VERSION_TAGS = ("v3.0", "v2.1", "v2.0")
+
+Stats = dict[str, dict[str, Array]]
 
 
 class Folder(DatasetFolder):
+    """The folder of a LeRobot data set."""
+
+    def __init__(self, root: PathLike, cache: RangeCache | None) -> None:
+        super().__init__(root, cache, preferred=_VERSION_TAGS)
+
     def files(self, names: Sequence[str]) -> FileSet:
         if missing := [name for name in names if name not in self.names]:
             raise SourceError(
@@ -39,20 +52,31 @@ def json_of(file: FileSet) -> Any:
         return json.loads(file.content(0))
 
 
+class VideoSpan(NamedTuple):
+    """Where an episode lies in a video file, in seconds. Format 2 states no end."""
+
+    path: str
+    start: float = 0.0
+    stop: float | None = None
+
+
 class Episode(NamedTuple):
     """Where an episode is stored.
 
     Attributes:
-        videos: For each camera that has one: its file, and the episode's first second there.
+        table: The Parquet file that holds its rows.
+        videos: Its video, for each camera that has one.
     """
 
     number: int
     length: int
     table: str
-    videos: dict[str, tuple[str, float]]
+    videos: dict[str, VideoSpan]
 
 
 class Metadata(NamedTuple):
+    """What `meta/` states. Episodes and the texts of tasks are keyed by their numbers."""
+
     fps: float
     features: dict[str, dict[str, Any]]
     episodes: dict[int, Episode]
@@ -60,6 +84,7 @@ class Metadata(NamedTuple):
 
 
 def read_metadata(folder: Folder) -> Metadata:
+    """The metadata of a data set in any of the formats."""
     info = json_of(folder.files(["meta/info.json"]))
     with blaming(lambda: f"meta/ of {folder.shown} is damaged, or lacks an entry"):
         version, features = str(info["codebase_version"]), dict(info["features"])
@@ -82,7 +107,9 @@ def _episodes_v2(folder: Folder, info: Any, cameras: list[str]) -> Iterator[Epis
     for row in parsed_lines(folder.files(["meta/episodes.jsonl"]), 0):
         number = int(row["episode_index"])
         place = {"episode_index": number, "episode_chunk": number // int(info["chunks_size"])}
-        videos = {key: (info["video_path"].format(**place, video_key=key), 0.0) for key in cameras}
+        videos = {
+            key: VideoSpan(info["video_path"].format(**place, video_key=key)) for key in cameras
+        }
         yield Episode(number, int(row["length"]), info["data_path"].format(**place), videos)
 
 
@@ -97,11 +124,13 @@ def _episodes_v3(folder: Folder, info: Any, cameras: list[str]) -> Iterator[Epis
     for file in map(folder.parquet, sorted(names) or ["meta/episodes/chunk-000/file-000.parquet"]):
         columns = [name for name in file.schema_arrow.names if not name.startswith("stats/")]
         for row in file.read(columns, use_threads=False).to_pylist():
-            videos = {
-                key: (path("video_path", row, f"videos/{key}", video_key=key), float(start))
-                for key in cameras
-                if (start := row.get(f"videos/{key}/from_timestamp")) is not None
-            }
+            videos = {}
+            for key in cameras:
+                start = row.get(f"videos/{key}/from_timestamp")
+                if start is not None:
+                    video = path("video_path", row, f"videos/{key}", video_key=key)
+                    stop = row.get(f"videos/{key}/to_timestamp")
+                    videos[key] = VideoSpan(video, float(start), stop)
             table = path("data_path", row, "data")
             yield Episode(int(row["episode_index"]), int(row["length"]), table, videos)
 
@@ -118,19 +147,14 @@ def _tasks_v3(folder: Folder) -> dict[int, str]:
     return dict(zip(map(int, columns["task_index"]), texts, strict=True))
 
 
-# JOINED: The stored statistics. Format 2.1 has them for each episode, and the others for the
-# whole set.
-
-
-Stats = dict[str, dict[str, Array]]
-
-
 def find_stats(folder: Folder) -> FileSet | None:
+    """The file of statistics. Format 2.1 has them for each episode, and the others for the set."""
     names = [n for n in ("meta/episodes_stats.jsonl", "meta/stats.json") if n in folder.names]
     return folder.files(names[:1]) if names else None
 
 
 def read_stats(file: FileSet) -> Stats:
+    """The statistics of the whole data set, by feature and then by kind, such as "mean"."""
     with blaming(lambda: f"{file.shown(0)} is damaged, or lacks an entry"):
         if file.name(0).endswith(".jsonl"):
             each = [row["stats"] for row in parsed_lines(file, 0)]

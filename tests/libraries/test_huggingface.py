@@ -1,11 +1,13 @@
 import gzip
 import io
 import json
+import random
 from pathlib import Path
 
 import datasets
 import numpy as np
 import pytest
+import yaml
 from PIL import Image
 
 import functional_loader as fl
@@ -188,8 +190,10 @@ def test_what_is_missing_is_named(hub, tmp_path):
     ]:
         with pytest.raises(fl.SourceError, match=said):
             sources.HuggingFace(url)
-    with pytest.warns(UserWarning, match="only 2 of the 3 files data/train"):
-        sources.HuggingFace(save(tmp_path / "part", shards("train", 3)[1:]))
+    part = save(tmp_path / "part", shards("train", 3)[1:])
+    with pytest.raises(fl.SourceError, match=r"only 2 of the 3 files data/train.*'missing files'"):
+        sources.HuggingFace(part)
+    assert ids(sources.HuggingFace(sources.allow(part, "missing files"))) == [0, 1]
 
 
 def test_a_web_address_is_answered_with_the_hubs_form_of_url(hub):
@@ -206,3 +210,172 @@ def test_a_cache_notices_an_edit_that_keeps_the_number_of_records(tmp_path):
     cached(range(100))
     with pytest.raises(fl.PipelineError, match=r"train\.jsonl had \d+ bytes"):
         cached([*range(30), 1000, *range(31, 100)])
+
+
+def write_set(folder, files, config=None, **card):
+    """Writes text files, and a card with this one configuration."""
+    for name, text in files.items():
+        write(folder / name, text.encode())
+    if config is not None:
+        card["configs"] = [{"config_name": "default", **config}]
+    if card:
+        write(folder / "README.md", f"---\n{yaml.safe_dump(card)}---\n".encode())
+    return folder
+
+
+def by_datasets(folder):
+    """Each split's rows. The cache is new, since `datasets` keys it by the folder's name."""
+    loaded = datasets.load_dataset(str(folder), cache_dir=str(folder) + "-cache")
+    return {split: rows.to_list() for split, rows in loaded.items()}
+
+
+def random_layout(seed):
+    """Files that each hold their own name, and perhaps patterns that choose among them."""
+    rng = random.Random(seed)
+    folders = ["", "", "data/", "data/", "data/held/", "train/", "en-test/", "train_old/"]
+    folders += [".backup/", "__old__/", "data/__old__/", "data/.cache/"]
+    stems = ["a", "train", "train-1", "my_val", "test", "contest", ".train", "metadata", "__b"]
+    stems += ["train-00000-of-00001", "extra-00000-of-00001"]
+    names = {f"{rng.choice(folders)}{rng.choice(stems)}.jsonl" for _ in range(rng.randint(3, 9))}
+    globs = ["data/*", "train*", "*", "**", "data/**", "*/*.jsonl", "**/train*", "./data/[at]*"]
+    globs += ["__old__/*", "**/*.jsonl", "a.jsonl", "train"]
+    data_files = [{"split": split, "path": rng.choice(globs)} for split in ("train", "test")]
+    config = rng.choice([None, {"data_files": data_files}, {"data_dir": "data"}])
+    return {name: json.dumps({"name": name}) for name in sorted(names)}, config
+
+
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_generated_layouts_give_the_rows_that_datasets_gives(hub, tmp_path, seed):
+    folder = write_set(tmp_path / "set", *random_layout(seed))
+    hub.push("owner/pets", folder)
+    try:
+        expected = by_datasets(folder)
+    except (FileNotFoundError, ValueError):  # A split has no files, which must be an error here.
+        for path in (folder, URL):
+            with pytest.raises(fl.SourceError):
+                [sources.HuggingFace(path, split) for split in ("train", "test")]
+        return
+    for split, rows in expected.items():
+        for path in (folder, URL):
+            source = sources.HuggingFace(path, split)
+            assert sorted(source.splits) == sorted(expected)
+            # `datasets` repeats a file that two of its own patterns match.
+            assert sorted(row["name"] for row in source) == sorted({row["name"] for row in rows})
+
+
+def features(**kinds):
+    return [{"name": name, "dtype": kind} for name, kind in kinds.items()]
+
+
+LABEL = {"class_label": {"names": ["neg", "pos"]}}
+TAGS = [
+    {"name": "tags", "list": LABEL},
+    {"name": "meta", "struct": features(a="string", b="int64")},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "config", "stated"),
+    [
+        ("d.csv", "made,today\na,b\n1,2\n", {"skiprows": 1}, None),
+        ("d.tsv", 'a\tb\n"Run\t0\nstop."\t1\n', {"quoting": 3}, None),
+        ("d.csv", "x,1\ny,2\n", {"header": None}, None),
+        ("d.csv", "x,1\ny,2\n", {"column_names": ["a", "b"]}, None),
+        ("d.csv", "p,q\ny,2\n", {"names": ["a", "b"], "header": 0}, None),
+        ("d.csv", "a;b\n1.200;1,5\n", {"sep": ";", "thousands": ".", "decimal": ","}, None),
+        ("d.csv", "a,b,c\n'x,y',2,3\n", {"quotechar": "'", "usecols": ["a", "c"]}, None),
+        ("d.csv", "a,b\n1,2\n", {"doublequote": True, "description": "Ignored."}, None),
+        ("d.csv", "a,b\n007,pos\n", {"features": features(a="string", b=LABEL)}, None),
+        ("d.csv", "a,b,c\n12,pos,1\n34,neg,2\n", {}, features(a="string", b=LABEL, c="float64")),
+        ("d.csv", "a,b\nx,1\ny,0\n", {}, features(a="string", b=LABEL)),
+        ("d.jsonl", '{"a": 12, "b": "pos"}\n{"b": "neg"}', {}, features(a="string", b=LABEL)),
+        ("d.jsonl", '{"tags": ["pos", "neg"], "meta": {"a": 1}}\n' * 2, {}, TAGS),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_the_cards_settings_and_features_apply(hub, tmp_path, name, text, config, stated):
+    card = {"dataset_info": {"features": stated}} if stated else {}
+    folder = write_set(tmp_path / "set", {name: text}, {"data_files": name, **config}, **card)
+    hub.push("owner/pets", folder)
+    expected = by_datasets(folder)["train"]
+    for path in (folder, URL):
+        rows = list(sources.HuggingFace(path))
+        assert json.dumps(rows, sort_keys=True) == json.dumps(expected, sort_keys=True)
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_labels_that_parquet_stores_as_text_are_numbers_in_every_kind_of_read(tmp_path):
+    stated = {"features": features(label=LABEL, n="string")}
+    folder = write_set(tmp_path / "set", {}, dataset_info=stated)
+    datasets.Dataset.from_dict({"label": ["pos", "neg"], "n": [1, 2]}).to_parquet(
+        folder / "a.parquet"
+    )
+    source = sources.HuggingFace(folder)
+    assert_every_way_reads(source, by_datasets(folder)["train"])
+    assert source.column("label").tolist() == [1, 0]
+
+
+ROW, TABLE = '{"a": 1}\n{"a": 1}', "a,b\n1,x\n"
+LACKS_Y = {"config": {"data_files": ["x.jsonl", "y.jsonl"]}}
+STALE = {"dataset_info": {"splits": [{"name": "train", "num_examples": 3}]}}
+
+
+@pytest.mark.parametrize(
+    ("files", "card", "kind", "named", "count"),
+    [
+        ({"x.jsonl": ROW}, LACKS_Y, "missing files", "no file 'y.jsonl'", 2),
+        ({"x.jsonl": ROW}, STALE, "missing files", "card states 3", 2),
+        ({"a.png": "", "b.png": "", "summary.json": "{}"}, {}, "extensions", "ImageFolder", 1),
+        ({"train/a.png": "", "train/metadata.csv": TABLE, "c.csv": TABLE}, {}, "extensions", "", 1),
+        ({"a.csv": TABLE, "b.zip": ""}, {}, "extensions", "'b.zip'", 1),
+        ({"a.csv": TABLE, "summary.json": "{}"}, {}, "descriptions", "'summary.json'", 1),
+        ({"x.jsonl": ROW}, {"config": {"field": "rows"}}, "settings", "field: 'rows'", 2),
+        ({"a.csv": TABLE}, {"config": {"comment": "#"}}, "settings", "comment", 1),
+        ({"a.csv": TABLE}, {"config": {"skiprows": [2]}}, "settings", "skiprows", 1),
+        ({"a.csv": TABLE}, {"config": {"features": features(b="int64")}}, "settings", "fit", 1),
+    ],
+)
+def test_what_cannot_be_read_as_datasets_would_is_refused_unless_allowed(
+    hub, tmp_path, files, card, kind, named, count
+):
+    hub.push("owner/pets", write_set(tmp_path, files, **card))
+    for path in (tmp_path, URL):
+        with pytest.raises(fl.SourceError, match=f"{named}.*sources.allow.*'{kind}'"):
+            sources.HuggingFace(path)
+        assert len(sources.HuggingFace(sources.allow(path, kind))) == count
+
+
+def test_parquet_columns_apply_and_filters_are_refused(tmp_path):
+    datasets.Dataset.from_dict({"a": [1], "b": [2]}).to_parquet(tmp_path / "x.parquet")
+    assert list(sources.HuggingFace(write_set(tmp_path, {}, {"columns": ["b"]}))) == [{"b": 2}]
+    with pytest.raises(fl.SourceError, match="sets filters"):
+        sources.HuggingFace(write_set(tmp_path, {}, {"filters": [["a", ">", 1]]}))
+
+
+def test_old_and_broken_cards_are_read_or_named(tmp_path):
+    assert len(sources.HuggingFace(write_set(tmp_path, {"en.csv": TABLE}, configs=["plain"]))) == 1
+    write_set(tmp_path, {"de.csv": TABLE}, configs=["en", "de"])
+    with pytest.raises(fl.SourceError, match=r"card .* \['en', 'de'\].*data_files="):
+        sources.HuggingFace(tmp_path)
+    assert len(sources.HuggingFace(tmp_path, data_files="de.csv")) == 1
+    for card in ({"configs": [{"data_files": "*"}]}, {"dataset_info": ["x"]}):
+        with pytest.raises(fl.SourceError, match=r"The card of .* is not valid"):
+            sources.HuggingFace(write_set(tmp_path, {}, **card))
+
+
+def test_the_advice_of_a_formats_reader_works_here_too(tmp_path):
+    write_set(tmp_path, {"a.csv": "img/1.jpg,3\nimg/2.jpg,0\nimg/3.jpg,1\n"})
+    with pytest.raises(fl.SourceError, match="names="):
+        sources.HuggingFace(tmp_path)
+    assert len(sources.HuggingFace(tmp_path, names=["file", "label"])) == 3
+
+
+def test_data_files_gives_the_identity_of_a_split_that_entered_subfolders(tmp_path):
+    write_set(tmp_path, {"data/a.jsonl": ROW, "data/held/b.jsonl": ROW}, {"data_files": "data/*"})
+    assert len(sources.HuggingFace(tmp_path)) == 2
+    # Version 0.2.0 gave this identity, with no argument.
+    assert (
+        sources.HuggingFace(tmp_path, data_files="data/**").identity
+        == "f49f182463bc3727699fea535ef24780"
+    )
