@@ -1,4 +1,7 @@
-"""The functions that begin a pipeline."""
+"""The functions that begin a pipeline: `source`, `stream`, `concat`, `zip` and `mix`.
+
+Each checks its arguments, and returns a `Pipeline` with a single stage.
+"""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -57,21 +60,33 @@ def stream(
         from functional_loader.storage.selection import suffixes_of
 
         files = list_files(parts, suffixes_of(read))
-        names, sizes = list(map(files.name, range(len(files)))), files.sizes.tolist()
-        parts = list(map(files.location, range(len(files))))
+        names = [files.name(number) for number in range(len(files))]
+        sizes = files.sizes.tolist()
+        parts = [files.location(number) for number in range(len(files))]
     if isinstance(parts, set | frozenset) or not isinstance(parts, Iterable):
         raise PipelineError(
             f"stream's parts must have an order, as a list has, not be {parts!r:.60}."
         )
-    if not (listed := list(parts)):
+    listed = list(parts)
+    if not listed:
         raise PipelineError("stream has no parts to read.")
-    if sizes is None and all(
-        isinstance(p, str | os.PathLike) and os.path.isfile(p) for p in listed
-    ):
+    if sizes is None and all(map(_is_local_file, listed)):
         sizes = list(map(os.path.getsize, listed))
-    settings = integer("interleave", interleave), optional_integer("window", window), seed_globals
-    known = sizes and digest(sizes) >> 12  # Short enough for any JSON reader.
-    return Pipeline((FromStream(listed, read, *settings, names, known or None, name=name),))
+    stage = FromStream(
+        listed,
+        read,
+        interleave=integer("interleave", interleave),
+        window=optional_integer("window", window),
+        seed_globals=seed_globals,
+        names=names,
+        sizes=digest(sizes) >> 12 if sizes else None,  # Short enough for any JSON reader.
+        name=name,
+    )
+    return Pipeline((stage,))
+
+
+def _is_local_file(part: Any) -> bool:
+    return isinstance(part, str | os.PathLike) and os.path.isfile(part)
 
 
 def concat(parts: Sequence[Pipeline], *, name: str | None = None) -> Pipeline:
@@ -114,7 +129,8 @@ def mix(
     stages = {key: parts[key]._stages for key in names}
     length = optional_integer("mix's length", length)
     one_of("mix's by", by, "samples", "tokens")
-    schedule, tokens = schedule_of(names, weights), None
+    schedule = schedule_of(names, weights)  # Checks the weights before any data is read.
+    tokens = None
     if by == "tokens":
         tokens = tuple(mean_tokens(stages[key], key) for key in names)
         schedule = schedule_of(names, weights, tokens)
@@ -122,6 +138,7 @@ def mix(
 
 
 def _stages_of(verb: str, parts: Mapping[Any, Pipeline]) -> tuple[Stages, ...]:
+    """The stages of each part. It raises unless `parts` is a dict of pipelines."""
     if not isinstance(parts, Mapping):
         raise PipelineError(f"{verb} takes a dict of pipelines, not a {type(parts).__name__}.")
     for key, part in parts.items():
