@@ -17,7 +17,7 @@ def stacks(array: Array) -> bool:
 class ArrayRows:
     """The rows of an array or a memmap."""
 
-    _is_array = True
+    _is_array = True  # See `Description.is_array`.
 
     def __init__(self, array: Array) -> None:
         self.array = np.asarray(array)  # Indexing a np.memmap costs more, for the same pages.
@@ -41,7 +41,7 @@ class ArrayRows:
 
 
 class Columns:
-    """Equally long sources side by side. Its `Description` reads it, column by column."""
+    """Equally long sources side by side. It has no indexing: its `Description` reads it."""
 
     def __init__(self, tree: Any) -> None:
         self.tree = tree

@@ -19,8 +19,8 @@ from functional_loader._util.tensors import Array
 
 Empty: TypeAlias = Callable[[tuple[int, ...], Any], Array]
 
-# Each part costs a call for every column, which this many rows repay.
-_LEAST_ROWS_A_PART = 6
+# Each part costs a call for every column. With fewer rows for each part, rows are faster.
+_LEAST_ROWS_PER_PART = 6
 
 
 class Ragged:
@@ -66,13 +66,14 @@ def from_parts(owners: Array, read: Callable[[int, Array], Any], empty: Empty = 
     keys = owners - owners.min() if len(owners) else owners
     by_part = keys.astype(np.min_scalar_type(keys.max(initial=0))).argsort(kind="stable")
     starts = np.flatnonzero(np.diff(owners[by_part], prepend=-1))
-    if not 0 < len(starts) <= max(1, len(owners) // _LEAST_ROWS_A_PART):
+    if not 0 < len(starts) <= max(1, len(owners) // _LEAST_ROWS_PER_PART):
         return None
-    # The first row's part leads: as in collating, it decides the order of the fields.
+    # The first row's part is read first, so that it decides the order of fields, as in collating.
     rows = sorted(np.split(by_part, starts)[1:], key=lambda own: own[0])
     parts = []
     for own in rows:
-        if (part := read(int(owners[own[0]]), own)) is None:
+        part = read(int(owners[own[0]]), own)
+        if part is None:
             return None
         parts.append(part)
     if len(parts) == 1:
@@ -98,7 +99,8 @@ def _fieldwise(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any]) -> An
     """The tree that all parts have, with `join` of their leaves. None if their trees differ."""
     if all(type(part) is np.ndarray for part in parts):
         return join(parts)
-    if (fields := trees.children(parts[0])) is None:
+    fields = trees.children(parts[0])
+    if fields is None:
         one_of_each_type = dict(zip(map(type, parts), parts, strict=True)).values()
         return join(parts) if all(trees.children(one) is None for one in one_of_each_type) else None
     others: list[Any] = list(map(trees.children, parts))
@@ -109,7 +111,10 @@ def _fieldwise(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any]) -> An
 
 
 def _merged(rows: Sequence[Array], order: Array, empty: Empty, parts: Sequence[Any]) -> Any:
-    """The column in which `parts[n]` fills `rows[n]`. `order` takes it from the joined parts."""
+    """One column, in which `parts[n]` fills the rows `rows[n]`.
+
+    `order` gives, for each row of the result, its place in the parts laid end to end.
+    """
     kinds = set(map(type, parts))
     if kinds == {np.ndarray} and len({(part.dtype, part.shape[1:]) for part in parts}) == 1:
         column = empty((len(order), *parts[0].shape[1:]), parts[0].dtype)

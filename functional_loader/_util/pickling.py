@@ -1,6 +1,8 @@
-"""A list that travels between processes as two arrays, which they can then share.
+"""Sends a list of records to the workers as two arrays, which they then share.
 
-Only what this package has just pickled itself is ever unpickled here.
+A worker unpickles one item at a time, so the list's memory is not repeated in each worker. Only
+what this package has just pickled itself is ever unpickled here. The module also tells the user's
+own code, which must be sent along, from installed libraries.
 """
 
 import io
@@ -51,6 +53,7 @@ class SharedList:
             pickler.clear_memo()
             ends.append(data.tell())
             if met:
+                # If a later item holds one of these objects too, it is sent only once more.
                 if ends[-1] - ends[-2] >= _LARGE:
                     pickler.in_large_items.update((id(value), value) for value in met)
                 met.clear()
@@ -59,6 +62,8 @@ class SharedList:
 
 
 class PickledItems:
+    """A `SharedList` in a worker: the items' pickles end to end, and where each one ends."""
+
     def __init__(self, data: Array, ends: Array, definitions: list[Any]) -> None:
         self._data, self._ends, self._definitions = data, ends, definitions
 
@@ -77,11 +82,19 @@ def loads(data: Any, definitions: Sequence[Any], buffers: Iterable[Any] = ()) ->
 
 
 def definition(number: int) -> Any:
-    """The name under which an item refers to whatever travels beside it."""
+    """Stands in a pickle for an object that travels beside it. `Unpickler` replaces it."""
     raise pickle.UnpicklingError(f"definition {number} was left behind")
 
 
 class _ItemPickler(pickle.Pickler):
+    """Pickles items one by one, and sets aside what they share or what cannot be found by name.
+
+    Attributes:
+        definitions: What has been set aside: classes, functions, large arrays and shared objects.
+        met: The other objects of the item in hand.
+        in_large_items: By id, the objects of earlier items that pickled large.
+    """
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, protocol=5)
         self.definitions: list[Any] = []
@@ -91,7 +104,8 @@ class _ItemPickler(pickle.Pickler):
         self._importable: dict[int, Any] = {id(definition): definition}
 
     def reducer_override(self, value: Any) -> Any:
-        if (key := id(value)) in self._importable:
+        key = id(value)
+        if key in self._importable:
             return NotImplemented
         if key not in self._numbers:
             if isinstance(value, type | FunctionType):
@@ -102,7 +116,7 @@ class _ItemPickler(pickle.Pickler):
                 self.met.append(value)
                 if is_tensor(value) and value.untyped_storage().nbytes() > value.nbytes:
                     return value.clone().__reduce_ex__(5)  # A view would bring all its storage.
-                if _is_ordinary_array(value):  # It loads in a third of the time, without a dtype.
+                if _is_ordinary_array(value):  # Without a dtype object, it loads faster.
                     return np.ndarray, (value.shape, value.dtype.char, bytearray(value.data))
                 return reduce_swapped(value) if is_swapped_array(value) else NotImplemented
             self._numbers[key] = len(self.definitions)
@@ -116,6 +130,7 @@ def is_swapped_array(value: Any) -> bool:
 
 
 def reduce_swapped(value: Array) -> tuple[Any, ...]:
+    """Pickles an array so that it keeps its byte order."""
     return np.ndarray, (value.shape, value.dtype, bytearray(value.tobytes()))
 
 

@@ -1,4 +1,7 @@
-"""Samples and batches as trees: dicts, tuples, named tuples and dataclasses around leaves."""
+"""Samples and batches as trees: dicts, tuples, named tuples and dataclasses around leaves.
+
+`fresh` copies a sample before user code gets it, which is why editing one changes no source.
+"""
 
 import array
 import copy
@@ -77,6 +80,7 @@ def leaves(tree: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 
 def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """The same structure with `fn` of each leaf."""
     branches = children(tree)
     if branches is None:
         return fn(tree)
@@ -94,9 +98,10 @@ def join(path: str, key: object) -> str:
 
 
 def fresh(value: Any) -> Any:
-    """A copy that user code may edit in place, of all that is known to be safe to copy.
+    """A copy that user code may edit in place.
 
-    Any other object is returned as it is. `deepcopy` would crash on some, such as video decoders.
+    What is not known to be safe to copy is shared with the original: `deepcopy` would crash on
+    some objects, such as video decoders.
     """
     kind: Any = type(value)
     if kind in _IMMUTABLE:
@@ -115,6 +120,7 @@ def fresh(value: Any) -> Any:
 
 
 def _fresh_object(value: Any) -> Any:
+    """`fresh` for the less common kinds of value."""
     if isinstance(value, np.ndarray) and value.dtype == object:
         return np.frompyfunc(fresh, 1, 1)(value, out=value.copy())
     if isinstance(value, np.ndarray | np.void | bytearray | set | array.array):
@@ -126,8 +132,10 @@ def _fresh_object(value: Any) -> Any:
         return other
     if isinstance(value, SimpleNamespace):
         return SimpleNamespace(**fresh(vars(value)))
-    if (pillow := sys.modules.get("PIL.Image")) and isinstance(value, pillow.Image):
-        return value if getattr(value, "tile", None) else value.copy()  # Or it would be decoded.
+    pillow = sys.modules.get("PIL.Image")
+    if pillow and isinstance(value, pillow.Image):
+        is_loaded = not getattr(value, "tile", None)  # Copying any other image would decode it.
+        return value.copy() if is_loaded else value
     if hasattr(type(value), "__deepcopy__"):
         with suppress(*_REFUSALS):
             return copy.deepcopy(value)
@@ -136,7 +144,8 @@ def _fresh_object(value: Any) -> Any:
         other = _fresh_python_object(value)
         if other is not value:
             return other
-    if not isinstance(value, Mapping) and (branches := children(value)) is not None:
+    branches = None if isinstance(value, Mapping) else children(value)
+    if branches is not None:
         is_unknown = isinstance(value, tuple) and not hasattr(value, "_make")
         return value if is_unknown else rebuild(value, fresh(dict(branches)))
     return value

@@ -1,4 +1,9 @@
-"""Randomness for user code: a function of the seed, the stage and the sample's place alone."""
+"""The random numbers that `random_map` and `map_with_context` give to user code.
+
+A *draw* is 32 bytes hashed from the seed, the stage and the sample's place, and from nothing else.
+So it is the same on every worker and after a resume. `seeding.py` uses draws for code that takes
+its numbers from other generators.
+"""
 
 import struct
 from collections.abc import Callable
@@ -16,7 +21,7 @@ _BLANK = blake2b(digest_size=32)
 
 
 def entropy(*numbers: int) -> bytes:
-    """256 bits for one draw, from 64-bit numbers."""
+    """The draw for these unsigned 64-bit numbers."""
     hasher = _BLANK.copy()
     hasher.update(_packer(len(numbers))(*numbers))
     return hasher.digest()
@@ -27,8 +32,8 @@ def _packer(count: int) -> Callable[..., bytes]:
     return struct.Struct(f"<{count}Q").pack
 
 
-class _Words:
-    """Hands PCG64 its state. NumPy's own `SeedSequence` takes longer than many transforms."""
+class _DrawSequence:
+    """A seed sequence that hands PCG64 a draw as it is. NumPy's is slower than many transforms."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
@@ -49,13 +54,14 @@ class _Words:
 
 
 @cache
-def _words() -> Any:
+def _sequence_class() -> Any:
     # Registered on first use, because importing numpy.random is a good part of start-up.
-    return np.random.bit_generator.ISpawnableSeedSequence.register(_Words)
+    return np.random.bit_generator.ISpawnableSeedSequence.register(_DrawSequence)
 
 
 def generator(data: bytes) -> "np.random.Generator":
-    return np.random.Generator(np.random.PCG64(_words()(data)))
+    """The generator for a draw."""
+    return np.random.Generator(np.random.PCG64(_sequence_class()(data)))
 
 
 @dataclass(frozen=True)
@@ -64,8 +70,8 @@ class Context:
 
     Attributes:
         epoch: The epoch of the stream that the stage stands in. A mix's parts count their own.
-        position: The sample's place in that epoch. Below `batch`, that of the batch's first row.
-        shard: `index` and `count` of this host, below `shard` or `partition`. Above them every
+        position: The sample's place in that epoch. After `batch`, that of the batch's first row.
+        shard: `index` and `count` of this host, after `shard` or `partition`. Before them every
             host must compute the same, and it is `(0, 1)`.
     """
 
@@ -77,7 +83,7 @@ class Context:
 
     @cached_property
     def rng(self) -> "np.random.Generator":
-        """A generator of this sample's own. Below `shard` it differs between hosts."""
+        """A generator of this sample's own. After `shard` it differs between hosts."""
         return generator(self._own)
 
     @cached_property

@@ -1,4 +1,9 @@
-"""Samples whose position alone decides the record: an order over one or more readers."""
+"""The node for data with an index, where a position alone decides the record.
+
+An `IndexedNode` is an `Order`, which maps positions to records, over one or more readers. It keeps
+nothing in the carry, and any position costs the same to reach. `Zipped` makes several such nodes
+into one reader.
+"""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -24,18 +29,22 @@ from functional_loader.pipeline.sample import Address, Sample, addresses, kept
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
 from functional_loader.sources.adapters.description import Description
 
-# An order costs about as much for thousands of positions as for one, so they are located ahead.
+# An order locates thousands of positions almost as fast as one, so some are located in advance.
 _LEAST_AHEAD, _MOST_AHEAD, _SPANS_AHEAD = 1024, 32768, 256
 
-_ENOUGH_ALONE = 4096  # So many positions repay a call, and other workers take the next.
+_LONG_SPAN = 4096
+"""For spans this long, nothing is located in advance: another worker gets the next span."""
+
 _MOST_SUBSTITUTES = 4096
+
 _FEW_ARRAY_ROWS = 4
+"""Up to this many rows of an array are read faster one by one than in bulk."""
 
 _epoch_key = lru_cache(256)(epoch_key)
 
 
 class Leaf(NamedTuple):
-    """A reader with all the maps below it. They commute with the ordering stages."""
+    """A reader with all its maps. Whether a map stands before or after an order is the same."""
 
     reader: Reader
     ops: tuple[Op, ...] = ()
@@ -43,24 +52,26 @@ class Leaf(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class IndexedNode(SampleNode):
-    """Its records are numbered through all the leaves, one after another."""
+    """An order over the records of its leaves, which are numbered one leaf after another."""
 
     info: StageInfo
     leaves: tuple[Leaf, ...]
     order: Order
     lanes: int = 1
     stride: Shard = WHOLE
-    """Its partition or lane. Samples draw by their undivided positions, so that draws differ."""
+    """Its partition or lane. Draws use positions from before that division, so hosts' differ."""
     uneven: bool = False
+    """Whether a partition has left hosts with epochs of different lengths."""
     lengths: Array | None = None
-    """Each record's, where `lengths=` has stated them."""
+    """Each record's length, where `lengths=` has stated them."""
 
-    what = "shuffle(lanes=), whose lanes it would break up. Put it above that shuffle."
+    what = "shuffle(lanes=), whose lanes it would break up. Put it before that shuffle."
 
     def __post_init__(self) -> None:
         self.length: int = self.order.length
         self.firsts = list(accumulate((leaf.reader.size for leaf in self.leaves), initial=0))
         self._track = self.info.entry("blocks")
+        # The latest (seed, epoch), a first position, and the records from that position on.
         self._located: tuple[tuple[int, int] | None, int, Array] = None, 0, np.empty(0, np.int64)
         self._blocks: tuple[Ranges | None, tuple[Task, ...]] = None, ()
 
@@ -82,7 +93,8 @@ class IndexedNode(SampleNode):
 
     @cached_property
     def has_columns(self) -> bool:
-        return all(r.has_columns and all(op.passive for op in ops) for r, ops in self.leaves)
+        are_passive = all(op.passive for leaf in self.leaves for op in leaf.ops)
+        return are_passive and all(leaf.reader.has_columns for leaf in self.leaves)
 
     @property
     def arrays(self) -> Description | None:
@@ -121,8 +133,9 @@ class IndexedNode(SampleNode):
     def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
         if not self.has_tasks or not rows:
             return ()
-        key, stop, lanes = _epoch_key(seed, span.epoch), span.start + span.size, None
-        if self.lanes > 1 and len(set(rows)) < span.size:
+        key, stop = _epoch_key(seed, span.epoch), span.start + span.size
+        lanes = None
+        if self.lanes > 1 and len(set(rows)) < span.size:  # This host reads only some lanes.
             lanes = tuple(sorted({(span.start + row) % self.lanes for row in rows}))
         tasks = self.block_tasks(key, span.start, stop, lanes, self._track)
 
@@ -139,7 +152,8 @@ class IndexedNode(SampleNode):
     ) -> tuple[Task, ...]:
         """The blocks to have decoded while positions `start` to `stop` are read."""
         ranges = self.order.neighbourhood(key, start, stop, lanes)
-        if not ranges and (blocks := self.leaves[0].reader.blocks) and blocks.count == 1:
+        blocks = self.leaves[0].reader.blocks
+        if not ranges and blocks and blocks.count == 1:
             ranges = [(0, self.firsts[1])]  # However scattered the reads, they share this block.
         known, tasks = self._blocks
         if known != ranges:
@@ -147,17 +161,20 @@ class IndexedNode(SampleNode):
             for first, last in ranges:  # A range never crosses from one leaf to the next.
                 leaf = bisect_right(self.firsts, first) - 1
                 at, reader = self.firsts[leaf], self.leaves[leaf].reader
-                found.update({t.key: t for t in reader.block_tasks(first - at, last - at, track)})
+                for task in reader.block_tasks(first - at, last - at, track):
+                    found[task.key] = task
             tasks = tuple(found.values())
             self._blocks = ranges, tasks
         return tasks
 
     def locate(self, seed: int, epoch: int, positions: Array) -> Array:
+        """The record at each of these positions."""
         return self.order.locate(_epoch_key(seed, epoch), positions, NUMPY)  # type: ignore[no-any-return]
 
     def records(self, seed: int, span: Span, rows: Rows) -> Array:
+        """The records of these rows of a span. It keeps some located for the next spans."""
         epoch, start, size, _ = span
-        if size >= _ENOUGH_ALONE or (self.lanes > 1 and len(rows) < size):
+        if size >= _LONG_SPAN or (self.lanes > 1 and len(rows) < size):
             own = np.arange(rows.start, rows.stop, rows.step) if type(rows) is range else rows
             return self.locate(seed, epoch, np.add(own, start))
         known, first, records = self._located
@@ -174,6 +191,7 @@ class IndexedNode(SampleNode):
         return records[start:][rows]
 
     def _positions(self, span: Span, rows: Rows) -> Sequence[int]:
+        """The positions by which these rows draw. See `stride`."""
         index, count = self.stride
         every = range(span.start * count + index, (span.start + span.size) * count + index, count)
         if type(rows) is range:
@@ -182,7 +200,7 @@ class IndexedNode(SampleNode):
 
     @cached_property
     def _few(self) -> int:
-        """So few rows repay no bulk read. A mix of many parts asks most of them for no more."""
+        """Up to how many rows are read one by one. A wide mix asks each part for very few."""
         reader = self.leaves[0].reader
         if len(self.leaves) > 1 or not isinstance(reader, SourceReader) or reader.has_tasks:
             return 0
@@ -194,10 +212,12 @@ class IndexedNode(SampleNode):
         return map(self._one, repeat(spans[0]), rows, repeat(load))
 
     def _one(self, span: Span, row: int, load: LoadContext) -> Sample:
-        """Repeats some of `records` and `_positions`, whose calls cost a wide mix 25% more."""
-        (reader, ops), (index, count) = self.leaves[0], self.stride
+        """Loads one row. It inlines `records` and `_positions`, which a wide mix would feel."""
+        reader, ops = self.leaves[0]
+        index, count = self.stride
         assert isinstance(reader, SourceReader)
-        (known, first, records), position = self._located, span.start + row
+        known, first, records = self._located
+        position = span.start + row
         if known == (load.seed, span.epoch) and 0 <= position - first < len(records):
             record = records.item(position - first)
         else:
@@ -242,10 +262,12 @@ class IndexedNode(SampleNode):
 
         def of_leaf(owner: int, rows: Array, whole: bool = True) -> Iterator[Sample]:
             reader, ops = self.leaves[owner]
-            own = records[rows] - self.firsts[owner], epoch, [positions[n] for n in rows.tolist()]
-            return run_each(ops, reader.samples(*own, load, whole), load)
+            indices = records[rows] - self.firsts[owner]
+            own_positions = [positions[row] for row in rows.tolist()]
+            return run_each(ops, reader.samples(indices, epoch, own_positions, load, whole), load)
 
-        if whole and (joined := join_parts(owners, of_leaf, epoch, positions[0], load)):
+        joined = join_parts(owners, of_leaf, epoch, positions[0], load) if whole else None
+        if joined:
             return iter([joined])
         found = {n: of_leaf(n, np.flatnonzero(owners == n), False) for n in set(owners.tolist())}
         return interleave(owners.tolist(), found)
@@ -262,11 +284,11 @@ class IndexedNode(SampleNode):
             yield Sample(length, self.addresses(record), span.epoch, position)
 
 
-# JOINED: Indexed nodes side by side, read as one.
-
-
 class Zipped:
-    """A `Reader` whose records are dicts. The parts' orders ignore the seed and the epoch."""
+    """A `Reader` whose records are dicts, with one entry from each of several indexed nodes.
+
+    `fl.zip` takes no shuffled part, so the parts are located with a seed and an epoch of 0.
+    """
 
     def __init__(self, parts: dict[Any, IndexedNode]) -> None:
         self.keys, self.parts = list(parts), list(parts.values())
@@ -300,15 +322,16 @@ class Zipped:
             if all(columns is not None for columns in value.values()):
                 yield Sample(value, (), epoch, positions[0], rows=len(indices))
                 return
-        yield from map(self._join, zip(*(map(_owned, side) for side in sides(False)), strict=True))
+        owned_sides = [map(_owned, side) for side in sides(False)]
+        yield from map(self._join, zip(*owned_sides, strict=True))
 
     def _join(self, sides: Sequence[Sample]) -> Sample:
         value = dict(zip(self.keys, (side.value for side in sides), strict=True))
-        error, first = next((side.error for side in sides if side.error), None), sides[0]
-        place = first.epoch, first.position
-        return Sample(value, addresses(sides), *place, error=error, owned=True)
+        error = next((side.error for side in sides if side.error), None)
+        epoch, position = sides[0].epoch, sides[0].position
+        return Sample(value, addresses(sides), epoch, position, error=error, owned=True)
 
 
 def _owned(sample: Sample) -> Sample:
-    """The next side may reuse this one's memory, as one source on both sides can."""
+    """Copies the value if need be: with one source on two sides, the next read may reuse it."""
     return sample if sample.owned else kept(sample)

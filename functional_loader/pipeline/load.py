@@ -1,4 +1,9 @@
-"""What the load half of a step works with: the place where it runs, and work on single samples."""
+"""What the loading half of a step works with.
+
+A `Workspace` stands for the process or thread that loads, and a `LoadContext` for one step or task
+in it. An `Op` is a stage's work on one sample. `run` never raises for user code: the failure takes
+the sample's place, so that `on_error` downstream can deal with it.
+"""
 
 import logging
 import traceback
@@ -24,13 +29,13 @@ from functional_loader.pipeline.site import StageInfo
 T = TypeVar("T")
 
 _MISTAKES = NameError, AttributeError, TypeError, LookupError, NotImplementedError
-"""Errors that mostly come from the code, so that every record would fail alike."""
+"""Errors that mostly mean a bug in the code. Skipping the record is bad advice for these."""
 
 log = logging.getLogger("functional_loader")
 
 
 class Workspace:
-    """The process or thread that loads. A worker process overrides it."""
+    """The process or thread that loads. This is the inline one, and workers subclass it."""
 
     careful = False
     """Whether to read records one by one, so that a crash points at one."""
@@ -39,8 +44,10 @@ class Workspace:
     shares_generators = False
     """Whether this is a worker thread, which must not seed the trainer's random generators."""
     fatal: tuple[Address | None, ...] = ()
-    """What the job in hand must pass over, for a tool that lists the records that kill workers.
-    `mark` raises `Fatal` for these records. `None` stands for the work on the whole batch."""
+    """The records that have killed workers, which `check` passes over so that it can list them.
+
+    `mark` raises `Fatal` for them. None stands for the work on the whole batch.
+    """
 
     def __init__(self) -> None:
         self.tally = Tally()
@@ -50,7 +57,7 @@ class Workspace:
         return np.empty(shape, dtype)
 
     def mark(self, address: Address | None) -> None:
-        """Notes which record is being worked on, if any one is, in case that work never ends."""
+        """Notes the record in hand, or None, so that a crash or a hang can be traced to it."""
 
 
 @dataclass(slots=True)
@@ -70,6 +77,7 @@ class LoadContext:
     loaded: Sequence[Sample] = ()
     """The samples of all a step's rows, if other workers have loaded them."""
     seeding: Seeding = field(default_factory=lambda: UNSEEDED)
+    """Which calls of user code need their random generators seeded."""
 
     def call_user(
         self, info: StageInfo, place: tuple[int, ...], fn: Callable[..., T], *arguments: Any
@@ -102,15 +110,15 @@ class LoadContext:
     def watched(
         self, info: StageInfo, samples: Iterator[Sample], calls: int = 1, gives: bool = True
     ) -> Iterator[Sample]:
-        """`samples`, whose making an observer counts as this stage's work."""
+        """`samples`. An observer counts the time to produce them as this stage's work."""
         return self.observer.watch(info, samples, calls, gives) if self.observer else samples
 
     def marked(self, sample: Sample) -> Sample:
-        """For a sample that was stored: its record is the one being worked on again."""
+        """Marks a sample's record as the one in hand, when it is taken out of a task's result."""
         try:
             self.workspace.mark(sample.records[0] if sample.records else None)
         except Fatal:
-            sample.error = SampleError(f"{self.describe(sample)} has cost a worker.")
+            sample.error = SampleError(f"{self.describe(sample)} has killed or hung a worker.")
         return sample
 
     def until_fatal(self, samples: Iterator[Sample]) -> Iterator[Sample]:
@@ -126,6 +134,7 @@ class LoadContext:
         return sample.describe(self.catalogue)
 
     def index(self, sample: Sample) -> int | None:
+        """The index of the sample's first record in its source."""
         return self.catalogue(sample.records[0]).index if sample.records else None
 
     def failure(self, info: StageInfo, sample: Sample, cause: BaseException) -> LoaderError:
@@ -143,7 +152,7 @@ class LoadContext:
             if sample.records and is_about_the_record(cause) and not isinstance(cause, _MISTAKES):
                 advice = (
                     "\n  If only a few records fail like this, go on without them: add "
-                    '.on_error("skip") or "replace" below this stage.'
+                    '.on_error("skip") or "replace" after this stage.'
                 )
             headline = traceback.format_exception_only(cause)[0].strip()
             error = SampleError(f"{where}: {headline}{advice}\n\n{''.join(lines).rstrip()}")
@@ -157,13 +166,13 @@ class Op:
 
     info: StageInfo
     passive = False
-    """Whether it only watches, so that it can be given a whole batch in place of its samples."""
+    """Whether it changes nothing, so that it can be given columns in place of single samples."""
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
         """Acts on a sample."""
 
     def recover(self, sample: Sample, load: LoadContext) -> None:
-        """Acts on a failure."""
+        """Acts on a sample that has failed upstream."""
 
     def observed(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
         """The samples after this op alone, for an observer, which must tell the ops apart."""
@@ -173,6 +182,7 @@ class Op:
 
 
 def run(ops: Sequence[Op], sample: Sample, load: LoadContext) -> Sample:
+    """Applies the ops to the sample in place, and turns their exceptions into its error."""
     for op in ops:
         if sample.error is not None:
             op.recover(sample, load)
@@ -185,15 +195,13 @@ def run(ops: Sequence[Op], sample: Sample, load: LoadContext) -> Sample:
 
 
 def run_each(ops: Sequence[Op], samples: Iterable[Sample], load: LoadContext) -> Iterator[Sample]:
+    """`run` for each sample, lazily."""
     if ops and load.observer is None:
         return map(run, repeat(ops), samples, repeat(load))
     found = iter(samples)
     for op in ops:
         found = op.observed(found, load)
     return found
-
-
-# JOINED: Joins what the parts of a node have gathered into one sample of columns.
 
 
 def join_parts(
@@ -203,8 +211,17 @@ def join_parts(
     position: int,
     load: LoadContext,
 ) -> Sample | None:
-    """From `gather(part, its rows)` for each part in `owners`. None if it takes single samples."""
-    value = from_parts(owners, lambda *own: columns_in(gather(*own)), load.workspace.empty)
+    """One sample of columns whose rows come from several parts, or None if they do not fit.
+
+    Args:
+        owners: The part of each row.
+        gather: Given a part and the numbers of its rows, gives those rows or their columns.
+    """
+
+    def columns_of(part: int, rows: Array) -> Any:
+        return columns_in(gather(part, rows))
+
+    value = from_parts(owners, columns_of, load.workspace.empty)
     return None if value is None else Sample(value, (), epoch, position, rows=len(owners))
 
 
@@ -213,9 +230,11 @@ def columns_in(gathered: Iterator[Sample]) -> Any:
     samples = list(gathered)
     if any(sample.error for sample in samples):
         return None
-    return samples[0].value if samples[0].rows else from_records([s.value for s in samples])
+    if samples[0].rows:
+        return samples[0].value
+    return from_records([sample.value for sample in samples])
 
 
 def are_collated(columns: list[Any]) -> bool:
-    """Whether these are what collating their rows would give."""
+    """Whether these are arrays that equal what collating their rows would give."""
     return all(type(column) is np.ndarray and stacks(column) for column in columns)

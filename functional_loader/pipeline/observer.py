@@ -25,7 +25,7 @@ class Tally:
 
     counts: Counter[str] = field(default_factory=Counter)
     profiles: dict[str, list[float]] = field(default_factory=dict)
-    """By the id of a `profile` stage: the seconds spent above it on each item."""
+    """By the id of a `profile` stage: the seconds spent upstream of it on each item."""
     findings: list[object] = field(default_factory=list)
     """Whatever a tool's observer has noted."""
 
@@ -93,14 +93,18 @@ class Observer:
     # Keeping time
 
     def run(self, info: StageInfo, work: Callable[[], T], calls: int = 1, gives: bool = True) -> T:
-        """`work()`, as the stage's. If it `gives` a `Sample`, that is the stage's output."""
-        outer, self._nested, started = self._nested, 0.0, perf_counter()
+        """Times `work()` as this stage's. With `gives`, a `Sample` result is its output."""
+        nested_before = self._nested
+        self._nested = 0.0
+        started = perf_counter()
         result = work()
-        ended, sample = perf_counter(), result if isinstance(result, Sample) else None
+        ended = perf_counter()
+        sample = result if isinstance(result, Sample) else None
         calls = calls * (sample.rows or 1) if sample else 0
         self.worked(info, ended - started - self._nested, calls, sample if gives else None)
         now = perf_counter()
-        self.overhead, self._nested = self.overhead + now - ended, outer + now - started
+        self.overhead += now - ended
+        self._nested = nested_before + now - started
         return result
 
     def use(self, key: Any, count: int) -> None:
@@ -108,13 +112,15 @@ class Observer:
         self._borrowed += count * self.inputs[key].seconds_each
 
     def elapsed(self) -> float:
+        """The seconds since the unit began, without the time spent on watching it."""
         return perf_counter() - self._started - self.overhead
 
     def spent(self) -> float:
+        """`elapsed`, and the time that tasks took for the items that this unit has used."""
         return self.elapsed() + self._borrowed
 
     def profile(self, info: StageInfo, samples: Iterator[Sample]) -> Iterator[Sample]:
-        """Notes what each sample cost in all, dropped ones before it included."""
+        """Notes each sample's whole cost, including that of any samples dropped just before it."""
         before = self.spent()
         for sample in samples:
             if sample.error is None:
@@ -127,5 +133,6 @@ class Observer:
     def watch(
         self, info: StageInfo, samples: Iterator[Sample], calls: int, gives: bool
     ) -> Iterator[Sample]:
+        """The samples, with the production of each timed as this stage's work."""
         while sample := self.run(info, partial(next, samples, None), calls, gives):
             yield sample

@@ -1,4 +1,10 @@
-"""Reads one source: in bulk where it can, from shared blocks where storage is compressed."""
+"""Reads the records of one source, with as few calls of the source as it allows.
+
+A source is made of one or more *leaves*: a dict or tuple of sources has one for each entry. A leaf
+is read in bulk in one of two forms: as columns, if no stage needs single samples, or else as rows.
+If a bulk read fails, each record is read alone, so that only the bad ones fail, under their own
+names. A leaf that is stored in compressed blocks is decoded by tasks, which steps share.
+"""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -22,137 +28,42 @@ from functional_loader.pipeline.site import StageInfo
 from functional_loader.sources.adapters.description import Description
 from functional_loader.sources.arrow.packed_rows import PackedRows
 
-# JOINED: A column that is stored in compressed blocks. A task decodes each, and steps take rows
-# from it.
-#
-# A block whose task has failed has the result `None`. Its records are then read from the source.
-
-
-class Block(NamedTuple):
-    """The arguments of the task that decodes a block."""
-
-    column: int
-    start: int
-    stop: int
-
-
-class CompressedColumn:
-    def __init__(self, reader: int, number: int, offers: Description, blocks: Blocks) -> None:
-        self._reader, self._number, self._offers, self._blocks = reader, number, offers, blocks
-
-    def _key(self, start: int) -> tuple[int, int, int]:
-        """Of the task that decodes the block which begins with the record `start`."""
-        return self._reader, self._number, start
-
-    def _starts(self, indices: Array) -> Any:
-        return self._blocks.start(self._blocks.containing(indices))
-
-    def tasks(self, start: int, stop: int, track: str) -> list[Task]:
-        return [
-            Task(self._key(first), track, 0, Block(self._number, first, last))
-            for first, last in self._blocks.covering(start, stop)
-        ]
-
-    def undecoded(self, indices: Array, load: LoadContext) -> Iterator[range]:
-        """The blocks of these records that no task provides."""
-        for start in np.unique(self._starts(indices)).tolist():
-            if load.inputs.get(self._key(start)) is None:
-                yield range(*self._blocks.covering(start, start + 1)[0])
-
-    def as_columns(self, indices: Array, load: LoadContext) -> Any:
-        """These records as columns, or `None` unless all their blocks can give that."""
-        numbers = self._blocks.containing(indices)
-        column = self._reader, self._number
-        own = (block for key, block in load.inputs.items() if key[:2] == column)
-        first = next(own, None)
-        is_packed = type(first) is PackedRows and all(map(first.packs_like, own))
-
-        def of_block(number: int, rows: Array) -> Any:
-            key = self._key(start := int(self._blocks.start(number)))
-            if not hasattr(type(load.inputs.get(key)), "read_columns"):
-                return None
-            block = load.take(key, len(rows))
-            return (block.read_packed if is_packed else block.read_columns)(indices[rows] - start)
-
-        if first is None or not is_packed:
-            return from_parts(numbers, of_block, load.workspace.empty)
-        packed = from_parts(numbers, of_block)
-        return packed and first.unpacked(packed, load.workspace.empty)
-
-    def records(self, indices: Array, load: LoadContext, whole: bool, seeded: bool) -> Any:
-        """A list or, if `whole` allows it, an array. `None` if each must be read alone."""
-        starts = self._starts(indices)
-        listed = starts.tolist()
-        places, distinct = list(zip(listed, (indices - starts).tolist(), strict=True)), set(listed)
-        blocks = {
-            start: block
-            for start in distinct
-            if (block := load.inputs.get(self._key(start))) is not None
-        }
-        direct = list(distinct.difference(blocks))
-        if load.observer:  # Only that needs the counts.
-            counts = Counter(listed)
-            for start in blocks:
-                load.take(self._key(start), counts[start])
-        if whole and not direct and _are_alike(arrays := list(blocks.values())):
-            return _stacked([blocks[start][offset] for start, offset in places], arrays[0], load)
-        if direct and seeded:
-            return None
-        wanted: dict[int, list[int]] = {}
-        for start, offset in places:
-            wanted.setdefault(start, []).append(offset)
-        found = {start: iter(_rows_of(block, wanted[start])) for start, block in blocks.items()}
-        if direct:
-            rest = indices[np.isin(starts, direct)].tolist()
-            found.update(dict.fromkeys(direct, iter(self._offers.read(rest))))
-        return [next(found[start]) for start, _ in places]
-
-
-def _are_alike(blocks: list[Any]) -> bool:
-    """Whether they are arrays whose rows stack, as collating would stack them."""
-    if set(map(type, blocks)) != {np.ndarray}:
-        return False
-    return len({(b.shape[1:], b.dtype) for b in blocks}) == 1 and are_collated(blocks[:1])
-
-
-def _rows_of(block: Any, offsets: list[int]) -> Any:
-    if hasattr(type(block), "__getitems__"):
-        return map(block.__getitems__(offsets).__getitem__, range(len(offsets)))
-    return map(block.__getitem__, offsets)
-
-
-def _stacked(rows: list[Any], block: Array, load: LoadContext) -> Array:
-    """Copies the rows once, straight to where the batch will stay."""
-    batch = load.workspace.empty((len(rows), *block.shape[1:]), block.dtype)
-    if block.ndim > 1 and batch.size:
-        np.concatenate(rows, out=batch.reshape(-1, *block.shape[2:]))
-    else:
-        batch[:] = rows
-    return batch
-
 
 class Reader(Protocol):
-    """Where an indexed node's records come from: a source, or the sides of a zip."""
+    """Where an indexed node's records come from: a source, or the parts of a zip."""
 
     size: int
     blocks: Blocks | None
     has_tasks: bool
+    """Whether tasks decode any of its blocks."""
     has_columns: bool
+    """Whether all its leaves can be read as columns."""
 
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
         """A sample for each record or, if `whole` allows it, one that holds them as columns."""
 
-    def addresses(self, index: int) -> tuple[Address, ...]: ...
+    def addresses(self, index: int) -> tuple[Address, ...]:
+        """The stored records that make up the record `index`."""
 
-    def block_tasks(self, start: int, stop: int, track: str) -> list[Task]: ...
+    def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
+        """The tasks that decode the records from `start` to `stop`."""
 
     def members(self) -> Iterator[Member]: ...
 
 
+class Block(NamedTuple):
+    """The arguments of the task that decodes a block."""
+
+    column: int
+    """The number of the leaf."""
+    start: int
+    stop: int
+
+
 class SourceReader(Member):
-    """A plain source is read as one column, so that columns behave as they do alone."""
+    """The `Reader` of one source."""
 
     id: int
     title: str
@@ -161,15 +72,17 @@ class SourceReader(Member):
         self.offers, self.info, self.title = offers, info, title
         self.id = digest(info.branch) >> 1
         self.size, self.remote = len(offers.source), offers.remote
-        self.blocks, self._columns = _blocks_of(offers), offers.leaves
-        self._compressed = {
-            number: CompressedColumn(self.id, number, column, blocks)
-            for number, column in enumerate(self._columns)
-            if column.read_block and (blocks := _blocks_of(column))
-        }
+        self.blocks, self._leaves = _blocks_of(offers), offers.leaves
+        self._compressed: dict[int, CompressedLeaf] = {}
+        for number, leaf in enumerate(self._leaves):
+            blocks = _blocks_of(leaf) if leaf.read_block else None
+            if blocks:
+                self._compressed[number] = CompressedLeaf(self.id, number, leaf, blocks)
         self.has_tasks = bool(self._compressed)
-        self.has_columns = all(c.is_array or c.read_columns for c in self._columns)
-        self._unfetched = [None] * len(self._columns)
+        self.has_columns = all(leaf.read_columns for leaf in self._leaves)
+        # A decoded block may turn out to be an array, whose rows are a column too.
+        self._may_have_columns = all(leaf.read_columns or leaf.read_block for leaf in self._leaves)
+        self._nothing_fetched = [None] * len(self._leaves)
 
     def record(self, index: int) -> Record:
         name = self.offers.record_name(index) if self.offers.record_name else None
@@ -189,25 +102,26 @@ class SourceReader(Member):
         yield self
 
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
-        return [task for c in self._compressed.values() for task in c.tasks(start, stop, track)]
+        leaves = self._compressed.values()
+        return [task for leaf in leaves for task in leaf.tasks(start, stop, track)]
 
     def compute(self, task: Task[Block], load: LoadContext) -> tuple[Any, Summary]:
-        (column, start, stop), block = task.args, None
-        read_block = self._columns[column].read_block
+        """Decodes a block. If that fails the result is None, and steps read the source instead."""
+        leaf, start, stop = task.args
+        read_block = self._leaves[leaf].read_block
         assert read_block is not None
-        place = column, start, stop
+        decode = partial(load.call_user, self.info, (leaf, start, stop), read_block, start, stop)
         try:
             load.workspace.mark((self.id, start))
-            block = load.call(
-                self.info, partial(load.call_user, self.info, place, read_block, start, stop)
-            )
+            block = load.call(self.info, decode)
             if len(block) != stop - start:
                 raise ValueError(f"it gave {len(block)} records")
         except Fatal:
-            block = [Fatal] * (stop - start)  # Read directly, each would cost workers too.
+            # Decoding it has killed workers, and so would reading any of its records.
+            block = [Fatal] * (stop - start)
         except FAILURES as error:
             _raise_if_outage(error, load)
-            # Some of its records may be sound. Read directly, each fails in its own step.
+            # Some of its records may be sound. Read alone, the others fail in their own steps.
             block = None
             log.warning(
                 "read_block(%d, %d) of stage %r failed, so its records are read one by one, which "
@@ -220,7 +134,9 @@ class SourceReader(Member):
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
         if load.observer:
-            undecoded = {b for c in self._compressed.values() for b in c.undecoded(indices, load)}
+            undecoded: set[range] = set()
+            for leaf in self._compressed.values():
+                undecoded.update(leaf.undecoded(indices, load))
             load.observer.reading(self.info, indices, epoch, undecoded)
         return load.watched(self.info, self._samples(indices, epoch, positions, load, whole))
 
@@ -228,22 +144,20 @@ class SourceReader(Member):
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
         load.workspace.mark(None)
-        numbers = range(len(self._columns))
-        if load.seeding.wants_single_calls(self.info.id):
-            whole = False
-        if whole and self.has_columns:
-            fetched = [self._as_columns(number, indices, load) for number in numbers]
-            whole = all(columns is not None for columns in fetched)
-        if not (whole and self.has_columns):
-            fetched = [self._fetch(number, indices, load, whole) for number in numbers]
-            whole = whole and are_collated(fetched)
-        if whole:
-            batch = self.offers.join(iter(fetched))
-            yield Sample(batch, (), epoch, positions[0], owned=True, rows=len(indices))
-        else:
-            owned = not self.has_tasks and all(records is not None for records in fetched)
-            for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
-                yield self.sample(index, epoch, position, load, fetched, row, owned)
+        is_seeded = load.seeding.wants_single_calls(self.info)
+        whole = whole and not is_seeded
+        columns = self._columns(indices, load) if whole and self._may_have_columns else None
+        if columns is None:
+            fetched = [self._rows(n, indices, load, is_seeded) for n in range(len(self._leaves))]
+            columns = fetched if whole and are_collated(fetched) else None
+        if columns is not None:
+            value = self.offers.join(iter(columns))
+            yield Sample(value, (), epoch, positions[0], owned=True, rows=len(indices))
+            return
+        # Bulk reads give copies. A record that is read alone, or from a shared block, is not one.
+        owned = not self.has_tasks and all(records is not None for records in fetched)
+        for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
+            yield self.sample(index, epoch, position, load, fetched, row, owned)
 
     def sample(
         self,
@@ -255,75 +169,208 @@ class SourceReader(Member):
         row: int = 0,
         owned: bool = False,
     ) -> Sample:
-        """`fetched` has each column's records, or `None` for a column to read record by record."""
-        sample = Sample(None, (address := (self.id, index),), epoch, position, (), None, owned)
-        read = self._read_columns if self.offers.columns else self._read
-        fetched = fetched or self._unfetched
+        """The sample of one record, or its failure.
+
+        Args:
+            fetched: For each leaf, the rows of a bulk read, or None to read the record now.
+            row: The record's place in those rows.
+        """
+        address = self.id, index
+        sample = Sample(None, (address,), epoch, position, (), None, owned)
+        read = self._read_leaves if self.offers.columns else self._read_leaf
+        fetched = fetched or self._nothing_fetched
         try:
             load.workspace.mark(address)
             if load.seeding.stages:
-                sample.value = load.call_user(
-                    self.info, (epoch, position), read, fetched, row, index
-                )
-            else:
+                place = epoch, position
+                sample.value = load.call_user(self.info, place, read, fetched, row, index)
+            else:  # The same, one call cheaper.
                 sample.value = read(fetched, row, index)
         except FAILURES as cause:
             sample.error = load.failure(self.info, sample, cause)
         return sample
 
-    def _read(self, fetched: list[Any], row: int, index: int, column: int = 0) -> Any:
-        if (records := fetched[column]) is None:
-            return self._columns[column].source[index]
-        if (record := records[row]) is Fatal:
+    def _read_leaf(self, fetched: list[Any], row: int, index: int, number: int = 0) -> Any:
+        records = fetched[number]
+        if records is None:
+            return self._leaves[number].source[index]
+        record = records[row]
+        if record is Fatal:
             raise Fatal
         return record
 
-    def _read_columns(self, fetched: list[Any], row: int, index: int) -> Any:
-        return self.offers.join(self._read(fetched, row, index, n) for n in range(len(fetched)))
+    def _read_leaves(self, fetched: list[Any], row: int, index: int) -> Any:
+        values = (self._read_leaf(fetched, row, index, number) for number in range(len(fetched)))
+        return self.offers.join(values)
 
-    def _as_columns(self, number: int, indices: Array, load: LoadContext) -> Any:
-        """A leaf's records as columns, or `None` if each must be read, and may fail, alone."""
-        read, columns = self._columns[number].read_columns, None
-        with suppress(*FAILURES):
-            if read and number in self._compressed and load.inputs:
-                columns = self._compressed[number].as_columns(indices, load)
-            elif read and not _one_by_one(load):
-                columns = read(indices)
-        if columns is None and (records := self._fetch(number, indices, load, True)) is not None:
-            return from_records(records)
-        return columns
-
-    def _fetch(self, number: int, indices: Array, load: LoadContext, whole: bool) -> Any:
-        """A column's records from one read, or `None` if each must be read, and may fail, alone."""
-        column = self._columns[number]
-        seeded = load.seeding.wants_single_calls(self.info.id)
-        try:
-            if column.is_array:
-                return column.read_in_bulk(indices)
-            if number in self._compressed and load.inputs:
-                return self._compressed[number].records(indices, load, whole, seeded)
-            if seeded or (not column.read_block and (_one_by_one(load) or len(indices) < 2)):
+    def _columns(self, indices: Array, load: LoadContext) -> list[Any] | None:
+        """Each leaf's records as columns, or None if they must be read as rows."""
+        found = []
+        for number, leaf in enumerate(self._leaves):
+            columns = None
+            with suppress(*FAILURES):  # Reading rows will meet the failure again, and report it.
+                if number in self._compressed and load.inputs:
+                    columns = self._compressed[number].columns(indices, load)
+                elif leaf.read_columns and (leaf.is_array or not _one_by_one(load)):
+                    columns = leaf.read_columns(indices)
+            if columns is None and self.has_columns:
+                rows = self._rows(number, indices, load, is_seeded=False)
+                columns = None if rows is None else from_records(rows)
+            if columns is None:
                 return None
-            return column.read_in_bulk(indices.tolist())
+            found.append(columns)
+        return found
+
+    def _rows(self, number: int, indices: Array, load: LoadContext, is_seeded: bool) -> Any:
+        """A leaf's records from one read, or None if each must be read, and may fail, alone."""
+        leaf = self._leaves[number]
+        try:
+            if leaf.is_array:
+                return leaf.read_rows(indices)
+            if number in self._compressed and load.inputs:
+                return self._compressed[number].rows(indices, load, is_seeded)
+            is_better_alone = not leaf.read_block and (_one_by_one(load) or len(indices) < 2)
+            return None if is_seeded or is_better_alone else leaf.read_rows(indices.tolist())
         except FAILURES as error:
             _raise_if_outage(error, load)
             return None
 
 
 def _one_by_one(load: LoadContext) -> bool:
+    """Whether a crash or a tool needs each record read on its own."""
     return load.workspace.careful or bool(load.observer and load.observer.one_by_one)
 
 
 def _raise_if_outage(error: BaseException, load: LoadContext) -> None:
-    """The package's readers have waited it out already, and would do so again for one record."""
+    """The package's sources retry an outage for long. Do not repeat that for every record."""
     if isinstance(error, SourceError) and verdict(error).outage and not load.can_skip(error):
         raise error
 
 
 def _blocks_of(offers: Description) -> Blocks | None:
+    """How a source's records are grouped in storage, as docs/formats.md defines it."""
     if offers.columns:
         compressed = [c for c in offers.columns if any(leaf.read_block for leaf in c.leaves)]
         return side_by_side([_blocks_of(column) for column in compressed or offers.columns])
+    if offers.blocks is None:
+        return None
     if isinstance(offers.blocks, int):
         return Blocks.of(len(offers.source), offers.blocks)
-    return None if offers.blocks is None else Blocks.at(np.append(0, offers.blocks.cumsum()))
+    return Blocks.at(np.append(0, offers.blocks.cumsum()))
+
+
+class CompressedLeaf:
+    """A leaf with `read_block`. It names the tasks that decode it, and reads from their results."""
+
+    def __init__(self, reader: int, number: int, offers: Description, blocks: Blocks) -> None:
+        self._reader, self._number, self._offers, self._blocks = reader, number, offers, blocks
+
+    def _key(self, start: int) -> tuple[int, int, int]:
+        """The key of the task that decodes the block which begins with the record `start`."""
+        return self._reader, self._number, start
+
+    def _starts(self, indices: Array) -> Any:
+        """For each record, the first record of its block."""
+        return self._blocks.start(self._blocks.containing(indices))
+
+    def tasks(self, start: int, stop: int, track: str) -> list[Task]:
+        return [
+            Task(self._key(first), track, 0, Block(self._number, first, last))
+            for first, last in self._blocks.covering(start, stop)
+        ]
+
+    def undecoded(self, indices: Array, load: LoadContext) -> Iterator[range]:
+        """The blocks of these records that no task provides."""
+        for start in np.unique(self._starts(indices)).tolist():
+            if load.inputs.get(self._key(start)) is None:
+                yield range(*self._blocks.covering(start, start + 1)[0])
+
+    def _decoded(self, starts: list[int], load: LoadContext) -> dict[int, Any]:
+        """The blocks that tasks have decoded for these records, by their first record."""
+        blocks = {start: load.inputs.get(self._key(start)) for start in set(starts)}
+        return {start: block for start, block in blocks.items() if block is not None}
+
+    def _count_use(self, starts: list[int], blocks: dict[int, Any], load: LoadContext) -> None:
+        if load.observer:
+            counts = Counter(starts)
+            for start in blocks:
+                load.take(self._key(start), counts[start])
+
+    def rows(self, indices: Array, load: LoadContext, is_seeded: bool) -> list[Any] | None:
+        """These records. Those of blocks that are not decoded come from the source itself.
+
+        Gives None if there are any such and each read of the source must be seeded.
+        """
+        starts = self._starts(indices)
+        listed = starts.tolist()
+        blocks = self._decoded(listed, load)
+        self._count_use(listed, blocks, load)
+        missing = list(set(listed).difference(blocks))
+        if missing and is_seeded:
+            return None
+        offsets: dict[int, list[int]] = {}
+        for start, offset in zip(listed, (indices - starts).tolist(), strict=True):
+            offsets.setdefault(start, []).append(offset)
+        found = {start: _rows_of(block, offsets[start]) for start, block in blocks.items()}
+        if missing:
+            rest = indices[np.isin(starts, missing)].tolist()
+            found.update(dict.fromkeys(missing, iter(self._offers.read(rest))))
+        return [next(found[start]) for start in listed]
+
+    def columns(self, indices: Array, load: LoadContext) -> Any:
+        """These records as columns, or None unless all their blocks can give that."""
+        leaf = self._reader, self._number
+        blocks = (block for key, block in load.inputs.items() if key[:2] == leaf)
+        first = next(blocks, None)
+        if type(first) is np.ndarray:
+            return self._stacked(indices, load)
+        if not self._offers.read_columns:
+            return None
+        is_packed = type(first) is PackedRows and all(map(first.packs_like, blocks))
+
+        def of_block(number: int, rows: Array) -> Any:
+            start = int(self._blocks.start(number))
+            if not hasattr(type(load.inputs.get(self._key(start))), "read_columns"):
+                return None
+            block = load.take(self._key(start), len(rows))
+            read = block.read_packed if is_packed else block.read_columns
+            return read(indices[rows] - start)
+
+        numbers = self._blocks.containing(indices)
+        if first is None or not is_packed:
+            return from_parts(numbers, of_block, load.workspace.empty)
+        packed = from_parts(numbers, of_block)
+        return packed and first.unpacked(packed, load.workspace.empty)
+
+    def _stacked(self, indices: Array, load: LoadContext) -> Array | None:
+        """Rows of blocks that are arrays, copied once, straight to where the batch will stay."""
+        starts = self._starts(indices)
+        listed = starts.tolist()
+        blocks = self._decoded(listed, load)
+        arrays = list(blocks.values())
+        if len(blocks) < len(set(listed)) or not _are_alike(arrays):
+            return None
+        self._count_use(listed, blocks, load)
+        places = zip(listed, (indices - starts).tolist(), strict=True)
+        rows = [blocks[start][offset] for start, offset in places]
+        first = arrays[0]
+        batch = load.workspace.empty((len(rows), *first.shape[1:]), first.dtype)
+        if first.ndim > 1 and batch.size:
+            np.concatenate(rows, out=batch.reshape(-1, *first.shape[2:]))
+        else:
+            batch[:] = rows
+        return batch
+
+
+def _are_alike(blocks: list[Any]) -> bool:
+    """Whether they are arrays whose rows stack, as collating would stack them."""
+    if set(map(type, blocks)) != {np.ndarray}:
+        return False
+    layouts = {(block.shape[1:], block.dtype) for block in blocks}
+    return len(layouts) == 1 and are_collated(blocks[:1])
+
+
+def _rows_of(block: Any, offsets: list[int]) -> Iterator[Any]:
+    if hasattr(type(block), "__getitems__"):
+        return map(block.__getitems__(offsets).__getitem__, range(len(offsets)))
+    return map(block.__getitem__, offsets)

@@ -12,6 +12,8 @@ Address: TypeAlias = tuple[int, int]
 
 
 class Record(NamedTuple):
+    """A record as messages and `explain` name it."""
+
     source: str
     index: int  # type: ignore[assignment]
     name: str | None
@@ -22,6 +24,7 @@ class Record(NamedTuple):
 
 
 Catalogue: TypeAlias = Callable[[Address], Record]
+"""Looks up the name of the record at an address."""
 
 
 @dataclass(slots=True)
@@ -30,10 +33,11 @@ class Sample:
 
     value: Any
     records: tuple[Address, ...]
+    """What it was made of. It is empty for a batch, and for columns."""
     epoch: int
     position: int
     draw_path: tuple[int, ...] = ()
-    """Gives different random draws to the samples that one position gave rise to."""
+    """Tells apart the samples that came from one position, so that their random draws differ."""
     error: LoaderError | None = None
     owned: bool = False
     """Whether nothing else can refer to the value, so that user code needs no copy of it."""
@@ -48,6 +52,7 @@ class Sample:
         return self.epoch, self.position, *self.draw_path, 0
 
     def describe(self, catalogue: Catalogue) -> str:
+        """Names its first few records, for a message."""
         if not self.records:
             return f"the batch at position {self.position} of epoch {self.epoch}"
         named = [str(catalogue(address)) for address in self.records[:3]]
@@ -66,6 +71,7 @@ def addresses(samples: Sequence[Sample]) -> tuple[Address, ...]:
 
 
 def bytes_in(value: Any) -> int:
+    """Roughly how much data a value holds."""
     size = 0
     for _, leaf in trees.leaves(value):
         if isinstance(leaf, list) and leaf and not isinstance(leaf[0], int | float):

@@ -24,6 +24,7 @@ from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import FAILURES
 from functional_loader.pipeline.generators import Generator, global_generators, search
 from functional_loader.pipeline.observer import Tally
+from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.v2_transforms import refusing_arrays
 
 T = TypeVar("T")
@@ -133,12 +134,12 @@ class Seeding:
     used: set[str] = field(default_factory=set)
     """The stages that have read in bulk, or whose call has returned."""
 
-    def wants_single_calls(self, stage_id: str) -> bool:
-        """Whether a source must read each record alone, so that each can be seeded."""
-        stage = self.stages.get(stage_id)
+    def wants_single_calls(self, info: StageInfo) -> bool:
+        """Whether a source must read each record alone, so that each read can be seeded."""
+        stage = self.stages.get(info.id) if self.stages else None
         if stage is None:
             return False
-        self.used.add(stage_id)
+        self.used.add(info.id)
         return self.is_careful or bool(stage.draws_from)
 
     def call(self, stage_id: str, draw: bytes, fn: Callable[..., T], *arguments: Any) -> T:

@@ -1,6 +1,9 @@
-"""Data with no index: one reader turns its parts into windows, and the workers share those.
+"""Reads data that has no index, one window at a time.
 
-The carry's entry is the reader's `Place` at the start of the open window.
+One `StreamReader` turns a stream's parts into windows of samples, on one worker, and all workers
+share those windows. The state holds the reader's `Place` at the start of the open window. An open
+reader is only a cache: one that is lost is made again from that place, by reading its open parts
+from their start.
 """
 
 import os
@@ -27,11 +30,10 @@ from functional_loader.pipeline.windows.feeds import WindowInput, WindowSpec
 from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.state import damaged
 
-# JOINED: Reads a stream's parts in turn. An open reader is only a cache of a state's place.
-
-
 _END = object()
-SAMPLE_BITS = 40  # A record's number is its part's, and below that its place in the part.
+
+SAMPLE_BITS = 40
+"""A record's number has its place in the part in these low bits, and the part in the others."""
 
 
 class Place(NamedTuple):
@@ -41,6 +43,7 @@ class Place(NamedTuple):
     turn: int
     """The slot that gives the next sample."""
     opened: int
+    """How many parts have been opened in this epoch."""
     ordinals: tuple[int, ...]
     """For each slot: its part's place in the epoch's order, plus one. 0 for an empty slot."""
     given: tuple[int, ...]
@@ -60,7 +63,7 @@ class StreamParts:
     read: Callable[[Any], Iterable[Any]]
     name_of: Callable[[int], str]
     salts: tuple[int, ...] = ()
-    """One for each `shuffle` below the stream."""
+    """One for each `shuffle` downstream of the stream."""
     lane: Shard = WHOLE
 
     @cached_property
@@ -87,6 +90,7 @@ class StreamParts:
         return Shard(sharing.index(self.lane.index), len(sharing))
 
     def shuffled(self, key: Key, length: int, positions: Array, *words: int) -> Array:
+        """`positions` among `length` items, after all the shuffles."""
         for salt in self.salts:
             positions = permute(fold(key, *split(salt), *words), length, positions)
         return positions
@@ -103,15 +107,18 @@ class StreamReader:
 
     @property
     def place(self) -> tuple[int, ...]:
+        """Its `Place`, as the carry holds it."""
         slots = (n for pair in zip(self._ordinals, self._given, strict=True) for n in pair)
         return self.number, self._turn, self._opened, *slots
 
     def window(self, size: int, load: LoadContext) -> Iterator[Sample]:
+        """The next `size` samples, or fewer at the epoch's end."""
         count = len(self._parts.own)
         while size and (self._opened < count or any(self._ordinals)):
             slot = self._turn
             if not self._ordinals[slot] and self._opened < count:
-                self._ordinals[slot] = self._opened = self._opened + 1
+                self._opened += 1
+                self._ordinals[slot] = self._opened
             if self._ordinals[slot]:
                 sample = self._next(slot, load)
                 if sample is None or sample.error:
@@ -125,9 +132,11 @@ class StreamReader:
         self.number += 1
 
     def _next(self, slot: int, load: LoadContext) -> Sample | None:
+        """The next sample of a slot's part, or None if the part has ended."""
         parts, given = self._parts, self._given[slot]
         part, values = self._open.get(slot) or (self._part(slot, load.seed), None)
-        address = parts.id, part << SAMPLE_BITS | given * parts.stride.count + parts.stride.index
+        place_in_part = given * parts.stride.count + parts.stride.index
+        address = parts.id, part << SAMPLE_BITS | place_in_part
         sample = Sample(None, (address,), self._epoch, 0)
         try:
             if values is None:
@@ -145,11 +154,13 @@ class StreamReader:
         return sample
 
     def _part(self, slot: int, seed: int) -> int:
+        """The number of the part that a slot holds."""
         ordinal = np.array([self._parts.own[self._ordinals[slot] - 1]])
         count = len(self._parts.inputs)
         return int(self._parts.shuffled(epoch_key(seed, self._epoch), count, ordinal)[0])
 
     def _reopen(self, part: int, given: int, load: LoadContext) -> Iterator[Any]:
+        """Opens a part, and reads past the samples that it has `given` already."""
         parts = self._parts
         load.workspace.mark((parts.id, part << SAMPLE_BITS))
         values: Iterator[Any] = self._call(
@@ -166,6 +177,7 @@ class StreamReader:
         return values
 
     def _call(self, call: Callable[[], Any], part: int, number: int, load: LoadContext) -> Any:
+        """Calls into `read`. `number` is 0 for opening the part, and counts samples from 1."""
         return load.call_user(self._parts.info, (self._epoch, part, number), call)
 
 
@@ -178,10 +190,10 @@ class Stretch(NamedTuple):
     place: tuple[int, ...]
     """At or before that window. A reader that has lost its own place starts from here."""
     origin: int
-    """Stands for the place at which this run of windows began.
+    """A digest of the place from which these consecutive windows began.
 
-    A window is read ahead before its own place is known, so its key holds its number. After
-    `adopt`, two places can have one number, and this tells them apart.
+    A window is prefetched before its own place is known, so its task's key holds only its number.
+    After `adopt`, two places can have the same number, and this tells them apart.
     """
 
 
@@ -190,6 +202,8 @@ Read: TypeAlias = WindowInput[Task[Stretch]]
 
 @dataclass(eq=False, repr=False)
 class StreamFeed(Member):
+    """Gives a `WindowNode` its input windows, each the result of a task that reads the stream."""
+
     parts: StreamParts
     interleave: int
     window: int | None
@@ -207,6 +221,7 @@ class StreamFeed(Member):
         self.default_window = 256 if self.parts.info.lane else 1024
         self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.own)))
         self._readers: dict[tuple[int, ...], StreamReader] = {}
+        # For a place that a window has led to, a list that holds that window's origin.
         self._origin = lru_cache(4096)(lambda seed, epoch, size, place: list[int]())
 
     def inputs(self) -> Sequence[SampleNode]:
@@ -244,6 +259,7 @@ class StreamFeed(Member):
         return False
 
     def _admit_sizes(self, carry: Entries, adopt: bool) -> None:
+        """Refuses a state that was saved when the files had other sizes."""
         name = "~" + self.parts.info.entry("files")
         if self.sizes is None or not (adopt or name in carry):
             return
@@ -267,16 +283,20 @@ class StreamFeed(Member):
         self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
     ) -> Planning[Read | None]:
         yield from ()
-        place = Place.of(numbers := context.carry[self._name])
+        numbers = context.carry[self._name]
+        place = Place.of(numbers)
         if place.opened == len(self.parts.own) and not any(place.ordinals + place.given):
             return None
-        origin = (self._origin(context.seed, epoch, spec.size, numbers) or [digest(numbers)])[0]
+        known = self._origin(context.seed, epoch, spec.size, numbers)
+        origin = known[0] if known else digest(numbers)
         return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers, origin))
 
     def close(self, carry: Entries, window: Read, summary: Summary) -> None:
-        carry[self._name], task = summary.place, window.args
+        carry[self._name] = summary.place
+        task = window.args
         known = self._origin(task.seed, task.args.epoch, task.args.size, summary.place)
-        known[:] = known or [task.args.origin]
+        if not known:
+            known.append(task.args.origin)
 
     def following(
         self, context: PlanContext, window: Read, spec: WindowSpec, count: int
@@ -290,16 +310,19 @@ class StreamFeed(Member):
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
         read: Outputs = load.take(args.key, load.inputs[args.key].size)
         own = spec.rows(args.args.number * args.args.size, read.size)
-        # A failed part shifts every partition's samples, so each must hear of it.
-        return (load.marked(read.sample(n)) for n in sorted({*own, *read.failures})), read.place
+        # A failed part shifts the samples of every partition, so every partition gets the failure.
+        rows = sorted({*own, *read.failures})
+        return (load.marked(read.sample(row)) for row in rows), read.place
 
     def compute(self, task: Task[Stretch], load: LoadContext) -> tuple[Outputs, Summary]:
+        """Reads and shuffles one window."""
         epoch, number, size, *_ = task.args
         samples, place = self._read(task.args, load)
         if self.parts.salts and samples:
             key, count = epoch_key(task.seed, epoch), len(samples)
             order = self.parts.shuffled(key, count, np.arange(count), *split(number))
-            samples = sorted((samples[n] for n in order.tolist()), key=lambda s: s.error is None)
+            samples = [samples[row] for row in order.tolist()]
+            samples.sort(key=lambda sample: sample.error is None)  # Failures come first.
         for offset, sample in enumerate(samples):
             sample.position = number * size + offset
             if isinstance(sample.value, SourceError):  # Yielded by a reader that can go on.
@@ -308,6 +331,7 @@ class StreamFeed(Member):
         return outputs, outputs.summary()
 
     def _read(self, stretch: Stretch, load: LoadContext) -> tuple[list[Sample], tuple[int, ...]]:
+        """A window's samples, and the place after them. It keeps the reader for the next one."""
         epoch, number, size, place, origin = stretch
         # A reader is taken out while in use, so that threads never share one. The process id
         # makes a forked child open its own.
@@ -315,7 +339,7 @@ class StreamFeed(Member):
         reader = self._readers.pop((*run, number), None)
         reader = reader or StreamReader(self.parts, epoch, Place.of(place))
         samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
-        if reader.number > number:  # Or else a failure has ended it, and a retry must start anew.
+        if reader.number > number:  # Otherwise a failure has ended it, and it is dropped.
             for stale in list(self._readers)[:-1]:
                 self._readers.pop(stale, None)
             self._readers[*run, number + 1] = reader
@@ -324,6 +348,7 @@ class StreamFeed(Member):
     def _up_to(
         self, reader: StreamReader, number: int, size: int, load: LoadContext
     ) -> Iterator[Sample]:
-        while reader.number < number:  # A failure on the way would shift this window.
+        """The samples of window `number`, after any failures in the windows that it skips."""
+        while reader.number < number:
             yield from (sample for sample in reader.window(size, load) if sample.error)
         yield from load.watched(self.parts.info, reader.window(size, load))

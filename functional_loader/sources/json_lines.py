@@ -18,6 +18,7 @@ import numpy as np
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
+from functional_loader.sources.adapters.description import stream_reader
 from functional_loader.storage import local
 from functional_loader.storage.compression import decompressed, refuse_compressed
 from functional_loader.storage.file_set import FileSet
@@ -98,6 +99,7 @@ class JsonLines(FileSource[Any]):
         return f"{self._files.name(file)}, line {self._rows[index, 2]}"
 
 
+@stream_reader(JsonLines._SUFFIXES)
 def read_json_lines(path: PathLike, *, document_is_record: bool = False) -> Iterator[Any]:
     """Yields the parsed lines of a file, for `fl.stream(paths, read_json_lines)`.
 
@@ -107,9 +109,6 @@ def read_json_lines(path: PathLike, *, document_is_record: bool = False) -> Iter
     files = list_files(path, suffixes=JsonLines._SUFFIXES)
     for file in range(len(files)):
         yield from parsed_lines(files, file, document_is_record)
-
-
-vars(read_json_lines).update(suffixes=JsonLines._SUFFIXES)
 
 
 def parsed_lines(files: FileSet, file: int, document_is_record: bool = False) -> Iterator[Any]:

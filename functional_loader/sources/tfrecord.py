@@ -14,6 +14,7 @@ from typing import IO
 from functional_loader._util.extras import require
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
+from functional_loader.sources.adapters.description import stream_reader
 from functional_loader.storage.compression import buffered, compression_of, decompressed
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
@@ -67,6 +68,7 @@ def _checksummer() -> Callable[[bytes], bytes]:
     return checksum
 
 
+@stream_reader(TFRecord._SUFFIXES)
 def read_tfrecord(path: PathLike) -> Iterator[bytes]:
     """Yields the records of a file, for `fl.stream(paths, read_tfrecord)`.
 
@@ -85,9 +87,6 @@ def read_tfrecord(path: PathLike) -> Iterator[bytes]:
                     raise SourceError(f"{where}: the record at offset {start} {fault}.")
                 yield data
                 start += _HEADER.size + length + 4
-
-
-vars(read_tfrecord).update(suffixes=TFRecord._SUFFIXES)
 
 
 def _content(files: FileSet, file: int) -> AbstractContextManager[IO[bytes]]:

@@ -1,6 +1,8 @@
-"""Tries the laws on a user's pipeline, and names the stage that breaks one.
+"""`check_pipeline`: tries the laws on a user's pipeline, and names the stage that breaks one.
 
-Only batches that differ, or draws from a global generator, count as a breach. Traces say where.
+It runs the first steps in several ways and compares digests of the batches. Only batches that
+differ count as a fault. To find the stage, each run also records a *trace*, with a digest of every
+stage's outputs: a step's load and a task are pure, so each must always leave the same trace.
 """
 
 from collections.abc import Iterator, Mapping
@@ -26,27 +28,28 @@ from functional_loader.pipeline.site import StageInfo, is_within, part_of
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 
-# JOINED: A digest of what a value holds, equal in every process for values that a trainer finds
-# equal.
-
-
 _PLAIN = (type(None), bool, int, float, complex, str, range)
 _DEEPEST = 24
 
 
 def digest(value: Any, parents: tuple[int, ...] = ()) -> bytes:
-    """NaN equals NaN, and the order of a dict's keys or a set's items does not count."""
+    """A digest of what a value holds, which is the same in every process.
+
+    NaN equals NaN, and the order of a dict's keys or a set's items does not count. `parents` has
+    the ids of the containers around the value, so that a cycle ends.
+    """
     hashed = blake2b(digest_size=12)
     if id(value) not in parents and len(parents) < _DEEPEST:
         try:
-            for piece in _pieces(value, (*parents, id(value))):
-                hashed.update(piece)
+            for data in _contents(value, (*parents, id(value))):
+                hashed.update(data)
         except Exception:  # An open file or a lock has no contents to compare.
             hashed.update(type(value).__name__.encode())
     return hashed.digest()
 
 
-def _pieces(value: Any, parents: tuple[int, ...]) -> Iterator[bytes]:
+def _contents(value: Any, parents: tuple[int, ...]) -> Iterator[bytes]:
+    """The bytes that `digest` hashes."""
     if isinstance(value, np.ndarray | np.generic) or is_tensor(value):
         yield from _array(to_numpy(value), parents)
         return
@@ -86,13 +89,9 @@ def _array(array: Array, parents: tuple[int, ...]) -> Iterator[bytes]:
         yield (array.astype(complex) if array.dtype.char in "gG" else array).tobytes()
 
 
-# JOINED: Notes what each stage gives, wherever it runs, so that two runs can be told apart by
-# stage.
-#
-# A step's load and a task are pure, so each must leave the same trace every time that it runs.
-
-
 class Output(NamedTuple):
+    """One thing that a stage gave."""
+
     at: str
     """The stage's id."""
     digest: bytes
@@ -101,19 +100,25 @@ class Output(NamedTuple):
 
 
 class Trace(NamedTuple):
+    """All the outputs within one step's load or one task."""
+
     unit: tuple[Any, ...]
     """Names a step's load or a task alike in every run."""
     outputs: list[Output]
 
 
 class Tracer(Observer):
+    """Records a unit's `Trace`, wherever the unit runs."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
-        # The rest of a key may tell where the run began, and a stream's window is the same anyway.
-        name = (
-            self.unit.key[:4] if isinstance(self.unit, Task) else ("step", *self.unit.spans[0][:3])
-        )
-        self.tally.findings.append(trace := Trace(name, []))  # Now, in case the unit fails.
+        if isinstance(self.unit, Task):
+            # The rest of the key may depend on where the run began, which changes no output.
+            name = self.unit.key[:4]
+        else:
+            name = ("step", *self.unit.spans[0][:3])
+        trace = Trace(name, [])
+        self.tally.findings.append(trace)  # Now, in case the unit fails.
         self._outputs = trace.outputs
 
     def worked(self, info: StageInfo, seconds: float, calls: int, output: Sample | None) -> None:
@@ -128,11 +133,9 @@ class OneByOne(Tracer):
     one_by_one = True
 
 
-# JOINED: From two runs' traces to an error that names a stage, what it does wrong, and the
-# remedy.
-
-
 class Trial(NamedTuple):
+    """One way to run the steps again, with the likely cause if it gives other batches."""
+
     when: str
     cause: str
 
@@ -158,8 +161,10 @@ def difference(
     trial: Trial,
     error: LoaderError | None,
 ) -> LoaderError:
+    """The error for two runs whose batches differ. `error` is what ended the second, if any."""
     failure = f"\n\nThat run failed: {error}" if error else ""
-    if (output := _culprit(program, first, second)) is None:
+    output = _culprit(program, first, second)
+    if output is None:
         return PipelineError(f"The pipeline gives other batches {trial.when}.{failure}")
     at = output.at
     record = f" for {printable(str(program.record(output.address)))}" if output.address else ""
@@ -183,17 +188,20 @@ def _side_by_side(first: list[Trace], second: list[Trace]) -> Iterator[tuple[Out
 
 
 def _culprit(program: Program, first: list[Trace], second: list[Trace]) -> Output | None:
-    """The highest stage whose difference no stage below it drops, as it might a timestamp."""
+    """The first differing output of the earliest stage whose difference reaches the batch.
+
+    A difference that a stage downstream drops, such as a timestamp, is not to blame.
+    """
     differing: dict[str, Output] = {}
     compared = set()
     for one, other in _side_by_side(first, second):
-        compared.add(at := one.at)
+        compared.add(one.at)
         if other is None or other.digest != one.digest:
-            differing.setdefault(at, one)
+            differing.setdefault(one.at, one)
     order = [at for at in program.stages_by_id if at in compared]
     for at, output in differing.items():
-        below = order[order.index(at) :]
-        if all(s in differing for s in below if is_within(at, s)):
+        downstream = [later for later in order[order.index(at) :] if is_within(at, later)]
+        if all(later in differing for later in downstream):
             return output
     return next(iter(differing.values()), None)
 
@@ -205,6 +213,8 @@ def _named(program: Program, at: str) -> str:
 
 @dataclass
 class _Run:
+    """What one run gave: a digest of each batch, and the state after it."""
+
     digests: list[bytes] = field(default_factory=list)
     states: list[State] = field(default_factory=list)
     traces: list[Trace] = field(default_factory=list)

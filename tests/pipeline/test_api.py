@@ -487,7 +487,7 @@ ADVICE = [
     ),
     (
         lambda: BLOCK_IDS.shuffle(2, 2)[:6],
-        "Put it above that shuffle",
+        "Put it before that shuffle",
         BLOCK_IDS[:6].shuffle(1, 2),
         is_one_shuffled_subset,
     ),

@@ -28,7 +28,11 @@ def collate_into(
     info: StageInfo,
     load: LoadContext,
 ) -> None:
-    """Without `collate`, each sample is written into its row before the next is loaded."""
+    """Sets `batch.value` from `size` samples, and raises the first failure among them.
+
+    Without `collate`, each sample is written into its row before the next is loaded, so that no
+    second copy of the batch is held.
+    """
     column = None
     values: list[Any] = []
     seen: list[tuple[Address, ...]] = []
@@ -57,7 +61,7 @@ def collate_into(
 
 
 def collate_columns(columns: Any, pad: PadToLongest | None) -> Any:
-    """The batch of samples that were read as columns, or None if it takes their rows to judge."""
+    """The batch of samples that were read as columns, or None if their rows must be collated."""
     lists = (column for _, column in trees.leaves(columns) if isinstance(column, list))
     if any(trees.children(column[0]) is not None for column in lists):
         return None
@@ -74,6 +78,7 @@ def _failure(
     info: StageInfo,
     load: LoadContext,
 ) -> Exception:
+    """The error for `cause`. If two rows do not fit together, it names the records of both."""
     if not isinstance(cause, Mismatch):
         return load.failure(info, sample, cause)
     rows = [Sample(None, records, sample.epoch, sample.position) for records in seen]

@@ -1,4 +1,8 @@
-"""A stage is a frozen description with one job, and a pipeline is a tuple of them."""
+"""The base class of stages, and the building of nodes from them.
+
+A stage is a frozen description of one call in a pipeline, and a pipeline is a tuple of stages.
+`build` turns that tuple into nodes, and gives each stage the salt from which its draws follow.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -16,6 +20,8 @@ Stages: TypeAlias = tuple["Stage", ...]
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 class _Frozen:
+    """Makes each subclass a frozen dataclass that compares by identity."""
+
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, eq=False, repr=False)(cls)
 
@@ -31,16 +37,17 @@ class Stage(_Frozen):
     """Whether it is arithmetic on positions alone, which `jax.traceable` can run on a device."""
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        """The node that this stage makes of the one above it. A first stage has none above."""
+        """The node that this stage makes of the one upstream. A first stage gets None."""
         raise NotImplementedError
 
     @property
     def kind(self) -> str:
-        """A stage's draws depend on how many of its kind stand above it, and on no others."""
+        """Its salt counts the stages of this kind upstream, so other kinds never change it."""
         return self.verb
 
     @property
     def label(self) -> str:
+        """What messages call it, unless it has a `name`."""
         return self.verb
 
     def identity(self) -> Any:
@@ -54,14 +61,17 @@ class Stage(_Frozen):
         return {}
 
     def with_parts(self, change: Callable[[Stages], Stages]) -> "Stage":
+        """This stage with `change` applied to each of its parts."""
         return self
 
     @property
     def runs_user_code(self) -> bool:
+        """Whether it may be slow enough to need workers, and may draw random numbers."""
         return False
 
     @property
     def uses_globals(self) -> bool:
+        """Whether the user has asked for the global generators to be seeded for every call."""
         return bool(getattr(self, "seed_globals", False))
 
     def __repr__(self) -> str:
@@ -71,12 +81,14 @@ class Stage(_Frozen):
 def info_of(
     above: Stages, stage: Stage, node: Node | None, branch: str, lane: Lane | None = None
 ) -> StageInfo:
+    """Where `stage` stands after the stages `above`, which have built `node`."""
     if stage.name is not None and not isinstance(stage.name, str):
         raise PipelineError(f"A stage's name must be a string, not {stage.name!r}.")
     ordinal = sum(other.kind == stage.kind for other in above)
     partition = node.partition if node else WHOLE
     apart: tuple[int, ...] = partition if partition.count > 1 else ()
-    # Lanes must agree on a shuffle, and an indexed sample's position tells its lane anyway.
+    # Each lane gets its own salt, with two exceptions: all lanes must agree on a shuffle, and an
+    # indexed sample's position differs between lanes already.
     if lane and stage.kind != "shuffle" and (stage.kind == "mix" or node):
         apart += () if isinstance(node, IndexedNode) else (lane.own.index,)
     salt = digest(branch, stage.kind, ordinal, *apart)
@@ -84,6 +96,7 @@ def info_of(
 
 
 def build(stages: Stages, branch: str = "", lane: Lane | None = None) -> Node:
+    """The last stage's node. Indexed nodes are equal in all lanes, and are built only once."""
     node: Any = None
     shared = lane.shared if lane else {}
     for number, stage in enumerate(stages):
@@ -97,8 +110,8 @@ def build(stages: Stages, branch: str = "", lane: Lane | None = None) -> Node:
 def every_stage(stages: Stages, branch: str = "") -> Iterator[tuple[str, Stage]]:
     """Each stage with its `StageInfo.id`, parts before the stage that they feed."""
     for number, stage in enumerate(stages):
-        for below, part in stage.parts(branch).items():
-            yield from every_stage(part, below)
+        for part_branch, part in stage.parts(branch).items():
+            yield from every_stage(part, part_branch)
         yield f"{branch}:{number}", stage
 
 

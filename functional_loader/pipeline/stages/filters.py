@@ -1,4 +1,7 @@
-"""The stages that turn each sample into any number of samples."""
+"""The stages that run on a whole window: `filter`, `flat_map` and `map_many`.
+
+A window is the same on every host and for any number of workers, and so is what these stages see.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -15,11 +18,12 @@ from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import FieldStage, UserStage, no_field
 from functional_loader.pipeline.windows.outputs import WindowStep
 
-# JOINED: The base of a stage that acts on a window: a subclass needs only `verb` and `apply`.
-
 
 class WindowStage(Stage):
-    """Give it a field `window` if users may choose the size."""
+    """The base of a stage that acts on a window. A subclass needs only `verb` and `apply`.
+
+    Give it a field `window` if users may choose the size.
+    """
 
     def apply(
         self, samples: Iterator[Sample], info: StageInfo, load: LoadContext
@@ -36,6 +40,8 @@ class WindowStage(Stage):
 
 @dataclass
 class _Applied(WindowStep):
+    """A `WindowStage` at its place in a pipeline."""
+
     stage: WindowStage
     info: StageInfo
     window: int | None = None
@@ -45,11 +51,13 @@ class _Applied(WindowStep):
 
 
 class Filter(UserStage, WindowStage):
+    """`filter`, as a stage that expands each sample into one sample or none."""
+
     window: int | None = None
     verb = "filter"
 
     def expand(self, value: Any) -> list[tuple[Any, tuple[int, ...]]]:
-        """What becomes of a value, each with what sets its draws apart from its siblings'."""
+        """The values that this one becomes, each with what is added to its draw path."""
         return [(trees.fresh(value), ())] if self.fn(trees.fresh(value)) else []
 
     def apply(
@@ -76,6 +84,8 @@ class FlatMap(Filter):
 
 @dataclass
 class _Expand(Op):
+    """Replaces a sample's value by the list that `expand` gives."""
+
     stage: Filter
     info: StageInfo
 
@@ -83,11 +93,9 @@ class _Expand(Op):
         sample.value = load.call_user(self.info, sample.place, self.stage.expand, sample.value)
 
 
-# JOINED: A map that sees a window's samples at once. No host or worker count changes what it
-# sees.
-
-
 class MapMany(FieldStage, WindowStage):
+    """`map_many`: one call for all the samples of a window that have not failed."""
+
     window: int | None = None
     verb = "map_many"
 
@@ -97,9 +105,10 @@ class MapMany(FieldStage, WindowStage):
         held = [sample if sample.owned else kept(sample) for sample in samples]
         sound = [sample for sample in held if sample.error is None]
         load.workspace.mark(None)
-        if sound and (cause := self._try(sound, info, load)):
+        cause = self._try(sound, info, load) if sound else None
+        if cause:
             self._blame(sound, cause, info, load)
-        # A failure that may pass has changed the others' company, so none of them precedes it.
+        # After a transient error, fn saw another list than a retry would. Emit the error first.
         yield from sorted(held, key=lambda s: s.error is None or not verdict(s.error).may_pass)
 
     def _blame(
@@ -107,8 +116,9 @@ class MapMany(FieldStage, WindowStage):
     ) -> None:
         """Tries each sample alone, so that only the bad ones fail, and under their own names."""
         for sample in samples if is_about_the_record(cause) else ():
-            if own := self._try([load.marked(sample)], info, load):
-                sample.error = load.failure(info, sample, own)
+            own_cause = self._try([load.marked(sample)], info, load)
+            if own_cause:
+                sample.error = load.failure(info, sample, own_cause)
         if not any(sample.error for sample in samples):
             # No record is to blame, so `on_error` must not drop them all.
             together = replace(samples[0], records=addresses(samples))
@@ -139,16 +149,18 @@ class MapMany(FieldStage, WindowStage):
     def _argument(self, value: Any) -> Any:
         if self.field is None:
             return value
-        if (branches := trees.children(value)) is None or self.field not in branches:
+        branches = trees.children(value)
+        if branches is None or self.field not in branches:
             raise no_field(self.field, value)
         return branches[self.field]
 
 
 def _checked(made: Any, count: int) -> list[Any]:
-    """Copies, since the function may use its results' memory again."""
+    """Checks `map_many`'s results, and copies them, since fn may use their memory again."""
     wanted = f"it must return a list with a result for each of its {count} samples"
     if made is None or isinstance(made, str | bytes | Mapping):
         raise final(Unfit(f"{wanted}, and gave a {type(made).__name__}."))
-    if len(results := list(map(trees.fresh, made))) != count:
+    results = list(map(trees.fresh, made))
+    if len(results) != count:
         raise final(Unfit(f"{wanted}, and gave {len(results)}."))
     return results

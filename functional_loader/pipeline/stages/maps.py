@@ -1,4 +1,7 @@
-"""The stages that act on one sample, or one batch, at a time."""
+"""The stages that act on one sample, or one batch, at a time: the three maps, and `profile`.
+
+Each adds an `Op` to the node upstream. A map's function always gets a value that it may edit.
+"""
 
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -18,6 +21,8 @@ from functional_loader.pipeline.stages.base import Stage
 
 
 class UserStage(Stage):
+    """The base of the stages that call a function of the user's."""
+
     fn: Callable[..., Any]
 
     def __post_init__(self) -> None:
@@ -33,7 +38,7 @@ class UserStage(Stage):
 
 
 class FieldStage(UserStage):
-    """Its function gets a whole sample, or the one `field` of it."""
+    """A stage whose function gets a whole sample, or the one `field` of it."""
 
     field: Any = None
 
@@ -47,12 +52,14 @@ class FieldStage(UserStage):
 
 
 class Map(FieldStage):
+    """`map`. The other maps differ only in `call`."""
+
     seed_globals: bool = False
     verb = "map"
 
     @property
     def kind(self) -> str:
-        # A plain map draws nothing, so adding one must not renumber those that do.
+        # Stored runs count the maps with seed_globals apart, so their salts depend on this.
         return "seeded map" if self.seed_globals and self.verb == "map" else self.verb
 
     def build(self, above: Node, info: StageInfo) -> Node:
@@ -78,9 +85,12 @@ class MapWithContext(Map):
 
 
 class _Call(Op):
+    """Calls a map's function on a sample, or on one field of it."""
+
     def __init__(self, stage: Map, info: StageInfo, shard: Shard | None) -> None:
         self._stage, self.info = stage, info
         self.shard = shard or info.partition
+        # After `shard`, each host has other rows, and so needs other draws.
         self.spawn = tuple(shard) if shard and shard.count > 1 else ()
 
     def draw(self, sample: Sample, seed: int, spawn: tuple[int, ...]) -> bytes:
@@ -133,21 +143,24 @@ def _advice_for(fn: Any, verb: str, value: Any) -> str | None:
 
 
 def no_field(field: Any, value: Any) -> Unfit:
+    """The error for a sample that lacks `field`."""
     branches: Mapping[Any, Any] | None = trees.children(value)
     has = f"is a {type(value).__name__}" if branches is None else f"has {list(branches)}"
     return Unfit(f"there is no field {field!r}: the sample {has}.")
 
 
 class Profile(Stage):
+    """`profile`. A program with this stage has an observer, which does the timing."""
+
     title: str | None = None
     iters_per_measurement: int = 1
     verb = "profile"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        return above.each(_Watch(info))
+        return above.each(_Timing(info))
 
 
-class _Watch(Op):
+class _Timing(Op):
     passive = True
 
     def __init__(self, info: StageInfo) -> None:

@@ -33,12 +33,14 @@ from functional_loader.pipeline.stages.compose import (
 from functional_loader.pipeline.stages.ordering import unseeded
 from functional_loader.pipeline.streams import StreamFeed, StreamParts
 from functional_loader.pipeline.windows.window_node import WindowNode
-from functional_loader.sources.adapters.description import describe
+from functional_loader.sources.adapters.description import describe, yielding_failures
 
 N = TypeVar("N", bound=SampleNode)
 
 
 class FromSource(Stage):
+    """`fl.source`. Its `source` has been adapted to the `Source` protocol already."""
+
     source: Any
     seed_globals: bool = False
     verb = "source"
@@ -64,20 +66,21 @@ class FromSource(Stage):
 
 
 class FromStream(Stage):
+    """`fl.stream`. Its `inputs` are the parts that `read` takes."""
+
     inputs: Sequence[Any]
     read: Callable[[Any], Iterable[Any]]
     interleave: int = 1
     window: int | None = None
     seed_globals: bool = False
     names: Sequence[str] | None = field(default=None, repr=False)
+    """The parts' names, where a listing has given them."""
     sizes: int | None = field(default=None, repr=False)
+    """A digest of the parts' sizes, where they are files."""
     verb = "stream"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        # A wrapper made by `functools.wraps` has copied the attribute, and must not be bypassed.
-        is_wrapper = hasattr(self.read, "__wrapped__")
-        read = self.read if is_wrapper else getattr(self.read, "_with_failures", self.read)
-        parts = StreamParts(info, self.inputs, read, self.name_of)
+        parts = StreamParts(info, self.inputs, yielding_failures(self.read), self.name_of)
         title = self.name or info.branch.lstrip("/")
         return WindowNode(
             info.entry("offset"), StreamFeed(parts, self.interleave, self.window, title, self.sizes)
@@ -105,6 +108,8 @@ class FromStream(Stage):
 
 
 class _Combination(Stage):
+    """A stage that begins a pipeline from a numbered list of other pipelines."""
+
     pipelines: tuple[Stages, ...] = field(repr=False)
     traceable = True
 
@@ -121,6 +126,7 @@ class _Combination(Stage):
         return [self.verb, *(orderings(part) for part in self.pipelines)]
 
     def _built(self, info: StageInfo, kind: Callable[[Node, StageInfo], N]) -> list[N]:
+        """The parts' nodes. `kind` checks that each is of the kind that this stage can take."""
         if not self.pipelines:
             raise info.refuse("needs at least one part.")
         parts = []
@@ -130,13 +136,15 @@ class _Combination(Stage):
             except PipelineError as error:
                 raise info.refuse(f"cannot take part {number}: {error}") from None
             if parts[-1].partition.count > 1:
-                raise info.refuse("cannot take a partitioned part. Put partition below it.")
+                raise info.refuse("cannot take a partitioned part. Put partition after it.")
             if parts[-1].endless:
                 raise info.refuse(f"would never get past part {number}. Give its mix a length=.")
         return parts
 
 
 class Concat(_Combination):
+    """`fl.concat`. If every part has an index, their orders are joined into one."""
+
     verb = "concat"
 
     def build(self, above: Node, info: StageInfo) -> Node:
@@ -150,6 +158,8 @@ class Concat(_Combination):
 
 
 class Zip(_Combination):
+    """`fl.zip`. `keys` names its parts."""
+
     keys: tuple[Any, ...]
     verb = "zip"
 

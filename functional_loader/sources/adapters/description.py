@@ -1,15 +1,23 @@
-"""What a source offers beyond `__len__` and `__getitem__`. Nothing else looks for its members."""
+"""Finds out what a source offers beyond `__len__` and `__getitem__`.
+
+The optional members of `fl.Source` are looked up here and nowhere else. A member counts only if it
+is sure to give what `__getitem__` gives, so wrapping or subclassing a source is always safe.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from functional_loader._util import trees
 from functional_loader._util.arrays import Columns
+from functional_loader._util.columns import from_records
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +27,7 @@ class Description:
     source: Any
     columns: tuple["Description", ...] = ()
     """For a dict or a tuple of sources, each one's own description."""
-    bulk_read: Callable[[Any], Any] | None = None
+    getitems: Callable[[Any], Any] | None = None
     read_block: Callable[[int, int], Any] | None = None
     blocks: int | Array | None = None
     record_name: Callable[[int], Any] | None = None
@@ -28,6 +36,7 @@ class Description:
     is_array: bool = False
     """Whether a bulk read runs no user code, and gives a new array that nothing else refers to."""
     read_columns: Callable[[Array], Any] | None = None
+    """Gives records as in `_util/columns.py`. An array has it too: its rows are a column."""
 
     @property
     def leaves(self) -> list["Description"]:
@@ -36,7 +45,7 @@ class Description:
 
     @property
     def lengths(self) -> Any:
-        """Asked for only when it is needed, since a reader may have to count."""
+        """Each record's length, if a leaf states it. That may be slow, so it is not stored here."""
         offered = (getattr(leaf.source, "lengths", None) for leaf in self.leaves)
         return next((lengths for lengths in offered if lengths is not None), None)
 
@@ -44,11 +53,11 @@ class Description:
         """A record or a batch, from a value for each leaf."""
         if not isinstance(self.source, Columns):
             return next(values)
-        return trees.with_leaves(self.source.tree, [c.join(values) for c in self.columns])
+        return trees.with_leaves(self.source.tree, [column.join(values) for column in self.columns])
 
-    def read_in_bulk(self, indices: Any) -> Any:
+    def read_rows(self, indices: Any) -> Any:
         """A leaf's records from one read, or `None` if it must be asked for each alone."""
-        records = self.bulk_read(indices) if self.bulk_read else None
+        records = self.getitems(indices) if self.getitems else None
         if records is None or self.is_array:
             return records
         if isinstance(records, dict | tuple) or len(records) != len(indices):
@@ -62,11 +71,12 @@ class Description:
         if self.columns:
             rows = zip(*(leaf.read(indices) for leaf in self.leaves), strict=True)
             return [self.join(iter(row)) for row in rows]
-        records = self.read_in_bulk(indices)
+        records = self.read_rows(indices)
         return [trees.fresh(self.source[i]) for i in indices] if records is None else records
 
 
 def describe(source: Any) -> Description:
+    """The description of a source, or of a dict or tuple of sources."""
     if isinstance(source, Columns):
         columns = tuple(map(describe, source.columns))
         return Description(
@@ -77,49 +87,61 @@ def describe(source: Any) -> Description:
             remote=any(column.remote for column in columns),
             is_array=all(column.is_array for column in columns),
         )
-    bulk_read, read_block = _reader(source, "__getitems__"), _reader(source, "read_block")
-    blocks, identity = _blocks(source, read_block is not None), getattr(source, "identity", None)
+    getitems, read_block = _reader(source, "__getitems__"), _reader(source, "read_block")
+    read_columns = _reader(source, "read_columns")
+    blocks = _blocks(source, required=read_block is not None)
+    identity = getattr(source, "identity", None)
+    is_array = getitems is not None and _is_array(source)
+    if is_array and read_columns is None:
+        read_columns = partial(_rows_as_columns, getitems)
     return Description(
         source,
-        (),
-        bulk_read,
-        None if blocks is None else read_block,
-        blocks,
-        _method(source, "record_name"),
-        (identity,) if isinstance(identity, str) else (),
-        getattr(source, "remote", False) is True,
-        bulk_read is not None and _gathers(source),
-        _reader(source, "read_columns"),
+        getitems=getitems,
+        read_block=None if blocks is None else read_block,
+        blocks=blocks,
+        record_name=_method(source, "record_name"),
+        identities=(identity,) if isinstance(identity, str) else (),
+        remote=getattr(source, "remote", False) is True,
+        is_array=is_array,
+        read_columns=read_columns,
     )
 
 
+def _rows_as_columns(getitems: Any, indices: Array) -> Any:
+    return from_records(getitems(indices))
+
+
 def _depth(source: Any, name: str) -> int | None:
-    """How far up from the object, through its classes, this attribute is defined."""
-    spaces = (getattr(owner, "__dict__", {}) for owner in (source, *type(source).__mro__))
-    return next((depth for depth, space in enumerate(spaces) if name in space), None)
+    """Where an attribute is defined: 0 on the object, 1 on its class, and more on a base."""
+    namespaces = (getattr(owner, "__dict__", {}) for owner in (source, *type(source).__mro__))
+    return next((depth for depth, names in enumerate(namespaces) if name in names), None)
 
 
 def _method(source: Any, name: str) -> Callable[..., Any] | None:
-    """Not one that `__getattr__` forwards: that would bypass a wrapper's own indexing."""
+    """The source's own method. One from `__getattr__` would bypass a wrapper's indexing."""
     found = None if _depth(source, name) is None else getattr(source, name)
     return found if callable(found) else None
 
 
 def _reader(source: Any, name: str) -> Callable[..., Any] | None:
-    """Nor an inherited one, where a subclass has changed `__getitem__` alone."""
+    """A method that reads records, unless a subclass overrides only `__getitem__`."""
     indexing = _depth(source, "__getitem__")
-    overridden = indexing is not None and indexing < (_depth(source, name) or 0)
-    return None if overridden else _method(source, name)
+    is_overridden = indexing is not None and indexing < (_depth(source, name) or 0)
+    return None if is_overridden else _method(source, name)
 
 
-def _gathers(source: Any) -> bool:
-    """The promise counts only from the class whose `__getitems__` is in use."""
-    promised = _depth(source, "_is_array") == _depth(source, "__getitems__")
-    return promised and source._is_array is True
+def _is_array(source: Any) -> bool:
+    """Whether the class whose `__getitems__` is in use promises what `is_array` means."""
+    is_same_class = _depth(source, "_is_array") == _depth(source, "__getitems__")
+    return is_same_class and source._is_array is True
 
 
 def _blocks(source: Any, required: bool) -> int | Array | None:
-    """A data set may have a `blocks` that means something else: only one that adds up counts."""
+    """The size of every block, or of each one.
+
+    A data set's `blocks` may mean something else, so sizes that do not add up are ignored, unless
+    they are `required` because the source has `read_block`.
+    """
     stated = getattr(source, "blocks", None)
     if isinstance(stated, int | np.integer) and stated > 0:
         return int(stated)
@@ -131,6 +153,36 @@ def _blocks(source: Any, required: bool) -> int | Array | None:
             return sizes
     if stated is not None and required:
         raise PipelineError(
-            f"source has blocks whose sizes do not add up to its {len(source)} records."
+            f"source has blocks whose sizes do not add up to its {len(source)} records. Set blocks "
+            "to the records in every block, or to a list with the records in each."
         )
     return None
+
+
+_YIELDING_FAILURES: dict[int, Callable[..., Any]] = {}
+"""By the id of a function of `stream_reader`. A wrapper around it is not found, as it must run."""
+
+
+def stream_reader(
+    suffixes: Sequence[str], yielding_failures: Callable[..., Any] | None = None
+) -> Callable[[F], F]:
+    """Decorates one of the package's `read` functions for `fl.stream`.
+
+    Args:
+        suffixes: The files that it takes from a folder. Users set this attribute on their own.
+        yielding_failures: What a stream calls in its place. It yields a `SourceError` for a bad
+            sample, since a generator that has raised cannot go on to the next.
+    """
+
+    def register(read: F) -> F:
+        vars(read)["suffixes"] = suffixes
+        if yielding_failures:
+            _YIELDING_FAILURES[id(read)] = yielding_failures
+        return read
+
+    return register
+
+
+def yielding_failures(read: Callable[..., Any]) -> Callable[..., Any]:
+    """The form of `read` that goes on after a bad sample, or else `read` itself."""
+    return _YIELDING_FAILURES.get(id(read), read)

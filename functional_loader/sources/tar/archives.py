@@ -15,6 +15,7 @@ import numpy as np
 from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
+from functional_loader.sources.adapters.description import stream_reader
 from functional_loader.sources.tar.members import BLOCK, Archive
 from functional_loader.sources.tar.samples import COMPLETE, KEY, index_samples, stream_samples
 from functional_loader.storage import local, recording
@@ -139,6 +140,15 @@ class Tar(FileSource[dict[str, Any]]):
         return [(file, *note) for file, note in zip(files.tolist(), notes, strict=True)]
 
 
+def _with_failures(path: PathLike) -> Iterator[dict[str, Any] | SourceError]:
+    """What `fl.stream` calls for `read_tar`, since a generator that has raised cannot go on."""
+    files = list_files(path, suffixes=Tar._SUFFIXES)
+    for file in range(len(files)):
+        with decompressed(files, file) as stream:
+            yield from stream_samples(Archive(stream, files.shown(file)), files.shown(file))
+
+
+@stream_reader(Tar._SUFFIXES, _with_failures)
 def read_tar(path: PathLike) -> Iterator[dict[str, Any]]:
     """Yields the samples of a WebDataset archive, for `fl.stream(paths, read_tar)`.
 
@@ -149,17 +159,6 @@ def read_tar(path: PathLike) -> Iterator[dict[str, Any]]:
         if isinstance(sample, SourceError):
             raise sample
         yield sample
-
-
-def _with_failures(path: PathLike) -> Iterator[dict[str, Any] | SourceError]:
-    """What `fl.stream` calls for `read_tar`, since a generator that has raised cannot go on."""
-    files = list_files(path, suffixes=Tar._SUFFIXES)
-    for file in range(len(files)):
-        with decompressed(files, file) as stream:
-            yield from stream_samples(Archive(stream, files.shown(file)), files.shown(file))
-
-
-vars(read_tar).update(suffixes=Tar._SUFFIXES, _with_failures=_with_failures)
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
