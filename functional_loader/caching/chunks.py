@@ -1,9 +1,11 @@
 """Writes a cache's chunks, and tells which are missing.
 
-A *piece* is what one worker is given: a run of positions, which makes one chunk, or a stream's
-part, which makes one for each run of its samples. A chunk is done once its files exist, and has
-the same bytes whoever writes it. So claims only keep builders from doing the same work. Nobody
-ever waits for one, which is why a killed builder's claims need no clock to expire.
+A *job* is what one worker is given. It is either a run of positions, which makes one chunk, or a
+stream's part, which makes a chunk for each run of its samples.
+
+A chunk is done once its files exist, and it has the same bytes whoever writes it. So a *claim*, an
+empty file, only keeps builders from doing the same work twice. Nobody waits for a claim, which is
+why those of a killed builder need not expire.
 """
 
 import contextlib
@@ -32,67 +34,70 @@ _DIGEST_SIZE = 32
 
 
 class Chunks:
-    """The chunks that a recipe asks for. `pieces` is the number of pieces that make them."""
+    """The chunks that a recipe asks for. `jobs` is the number of jobs that make them."""
 
     def __init__(self, folder: Folder, inputs: Inputs, recipe: Recipe) -> None:
         self.folder, self.inputs = folder, inputs
         self._cuts, self._recipe = recipe.cuts, recipe.digest
-        self.pieces = inputs.length if inputs.stream else len(recipe.cuts) - 1
+        self.jobs = inputs.length if inputs.stream else len(recipe.cuts) - 1
 
-    def describe(self, piece: int) -> str:
+    def describe(self, job: int) -> str:
         if self.inputs.stream:
-            return f"the chunks of {self.inputs.name_of(piece)}"
-        return f"the chunk of positions {self._cuts[piece]} to {self._cuts[piece + 1] - 1}"
+            return f"the chunks of {self.inputs.name_of(job)}"
+        return f"the chunk of positions {self._cuts[job]} to {self._cuts[job + 1] - 1}"
 
-    def of_piece(self, piece: int, stored: set[str]) -> list[str] | None:
-        """The names of a piece's chunks, if all of them are among the folder's `stored` names."""
+    def of_job(self, job: int, stored: set[str]) -> list[str] | None:
+        """The names of a job's chunks, if all of them are among the folder's `stored` names."""
         chunks = 1
         if self.inputs.stream:
-            if _end(piece) not in stored:
+            if _end(job) not in stored:
                 return None
-            chunks = self._checked(_end(piece)).view("<i8").item()
-        names = [_name(piece, number) for number in range(chunks)]
+            chunks = self._read_note(_end(job)).view("<i8").item()
+        names = [_name(job, number) for number in range(chunks)]
         return names if all(stored >= {CHUNKS + name, _rows(name)} for name in names) else None
 
     def rows(self, name: str) -> Array:
         """A chunk's share of the index, counted from the chunk's own first byte."""
-        return self._checked(_rows(name)).view(ROW)
+        return self._read_note(_rows(name)).view(ROW)
 
     def build(self, job: Job, force: bool) -> None:
-        """Writes those of a piece's missing chunks that nobody has claimed or, with `force`, all.
+        """Writes a job's missing chunks that nobody has claimed. With `force`, the others too.
 
         A worker joins a part that another has begun only once all parts have been given out.
         """
         if self.inputs.stream:
             self._build_part(job, force)
             return
-        with self._claimed(name := _name(job.number, 0), force) as mine:
+        name = _name(job.number, 0)
+        with self._claimed(name, force) as mine:
             if mine:
                 start, stop = self._cuts[job.number : job.number + 2]
                 self._write(name, _ticking(self.inputs.of_positions(start, stop), job))
 
     def _build_part(self, job: Job, force: bool) -> None:
-        piece, helping = job.number, job.again
-        samples = _ticking(self.inputs.read(piece), job)
+        part, is_helper = job.number, job.again
+        samples = _ticking(self.inputs.read(part), job)
         for number in count():
-            if helping and self.folder.exists(_end(piece)):
+            if is_helper and self.folder.exists(_end(part)):
                 return
-            with self._claimed(name := _name(piece, number), force) as mine:
-                # Another builder has begun this part, so go on to one that nobody has.
-                if not (mine or number or helping or force):
-                    return
+            name = _name(part, number)
+            with self._claimed(name, force) as mine:
+                is_taken = number == 0 and not mine
+                if is_taken and not is_helper and not force:
+                    return  # Another builder has begun this part. Go on to one that nobody has.
                 run = islice(samples, self._cuts)
-                if not (first := list(islice(run, 1))):
-                    self._note(_end(piece), number.to_bytes(8, "little"))
+                first = list(islice(run, 1))
+                if not first:
+                    self._write_note(_end(part), number.to_bytes(8, "little"))
                     return
                 if mine:
-                    made = self.inputs.of_samples(piece, number * self._cuts, chain(first, run))
+                    made = self.inputs.of_samples(part, number * self._cuts, chain(first, run))
                     self._write(name, _ticking(made, job))
-                deque(run, maxlen=0)  # Read past the samples of a chunk that is another's.
+                deque(run, maxlen=0)  # Read past the samples of a chunk that another builder has.
 
     @contextlib.contextmanager
     def _claimed(self, name: str, force: bool) -> Iterator[bool]:
-        """Whether to write this chunk."""
+        """Claims a chunk for the block, and gives whether this builder should write it."""
         folder, claim = self.folder, _NOTES + name + CLAIM
         if self._is_done(name):
             yield False
@@ -122,12 +127,13 @@ class Chunks:
                     stop += file.write(data)
                     yield stop, zlib.crc32(data), length
 
-            self._note(_rows(name), np.fromiter(written(), ROW).tobytes())
+            self._write_note(_rows(name), np.fromiter(written(), ROW).tobytes())
 
-    def _note(self, name: str, data: bytes) -> None:
+    def _write_note(self, name: str, data: bytes) -> None:
+        """Writes one of the builders' own files, with a digest that ties it to the recipe."""
         self.folder.write(name, data + self._digest(name, data))
 
-    def _checked(self, name: str) -> Array:
+    def _read_note(self, name: str) -> Array:
         stored = self.folder.read(name)
         data, digest = stored[:-_DIGEST_SIZE], stored[-_DIGEST_SIZE:]
         if digest != self._digest(name, data):
@@ -142,18 +148,19 @@ class Chunks:
 
 
 def _ticking(items: Iterator[T], job: Job) -> Iterator[T]:
+    """The items, each of which resets the loader's `timeout`."""
     for item in items:
         job.tick()
         yield item
 
 
-def _name(piece: int, number: int) -> str:
-    return f"{piece:06}-{number:06}.msgpack"
+def _name(job: int, number: int) -> str:
+    return f"{job:06}-{number:06}.msgpack"
 
 
 def _rows(name: str) -> str:
     return f"{_NOTES}{name}.rows"
 
 
-def _end(piece: int) -> str:
-    return f"{_NOTES}{piece:06}.end"
+def _end(job: int) -> str:
+    return f"{_NOTES}{job:06}.end"

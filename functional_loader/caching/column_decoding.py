@@ -1,7 +1,8 @@
-"""Decodes many cached samples in step, a field at a time, into columns.
+"""Decodes many cached samples at once, a field at a time, into columns.
 
-The first sample says what to expect. Each function takes the offsets `at` which one value of every
-sample begins, and returns the values' column and the offsets at which they end.
+The first sample says which fields and types to expect. If another sample differs, the samples are
+decoded one by one. Each function takes `at`, the offset in every sample at which one value begins,
+and returns the values' column and the offsets at which they end.
 """
 
 from contextlib import suppress
@@ -28,12 +29,12 @@ _INTEGER[:0x80] = _INTEGER[0xCC:0xD4] = _INTEGER[0xE0:] = True
 _SIGNED[0xD0:0xD4] = _SIGNED[0xE0:] = True
 _SHIFT = 64 - 8 * np.maximum(_WIDTH, 1)
 _FALSE, _TRUE = 0xC2, 0xC3
-_LEAST_SAMPLES = 24  # Each field costs some calls of NumPy, which this many samples repay.
+_LEAST_SAMPLES = 24  # With fewer, NumPy's cost for each field outweighs the gain.
 
 Found = tuple[Any, Array]
 
 
-class _Unlike(Exception):
+class _OtherForm(Exception):
     """Some sample does not have the form that was expected."""
 
 
@@ -46,23 +47,24 @@ def joined(samples: list[bytes]) -> tuple[Array, Array]:
 def decode_columns(data: Array, starts: Array, stops: Array) -> Any:
     """The columns of some of the `joined` samples, or None if they have different fields."""
     if len(starts) >= _LEAST_SAMPLES:
-        with suppress(_Unlike):
+        with suppress(_OtherForm):
             return _column(data, starts, decode(data.data[starts[0] : stops[0]]))[0]
     return from_records(map(decode, _slices(data, starts, stops)))
 
 
 def _column(data: Array, at: Array, first: Any) -> Found:
+    """Decodes one value of every sample. `first` is that of the first sample."""
     kind = type(first)
     if kind is dict:
         return _fields(data, at, first)
-    with suppress(_Unlike):
+    with suppress(_OtherForm):
         if kind in (int, bool):
             return _integers(data, at)
         if kind is float:
             return _fixed(data, at, b"\xcb", np.empty((), ">f8"))
         is_array = isinstance(first, np.generic) or (kind is np.ndarray and first.ndim)
         if is_array and first.dtype.kind in "biufc" and first.dtype.isnative:
-            with suppress(_Unlike):
+            with suppress(_OtherForm):
                 return _fixed(data, at, encode(first)[: -first.nbytes or None], first)
             return _ragged(data, at, first.dtype)
     return _one_by_one(data, at)
@@ -82,14 +84,14 @@ def _integers(data: Array, at: Array) -> Found:
     if ((tags == _FALSE) | (tags == _TRUE)).all():
         return tags == _TRUE, ends
     if not _INTEGER.take(tags).all() or ((numbers < 0) & ~_SIGNED.take(tags)).any():
-        raise _Unlike  # The latter is past int64.
+        raise _OtherForm  # Not an integer, or an unsigned one that int64 cannot hold.
     return numbers, ends
 
 
 def _fixed(data: Array, at: Array, head: bytes, like: Any) -> Found:
     """Numbers or arrays of one type and shape."""
     if not like.nbytes:
-        raise _Unlike
+        raise _OtherForm
     at = _past(data, at, head)
     values = _gather(data, at, f"V{like.nbytes}").view(like.dtype).reshape(-1, *like.shape)
     return values.astype(like.dtype.newbyteorder("="), copy=False), at + like.nbytes
@@ -99,7 +101,7 @@ def _ragged(data: Array, at: Array, dtype: np.dtype[Any]) -> Found:
     """Arrays of one type and one axis: extension 1, which holds `[dtype, [length], bytes]`."""
     tags, _, at = _heads(data, at)
     if not _EXTENSION.take(tags).all():
-        raise _Unlike
+        raise _OtherForm
     _, lengths, at = _heads(data, _past(data, at, b"\x01\x93" + encode(dtype.str) + b"\x91"))
     _, sizes, at = _heads(data, at)
     values = np.frombuffer(bytearray().join(_slices(data, at, at + sizes)), dtype)
@@ -107,13 +109,14 @@ def _ragged(data: Array, at: Array, dtype: np.dtype[Any]) -> Found:
 
 
 def _one_by_one(data: Array, at: Array) -> Found:
-    """Text, and all else whose end shows in its head."""
+    """Text, and any other value whose size can be read from its first bytes."""
     tags, numbers, ends = _heads(data, at)
     if _NESTED.take(tags).any():
-        raise _Unlike
+        raise _OtherForm
     ends += _BODY.take(tags) + numbers * _COUNTED.take(tags)
-    if (column := from_records(map(decode, _slices(data, at, ends)))) is None:
-        raise _Unlike
+    column = from_records(map(decode, _slices(data, at, ends)))
+    if column is None:
+        raise _OtherForm
     return column, ends
 
 
@@ -128,11 +131,12 @@ def _heads(data: Array, at: Array) -> tuple[Array, Array, Array]:
 
 
 def _past(data: Array, at: Array, expected: bytes) -> Array:
+    """The offsets after `expected`, which every sample must have at its offset."""
     after = at + len(expected)
     if after.max() > len(data) or (
         _gather(data, at, f"V{len(expected)}").tobytes() != expected * len(at)
     ):
-        raise _Unlike
+        raise _OtherForm
     return after
 
 

@@ -1,4 +1,9 @@
-"""The files of a stored cache. docs/stored-files.md defines them. A change raises `FORMAT`."""
+"""The files of a stored cache, and its samples as MessagePack. docs/stored-files.md defines both.
+
+A sample comes back with the types that it had. Decoding makes only the types that this module
+lists: it never imports a name, or runs code, that the data names. A change that older releases
+could not read must raise `FORMAT`.
+"""
 
 import json
 from collections.abc import Mapping
@@ -19,6 +24,11 @@ MANIFEST, INDEX, CHUNKS = "manifest.json", "index.bin", "chunks/"
 
 ROW = np.dtype([("stop", "<i8"), ("checksum", "<u4"), ("length", "<i4")])
 """A record in the index. `stop` counts the bytes of all chunks, end to end, up to its end."""
+
+_ARRAY, _SCALAR, _TENSOR, _TUPLE, _INTEGER, _COMPLEX = range(1, 7)
+_TEXT_ERRORS = "surrogatepass"  # JSON from the web holds halves of surrogate pairs.
+_NUMBERS = int, float, np.number, np.bool_
+_DEEPEST = 32  # How far into a sample an error looks for the field to name.
 
 
 class Manifest(NamedTuple):
@@ -48,11 +58,12 @@ class Manifest(NamedTuple):
 
 
 def to_json(fields: dict[str, Any]) -> bytes:
-    """With the format, and a checksum that is blind to white space and line ends."""
+    """The fields with the format, and with a checksum that white space does not affect."""
     return json.dumps({"format": FORMAT, **fields, "checksum": _checksum(fields)}).encode()
 
 
 def from_json(data: bytes, names: tuple[str, ...], where: str, advice: str) -> dict[str, Any]:
+    """The fields `names` of what `to_json` wrote. `where` and `advice` are for the error."""
     try:
         stored = json.loads(data)
         if stored["format"] > FORMAT:
@@ -72,18 +83,6 @@ def _checksum(fields: dict[str, Any]) -> str:
     return f"{digest(*fields.values()):016x}"
 
 
-# JOINED: A sample as MessagePack, and back with the same types. docs/stored-files.md has the
-# format.
-#
-# Decoding makes only the types below: it imports no name, and runs no code, that the data names.
-
-
-_ARRAY, _SCALAR, _TENSOR, _TUPLE, _INTEGER, _COMPLEX = range(1, 7)
-_TEXT_ERRORS = "surrogatepass"  # JSON from the web holds halves of surrogate pairs.
-_NUMBERS = int, float, np.number, np.bool_
-_DEEPEST = 32  # How far into a sample an error looks for the field to name.
-
-
 class Unstorable(ValueError):
     """A sample holds something that would not come back as it was."""
 
@@ -94,10 +93,13 @@ def library() -> Any:
 
 
 def encode(sample: Any) -> bytes:
+    """The sample as MessagePack. Raises `Unstorable`, which names the field."""
     try:
         return _pack(sample)
     except (TypeError, ValueError, RecursionError) as error:
-        raise Unstorable(_blame(sample, "", 0) or f"it cannot be stored: {error}.") from None
+        raise Unstorable(
+            _unstorable_field(sample, "", 0) or f"it cannot be stored: {error}."
+        ) from None
 
 
 def decode(data: bytes | memoryview) -> Any:
@@ -124,7 +126,7 @@ def _holds_numbers(value: Any) -> bool:
 
 
 def _pack(value: Any) -> bytes:
-    # A packer of its own each time: `_extension` packs too, and threads may call this.
+    # A packer cannot be shared: `_extension` calls this recursively, and so may several threads.
     packer = library().Packer(
         default=_extension, strict_types=True, unicode_errors=_TEXT_ERRORS, buf_size=4096
     )
@@ -182,15 +184,19 @@ def _from_extension(code: int, data: bytes) -> Any:
     array = np.frombuffer(bytearray(raw), dtype)
     if len(shape) != 1:
         array = array.reshape(shape)
-    return array if code == _ARRAY else array[()] if code == _SCALAR else to_tensor(array)
+    if code == _ARRAY:
+        return array
+    return array[()] if code == _SCALAR else to_tensor(array)
 
 
-def _blame(value: Any, path: str, depth: int) -> str | None:
+def _unstorable_field(value: Any, path: str, depth: int) -> str | None:
     """Says which field of a sample cannot be stored."""
     if isinstance(value, Mapping) or type(value) in (list, tuple):
         branches = value.items() if isinstance(value, Mapping) else enumerate(value)
         inside = branches if depth < _DEEPEST else ()
-        found = (_blame(branch, trees.join(path, key), depth + 1) for key, branch in inside)
+        found = (
+            _unstorable_field(branch, trees.join(path, key), depth + 1) for key, branch in inside
+        )
         return next(filter(None, found), None)
     try:
         _pack(value)

@@ -1,6 +1,8 @@
-"""Runs a pipeline on a run of its inputs.
+"""Runs a pipeline on a run of its inputs, and refuses the pipelines for which that is not exact.
 
-The inputs are a stream's samples, or the positions of the indexed stages at the pipeline's top.
+The *inputs* are a stream's samples, or the positions of the indexed stages that begin the pipeline.
+A pipeline can be cached if it gives the same samples for every seed and host, and whether it runs
+on all its inputs at once or on one run after another.
 """
 
 import os
@@ -14,7 +16,7 @@ from typing import Any
 
 from functional_loader._util.tensors import Array
 from functional_loader.caching.format import Unstorable, encode, length_of
-from functional_loader.errors import LoaderError, PipelineError, SourceError
+from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SourceError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.indexed import IndexedNode
@@ -39,15 +41,14 @@ from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import list_files
 from functional_loader.storage.locations import is_url
 
-# JOINED: Which pipelines can be cached: those that give the same samples for every seed and host,
-# and
-# that give them whether they run on all their inputs at once or on one run after another.
+Encoded = tuple[bytes, int]
+"""A sample as it is stored, and its length."""
 
-
+_BATCH = 64
 _INDEXED = FromSource, Concat, Zip, Slice, Pick, Split, RepeatEach, Map, Profile
 _DIVISIBLE = Map, MapMany, Filter, FlatMap, Skip, RepeatEach, Profile, Pack
 _SEEDED = Shuffle, WeightedSample, RandomMap, MapWithContext, Exclude
-_BELOW = "Put it below fl.cache, on the pipeline that this returns."
+_DOWNSTREAM = "Put it downstream of fl.cache, on the pipeline that this returns."
 
 
 def divide(stages: Stages) -> tuple[Stages, Stages]:
@@ -55,42 +56,40 @@ def divide(stages: Stages) -> tuple[Stages, Stages]:
     for _, stage in every_stage(stages):
         _check_unseeded(stage)
     is_stream = isinstance(stages[0], FromStream)
-    top = stages[:1] if is_stream else tuple(takewhile(lambda s: isinstance(s, _INDEXED), stages))
+    head = stages[:1] if is_stream else tuple(takewhile(lambda s: isinstance(s, _INDEXED), stages))
     if getattr(stages[0], "interleave", 1) > 1:
         why = "it stores one part after another"
         raise _refuse("stream(interleave=)", why, "Leave that out, and shuffle the cache.")
-    if not is_stream and (not top or Pipeline(top).steps_per_epoch is None):
-        why = "its parts are built apart"
+    if not is_stream and (not head or Pipeline(head).steps_per_epoch is None):
+        why = "each of its parts must be built on its own"
         raise _refuse(stages[0].label, why, "Cache each part at its own path, and join those.")
-    for stage in stages[len(top) :]:
+    for stage in stages[len(head) :]:
         if isinstance(stage, Pack) and is_stream:
-            raise _refuse("pack below a stream", "its windows would cross the parts", _BELOW)
+            raise _refuse(
+                "pack downstream of a stream", "its windows would cross the parts", _DOWNSTREAM
+            )
         if not isinstance(stage, _DIVISIBLE):
-            raise _refuse(stage.label, "a cache holds single samples, built in any order", _BELOW)
-    return top, stages[len(top) :]
+            raise _refuse(
+                stage.label, "a cache holds single samples, built in any order", _DOWNSTREAM
+            )
+    return head, stages[len(head) :]
 
 
 def _check_unseeded(stage: Stage) -> None:
     why = "the samples would depend on the seed"
     if isinstance(stage, _SEEDED):
-        raise _refuse(stage.label, why, _BELOW)
+        raise _refuse(stage.label, why, _DOWNSTREAM)
     if isinstance(stage, Mix):
         raise _refuse("mix", why, "Cache each part at its own path, and mix those.")
     if isinstance(stage, Replace):
         raise _refuse('on_error("replace")', why, 'Use on_error("skip").')
     if stage.uses_globals:
-        advice = "If it draws nothing, pass seed_globals=False. Otherwise draw below fl.cache."
+        advice = "If it draws nothing, pass seed_globals=False. Otherwise draw after fl.cache."
         raise _refuse(f"{stage.label} with seed_globals", why, advice)
 
 
 def _refuse(what: str, why: str, advice: str) -> PipelineError:
     return PipelineError(f"fl.cache cannot store {what}: {why}. {advice}")
-
-
-Encoded = tuple[bytes, int]
-"""A sample as it is stored, and its length."""
-
-_BATCH = 64
 
 
 class Inputs:
@@ -104,22 +103,23 @@ class Inputs:
 
     def __init__(self, pipeline: Pipeline) -> None:
         program = program_of(pipeline, "fl.cache")
-        top, self._rest = divide(program.stages)
-        self._top = Pipeline(top)
-        self.stream = top[0] if isinstance(top[0], FromStream) else None
+        head, self._rest = divide(program.stages)
+        self._head = Pipeline(head)
+        self.stream = head[0] if isinstance(head[0], FromStream) else None
         # Adding a skip changes no chunk that was built without it, so a failed build may go on.
         counted = [stage for stage in self._rest if not isinstance(stage, Skip)]
-        self.fingerprint = Pipeline((*top, *counted)).init().fingerprint
-        self.length = len(self.stream.inputs) if self.stream else self._top.steps_per_epoch or 0
+        self.fingerprint = Pipeline((*head, *counted)).init().fingerprint
+        self.length = len(self.stream.inputs) if self.stream else self._head.steps_per_epoch or 0
         packs = any(isinstance(stage, Pack) for stage in self._rest)
         self._window = program.node.window
-        self.unit = (packs and program.node.window) or 1
+        self.unit = (self._window or 1) if packs else 1
 
     def of_positions(self, start: int, stop: int) -> Iterator[Encoded]:
-        return _encoded((*self._top[start:stop]._stages, *self._rest))
+        """The samples that these positions give."""
+        return _encoded((*self._head[start:stop]._stages, *self._rest))
 
     def of_samples(self, part: int, start: int, samples: Iterable[Any]) -> Iterator[Encoded]:
-        """What becomes of `samples`, which are those of a part from its sample `start` on."""
+        """What the stages make of `samples`, which begin at sample `start` of a part."""
         assert self.stream
         name = self.name_of(part) + f", counted from its sample {start}" * (start > 0)
         read = _Rereadable(samples, self._window)
@@ -141,7 +141,7 @@ class Inputs:
 
     def block_edges(self) -> Array | None:
         """The positions at which compressed blocks begin, and then the length."""
-        node = program_of(self._top, "fl.cache").node
+        node = program_of(self._head, "fl.cache").node
         assert isinstance(node, IndexedNode)
         is_compressed = any(leaf.reader.has_tasks for leaf in node.leaves)
         return node.order.blocks.all_edges() if is_compressed and node.order.blocks else None
@@ -151,14 +151,17 @@ class Inputs:
         if self.stream:
             is_files = all(_is_file(part, self.stream) for part in self.stream.inputs)
             return [list_files(self.stream.inputs)] if is_files else []
-        stages = program_of(self._top, "fl.cache").find(FromSource).values()
+        stages = program_of(self._head, "fl.cache").find(FromSource).values()
         leaves = [leaf for stage in stages for leaf in describe(stage.source).leaves]
         found = [getattr(leaf.source, "_files", None) for leaf in leaves]
         return [files for files in found if isinstance(files, FileSet)]
 
 
 def _is_file(part: Any, stream: FromStream) -> bool:
-    """A user's own `read` may take a URL that is no file, or that needs its own client."""
+    """Whether a part is a file that can be listed.
+
+    A user's own `read` may take a URL that is no file, or that needs its own client.
+    """
     if not isinstance(part, str | os.PathLike):
         return False
     is_ours = str(getattr(stream.read, "__module__", "")).startswith("functional_loader.")
@@ -206,9 +209,8 @@ def _samples_of(samples: Pipeline) -> Iterator[Any]:
         for batch, _ in pipeline.iterate(pipeline.init(), epochs=1):
             _check_nothing_drew(pipeline)
             yield from batch
-    except PipelineError as error:
-        if "epoch is empty" not in str(error):  # A filter may well keep nothing of one run.
-            raise
+    except EmptyEpoch:
+        pass  # A filter may well keep nothing of one run.
     _check_nothing_drew(pipeline)
 
 

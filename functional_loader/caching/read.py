@@ -1,4 +1,4 @@
-"""What `fl.cache` has stored. A record is one range of one file, checked each time it is read."""
+"""Reads a finished cache. A record is one range of one file, and is checked at each read."""
 
 import contextlib
 import hashlib
@@ -12,18 +12,30 @@ import numpy as np
 
 from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
+from functional_loader._util.text import progress_bar
 from functional_loader.caching.column_decoding import decode_columns, joined
-from functional_loader.caching.format import CHUNKS, INDEX, MANIFEST, ROW, Manifest, decode, library
+from functional_loader.caching.format import (
+    CHUNKS,
+    INDEX,
+    MANIFEST,
+    ROW,
+    Manifest,
+    decode,
+    length_of,
+    library,
+)
 from functional_loader.errors import SourceError
 from functional_loader.storage import local, memory_maps
 from functional_loader.storage.block_reads import check_range
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, RecordLayout, checked_indices
+from functional_loader.storage.indexes import derived
 from functional_loader.storage.listing import PathLike, location_of, one_file
 from functional_loader.storage.locations import Stat, is_url, shown
 from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
 
 _WORTH_MAPPING = 2**20
+_PROBED = 64
 _REBUILD = "Delete it, and call fl.cache again: that builds this file alone."
 
 
@@ -43,21 +55,21 @@ class Cache(FileSource[Any]):
     ) -> None:
         library()
         root = location_of(path).rstrip("/") + "/"
-        kept = RangeCache.optional(cache, cache_limit)
+        range_cache = RangeCache.optional(cache, cache_limit)
         manifest = _read_manifest(root)
         self._digest, self._block = manifest.digest, manifest.block
         self._has_lengths = manifest.lengths
         names, counts, sizes = zip(*manifest.chunks, strict=True)
-        # The manifest says all that a listing would, so a bucket needs none.
+        # The manifest has every name and size, so a bucket need not be listed.
         version = f"cache {manifest.digest}" if is_url(root) else ""
         stats = [Stat(size, version) for size in sizes]
         paths = [root + CHUNKS + name for name in names]
-        self._files = FileSet(shown(root), paths, stats, kept)
+        self._files = FileSet(shown(root), paths, stats, range_cache)
         is_direct = memory_maps.IS_POSSIBLE and not self.remote
         self._scattered = memory_maps.ScatteredReads(paths) if is_direct else None
         self._layout, self._firsts = RecordLayout(counts), bounds_of(self._files.sizes)
         stat = Stat(len(self) * ROW.itemsize, version)
-        index = FileSet(root, [root + INDEX], [stat], kept)
+        index = FileSet(root, [root + INDEX], [stat], range_cache)
         if self.remote:
             self.read_block = self._read_block
         else:
@@ -88,23 +100,51 @@ class Cache(FileSource[Any]):
         """The length of each record's longest sequence, or `None` if a record has no sequence."""
         return self._index["length"] if self._has_lengths else None
 
+    def lengths_of(self, field: Any) -> Array | None:
+        """The length of one field of each record, for a stage that measures only that field.
+
+        The index holds the length of a record's longest sequence. Where the field's is another,
+        every record is read once, and the result is kept with the offset indexes.
+        """
+        probed = self.__getitems__(np.linspace(0, len(self) - 1, _PROBED).astype(int).tolist())
+        if not all(isinstance(record, dict) and field in record for record in probed):
+            return self.lengths  # A map makes the field, and the stage checks its length.
+        if all(_is_in_step(record, field) for record in probed):
+            return self.lengths
+        return derived("lengths", [self._digest, repr(field)], lambda: self._measure(field))
+
+    def _measure(self, field: Any) -> Array:
+        lengths = np.empty(len(self), np.int64)
+        with progress_bar(f"Measuring {field}", len(self), "record") as bar:
+            for start in range(0, len(self), self._block):
+                records = self.__getitems__(range(start, min(start + self._block, len(self))))
+                found = [length_of({field: record.get(field)}) for record in records]
+                lengths[start : start + len(found)] = found
+                bar.update(len(found))
+        return lengths
+
+    def _checksums(self) -> list[Any]:
+        """None is needed, since `identity` covers every record."""
+        return []
+
     def _read(self, chosen: Array) -> list[bytes]:
+        """The stored bytes of these records, each compared with its checksum."""
         chunks = self._layout.bounds.searchsorted(chosen, "right") - 1
         stops, firsts = self._index["stop"], self._firsts[chunks]
         ranges = chunks, stops[chosen - 1] * (chosen > 0) - firsts, stops[chosen] - firsts
         expected = self._index["checksum"][chosen].tolist()
         if self._scattered:
-            with contextlib.suppress(OSError):  # The read below says what is wrong.
-                pieces = self._scattered.read(*ranges)
-                if list(map(zlib.crc32, pieces)) == expected:
-                    return pieces
-        pieces = self._files.read_ranges(*ranges)
-        for index, piece, checksum in zip(chosen.tolist(), pieces, expected, strict=True):
-            if zlib.crc32(piece) != checksum:
+            with contextlib.suppress(OSError):  # The ordinary read that follows names the cause.
+                records = self._scattered.read(*ranges)
+                if list(map(zlib.crc32, records)) == expected:
+                    return records
+        records = self._files.read_ranges(*ranges)
+        for index, data, checksum in zip(chosen.tolist(), records, expected, strict=True):
+            if zlib.crc32(data) != checksum:
                 chunk, place = self._layout.locate(index)
                 where = self._files.shown(chunk)
                 raise SourceError(f"{where} is damaged at record {place}. {_REBUILD}")
-        return pieces
+        return records
 
     def _read_block(self, start: int, stop: int) -> "_Block":
         check_range(start, stop, len(self))
@@ -128,6 +168,12 @@ class _Block:
         return decode_columns(self.data, self.bounds[indices], self.bounds[indices + 1])
 
 
+def _is_in_step(record: dict[Any, Any], field: Any) -> bool:
+    """Whether all the record's sequences are as long as this field."""
+    lengths = {length_of(value) for value in record.values() if type(value) is not bytes}
+    return lengths <= {length_of({field: record[field]}), -1}
+
+
 def _read_manifest(root: str) -> Manifest:
     try:
         data = one_file(root + MANIFEST).content(0)
@@ -142,7 +188,7 @@ def _read_manifest(root: str) -> Manifest:
 
 
 def _read_index(file: FileSet, expected: str) -> Array:
-    """A large local index is mapped, and checked from its file, so that it takes no memory yet."""
+    """The checked index. A large local one is mapped, so it takes memory only as it is used."""
     size = file.size(0)
     is_large = not file.remote and size >= _WORTH_MAPPING
     mapped = memory_maps.try_map_path(file.location(0), size) if is_large else None
@@ -155,7 +201,8 @@ def _read_index(file: FileSet, expected: str) -> Array:
 
 def _check_sizes(files: FileSet) -> None:
     for file in range(len(files)):
-        if (size := local.stat(files.location(file)).size) != files.size(file):
+        size = local.stat(files.location(file)).size
+        if size != files.size(file):
             raise SourceError(
                 f"{files.shown(file)} is damaged: it has {size} bytes, and should have "
                 f"{files.size(file)}. {_REBUILD}"

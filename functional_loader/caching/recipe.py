@@ -1,4 +1,8 @@
-"""What a cache is built from. The first builder stores it, and every later call is held to it."""
+"""The recipe says what a cache is built from, and how the work is divided into jobs.
+
+The first builder stores it, and every later call is compared with it. It holds only what is the
+same on every machine, so builders on different hosts agree on it. `origin` checks the rest.
+"""
 
 import hashlib
 from collections.abc import Mapping
@@ -10,6 +14,7 @@ import numpy as np
 
 from functional_loader.caching.format import from_json, to_json
 from functional_loader.caching.inputs import Inputs
+from functional_loader.caching.origin import ORIGIN, Present
 from functional_loader.caching.workers import on_one_worker
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.node import difference
@@ -19,10 +24,11 @@ from functional_loader.storage.writing import Folder
 RECIPE = "recipe.json"
 
 RUN = 8192
-"""Inputs for one chunk: enough to repay its files, and few enough to lose little to a kill."""
+"""Inputs for one chunk: a trade between the number of files and the work that a kill loses."""
 
-_FEWEST_CHUNKS, _FEWEST_OF_BLOCKS, _MOST_CHUNKS = 64, 16, 4096
-_PROBED = 16, 128, 1024, 8192
+_FEWEST_CHUNKS, _MOST_CHUNKS = 64, 4096
+_FEWEST_OF_BLOCKS = 16  # With fewer blocks than this, chunks split blocks to keep workers busy.
+_PROBED = 16, 128, 1024, 8192  # The sizes that a probe grows through.
 
 
 class Recipe(NamedTuple):
@@ -48,27 +54,35 @@ class Recipe(NamedTuple):
 
 
 def agree_on_recipe(
-    folder: Folder, inputs: Inputs, version: str, options: Mapping[str, Any]
+    folder: Folder, inputs: Inputs, present: Present, version: str, options: Mapping[str, Any]
 ) -> Recipe:
     """The folder's recipe, if the pipeline fits it. An empty folder gets the pipeline's."""
-    if not folder.exists(RECIPE):
-        others = {name for name in folder.names() if not name.endswith(PARTIAL)}
-        if not others:
-            probes = on_one_worker(partial(_first_probes, inputs), options)
-            made = Recipe(version, inputs.fingerprint, _sizes(inputs), probes, _cuts(inputs))
-            if not folder.exists(RECIPE):
-                folder.write(RECIPE, to_json(made._asdict()))
-                return made
-        elif RECIPE not in folder.names():  # Another builder may have begun just now.
-            raise PipelineError(
-                f"{folder.shown()} holds {min(others)}, but no {RECIPE}, so it is not a cache. "
-                "Give fl.cache a new or an empty folder."
-            )
+    if not folder.exists(RECIPE) and _is_unused(folder):
+        probes = on_one_worker(partial(_first_probes, inputs), options)
+        made = Recipe(version, inputs.fingerprint, _sizes(inputs), probes, _cuts(inputs))
+        origin = present.origin()
+        if not folder.exists(RECIPE):  # Another builder may have been faster.
+            folder.write(ORIGIN, origin)
+            folder.write(RECIPE, to_json(made._asdict()))
+            return made
     where, advice = folder.shown(RECIPE), "Restore it, or delete its folder to build anew."
     stored = Recipe(**from_json(folder.read(RECIPE), Recipe._fields, where, advice))
-    if why := _difference(stored, inputs, version, options):
+    why = _difference(stored, inputs, version, options)
+    if why:
         raise stale(folder, why)
     return stored
+
+
+def _is_unused(folder: Folder) -> bool:
+    """Whether no build has begun there. Raises if the folder holds something that is no cache."""
+    others = {name for name in folder.names() - {ORIGIN} if not name.endswith(PARTIAL)}
+    # A listing that ran while another builder began may show its chunks and miss its recipe.
+    if others and RECIPE not in others and not folder.exists(RECIPE):
+        raise PipelineError(
+            f"{folder.shown()} holds {min(others)}, but no {RECIPE}, so it is not a cache. "
+            "Give fl.cache a new or an empty folder."
+        )
+    return not others
 
 
 def stale(folder: Folder, why: str) -> PipelineError:
@@ -82,9 +96,11 @@ def stale(folder: Folder, why: str) -> PipelineError:
 def _difference(
     stored: Recipe, inputs: Inputs, version: str, options: Mapping[str, Any]
 ) -> str | None:
+    """How the pipeline differs from the stored recipe, or None if it fits."""
     if stored.version != version:
         return f"it has version {stored.version!r}, not {version!r}"
-    if why := _other_file(stored.files, _sizes(inputs)):
+    why = _other_file(stored.files, _sizes(inputs))
+    if why:
         return f"it was built from other source files ({why})"
     if stored.fingerprint != inputs.fingerprint:
         return f"it was built from {difference(stored.fingerprint, inputs.fingerprint)}"
@@ -100,7 +116,9 @@ def _difference(
 
 
 def _other_file(stored: dict[str, int], found: dict[str, int]) -> str | None:
-    for name in sorted(stored | found) if stored and found else ():
+    if not stored or not found:
+        return None
+    for name in sorted(stored | found):
         if name not in found or name not in stored:
             return f"{name} is {'new' if name in found else 'gone'}"
         if stored[name] != found[name]:
@@ -109,7 +127,7 @@ def _other_file(stored: dict[str, int], found: dict[str, int]) -> str | None:
 
 
 def _sizes(inputs: Inputs) -> dict[str, int]:
-    """Sizes stay the same when data is copied. Times and tags do not."""
+    """The size of each source file, by its name."""
     sources = inputs.files()
     sizes = {
         name + f" of source {number}" * (len(sources) > 1): size
@@ -120,18 +138,20 @@ def _sizes(inputs: Inputs) -> dict[str, int]:
 
 
 def _first_probes(inputs: Inputs) -> list[tuple[int, int, str]]:
-    """At the start, the middle and the end. Each grows until a sample comes through the filters."""
-    last, probes = max(inputs.length - (1 if inputs.stream else _PROBED[0]), 0), []
+    """Probes at the start, the middle and the end. Each grows until the filters keep a sample."""
+    last = max(inputs.length - (1 if inputs.stream else _PROBED[0]), 0)
+    probes = []
     for start in sorted({0, last // 2, last}):
         for count in _PROBED:
-            if digest := _probe(inputs, start, count):
+            digest = _probe(inputs, start, count)
+            if digest:
                 break
         probes.append((start, count, digest))
     return probes
 
 
 def _probe(inputs: Inputs, start: int, count: int) -> str:
-    """A digest of what these inputs give, or nothing if they give nothing."""
+    """A digest of what these inputs give, or "" if they give no sample."""
     if inputs.stream:
         samples = inputs.of_samples(start, 0, islice(inputs.read(start), count))
     else:
@@ -143,6 +163,7 @@ def _probe(inputs: Inputs, start: int, count: int) -> str:
 
 
 def _cuts(inputs: Inputs) -> list[int] | int:
+    """The recipe's `cuts`."""
     if inputs.stream:
         return RUN
     length, blocks = inputs.length, inputs.block_edges()

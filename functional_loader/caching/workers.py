@@ -1,4 +1,4 @@
-"""Calls a function on a loader's workers, so that every executor, and its retries, can build."""
+"""Runs a cache's jobs on a loader's workers, so that a build has its executors and retries."""
 
 import contextlib
 import sys
@@ -54,6 +54,8 @@ class Job(NamedTuple):
 
 
 class _Work(UserStage):
+    """A stage like `map`, whose function gets a `Job` and whose own errors are not wrapped."""
+
     verb = "cache"
 
     def build(self, above: Node, info: StageInfo) -> Node:
@@ -79,7 +81,9 @@ def on_workers(
     """`work` of each job. With `again`, workers that would be idle then get the jobs again."""
     pipeline = source(jobs)._then(_Work(work, name="cache"))
     with _importers_sent_by_value(), Loader(pipeline, **options) as loader:
-        steps = len(jobs) + again * max(len(jobs), 2 * int(loader.stats()["workers"]))
+        steps = len(jobs)
+        if again:
+            steps += max(len(jobs), 2 * int(loader.stats()["workers"]))
         try:
             return [result for result, _ in loader.iterate(pipeline.init(), steps=steps)]
         except FatalRecord as error:  # The loader's record is a job, not a record of the user's.
@@ -92,7 +96,7 @@ def on_workers(
 
 
 def on_one_worker(work: Callable[[], T], options: Mapping[str, Any]) -> T:
-    """`work()` in this process, unless the options say that workers have what it lacks."""
+    """Calls `work` in this process, or on a worker if the options set workers up differently."""
     if not any(options.get(name) for name in ("worker_init", "worker_env", "ray_options")):
         return work()
     jobs, workers = Jobs([0], lambda _: "the first few samples"), options.get("workers") != 0
@@ -101,7 +105,10 @@ def on_one_worker(work: Callable[[], T], options: Mapping[str, Any]) -> T:
 
 @contextlib.contextmanager
 def _importers_sent_by_value() -> Iterator[None]:
-    """A module may call `fl.cache` as it is imported, and then no worker may import it."""
+    """Sends the modules that are now being imported by value.
+
+    One of them has called `fl.cache`, so a worker that imported it would call `fl.cache` too.
+    """
     frames = (
         frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "<module>"
     )

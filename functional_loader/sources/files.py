@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader.storage import checksums
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import checked_index, checked_indices, repr_of
 from functional_loader.storage.listing import PathLike, Paths, list_files
@@ -16,6 +17,7 @@ class WholeFiles:
 
     def __init__(self, files: FileSet) -> None:
         self._files = files
+        checksums.share(files, checksums.of_whole_files)
 
     def __len__(self) -> int:
         return len(self._files)
@@ -48,6 +50,9 @@ class WholeFiles:
     def record_name(self, index: int) -> str:
         """The file's relative name."""
         return self._files.name(checked_index(index, len(self)))
+
+    def _checksums(self) -> list[checksums.Checksum]:
+        return [checksums.of_whole_files(self._files)]
 
     def _record(self, file: int, data: bytes) -> dict[str, Any]:
         return {"path": self._files.name(file), "data": data}

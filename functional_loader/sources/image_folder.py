@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources.files import WholeFiles
 from functional_loader.sources.zip import ZipMembers, zipped_folder
-from functional_loader.storage import local, recording, selection
+from functional_loader.storage import checksums, local, recording, selection
 from functional_loader.storage.doubts import Doubt, example, refuse
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import (
@@ -111,6 +111,9 @@ class ImageFolder(WholeFiles):
     def labels(self) -> NDArray[np.int64]:
         """Each record's label, with no file read: for class weights, or a stratified `split`."""
         return self._labels.astype(np.int64)
+
+    def _checksums(self) -> list[checksums.Checksum]:
+        return [checksums.with_values(found, self._labels) for found in super()._checksums()]
 
     def _record(self, file: int, data: bytes) -> dict[str, Any]:
         return {"image": data, "label": int(self._labels[file])}

@@ -74,8 +74,11 @@ class ZipMembers(FileSet):
         """The relative name of the archive that holds the member."""
         return self._archives.name(self._owners[member])
 
-    def stored_sizes(self) -> dict[str, int]:
-        return self._archives.stored_sizes()
+    def sizes_of(self, chosen: Sequence[int]) -> list[int]:
+        return [int(self._rows[member, 4]) for member in chosen]
+
+    def stored(self) -> FileSet:
+        return self._archives
 
     def read_whole(self, members: Sequence[int]) -> list[bytes]:
         chosen = np.array(members, np.int64)

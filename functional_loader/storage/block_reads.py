@@ -15,7 +15,7 @@ from functional_loader.storage.io_threads import concurrently
 
 
 def survey(files: FileSet, inspect: Callable[[FileSet, int], Any]) -> list[Any]:
-    """What `inspect` finds in each file. Remote files are inspected side by side."""
+    """What `inspect` finds in each file. Remote files are inspected concurrently."""
     if len(files) == 1:
         return [inspect(files, 0)]
     with progress_bar("Counting records", len(files), "file") as bar:
@@ -91,7 +91,7 @@ def blaming(what: Callable[[], str]) -> Iterator[None]:
         yield
     except LoaderError:
         raise
-    except MemoryError as error:  # The data may be sound, so `on_error` must not skip it.
+    except MemoryError as error:  # The data may be intact, so `on_error` must not skip it.
         raise SourceError(f"{what()}, or is too large for memory: {error}") from OSError(
             errno.ENOMEM, "out of memory"
         )

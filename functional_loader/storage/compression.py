@@ -18,18 +18,21 @@ _MAGIC = re.compile(
     rb"|(?P<zstd>\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18)|(?P<lz4>\x04\x22\x4d\x18)"
     rb"|(?P<zip>PK\x03\x04)"
 )
-# What a decoder says of a sound file that needs more than it has.
-_NOT_DAMAGE = re.compile(r"memory|dictionary|unsupported", re.I)
+# What a decoder says of an intact file that needs more than it has.
+_DECODER_LIMIT = re.compile(r"memory|dictionary|unsupported", re.I)
 _LARGEST_ZSTD_WINDOW = 31  # As a power of two: that of `zstd --long=31`.
 
 
 def compression_of(head: bytes) -> str | None:
+    """The name of the compression that a file with these first bytes has, if any."""
     found = _MAGIC.match(head)
     return found.lastgroup if found else None
 
 
 def refuse_compressed(head: bytes, where: str, reader: str, function: str) -> None:
-    if (kind := compression_of(head)) == "zip":
+    """Raises if a file that begins with `head` is compressed. `function` is its stream reader."""
+    kind = compression_of(head)
+    if kind == "zip":
         raise SourceError(f"{where} is a zip archive. Unpack it first.")
     if kind:
         raise SourceError(
@@ -39,13 +42,13 @@ def refuse_compressed(head: bytes, where: str, reader: str, function: str) -> No
 
 
 def buffered(raw: io.RawIOBase, remote: bool) -> io.BufferedReader:
-    """Reads in pieces that are large enough to hide the cost of each."""
+    """A reader whose buffer is large enough that the cost of each request hardly counts."""
     return io.BufferedReader(raw, 2**23 if remote else 2**16)
 
 
 @contextlib.contextmanager
 def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed if need be. A cut-off or damaged stream is an error."""
+    """The file's content, decompressed if need be. A truncated or corrupt stream is an error."""
     raw, where = buffered(files.open(file), files.remote), files.shown(file)
     kind = compression_of(raw.peek(16))
     if kind is None:
@@ -57,13 +60,14 @@ def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
         try:
             yield stream
         except errors as error:
-            is_sound = _NOT_DAMAGE.search(str(error))
-            what = "cannot be decompressed" if is_sound else "is cut off or damaged"
+            is_intact = _DECODER_LIMIT.search(str(error))
+            what = "cannot be decompressed" if is_intact else "is cut off or damaged"
             advice = " Install backports.zstd." if "requires too much memory" in str(error) else ""
             raise SourceError(f"{where} {what}: {kind}: {error}.{advice}") from error
 
 
 def _decompressor(kind: str, raw: IO[bytes], where: str) -> tuple[Any, list[type[Exception]]]:
+    """A reader of the decompressed bytes, and the errors that its library raises for bad data."""
     if kind == "gzip":
         import gzip
 
@@ -79,7 +83,8 @@ def _decompressor(kind: str, raw: IO[bytes], where: str) -> tuple[Any, list[type
         return io.BufferedReader(streams, 2**18), [lzma.LZMAError]
     if kind == "zip":
         raise SourceError(f"{where} is a zip archive. Unpack it first.")
-    if kind == "zstd" and (zstd := _zstd()):  # pyarrow's decoder stops at windows of 128 MiB.
+    zstd = _zstd() if kind == "zstd" else None
+    if zstd:  # pyarrow's decoder stops at windows of 128 MiB.
         options = {zstd.DecompressionParameter.window_log_max: _LARGEST_ZSTD_WINDOW}
         streams = _Streams(raw, lambda: zstd.ZstdDecompressor(options=options))
         return io.BufferedReader(streams, 2**18), [zstd.ZstdError]
@@ -116,11 +121,14 @@ class _Streams(io.RawIOBase):
         while not output:
             data = b""
             if self._stream.eof:
-                if not (data := self._next_stream()):
+                data = self._next_stream()
+                if not data:
                     return 0
                 self._stream = self._start()
-            elif self._stream.needs_input and not (data := self._raw.read(2**16)):
-                raise EOFError("the file ends within a stream")
+            elif self._stream.needs_input:
+                data = self._raw.read(2**16)
+                if not data:
+                    raise EOFError("the file ends within a stream")
             output = self._stream.decompress(data, len(buffer))
         buffer[: len(output)] = output
         return len(output)

@@ -18,12 +18,15 @@ if TYPE_CHECKING:
 
 
 class Request(NamedTuple):
+    """Bytes `start` to `stop` of a file, which must still have the size and version in `stat`."""
+
     url: str
     stat: Stat
     start: int
     stop: int
 
     def key(self) -> str:
+        """What the range cache and manifests store these bytes under."""
         return repr((unsigned(self.url), *self.stat, self.start, self.stop))
 
     def is_whole(self) -> bool:
@@ -42,6 +45,7 @@ def stat_of(meta: "ObjectMeta") -> Stat:
 
 
 def fetch(request: Request) -> memoryview:
+    """The request's bytes. Transient failures are retried."""
     return retry.outlast(request.url, functools.partial(_fetch_once, request), listed=True)
 
 
@@ -52,14 +56,15 @@ def download(url: str, listed: Stat, file: IO[bytes]) -> None:
         file.seek(0)
         with http.get(url) as reply:
             _check_file(url, listed, reply.size, reply.versions)
-            while piece := reply.read(2**20):
-                file.write(piece)
+            while data := reply.read(2**20):
+                file.write(data)
         _check_length(file.tell(), listed.size)
 
     retry.outlast(url, once, listed=True)
 
 
 def lacks_ranges(error: SourceError) -> bool:
+    """Whether the read failed because the server ignores range requests."""
     return isinstance(error.__cause__, OSError) and error.__cause__.errno == NO_RANGE
 
 
@@ -139,6 +144,7 @@ def _versions(meta: "ObjectMeta") -> list[str]:
 
 
 def _is_on_web(url: str) -> bool:
+    """Whether urllib3 fetches it. A key that obstore refuses is read through a signed URL."""
     return is_http(url) or has_odd_key(url)
 
 

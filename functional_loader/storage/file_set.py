@@ -1,13 +1,14 @@
 """A fixed list of files, local or remote, read by range.
 
-It holds arrays and no handle, so it pickles cheaply and any thread may use it. A read gives
-exactly the bytes asked for, or raises a `SourceError` that names the file.
+A `FileSet` holds arrays and no open file, so it pickles cheaply and any thread may use it. A read
+gives exactly the bytes asked for, or raises a `SourceError` that names the file.
 """
 
 import contextlib
 import copy
 import hashlib
 import io
+import os
 import socket
 import weakref
 from collections import defaultdict
@@ -35,6 +36,7 @@ class FileSet:
         root: The folder that names are relative to, without secrets.
         sizes: Each file's size in bytes.
         remote: Whether any file is in an object store.
+        checksums: What `storage.checksums` has computed, by the number of files covered.
     """
 
     def __init__(
@@ -49,7 +51,8 @@ class FileSet:
         self.sizes = np.array([stat.size for stat in stats or ()], np.int64)
         self._versions = Strings.of(stat.version for stat in stats or ())
         self._cache, self._machine = cache, socket.gethostname()
-        # Files with no folder in common go by their base names, never by their full paths.
+        self.checksums: dict[int, tuple[int, int, int]] = {}
+        # Files with no folder in common are named by their base names, never by their full paths.
         has_root = root.strip("/") and not root.endswith("://")
         names = [
             path[len(root) :] if has_root else path.rpartition("/")[2]
@@ -96,11 +99,34 @@ class FileSet:
     def stat(self, file: int) -> Stat:
         return Stat(self.size(file), self._versions.get(file))
 
+    def versions(self) -> list[Stat]:
+        """The size and version of each `stored` file."""
+        files = self.stored()
+        return list(map(files.stat, range(len(files))))
+
+    def sizes_of(self, chosen: Sequence[int]) -> list[int]:
+        """These files' sizes. The disk is asked if they were not listed: a missing file has -1."""
+        if len(self.sizes):
+            return list(map(self.size, chosen))
+        paths = map(self.location, chosen)
+        return [os.path.getsize(path) if os.path.exists(path) else -1 for path in paths]
+
+    def stored(self) -> "FileSet":
+        """The real files that hold these bytes, with their sizes and versions."""
+        if len(self.sizes):
+            return self
+        locations = list(map(self.location, range(len(self))))
+        return FileSet(self.root, locations, list(map(local.stat, locations)), None)
+
+    def names_digest(self, count: int) -> bytes:
+        """A digest of the relative names of the first `count` files."""
+        bounds = self._names.bounds[: count + 1].astype("<i8")
+        return hashlib.sha256(bounds.tobytes() + self._names.data[: bounds[-1]].tobytes()).digest()
+
     def stored_sizes(self) -> dict[str, int]:
-        """The size of each stored file, by name. The disk is asked for any that were not listed."""
-        every = range(len(self))
-        sizes = self.sizes.tolist() or [local.stat(self.location(file)).size for file in every]
-        return dict(zip(map(self.name, every), sizes, strict=True))
+        """The size of each `stored` file, by name."""
+        files = self.stored()
+        return {files.name(file): files.size(file) for file in range(len(files))}
 
     def are_public(self, chosen: Iterable[int] | None = None) -> bool:
         """Whether anyone may read these files, so that a copy of them need not be private.
@@ -126,7 +152,7 @@ class FileSet:
     def read_ranges(
         self, files: Iterable[int], starts: Iterable[int], stops: Iterable[int]
     ) -> list[bytes]:
-        """The bytes of each range. Remote ranges are fetched side by side."""
+        """The bytes of each range. Remote ranges are fetched concurrently."""
         ranges = list(zip(_integers(starts), _integers(stops), strict=True))
         rows_of = defaultdict(list)
         for row, file in enumerate(_integers(files)):
@@ -159,6 +185,7 @@ class FileSet:
         return results
 
     def read_whole(self, files: Sequence[int]) -> list[bytes]:
+        """The content of each of these files."""
         if self.remote:
             return self.read_ranges(files, [0] * len(files), map(self.size, files))
         stats = map(self.stat, files) if len(self.sizes) else [None] * len(files)
@@ -189,10 +216,12 @@ class FileSet:
         return self.read_whole([file])[0]
 
     def only(self, chosen: Sequence[int]) -> "FileSet":
+        """A set of these files alone, under the same root."""
         locations, stats = list(map(self.location, chosen)), list(map(self.stat, chosen))
         return FileSet(self.root, locations, stats, self._cache)
 
     def uncached(self) -> "FileSet":
+        """The same files, read without the range cache."""
         other = copy.copy(self)
         other._cache = None
         return other
@@ -207,6 +236,8 @@ def _integers(values: Iterable[int]) -> Iterable[int]:
 
 
 class RangeFile(io.RawIOBase):
+    """One file of a set, for libraries that take a file object."""
+
     def __init__(self, files: FileSet, file: int) -> None:
         self._files, self._file, self._position = files, file, 0
         self._download: IO[bytes] | None = None
@@ -239,7 +270,7 @@ class RangeFile(io.RawIOBase):
                 return self._files.read(self._file, start, stop)
             except SourceError as error:
                 # A stream reads the whole file anyway, so it can do without ranges.
-                if start or stop < remote.PIECE or not lacks_ranges(error):
+                if start or stop < remote.LONGEST_REQUEST or not lacks_ranges(error):
                     raise
             self._download = remote.downloaded(
                 self._files.location(self._file), self._files.stat(self._file)

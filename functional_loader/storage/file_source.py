@@ -1,4 +1,4 @@
-"""Which file or block holds a record, and what all readers of files have in common."""
+"""The base of the readers of files, and the arithmetic that finds a record's file or block."""
 
 import operator
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ import numpy as np
 from functional_loader._util.extras import require
 from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
+from functional_loader.storage import checksums
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import PathLike, Paths, list_files
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
@@ -25,6 +26,7 @@ def checked_index(index: int, length: int) -> int:
 
 
 def checked_indices(indices: Sequence[int] | Array, length: int) -> Array:
+    """`checked_index` of each index, as an array of int64."""
     array = np.asarray(indices)
     if not array.size:
         return np.zeros(0, np.int64)
@@ -64,6 +66,7 @@ class RecordLayout:
         return part, index - int(self.bounds[part])
 
     def locate_all(self, indices: Sequence[int] | Array) -> tuple[Array, Array]:
+        """`locate` of each index: an array of parts, and one of places."""
         array = checked_indices(indices, len(self))
         parts = self.bounds.searchsorted(array, "right") - 1
         return parts, array - self.bounds[parts]
@@ -94,6 +97,7 @@ class FileSource(Generic[Record]):
         self._files = list_files(paths, self._SUFFIXES, cache=cache, cache_limit=cache_limit)
         with self._files.naming_lfs_pointers():
             self._layout = RecordLayout(self._open(self._files))
+        checksums.share(self._files, checksums.of_files)
 
     def _open(self, files: FileSet) -> Sequence[int] | Array:
         """Stores what later reads need, and returns each file's number of records."""

@@ -12,11 +12,13 @@ import json
 import os
 import time
 import warnings
+from array import array
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader._util.text import progress_bar
 from functional_loader.errors import SourceError
 from functional_loader.storage import index_format, local, locks, recording
@@ -54,6 +56,33 @@ def index_of(files: FileSet, kind: str, scan: Scan) -> Index:
     return index
 
 
+def derived(kind: str, key: list[Any], compute: Callable[[], Array]) -> Array:
+    """An integer for each record, computed once and kept as an index. `key` must decide them."""
+    stamp = digest_of(key)
+    name = f"{kind}-{stamp.hex()[:40]}.v{index_format.VERSION}"
+    path = os.path.join(local.cache_folder("indexes"), name)
+    with one_at_a_time(path):
+        index = index_format.read(path, stamp, mapped=True)
+        if index is None:
+            index = Index.of_file(array("q", compute().astype(np.int64).tobytes()), columns=1)
+            with _warning_if_unwritable(path):
+                index_format.write(path, stamp, index, private=True)
+    return index.rows[:, 0]
+
+
+@contextlib.contextmanager
+def _warning_if_unwritable(path: str) -> Iterator[None]:
+    """An index that cannot be stored is still right. Only the next start is slower."""
+    try:
+        yield
+    except OSError as error:
+        warnings.warn(
+            f"Cannot keep indexes in {os.path.dirname(path)}: {error.strerror}. The next "
+            "run will scan the files again. Set FUNCTIONAL_LOADER_CACHE to a writable folder.",
+            stacklevel=1,
+        )
+
+
 def _cached_or_scanned(
     whole: "_CachedIndex", folder: str, files: FileSet, kind: str, scan: Scan
 ) -> Index:
@@ -85,16 +114,10 @@ class _CachedIndex:
         return index_format.read(self.path, self.stamp, mapped) if self.versioned else None
 
     def save(self, index: Index) -> None:
-        try:
-            if self.versioned:
-                private = not self._files.are_public(self._chosen)
+        if self.versioned:
+            private = not self._files.are_public(self._chosen)
+            with _warning_if_unwritable(self.path):
                 index_format.write(self.path, self.stamp, index, private)
-        except OSError as error:
-            warnings.warn(
-                f"Cannot keep indexes in {os.path.dirname(self.path)}: {error.strerror}. The next "
-                "run will scan the files again. Set FUNCTIONAL_LOADER_CACHE to a writable folder.",
-                stacklevel=1,
-            )
 
 
 def digest_of(values: list[Any]) -> bytes:

@@ -1,8 +1,8 @@
 """The threads on which a process waits for the network.
 
 They are daemon threads, unlike `ThreadPoolExecutor`'s, so a stalled request delays neither Ctrl-C
-nor the exit. After a failure no further request starts, and once the caller has left none is tried
-again.
+nor the exit. Once one of a caller's requests has failed, its later ones do not start. Once the
+caller has stopped waiting, none is retried.
 """
 
 import contextvars
@@ -24,14 +24,14 @@ _thread = threading.local()  # On a thread of the pool, `abandoned` is set once 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
     """`function` of each item, on threads that the process's sources share."""
-    # Nested calls run in turn: if all the pool's threads waited on the pool, it would deadlock.
+    # Nested calls run one by one: if all the pool's threads waited on the pool, it would deadlock.
     if len(items) < 2 or hasattr(_thread, "abandoned"):
         return [function(item) for item in items]
     return _pool(os.getpid()).run([functools.partial(function, item) for item in items])
 
 
 def interruptibly(action: Callable[[], R]) -> R:
-    """Runs compiled code that does not look for Ctrl-C, while the main thread does."""
+    """Runs compiled code on another thread, so that Ctrl-C can still stop the main thread."""
     if threading.current_thread() is not threading.main_thread():
         return action()
     return _pool(os.getpid()).run([action])[0]
@@ -51,7 +51,7 @@ class _Job(Generic[R]):
     def __init__(self, count: int) -> None:
         self.futures: list[Future[R]] = [Future() for _ in range(count)]
         self.abandoned = threading.Event()
-        self._failed = count  # A row that has failed, so that no later one is needed.
+        self._failed = count  # The first action that has failed. Later ones are not needed.
 
     def perform(self, row: int, action: Callable[[], R]) -> None:
         _thread.abandoned = self.abandoned
@@ -64,6 +64,8 @@ class _Job(Generic[R]):
 
 
 class _Pool:
+    """Up to `CONCURRENCY` daemon threads, started as they are needed."""
+
     def __init__(self) -> None:
         self._tasks: queue.Queue[Callable[[], None]] = queue.Queue()
         self._threads, self._lock = 0, threading.Lock()

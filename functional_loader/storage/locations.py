@@ -1,4 +1,8 @@
-"""A location is an absolute path or a URL. `shown` gives the only form that a message may hold."""
+"""Paths and URLs. A *location* is an absolute path or a URL.
+
+A URL may hold a password or a signature. A message may contain only the form that `shown` gives,
+and a stored file only the form that `unsigned` gives.
+"""
 
 import os
 import re
@@ -83,6 +87,7 @@ def cloud_settings() -> dict[str, str]:
 
 
 def is_secret(setting: str) -> bool:
+    """Whether the environment variable of this name holds a key or a token."""
     return re.search(r"(KEY|KEY_ID|SECRET|TOKEN|BASE64|CONNECTION_STRING)$", setting) is not None
 
 

@@ -1,4 +1,4 @@
-"""Locks on files. A killed process lets go of them."""
+"""Locks on files. The system releases them when their process is killed."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""A manifest: one file that spares every host but one the work of opening a source.
+"""A manifest is one file with what one host learnt by opening a source, for the others to read.
 
 It is a zip archive of recorded answers, which docs/stored-files.md specifies. The readers run as
 they do without it, so a source has the same order and identity either way.
@@ -44,7 +44,8 @@ def with_manifest(path: PathLike, make: Callable[[], T], *, write: bool = False)
         with using(_read(location)):
             return make()
     parent, _, name = location.rpartition("/")
-    folder, recording = open_folder(parent + "/"), Recording(shown(location), None, {})
+    folder = open_folder(parent + "/")
+    recording = Recording(shown(location), None, {})
     with using(recording):
         made = make()
     folder.write(name, _archive(recording.answers))

@@ -1,4 +1,8 @@
-"""Memory maps of local files. Each keeps a file descriptor open, so their number is limited."""
+"""Fast ways to read local files that keep a descriptor open: memory maps, and `ScatteredReads`.
+
+Each has a budget for the whole process, so that a source with many files cannot use up the
+descriptors. Past the budget, the caller reads in the ordinary way.
+"""
 
 import mmap
 import os
@@ -11,19 +15,26 @@ from functional_loader._util.tensors import Array
 from functional_loader.storage import local
 from functional_loader.storage.locations import Stat
 
-_budget = threading.Semaphore(32)
+_map_budget = threading.Semaphore(32)
+
+IS_POSSIBLE = hasattr(os, "pread")
+
+# A share of the process's limit, and far below the 1,024 at which other code's `select` fails.
+_descriptor_budget = threading.Semaphore(
+    min(os.sysconf("SC_OPEN_MAX") // 8, 256) if IS_POSSIBLE else 0
+)
 
 
 def try_map(file: IO[bytes], size: int = 0) -> mmap.mmap | None:
     """A read-only map, or None if the limit is reached or the file system cannot map."""
-    if not _budget.acquire(blocking=False):
+    if not _map_budget.acquire(blocking=False):
         return None
     try:
         mapped = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     except (OSError, ValueError):
-        _budget.release()
+        _map_budget.release()
         return None
-    weakref.finalize(mapped, _budget.release)
+    weakref.finalize(mapped, _map_budget.release)
     return mapped
 
 
@@ -44,23 +55,13 @@ def check_mapped(path: str, listed: Stat) -> None:
     local.check_unchanged(path, listed, found)
 
 
-# JOINED: Small reads that are scattered over many local files, for data that has checksums of its
-# own.
-#
-# Opening a file costs as much as reading a record from it, so some files stay open. Unlike
-# `FileSet`, this checks nothing: a read may come back short, or from a file that has changed.
-
-
-IS_POSSIBLE = hasattr(os, "pread")
-
-# A share of the process's limit, and far below the 1,024 at which other code's `select` fails.
-_descriptor_budget = threading.Semaphore(
-    min(os.sysconf("SC_OPEN_MAX") // 8, 256) if IS_POSSIBLE else 0
-)
-
-
 class ScatteredReads:
-    """Threads may share it. A pickled copy opens its own files."""
+    """Small reads that are scattered over many local files, for data with its own checksums.
+
+    Opening a file costs as much as reading a record from it, so some files stay open. Unlike
+    `FileSet`, this checks nothing: a read may come back short, or from a file that has changed.
+    Threads may share it, and a pickled copy opens its own files.
+    """
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
@@ -74,11 +75,13 @@ class ScatteredReads:
         ranges = zip(files.tolist(), (stops - starts).tolist(), starts.tolist(), strict=True)
         kept, pread = self._open, os.pread
         return [
-            pread(kept[file], size, start) if file in kept else self._read_anew(file, size, start)
+            pread(kept[file], size, start)
+            if file in kept
+            else self._open_and_read(file, size, start)
             for file, size, start in ranges
         ]
 
-    def _read_anew(self, file: int, size: int, start: int) -> bytes:
+    def _open_and_read(self, file: int, size: int, start: int) -> bytes:
         descriptor = os.open(self._paths[file], os.O_RDONLY)
         try:
             return os.pread(descriptor, size, start)

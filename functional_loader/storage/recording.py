@@ -1,7 +1,7 @@
-"""The answers that opening a source needs from storage, kept so that other hosts need not ask.
+"""The answers that opening a source gets from storage, recorded so that other hosts need not ask.
 
-While `manifest.with_manifest` runs, answers are either recorded or taken from a recording. At any
-other time, nothing here has an effect.
+While `with_manifest` runs, answers are either recorded or taken from a recording. At any other
+time, nothing here has an effect. An answer is found by its kind and by the text of its question.
 """
 
 import contextlib
@@ -32,6 +32,7 @@ _current: ContextVar[Recording | None] = ContextVar("recording", default=None)
 
 @contextlib.contextmanager
 def using(recording: Recording | None) -> Iterator[None]:
+    """Makes this the current recording within the block. None switches recording off."""
     token = _current.set(recording)
     try:
         yield
@@ -50,12 +51,15 @@ def being_written() -> bool:
 
 
 def recall(kind: str, question: str) -> bytes | None:
+    """The recorded answer, if a manifest is being read and has one."""
     recording = being_read()
     return recording.answers.get(_entry(kind, question)) if recording else None
 
 
 def record(kind: str, question: str, answer: bytes) -> None:
-    if (recording := _current.get()) and not recording.written:
+    """Keeps an answer, if a manifest is being written."""
+    recording = _current.get()
+    if recording and not recording.written:
         recording.answers[_entry(kind, question)] = answer
 
 

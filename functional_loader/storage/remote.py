@@ -1,6 +1,7 @@
 """Files in object stores and on web servers: sizes, listings and concurrent ranged reads.
 
-Neighbouring ranges share a request, and a long range is split among several.
+A listing holds files only, without the empty objects that mark folders. Neighbouring ranges share a
+request, and a long range is split among several. While a manifest is in use, it is asked first.
 """
 
 import contextlib
@@ -25,22 +26,22 @@ if TYPE_CHECKING:
     from obstore import ObjectMeta
 
 
-# JOINED: Lists the objects in a bucket's folder as if they were files: without folders' markers.
-
-
+LONGEST_REQUEST = 2**23
+_GAP = 2**14  # Ranges that lie closer than this share a request.
 # Up to this many objects take ten requests, which is a small price for a listing that is fresh.
 _ALWAYS_LISTED = 10_000
 
 
 def walk(root: str, glob: Glob) -> Iterable[tuple[str, Stat]]:
-    """The objects below `root`, with their relative names, from folders that `glob` enters."""
+    """The objects under `root`, with their relative names, from folders that `glob` enters."""
     if is_http(root):
         raise SourceError(
             f"Cannot list {shown(root)}: a web server has no listings. Pass a list of URLs, "
             "or a range such as part-{000..099}.tar."
         )
     question = json.dumps([root, glob.pattern])
-    if (manifest := recording.being_read()) and (stored := recording.recall("listing", question)):
+    manifest, stored = recording.being_read(), recording.recall("listing", question)
+    if manifest and stored:
         logging.getLogger("functional_loader").warning(
             "%s is read as the manifest %s listed it at %s. Files added since then are left out.",
             *(shown(root), manifest.where, manifest.written),
@@ -91,8 +92,9 @@ def _subfolders(root: str, parent: str) -> list[str]:
 
 
 def _objects(store: buckets.Store, key: str, glob: Glob) -> Iterator["ObjectMeta"]:
+    """The objects under the prefix `key`."""
     folders = [key]
-    if glob:  # Spares the listing of folders that the pattern rules out.
+    if glob:  # Do not list the folders that the pattern rules out.
         top = store.list_with_delimiter(key or None)
         yield from top["objects"]
         folders = [folder for folder in top["common_prefixes"] if glob.enters(folder[len(key) :])]
@@ -103,12 +105,10 @@ def _objects(store: buckets.Store, key: str, glob: Glob) -> Iterator["ObjectMeta
             yield from page
 
 
-PIECE = 2**23
-_GAP = 2**14
-
-
 def stat(url: str) -> Stat:
-    if stored := recording.recall("stat", unsigned(url)):
+    """A file's size and version."""
+    stored = recording.recall("stat", unsigned(url))
+    if stored:
         return Stat(*json.loads(stored))
     found = fetching.stat(url)
     if found.version:  # Without one, no read could tell that the recorded answer is out of date.
@@ -153,8 +153,9 @@ def _read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[
     # Without a version, nothing would tell a cached range from that of a changed file.
     keys = {request: request.key() for request in wanted if cache and request.stat.version}
     for request, key in keys.items():
-        if cache and (kept := cache.get(key)) and len(kept) == request.stop - request.start:
-            results[request] = kept
+        cached = cache.get(key) if cache else None
+        if cached and len(cached) == request.stop - request.start:
+            results[request] = cached
     spans = _spans([request for request in wanted if request not in results])
     for (span, members), data in zip(spans, _fetch([span for span, _ in spans]), strict=True):
         for request in members:
@@ -174,16 +175,17 @@ def downloaded(url: str, listed: Stat) -> IO[bytes]:
 
 
 def _fetch(spans: list[Request]) -> Iterator[memoryview]:
-    pieces = [_pieces(span) for span in spans]
+    """The bytes of each span. Whole files come from a server without ranges too."""
+    splits = [_split(span) for span in spans]
     try:
-        fetched = iter(concurrently(fetch, [piece for some in pieces for piece in some]))
+        fetched = iter(concurrently(fetch, [request for split in splits for request in split]))
     except SourceError as error:
         if not lacks_ranges(error) or not all(span.is_whole() for span in spans):
             raise
         yield from concurrently(fetch, spans)
         return
-    for some in pieces:
-        parts = [next(fetched) for _ in some]
+    for split in splits:
+        parts = [next(fetched) for _ in split]
         yield parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
 
 
@@ -191,11 +193,8 @@ def _spans(requests: list[Request]) -> list[tuple[Request, list[Request]]]:
     """Joins sorted requests that nearly touch. Gives each joint request with its members."""
     spans: list[tuple[Request, list[Request]]] = []
     for request in requests:
-        if (
-            spans
-            and (last := spans[-1][0])[:2] == request[:2]
-            and request.start <= last.stop + _GAP
-        ):
+        last = spans[-1][0] if spans else None
+        if last and last[:2] == request[:2] and request.start <= last.stop + _GAP:
             spans[-1] = last._replace(stop=max(last.stop, request.stop)), spans[-1][1]
         else:
             spans.append((request, []))
@@ -203,6 +202,8 @@ def _spans(requests: list[Request]) -> list[tuple[Request, list[Request]]]:
     return spans
 
 
-def _pieces(span: Request) -> list[Request]:
-    starts = range(span.start, span.stop, PIECE)
-    return [span._replace(start=start, stop=min(start + PIECE, span.stop)) for start in starts]
+def _split(span: Request) -> list[Request]:
+    starts = range(span.start, span.stop, LONGEST_REQUEST)
+    return [
+        span._replace(start=start, stop=min(start + LONGEST_REQUEST, span.stop)) for start in starts
+    ]

@@ -1,8 +1,10 @@
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import functional_loader as fl
 from functional_loader.sources import read_json_lines
@@ -23,13 +25,22 @@ def typed(value):
     return type(value), repr(value)
 
 
-def inline(pipeline, path, version="1"):
-    return fl.cache(pipeline, path, version=version, workers=0)
+def inline(pipeline, path, version="1", **options):
+    return fl.cache(pipeline, path, version=version, workers=0, **options)
+
+
+def accepted(pipeline, path, why, **options):
+    """Follows the advice of the error that says `why` the cache may be stale."""
+    with pytest.raises(fl.PipelineError, match=f"may be stale: .*{why}") as caught:
+        inline(pipeline, path, **options)
+    return inline(pipeline, path, accept=re.search(r'accept="(\w+)"', str(caught.value))[1])
 
 
 def contents(path):
-    """Every file of a cache, by name."""
-    files = [file for file in Path(path).rglob("*") if file.is_file()]
+    """Every file of a cache by name, but for the one that differs between machines."""
+    files = [
+        file for file in Path(path).rglob("*") if file.is_file() and file.name != "origin.json"
+    ]
     return {file.relative_to(path).as_posix(): file.read_bytes() for file in files}
 
 

@@ -14,6 +14,7 @@ import functional_loader as fl
 from functional_loader.pipeline.load import Workspace
 from functional_loader.sources import Cache
 from tests.caching.support import (
+    accepted,
     calls,
     contents,
     inline,
@@ -157,7 +158,7 @@ def test_a_failure_names_its_record_and_the_build_resumes_once_it_is_mended(data
     log = tmp_path / "log"
     with pytest.raises(fl.SampleError, match=r"record 11 \(0\.jsonl, counted from its sample 50\)"):
         inline(texts(data, lambda line: tokenize(line if line["n"] != 61 else {})), tmp_path / "c")
-    inline(texts(data, logging_calls(log)), tmp_path / "c")
+    accepted(texts(data, logging_calls(log)), tmp_path / "c", "has changed")
     assert contents(tmp_path / "c") == whole
     assert not calls(log).keys() & range(16, 50)
 
@@ -198,7 +199,7 @@ def test_a_file_that_is_cut_off_is_named_and_its_advice_mends_it(name, data, who
     with pytest.raises(fl.SourceError, match=f"{name} is damaged.* Delete it, and"):
         inline(texts(data), path)
     (path / name).unlink()
-    stored = inline(texts(data, logging_calls(log)), path)
+    stored = inline(texts(data, logging_calls(log)), path, accept=True)
     assert contents(path) == whole and typed(samples(stored)) == typed(samples(texts(data)))
     assert not calls(log).keys() & range(16, 50)
 

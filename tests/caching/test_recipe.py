@@ -55,10 +55,10 @@ def test_another_stage_is_noticed_although_the_first_samples_agree(built):
         inline(make(data).filter(lambda sample: sample["n"] != 41), path)
 
 
-def test_touched_files_and_another_function_with_the_same_results_are_no_change(built):
+def test_touched_files_and_other_workers_are_no_change(built):
     make, data, path = built
     os.utime(data / "0.jsonl", (0, 0))
-    stored = fl.cache(make(data, lambda line: tokenize(line)), path, version="1", workers=7)
+    stored = fl.cache(make(data), path, version="1", workers=7)
     assert stored.steps_per_epoch == len(Cache(path))
 
 
@@ -80,7 +80,7 @@ def test_a_chunk_is_not_repaired_with_other_samples(tmp_path):
     inline(fl.source(range(300)).map(abs), tmp_path)
     (tmp_path / "chunks/000001-000000.msgpack").unlink()
     with pytest.raises(fl.PipelineError, match="built again has other samples"):
-        inline(fl.source(range(300)).map(lambda n: n + (n == 60)), tmp_path)
+        inline(fl.source(range(300)).map(lambda n: n + (n == 60)), tmp_path, accept=True)
 
 
 def test_json_that_a_tool_has_reformatted_still_opens_but_edited_json_does_not(tmp_path):

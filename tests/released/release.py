@@ -1,22 +1,20 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
-from tests.docs.blocks import ROOT
+ROOT = Path(__file__).parents[2]
 
-COMMIT = "cc1a449"
+COMMITS = {"0.1": "cc1a449", "0.2": "3e49a23"}
 
 
 def git(*arguments):
     return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout
 
 
-def files(*paths):
-    return git("ls-tree", "-r", "--name-only", COMMIT, *paths).decode().split()
-
-
-def unpack(folder):
-    subprocess.run(["tar", "-x"], input=git("archive", COMMIT), cwd=folder, check=True)
+def unpack(version, folder):
+    archive = git("archive", COMMITS[version], "functional_loader")
+    subprocess.run(["tar", "-x"], input=archive, cwd=folder, check=True)
     return folder
 
 

@@ -65,7 +65,7 @@ def test_a_batch_waits_for_all_its_ranges_at_once(server):
 
 def test_neighbours_share_a_request_and_long_ranges_are_split(server, monkeypatch):
     source = open_tokens(server)
-    monkeypatch.setattr(remote, "PIECE", 3000)
+    monkeypatch.setattr(remote, "LONGEST_REQUEST", 3000)
     rows = source.__getitems__([3, 0, 1, 0, 900])
     assert list(map(bytes, rows)) == [DATA[1024 * index :][:1024] for index in (3, 0, 1, 0, 900)]
     ranges = sorted(wanted for _, _, wanted in server.requests)

@@ -24,7 +24,7 @@ from functional_loader.sources.adapters.unpacking import (
     unpacking_for,
     with_version_2_fill,
 )
-from functional_loader.storage import local
+from functional_loader.storage import checksums, local
 from functional_loader.storage.block_reads import blaming, check_range
 from functional_loader.storage.file_source import checked_index, checked_indices
 
@@ -291,6 +291,9 @@ class ChunkedArray:
     def record_name(self, index: int) -> str:
         """The array's name, and the record's index in it."""
         return f"{self._backend.name}[{index}]"
+
+    def _checksums(self) -> list[checksums.Checksum]:
+        return [checksums.of_records(self)]
 
     def _read_block(self, start: int, stop: int) -> Any:
         check_range(start, stop, len(self))

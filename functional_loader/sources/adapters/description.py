@@ -49,6 +49,40 @@ class Description:
         offered = (getattr(leaf.source, "lengths", None) for leaf in self.leaves)
         return next((lengths for lengths in offered if lengths is not None), None)
 
+    def file_sets(self) -> list[Any]:
+        """The `FileSet`s that the package's own readers keep in `_files`, alone or in a list."""
+        found = []
+        for reader in self._own_readers():
+            files = getattr(reader, "_files", [])
+            found += files if isinstance(files, list) else [files]
+        return found
+
+    def checksums(self) -> list[tuple[int, int, int]]:
+        """What stands for the contents of the package's own readers. This reads a few MiB.
+
+        A reader that has no `_checksums()` gets the checksums of its `_files`.
+        """
+        found = []
+        for reader in self._own_readers():
+            if hasattr(reader, "_checksums"):
+                found += reader._checksums()
+            elif hasattr(reader, "_files"):
+                from functional_loader.storage.checksums import of_files
+
+                found += map(of_files, Description(reader).file_sets())
+        return found
+
+    def _own_readers(self) -> Iterator[Any]:
+        """The package's own sources among the leaves. A wrapper keeps its source in `_source`."""
+        for leaf in self.leaves:
+            modules = (kind.__module__ for kind in type(leaf.source).__mro__)
+            if not any(module.startswith("functional_loader.") for module in modules):
+                continue
+            if hasattr(leaf.source, "_source"):
+                yield from describe(leaf.source._source)._own_readers()
+            else:
+                yield leaf.source
+
     def join(self, values: Iterator[Any]) -> Any:
         """A record or a batch, from a value for each leaf."""
         if not isinstance(self.source, Columns):

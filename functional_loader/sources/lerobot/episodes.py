@@ -37,6 +37,7 @@ from functional_loader.sources.protocol import Source
 from functional_loader.sources.time_windows import WindowRows, checked_offsets
 from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
 from functional_loader.storage.doubts import allowed_for
+from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import RecordLayout, checked_index, checked_indices
 from functional_loader.storage.listing import PathLike
 from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
@@ -80,6 +81,7 @@ class LeRobot:
         require("pyarrow.parquet", "lerobot", "sources.LeRobot")
         self._offsets = {} if windows in (None, {}) else checked_offsets(windows, "windows")
         self._size = optional_size("LeRobot", size)
+        self._files: list[FileSet] = []  # A resume and a cache check their contents.
         folder = Folder(root, RangeCache.optional(cache, cache_limit))
         meta = read_metadata(folder)
         names = chosen_features(meta, features, self._offsets)
@@ -145,6 +147,7 @@ class LeRobot:
     ) -> tuple[dict[str, Any], Array | None]:
         """The features that the Parquet files hold and, if `by_time`, each row's timestamp."""
         files = folder.files(list(dict.fromkeys(episode.table for episode in episodes)))
+        self._files.append(files)
         images, videos = self._stored_as("image"), self._stored_as("video")
         plain = [name for name in self.features if name not in images + videos]
         needed = {*plain, "task_index", "timestamp"} if by_time else {*plain, "task_index"}
@@ -177,6 +180,7 @@ class LeRobot:
             frames = -1 if stop is None else round((stop - start) * self.fps)
             places.append((file, round(start * self.fps), frames))
         files = folder.files(paths.tolist())
+        self._files.append(files)
         return VideoCamera(files, np.array(places), self.fps, timestamps, *self._camera(name))
 
     def _camera(self, name: str) -> tuple[Any, ...]:

@@ -21,7 +21,7 @@ from functional_loader.sources.adapters.unpacking import unpacking_for, with_ver
 from functional_loader.sources.tensorstore import specs
 from functional_loader.sources.tensorstore.chunk_files import check_chunk_files, local_spec
 from functional_loader.sources.tensorstore.specs import MARKERS, attempt, read_key, spec_objects
-from functional_loader.storage import local
+from functional_loader.storage import checksums, local
 from functional_loader.storage.block_reads import check_range
 from functional_loader.storage.file_source import checked_index, checked_indices
 from functional_loader.storage.locations import is_url
@@ -193,6 +193,9 @@ class TensorStore:
 
     def _name(self) -> str:
         return self._locations[0] if self._locations else "array in memory"
+
+    def _checksums(self) -> list[checksums.Checksum]:
+        return [checksums.of_records(self)]
 
     def _read_block(self, start: int, stop: int) -> Array:
         check_range(start, stop, len(self))
