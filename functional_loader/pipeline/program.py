@@ -38,7 +38,9 @@ from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import First
+from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.pipeline.windows.window_node import WindowNode
+from functional_loader.sources.adapters.description import describe
 from functional_loader.state import State, damaged
 
 # JOINED: Cuts a step's rows into pieces, which several workers can load at once.
@@ -182,13 +184,21 @@ class Program:
         if state.fingerprint not in (self.fingerprint, 0) and not adopt:
             raise StateMismatch(
                 f"The state comes from {difference(state.fingerprint, self.fingerprint)}. "
-                "To go on from its place all the same, use pipeline.adopt(state)."
+                f"{self._resume_advice()}To go on from its place all the same, use "
+                "pipeline.adopt(state)."
             )
         adopt = adopt or state == State(state.seed)
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
         if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
             raise damaged("it has counted past 2**62")
         return self.batches.samples.admit(carry, int(state.cursor), adopt), carry
+
+    def _resume_advice(self) -> str:
+        """What the sources say of arguments that give the records of an earlier release."""
+        stages = [stage for stage in self.stages_by_id.values() if isinstance(stage, FromSource)]
+        leaves = [leaf for stage in stages for leaf in describe(stage.source).leaves]
+        advice = [getattr(leaf.source, "_resume_advice", None) for leaf in leaves]
+        return "".join(f"{text} " for text in advice if isinstance(text, str))
 
     def _start(self, state: State, results: Results) -> tuple[PlanContext, int, int]:
         results.forget()

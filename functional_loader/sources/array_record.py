@@ -93,7 +93,7 @@ class ArrayRecord(FileSource[bytes]):
         else:
             memory_maps.check_mapped(files.location(file), files.stat(file))
         found: dict[int, bytes] = {}
-        with reading, blaming(lambda: f"{files.shown(file)} is damaged at record {some[0]}"):
+        with reading, blaming(lambda: f"{files.shown(file)} is corrupt at record {some[0]}"):
             # Given several chunks at once, the library hands them to its threads, which is slower.
             for some in chunks.values():
                 records = reader.read(some) if len(some) > 1 else reader.read(some[0], some[0] + 1)
@@ -102,7 +102,7 @@ class ArrayRecord(FileSource[bytes]):
 
 
 def _open_path(path: str) -> Any:
-    try:  # The library's own errors do not tell a file that it cannot open from a damaged one.
+    try:  # The library's own errors do not tell a file that it cannot open from a corrupt one.
         os.close(os.open(path, os.O_RDONLY))
     except OSError as error:
         raise local.unreadable(path, error) from error
@@ -126,7 +126,7 @@ def _reader(files: FileSet, file: int) -> Any:
 
 def _contents(files: FileSet, file: int) -> tuple[int, int]:
     """A file's number of records, and how many of them make a group."""
-    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not an ArrayRecord file"):
+    with blaming(lambda: f"{files.shown(file)} is truncated, corrupt or not an ArrayRecord file"):
         opened = _reader(files, file)
         if isinstance(opened, Mirror):
             return opened.reader.num_records(), opened.group

@@ -126,7 +126,7 @@ def _read_index(files: FileSet, data: int, index: int) -> tuple[np.dtype[Any], A
     dtype, end = np.dtype(TYPES[code]), start + 12 * sequences + 8 * documents
     if size not in (end, end + sequences):  # Multimodal data adds a byte for each sequence.
         raise SourceError(
-            f"{where} is cut off or damaged: it has {size} bytes, and its header says {end}."
+            f"{where} is truncated or corrupt: it has {size} bytes, and its header says {end}."
         )
     tables = files.read(index, start, end)
     lengths = np.frombuffer(tables, "<i4", sequences)
@@ -136,19 +136,19 @@ def _read_index(files: FileSet, data: int, index: int) -> tuple[np.dtype[Any], A
     wrong = (lengths < 0) | (offsets != bounds[:-1] * dtype.itemsize)
     if wrong.any():
         raise SourceError(
-            f"{where} is damaged: the length and offset of sequence {wrong.argmax()} do not fit "
+            f"{where} is corrupt: the length and offset of sequence {wrong.argmax()} do not fit "
             "the sequences before it."
         )
     if is_fairseq or (documents == 1 and not firsts[0]):  # With no marks, a sequence is a document.
         firsts = np.arange(sequences + 1)
     if not len(firsts) or firsts[0] or firsts[-1] != sequences or (firsts[1:] < firsts[:-1]).any():
         raise SourceError(
-            f"{where} is damaged: its documents do not run from sequence 0 to {sequences} in order."
+            f"{where} is corrupt: its documents do not run from sequence 0 to {sequences} in order."
         )
     expected = int(bounds[-1]) * dtype.itemsize
     if expected != files.size(data):
         raise SourceError(
             f"{files.shown(data)} has {files.size(data)} bytes, but {where} describes {expected}. "
-            "It is cut off, or the two are not a pair."
+            "It is truncated, or the two are not a pair."
         )
     return dtype, bounds[firsts]

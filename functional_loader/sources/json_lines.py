@@ -132,7 +132,7 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
     for line, start, number in _lines(stream, where):
         rows.extend((start, start + len(line), number))
     if not line.endswith(b"\n"):
-        _parse(line, lambda: where, number)  # A cut-off file must not pass for a shorter one.
+        _parse(line, lambda: where, number)  # A truncated file must not pass for a shorter one.
     return Index.of_file(rows, 3)
 
 
@@ -200,7 +200,7 @@ def _parse(line: bytes, where: Callable[[], str], number: int) -> Any:
         problem = f"{error.msg.removesuffix(' at')} at column {error.pos + 1}"
     except ValueError as error:
         problem = str(error)
-    ending = "" if line.endswith(b"\n") else " The file ends there, so it may be cut off."
+    ending = "" if line.endswith(b"\n") else " The file ends there, so it may be truncated."
     raise SourceError(f"{where()}, line {number} is not valid JSON: {problem}.{ending}")
 
 

@@ -113,7 +113,7 @@ class MDS(FileSource[dict[str, Any]]):
 
     def _unpack(self, file: int, start: int, stop: int) -> "_Samples":
         shard, data = self._shards[file], self._files.content(file)
-        with blaming(lambda: f"{self._files.shown(file)} is damaged"):
+        with blaming(lambda: f"{self._files.shown(file)} is corrupt"):
             if shard.codec == "bz2":
                 data = bz2.BZ2Decompressor().decompress(data, shard.raw_size)
             elif shard.codec:
@@ -139,7 +139,7 @@ class _Shard(NamedTuple):
     wanted: dict[str, tuple[int, str]]  # Each column's place in a sample, and its encoding.
 
     def record(self, data: bytes, place: int) -> dict[str, Any]:
-        with blaming(lambda: f"{self.where} is damaged in record {place}"):
+        with blaming(lambda: f"{self.where} is corrupt in record {place}"):
             parts = _split_sample(data, self.column_sizes)
             return {name: _decoder(kind)(parts[at]) for name, (at, kind) in self.wanted.items()}
 
@@ -161,7 +161,7 @@ class _Samples:
 
 def _read_index(folder: str, columns: list[str] | None) -> list[_Shard]:
     index = one_file(folder + _INDEX)
-    with blaming(lambda: f"{index.shown(0)} is damaged, or is no index of MDS shards"):
+    with blaming(lambda: f"{index.shown(0)} is corrupt, or is no index of MDS shards"):
         entries = json.loads(index.content(0))["shards"]
         if not entries:
             raise ValueError("it lists none")

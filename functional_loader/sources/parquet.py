@@ -140,7 +140,7 @@ def _contents(files: FileSet, file: int) -> tuple[FileFields, Array]:
     def failure() -> str:
         if files.read(file, max(size - 4, 0), size) in (b"PAR1", b"PARE"):
             return f"{where} has a footer that pyarrow cannot read"
-        return f"{where} is cut off, or is not a Parquet file"
+        return f"{where} is truncated, or is not a Parquet file"
 
     with blaming(failure):
         reader = _open(files.open(file))
@@ -149,7 +149,7 @@ def _contents(files: FileSet, file: int) -> tuple[FileFields, Array]:
     # Some writers leave the total at 0. Each group's own count is checked as it is read.
     if min(rows, default=0) < 0 or footer.num_rows not in (0, sum(rows)):
         raise SourceError(
-            f"{where} is damaged: its row groups do not add up to the {footer.num_rows} rows that "
+            f"{where} is corrupt: its row groups do not add up to the {footer.num_rows} rows that "
             "it claims."
         )
     return fields, np.array(rows, np.int64)

@@ -49,7 +49,7 @@ class TFRecord(FileSource[bytes]):
             data = stored[_HEADER.size : -4]
             if checksum(data) != stored[-4:] or checksum(stored[:8]) != stored[8:12]:
                 raise SourceError(
-                    f"{self._files.shown(files[row])} is damaged: record {places[row]}, at offset "
+                    f"{self._files.shown(files[row])} is corrupt: record {places[row]}, at offset "
                     f"{starts[row]}, does not match its checksum."
                 )
             records.append(data)
@@ -83,7 +83,7 @@ def read_tfrecord(path: PathLike) -> Iterator[bytes]:
                 _check_limit(length, where, start)
                 data, expected = stream.read(length), stream.read(4)
                 if checksum(data) != expected:
-                    fault = "is cut off" if len(expected) < 4 else "does not match its checksum"
+                    fault = "is truncated" if len(expected) < 4 else "does not match its checksum"
                     raise SourceError(f"{where}: the record at offset {start} {fault}.")
                 yield data
                 start += _HEADER.size + length + 4
@@ -109,7 +109,7 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
         stop = start + _HEADER.size + length + 4
         if stop > size:
             raise SourceError(
-                f"{where} is cut off: it has {size} bytes, but the record at offset {start} "
+                f"{where} is truncated: it has {size} bytes, but the record at offset {start} "
                 f"ends at {stop}."
             )
         _check_limit(length, where, start)
@@ -120,7 +120,7 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
 
 def _length(header: bytes, where: str, start: int, checksum: Callable[[bytes], bytes]) -> int:
     if len(header) < _HEADER.size:
-        raise SourceError(f"{where} is cut off in the header of the record at offset {start}.")
+        raise SourceError(f"{where} is truncated in the header of the record at offset {start}.")
     length, expected = _HEADER.unpack(header)
     if checksum(header[:8]) != expected:
         raise _bad_length(header, where, start)
@@ -145,7 +145,7 @@ def _bad_length(header: bytes, where: str, start: int) -> SourceError:
             f"{where} is compressed with {kind}, so it cannot be read by offset. "
             f"Decompress it{stream}."
         )
-    what = "damaged" if start else "damaged, or is not a TFRecord file"
+    what = "corrupt" if start else "corrupt, or is not a TFRecord file"
     return SourceError(
         f"{where} is {what}: the length at offset {start} does not match its checksum."
     )

@@ -215,7 +215,7 @@ def _inspect(files: FileSet, file: int, given: TokenType | None) -> tuple[TokenT
     if size % given.itemsize:
         raise SourceError(
             f"{where} has {size} bytes, which is not a whole number of {given} tokens. "
-            "The file is cut off, or dtype is wrong."
+            "The file is truncated, or dtype is wrong."
         )
     return given, 0, False
 
@@ -279,7 +279,7 @@ def _type_beside(files: FileSet, file: int) -> TokenType | None:
 def _check_size(where: str, size: int, expected: int) -> None:
     if size != expected:
         raise SourceError(
-            f"{where} is cut off or damaged: it has {size} bytes, and its header says {expected}."
+            f"{where} is truncated or corrupt: it has {size} bytes, and its header says {expected}."
         )
 
 

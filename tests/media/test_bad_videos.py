@@ -5,12 +5,13 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader import video
+from functional_loader import audio, video
 from functional_loader.sources import Files
 from tests.media.films import encode, film, from_the_start, remuxed, scenes
 from tests.media.sounds import noise, written
 from tests.sources.checks import is_outage, mutations
 from tests.sources.http_server import serve
+from tests.storage.test_lfs_pointers import POINTER
 
 
 def overwritten(kind):
@@ -106,3 +107,11 @@ def test_a_failure_of_the_store_is_not_taken_for_damage_or_remembered(kind, tmp_
             video.decode(f"{server.url}/a")
         assert is_outage(raised.value)
         assert np.array_equal(video.decode(f"{server.url}/a"), from_the_start(data))
+
+
+@pytest.mark.parametrize("decode", [video.decode, lambda data: audio.decode(data, 16000)])
+def test_a_git_lfs_pointer_is_named(tmp_path, decode):
+    (tmp_path / "a.mp4").write_bytes(POINTER)
+    for data in (POINTER, tmp_path / "a.mp4"):
+        with pytest.raises((OSError, fl.SourceError), match="is a Git LFS pointer"):
+            decode(data)

@@ -81,7 +81,7 @@ def test_a_failed_checksum_names_its_record_and_spares_the_others(tmp_path, remo
     path.write_bytes(path.read_bytes().replace(b"two", b"tWo"))
     with serve(tmp_path) as server:
         source = ArrayRecord(f"{server.url}/a" if remote else path)
-        with pytest.raises(SourceError, match="/a is damaged at record 1") as caught:
+        with pytest.raises(SourceError, match="/a is corrupt at record 1") as caught:
             source.__getitems__([0, 1, 2])
         assert source.__getitems__([2, 0]) == [b"three", b"one"]
     assert not checks.is_outage(caught.value)
@@ -93,7 +93,7 @@ def test_a_cut_off_file_is_refused(tmp_path):
         for end in (0, 100, 2**16, len(data) - 2**16, len(data) - 1):
             (tmp_path / f"cut{end}").write_bytes(data[:end])
             for folder in (tmp_path, server.url):
-                with pytest.raises(SourceError, match=f"cut{end} is cut off"):
+                with pytest.raises(SourceError, match=f"cut{end} is truncated"):
                     ArrayRecord(f"{folder}/cut{end}")
 
 

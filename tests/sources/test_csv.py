@@ -46,6 +46,7 @@ FORMS = {
     "a title in a cell": '"Report, for\nMay",,,,\n,,,,\n' + saved(),
     "Excel's hint": "sep=;\n" + saved(delimiter=";"),
     "a last separator": saved(lineterminator="\r").replace("\r", ",\n"),
+    "the end mark of DOS": saved() + "\x1a",
     "gzip": gzip.compress(saved().encode()),
 }
 
@@ -153,6 +154,15 @@ AMBIGUOUS = {
     "# by a tool, version 2\na,b\nx,y\n": {"skip_lines=1": [("x", "y")]},
     "Sales, May\na,b\n1,2\n": {"skip_lines=1": [(1, 2)]},
     "In May,2024,,\na,b,c,d\nw,x,y,z\n": {"skip_lines=1": [("w", "x", "y", "z")]},
+    "a,b\nx,1\ny,2\nTotal,3\n,\n": {
+        "skip_footer=1": [("x", 1), ("y", 2)],
+        "skip_footer=0": [("x", 1), ("y", 2), ("Total", 3)],
+    },
+    "a,b\n,\n1,2\n": {
+        "keep_empty_rows=True": [(None, None), (1, 2)],
+        "keep_empty_rows=False": [(1, 2)],
+    },
+    "a,b\nx,\n,\ny,2\n": {"keep_empty_rows=True": [("x", None), ("", None), ("y", 2)]},
     "a b\n1 2\n": {'separator=" "': [(1, 2)], 'separator=","': [("1 2",)]},
     "a;b\nx;1.200\ny;950\n": {
         'thousands="."': [("x", 1200), ("y", 950)],
@@ -217,6 +227,14 @@ def test_names_do_not_turn_a_header_into_a_record(tmp_path):
     ]
 
 
+def test_a_row_of_units_is_refused_with_advice_that_works(tmp_path):
+    with pytest.raises(fl.SourceError, match="holds units, pass skip_lines=2 and names="):
+        read(tmp_path, "a,b\ncm,kg\n1,2\n")
+    assert (
+        rows_of(read(tmp_path, "a,b\ncm,kg\n1,2\n", skip_lines=2, names=["a", "b"])) == "[(1, 2)]"
+    )
+
+
 def test_a_decimal_comma_does_not_shrink_thousands(tmp_path):
     with pytest.raises(fl.SourceError, match=r"'1,200'.* thousands=\",\""):
         read(tmp_path, 'a,b\nx,"1,200"\ny,950\n', decimal=",")
@@ -236,6 +254,7 @@ def test_a_decimal_comma_does_not_shrink_thousands(tmp_path):
         ('a, b\n1, "x, y"\n', [(1, "x, y")]),
         ("a\n1\n2\n3\n4\nPC 1\nA/5\nW 3\n", [(x,) for x in [*"1234", "PC 1", "A/5", "W 3"]]),
         ("land,2019,2020\nx,1,2\n", [("x", 1, 2)]),
+        ("a,b\n,\nx,1\n,\n", [("x", 1)]),
         ("0,1\n0.5,1.5\n", [(0.5, 1.5)]),
         (",0,1\n0,5,6\n", [(0, 5, 6)]),
     ],

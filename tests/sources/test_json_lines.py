@@ -78,7 +78,7 @@ def test_a_line_past_the_limit_is_refused(path, reader, monkeypatch):
 
 
 def test_a_cut_off_file_is_refused_as_it_opens(path):
-    with pytest.raises(SourceError, match=r"line 2 .* may be cut off"):
+    with pytest.raises(SourceError, match=r"line 2 .* may be truncated"):
         JsonLines(write(path, b'{"a": 1}\n{"a": "b'))
 
 

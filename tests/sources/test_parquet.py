@@ -6,8 +6,8 @@ import pytest
 from functional_loader.errors import SourceError
 from functional_loader.sources import Parquet
 from tests.sources import checks
+from tests.sources.arrow.test_rows import TABLE
 from tests.sources.http_server import serve
-from tests.sources.test_arrow_rows import TABLE
 
 
 @pytest.mark.parametrize("compression", ["none", "snappy", "zstd"])
@@ -98,7 +98,7 @@ def test_a_row_group_too_large_for_one_array_is_read_in_parts(tmp_path, monkeypa
     checks.assert_every_way_reads(Parquet(path), rows)
 
 
-def test_what_pyarrow_cannot_read_is_not_called_damaged(tmp_path):
+def test_what_pyarrow_cannot_read_is_not_called_corrupt(tmp_path):
     (path := tmp_path / "a.parquet").write_bytes(b"PARE" + bytes(20) + b"\4\0\0\0PARE")
     with pytest.raises(SourceError, match=r"a footer that pyarrow cannot read: .*ncrypt"):
         Parquet(path)
@@ -136,7 +136,7 @@ assert list(pipeline.step(pipeline.init())[0]["at"]) == [at, at]
     checks.in_fresh_process(code, path)
 
 
-def test_a_damaged_column_in_a_remote_footer_is_an_error_that_names_the_file(tmp_path):
+def test_a_corrupt_column_in_a_remote_footer_is_an_error_that_names_the_file(tmp_path):
     table, path = pa.table({"list": [[1, None], None, [2]]}), tmp_path / "a.parquet"
     pq.write_table(table, path, store_schema=False)
     sound, errors = path.read_bytes(), 0

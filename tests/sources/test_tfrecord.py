@@ -30,7 +30,7 @@ def test_a_length_that_looks_like_gzip_is_a_length(path):
     assert list(TFRecord(write(path, tfrecord_bytes([record])))) == [record]
 
 
-def test_damaged_data_spoils_only_its_own_record(path):
+def test_corrupt_data_spoils_only_its_own_record(path):
     source = TFRecord(write(path, DATA[:-9] + b"?" + DATA[-8:]))
     assert source.__getitems__([1, 0]) == [b"", b"first"]
     with pytest.raises(SourceError, match="record 2, at offset 37, does not match") as caught:
@@ -41,17 +41,17 @@ def test_damaged_data_spoils_only_its_own_record(path):
 @pytest.mark.parametrize(
     ("data", "message"),
     [
-        (DATA[:-1], "cut off.* offset 37"),
-        (DATA[:25], "cut off.* offset 21"),
+        (DATA[:-1], "truncated.* offset 37"),
+        (DATA[:25], "truncated.* offset 21"),
         (DATA[:21] + b"\1" + DATA[22:], "length at offset 21"),
-        (HUGE + tfrecord_checksum(HUGE), "cut off: it has 12 bytes"),
+        (HUGE + tfrecord_checksum(HUGE), "truncated: it has 12 bytes"),
         (b"some other file", "not a TFRecord"),
         (gzip.compress(DATA), "compressed with gzip"),
         (zlib.compress(DATA), "compressed with zlib"),
     ],
     ids=range(7),
 )
-def test_a_damaged_file_is_refused_as_it_opens(path, data, message):
+def test_a_corrupt_file_is_refused_as_it_opens(path, data, message):
     with pytest.raises(SourceError, match=rf"x\.tfrecord.*{message}"):
         TFRecord(write(path, data))
 
@@ -81,8 +81,8 @@ def test_a_stream_reads_a_folder_of_files_that_may_be_compressed(tmp_path, pack)
 @pytest.mark.parametrize(
     ("spoil", "said"),
     [
-        (lambda data: gzip.compress(data)[:-9], "cut off or damaged: gzip"),
-        (lambda data: gzip.compress(data[:-1]), "offset 19 is cut off"),
+        (lambda data: gzip.compress(data)[:-9], ": gzip: "),
+        (lambda data: gzip.compress(data[:-1]), "offset 19 is truncated"),
         (lambda data: data.replace(b"two", b"owt"), "offset 19 does not match its checksum"),
         (zlib.compress, "compressed with zlib"),
     ],

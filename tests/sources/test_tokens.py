@@ -107,7 +107,7 @@ def test_a_header_is_no_tokens_and_states_their_type(tmp_path, header, dtype):
         assert [(window.tolist(), window.dtype) for window in source] == [([5, 6, 7, 8], dtype)]
     with pytest.raises(SourceError, match=f"holds {dtype} tokens, as its header says"):
         Tokens(path, 4, "uint8")
-    with pytest.raises(SourceError, match="cut off"):
+    with pytest.raises(SourceError, match="truncated"):
         Tokens(write(path, data[:-4]), 1)
 
 
@@ -231,7 +231,7 @@ def test_pairs_that_do_not_belong_together_are_refused(tmp_path):
     ("extension", "edit", "message"),
     [
         ("bin", lambda data: data[:-2], r"a\.bin has 12 bytes, but .* describes 14"),
-        ("idx", lambda data: data[:-8], r"a\.idx is cut off"),
+        ("idx", lambda data: data[:-8], r"a\.idx is truncated"),
         ("idx", lambda data: b"TNTIDX" + data[6:], "not a Megatron index"),
         ("idx", lambda data: data[:9] + b"\2" + data[10:], "version 2"),
         ("idx", lambda data: data[:17] + b"\7" + data[18:], "type code 7"),
@@ -239,7 +239,7 @@ def test_pairs_that_do_not_belong_together_are_refused(tmp_path):
         ("idx", lambda data: data[:34] + b"\1" + data[35:], "sequence 1"),
     ],
 )
-def test_a_damaged_pair_is_refused_as_it_opens(tmp_path, extension, edit, message):
+def test_a_corrupt_pair_is_refused_as_it_opens(tmp_path, extension, edit, message):
     prefix, path = write_megatron(tmp_path / "a", DOCUMENTS), tmp_path / f"a.{extension}"
     write(path, edit(path.read_bytes()))
     with pytest.raises(SourceError, match=message):

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import tensorstore as ts
 
 import functional_loader as fl
 from functional_loader import images, sources
@@ -54,6 +55,14 @@ def test_an_image_that_is_a_pointer_is_named(tmp_path):
         sources.ImageFolder(tmp_path)[0]
     with pytest.raises(OSError, match="image file is a Git LFS pointer"):
         images.decode(POINTER)
+
+
+def test_a_zarr_chunk_that_is_a_pointer_is_named(tmp_path):
+    spec = {"driver": "zarr", "kvstore": {"driver": "file", "path": str(tmp_path)}}
+    ts.open(spec, create=True, dtype="uint8", shape=[4]).result()
+    (tmp_path / "0").write_bytes(POINTER)
+    with pytest.raises(fl.SourceError, match="/0 is a Git LFS pointer"):
+        sources.TensorStore(tmp_path)[0]
 
 
 def test_a_text_that_only_quotes_a_pointer_is_read(tmp_path):

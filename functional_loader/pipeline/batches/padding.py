@@ -21,6 +21,7 @@ from functional_loader.pipeline.batches.collate import (
     collate,
     collate_column,
     common_dtype,
+    stays_a_list,
 )
 from functional_loader.pipeline.batches.labels import IGNORED, is_labels, is_mask
 from functional_loader.pipeline.failures import Unfit, final
@@ -253,7 +254,7 @@ def _pad_rows(
     path: str, values: list[Any], pad: Any, width: Callable[[int], int], axis: int
 ) -> Array | None:
     """Pads one field's values. None unless all are sequences: `collate` then deals with them."""
-    if isinstance(values[0], str | bytes):
+    if isinstance(values[0], str | bytes) or (values[0] is not None and stays_a_list(values)):
         return None
     arrays: list[Any] = [as_numbers(value, path, row) for row, value in enumerate(values)]
     are_sequences = [array is not None and array.ndim > 0 for array in arrays]

@@ -124,7 +124,7 @@ def _library() -> Any:
 def _contents(files: FileSet, file: int) -> tuple[FileFields, Array, Array]:
     """A file's columns, the messages of its record batches, and its other messages."""
     where = files.shown(file)
-    with blaming(lambda: f"{where} is cut off, damaged or not an Arrow IPC file"):
+    with blaming(lambda: f"{where} is truncated, corrupt or not an Arrow IPC file"):
         messages = ipc.find_messages(files, file)
     is_batch = np.isin(messages[:, KIND], (ipc.BATCH, ipc.COMPRESSED_BATCH))
     with blaming(lambda: f"{where} has a schema that pyarrow cannot read"):
@@ -199,7 +199,7 @@ def _data_files(files: FileSet) -> list[int]:
 
 def _listed(files: FileSet, file: int) -> list[str] | None:
     """The names in a manifest, or None if the file is something else of that name."""
-    with blaming(lambda: f"{files.shown(file)} is cut off or damaged"):
+    with blaming(lambda: f"{files.shown(file)} is truncated or corrupt"):
         state = json.loads(files.read(file, 0, min(files.size(file), _LARGEST_MANIFEST)))
         if not isinstance(state, dict) or "_data_files" not in state:
             return None

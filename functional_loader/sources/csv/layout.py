@@ -29,6 +29,7 @@ class Dialect(NamedTuple):
     header: bool | None
     names: Sequence[str] | None
     skip_lines: int
+    skip_footer: int | None
     quoting: bool | None
     quote: str
     escape: str | None
@@ -159,9 +160,11 @@ def check_header(layout: Layout, dialect: Dialect, where: str) -> None:
                 "header=True. If it is a row of data, pass header=False."
             )
     elif _precedes_header(layout):
+        both_rows = layout.even_rows[1].last_line
         raise SourceError(
             f"{line} looks like a title or a comment: {_text(layout)}. To leave it out, pass "
-            f"skip_lines={layout.first.last_line}. If it is the header, pass header=True."
+            f"skip_lines={layout.first.last_line}. If it is the header, pass header=True. "
+            f"If the next row holds units, pass skip_lines={both_rows} and names=."
         )
     elif _is_like_data(layout):
         raise SourceError(
@@ -204,7 +207,7 @@ def _precedes_header(layout: Layout) -> bool:
 
 def _is_like_data(layout: Layout) -> bool:
     """Whether a cell of the first row recurs in its column, or has the form of most cells there."""
-    if _names_numbers(layout) or _is_numbered(layout):
+    if _names_numbers(layout) or _has_index(layout) or _is_numbered(layout):
         return False
     for name, *cells in layout.columns():
         if name and name in cells:
@@ -230,6 +233,13 @@ def _form(cell: str) -> str | None:
     return digits_masked if "0" in digits_masked else None
 
 
+def _has_index(layout: Layout) -> bool:
+    """Whether the first column has no name and counts the rows, as pandas and R write it."""
+    name, *cells = layout.columns()[0]
+    counts = ([str(start + row) for row in range(len(cells))] for start in (0, 1))
+    return not name and bool(cells) and cells in counts
+
+
 def _is_numbered(layout: Layout) -> bool:
     """Whether the first row's numbers count the columns, as pandas does, or are a run of years."""
     columns = [column for column in layout.columns() if _NUMBER.fullmatch(column[0])]
@@ -239,9 +249,8 @@ def _is_numbered(layout: Layout) -> bool:
     start = int(names[0])
     if names != [str(start + step) for step in range(len(names))]:
         return False
-    has_index = not layout.first.cells[0]
     over_integers = any(cell.isdecimal() for column in columns for cell in column[1:])
-    return 1800 <= start <= 2100 or (start == 0 and (has_index or not over_integers))
+    return 1800 <= start <= 2100 or (start == 0 and not over_integers)
 
 
 def column_names(header: Sequence[str]) -> list[str]:

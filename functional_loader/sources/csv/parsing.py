@@ -25,6 +25,7 @@ _HEAD_BYTES = 2**22
 _ROW_LIMIT = 2**24
 # The cells of a row that is added at the end. If it does not come back, a quote was left open.
 _END = "\x1f"
+_TOTAL = re.compile(r"(grand )?(total[es]?|totaal|sum|summe|somme|gesamt):?", re.IGNORECASE)
 _QUOTING_ADVICE = (
     "If quotation marks are part of the text, pass quoting=False. If they enclose cells, pass "
     "quoting=True."
@@ -65,6 +66,7 @@ class TextTable:
         else:
             header = [str(number) for number in range(len(first_row))]
 
+        self._remove_footer(data, dialect.skip_footer or 0)
         if has_header and dialect.header is None:
             check_titles(layout, self._where)
         data += f"{self.separator.join([_END] * len(header))}\n".encode()
@@ -74,6 +76,8 @@ class TextTable:
         if dialect.header is None:
             check_header(layout, dialect, self._where)
         self.table = self._tidied(table, header, is_padded)
+        if dialect.skip_footer is None:
+            self._check_for_totals()
 
     def _remove_lines(self, data: bytearray, count: int) -> None:
         end = 0
@@ -83,6 +87,32 @@ class TextTable:
                 break
         del data[:end]
         self._lines_removed += count
+
+    def _remove_footer(self, data: bytearray, count: int) -> None:
+        """Removes the last `count` lines that are not empty."""
+        while count and data:
+            start = data.rfind(b"\n", 0, -1) + 1
+            if data[start:].replace(self.separator.encode(), b"").strip():
+                count -= 1
+            del data[start:]
+
+    def _check_for_totals(self) -> None:
+        """Refuses a last row such as "Total,,120", which a spreadsheet adds and is no record."""
+        import pyarrow.compute as pc
+
+        if self.table.num_rows < 2:
+            return
+        cells = [column[-1].as_py().strip() for column in self.table.columns]
+        filled = [number for number, cell in enumerate(cells) if cell]
+        if len(filled) < 2 or not _TOTAL.fullmatch(cells[filled[0]]):
+            return
+        labels = self.table.column(filled[0])
+        is_unique = pc.sum(pc.equal(labels, labels[-1])).as_py() == 1
+        if is_unique and all(re.search(r"\d", cells[number]) for number in filled[1:]):
+            raise SourceError(
+                f"{self._where} ends with what looks like a row of totals: {cells!r:.80}. To leave "
+                "it out, pass skip_footer=1. If it is a record, pass skip_footer=0."
+            )
 
     def _line_at(self, data: bytearray, offset: int) -> str:
         number = self._lines_removed + data.count(b"\n", 0, offset) + 1
@@ -185,7 +215,7 @@ class TextTable:
 
     def _uneven_row(self, data: bytearray, row: Any) -> SourceError:
         offset = max((b"\n" + data).find(f"\n{row.text}\n".encode()), 0)
-        advice = "Correct the line, or pass separator= or skip_lines=."
+        advice = "Correct the line, or pass separator=, skip_lines= or skip_footer=."
         if row.expected_columns == 1:
             advice += ' If the file has one column, pass separator="".'
         if self._dialect.quote in row.text and self._dialect.quoting is not False:
@@ -215,7 +245,30 @@ class TextTable:
         # A separator at the end of each line makes a column with neither a name nor a value.
         kept = [n for n, name in enumerate(header) if name or pc.any(filled[n]).as_py()]
         names = column_names([header[n] for n in kept])
-        return table.from_arrays([columns[n] for n in kept], names).filter(is_kept)
+        table = table.from_arrays([columns[n] for n in kept], names)
+        if self._dialect.keep_empty_rows is None and table.num_columns > 1:
+            self._check_empty_rows(table, is_filled)
+        return table.filter(is_kept)
+
+    def _check_empty_rows(self, table: Any, is_filled: Any) -> None:
+        """Refuses rows of empty cells that may be records whose values are all missing.
+
+        A spreadsheet's blank rows look the same. They are taken for that at the end of a file, and
+        in a table that has text and no other missing number.
+        """
+        import pyarrow.compute as pc
+
+        first_empty = pc.index(is_filled, False).as_py()
+        if first_empty < 0 or not pc.any(is_filled[first_empty:]).as_py():
+            return
+        columns = table.filter(is_filled).columns
+        numbers = [column for column in columns if not count_matches(column, r"\pL\pL|^\pL")]
+        if len(numbers) == len(columns) or any(count_matches(column, "^$") for column in numbers):
+            raise SourceError(
+                f"{self._where} has rows with only empty cells, first as record {first_empty}. If "
+                "they are records whose values are missing, pass keep_empty_rows=True. To leave "
+                "them out, pass keep_empty_rows=False."
+            )
 
 
 def _quotes_unevenly(literal: Any, quote: str) -> bool:
@@ -254,6 +307,8 @@ def _read_utf8(files: FileSet, file: int, encoding: str) -> bytearray:
     byte_order_mark = "\ufeff".encode()
     if data.startswith(byte_order_mark):
         del data[: len(byte_order_mark)]
+    if data.endswith(b"\x1a"):  # The end-of-file mark of DOS.
+        del data[-1]
     if not data.endswith(b"\n"):
         data += b"\n"
     return data

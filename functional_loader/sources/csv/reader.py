@@ -35,6 +35,7 @@ class Csv(FileSource[dict[str, Any]]):
             is given. With neither, the columns are named "0", "1" and so on.
         names: The columns' names. With `header=True` they replace those in the file.
         skip_lines: The lines to leave out at the top. Titles in a single cell need no count.
+        skip_footer: The lines to leave out at the end, such as totals. Empty ones do not count.
         quoting: False if quotation marks are part of the text, as in most TSV files. True if they
             enclose cells, even where they do so irregularly.
         quote: The quotation mark.
@@ -42,8 +43,9 @@ class Csv(FileSource[dict[str, Any]]):
         decimal: The decimal mark. By default a point, or a comma under `thousands="."`.
         thousands: The mark between groups of digits, or "" if there is none.
         missing: What stands for a missing number, besides an empty cell, `NA`, `?` and the like.
-        keep_empty_rows: Whether a row whose cells are all empty is a record. By default it is one
-            only in a file with one column. A blank line never is.
+        keep_empty_rows: Whether a row whose cells are all empty is a record. By default it is one in
+            a file with one column, and is not where it is a spreadsheet's blank row. A blank line
+            never is.
         encoding: The files' text encoding.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
@@ -63,6 +65,7 @@ class Csv(FileSource[dict[str, Any]]):
         header: bool | None = None,
         names: Iterable[str] | None = None,
         skip_lines: int = 0,
+        skip_footer: int | None = None,
         quoting: bool | None = None,
         quote: str = '"',
         escape: str | None = None,
@@ -79,6 +82,7 @@ class Csv(FileSource[dict[str, Any]]):
             header=header,
             names=options.checked_columns(names, "names"),
             skip_lines=skip_lines,
+            skip_footer=skip_footer,
             quoting=quoting,
             quote=quote,
             escape=escape,
@@ -99,6 +103,11 @@ class Csv(FileSource[dict[str, Any]]):
         parsed = [TextTable(files, file, self._dialect) for file in range(len(files))]
         counts = [one.table.num_rows for one in parsed]
         self._layout = RecordLayout(counts)  # Errors about cells name their records.
+        if self._dialect.keep_empty_rows is None and any(one.empty_rows for one in parsed):
+            self._resume_advice = (
+                f'Release 0.2 left out the rows of {files.where} that hold only "". To resume '
+                "its state, pass keep_empty_rows=False to Csv."
+            )
         names = [one.table.column_names for one in parsed]
         wanted = options.common_columns(files, names, counts, self._wanted)
         kinds = _checked_types(self._types, wanted)
@@ -167,8 +176,10 @@ def _check_dialect(dialect: Dialect) -> None:
         value = getattr(dialect, argument)
         if not isinstance(value, bool | None):
             raise PipelineError(f"{argument} must be True, False or None, not {value!r}.")
-    if not isinstance(dialect.skip_lines, int) or dialect.skip_lines < 0:
-        raise PipelineError(f"skip_lines must be a number of lines, not {dialect.skip_lines!r}.")
+    counts = {"skip_lines": dialect.skip_lines, "skip_footer": dialect.skip_footer or 0}
+    for argument, count in counts.items():
+        if not isinstance(count, int) or count < 0:
+            raise PipelineError(f"{argument} must be a number of lines, not {count!r}.")
     try:
         codecs.lookup(dialect.encoding)
     except (LookupError, TypeError):

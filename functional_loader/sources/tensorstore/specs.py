@@ -5,6 +5,7 @@ messages quote whole specs, signed URLs and servers' replies, so its errors are 
 never chained to ours.
 """
 
+import contextlib
 import errno
 import glob
 import os
@@ -12,6 +13,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
+from functional_loader._util import lfs
 from functional_loader._util.extras import require
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.storage import buckets, local, retry
@@ -50,11 +52,22 @@ def attempt(
             return action()
         except (ValueError, IndexError, OSError, RuntimeError) as error:
             text = str(error)
+        _refuse_lfs_pointer(text)
         reason = re.sub(r" ?\[[\w ]+='.*", "", text, flags=re.S)
         reason = re.sub(r"https?://[^\s\"]+", lambda found: shown(found[0]), reason)
         raise _failure(text, reason) or SourceError(f"{what()}: {reason}")
 
     return retry.outlast(url, once, listed=listed, what=what)
+
+
+def _refuse_lfs_pointer(text: str) -> None:
+    """Raises if TensorStore's message is about a local file that is a Git LFS pointer."""
+    named = re.search(r'local file "(.+?)"', text)
+    if named is None:
+        return
+    with contextlib.suppress(OSError), open(named[1], "rb") as file:
+        if lfs.is_pointer(file.read(lfs.LARGEST_POINTER + 1)):
+            raise SourceError(f"{named[1]} {lfs.ADVICE}")
 
 
 def _failure(text: str, reason: str) -> Failure | None:

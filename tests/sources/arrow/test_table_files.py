@@ -129,7 +129,7 @@ def test_a_cut_off_file_is_refused_wherever_it_ends(tmp_path, form):
     data = path.read_bytes()
     for end in [*range(0, len(data), 8), len(data) - 1]:
         path.write_bytes(data[:end])
-        with pytest.raises(SourceError, match=r"a\.\w+ is cut off") as caught:
+        with pytest.raises(SourceError, match=r"a\.\w+ is truncated") as caught:
             form.reader(path)
         assert not checks.is_outage(caught.value)
 

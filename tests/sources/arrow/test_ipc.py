@@ -7,7 +7,7 @@ import pytest
 from functional_loader.errors import SourceError
 from functional_loader.sources import Arrow
 from tests.sources import checks
-from tests.sources.test_arrow_rows import TABLE
+from tests.sources.arrow.test_rows import TABLE
 
 
 def write(path, batches, new=pa.ipc.new_stream, **options):
@@ -96,7 +96,7 @@ def test_a_saved_data_set_is_the_files_in_its_manifest(tmp_path):
     with pytest.raises(SourceError, match=r"after\.arrow is missing"):
         Arrow(tmp_path)
     (tmp_path / "state.json").write_text('{"_data_files": [')
-    with pytest.raises(SourceError, match=r"state\.json is cut off"):
+    with pytest.raises(SourceError, match=r"state\.json is truncated"):
         Arrow(tmp_path)
 
 
