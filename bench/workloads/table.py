@@ -46,7 +46,7 @@ def by_hand(data):
 CONTENDERS = [
     Contender("functional_loader, stored types", "ours", with_ours),
     Contender("functional_loader, inline", "ours", partial(with_ours, workers=0)),
-    Contender("functional_loader, 64-bit types", "ours", partial(with_ours, stored_types=False)),
+    Contender("functional_loader, default types", "ours", partial(with_ours, stored_types=False)),
     Contender(
         "functional_loader, with a padded list", "ours", partial(with_ours, key="table_lists")
     ),

@@ -43,9 +43,8 @@ class Csv(FileSource[dict[str, Any]]):
         decimal: The decimal mark. By default a point, or a comma under `thousands="."`.
         thousands: The mark between groups of digits, or "" if there is none.
         missing: What stands for a missing number, besides an empty cell, `NA`, `?` and the like.
-        keep_empty_rows: Whether a row whose cells are all empty is a record. By default it is one in
-            a file with one column, and is not where it is a spreadsheet's blank row. A blank line
-            never is.
+        keep_empty_rows: Whether a row whose cells are all empty is a record. By default it is one
+            in a file with one column, and a spreadsheet's blank row is not. A blank line never is.
         encoding: The files' text encoding.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
