@@ -123,7 +123,7 @@ class Inputs:
         assert self.stream
         name = self.name_of(part) + f", counted from its sample {start}" * (start > 0)
         read = _Rereadable(samples, self._window)
-        stream = replace(self.stream, inputs=[part], read=read.read, names=[name])
+        stream = replace(self.stream, inputs=[part], read=read.read, names=[name], files=None)
         return _encoded((stream, *self._rest))
 
     def read(self, part: int) -> Iterator[Any]:
@@ -132,7 +132,9 @@ class Inputs:
         name = self.name_of(part)
         read = partial(_read_part, self.stream.read, name)
         inputs = [self.stream.inputs[part]]
-        alone = replace(self.stream, inputs=inputs, read=read, names=[name], window=_BATCH)
+        alone = replace(
+            self.stream, inputs=inputs, read=read, names=[name], files=None, window=_BATCH
+        )
         return _samples_of(Pipeline((alone,)))
 
     def name_of(self, part: int) -> str:

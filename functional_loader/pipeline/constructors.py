@@ -54,12 +54,14 @@ def stream(
         name: What errors and `explain` call this stream.
     """
     function("stream's read", read)
-    names, sizes = None, None
+    names, sizes, files = None, None, None
     if isinstance(parts, str | os.PathLike):
+        from functional_loader.storage import checksums
         from functional_loader.storage.listing import list_files
         from functional_loader.storage.selection import suffixes_of
 
         files = list_files(parts, suffixes_of(read))
+        checksums.share(files, checksums.of_files)
         names = [files.name(number) for number in range(len(files))]
         sizes = files.sizes.tolist()
         parts = [files.location(number) for number in range(len(files))]
@@ -71,10 +73,14 @@ def stream(
     if not listed:
         raise PipelineError("stream has no parts to read.")
     if sizes is None and all(map(_is_local_file, listed)):
-        sizes = list(map(os.path.getsize, listed))
+        from functional_loader.storage.file_set import FileSet
+
+        files = FileSet("", list(map(os.path.abspath, listed)), None, None).stored()
+        sizes = files.sizes.tolist()
     stage = FromStream(
         listed,
         read,
+        files=files,
         interleave=integer("interleave", interleave),
         window=optional_integer("window", window),
         seed_globals=seed_globals,

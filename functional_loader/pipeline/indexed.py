@@ -103,11 +103,11 @@ class IndexedNode(SampleNode):
         offers = reader.offers if self.is_bare and isinstance(reader, SourceReader) else None
         return offers if offers and offers.is_array else None
 
-    def offered_lengths(self) -> Any:
+    def offered_lengths(self, field: Any = None) -> Any:
         """Each record's length, if all the sources state theirs."""
         readers = (leaf.reader for leaf in self.leaves)
         found: list[Any] = [
-            r.offers.lengths if isinstance(r, SourceReader) else None for r in readers
+            r.offers.lengths_of(field) if isinstance(r, SourceReader) else None for r in readers
         ]
         if any(lengths is None for lengths in found):
             return None

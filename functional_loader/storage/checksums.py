@@ -8,7 +8,7 @@ few MiB of up to 1,024. Saved states hold checksums, so docs/formats.md fixes ev
 import errno
 import hashlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +20,8 @@ from functional_loader.storage import recording
 from functional_loader.storage.fetching import lacks_ranges
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.io_threads import concurrently
-from functional_loader.storage.locations import unsigned
+from functional_loader.storage.listing import list_files
+from functional_loader.storage.locations import is_url, unsigned
 
 _MOST_SIZES, _MOST_FILES, _MOST_BYTES = 16384, 1024, 2**22
 _EXCERPTS, _MOST_EXCERPTS_OF_A_FILE = 64, 16
@@ -46,6 +47,14 @@ class Checksum(NamedTuple):
 def of_files(files: FileSet, count: int | None = None) -> Checksum:
     """The checksum of the first `count` files, from excerpts of them. By default, of all."""
     return _checksum(files, count, _excerpts)
+
+
+def of_urls(parts: Sequence[Any]) -> Checksum | None:
+    """The checksum of evenly spaced files of a list. None unless these are all URLs."""
+    chosen = [parts[at] for at in _spread(len(parts), _MOST_FILES)]
+    if not all(isinstance(part, str) and is_url(part) for part in chosen):
+        return None
+    return of_files(list_files(chosen))
 
 
 def of_whole_files(files: FileSet, count: int | None = None) -> Checksum:

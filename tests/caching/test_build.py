@@ -162,14 +162,17 @@ def test_a_terminal_shows_the_chunks_and_parts_that_are_done(tmp_path, monkeypat
     [
         (NUMBERS.shuffle(), "shuffle: the samples would depend on the seed"),
         (fl.concat([NUMBERS.random_map(lambda n, rng: n)]), "random_map.*the seed"),
-        (fl.concat([NUMBERS.exclude([("source", 1)])]), "exclude: .* Put it below fl.cache"),
+        (
+            fl.concat([NUMBERS.exclude([("source", 1)])]),
+            "exclude: .* Put it downstream of fl.cache",
+        ),
         (NUMBERS.on_error("replace"), r'Use on_error\("skip"\)'),
         (fl.source(range(3), seed_globals=True), "seed_globals=False"),
         (fl.mix({"a": NUMBERS}, {"a": 1}, 5), "Cache each part"),
-        (NUMBERS.batch(2), "batch: .* Put it below fl.cache"),
+        (NUMBERS.batch(2), "batch: .* Put it downstream of fl.cache"),
         (NUMBERS.partition(0, 2), "partition"),
         (fl.stream([3, 4], range, interleave=2), "interleave"),
-        (fl.stream([3], range).map(np.arange).pack(8), "pack below a stream"),
+        (fl.stream([3], range).map(np.arange).pack(8), "pack downstream of a stream"),
         (range(3), "takes a pipeline, not a range"),
     ],
 )

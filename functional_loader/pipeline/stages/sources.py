@@ -76,6 +76,8 @@ class FromStream(Stage):
     names: Sequence[str] | None = field(default=None, repr=False)
     """The parts' names, where a listing has given them."""
     sizes: int | None = field(default=None, repr=False)
+    files: Any = field(default=None, repr=False)
+    """The parts as a `FileSet`, where they are known to be files."""
     """A digest of the parts' sizes, where they are files."""
     verb = "stream"
 

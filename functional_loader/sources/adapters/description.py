@@ -49,6 +49,11 @@ class Description:
         offered = (getattr(leaf.source, "lengths", None) for leaf in self.leaves)
         return next((lengths for lengths in offered if lengths is not None), None)
 
+    def lengths_of(self, field: Any) -> Any:
+        """`lengths` for a stage that measures only this field. None stands for any field."""
+        measure = _method(self.source, "lengths_of")
+        return measure(field) if measure and field is not None else self.lengths
+
     def file_sets(self) -> list[Any]:
         """The `FileSet`s that the package's own readers keep in `_files`, alone or in a list."""
         found = []
