@@ -1,11 +1,13 @@
-"""`Pipeline`: each method checks its arguments and adds a stage, or runs the stages."""
+"""`Pipeline`, the class that users hold.
+
+Each method either checks its arguments and returns a new pipeline with one more stage, or runs the
+stages through a `Program`. What a stage does is in `stages/`.
+"""
 
 import itertools
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
-from html import escape
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, overload
 
 from functional_loader._util.arguments import (
@@ -14,10 +16,12 @@ from functional_loader._util.arguments import (
     integer,
     one_of,
     optional_integer,
+    switch,
 )
-from functional_loader.errors import PipelineError
+from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline.adopt import adopt
-from functional_loader.pipeline.batches.padding import checked_pad, field_names
+from functional_loader.pipeline.batches.padding import LEAST_AXIS, checked_pad, field_names
+from functional_loader.pipeline.display import as_html, outline
 from functional_loader.pipeline.draws import Context
 from functional_loader.pipeline.explain import Explanation, explain
 from functional_loader.pipeline.inline import Inline, iterate
@@ -28,61 +32,16 @@ from functional_loader.pipeline.site import checked_shard
 from functional_loader.pipeline.stages import filters, maps, ordering
 from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
-from functional_loader.pipeline.stages.compose import as_indexed
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.filters import MapMany
 from functional_loader.pipeline.stages.group import Bucket, GroupBy
-from functional_loader.pipeline.stages.on_error import Replace, Skip
+from functional_loader.pipeline.stages.on_error import on_error
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
 from functional_loader.state import State
 
 if TYPE_CHECKING:
     from numpy.random import Generator
-
-
-# JOINED: A pipeline's stages as text, and as HTML for notebooks. Whatever a user wrote stays
-# text.
-
-
-_MOST_PARTS = 12
-_BOX = "border: 1px solid #8886; border-radius: 4px; padding: 2px 8px; margin: 2px 0"
-
-
-def outline(stages: Stages, indent: str = "") -> Iterator[str]:
-    """A line for each stage, with a combination's first few parts beneath it."""
-    for number, stage in enumerate(stages):
-        yield f"{indent}{'  .' if number else ''}{stage!r}"
-        parts = list(stage.parts("").items())
-        for branch, part in parts[:6]:
-            yield f"{indent}    {branch[1:]}:"
-            yield from outline(part, indent + "      ")
-        if len(parts) > 6:
-            yield f"{indent}    and {len(parts) - 6} more"
-
-
-def as_html(stages: Stages) -> str:
-    """A box for each stage from the top down, with a combination's parts side by side above it."""
-    style = "display: inline-block; font: 13px/1.5 monospace; text-align: left"
-    return f'<div style="{style}">{_column(stages)}</div>'
-
-
-def _column(stages: Stages) -> str:
-    boxes = []
-    for stage in stages:
-        parts = list(stage.parts("").items())
-        shown = [
-            f"<div><i>{escape(branch[1:])}</i>{_column(part)}</div>"
-            for branch, part in parts[:_MOST_PARTS]
-        ]
-        if len(parts) > _MOST_PARTS:
-            shown.append(f"<div>and {len(parts) - _MOST_PARTS:,} more</div>")
-        if shown:
-            style = "display: flex; flex-wrap: wrap; gap: 8px; align-items: flex-end"
-            boxes.append(f'<div style="{style}">{"".join(shown)}</div>')
-        verb, bracket, arguments = repr(stage).partition("(")
-        boxes.append(f'<div style="{_BOX}"><b>{escape(verb)}</b>{bracket}{escape(arguments)}</div>')
-    return "".join(boxes)
 
 
 class Pipeline:
@@ -106,9 +65,6 @@ class Pipeline:
         node = stage.build(self._node, info_of(self._stages, stage, self._node, ""))
         return Pipeline((*self._stages, stage), node)
 
-    def _length(self, stage: Stage) -> int:
-        return as_indexed(self._node, info_of(self._stages, stage, self._node, "")).length
-
     # Ordering
 
     def shuffle(
@@ -116,9 +72,9 @@ class Pipeline:
     ) -> "Pipeline":
         """A new permutation in each epoch, which needs no memory.
 
-        On a stream it permutes the parts, and the samples within each window. Below a mix or a
-        data-dependent stage, it shuffles the records above, if nothing has, and the outputs of
-        each window.
+        On a stream it permutes the parts, and the samples within each window. Downstream of a mix
+        or a data-dependent stage, it shuffles the upstream records, unless they are shuffled
+        already, and the outputs of each window.
 
         Args:
             blocks: Permute the storage's blocks, and mix this many at a time. Each compressed
@@ -146,6 +102,7 @@ class Pipeline:
         key: int = 0,
         *,
         stratify: Any = None,
+        overlap: bool = False,
         name: str | None = None,
     ) -> dict[str, "Pipeline"]: ...
 
@@ -156,22 +113,36 @@ class Pipeline:
         key: int = 0,
         *,
         stratify: Any = None,
+        overlap: bool = False,
         name: str | None = None,
     ) -> tuple["Pipeline", ...]: ...
 
     def split(
-        self, fractions: Any, key: int = 0, *, stratify: Any = None, name: str | None = None
+        self,
+        fractions: Any,
+        key: int = 0,
+        *,
+        stratify: Any = None,
+        overlap: bool = False,
+        name: str | None = None,
     ) -> Any:
         """Disjoint random subsets, which depend on `key` and not on the seed or the epoch.
 
         A list of fractions gives a tuple of pipelines, and a dict gives a dict. `stratify` is a
-        label for each record, and gives every subset the same shares of the labels.
+        label for each record, and gives every subset the same shares of the labels. If a record
+        comes more than once upstream, its copies could fall in different subsets. That is an
+        error, unless you accept it with `overlap`.
         """
         if isinstance(fractions, Mapping):
-            parts = self.split(list(fractions.values()), key, stratify=stratify, name=name)
+            shares = list(fractions.values())
+            parts = self.split(shares, key, stratify=stratify, overlap=overlap, name=name)
             return dict(zip(fractions, parts, strict=True))
         key = integer("split's key", key, 0)
-        edges = ordering.split_edges(fractions, self._length(ordering.Split(0, 0, name=name)))
+        info = info_of(self._stages, ordering.Split(0, 0, name=name), self._node, "")
+        records = ordering.unseeded(self._node, info)
+        edges = ordering.split_edges(fractions, records.length)
+        if not switch("split's overlap", overlap):
+            ordering.check_no_copies(records, self._stages, info)
         if stratify is not None:
             strata = ordering.strata(stratify, edges, key)
             return tuple(self._then(ordering.Pick(part, name=name)) for part in strata)
@@ -187,7 +158,7 @@ class Pipeline:
     def repeat_each(self, n: int, *, name: str | None = None) -> "Pipeline":
         """Each sample `n` times in a row, each time with its own draws.
 
-        That holds in the maps above it too, unless the samples have no index.
+        The copies draw differently in upstream maps too, unless the samples have no index.
         """
         return self._then(ordering.RepeatEach(integer("repeat_each's count", n), name=name))
 
@@ -208,7 +179,7 @@ class Pipeline:
         seed_globals: bool = False,
         name: str | None = None,
     ) -> "Pipeline":
-        """Replaces each sample, or below `batch` each batch, by `fn` of it.
+        """Replaces each sample, or downstream of `batch` each batch, by `fn` of it.
 
         Args:
             fn: May edit its argument in place, since it gets a copy.
@@ -247,31 +218,31 @@ class Pipeline:
         errors: type[Exception] | Sequence[type[Exception]] = (),
         name: str | None = None,
     ) -> "Pipeline":
-        """Logs and passes over records that fail above this stage.
+        """Logs and passes over records that fail upstream of this stage.
 
         Failures that another try might not repeat are raised: `MemoryError`, timeouts, connection
         errors, HTTP's 429 and 5xx, `ImportError`, and an `OSError` with an errno.
 
         Args:
-            action: `"replace"` draws another record of the stream above, so the epoch keeps its
-                length. `"skip"` leaves the record out, as a filter does.
+            action: `"replace"` draws another upstream record, so the epoch keeps its length.
+                `"skip"` leaves the record out, as a filter does. Downstream of `group`, a
+                substitute has the same key, and a skipped row of a `Padded` is marked invalid.
             limit: Substitutes to try for one sample (16 by default), or failures to skip in one
                 window (by default, any number).
             errors: Classes of such failures to pass over all the same, such as
                 `FileNotFoundError`. A resume is exact only if the same records fail each time.
         """
         one_of("on_error's action", action, "replace", "skip")
-        also: Any = tuple(errors) if isinstance(errors, list | tuple) else (errors,)
-        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in also):
+        kinds: Any = tuple(errors) if isinstance(errors, list | tuple) else (errors,)
+        if not all(isinstance(kind, type) and issubclass(kind, Exception) for kind in kinds):
             raise PipelineError(f"on_error's errors must be exception classes, not {errors!r}.")
-        if action == "skip":
-            return self._then(Skip(optional_integer("limit", limit, 0), also, name=name))
-        return self._then(Replace(optional_integer("limit", limit) or 16, also, name=name))
+        limit = optional_integer("on_error's limit", limit, 0 if action == "skip" else 1)
+        return self._then(on_error(self._node, action, limit, kinds, name))
 
     def profile(
         self, label: str | None = None, iters_per_measurement: int = 1, *, name: str | None = None
     ) -> "Pipeline":
-        """Times everything above this stage, wherever it runs, for `Loader.stats()`.
+        """Times everything upstream of this stage, wherever it runs, for `Loader.stats()`.
 
         Each measurement is the mean over `iters_per_measurement` items that pass.
         """
@@ -283,7 +254,12 @@ class Pipeline:
     def filter(
         self, fn: Callable[[Any], Any], *, window: int | None = None, name: str | None = None
     ) -> "Pipeline":
-        """Keeps the samples for which `fn` is true. `window` sizes the tasks, not the result."""
+        """Keeps the samples for which `fn` is true.
+
+        `window` is how many samples one task judges, and never changes which are kept. Adjacent
+        data-dependent stages share one window, so beside `pack`, `bucket` or `group`, give it to
+        that stage. A `shuffle` downstream mixes the outputs within it.
+        """
         return self._then(filters.Filter(fn, optional_integer("window", window), name=name))
 
     def map_many(
@@ -296,7 +272,7 @@ class Pipeline:
     ) -> "Pipeline":
         """As `map`, where `fn` takes a list of samples and returns as many, as tokenisers can.
 
-        It gets a window's samples at once, so the pipeline has no index below it, as below a
+        It gets a window's samples at once, so samples downstream of it have no index, as after a
         filter. Each result should depend on its own sample alone.
         """
         return self._then(MapMany(fn, field, optional_integer("window", window), name=name))
@@ -327,20 +303,29 @@ class Pipeline:
 
         Args:
             length: Tokens in a row.
-            fields: The equally long sequences to pack, by default all. The others are dropped.
+            fields: The equally long sequences to pack, by default all. The others are dropped,
+                and it is an error to drop labels or a mask that keep tokens out of the loss.
                 A bare sequence comes out as `"tokens"`.
             split: Lay documents end to end and cut them where rows end.
             too_long: What becomes of a document longer than a row, without `split`.
-            pad: What fills a row's tail: one value, or one for each field.
-            lengths: Each record's length, `True` for the sources' own `lengths`, or below a mix a
-                dict of those by part. A host then reads only the documents in its own rows.
+            pad: What fills a row's tail: one value, or one for each field. Labels and masks get
+                what `PadToLongest` gives them.
+            lengths: Each record's length, `True` for the sources' own `lengths`, or downstream of
+                a mix a dict of those by part. A host then reads only the documents in its own rows.
             window: Documents packed together. By default four times `length`, from 1,024 to 8,192.
         """
         one_of("pack's too_long", too_long, "error", "truncate", "skip")
-        length, window = integer("pack's length", length), optional_integer("window", window)
-        pad = checked_pad("pack's pad", pad)
-        settings = field_names(fields), bool(split), too_long, pad, _stated(lengths), window
-        return self._then(Pack(length, *settings, name=name))
+        stage = Pack(
+            integer("pack's length", length),
+            field_names(fields),
+            bool(split),
+            too_long,
+            checked_pad("pack's pad", pad),
+            _stated_lengths(lengths),
+            optional_integer("pack's window", window),
+            name=name,
+        )
+        return self._then(stage)
 
     def bucket(
         self,
@@ -350,6 +335,7 @@ class Pipeline:
         axis: int | None = None,
         too_long: Literal["error", "truncate", "skip"] = "error",
         remainder: Literal["pad", "drop", "keep"] = "pad",
+        drop_rare: bool = False,
         collate: Callable[[list[Any]], Any] | None = None,
         pad: Any = 0,
         lengths: Any = None,
@@ -360,26 +346,38 @@ class Pipeline:
 
         Args:
             sizes: The global batch size for each boundary. A sample goes to the least that fits.
-            field: The field or fields to measure and pad. By default, every sequence.
-            axis: The axis to measure and pad, by default the first. -1 for time last.
+            field: The field or fields to measure and pad. By default every sequence, and those
+                must then be equally long within a sample.
+            axis: The axis to measure and pad: 0 for `(T, 80)` features, and -1 for `(80, T)`.
+                Arrays of several axes need it.
             too_long: What becomes of a sample that is longer than the last boundary.
             remainder: As in `group`.
+            drop_rare: As in `group`.
             collate: Makes the batch, from samples whose `field` is padded already.
-            pad: One value, or one for each field.
+            pad: One value, or one for each field. Labels and masks get what `PadToLongest` gives
+                them.
             lengths: As in `pack`.
             window: Samples sorted together. By default 32 times the sum of the sizes, or 1,024.
         """
         if not isinstance(sizes, Mapping) or not sizes:
             raise PipelineError(f"bucket needs a dict of batch sizes by boundary, not {sizes!r}.")
         table = {integer("A boundary", b): integer("A batch size", n) for b, n in sizes.items()}
-        pad = checked_pad("bucket's pad", pad)
-        settings = field_names(field), pad, _stated(lengths), optional_integer("window", window)
-        one_of("bucket's too_long", too_long, "error", "truncate", "skip")
-        one_of("bucket's remainder", remainder, "pad", "drop", "keep")
         if collate is not None:
             function("bucket's collate", collate)
-        choices = optional_integer("bucket's axis", axis, -32), too_long, remainder, collate
-        return self._then(Bucket(dict(sorted(table.items())), *settings, *choices, name=name))
+        stage = Bucket(
+            dict(sorted(table.items())),
+            field_names(field),
+            checked_pad("bucket's pad", pad),
+            _stated_lengths(lengths),
+            optional_integer("bucket's window", window),
+            optional_integer("bucket's axis", axis, LEAST_AXIS),
+            one_of("bucket's too_long", too_long, "error", "truncate", "skip"),
+            one_of("bucket's remainder", remainder, "pad", "drop", "keep"),
+            collate,
+            switch("bucket's drop_rare", drop_rare),
+            name=name,
+        )
+        return self._then(stage)
 
     def group(
         self,
@@ -387,18 +385,22 @@ class Pipeline:
         size: int | Mapping[Any, int],
         *,
         remainder: Literal["pad", "drop", "keep"] = "pad",
+        drop_rare: bool = False,
         window: int | None = None,
         name: str | None = None,
     ) -> "Pipeline":
-        """Sorts samples into batches of one `key(sample)`. Maps may follow, and then `batch()`.
+        """Sorts samples into batches of one `key(sample)`. End it with `batch()`.
 
-        Those maps run on this host's rows only, so decode there.
+        Maps and `on_error` may stand between the two. They run on this host's rows only, so decode
+        there.
 
         Args:
             key: Gives a number, text, or a tuple of them.
             size: The global batch size, or one for each key.
             remainder: What becomes of the short batch that each key has as a window ends. With
                 `"pad"`, every batch is a `Padded`.
+            drop_rare: With `"drop"`, accept that a key which fills no batch in a window is never
+                given. By default, such a key in a run's first window is an error.
             window: Samples sorted together. By default 32 times the sum of the sizes, or 256
                 times the one size, and at least 1,024.
         """
@@ -408,9 +410,9 @@ class Pipeline:
             size = {each: integer("A batch size", n) for each, n in size.items()}
         else:
             size = integer("group's size, unless a dict,", size)
-        return self._then(
-            GroupBy(key, size, remainder, optional_integer("window", window), name=name)
-        )
+        window = optional_integer("group's window", window)
+        drop_rare = switch("group's drop_rare", drop_rare)
+        return self._then(GroupBy(key, size, remainder, window, drop_rare, name=name))
 
     # Batches
 
@@ -426,7 +428,7 @@ class Pipeline:
         """Collates `size` samples, counted over all hosts.
 
         Args:
-            size: Rows in the global batch. It may change at a resume. Below `group`, none.
+            size: Rows in the global batch. It may change at a resume. After `group`, none.
             remainder: What becomes of an epoch's last, short batch. `"wrap"` fills it from the
                 next epoch. `"pad"` fills it with rows marked invalid, and makes every batch a
                 `Padded`.
@@ -466,7 +468,7 @@ class Pipeline:
 
     @contextmanager
     def _inline(self) -> Iterator[Inline]:
-        """A memo that no other thread or iterator is using."""
+        """An inline executor, with its cached tasks, that no other thread is using."""
         inline = self._borrow()
         try:
             yield inline
@@ -528,17 +530,29 @@ class Pipeline:
         with self._inline() as inline:
             return explain(self._program, inline, state)
 
-    def adopt(self, state: State) -> State:
+    def adopt(self, state: State, *, inexact: bool = False) -> State:
         """`state`, made to fit this pipeline although its data or ordering differ.
 
-        The epoch and the cursor stay, but may now stand for other records: a warning says how
-        many may be repeated or lost. With another length in `pack`, no token is lost.
+        With another length in `pack`, every token still comes exactly once. After most other
+        changes the epoch and the cursor stand for other records, so the rest of that epoch may
+        repeat or miss some.
+
+        Args:
+            state: From another pipeline.
+            inexact: Accept that records may be repeated or lost.
+
+        Raises:
+            StateMismatch: Records may be repeated or lost, and `inexact` is false. The message
+                says how many.
         """
         with self._inline() as inline:
             adopted, costs = adopt(self._program, inline, state)
-        if costs:
-            more = f" So do {len(costs) - 3} more." if len(costs) > 3 else ""
-            warnings.warn(f"adopt is not exact. {' '.join(costs[:3])}{more}", stacklevel=2)
+        if costs and not switch("adopt's inexact", inexact):
+            more = f" There are {len(costs) - 3} more such changes." if len(costs) > 3 else ""
+            raise StateMismatch(
+                f"adopt cannot be exact. {' '.join(costs[:3])}{more} Undo the change, or "
+                "accept this with pipeline.adopt(state, inexact=True)."
+            )
         return adopted
 
     def reweigh(self, state: State, weights: Mapping[str, float] | None) -> State:
@@ -577,7 +591,7 @@ class Pipeline:
 
 
 def program_of(pipeline: Any, user: str) -> Program:
-    """The way in for the runtime, the adapters and the tools. `user` names the caller."""
+    """The pipeline's program, for the runtime, adapters and tools. `user` names the caller."""
     if not isinstance(pipeline, Pipeline):
         raise PipelineError(
             f"{user} takes a pipeline, not a {type(pipeline).__name__}. "
@@ -593,5 +607,6 @@ def pipeline_of(program: Program) -> Pipeline:
     return pipeline
 
 
-def _stated(lengths: Any) -> Any:
+def _stated_lengths(lengths: Any) -> Any:
+    """A `lengths=` argument, where False means none."""
     return None if lengths is False else lengths

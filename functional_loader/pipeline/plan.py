@@ -84,6 +84,8 @@ class Summary(NamedTuple):
     """For packed rows: the tokens before each, and then in all."""
     cut: Array | None = None
     """With `lengths=`, for each row: the documents that go on in the rows on either side, or -1."""
+    refusal: str = ""
+    """Why no run may begin with this window. A run that has begun goes on regardless."""
 
 
 class Span(NamedTuple, Generic[Own]):

@@ -1,8 +1,8 @@
-"""How far each part has come, from a state alone."""
+"""`progress`: counts what each part of a pipeline has given, from a state alone."""
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from functional_loader._util.text import table
 from functional_loader.pipeline.batches.batch_node import BatchNode
@@ -40,11 +40,14 @@ class Progress(dict[str, PartProgress]):
 
 
 def progress(program: Program, state: State) -> Progress:
+    """The counts of the whole pipeline and of each part of its mixes, summed over the lanes."""
     program.check(state)
     node, carry = program.batches.samples, dict(state.carry)
     starts = [(node, state.epoch, state.cursor)]
-    if isinstance(node, LanesNode):  # All those that the state has, which a merged one may exceed.
-        lanes = replace(node, own=[n for n in range(node.count) if f"@{n}" in carry] or node.own)
+    if isinstance(node, LanesNode):
+        # A merged state has more lanes than this host reads, and all of them count.
+        stored = [lane for lane in range(node.count) if f"@{lane}" in carry]
+        lanes = replace(node, own=stored or node.own)
         starts = [_start(part, carry) for part in lanes.parts.values()]
     found: dict[str, list[PartProgress]] = {}
     for start in starts:
@@ -54,6 +57,7 @@ def progress(program: Program, state: State) -> Progress:
 
 
 def _start(part: CyclingPart, carry: Entries) -> tuple[SampleNode, int, int]:
+    """The node that gives a part's samples, with its epoch and cursor."""
     _, epoch, cursor, _ = carry.get(part.key, (0, 0, 0, 0))
     return part.node, epoch, cursor
 
@@ -61,20 +65,32 @@ def _start(part: CyclingPart, carry: Entries) -> tuple[SampleNode, int, int]:
 def _parts(
     name: str, node: SampleNode, epoch: int, cursor: int, carry: Entries
 ) -> Iterator[tuple[str, PartProgress]]:
+    """The counts of `node`, and then those of the parts of any mix upstream of it."""
     while isinstance(node, BatchNode):  # Count the samples that have entered the batches.
         epoch, cursor = carry.get(node.entry_name, (0, 0))
         node = node.samples
-    samples = epoch * (node.length or 0) + cursor if node.length or not epoch else None
-    tokens = None
-    if isinstance(node, WindowNode) and (note := node.note(carry)):
-        samples, tokens = note.outputs, note.tokens if node.last.row_length else None
-    yield name, PartProgress(samples, epoch + (cursor / node.length if node.length else 0), tokens)
-    mix = next((above for above in every_node(node) if isinstance(above, MixNode)), None)
+    samples: int | None = None
+    tokens, epochs = None, float(epoch)
+    if node.length:
+        samples = epoch * node.length + cursor
+        epochs += cursor / node.length
+    elif not epoch:
+        samples = cursor
+    note = node.note(carry) if isinstance(node, WindowNode) else None
+    if isinstance(node, WindowNode) and note:
+        samples = note.outputs
+        tokens = note.tokens if node.last.row_length else None
+    yield name, PartProgress(samples, epochs, tokens)
+    mix = next((each for each in every_node(node) if isinstance(each, MixNode)), None)
     for part in mix.parts if mix else ():
         yield from _parts(f"{name}/{part.name}".lstrip("/"), *_start(part, carry), carry)
 
 
 def _joined(lanes: list[PartProgress]) -> PartProgress:
+    """One part's counts in all lanes: the sums of samples and tokens, and the mean epoch."""
     samples, epochs, tokens = zip(*lanes, strict=True)
-    totals = (None if None in counts else sum(counts) for counts in (samples, tokens))
-    return PartProgress(next(totals), sum(epochs) / len(lanes), next(totals))
+    return PartProgress(_total(samples), sum(epochs) / len(lanes), _total(tokens))
+
+
+def _total(counts: tuple[Any, ...]) -> int | None:
+    return None if None in counts else sum(counts)

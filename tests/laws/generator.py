@@ -195,6 +195,7 @@ def propose(d):
     sizes = {12: d(2, 6), 3: d(2, 4, 6), 6: d(2, 6)}
     batches = [r.batch(d(1, 4, 6, 6, 12), e, collate) for e in ("keep", "drop", "wrap", "pad")]
     options = {"remainder": d("pad", "pad", "drop", "keep"), "window": d.window()}
+    options["drop_rare"] = True
     too_long = {"too_long": "skip"} if d.random() < 0.2 and sizes.pop(12) else {}
     bucket = r.bucket(sizes, pad=d(0, -1), lengths=_lengths(r, d), **too_long, **options)
     group = r.group(m.third, d(2, {0: 2, 1: 6, 2: 4}), **options).random_map(m.jitter)

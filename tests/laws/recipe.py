@@ -73,7 +73,7 @@ def build(recipe):
         if verb == "subset":
             pipeline = pipeline[args[0]]
         elif verb == "split":
-            pipeline = pipeline.split(*args)[options["which"]]
+            pipeline = pipeline.split(*args, overlap=True)[options["which"]]
         else:
             pipeline = getattr(pipeline, verb)(*args, **options)
     return pipeline

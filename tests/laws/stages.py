@@ -490,7 +490,7 @@ class Stages:
         )
         return replace(stream, batched=True)
 
-    def group(above, site, key, size, remainder="pad", window=None):
+    def group(above, site, key, size, remainder="pad", window=None, **_):
         one = isinstance(size, int)
         step = _sorted_by(lambda i: key(i.value), lambda k: size if one else size[k], remainder)
         stated = size if one else sorted([str(k), n] for k, n in size.items())

@@ -88,6 +88,9 @@ REFUSALS = [
     (lambda: P.partition(0, 2).batch(2, "pad").shard(0, 2), "a partition"),
     (lambda: P.filter(bool).partition(0, 2), "Move it upstream"),
     (lambda: P.filter(bool, window=2).pack(4, window=3), "both 2 and 3"),
+    (lambda: P.filter(bool, window=2).pack(4), "give window=2 to pack"),
+    (lambda: P.pack(4).flat_map(list, window=2), "give window=2 to pack"),
+    (lambda: P.group(bool, 2).on_error("skip", limit=1), "Leave out limit="),
     (lambda: P.pack(4, split=True, too_long="skip"), "no use"),
     (lambda: P.pack(4, fields=["a"], pad={"b": 1}), "'b', which is not in fields"),
     (lambda: P.pack(4, pad="x"), "pad must be a number"),
@@ -139,8 +142,9 @@ def test_a_state_of_another_pipeline_is_refused_until_it_is_adopted(saved, other
     for use in (other.step, other.explain, other.iterate, lambda s: other.skip(s, 1)):
         with pytest.raises(fl.StateMismatch, match=f"{why}.*adopt"):
             use(state)
-    with pytest.warns(UserWarning, match="may be repeated, and as many lost"):
-        adopted = other.adopt(state)
+    with pytest.raises(fl.StateMismatch, match="may be repeated, and as many lost"):
+        other.adopt(state)
+    adopted = other.adopt(state, inexact=True)
     assert (adopted.epoch, adopted.cursor) == (state.epoch, state.cursor)
     assert other.step(adopted)[1] != adopted
 
@@ -152,12 +156,11 @@ def test_the_fingerprint_leaves_out_what_does_not_decide_the_order():
     assert fl.stream(["here/x"], list).init() == fl.stream(["s3://there/x?key=1"], iter).init()
 
 
-@pytest.mark.filterwarnings("ignore:adopt is not exact")
 @pytest.mark.parametrize("around", [lambda pipeline: pipeline, mix])
 def test_adopting_goes_on_from_the_same_place_when_a_window_comes_or_goes(around):
     samples, state = [], fl.State(0)
     for pipeline in map(around, [P, P.on_error("skip"), P, P.on_error("skip")]):
-        more, state = take(pipeline, 2, pipeline.adopt(state))
+        more, state = take(pipeline, 2, pipeline.adopt(state, inexact=True))
         samples += more
     assert samples == list(range(8))
 

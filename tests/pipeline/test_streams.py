@@ -103,8 +103,8 @@ def test_a_stream_notices_a_file_of_another_size_at_a_resume(listed, tmp_path):
     _, state = take(pipeline(range(9)), 3)
     with pytest.raises(fl.StateMismatch, match=r"another size.*adopt"):
         pipeline(range(1, 9)).step(state)
-    with pytest.warns(UserWarning, match="adopt is not exact"):
-        assert (shorter := pipeline(range(6))).step(shorter.adopt(state))[0] == 3
+    shorter = pipeline(range(6))
+    assert shorter.step(shorter.adopt(state, inexact=True))[0] == 3
     released = replace(state, carry=tuple(entry for entry in state.carry if entry[0] != "~files"))
     assert pipeline(range(9)).step(released) == pipeline(range(9)).step(state)
 
@@ -114,8 +114,7 @@ def test_an_adopted_stream_state_gives_one_batch_whatever_was_stepped_before(fin
     def pipeline(window):
         return finish(fl.stream([99], range, window=window)).batch(2)
 
-    with pytest.warns(UserWarning, match="adopt is not exact"):
-        adopted = pipeline(4).adopt(take(pipeline(8), 4)[1])
+    adopted = pipeline(4).adopt(take(pipeline(8), 4)[1], inexact=True)
     used = pipeline(4)
     state = used.init()
     for _ in range(3):

@@ -1,7 +1,7 @@
-"""Records that are never trained on, although nothing else moves.
+"""`exclude`: the listed records are never given, and every other sample keeps its place.
 
-Windows are computed as if nothing were excluded. Only the loading of a batch knows the records:
-`pack` makes padding of them, and other nodes load a substitute in their rows.
+Windows are computed as if nothing were excluded, so no state changes. The records matter only when
+a batch is loaded: `pack` makes padding of them, and other nodes load a substitute in their rows.
 """
 
 from collections.abc import Iterable, Iterator
@@ -19,12 +19,15 @@ from functional_loader.pipeline.windows.window_node import WindowNode
 
 
 class Exclude(Stage):
+    """Adds no node. The `Program` collects the addresses, and passes them to every load."""
+
     records: tuple[tuple[str, int, str | None], ...]
     """Each one's source, index and, in a stream, its part's name."""
     verb = "exclude"
 
     @staticmethod
     def of(records: Iterable[Any], name: str | None) -> "Exclude":
+        """The stage for the argument of `Pipeline.exclude`."""
         listed = []
         for record in records if isinstance(records, Iterable) else [records]:
             if isinstance(record, tuple | list) and len(record) == 5:
@@ -38,11 +41,11 @@ class Exclude(Stage):
             listed.append((str(source), integer("An excluded record", index, 0), part))
         return Exclude(tuple(listed), name=name)
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        return above
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        return upstream
 
     def addresses(self, members: Iterable[Member], at: str) -> Iterator[Address]:
-        """`at` is this stage's id. Only the sources above it count, whatever others are called."""
+        """The records' addresses in the sources upstream of this stage, whose id is `at`."""
         sources: dict[str, list[Member]] = {}
         for member in members:
             if isinstance(member, SourceReader | StreamFeed) and is_within(member.info.id, at):
@@ -55,19 +58,39 @@ class Exclude(Stage):
                 raise PipelineError(
                     f"exclude names the source {source!r}, but there are only {sorted(sources)}."
                 )
-            yield from (member.address(index, name) for member in sources[source])
+            yield from _addresses_in(sources[source], index, name)
 
     def __repr__(self) -> str:
         return f"exclude({len(self.records):,} records)"
 
 
+def _addresses_in(sources: list[Member], index: int, name: str | None) -> list[Address]:
+    """The record's address in each of these namesakes that has it. At least one must."""
+    found, refusals = [], []
+    for source in sources:
+        try:
+            found.append(source.address(index, name))
+        except PipelineError as refusal:
+            refusals.append(refusal)
+    if not found:
+        raise refusals[0]
+    return found
+
+
 def check_excludable(node: Node) -> None:
-    """A document can become padding only in rows that are made when their batch is loaded."""
-    for windows in (each for each in every_node(node) if isinstance(each, WindowNode)):
-        above = (each for each in every_node(windows) if isinstance(each, WindowNode))
-        for step in (step for each in above for _, step in each.steps):
+    """Refuses a pipeline in which a data-dependent stage is downstream of a `pack`.
+
+    A document can become padding only in rows that are assembled when their batch is loaded.
+    """
+    for windows in _window_nodes(node):
+        steps = [step for each in _window_nodes(windows) for _, step in each.steps]
+        for step in steps:
             if step.row_length and step is not windows.last:
                 raise PipelineError(
-                    f"exclude would change rows of {step.info.label} on which a stage below it "
-                    "depends, so other samples would move. Put that stage above the pack."
+                    f"exclude would change rows of {step.info.label} on which a stage downstream "
+                    "depends, so other samples would move. Put that stage upstream of the pack."
                 )
+
+
+def _window_nodes(node: Node) -> list[WindowNode]:
+    return [each for each in every_node(node) if isinstance(each, WindowNode)]

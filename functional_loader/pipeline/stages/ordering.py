@@ -20,10 +20,11 @@ from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.sample import Sample, kept
 from functional_loader.pipeline.site import Shard, StageInfo
-from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.base import Stage, Stages, every_stage
 from functional_loader.pipeline.stages.compose import (
     as_indexed,
     as_items,
@@ -33,6 +34,9 @@ from functional_loader.pipeline.stages.compose import (
 )
 from functional_loader.pipeline.stages.filters import WindowStage
 from functional_loader.pipeline.stages.on_error import Substitute, substituting_among
+
+_MOST_CHECKED = 2**23
+"""About how many positions `split` searches for copies of a record."""
 
 
 def unseeded(upstream: Node, info: StageInfo) -> IndexedNode:
@@ -153,6 +157,31 @@ class Split(Stage):
 
     def ordering(self) -> Any:
         return ["split", self.start, self.stop, self.key]
+
+
+def check_no_copies(records: IndexedNode, stages: Stages, info: StageInfo) -> None:
+    """Refuses to split the `records` that `stages` give, if one of them comes more than once."""
+    # Leaves that read one source, as in a concat of a data set and its augmented copy.
+    first_of: dict[int, int] = {}
+    shifts = []
+    for (reader, _), first in zip(records.leaves, records.firsts, strict=False):
+        source = reader.offers.source if isinstance(reader, SourceReader) else reader
+        shifts.append(first - first_of.setdefault(id(source), first))
+    may_repeat = any(isinstance(stage, Pick | RepeatEach) for _, stage in every_stage(stages))
+    if not may_repeat and not any(shifts):
+        return
+    # Half the positions checked are the first ones, and half are spread over the rest.
+    half = _MOST_CHECKED // 2
+    spread = np.arange(half, records.length, records.length // half or 1)
+    found = records.locate(0, 0, np.append(np.arange(min(half, records.length)), spread))
+    leaves = np.searchsorted(records.firsts, found, "right") - 1
+    found = found - np.array(shifts)[leaves]
+    if len(np.unique(found)) < len(found):
+        raise info.refuse(
+            "would put copies of one record in different subsets, since records come more than "
+            "once upstream of it. Split first, and then repeat or concat. To accept such copies, "
+            "give overlap=True."
+        )
 
 
 def split_edges(fractions: Sequence[float], length: int) -> list[int]:

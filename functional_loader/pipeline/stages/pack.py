@@ -4,10 +4,12 @@
 and copies their tokens into a row when that row's batch is loaded.
 """
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cache
-from itertools import compress
-from typing import Any
+from itertools import chain, compress
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -27,7 +29,7 @@ from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import no_field
 from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
-from functional_loader.pipeline.windows.outputs import PickledSamples, Store
+from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs, PickledSamples, Store
 
 _ADDED = ("segment_ids", "positions")
 
@@ -78,6 +80,14 @@ def _form(sample: Mapping[Any, Array]) -> dict[Any, tuple[Any, ...]]:
     return {field: (array.dtype, array.shape[1:]) for field, array in sample.items()}
 
 
+class _Run(NamedTuple):
+    """Consecutive tokens of one of a window's documents."""
+
+    document: int
+    start: int
+    stop: int
+
+
 class _Packing(Grouping):
     """A document's measure is its length, and each output is one row."""
 
@@ -93,6 +103,7 @@ class _Packing(Grouping):
         self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
         self.row_length = stage.length
         self._positions = np.arange(stage.length, dtype=np.int32)
+        self._earlier: EarlierRows = ()
 
     def measure(self, document: Sample) -> int:
         sample, fields = document.value, self._stage.fields
@@ -138,6 +149,56 @@ class _Packing(Grouping):
 
     def arrange(self, measures: Sequence[int]) -> tuple[Arrangement, list[Group]]:
         return (cut_rows if self.splits else fitted_rows)(measures, self._stage.length), []
+
+    def after_rows(self, earlier: EarlierRows) -> Self:
+        other = copy.copy(self)
+        other._earlier = earlier
+        return other
+
+    def lay_out(
+        self, documents: list[Sample], lengths: list[Any], load: LoadContext
+    ) -> tuple[Outputs, list[int]]:
+        """Lays out the documents or, if the row length has changed, what is left of them."""
+        if not self._earlier:
+            return super().lay_out(documents, lengths, load)
+        left = [_Run(number, 0, length) for number, length in enumerate(lengths)]
+        for row_length, rows in self._earlier:
+            earlier = copy.copy(self)
+            earlier._stage = replace(self._stage, length=row_length)
+            left = earlier._left_after(rows, documents, left, load)
+        outputs, used = self._lay_out_runs(documents, left, load)
+        return outputs, [left[number].document for number in used]
+
+    def _lay_out_runs(
+        self, documents: list[Sample], runs: list[_Run], load: LoadContext
+    ) -> tuple[Outputs, list[int]]:
+        """Lays out each run as a document. Starts and stops still count from the real one's."""
+        owners = [documents[run.document] for run in runs]
+        outputs, used = super().lay_out(owners, [run.stop - run.start for run in runs], load)
+        assert outputs.arrangement is not None
+        pieces = outputs.arrangement.pieces
+        starts = np.array([runs[number].start for number in used], np.int64)
+        pieces[:, 1:] += starts[pieces[:, :1]]
+        return outputs, used
+
+    def _left_after(
+        self, rows: int, documents: list[Sample], runs: list[_Run], load: LoadContext
+    ) -> list[_Run]:
+        """What is left of `runs` once they have been packed and have given so many `rows`."""
+        outputs, used = self._lay_out_runs(documents, runs, load)
+        given: dict[int, list[tuple[int, int]]] = {}
+        for offset in range(min(rows, outputs.size)):
+            for number, start, stop in outputs.pieces(offset):
+                given.setdefault(used[number], []).append((start, stop))
+        left = []
+        for number, run in enumerate(runs):
+            if number not in given:
+                left.append(run)
+            elif self.splits:  # Otherwise it was given whole, or its tail was truncated.
+                edges = [run.start, *chain(*sorted(given[number])), run.stop]
+                gaps = zip(edges[::2], edges[1::2], strict=True)
+                left += [_Run(run.document, start, stop) for start, stop in gaps if start < stop]
+        return left
 
     def store(self, documents: list[Sample], pieces: Array) -> Store:
         lengths = [len(next(iter(d.value.values()))) for d in documents]

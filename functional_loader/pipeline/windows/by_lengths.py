@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Rows
@@ -17,6 +18,7 @@ from functional_loader.pipeline.plan import Results, Span, Summary, Task, total
 from functional_loader.pipeline.sample import Address, Sample, addresses
 from functional_loader.pipeline.windows.feeds import RangeFeed, WindowInput
 from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 
 
@@ -25,60 +27,68 @@ class LengthsWork(NamedTuple):
 
     spans: list[Span]
     document: int | None = None
+    earlier: EarlierRows = ()
 
 
 @dataclass(eq=False, repr=False)
 class ByLengthsNode(WindowNode):
-    """Its feed's node has the stated lengths, for `survey` to give."""
+    """A window node whose upstream node gives the stated lengths as the values of a `survey`."""
 
     feed: RangeFeed
 
     def __post_init__(self) -> None:
         super().__post_init__()
         assert isinstance(self.last, Grouping)
-        self.above, self.grouping = self.feed.above, self.last
+        self.upstream, self.grouping = self.feed.above, self.last
 
-    def _task(self, seed: int, window: WindowInput[list[Span]]) -> Task[LengthsWork]:
-        return Task((self.id, *window.key), self.id, seed, LengthsWork(window.args))
+    def _task(
+        self, seed: int, window: WindowInput[list[Span]], earlier: EarlierRows = ()
+    ) -> Task[LengthsWork]:
+        key = self.id, *window.key, *earlier
+        return Task(key, self.id, seed, LengthsWork(window.args, earlier=earlier))
 
     def _rows(self, spans: list[Span]) -> range:
+        """Which of the window's documents belong to this partition."""
         return self.spec.rows(spans[0].start, total(spans))
 
     def compute(self, task: Task[LengthsWork], load: LoadContext) -> tuple[Any, Summary]:
-        spans, document = task.args
+        spans, document, earlier = task.args
         if document is not None:
             return self._documents(spans, [document], load)[document], Summary(1, {})
         rows = self._rows(spans)
-        stated = list(self.above.survey(spans, rows, load)) if rows else []
-        outputs, numbers = self.grouping.lay_out(stated, [each.value for each in stated], load)
+        stated = list(self.upstream.survey(spans, rows, load)) if rows else []
+        lengths = [each.value for each in stated]
+        outputs, numbers = self.grouping.after_rows(earlier).lay_out(stated, lengths, load)
         assert outputs.arrangement is not None
-        pieces, edges = outputs.arrangement
-        pieces[:, 0] = np.array(rows, np.int64)[numbers][pieces[:, 0]]  # Now rows of the spans.
-        cut = None
-        if self.grouping.splits and len(pieces):
-            firsts = pieces[edges[:-1]]
-            continued = np.append(np.where(firsts[:, 1] > 0, firsts[:, 0], -1), -1)
-            cut = np.stack([continued[:-1], continued[1:]], axis=1)
-            cut = cut if outputs.order is None else cut[outputs.order]
+        pieces = outputs.arrangement.pieces
+        # There is no store, so the layout names each document by its row of the spans.
+        pieces[:, 0] = np.array(rows, np.int64)[numbers][pieces[:, 0]]
+        cut = _cut_documents(outputs) if self.grouping.splits and len(pieces) else None
         return outputs, outputs.summary()._replace(cut=cut)
 
     def _shared(self, span: Span[Taken], rows: Rows) -> set[int]:
         """The documents in these rows that another step may need too."""
-        if span.detail.summary is None or (cut := span.detail.summary.cut) is None:
+        summary = span.detail.summary
+        if summary is None or summary.cut is None:
             return set()
-        cut = cut[span.detail.offset :][: span.size]
+        cut = summary.cut[span.detail.offset :][: span.size]
         own = set(cut[np.asarray(rows, int)].ravel().tolist()) - {-1}
-        return own if self.grouping.salts else own & {cut[0, 0], cut[-1, 1]}
+        if self.grouping.salts:
+            return own
+        # In unshuffled rows, only the documents at the step's two ends reach into other steps.
+        return own & {cut[0, 0], cut[-1, 1]}
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results
     ) -> tuple[Task, ...]:
-        task, spans = span.detail.task, span.detail.task.args.spans
+        task = span.detail.task
+        spans = task.args.spans
         blocks: tuple[Task, ...] = ()
-        if self.above.has_tasks and self._rows(spans):
-            blocks = self.above.needs(seed, spans, self._rows(spans), Results())
-        # Shuffled rows come back to a document at any time in the window.
-        track, kept_with = f"{self.id}:cut", task.key if self.grouping.salts else None
+        if self.upstream.has_tasks and self._rows(spans):
+            blocks = self.upstream.needs(seed, spans, self._rows(spans), Results())
+        # Shuffled rows may need a document at any time in the window, so it is kept that long.
+        kept_with = task.key if self.grouping.salts else None
+        track = f"{self.id}:cut"
         documents = [
             Task((*task.key, n), track, seed, LengthsWork(spans, n), blocks, kept_with=kept_with)
             for n in self._shared(span, rows)
@@ -88,15 +98,16 @@ class ByLengthsNode(WindowNode):
     def _documents(
         self, spans: list[Span], rows: list[int], load: LoadContext
     ) -> dict[int, Sample]:
-        """Loads these rows of a window's input, and holds each to the length that was stated."""
+        """Loads these rows of a window's input, and checks each against its stated length."""
         if not rows:
             return {}
         load = replace(load, excluded=frozenset())  # The rows must keep their layout.
-        samples = self._before_last(self.above.load(spans, rows, load), load)
+        samples = self._before_last(self.upstream.load(spans, rows, load), load)
         documents, lengths = self.grouping.measured(samples, load)
-        if len(documents) < len(rows):  # A failure has ended the reading.
+        if len(documents) < len(rows):
+            # A failure has ended the reading, and stands in for the rows that were not read.
             return dict.fromkeys(rows, documents[-1]) | dict(zip(rows, documents, strict=False))
-        stated = (each.value for each in self.above.survey(spans, rows, load))
+        stated = (each.value for each in self.upstream.survey(spans, rows, load))
         for document, length, expected in zip(documents, lengths, stated, strict=True):
             if document.error is None and length != expected:
                 wrong = Unfit(f"its length is {length}, but lengths= says {expected}.")
@@ -107,12 +118,24 @@ class ByLengthsNode(WindowNode):
         task, offsets = taken.task, [taken.offset + row for row in rows]
         stored = load.take(task.key, len(rows))
         wanted = dict.fromkeys(piece[0] for offset in offsets for piece in stored.pieces(offset))
+        # Documents that several steps share come from their own tasks. The rest are read now.
         found = {n: load.take((*task.key, n), 1) for n in wanted if (*task.key, n) in load.inputs}
         found |= self._documents(task.args.spans, [n for n in wanted if n not in found], load)
         yield from self.grouping.outputs(replace(stored, store=found), offsets, load)
 
     def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
         numbers = [piece[0] for piece in load.inputs[taken.task.key].pieces(taken.offset + row)]
-        return addresses(
-            list(self.above.survey(taken.task.args.spans, numbers, load)) if numbers else []
-        )
+        if not numbers:
+            return ()
+        return addresses(list(self.upstream.survey(taken.task.args.spans, numbers, load)))
+
+
+def _cut_documents(outputs: Outputs) -> Array:
+    """For each output: the documents that are cut at its start and at its end, or -1 for none."""
+    assert outputs.arrangement is not None
+    pieces, edges = outputs.arrangement
+    firsts = pieces[edges[:-1]]
+    cut_at_start = np.where(firsts[:, 1] > 0, firsts[:, 0], -1)
+    cut_at_end = np.append(cut_at_start[1:], -1)
+    cut = np.stack([cut_at_start, cut_at_end], axis=1)
+    return cut if outputs.order is None else cut[outputs.order]

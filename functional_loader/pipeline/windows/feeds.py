@@ -1,4 +1,8 @@
-"""What windows are cut from. A feed keeps the open window's place in the carry."""
+"""Feeds, which cut samples into windows and keep the open window's place in the carry.
+
+`Feed` is what a `WindowNode` needs of one. `RangeFeed` cuts the positions of another node. The
+other feed, for streams, is in `streams.py`.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -27,6 +31,8 @@ from functional_loader.state import damaged, is_note
 
 
 class WindowInput(NamedTuple, Generic[Own]):
+    """One window as its feed has planned it, before any sample is loaded."""
+
     key: tuple[int, ...]
     """Tells this window from all others of its feed."""
     args: Own
@@ -43,11 +49,15 @@ class WindowSpec(NamedTuple):
     own: Shard
 
     def rows(self, start: int, count: int) -> range:
+        """This partition's places in a window of `count` samples from position `start`."""
         return range((self.own.index - start) % self.own.count, count, self.own.count)
 
 
 class Feed(Protocol[Own]):
+    """What windows are cut from. In its methods, `begun` says that a window has given outputs."""
+
     window: int | None
+    """The size that the user asked for."""
     default_window: int
     endless: bool
     lanes: int
@@ -58,19 +68,21 @@ class Feed(Protocol[Own]):
     ) -> bool:
         """Checks or mends the feed's entries. Returns whether the open window still stands."""
 
-    def restart(self, carry: Entries) -> None: ...
+    def restart(self, carry: Entries) -> None:
+        """Moves the carry to the start of an epoch."""
 
     def open(
         self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
     ) -> Planning[WindowInput[Own] | None]:
         """The window that the carry names, or `None` after the epoch's last."""
 
-    def close(self, carry: Entries, window: WindowInput[Own], summary: Summary) -> None: ...
+    def close(self, carry: Entries, window: WindowInput[Own], summary: Summary) -> None:
+        """Moves the carry past a window that has given its last output."""
 
     def following(
         self, context: PlanContext, window: WindowInput[Own], spec: WindowSpec, count: int
     ) -> tuple[list[WindowInput[Own]], list[Task]]:
-        """Up to `count` windows after the open one, and what keeps it from naming more."""
+        """Up to `count` windows after the open one, and the tasks needed to plan any more."""
 
     def load(
         self, args: Own, spec: WindowSpec, load: LoadContext
@@ -84,16 +96,17 @@ class Feed(Protocol[Own]):
     def layouts(self) -> list[int]: ...
 
 
-# JOINED: Cuts windows from ranges of another node's positions.
-#
-# The carry's entry is the open window's start and stop. Upstream entries stay at that start.
-
-
 Range: TypeAlias = WindowInput[list[Span]]
 
 
 @dataclass(eq=False, repr=False)
 class RangeFeed:
+    """Cuts windows from ranges of another node's positions.
+
+    Its entry in the carry is the open window's start and stop. The upstream node's entries stay at
+    that start until the window closes, so the window can always be planned again.
+    """
+
     name: str
     above: SampleNode
 
@@ -121,8 +134,10 @@ class RangeFeed:
     ) -> bool:
         start, stop = entry(carry, self.name, (cursor, cursor), adopt)
         start = self.above.admit(carry, start, adopt)
-        fits = begun <= stop - start <= spec.size and stop <= (self.above.length or stop)
-        if fits and not (begun and self._weighs and not self._weighs.honours_pins(carry)):
+        least = 1 if begun else 0
+        fits = least <= stop - start <= spec.size and stop <= (self.above.length or stop)
+        lacks_a_part = begun and self._weighs is not None and not self._weighs.honours_pins(carry)
+        if fits and not lacks_a_part:
             return True
         if adopt:
             carry[self.name] = start, start
@@ -131,7 +146,8 @@ class RangeFeed:
             raise damaged(f"its window, from {start} to {stop}, is none of this pipeline's")
         raise StateMismatch(
             "The state's open window draws on a part that the mix no longer has. Keep the part, "
-            "with a weight of 0, or begin that window again with pipeline.adopt(state)."
+            "with a weight of 0, or begin that window again with "
+            "pipeline.adopt(state, inexact=True)."
         )
 
     def restart(self, carry: Entries) -> None:
@@ -149,7 +165,8 @@ class RangeFeed:
             # A window also ends where a schedule moves on, so that it has one set of weights.
             lasting = self._weighs.pin(carry) if self._weighs else None
             stop = start + min(spec.size - start % spec.size, lasting or spec.size)
-            carry[self.name] = start, (stop := min(stop, length or stop))
+            stop = min(stop, length or stop)
+            carry[self.name] = start, stop
         place = tuple(map(carry.get, self.above.entries))
         # Each step asks for the open window again, and planning it may have waited for tasks.
         known = self._planned(context.seed, epoch, start, stop, place, spec)
@@ -158,11 +175,14 @@ class RangeFeed:
         return known[0]
 
     def _plan(self, context: PlanContext, epoch: int, spec: WindowSpec) -> Planning[Range | None]:
-        seed, (start, stop) = context.seed, context.carry[self.name]
+        """Takes the open window's positions from the upstream node, on a copy of its entries."""
+        seed = context.seed
+        start, stop = context.carry[self.name]
         carry = {name: context.carry[name] for name in self.above.entries if name in context.carry}
         key = seed, epoch, start, stop, digest([carry[n] for n in carry if not is_note(n)])
         own = replace(context, carry=carry, below_windows=True)
-        if not (spans := (yield from self.above.take(own, epoch, start, stop - start))):
+        spans = yield from self.above.take(own, epoch, start, stop - start)
+        if not spans:
             return None
         needs = self.above.needs(seed, spans, spec.rows(start, total(spans)), Results())
         return WindowInput(key, spans, needs, {**carry, self.name: (stop, stop)})
@@ -176,11 +196,13 @@ class RangeFeed:
         found: list[Range] = []
         ahead = replace(context, carry={**context.carry, **window.after})
         weights, self._weights = self._weights, context.carry.get(WEIGHTS)
-        if weights != self._weights:  # They may change again before the next window opens.
+        if weights != self._weights:
+            # The mix was just reweighed, and may be again before the next window opens.
             return [], []
         first = epoch = window.args[0].epoch
         while len(found) < count:
             try:
+                # If the plan yields, it is waiting for tasks, and no more can be planned now.
                 return found, next(self.open(ahead, epoch, spec, begun=False))
             except StopIteration as end:
                 later = end.value

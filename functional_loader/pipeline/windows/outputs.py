@@ -1,9 +1,13 @@
-"""What a window turns into, and each stage's share in that."""
+"""`Outputs`, the stored result of one window, and `WindowStep`, one stage's work on a window.
+
+Outputs stay on the worker that computed them, or in shared memory. The planner sees only their
+`Summary`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Protocol
+from typing import Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -21,8 +25,13 @@ from functional_loader.pipeline.site import StageInfo
 
 DEFAULT_WINDOW = 256
 
+EarlierRows: TypeAlias = tuple[tuple[int, int], ...]
+"""For each row length that a window had before an `adopt`: that length, and the rows it gave."""
+
 
 class Store(Protocol):
+    """The samples that a window holds, by their numbers."""
+
     def __getitem__(self, number: int, /) -> Sample: ...
 
 
@@ -39,7 +48,7 @@ class PickledSamples:
 
 @dataclass
 class Outputs:
-    """A window's result."""
+    """A window's result. `Summary` explains the fields that it shares with this class."""
 
     size: int
     store: Store = ()
@@ -53,9 +62,11 @@ class Outputs:
     tokens: Array | None = None
     order: Array | None = None
     """Where the arrangement's rows are shuffled: the one that each output is."""
+    refusal: str = ""
 
     @staticmethod
     def of(samples: Iterable[Sample]) -> "Outputs":
+        """Stores each sample as one output."""
         listed = list(samples)
         failures = {offset: sample.error for offset, sample in enumerate(listed) if sample.error}
         for offset in failures:
@@ -69,15 +80,25 @@ class Outputs:
         )
 
     def summary(self) -> Summary:
+        # A final failure has ended the window early, so its digest would say nothing.
         is_whole = not any(verdict(error).final for error in self.failures.values())
-        known = self.size, self.failures, self.groups, self.place, self.bytes
-        return Summary(*known, self.digest * is_whole, self.tokens)
+        return Summary(
+            self.size,
+            self.failures,
+            self.groups,
+            self.place,
+            self.bytes,
+            digest=self.digest if is_whole else 0,
+            tokens=self.tokens,
+            refusal=self.refusal,
+        )
 
     def row(self, offset: int) -> int:
+        """The row of the arrangement that is the output at `offset`."""
         return offset if self.order is None else int(self.order[offset])
 
     def pieces(self, offset: int) -> list[Piece]:
-        """What an output is made of. Each piece begins with a number in the store."""
+        """What an output is made of: a sample's number in the store, a start and a stop each."""
         return self.arrangement.row(self.row(offset)) if self.arrangement else [(offset, 0, 0)]
 
     def sample(self, offset: int) -> Sample:
@@ -87,19 +108,20 @@ class Outputs:
 
 
 def digest_of(samples: Sequence[Sample], *arrays: Array) -> int:
-    """32 bits, which keep a state short, and never 0."""
+    """A digest of the samples' records and the arrays. It has 32 bits, and is never 0."""
     records = np.fromiter(chain.from_iterable(addresses(samples)), np.uint64)
     data = b"".join(array.astype("<u8").tobytes() for array in (records, *arrays))
     return digest_bytes(data) >> 32 | 1
 
 
 def estimated_bytes(samples: Sequence[Sample]) -> int:
+    """The samples' size in memory, from at most 64 of them."""
     some = samples[:: len(samples) // 64 + 1]
     return sum(bytes_in(sample.value) for sample in some) * len(samples) // (len(some) or 1)
 
 
 def shuffled_outputs(seed: int, first: Sample, salt: int, count: int) -> Array:
-    """An order for a window's outputs. The place of the first one tells the windows apart."""
+    """An order for a window's outputs. The `first` one's position gives each window its own."""
     key = fold(epoch_key(seed, first.epoch), *split(salt), *split(first.position))
     return np.asarray(permute(key, count, np.arange(count)))
 
@@ -114,8 +136,12 @@ class WindowStep:
     row_length = 0
     """The tokens in each output, if it packs."""
 
+    def after_rows(self, earlier: EarlierRows) -> Self:
+        """The step for a window that has given these packed rows already. Only `pack` has any."""
+        return self
+
     def apply(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
-        """The outputs. Each must be a copy if the stages above could reuse its memory."""
+        """The outputs. Each must be a copy if a stage upstream could reuse its memory."""
         return map(kept, samples)
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
@@ -125,4 +151,5 @@ class WindowStep:
     def outputs(
         self, stored: Outputs, offsets: Iterable[int], load: LoadContext
     ) -> Iterator[Sample]:
+        """The samples at these offsets of what `collect` gave."""
         return (load.marked(stored.sample(offset)) for offset in offsets)

@@ -1,7 +1,9 @@
-"""The one mechanism behind every data-dependent stage.
+"""The node behind every data-dependent stage, such as `filter`, `pack` and `group`.
 
-What feeds it is cut into windows that never cross an epoch. A window becomes its outputs by a pure
-task. The carry names the open window, in the feed's entry, and how many outputs it has given.
+A feed cuts the upstream samples into windows, which never cross an epoch. A pure task turns each
+window into its outputs. The state holds where the open window is (in the feed's entry of the
+carry) and how many outputs it has given (in this node's entry). So a resume computes one window
+again, and no sample is ever stored in a state.
 """
 
 import warnings
@@ -11,7 +13,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil, log2
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline.draws import entropy
@@ -35,56 +37,30 @@ from functional_loader.pipeline.sample import Address, Sample, addresses
 from functional_loader.pipeline.site import WHOLE, Shard
 from functional_loader.pipeline.windows.feeds import Feed, WindowInput, WindowSpec
 from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, WindowStep
-
-# JOINED: What a user is told of windows that take too much memory, or that keep giving nothing.
-
+from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, EarlierRows, WindowStep
+from functional_loader.state import damaged
 
 _LARGE, _LARGE_IN_ALL = 2**28, 2**30
 """Bytes in one window, and in all those that a pipeline holds at once."""
 
 _BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
-"""So many in a row with no output are taken for a mistake, which would otherwise be a hang."""
-
-
-def excess(size: int, windows: int) -> float:
-    """Above 1 if it is too much to hold this many windows of `size` bytes each."""
-    return max(size / _LARGE, size * windows / _LARGE_IN_ALL)
-
-
-def warn_of_size(size: int, windows: int, samples: int, label: str) -> None:
-    """The default windows count samples, whatever their size, and are part of the format."""
-    smaller = 2 ** max(int(log2(samples / excess(size, windows) / 4)), 0)
-    each = f", and {windows} parts or lanes hold one each" if windows > 1 else ""
-    warnings.warn(
-        f"A window of {samples:,} samples takes about {size / 1e6:,.0f} MB{each}. Give "
-        f"window={smaller} to {label}. That changes the order, so do it as a run begins.",
-        stacklevel=1,
-    )
-
-
-def check_barren(windows: int, samples: int, why: Callable[[], str]) -> None:
-    """For a run of `windows` that gave no output, each made of this many samples."""
-    if windows >= max(_BARREN_SAMPLES // samples, _BARREN_WINDOWS):
-        raise PipelineError(
-            f"Giving up after {windows * samples:,} samples in a row: {why()}. If that is as it "
-            "should be, leave those records out with a subset."
-        )
-
-
-# JOINED: A window's entry of checks and counts in the carry.
+"""This many in a row with no output are an error. Without a limit, the loader could hang."""
 
 
 class Note(NamedTuple):
-    """What a state knows of its windows beside its place. Those of the first release lack it."""
+    """The carry's checks and counts for a window node. They decide no record.
+
+    States of the first release have no note.
+    """
 
     digest: int
-    """Of the open window, or 0."""
+    """Of the open window's outputs, or 0 if it is not known."""
     window: int
     row_length: int
     outputs: int
     """Given since `init`."""
     tokens: int
+    """In the packed rows given since `init`."""
 
     def after(self, summary: Summary, offset: int, stop: int, label: str) -> "Note":
         """The note once a window has given its outputs from `offset` to `stop`."""
@@ -93,40 +69,22 @@ class Note(NamedTuple):
                 f"The open window of {label} has other outputs than when the state was "
                 "saved, so samples would be lost and repeated: a function or the data changed. To "
                 "leave records out, undo that and use pipeline.exclude(records). To go on all the "
-                "same, use pipeline.adopt(state)."
+                "same, use pipeline.adopt(state, inexact=True)."
             )
-        before, given = summary.tokens, max(stop - offset, 0)
-        tokens = 0 if before is None or not given else before.item(stop) - before.item(offset)
+        given = max(stop - offset, 0)
+        tokens = 0
+        if given and summary.tokens is not None:
+            tokens = summary.tokens.item(stop) - summary.tokens.item(offset)
         return self._replace(
             digest=summary.digest, outputs=self.outputs + given, tokens=self.tokens + tokens
         )
 
 
-# JOINED: Which of a window's outputs stands in for one that `exclude` leaves out.
+class WindowWork(NamedTuple):
+    """The arguments of the task that computes a window."""
 
-
-def substitute(
-    row: int,
-    among: range,
-    records: Callable[[int], tuple[Address, ...]],
-    epoch: int,
-    pads: bool,
-    load: LoadContext,
-) -> int:
-    """The row or, if it is excluded, another `among` those of its window or group."""
-    if not load.excludes(own := records(row)):
-        return row
-    first = int.from_bytes(entropy(load.seed, epoch, *own[0])[:8], "little")
-    for number in range(first, first + len(among)):
-        if not load.excludes(records(other := among[number % len(among)])):
-            return other
-    if pads:
-        return row  # It is marked invalid.
-    raise PipelineError(
-        f"exclude finds no substitute for {load.catalogue(own[0])}, since its window or "
-        "group holds nothing else. Leave it out with a filter and go on with "
-        'pipeline.adopt(state), or use remainder="pad" in a group.'
-    )
+    feed_args: Any
+    earlier: EarlierRows
 
 
 class Taken(NamedTuple):
@@ -141,25 +99,46 @@ class Taken(NamedTuple):
         return Taken, (self.task, self.offset, self.group, None)  # Only planning needs the summary.
 
 
+Peers: TypeAlias = Callable[[int, LoadContext], Iterator[Sample]]
+"""Gives the window's samples that have a group's key, counting round from the place it is told."""
+
+
+FILLER = bytes([False])
+
+
+class GroupOp(Op):
+    """An op downstream of `group` that needs the other samples with the same key."""
+
+    skips_rows = False
+    """Whether it may mark a sample as filler, by setting its `valid` to `FILLER`."""
+
+    def in_group(self, peers: Peers, upstream: tuple[Op, ...]) -> Op:
+        """The op for one group. `upstream` has the ops between the window and this one."""
+        raise NotImplementedError
+
+
 @dataclass(eq=False, repr=False)
 class WindowNode(SampleNode, Member):
+    """Consecutive data-dependent stages and the maps between them, which share one window."""
+
     id: str
     """The name of its entry in the carry, and of its tasks' track."""
     feed: Feed
     steps: tuple[tuple[tuple[Op, ...], WindowStep], ...] = ()
-    """Each with the maps that stand just above it."""
+    """Each stage's work, with the maps that stand just upstream of it."""
     own: Shard = WHOLE
     """Which of each window's samples are kept, where `partition` stands directly on the feed."""
 
     what = (
-        "a stream or a data-dependent stage, whose samples have no index. Move it above. To divide "
-        "a stream into sets, give each its own parts, or choose by filter."
+        "a stream or a data-dependent stage, whose samples have no index. Move it upstream. To "
+        "divide a stream into sets, give each its own parts, or choose by filter."
     )
     has_tasks = True
 
     def __post_init__(self) -> None:
         self.endless, self.uneven = self.feed.endless, self.partition.count > 1
-        self.row_length = next((s.row_length for _, s in self.steps[::-1] if s.row_length), 0)
+        row_lengths = [step.row_length for _, step in self.steps if step.row_length]
+        self.row_length = row_lengths[-1] if row_lengths else 0
         self._note, self.resized = f"~{self.id}", f"{self.id}:resized"
         self.lanes = self.feed.lanes
         self.last = self.steps[-1][1] if self.steps else WindowStep()
@@ -167,12 +146,26 @@ class WindowNode(SampleNode, Member):
         asked = sorted({each.window for each in sharing if each.window})
         if len(asked) > 1:
             raise self.last.info.refuse(
-                f"shares one window with the data-dependent stages above it, which cannot be both "
-                f"{asked[0]} and {asked[1]}. Give window= once."
+                "shares one window with the data-dependent stages upstream of it, which cannot be "
+                f"both {asked[0]} and {asked[1]}. Give window= once."
             )
-        self._may_warn = not asked  # Once, and only of a size that the user did not choose.
+        if asked and not self.feed.window:
+            self._check_who_sets_the_size(asked[0])
+        self._may_warn = not asked  # Only once, and only of a size that the user did not choose.
         size = asked[0] if asked else max(each.default_window for each in sharing)
         self.spec = WindowSpec(size or DEFAULT_WINDOW, self.own)
+
+    def _check_who_sets_the_size(self, size: int) -> None:
+        """Refuses a `window=` on a stage such as `filter` that would change another's result."""
+        steps = [step for _, step in self.steps]
+        groupings = [step for step in steps if isinstance(step, Grouping)]
+        if groupings and not any(step.window for step in groupings):
+            setter = next(step for step in steps if step.window)
+            affected = groupings[0].info.label
+            raise setter.info.refuse(
+                f"shares one window with {affected}, whose result its window={size} would change. "
+                f"Leave that out, or give window={size} to {affected}."
+            )
 
     @property
     def partition(self) -> Shard:
@@ -202,17 +195,31 @@ class WindowNode(SampleNode, Member):
 
     def _spec(self, carry: Entries) -> WindowSpec:
         """A window that was open when `adopt` changed the row length keeps its size."""
-        size = carry.get(self.resized)
-        return self.spec._replace(size=size[0]) if size and size[0] else self.spec
+        resized = carry.get(self.resized)
+        return self.spec._replace(size=resized[0]) if resized and resized[0] else self.spec
+
+    def _earlier_rows(self, carry: Entries) -> EarlierRows:
+        """What the open window gave before `adopt` changed the row length."""
+        if self.resized not in carry:
+            return ()
+        numbers = carry[self.resized][1:]
+        if len(numbers) % 2 or not all(numbers):
+            raise damaged(f"its entry {self.resized!r} holds no pairs of row length and rows")
+        return tuple(zip(numbers[::2], numbers[1::2], strict=True))
+
+    def has_begun(self, carry: Entries) -> bool:
+        """Whether a window is open and has given outputs."""
+        return carry[self.id][0] > 0 or bool(self._earlier_rows(carry))
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        (offset,) = entry(carry, self.id, (0,), adopt)
-        if not self.feed.admit(carry, cursor, self._spec(carry), offset > 0, adopt):
+        entry(carry, self.id, (0,), adopt)
+        if not self.feed.admit(carry, cursor, self._spec(carry), self.has_begun(carry), adopt):
             self._close(carry)
         if adopt:
             note = self.note(carry) or Note(0, 0, 0, cursor, 0)
-            cut = {"window": self._spec(carry).size, "row_length": self.row_length}
-            carry[self._note] = tuple(note._replace(digest=0, **cut))
+            window = self._spec(carry).size
+            note = note._replace(digest=0, window=window, row_length=self.row_length)
+            carry[self._note] = tuple(note)
         return cursor
 
     def restart(self, carry: Entries) -> None:
@@ -237,43 +244,69 @@ class WindowNode(SampleNode, Member):
     def take(
         self, context: PlanContext, epoch: int, cursor: int, count: int
     ) -> Planning[list[Span[Taken]]]:
-        """A window that forms batches of its own gives exactly one of them, whatever `count`."""
-        carry, spans, barren = context.carry, [], None
+        """The next `count` outputs or, if the window forms batches, exactly one of those."""
+        carry = context.carry
+        spans: list[Span[Taken]] = []
+        barren: Barren | None = None
         while count > 0:
             (offset,) = carry[self.id]
-            window = yield from self.feed.open(context, epoch, self._spec(carry), offset > 0)
+            begun, earlier = self.has_begun(carry), self._earlier_rows(carry)
+            window = yield from self.feed.open(context, epoch, self._spec(carry), begun)
             if window is None:
                 break
-            task = self._task(context.seed, window)
-            if passed := context.results.barren(task):
-                carry.update((barren := passed).after)
-                check_barren(barren.windows, self.window, self.why_empty)
+            task = self._task(context.seed, window, earlier)
+            known_barren = context.results.barren(task)
+            if known_barren:
+                barren = known_barren
+                carry.update(barren.after)
+                self._check_barren(barren)
                 continue
             summary = yield from self._summary(context, window, task)
+            if summary.refusal and context.strict and not epoch and not cursor:
+                raise PipelineError(summary.refusal)
             stop, group = _next_outputs(summary, offset, count)
             _raise_failures(context, summary, stop)
             self._advance(carry, summary, offset, stop)
             if stop >= summary.size:
                 self._close(carry)
                 self.feed.close(carry, window, summary)
-            if (size := stop - offset) > 0:
-                taken = Taken(task, offset, group, summary)
-                spans.append(Span(epoch, cursor, size, taken))
-                cursor, count, barren = cursor + size, 0 if group else count - size, None
-            elif not summary.size:
-                first, windows, _ = barren or Barren(task.key, 0, {})
-                after = {n: carry[n] for n in self.entries if n in carry and n != self._note}
-                barren = Barren(first, windows + 1, after)
-                context.results.passed(task, barren)
-                check_barren(barren.windows, self.window, self.why_empty)
+            size = stop - offset
+            if size > 0:
+                spans.append(Span(epoch, cursor, size, Taken(task, offset, group, summary)))
+                cursor += size
+                count = 0 if group else count - size
+                barren = None
+            elif not summary.size and not earlier:
+                barren = self._pass_barren(context, task, barren)
         return spans
 
-    def _task(self, seed: int, window: WindowInput) -> Task:
+    def _pass_barren(self, context: PlanContext, task: Task, run: Barren | None) -> Barren:
+        """Adds a window with no outputs to the `run` of such, so that later plans can jump it."""
+        first, windows, _ = run or Barren(task.key, 0, {})
+        carry = context.carry
+        after = {name: carry[name] for name in self.entries if name in carry and name != self._note}
+        run = Barren(first, windows + 1, after)
+        context.results.passed(task, run)
+        self._check_barren(run)
+        return run
+
+    def _check_barren(self, run: Barren) -> None:
+        if run.windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
+            raise PipelineError(
+                f"Giving up after {run.windows * self.window:,} samples in a row: "
+                f"{self.why_empty()}. If that is as it should be, leave those records out with a "
+                "subset."
+            )
+
+    def _task(self, seed: int, window: WindowInput, earlier: EarlierRows = ()) -> Task:
         if not self.steps and self.own == WHOLE and isinstance(window.args, Task):
             return window.args  # What a stream's reader gives needs no more work.
-        return Task((self.id, *window.key), self.id, seed, window.args, window.needs)
+        key = self.id, *window.key, *earlier
+        return Task(key, self.id, seed, WindowWork(window.args, earlier), window.needs)
 
     def _summary(self, context: PlanContext, window: WindowInput, task: Task) -> Planning[Summary]:
+        """Waits for the window's task, and tells the scheduler which windows to prefetch."""
+
         def following(count: int) -> Ahead:
             wanted = 0 if self.resized in context.carry else ceil(count * context.share)
             later, awaited = self.feed.following(context, window, self.spec, wanted)
@@ -283,11 +316,31 @@ class WindowNode(SampleNode, Member):
             summary = context.results.summary(task)
             awaited = context.results.expect(self.id, task.key, following)
             if summary is not None:
-                if self._may_warn and excess(summary.bytes, context.windows) > 1:
-                    self._may_warn = False
-                    warn_of_size(summary.bytes, context.windows, self.window, self._label)
+                if self._may_warn:
+                    self._warn_if_large(summary.bytes, context.windows)
                 return summary
             yield [task, *awaited]
+
+    def _warn_if_large(self, size: int, windows: int) -> None:
+        """Warns if `windows` windows of `size` bytes are too much. Default sizes count samples."""
+        excess = max(size / _LARGE, size * windows / _LARGE_IN_ALL)
+        if excess <= 1:
+            return
+        self._may_warn = False
+        smaller = 2 ** max(int(log2(self.window / excess / 4)), 0)
+        each = f", and {windows} parts or lanes hold one each" if windows > 1 else ""
+        warnings.warn(
+            f"A window of {self.window:,} samples takes about {size / 1e6:,.0f} MB{each}. Give "
+            f"window={smaller} to {self._sized_by}. That changes the order, so do it as a run "
+            "begins.",
+            stacklevel=1,
+        )
+
+    @property
+    def _sized_by(self) -> str:
+        """The stage on which a `window=` is accepted."""
+        groupings = [step for _, step in self.steps if isinstance(step, Grouping)]
+        return groupings[-1].info.label if groupings else self._label
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results
@@ -295,12 +348,14 @@ class WindowNode(SampleNode, Member):
         return (span.detail.task,)
 
     def compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
-        samples, place = self.feed.load(task.args, self.spec, load)
-        outputs = self.last.collect(self._before_last(samples, load), load)
+        feed_args, earlier = task.args
+        samples, place = self.feed.load(feed_args, self.spec, load)
+        outputs = self.last.after_rows(earlier).collect(self._before_last(samples, load), load)
         outputs.place = place
         return outputs, outputs.summary()
 
     def _before_last(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        """The samples after all the maps, and after every stage but the last."""
         for ops, step in self.steps:
             samples = load.until_fatal(run_each(ops, samples, load))
             if step is not self.last:
@@ -308,21 +363,57 @@ class WindowNode(SampleNode, Member):
         return samples
 
     def _load(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        ops = self._ops_in_group(span.detail) if span.detail.group else self.ops
         if load.excluded and not self.last.row_length:  # `pack` makes padding of them instead.
-            return run_each(self.ops, self._substituted(span, rows, load), load)
-        return run_each(self.ops, self._outputs(span.detail, rows, load), load)
+            return run_each(ops, self._substituted(span, rows, load), load)
+        return run_each(ops, self._outputs(span.detail, rows, load), load)
+
+    def _ops_in_group(self, taken: Taken) -> tuple[Op, ...]:
+        ops: tuple[Op, ...] = ()
+        for op in self.ops:
+            own = op.in_group(partial(self._peers, taken), ops) if isinstance(op, GroupOp) else op
+            ops += (own,)
+        return ops
+
+    def _peers(self, taken: Taken, first: int, load: LoadContext) -> Iterator[Sample]:
+        assert taken.group
+        stored = load.inputs[taken.task.key]
+        offsets: list[int] = []
+        start = 0
+        for group in stored.groups:
+            if group.key == taken.group.key and start not in stored.failures:
+                offsets += range(start, group.stop)
+            start = group.stop
+        first %= len(offsets) or 1
+        return self.last.outputs(stored, offsets[first:] + offsets[:first], load)
 
     def _substituted(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         """The outputs, with others in place of excluded ones. Those get draws of their own."""
-        task, offset, group, _ = span.detail
-        among = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
-        records = partial(self._records, span.detail, load=load)
-        pads = isinstance(self.last, Grouping) and self.last.remainder == "pad"
-        others = [substitute(row, among, records, span.epoch, pads, load) for row in rows]
+        others = [self._substitute(span, row, load) for row in rows]
         samples = self._outputs(span.detail, others, load)
         for sample, row, other in zip(samples, rows, others, strict=True):
-            own = (*sample.draw_path, span.start + row)
-            yield sample if row == other else replace(sample, draw_path=own)
+            own_path = (*sample.draw_path, span.start + row)
+            yield sample if row == other else replace(sample, draw_path=own_path)
+
+    def _substitute(self, span: Span[Taken], row: int, load: LoadContext) -> int:
+        """`row` or, if it is excluded, another of its group or window. Rows count from the span."""
+        records = self._records(span.detail, row, load)
+        if not load.excludes(records):
+            return row
+        task, offset, group, _ = span.detail
+        among = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
+        first = int.from_bytes(entropy(load.seed, span.epoch, *records[0])[:8], "little")
+        for number in range(first, first + len(among)):
+            other = among[number % len(among)]
+            if not load.excludes(self._records(span.detail, other, load)):
+                return other
+        if isinstance(self.last, Grouping) and self.last.remainder == "pad":
+            return row  # The batch marks it invalid.
+        raise PipelineError(
+            f"exclude finds no substitute for {load.catalogue(records[0])}, since its window or "
+            "group holds nothing else. Leave it out with a filter and go on with "
+            'pipeline.adopt(state, inexact=True), or use remainder="pad" in a group.'
+        )
 
     def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         stored = load.take(taken.task.key, len(rows))
@@ -341,8 +432,14 @@ class WindowNode(SampleNode, Member):
 
 
 def _raise_failures(context: PlanContext, summary: Summary, stop: int) -> None:
-    """A failure before those that are taken counts too: it is new, and has shifted what follows."""
-    for offset, error in summary.failures.items() if context.strict else ():
+    """Raises the first failure among the window's outputs up to `stop`.
+
+    That includes outputs that were given already. A failure there is new since the state was
+    saved, and has shifted the outputs after it.
+    """
+    if not context.strict:
+        return
+    for offset, error in summary.failures.items():
         if offset < stop and (not context.below_windows or verdict(error).final):
             raise error
 

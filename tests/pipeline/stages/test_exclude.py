@@ -164,3 +164,8 @@ def test_weights_by_tokens_are_the_same_after_an_exclusion_and_in_each_partition
     assert shares(DOCUMENTS.exclude(longest)) == shares(DOCUMENTS)
     stated = fl.source(Stated(map(document, range(300))))
     assert shares(stated.partition(0, 11)) == shares(stated.partition(10, 11))
+
+
+def test_a_record_may_be_missing_from_another_source_of_the_same_name():
+    parts = [fl.source(range(at, 9), name="web") for at in (7, 0)]
+    assert 5 not in epoch(fl.concat(parts).exclude([("web", 5)]))

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from tests.pipeline.running import epoch, first, flat, numbers, odd
+from tests.pipeline.running import epoch, first, flat, numbers, odd, take
 
 SIZES = {4: 8, 8: 4, 16: 2}
 SAMPLES = [{"id": n, "tokens": [n + 1] * (n * 7 % 17), "text": str(n)} for n in range(100)]
@@ -103,18 +103,52 @@ def test_bucket_pads_the_axis_and_the_fields_that_it_is_told_to():
 
 
 @pytest.mark.parametrize(
-    ("samples", "why", "keeping"),
+    ("samples", "why", "followed", "shapes"),
     [
-        ([np.ones((80, 60)), np.ones((80, 70))], "axis=-1", {"axis": 0}),
-        ([np.ones((1, 60))] * 2, "axis=-1", {"axis": 0}),
+        ([np.ones((80, 60)), np.ones((80, 70))], "axis=-1", {"axis": -1}, [(2, 80, 100)]),
+        ([np.ones((1, 60))] * 2, "axis=-1", {"axis": -1}, [(2, 1, 100)]),
+        ([np.ones((60, 80))] * 2, "axis=0", {"axis": 0}, [(2, 100, 80)]),
+        ([np.ones((60, 80))] * 2, "axis=0", {"lengths": [60, 60]}, [(2, 100, 80)]),
         (
-            [{"sound": np.ones(90), "text": [1, 2]}] * 2,
+            [{"sound": np.ones(n), "speaker": np.ones(10)} for n in (90, 10)],
             "field='sound'",
-            {"field": ["sound", "text"]},
+            {"field": "sound"},
+            [(2, 100), (2, 10)],
         ),
     ],
 )
-def test_bucket_warns_where_its_defaults_are_a_trap(samples, why, keeping):
-    with pytest.warns(UserWarning, match=why):
-        batch = first(fl.source(samples).bucket({100: 2}))
-    np.testing.assert_equal(first(fl.source(samples).bucket({100: 2}, **keeping)), batch)
+def test_bucket_does_not_guess_which_axis_or_field_is_the_length(samples, why, followed, shapes):
+    with pytest.raises(fl.SampleError, match=why):
+        first(fl.source(samples).bucket({100: 2}))
+    batch = first(fl.source(samples).bucket({100: 2}, **followed)).data
+    assert [a.shape for a in (batch.values() if isinstance(batch, dict) else [batch])] == shapes
+
+
+def one_in_ten(number):
+    return "rare" if number % 10 == 0 else "common"
+
+
+@pytest.mark.parametrize(
+    "batches",
+    [
+        lambda **options: numbers(400).group(one_in_ten, 8, **options).batch(),
+        lambda **options: (
+            numbers(400)
+            .map(lambda n: {"n": n, "tokens": [1] * (1 + (n % 10 == 0))})
+            .bucket({1: 8, 2: 8}, **options)
+            .map(lambda batch: batch["n"])
+        ),
+    ],
+)
+def test_a_new_run_refuses_to_drop_every_sample_of_a_key(batches):
+    starved = batches(remainder="drop", window=40)
+    with pytest.raises(
+        fl.PipelineError, match=r"has 4 samples for a batch of 8.*window=.*drop_rare"
+    ):
+        first(starved)
+    assert sum(n % 10 == 0 for n in flat(epoch(batches(remainder="drop", window=80)))) == 40
+
+    accepted = batches(remainder="drop", window=40, drop_rare=True)
+    assert not any(n % 10 == 0 for n in flat(epoch(accepted)))
+    _, stored = take(accepted, 1)
+    assert flat(take(starved, 60, stored)[0]) == flat(take(accepted, 60, stored)[0])

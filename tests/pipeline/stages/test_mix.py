@@ -97,7 +97,6 @@ def test_each_part_goes_on_where_it_stopped_through_new_weights_and_parts(kind, 
         assert own == take(mix_of({name: 1}, kind), len(own))[0]
 
 
-@pytest.mark.filterwarnings("ignore:adopt is not exact")
 def test_below_a_mix_new_weights_apply_from_the_next_window():
     def filtered(weights):
         return mix_of(weights).filter(lambda _: True, window=10)
@@ -107,7 +106,7 @@ def test_below_a_mix_new_weights_apply_from_the_next_window():
     assert [n // 100 for n in samples] == [0] * 6 + [1] * 6
     with pytest.raises(fl.StateMismatch, match="no longer has"):
         filtered({"b": 1}).step(state)
-    assert filtered({"b": 1}).step(filtered({"b": 1}).adopt(state))[0] >= 100
+    assert filtered({"b": 1}).step(filtered({"b": 1}).adopt(state, inexact=True))[0] >= 100
 
 
 def test_200_parts_each_get_their_share():

@@ -139,3 +139,31 @@ def test_a_slice_after_a_shuffle_is_the_start_of_each_epoch():
     assert shuffled[:5].steps_per_epoch == 5
     with pytest.raises(fl.PipelineError, match="other records for each seed and epoch"):
         shuffled[5:]  # As a held-out set, it would leak into shuffled[:5].
+
+
+TEN = numbers(10)
+
+
+@pytest.mark.parametrize(
+    "copies",
+    [
+        TEN.repeat_each(2),
+        numbers(10**12).repeat_each(2)[:100],
+        TEN[[1, 2, 3, 1]],
+        fl.concat([TEN, TEN.map(abs)]),
+        fl.concat([TEN[:6], TEN[5:]]),
+    ],
+)
+def test_a_split_refuses_copies_of_a_record_unless_they_are_accepted(copies):
+    with pytest.raises(fl.PipelineError, match=r"copies of one record.*Split first.*overlap=True"):
+        copies.split({"train": 0.5, "test": 0.5})
+    parts = copies.split({"train": 0.5, "test": 0.5}, overlap=True)
+    assert sorted(epoch(parts["train"]) + epoch(parts["test"])) == sorted(epoch(copies))
+
+
+@pytest.mark.parametrize(
+    "once", [TEN[[3, 1, 2]], fl.concat([TEN[:5], TEN[5:]]), TEN.repeat_each(1)]
+)
+def test_a_split_takes_rearranged_records_that_come_once(once):
+    train, test = (set(epoch(part.repeat_each(2))) for part in once.split([0.5, 0.5]))
+    assert train and test and not train & test
