@@ -113,7 +113,8 @@ def _refused(why: Refusal, cursor: int, fingerprint: int, expected: int) -> Stat
     if why is Refusal.FINGERPRINT:
         return StateMismatch(
             f"A traceable step was given a state from {difference(fingerprint, expected)}, so its "
-            "batches are void. To go on from that state all the same, use pipeline.adopt(state)."
+            "batches are void. To go on from that state all the same, use "
+            "pipeline.adopt(state, inexact=True)."
         )
     if why is Refusal.CURSOR:
         return damaged(f"a traceable step found its cursor, {cursor}, past the end of an epoch")

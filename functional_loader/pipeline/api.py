@@ -257,8 +257,8 @@ class Pipeline:
         """Keeps the samples for which `fn` is true.
 
         `window` is how many samples one task judges, and never changes which are kept. Adjacent
-        data-dependent stages share one window, so beside `pack`, `bucket` or `group`, give it to
-        that stage. A `shuffle` downstream mixes the outputs within it.
+        data-dependent stages share one window, so beside `pack`, `bucket`, `group` or a shuffled
+        stream, give it to that stage. A `shuffle` downstream mixes the outputs within it.
         """
         return self._then(filters.Filter(fn, optional_integer("window", window), name=name))
 

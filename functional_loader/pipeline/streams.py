@@ -72,11 +72,18 @@ class StreamParts:
 
     @cached_property
     def numbers(self) -> dict[str, list[int]]:
-        """The parts that have each name."""
+        """The parts that have each name. Namesakes are also listed under names of their own."""
         found: dict[str, list[int]] = {}
         for number in range(len(self.inputs)):
             found.setdefault(self.name_of(number), []).append(number)
+        shared = [(name, parts) for name, parts in found.items() if len(parts) > 1]
+        found |= {f"{name} (part {part})": [part] for name, parts in shared for part in parts}
         return found
+
+    def unique_name(self, number: int) -> str:
+        """The part's name, with its number where files in several folders share that name."""
+        name = self.name_of(number)
+        return name if len(self.numbers[name]) == 1 else f"{name} (part {number})"
 
     @cached_property
     def own(self) -> range:
@@ -224,6 +231,10 @@ class StreamFeed(Member):
         # For a place that a window has led to, a list that holds that window's origin.
         self._origin = lru_cache(4096)(lambda seed, epoch, size, place: list[int]())
 
+    @property
+    def shuffles(self) -> bool:
+        return bool(self.parts.salts)
+
     def inputs(self) -> Sequence[SampleNode]:
         return ()
 
@@ -235,7 +246,7 @@ class StreamFeed(Member):
 
     def record(self, index: int) -> Record:
         part, place = divmod(index, 2**SAMPLE_BITS)
-        return Record(self.title, place, self.parts.name_of(part))
+        return Record(self.title, place, self.parts.unique_name(part))
 
     def address(self, index: int, name: str | None) -> Address:
         parts = self.parts.numbers.get(name, []) if name else range(len(self.parts.inputs))
@@ -267,7 +278,8 @@ class StreamFeed(Member):
             raise StateMismatch(
                 f"A file of the stream{f' {self.title!r}' if self.title else ''} has another size "
                 "than when the state was saved, so samples could be lost or repeated. Put the "
-                "files back, or go on from the same place with pipeline.adopt(state)."
+                "files back, or go on from the same place with "
+                "pipeline.adopt(state, inexact=True)."
             )
         carry[name] = (self.sizes,)
 

@@ -90,6 +90,8 @@ REFUSALS = [
     (lambda: P.filter(bool, window=2).pack(4, window=3), "both 2 and 3"),
     (lambda: P.filter(bool, window=2).pack(4), "give window=2 to pack"),
     (lambda: P.pack(4).flat_map(list, window=2), "give window=2 to pack"),
+    (lambda: STREAM.shuffle().filter(bool, window=2), "window=2 to the shuffled stream"),
+    (lambda: P.group(bool, 2, remainder="drop").on_error("skip").batch().shard(0, 2), "replace"),
     (lambda: P.group(bool, 2).on_error("skip", limit=1), "Leave out limit="),
     (lambda: P.pack(4, split=True, too_long="skip"), "no use"),
     (lambda: P.pack(4, fields=["a"], pad={"b": 1}), "'b', which is not in fields"),

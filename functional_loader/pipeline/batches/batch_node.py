@@ -18,7 +18,7 @@ import numpy as np
 
 from functional_loader._util import trees
 from functional_loader._util.tensors import Array
-from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, StateError
+from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SampleError, StateError
 from functional_loader.order.epochs import EpochSteps
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.batches.collator import (
@@ -42,6 +42,7 @@ from functional_loader.pipeline.plan import (
 )
 from functional_loader.pipeline.sample import Address, Sample, kept
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
+from functional_loader.pipeline.windows.window_node import FILLER, GroupOp
 
 BatchSpan: TypeAlias = Span[list[Span]]
 """One batch as an item. Its detail is the spans of the input that make the batch."""
@@ -315,6 +316,11 @@ class BatchNode(SampleNode):
             raise PipelineError(
                 f'{called} a group\'s short batches. Use remainder="pad" or "drop".'
             )
+        if self._skips_rows and self.remainder != "pad" and count > 1:
+            raise PipelineError(
+                f'{called} groups from which on_error("skip") takes rows. Use '
+                'on_error("replace"), or remainder="pad".'
+            )
         for size in self.group_sizes or [self.size]:
             if over := size % count:
                 nearest = [str(n) for n in (size - over, size - over + count) if n]
@@ -392,14 +398,19 @@ class BatchNode(SampleNode):
     def _before_maps(self, spans: list[Span], load: LoadContext) -> Iterator[Sample]:
         """Yields the one batch. It is lazy so that a downstream `profile` stage can time it."""
         rows, valid = self.own_rows(spans)
-        if valid is None or valid.all():
+        if not self._skips_rows and (valid is None or valid.all()):
             work = partial(self._gathered, spans, rows, load)
         else:
             # Filler repeats a row, which must not be loaded a second time.
             distinct = list(dict.fromkeys(rows))
             found = map(kept, self.samples.load(spans, distinct, load))
             by_row = dict(zip(distinct, found, strict=True))
-            work = partial(self.collated, [by_row[row] for row in rows], len(rows), spans, load)
+            samples = [by_row[row] for row in rows]
+            if valid is not None:
+                valid &= [sample.valid != FILLER for sample in samples]
+            else:
+                samples = _without_skipped(samples)
+            work = partial(self.collated, samples, len(samples), spans, load)
         batch = load.call(self.info, work)
         if valid is not None:
             if load.excluded:  # Such rows hold substitutes, which an evaluation must not count.
@@ -407,6 +418,11 @@ class BatchNode(SampleNode):
                 valid &= [not load.excludes(sample.records) for sample in planned]
             batch.value = Padded(batch.value, valid)
         yield batch
+
+    @cached_property
+    def _skips_rows(self) -> bool:
+        """Whether `on_error("skip")` stands between a `group` and this node."""
+        return any(isinstance(op, GroupOp) and op.skips_rows for op in self.samples.ops)
 
     def _gathered(self, spans: list[Span], rows: Rows, load: LoadContext) -> Sample:
         """Collates whole columns if the input has them and no user's collator needs the rows."""
@@ -435,3 +451,14 @@ class BatchNode(SampleNode):
             collate = partial(load.call_user, self.info, place, collate)
         collate_into(batch, samples, size, collate, self.info, load)
         return batch
+
+
+def _without_skipped(samples: list[Sample]) -> list[Sample]:
+    """The samples of a group that `on_error("skip")` has not marked as filler."""
+    left = [sample for sample in samples if sample.error or sample.valid != FILLER]
+    if not left:
+        raise SampleError(
+            'on_error("skip") has left no row of a group\'s batch. Use on_error("replace"), or '
+            'remainder="pad".'
+        )
+    return left

@@ -177,7 +177,7 @@ class CyclingPart:
             raise StateMismatch(
                 f"In the mix's part {self.name!r}, the state comes from "
                 f"{difference(place.fingerprint, own)}. Give the part a new name to start it "
-                "afresh, or keep its place with pipeline.adopt(state)."
+                "afresh, or keep its place with pipeline.adopt(state, inexact=True)."
             )
         self.move(carry, fingerprint=own, cursor=self.node.admit(carry, place.cursor, adopt))
 

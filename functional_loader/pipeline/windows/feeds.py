@@ -63,6 +63,10 @@ class Feed(Protocol[Own]):
     lanes: int
     partition: Shard
 
+    @property
+    def shuffles(self) -> bool:
+        """Whether it shuffles the samples within each window."""
+
     def admit(
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
@@ -112,6 +116,7 @@ class RangeFeed:
 
     window: int | None = field(default=None, init=False)
     default_window = 0
+    shuffles = False
 
     def __post_init__(self) -> None:
         self.endless, self.partition = self.above.endless, self.above.partition

@@ -1,4 +1,8 @@
-"""What `pack`, `bucket` and `group` share: a window's samples are measured, then arranged."""
+"""What `pack`, `bucket` and `group` share.
+
+A window's samples are first measured. The layout is then made from the measures alone, so stated
+lengths can stand in for the data. An output is assembled only when its batch is loaded.
+"""
 
 import copy
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,10 +28,15 @@ from functional_loader.pipeline.windows.outputs import (
 )
 
 SKIPPED = object()
+"""What `Grouping.usable` returns for a document that is to be left out."""
 
 
 class Grouping(WindowStep):
-    """Its input samples are called documents, and each output is made of pieces of them."""
+    """The base of the steps that lay a window's samples out in rows or batches.
+
+    Here an input sample is called a document. An output is made of one or more `Piece`s, each a
+    run of one document's tokens.
+    """
 
     lengths: Any = None
     """The samples' lengths, where the user stated them so that the plan alone can decide."""
@@ -37,7 +46,7 @@ class Grouping(WindowStep):
     remainder = ""
     """Where it makes batches: what becomes of the short ones."""
     salts: tuple[int, ...] = ()
-    """One for each `shuffle` directly below it."""
+    """One for each `shuffle` directly downstream of it."""
 
     def shuffled(self, salt: int) -> Self:
         other = copy.copy(self)
@@ -59,16 +68,23 @@ class Grouping(WindowStep):
     def assemble(
         self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
     ) -> Sample:
+        """The output that is row `offset` of the layout. `documents` has one for each piece."""
         raise NotImplementedError
 
     def store(self, documents: list[Sample], pieces: Array) -> Store:
-        """May move each piece's start and stop, to count within the values that it gives back."""
+        """Keeps the documents until their outputs are assembled.
+
+        A store that joins the documents' arrays shifts the starts and stops in `pieces` to match.
+        """
         return PickledSamples(documents)
 
     def measured(
         self, documents: Iterator[Sample], load: LoadContext
     ) -> tuple[list[Sample], list[Any]]:
-        """Each is measured, and so copied, before a map above can reuse its memory."""
+        """The documents and their measures.
+
+        Each is measured, and so copied, as it arrives, since an upstream map may reuse its memory.
+        """
         lengths = []
 
         def measure(document: Sample) -> Sample:
@@ -87,39 +103,50 @@ class Grouping(WindowStep):
     def lay_out(
         self, documents: list[Sample], lengths: list[Any], load: LoadContext
     ) -> tuple[Outputs, list[int]]:
-        """Outputs without their documents, and the numbers of the documents that they count.
+        """The window's layout, with no store yet, and the numbers of the documents in it.
 
-        A failed document has no place in the layout, so its failure comes first in the window.
+        The layout counts documents by their places in that list. A failed document has no place
+        in it, so the failures are the window's first outputs.
         """
-        numbers, used = [], []
+        numbers, measures = self._usable_documents(documents, lengths, load)
+        used = [documents[number] for number in numbers]
+        failures = [document.error for document in documents if document.error]
+        layout, groups = load.call(self.info, partial(self.arrange, measures))
+        pieces, failed = layout.pieces, len(failures)
+        rows = Arrangement(pieces, np.concatenate([np.zeros(failed, np.int64), layout.edges]))
+        if self.makes_batches:
+            alone = [Group(offset + 1, 1) for offset in range(failed)]
+            groups = alone + [group._replace(stop=group.stop + failed) for group in groups]
+        outputs = Outputs(rows.size, (), dict(enumerate(failures)), rows, groups)
+        order = np.arange(layout.size)
+        for salt in self.salts if layout.size else ():
+            first = used[layout.row(order[0])[0][0]]
+            order = order[shuffled_outputs(load.seed, first, salt, layout.size)]
+            outputs.order = np.append(np.arange(failed), order + failed)
+        outputs.digest = digest_of(used, pieces, order)
+        if self.row_length:
+            outputs.tokens = _tokens_before(rows, outputs.order)
+        return outputs, numbers
+
+    def _usable_documents(
+        self, documents: list[Sample], lengths: list[Any], load: LoadContext
+    ) -> tuple[list[int], list[Any]]:
+        """The numbers and measures of the documents to lay out. Marks the unfit ones as failed."""
+        numbers, measures = [], []
         for number, (document, length) in enumerate(zip(documents, lengths, strict=True)):
+            if document.error:
+                continue
             try:
-                if document.error is None and (measure := self.usable(length)) is not SKIPPED:
-                    used.append(measure)
-                    numbers.append(number)
-                elif document.error is None:
-                    load.workspace.tally.counts["skipped"] += 1
+                measure = self.usable(length)
             except Unfit as cause:
                 document.error = load.failure(self.info, document, cause)
-        failures = [document.error for document in documents if document.error]
-        (pieces, edges), groups = load.call(self.info, partial(self.arrange, used))
-        lead = len(failures)
-        rows = Arrangement(pieces, np.concatenate([np.zeros(lead, np.int64), edges]))
-        if self.makes_batches:
-            alone = [Group(offset + 1, 1) for offset in range(lead)]
-            groups = alone + [group._replace(stop=group.stop + lead) for group in groups]
-        outputs = Outputs(rows.size, (), dict(enumerate(failures)), rows, groups)
-        order = np.arange(rows.size - lead)
-        for salt in self.salts if len(order) else ():
-            first = documents[numbers[pieces[edges[order[0]], 0]]]
-            order = order[shuffled_outputs(load.seed, first, salt, len(order))]
-            outputs.order = np.append(np.arange(lead), order + lead)
-        outputs.digest = digest_of([documents[number] for number in numbers], pieces, order)
-        if self.row_length:
-            before = np.append(0, np.cumsum(pieces[:, 2] - pieces[:, 1]))[rows.edges]
-            each = np.diff(before)[slice(None) if outputs.order is None else outputs.order]
-            outputs.tokens = np.append(0, each.cumsum())
-        return outputs, numbers
+                continue
+            if measure is SKIPPED:
+                load.workspace.tally.counts["skipped"] += 1
+            else:
+                numbers.append(number)
+                measures.append(measure)
+        return numbers, measures
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
         documents, lengths = self.measured(samples, load)
@@ -146,7 +173,8 @@ class Grouping(WindowStep):
         pieces = stored.pieces(offset)
         documents = [stored.store[piece[0]] for piece in pieces]
         errors = (document.error for document in documents if document.error)
-        if error := next(errors, stored.failures.get(offset)):
+        error = next(errors, stored.failures.get(offset))
+        if error:
             return Sample(None, addresses(documents), 0, 0, error=error)
         try:
             return self.assemble(documents, pieces, stored.row(offset), load)
@@ -154,3 +182,10 @@ class Grouping(WindowStep):
             sample = Sample(None, addresses(documents), documents[0].epoch, documents[0].position)
             sample.error = load.failure(self.info, sample, cause)
             return sample
+
+
+def _tokens_before(rows: Arrangement, order: Array | None) -> Array:
+    """The tokens before each packed row, in the order in which they are given, and then in all."""
+    before_pieces = np.append(0, np.cumsum(rows.pieces[:, 2] - rows.pieces[:, 1]))
+    in_rows = np.diff(before_pieces[rows.edges])
+    return np.append(0, np.cumsum(in_rows if order is None else in_rows[order]))

@@ -159,9 +159,9 @@ class WindowNode(SampleNode, Member):
         """Refuses a `window=` on a stage such as `filter` that would change another's result."""
         steps = [step for _, step in self.steps]
         groupings = [step for step in steps if isinstance(step, Grouping)]
-        if groupings and not any(step.window for step in groupings):
+        if (groupings or self.feed.shuffles) and not any(step.window for step in groupings):
             setter = next(step for step in steps if step.window)
-            affected = groupings[0].info.label
+            affected = groupings[0].info.label if groupings else "the shuffled stream"
             raise setter.info.refuse(
                 f"shares one window with {affected}, whose result its window={size} would change. "
                 f"Leave that out, or give window={size} to {affected}."
@@ -340,7 +340,9 @@ class WindowNode(SampleNode, Member):
     def _sized_by(self) -> str:
         """The stage on which a `window=` is accepted."""
         groupings = [step for _, step in self.steps if isinstance(step, Grouping)]
-        return groupings[-1].info.label if groupings else self._label
+        if groupings:
+            return groupings[-1].info.label
+        return "stream" if self.feed.shuffles else self._label
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results

@@ -169,3 +169,13 @@ def test_weights_by_tokens_are_the_same_after_an_exclusion_and_in_each_partition
 def test_a_record_may_be_missing_from_another_source_of_the_same_name():
     parts = [fl.source(range(at, 9), name="web") for at in (7, 0)]
     assert 5 not in epoch(fl.concat(parts).exclude([("web", 5)]))
+
+
+def test_what_explain_lists_can_be_excluded_where_a_streams_files_share_a_name():
+    records = {"a/data.txt": range(4), "b/data.txt": range(4, 8)}
+    pipeline = fl.stream(list(records), records.get).batch(8, "pad")
+    listed = pipeline.explain(pipeline.init())
+    assert (listed[5].index, listed[5].name) == (1, "data.txt (part 1)")
+    assert np.flatnonzero(~first(pipeline.exclude([listed[5]])).valid).tolist() == [5]
+    with pytest.raises(fl.PipelineError, match=r"'data\.txt' fits 2"):
+        pipeline.exclude([("source", 1, "data.txt")])

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from tests.pipeline.running import epoch, failing_on, first, numbers
+from tests.pipeline.running import epoch, failing_on, first, lists, numbers, odd, take
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -98,3 +98,49 @@ def test_limits():
 def test_skip_passes_over_documents_that_pack_refuses():
     documents = fl.source([[1], [2] * 9, "text", [3]])
     assert first(documents.pack(3).on_error("skip"))["tokens"].tolist() == [1, 3, 0]
+
+
+def groups(action, remainder, *bad):
+    """Batches of 4 odd or 4 even numbers, in which the `bad` ones cannot be decoded."""
+    grouped = numbers(16).group(odd, 4, remainder=remainder)
+    return grouped.map(failing_on(*bad)).on_error(action).map(lambda n: n + 100).batch()
+
+
+def test_a_substitute_in_a_group_has_the_same_key_on_every_host(caplog):
+    pipeline = groups("replace", "drop", 3, 5)
+    batches, sound = lists(epoch(pipeline)), lists(epoch(groups("replace", "drop")))
+    assert [batches[n] for n in (0, 2, 3)] == [sound[n] for n in (0, 2, 3)]
+    assert batches[1][::3] == [101, 107] and set(batches[1]) <= {101, 107, 109, 111, 113, 115}
+    assert caplog.messages[0].startswith("replaced record 3")
+    halves = [lists(epoch(pipeline.shard(index, 2))) for index in range(2)]
+    assert [a + b for a, b in zip(*halves, strict=True)] == batches
+    with fl.Loader(pipeline, 1) as loader:
+        assert lists(batch for batch, _ in loader.iterate(pipeline.init(), epochs=1)) == batches
+
+
+def test_a_skipped_row_of_a_group_is_left_out_or_marked_invalid():
+    assert lists(epoch(groups("skip", "drop", 3)))[1] == [101, 105, 107]
+    for shard, valid in enumerate([[True, False], [True, True]]):
+        assert epoch(groups("skip", "pad", 3).shard(shard, 2))[1].valid.tolist() == valid
+    with pytest.raises(fl.SampleError, match=r"left no row.*replace"):
+        epoch(groups("skip", "keep", 1, 3, 5, 7))
+
+
+@pytest.mark.parametrize("action", ["skip", "replace"])
+def test_on_error_can_be_added_to_groups_at_the_step_that_failed(action):
+    fragile = numbers(16).group(odd, 4).map(failing_on(3))
+    _, state = take(fragile.batch(), 1)
+    with pytest.raises(fl.SampleError, match="on_error"):
+        fragile.batch().step(state)
+    assert 3 not in fragile.on_error(action).batch().step(state)[0].data
+
+
+@pytest.mark.parametrize("action", ["skip", "replace"])
+def test_a_sample_whose_key_fails_is_left_out_of_the_groups(action):
+    keyed = numbers(6).group(lambda n: odd(failing_on(2)(n)), 3, remainder="keep")
+    assert lists(epoch(keyed.on_error(action).batch())) == [[1, 3, 5], [0, 4]]
+
+
+def test_a_group_with_no_sound_sample_of_its_key_says_so():
+    with pytest.raises(fl.SampleError, match=r"no other sound sample with this key.*filter"):
+        epoch(groups("replace", "pad", *range(1, 16, 2)))
