@@ -280,7 +280,7 @@ ADVICE = [
     ),
     (
         lambda: TWELVE.filter(odd).split([0.5, 0.5]),
-        "Move it above",
+        "Move it upstream",
         TWELVE.split([0.5, 0.5])[0].filter(odd),
         gives(sorted(filter(odd, epoch(TWELVE.split([0.5, 0.5])[0])))),
     ),
@@ -329,7 +329,7 @@ ADVICE = [
     ),
     (
         lambda: fl.zip({"a": TWELVE.filter(odd)}),
-        "Move it above",
+        "Move it upstream",
         fl.zip({"a": TWELVE}).map(lambda x: x["a"]).filter(odd),
         gives(ODD),
     ),

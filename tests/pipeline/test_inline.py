@@ -111,7 +111,7 @@ def test_a_state_that_would_leave_shards_an_uneven_batch_is_refused():
 
 
 def test_a_pipeline_is_unchanged_by_those_made_from_it():
-    base = fl.stream([9, 9], lambda n: ({"tokens": np.array([i])} for i in range(n))).shuffle()
+    base = fl.stream([9, 9], lambda n: ({"tokens": np.array([i])} for i in range(n)))
     small, large = (base.filter(bool, window=window) for window in (2, 5))
     alone = [[rows(sample) for sample in epoch(pipeline)] for pipeline in (small, large)]
     both = zip(*(p.iterate(p.init(), epochs=1) for p in (small, large)), strict=True)

@@ -121,7 +121,10 @@ def test_in_any_pipeline_the_rows_without_an_excluded_record_and_the_states_stay
         (lambda: numbers(3).exclude([("web", 1)]), r"only \['source'\]"),
         (lambda: numbers(3).exclude([("source", 3)]), "no record 3"),
         (lambda: STREAM.exclude([("source", 3)]), "name of one part"),
-        (lambda: DOCUMENTS.exclude([("source", 3)]).pack(16).filter(len).init(), "above the pack"),
+        (
+            lambda: DOCUMENTS.exclude([("source", 3)]).pack(16).filter(len).init(),
+            "upstream of the pack",
+        ),
         (lambda: first(numbers(1).exclude([("source", 0)])), "no substitute"),
         (lambda: numbers(1).reweigh(numbers(1).init(), {}), "begins with fl.mix"),
     ],

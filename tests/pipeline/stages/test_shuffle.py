@@ -19,7 +19,7 @@ S, R = numbers(2000), fl.stream([0, 1000], lambda start: range(start, start + 10
         S.flat_map(lambda n: [n] * odd(n)),
         even_mix(S[1:1000:2], S[1001::2], length=1000),
         fl.concat([S[:1000].shuffle(), S[1000:].shuffle()]).filter(odd),
-        R.filter(odd, window=2000),
+        fl.stream([0, 1000], lambda at: range(at, at + 1000), window=2000).filter(odd),
     ],
 )
 def test_a_shuffle_below_anything_reaches_across_the_whole_epoch(above):
