@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
+from itertools import islice
 from pathlib import PurePath
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, NamedTuple
@@ -195,13 +196,21 @@ class Holdings(NamedTuple):
     """Whether it holds any function or object from outside this package, other than plain data."""
 
 
+_LONG, _SAMPLED = 2000, 64
+"""Of a list or dict with more items than the first, only the second are searched at first."""
+
+
 def search(holder: Any) -> Holdings:
-    """Looks through all that `holder` refers to, as far as sending it to a worker would."""
-    searcher = _Searcher()
-    try:
-        searcher.dump(holder)
-    except RecursionError:  # Such a holder can still run inline.
-        searcher.has_outside_code = True
+    """Looks through all that `holder` refers to, as far as sending it to a worker would.
+
+    A data set may hold millions of records, and every worker searches it as it starts. So long
+    containers are searched in full only if a sample of their items holds a generator.
+    """
+    searcher = _Searcher(holder, _SAMPLED)
+    if searcher.found and searcher.long_containers:
+        outside_of_them = _Searcher(holder, 0).found
+        if len(outside_of_them) < len(searcher.found):
+            searcher = _Searcher(holder, None)
     return Holdings(list(searcher.found.values()), searcher.has_outside_code)
 
 
@@ -213,13 +222,30 @@ class _Nowhere:
 class _Searcher(pickle.Pickler):
     """Pickles each object as a placeholder whose state is the list of what it refers to.
 
-    So nothing fails to pickle, and the C pickler still walks long lists and dicts at its own speed.
+    So nothing fails to pickle. `sampled` is how many items of a long container it looks at, or
+    None for all.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, holder: Any, sampled: int | None) -> None:
         super().__init__(_Nowhere(), protocol=5, buffer_callback=lambda _: False)
+        self._sampled = sampled
         self.found: dict[int, Generator] = {}
+        self.long_containers: dict[int, Any] = {}
         self.has_outside_code = False
+        try:
+            self.dump(holder)
+        except RecursionError:  # Such a holder can still run inline.
+            self.has_outside_code = True
+
+    def persistent_id(self, value: Any) -> list[Any] | None:
+        """Puts a sample of a long container's items in its place."""
+        if self._sampled is None or type(value) not in (list, tuple, dict) or len(value) <= _LONG:
+            return None
+        if not self._sampled or id(value) in self.long_containers:
+            return []
+        self.long_containers[id(value)] = value
+        items = value.values() if type(value) is dict else value
+        return list(islice(items, 0, None, len(value) // self._sampled))
 
     def reducer_override(self, value: Any) -> Any:
         if value is tuple:

@@ -13,6 +13,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader.pipeline import generators
+from tests.laws import arithmetic as ar
 
 NUMBERS = fl.source(range(64))
 MODULE_RNG = np.random.default_rng()
@@ -167,6 +168,39 @@ def test_a_generator_is_found_beside_what_cannot_be_pickled():
         return NUMBERS.map(jitter).batch(8)
 
     assert steps(build(), fl.State(0)) == steps(build(), fl.State(0))
+
+
+def test_a_long_list_is_searched_in_full_only_if_its_items_hold_generators(monkeypatch):
+    many = [random.Random() for _ in range(2001)]
+    assert len(generators.search(Records(many)).generators) == 2001
+
+    visited = []
+    monkeypatch.setattr(generators, "is_tensor", visited.append)
+    holder = Records([random.Random(), [Records(None) for _ in range(20_000)]])
+    assert len(generators.search(holder).generators) == 1
+    assert len(visited) < 200
+
+
+def test_the_seeds_are_those_of_the_format():
+    def python_draw(data):
+        return random.Random(int.from_bytes(data[:8], "little")).random()
+
+    def draw(kind, ordinal, position, *path):
+        return ar.entropy(7, ar.digest("", kind, ordinal), 0, position, *path)
+
+    held = random.Random()
+    pipeline = (
+        fl.source(Records(lambda _: [random.random()]))
+        .map(list)
+        .map(lambda x: [*x, random.random()], seed_globals=True)
+        .map(lambda x: [*x, random.random(), held.random()])
+        .flat_map(lambda x: [[*x, random.random()]])
+    )
+    of_map = draw("map", 1, 3, 0)
+    of_held = ar.entropy(*np.frombuffer(of_map, "<u8").tolist(), 0)
+    draws = draw("source", 0, 3), draw("seeded map", 0, 3, 0), of_map, of_held
+    expected = [python_draw(data) for data in (*draws, draw("flat_map", 0, 3, 0))]
+    assert pipeline.step(pipeline.skip(pipeline.init(7), 3))[0] == expected
 
 
 def test_shards_of_a_random_filter_divide_the_same_rows():
