@@ -1,1 +1,1 @@
-"""What video, sound and robot data share: their inputs, FFmpeg's containers, and exact frames."""
+"""Reads containers, packets and frames with PyAV, for `video`, `audio` and their sources."""

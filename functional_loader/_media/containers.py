@@ -1,4 +1,11 @@
-"""Opens a file with PyAV, on the calling thread alone, and closes it whatever happens."""
+"""Opens a file with PyAV, and refuses one that is truncated.
+
+Decoders treat the end of a truncated file as its real end, so the length that the container states
+is checked first. An MP4's packets are checked against its index. A transport stream and a bare MP3
+or AAC stream state no length, so truncation cannot be noticed in them.
+
+FFmpeg runs on the calling thread alone, and never opens another file or URL.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,13 +14,6 @@ from typing import Any, Literal
 from functional_loader._media.encoded import File, damaged
 from functional_loader._util import extras
 from functional_loader.images.stored import MAX_PIXELS
-
-# JOINED: Tells from a file's own framing that its end is missing, which the decoders pass over in
-# silence.
-#
-# An MP4's packets are checked against its index, in `containers`. A transport stream and a bare MP3
-# or AAC stream state no length, so they may end anywhere.
-
 
 _MATROSKA, _SEGMENT = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67"
 _CHUNKS_SEARCHED = 64
@@ -27,6 +27,7 @@ def cut_off(kind: str) -> OSError:
 
 
 def check_whole(file: File, kind: str) -> None:
+    """Raises if the container states that it is longer than the file."""
     stated = _STATED_SIZE.get(file.read_at(0, 4))
     if stated and stated(file) > file.size:
         raise cut_off(kind)
@@ -66,7 +67,9 @@ def last_ogg_page(file: File) -> bytes:
 
 
 def _last_page_end(file: File) -> int:
-    if not (page := last_ogg_page(file)):
+    """Where the last page of an Ogg file says that it ends."""
+    page = last_ogg_page(file)
+    if not page:
         return 0
     parts = int.from_bytes(page[_OGG_HEADER - 1 : _OGG_HEADER])
     return file.size - len(page) + _OGG_HEADER + parts + sum(page[_OGG_HEADER:][:parts])
@@ -98,7 +101,7 @@ def is_mp4(file: File) -> bool:
 
 @contextlib.contextmanager
 def as_damage(kind: str) -> Iterator[None]:
-    """Blames the file for FFmpeg's errors."""
+    """Reports FFmpeg's errors as those of a corrupt file."""
     try:
         yield
     except MemoryError:

@@ -1,7 +1,7 @@
 """An encoded video or sound, in memory, on disk or in an object store, read by range.
 
 A bad file is an `OSError` with no errno, which marks it as the record's fault. A failure of the
-storage beneath it stays the `SourceError` that it was, whatever the decoder makes of it.
+storage stays a `SourceError`, whatever error the decoder then reports.
 """
 
 import contextlib
@@ -23,6 +23,8 @@ _FIRST_READ, _LONGEST_READ = 2**16, 2**23
 
 
 class InMemory(NamedTuple):
+    """Encoded bytes."""
+
     data: bytes
 
     @property
@@ -37,6 +39,8 @@ class InMemory(NamedTuple):
 
 
 class InFile(NamedTuple):
+    """One file of a set, on a disk or in an object store."""
+
     files: FileSet
     file: int
 
@@ -52,6 +56,8 @@ class InFile(NamedTuple):
 
 
 class InStream(NamedTuple):
+    """An open binary file."""
+
     stream: IO[bytes]
     size: int
 
@@ -98,7 +104,7 @@ def check_fits(kind: str, what: str, size: int, advice: str) -> None:
 class File:
     """A binary file for a decoder's callbacks, which cannot pass an exception on.
 
-    It holds no descriptor. Reads in sequence fetch ever larger pieces, and a jump a small one.
+    It holds no descriptor. Reads in sequence fetch ever larger ranges, and a jump a small one.
 
     Attributes:
         blank: The positions that read as zeros, without being fetched.
@@ -143,6 +149,7 @@ class File:
         return data
 
     def _fetch(self, start: int, stop: int) -> None:
+        """Holds at least this range, and prefetches more if it follows the last one."""
         end = self._start + len(self._held)
         follows = self._start <= start <= end
         kept = self._held[start - self._start :] if follows else b""

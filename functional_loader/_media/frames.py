@@ -1,4 +1,8 @@
-"""Any frames of a video, equal to those of a decode from the start, for the least decoding."""
+"""Reads any frames of a video, equal to those of a decode from the start.
+
+A video's table, from `scanning`, says which packet holds each frame and where decoding must begin.
+So a read decodes only from the nearest key frame.
+"""
 
 import contextlib
 import json
@@ -24,6 +28,7 @@ from functional_loader._media.scanning import COLUMNS, Facts, scan
 from functional_loader._util.lru import Recent
 from functional_loader._util.tensors import Array
 from functional_loader.images.orientation import Orientation
+from functional_loader.images.stored import Size
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
@@ -70,9 +75,14 @@ class Video:
         is_earlier = ticks - self._times[before] <= self._times[after] - ticks
         return np.asarray(np.where(is_earlier, before, after))
 
+    def size_of(self, view: View) -> Size:
+        """The width and height of the frames that `read` gives."""
+        cut = view.cut(self.size, self.pixel_aspect)
+        return cut.frame or cut.size
+
     def read(self, numbers: Array, view: View) -> Array:
         """These frames, in this order, as time × height × width × 3."""
-        width, height = view.size or self.size
+        width, height = self.size_of(view)
         self._check_fits(len(numbers), view)
         out = np.empty((len(numbers), height, width, 3), np.uint8)
         self._convert(numbers, view, out)
@@ -86,20 +96,22 @@ class Video:
         return out
 
     def _check_fits(self, count: int, view: View) -> None:
-        width, height = view.size or self.size
+        width, height = self.size_of(view)
         what = f"{count:,} frames of {width} × {height} pixels"
         advice = "Ask for fewer frames, or for a smaller size=."
         check_fits("video", what, count * width * height * 3, advice)
 
     def _convert(self, numbers: Array, view: View, out: Array | list[Array]) -> None:
-        filters = filters_for(view, (self.facts.width, self.facts.height), self._orientation)
+        """Decodes each of these frames once, and puts it in all its places in `out`."""
+        cut, stored = view.cut(self.size, self.pixel_aspect), (self.facts.width, self.facts.height)
+        filters = filters_for(cut, view.box is not None, stored, self._orientation)
         places: dict[int, list[int]] = {}
         for place, packet in enumerate(self._shown[numbers].tolist()):
             places.setdefault(packet, []).append(place)
 
         def keep(frame: Any) -> None:
             with as_damage("video"):
-                pixels = to_rgb(frame, filters)
+                pixels = cut.framed(to_rgb(frame, filters, view.background))
             for place in places[frame.pts]:
                 out[place] = pixels
 
@@ -120,7 +132,7 @@ class Video:
             yield first, wanted
 
     def _decode(self, key: int, wanted: set[int], keep: Callable[[Any], None]) -> None:
-        """Containers flag packets as key frames that are none, so a failure starts further back."""
+        """Decodes from `key`, or else from further back: containers may flag false key frames."""
         origin, step = int(self.keys[0]), 1
         while key > origin:
             try:
@@ -133,6 +145,7 @@ class Video:
     def _decode_from(
         self, key: int, wanted: set[int], keep: Callable[[Any], None], *, jumps: bool
     ) -> None:
+        """Calls `keep` with each wanted frame. After a jump, a real key frame must come first."""
         run, missing, begun = range(key, max(wanted) + 1), set(wanted), False
         frames = self._packets.decode(run, seek=jumps, only=wanted if self.facts.skips else None)
         with contextlib.closing(frames):

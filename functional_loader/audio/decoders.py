@@ -1,7 +1,7 @@
 """Opens a sound with the decoder that suits it. The file decides, never what is installed.
 
 soundfile takes the files whose headers give their exact length and on which it is the faster.
-FFmpeg takes the rest.
+FFmpeg takes the rest. Both give a `Sound`, any slice of which equals that slice of the whole.
 """
 
 import contextlib
@@ -27,10 +27,25 @@ from functional_loader._util import extras
 from functional_loader._util.lru import Recent
 from functional_loader._util.tensors import Array
 
-# JOINED: What the two decoders of sound have in common.
-
-
 NO_SAMPLES = "audio has no samples. Leave it out of the data."
+
+_KEPT_VALUES = 2**24  # A sound up to this size is kept while it is counted, not decoded twice.
+_counts: Recent[int] = Recent(4096)
+
+_PLAIN = (b"RIFF", b"RF64", b"FORM", b"fLaC", b"NIST", b".snd", b"caff")
+_EXACT = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "MPEG_LAYER_III", "VORBIS")
+_LOSSY = ("MP3", "OGG")
+_TAG = re.compile(rb"ID3[\x02-\x04]\0|^TAG|APETAGEX")  # The start of an MP3 file's tags.
+_UNKNOWN_LENGTH = 2**62
+_ID3_HEADER, _ID3_V1, _TRAILING_TAGS = 10, 128, 512
+# A first frame that holds no sound but both counts. Some taggers leave zeros before it.
+_XING = re.compile(
+    rb"\0*(?P<frame>\xff[\xe0-\xff]).{11,36}(Xing|Info)\0\0\0[\x03\x07\x0b\x0f]"
+    rb"(?P<count>.{4})(?P<size>.{4})",
+    re.DOTALL,
+)
+# Of a lossy sound, soundfile holds all that precedes a segment in memory, and FFmpeg does not.
+_LONGEST_LOSSY, _MP3_FRAME = 2**23, 1152
 
 
 class Sound(Protocol):
@@ -51,16 +66,11 @@ def check_samples(samples: int, channels: int) -> None:
     check_fits("audio", f"{samples:,} × {channels} samples", 4 * samples * channels, advice)
 
 
-# JOINED: Decodes a sound with FFmpeg, from its start: in these codecs a jump would change the
-# samples.
+class _Streamed:
+    """A `Sound` that FFmpeg decodes from its start, since a jump would change the samples.
 
-
-_KEPT_VALUES = 2**24  # A sound up to this size is kept while it is counted, not decoded twice.
-_counts: Recent[int] = Recent(4096)
-
-
-class Streamed:
-    """A `Sound`. `key` gives what the file is known by, so that it is counted only once."""
+    `key` gives what identifies the file, so that a process counts its samples only once.
+    """
 
     def __init__(self, file: File, key: Callable[[], Hashable]) -> None:
         self._file, self._key = file, key
@@ -77,16 +87,16 @@ class Streamed:
         return _counts.get(self._key(), self._count)
 
     def read(self, start: int, stop: int | None) -> Array:
-        pieces, at = [np.zeros((0, self.channels), np.float32)], 0
+        parts, at = [np.zeros((0, self.channels), np.float32)], 0
         for frame in self._kept or self._from_start():
             if at + frame.samples > start:
                 check_samples(at + frame.samples - start, self.channels)
-                piece = _samples(frame, self.channels)
-                pieces.append(piece[max(0, start - at) : None if stop is None else stop - at])
+                samples = _samples(frame, self.channels)
+                parts.append(samples[max(0, start - at) : None if stop is None else stop - at])
             at += frame.samples
             if stop is not None and at >= stop:
                 break
-        return np.ascontiguousarray(np.concatenate(pieces))
+        return np.ascontiguousarray(np.concatenate(parts))
 
     def _count(self) -> int:
         kept, count = [], 0
@@ -116,14 +126,21 @@ class Streamed:
         with best_stream(self._file, "audio") as stream:
             if is_mp4(self._file):
                 indexed_bytes(stream, self._file)
-            decoder, count, failure = stream.codec_context, 0, None
+            decoder, count, failure, is_joined = stream.codec_context, 0, None, False
             for packet in skipping(stream, 0):
                 try:
                     frames = decoder.decode(packet)
                 except pyav("audio").InvalidDataError:
                     # Tags and stray bytes often follow an MP3. They are harmless if nothing does.
                     failure = damaged("audio", f"it does not decode after sample {count:,}")
+                    is_joined = is_joined or bool(_TAG.search(bytes(packet)))
                     continue
+                if failure and is_joined:
+                    raise OSError(
+                        "audio file is several files that were joined end to end: their tags lie "
+                        f"after sample {count:,}. Use the separate files, or join them with "
+                        "ffmpeg's concat demuxer."
+                    )
                 if failure:
                     raise failure
                 count += sum(frame.samples for frame in frames)
@@ -137,6 +154,7 @@ class Streamed:
 
 
 def _samples(frame: Any, channels: int) -> Array:
+    """A decoded frame as float32, samples × channels, with full scale at 1."""
     values: Array = frame.to_ndarray()
     values = values.T if frame.format.is_planar else values.reshape(-1, channels)
     if values.dtype.kind == "f":
@@ -145,28 +163,14 @@ def _samples(frame: Any, channels: int) -> Array:
     return (values.astype(np.float32) - (half if values.dtype.kind == "u" else 0)) / half
 
 
-_PLAIN = (b"RIFF", b"RF64", b"FORM", b"fLaC", b"NIST", b".snd", b"caff")
-_EXACT = ("PCM_", "FLOAT", "DOUBLE", "ULAW", "ALAW", "MPEG_LAYER_III", "VORBIS")
-_LOSSY = ("MP3", "OGG")
-_UNKNOWN_LENGTH = 2**62
-_ID3_HEADER, _ID3_V1, _TRAILING_TAGS = 10, 128, 512
-# A first frame that holds no sound but both counts. Some taggers leave zeros before it.
-_XING = re.compile(
-    rb"\0*(?P<frame>\xff[\xe0-\xff]).{11,36}(Xing|Info)\0\0\0[\x03\x07\x0b\x0f]"
-    rb"(?P<count>.{4})(?P<size>.{4})",
-    re.DOTALL,
-)
-# Of a lossy sound, soundfile holds all that precedes a segment in memory, and FFmpeg does not.
-_LONGEST_LOSSY, _MP3_FRAME = 2**23, 1152
-
-
 @contextlib.contextmanager
 def open_sound(data: Any) -> Iterator[Sound]:
+    """Opens what `audio.decode` takes, and closes it afterwards."""
     encoded = as_encoded(data)
     with opened(encoded, "audio") as file:
         check_whole(file, "audio")
         plain = file if file.read_at(0, 4) in _PLAIN or _is_one_ogg(file) else _counted_mp3(file)
-        sound = (plain and _indexed(plain)) or Streamed(file, encoded.key)
+        sound = (plain and _indexed(plain)) or _Streamed(file, encoded.key)
         with contextlib.closing(sound):
             yield sound
 
@@ -210,6 +214,8 @@ def _indexed(file: File | io.BytesIO) -> "_Indexed | None":
 
 
 class _Indexed:
+    """A `Sound` that soundfile reads. Its header gives its exact length."""
+
     def __init__(self, sound: Any, failure: type[Exception]) -> None:
         self._sound, self._failure = sound, failure
         self.rate: int = sound.samplerate

@@ -1,4 +1,9 @@
-"""Gives a sound, or a segment of it, at a chosen rate, and its true length."""
+"""Gives a sound, or a segment of it, at a chosen rate, and its true length.
+
+A segment equals that slice of the whole, bit for bit. A resampler's rounding depends on where its
+input begins, so a sound is always resampled in the same tiles. Each tile gets a margin from its
+neighbours that is longer than soxr's filter.
+"""
 
 import dataclasses
 import math
@@ -10,13 +15,6 @@ from numpy.typing import NDArray
 from functional_loader._util import arguments, extras
 from functional_loader._util.tensors import Array
 from functional_loader.audio.decoders import Sound, check_samples, open_sound
-
-# JOINED: Changes a sound's rate with soxr, so that a segment is that slice of the whole, bit for
-# bit.
-#
-# A resampler's rounding depends on where its input begins. So the sound is always resampled in the
-# same tiles, each with a margin of its neighbours that is longer than the filter.
-
 
 _TILE_SECONDS = 4  # Whole seconds begin on a sample at every rate.
 _MARGIN = 256  # In samples of the lower rate. The filter reaches about 100.
@@ -46,11 +44,10 @@ def resampled(sound: Sound, rate: int, mono: bool, first: int, count: int | None
     out = np.zeros((stop - first, *stored.shape[1:]), np.float32)
     for number in range(first // tile, math.ceil(stop / tile)) if len(out) else ():
         start = max(0, number * stored_tile - margin)
-        piece = stored[start - begin : (number + 1) * stored_tile + margin - begin]
+        with_margins = stored[start - begin : (number + 1) * stored_tile + margin - begin]
         low, high = max(first, number * tile), min(stop, (number + 1) * tile)
-        made = soxr.resample(piece, sound.rate, rate)[low - start * rate // sound.rate :][
-            : high - low
-        ]
+        skipped = low - start * rate // sound.rate
+        made = soxr.resample(with_margins, sound.rate, rate)[skipped : skipped + high - low]
         out[low - first :][: len(made)] = made
     return out
 

@@ -1,4 +1,8 @@
-"""Gives an image, or a box of it, upright and as an RGB array that the caller owns."""
+"""Decodes an image or a clip, or boxes of it, into upright arrays that the caller owns.
+
+The result is RGB, except under `convert=False`. That gives the numbers which the file stores, for
+masks and depth maps, whose values a conversion to colour would destroy.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,57 +10,39 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from functional_loader._util.arguments import optional
 from functional_loader.images.geometry import Cut, window_of
 from functional_loader.images.opening import BITS, load_file, metadata, open_image, unwrapped
 from functional_loader.images.orientation import UPRIGHT, read_orientation
 from functional_loader.images.resizing import resize
-from functional_loader.images.stored import Box, PillowImage, Rgb, Size, as_array
-
-# JOINED: Reads the numbers that an image stores, for masks and depth maps, which colour would
-# ruin.
-
+from functional_loader.images.stored import (
+    WHITE,
+    Box,
+    Colour,
+    PillowImage,
+    Rgb,
+    Size,
+    as_array,
+    colour,
+)
 
 _PNG_DEPTH = 24  # The offset of the bits per channel, in a PNG's first chunk.
 
 
-def stored_values(data: Any, exif: bool) -> NDArray[Any]:
-    """A new array, height × width, with the channels last if there are several."""
-    data = unwrapped(data)
-    if isinstance(data, np.ndarray):
-        return data.copy()
-    image = load_file(data) if isinstance(data, bytes) else data
-    values = _without_pillows_changes(np.asarray(image), image, data)
-    turn = read_orientation(*metadata(image.info)) if exif else UPRIGHT
-    return np.array(turn.turn_array(values), values.dtype.newbyteorder("="), order="C")
-
-
-def _without_pillows_changes(values: NDArray[Any], image: PillowImage, data: Any) -> NDArray[Any]:
-    is_png = image.format == "PNG" and isinstance(data, bytes)
-    bits = data[_PNG_DEPTH] if is_png else getattr(image, "tag_v2", {}).get(BITS, [8])[0]
-    if bits > 8 and values.itemsize == 1:
-        raise OSError(
-            f"image has several channels of {bits} bits, of which Pillow reads only 8. Decode it "
-            "with OpenCV or tifffile, and pass the array."
-        )
-    if image.mode == "1":
-        return values.astype(np.uint8)
-    if image.mode == "L" and bits < 8:  # Pillow stretches these to the range of a byte.
-        return np.asarray(values // np.uint8(255 // (2**bits - 1)))
-    # Pillow holds the 16 bits of a PGM, and in older versions of a PNG, in 32.
-    is_widened = image.mode == "I" and image.format in ("PPM", "PNG")
-    return values.astype(np.uint16) if is_widened else values
-
-
-def decode(data: Any, *, exif: bool = True, convert: bool = True) -> NDArray[Any]:
+def decode(
+    data: Any, *, exif: bool = True, convert: bool = True, background: int | Colour | None = WHITE
+) -> NDArray[Any]:
     """Returns a whole image as RGB uint8, height × width × 3.
 
-    Grey, palette and CMYK images become RGB, alpha is dropped, and 16 bits are scaled to 8.
+    Grey, palette and CMYK images become RGB, and 16 bits are scaled to 8.
 
     Args:
         data: Encoded bytes, a Pillow image, or an array with its channels last.
         exif: Whether to turn the image upright, as its EXIF or XMP orientation says.
         convert: False gives the numbers that are stored, as for a mask or a depth map: a palette's
             indices, 16 bits or floats, as height × width, with channels only if there are several.
+        background: The grey level, or `(red, green, blue)`, on which transparent pixels are
+            blended. None drops alpha, and shows whatever colour is stored beneath it.
 
     Raises:
         OSError: The file is empty, cut off, damaged, no image, or over 2**27 pixels.
@@ -65,7 +51,9 @@ def decode(data: Any, *, exif: bool = True, convert: bool = True) -> NDArray[Any
         >>> decode(b"P5 2 1 255 \\x00\\xff").tolist()  # A grey PGM file of two pixels.
         [[[0, 0, 0], [255, 255, 255]]]
     """
-    return Upright(data, exif).whole() if convert else stored_values(data, exif)
+    if not convert:
+        return _stored_values(data, exif)
+    return Upright(data, exif, optional(colour)("background", background)).whole()
 
 
 class Upright:
@@ -74,8 +62,8 @@ class Upright:
     A box is resized as it is stored and turned afterwards, when it is small.
     """
 
-    def __init__(self, image: Any, exif: bool) -> None:
-        self._stored = stored = open_image(image)
+    def __init__(self, image: Any, exif: bool, background: Colour | None = WHITE) -> None:
+        self._stored = stored = open_image(image, background)
         self._orientation = read_orientation(stored.exif, stored.xmp) if exif else UPRIGHT
         self.size = self._orientation.turn_size(self._stored.size)
 
@@ -117,3 +105,59 @@ class Upright:
             else Upright(whole, exif=False).cut([cut])[0]
             for cut in cuts
         ]
+
+
+class Clip:
+    """Opened frames of one size. It offers what `Upright` does, with time first in each result."""
+
+    def __init__(self, frames: Any, exif: bool, background: Colour | None) -> None:
+        self.frames = [Upright(frame, exif, background) for frame in frames]
+        sizes = {frame.size for frame in self.frames}
+        if len(sizes) != 1:
+            raise ValueError(
+                "a clip needs at least one frame, and all of one size, but the widths and heights "
+                f"of this one's are {sorted(sizes)}. Transform separate images one by one."
+            )
+        (self.size,) = sizes
+
+    def whole(self) -> Rgb:
+        return np.stack([frame.whole() for frame in self.frames])
+
+    def cut(self, cuts: Sequence[Cut]) -> list[Rgb]:
+        by_frame = [frame.cut(cuts) for frame in self.frames]
+        return [np.stack(frames) for frames in zip(*by_frame, strict=True)]
+
+
+def open_picture(picture: Any, exif: bool, background: Colour | None) -> Upright | Clip:
+    """Opens an image, or a clip: a list of images, or an array with time first."""
+    is_clip = isinstance(picture, list) or getattr(picture, "ndim", 0) == 4
+    return (Clip if is_clip else Upright)(picture, exif, background)
+
+
+def _stored_values(data: Any, exif: bool) -> NDArray[Any]:
+    """The numbers in the file as a new array, height × width, with any channels last."""
+    data = unwrapped(data)
+    if isinstance(data, np.ndarray):
+        return data.copy()
+    image = load_file(data) if isinstance(data, bytes) else data
+    values = _without_pillows_changes(np.asarray(image), image, data)
+    turn = read_orientation(*metadata(image.info)) if exif else UPRIGHT
+    return np.array(turn.turn_array(values), values.dtype.newbyteorder("="), order="C")
+
+
+def _without_pillows_changes(values: NDArray[Any], image: PillowImage, data: Any) -> NDArray[Any]:
+    """Undoes what Pillow does to numbers of other than 8 bits."""
+    is_png = image.format == "PNG" and isinstance(data, bytes)
+    bits = data[_PNG_DEPTH] if is_png else getattr(image, "tag_v2", {}).get(BITS, [8])[0]
+    if bits > 8 and values.itemsize == 1:
+        raise OSError(
+            f"image has several channels of {bits} bits, of which Pillow reads only 8. Decode it "
+            "with OpenCV or tifffile, and pass the array."
+        )
+    if image.mode == "1":
+        return values.astype(np.uint8)
+    if image.mode == "L" and bits < 8:  # Pillow stretches these to the range of a byte.
+        return np.asarray(values // np.uint8(255 // (2**bits - 1)))
+    # Pillow holds the 16 bits of a PGM, and in older versions of a PNG, in 32.
+    is_widened = image.mode == "I" and image.format in ("PPM", "PNG")
+    return values.astype(np.uint16) if is_widened else values

@@ -1,4 +1,8 @@
-"""What a crop decides, apart from any pixels: one decision cuts an image, a mask and boxes."""
+"""Where a transform cuts, apart from any pixels.
+
+A transform decides on one `Cut`, which is then applied alike to an image, to every frame of a clip,
+and to their masks, boxes and key points.
+"""
 
 import math
 from collections.abc import Sequence
@@ -8,23 +12,28 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functional_loader._util.arguments import is_integer, is_pair, refusal
-from functional_loader.images.stored import MAX_PIXELS, Box, Size, Window
+from functional_loader.images.stored import MAX_PIXELS, Box, Colour, Size, Window
 
 INTERPOLATIONS = ("bilinear", "bicubic", "nearest")
 
 # The decoder's scaling is a cruder filter, so this many of its pixels are left to each of the
 # result's. With 2, photographs err by up to 0.9 grey levels, and noise or small print by over 2.
 _HEADROOM = 4
+_TRIES = 10  # Draws of a random box, as in torchvision.
 
 
 class Cut(NamedTuple):
-    """A box that is resized to `size`, perhaps mirrored, and then centred in `frame`, if given."""
+    """A box that is resized to `size`, perhaps mirrored, and then centred in `frame`, if given.
+
+    `fill` is the colour of the border within the frame.
+    """
 
     box: Box
     size: Size
     flip: bool = False
     interpolation: str = "bilinear"
     frame: Size | None = None
+    fill: Colour = (0, 0, 0)
 
     @property
     def steps(self) -> tuple[float, float]:
@@ -37,6 +46,12 @@ class Cut(NamedTuple):
         """How many times smaller the image may be decoded."""
         return next((n for n in (8, 4, 2) if min(self.steps) >= n * _HEADROOM), 1)
 
+    @property
+    def corner(self) -> Size:
+        """The left and the top of the resized box within the frame."""
+        width, height = self.frame or self.size
+        return (width - self.size[0]) // 2, (height - self.size[1]) // 2
+
     def nearest(self, pixels: NDArray[Any]) -> NDArray[Any]:
         """The cut of an array of any type and channels, with no value blended. Not yet framed."""
         x, y = (
@@ -45,25 +60,48 @@ class Cut(NamedTuple):
         )
         return pixels.take(y, 0).take(x[::-1] if self.flip else x, 1)
 
-    def framed(self, pixels: NDArray[Any], fill: int = 0) -> NDArray[Any]:
-        across, down = self._gaps
-        if not across and not down:
+    def framed(self, pixels: NDArray[Any], fill: Any = None) -> NDArray[Any]:
+        """The resized box within its border, whose value is `fill`, or else the cut's colour."""
+        if self.frame is None or self.frame == self.size:
             return pixels
-        border = [(gap // 2, gap - gap // 2) for gap in (down, across, 0)]
-        return np.pad(pixels, border[: pixels.ndim], constant_values=fill)
+        (left, top), (width, height) = self.corner, self.frame
+        framed = np.empty((height, width, *pixels.shape[2:]), pixels.dtype)
+        framed[:] = self.fill if fill is None else fill
+        framed[top : top + self.size[1], left : left + self.size[0]] = pixels
+        return framed
 
-    def moved(self, boxes: NDArray[Any]) -> NDArray[np.float32]:
-        """Rows of left, top, right and bottom, where they lie in the result, and clipped to it."""
-        corners = ((boxes.reshape(-1, 2, 2) - self.box[:2]) / self.steps).clip(0, self.size)
+    def moved_points(self, points: NDArray[Any]) -> tuple[NDArray[Any], Any]:
+        """Where points, as x and y on the last axis, lie in the result, and which are within it."""
+        moved = (points - self.box[:2]) / self.steps
+        is_within = ((points >= self.box[:2]) & (points <= self.box[2:])).all(axis=-1)
         if self.flip:
-            corners[..., 0] = self.size[0] - corners[:, ::-1, 0]
-        corners += [gap // 2 for gap in self._gaps]
-        return np.asarray(corners, np.float32).reshape(-1, 4)
+            moved[..., 0] = self.size[0] - moved[..., 0]
+        return moved + self.corner, is_within
 
-    @property
-    def _gaps(self) -> Size:
-        width, height = self.frame or self.size
-        return width - self.size[0], height - self.size[1]
+    def moved_boxes(self, boxes: NDArray[Any]) -> NDArray[np.float32]:
+        """Rows of left, top, right and bottom, where they lie in the result, and clipped to it."""
+        corners, _ = self.moved_points(boxes.reshape(-1, 2, 2))
+        corners = corners.clip(self.corner, np.add(self.corner, self.size))
+        # A flip has swapped left and right.
+        return np.sort(corners, axis=1).astype(np.float32).reshape(-1, 4)
+
+
+def fitted(box: Box, frame: Size, fit: str, pixel_aspect: float = 1.0) -> Cut:
+    """The cut that brings `box` into `frame`: by "pad", "cover" or "stretch".
+
+    `pixel_aspect` is the width of one of the image's pixels over its height.
+    """
+    left, top, right, bottom = box
+    across, down = frame[0] / ((right - left) * pixel_aspect), frame[1] / (bottom - top)
+    if fit == "pad":
+        scale = min(across, down)
+        size = max(1, round(frame[0] * scale / across)), max(1, round(frame[1] * scale / down))
+        return Cut(box, size, frame=frame)
+    if fit == "cover":
+        scale = max(across, down)
+        x, y = (right - left) * (1 - across / scale) / 2, (bottom - top) * (1 - down / scale) / 2
+        return Cut((left + x, top + y, right - x, bottom - y), frame)
+    return Cut(box, frame)
 
 
 def window_of(cuts: Sequence[Cut], size: Size, shrink: int) -> Window:
@@ -79,16 +117,13 @@ def window_of(cuts: Sequence[Cut], size: Size, shrink: int) -> Window:
     return starts[0], starts[1], stops[0], stops[1]
 
 
-# JOINED: Random boxes, distributed as those of torchvision's `RandomResizedCrop`.
-
-
-_TRIES = 10
-
-
 def draw_box(
     size: Size, scale: tuple[float, float], ratio: tuple[float, float], rng: "np.random.Generator"
 ) -> Box:
-    """A box with a share of the area from `scale`, and a width over height from `ratio`."""
+    """A random box, distributed as those of torchvision's `RandomResizedCrop`.
+
+    It covers a share of the area from `scale`, and its width over its height is from `ratio`.
+    """
     (width, height), (smallest, largest), (narrowest, widest) = size, scale, ratio
     for _ in range(_TRIES):
         share, shape, x, y = rng.random(4).tolist()
@@ -121,8 +156,3 @@ def sides(what: str, value: Any) -> int | tuple[int, int]:
 
 def width_height(size: int | tuple[int, int]) -> Size:
     return (size, size) if isinstance(size, int) else (size[1], size[0])
-
-
-def optional_size(who: str, size: Any) -> Size | None:
-    """The width and height that the `size=` of `who` asks for, if it asks for any."""
-    return None if size is None else width_height(sides(f"{who}'s size", size))

@@ -2,7 +2,7 @@
 
 A decoder stops at the height in the frame header, so a copy of the file with a lower height costs
 only the rows that a crop needs. Pillow does not say where that header is, hence the walk over the
-segments here. A cut-off file is refused however few rows are wanted.
+segments here. A truncated file is refused however few rows are wanted.
 """
 
 import functools
@@ -87,12 +87,14 @@ def _window(data: bytes, frame: int, window: Window, shrink: int) -> Pixels:
         pixels = compiled.decode(native, lowered() if is_progressive else data, window, shrink)
         if pixels is not None:
             return pixels
-    # CMYK and damaged files come here too, so Pillow decides what is refused.
+    # CMYK, rare sampling and corrupt files come here too, so Pillow decides what is refused.
     mode, file_mode = _MODES[channels]
     size = -(-width // shrink), -(-height // shrink)
     try:
         image = pillow().frombytes(mode, size, lowered(), "jpeg", file_mode, "", shrink, 0)
     except ValueError as error:
-        raise OSError(f"image file is damaged: {error}. Copy or download it again.") from error
+        raise OSError(
+            f"image file is truncated or corrupt: {error}. Copy or download it again."
+        ) from error
     image = cropped(image, window)
     return image.convert("RGB") if mode == "CMYK" else image

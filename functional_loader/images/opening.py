@@ -1,7 +1,8 @@
 """Opens encoded bytes, a Pillow image or an array as 8-bit RGB or grey.
 
-A bad file is an `OSError` with no errno, which marks it as the record's fault and not the
-machine's. No Pillow global is changed, and none lets a cut-off file of a common format pass.
+A bad file raises an `OSError` with no errno, which marks it as the record's fault and not the
+machine's. None of Pillow's global settings is changed, and none of them lets a truncated file of a
+common format pass.
 """
 
 import contextlib
@@ -17,6 +18,7 @@ from functional_loader._util import lfs
 from functional_loader.images.jpeg import open_jpeg
 from functional_loader.images.stored import (
     CUT_OFF,
+    Colour,
     PillowImage,
     StoredImage,
     check_size,
@@ -24,32 +26,14 @@ from functional_loader.images.stored import (
     pillow,
 )
 
-# JOINED: Takes from a PNG the metadata that Pillow refuses for its size, though the pixels are
-# sound.
-
-
-_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _CHUNK = struct.Struct(">I4s")  # The length of its data, and its type. A checksum follows the data.
 _METADATA = (b"iCCP", b"tEXt", b"zTXt", b"iTXt")
 _MAY_HOLD_ORIENTATION = (b"XML:com.adobe.xmp\0", b"Raw profile type exif\0", b"exif\0")
 
-
-def without_metadata(data: bytes) -> bytes:
-    """The file without its colour profile and its texts, none of which changes a decoded pixel."""
-    if not data.startswith(_SIGNATURE):
-        return data
-    kept, start = [_SIGNATURE], len(_SIGNATURE)
-    while start + _CHUNK.size <= len(data):
-        length, kind = _CHUNK.unpack_from(data, start)
-        body = start + _CHUNK.size
-        if kind not in _METADATA or data.startswith(_MAY_HOLD_ORIENTATION, body):
-            kept.append(data[start : body + length + 4])
-        start = body + length + 4
-    return b"".join(kept)
-
-
 # Pillow's decoders that never ask for more than a whole file holds. Others read until its end.
 _EXACT_DECODERS = ("zip", "gif", "raw", "jpeg", "tga_rle", "pcx")
+_ALPHA_MODES = ("RGBA", "RGBa", "LA", "La", "PA")
 BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # Two TIFF tags, and a value of the second.
 
 
@@ -70,18 +54,23 @@ def unwrapped(image: Any) -> Any:
     return array.tobytes() if array.ndim == 1 and array.dtype == np.uint8 else array
 
 
-def open_image(image: Any) -> StoredImage:
-    """Returns any accepted input as a stored image. The input is left as it was."""
+def open_image(image: Any, background: Colour | None) -> StoredImage:
+    """Returns any accepted input as a stored image. The input is left as it was.
+
+    Transparent pixels are blended on `background`. With None, their alpha is dropped.
+    """
     pillow()  # The extra is needed alike with and without the compiled module.
     image = unwrapped(image)
     if isinstance(image, bytes):
-        return open_jpeg(image) or _from_pillow(load_file(image))
-    return _from_array(image) if isinstance(image, np.ndarray) else _from_pillow(image)
+        return open_jpeg(image) or _from_pillow(load_file(image), background)
+    if isinstance(image, np.ndarray):
+        return _from_array(image, background)
+    return _from_pillow(image, background)
 
 
-def _from_array(array: NDArray[Any]) -> StoredImage:
+def _from_array(array: NDArray[Any], background: Colour | None) -> StoredImage:
     if array.dtype != np.uint8 or array.shape[2:] != (3,):
-        return _from_pillow(_array_to_pillow(array))
+        return _from_pillow(_array_to_pillow(array), background)
     size = array.shape[1], array.shape[0]
     check_size(*size)
     return StoredImage(size, b"", b"", lambda at, _: array[at[1] : at[3], at[0] : at[2]])
@@ -91,24 +80,39 @@ class _File(io.BytesIO):
     """Refuses a read past its end, which Pillow forgives if `LOAD_TRUNCATED_IMAGES` is set."""
 
     strict = False
-    cut_off = False
+    truncated = False
 
     def read(self, size: int | None = -1, /) -> bytes:
         data = super().read(size)
-        # A large read of pixels may come back short. A short header field means a cut-off file.
+        # A large read of pixels may come back short. A short header field means a truncated file.
         if self.strict and size and size > len(data) and (size <= 8 or not data):
-            self.cut_off = True
+            self.truncated = True
             raise OSError(CUT_OFF)
         return data
 
 
 def load_file(data: bytes) -> PillowImage:
+    """Decodes a file with Pillow, which refuses a sound PNG if its metadata is very large."""
     try:
         return _load(data)
     except OSError as error:
         if "MAX_TEXT_" not in str(error):
             raise
-    return _load(without_metadata(data))
+    return _load(_without_metadata(data))
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """A PNG file without its colour profile and its texts, which change no decoded pixel."""
+    if not data.startswith(_PNG_SIGNATURE):
+        return data
+    kept, start = [_PNG_SIGNATURE], len(_PNG_SIGNATURE)
+    while start + _CHUNK.size <= len(data):
+        length, kind = _CHUNK.unpack_from(data, start)
+        body = start + _CHUNK.size
+        if kind not in _METADATA or data.startswith(_MAY_HOLD_ORIENTATION, body):
+            kept.append(data[start : body + length + 4])
+        start = body + length + 4
+    return b"".join(kept)
 
 
 def _load(data: bytes) -> PillowImage:
@@ -141,20 +145,36 @@ def _load(data: bytes) -> PillowImage:
         raise
     except Exception as error:
         cause = f"image file cannot be decoded by Pillow as {image.format}: {error}."
-        raise OSError(CUT_OFF if file.cut_off else cause) from error
+        raise OSError(CUT_OFF if file.truncated else cause) from error
     return image
 
 
-def _from_pillow(image: PillowImage) -> StoredImage:
+def _from_pillow(image: PillowImage, background: Colour | None) -> StoredImage:
     check_size(*image.size)
     image.load()  # A PNG may keep its EXIF block after the pixels.
     exif, xmp = metadata(image.info)
     if image.mode == "F" or image.mode.startswith("I"):
-        image = _array_to_pillow(_deep_pixels(image))  # `convert` would clip these to white.
-    elif image.mode not in ("RGB", "L"):
-        # Pillow warns when a palette with alpha goes straight to RGB.
-        image = (image.convert("RGBA") if image.mode == "P" else image).convert("RGB")
+        image = _to_8_bits(image)
+    is_transparent = image.mode in _ALPHA_MODES or "transparency" in image.info
+    if image.mode == "P" or is_transparent:
+        # Pillow warns when a palette with alpha goes straight to RGB, and cannot convert "La".
+        image = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+        if background is not None:
+            canvas = pillow().new("RGB", image.size, background)
+            canvas.paste(image, mask=image)
+            image = canvas
+    if image.mode not in ("RGB", "L"):
+        image = image.convert("RGB")
     return StoredImage(image.size, exif, xmp, lambda window, _: cropped(image, window))
+
+
+def _to_8_bits(image: PillowImage) -> PillowImage:
+    """A deep grey image, scaled. Pillow's `convert` would clip it to white."""
+    grey = _array_to_pillow(_deep_pixels(image))
+    if "transparency" in image.info:  # One value stands for transparent.
+        grey = grey.convert("LA")
+        grey.putalpha(_array_to_pillow(np.asarray(image) != image.info["transparency"]))
+    return grey
 
 
 def metadata(info: dict[str, Any]) -> tuple[bytes, bytes]:
@@ -181,7 +201,7 @@ def _deep_pixels(image: PillowImage) -> NDArray[Any]:
 
 def _array_to_pillow(array: NDArray[Any]) -> PillowImage:
     if array.ndim == 3 and 1 <= array.shape[2] <= 4:
-        array = array[..., :3] if array.shape[2] >= 3 else array[..., 0]
+        array = array[..., 0] if array.shape[2] == 1 else array
     elif array.ndim != 2:
         raise ValueError(
             f"an image array is height × width, or height × width × 1 to 4 channels, not "

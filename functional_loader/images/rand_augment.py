@@ -12,8 +12,8 @@ from functional_loader._util.arguments import (
     count,
     refusal,
 )
-from functional_loader.images.decoding import decode
-from functional_loader.images.stored import PillowImage, Rgb, pillow
+from functional_loader.images.decoding import open_picture
+from functional_loader.images.stored import WHITE, PillowImage, Rgb, pillow
 
 _STRONGEST = 30
 
@@ -21,6 +21,8 @@ _STRONGEST = 30
 @dataclasses.dataclass(frozen=True)
 class RandAugment:
     """Applies operations drawn from the 14 of torchvision's `RandAugment`, for `random_map`.
+
+    All frames of a clip get the same operations. Transparent pixels are blended on white.
 
     Args:
         num_ops: How many to apply, one after another.
@@ -38,15 +40,19 @@ class RandAugment:
         check_fields(self, num_ops=count, magnitude=_magnitude)
 
     def __call__(self, image: Any, rng: "np.random.Generator") -> Rgb:
-        """Takes what `decode` takes, and returns RGB uint8, height × width × 3."""
-        image = pillow().fromarray(decode(image))
-        for choice, side in rng.random((self.num_ops, 2)).tolist():
-            level = self.magnitude / _STRONGEST
-            image = _operate(image, choice, level if side < 0.5 else -level)
-        return np.array(image)
+        """Takes an image or a clip, and returns RGB uint8 with the channels last."""
+        pixels = open_picture(image, exif=True, background=WHITE).whole()
+        draws, level = rng.random((self.num_ops, 2)).tolist(), self.magnitude / _STRONGEST
+        for frame in pixels if pixels.ndim == 4 else [pixels]:
+            changed = pillow().fromarray(frame)
+            for choice, side in draws:
+                changed = _operate(changed, choice, level if side < 0.5 else -level)
+            frame[:] = np.asarray(changed)
+        return pixels
 
 
 def _operate(image: PillowImage, choice: float, level: float) -> PillowImage:
+    """Applies the operation that `choice`, from 0 to 1, picks. `level` is from -1 to 1."""
     from PIL import ImageEnhance, ImageOps
 
     def moved(*matrix: float) -> PillowImage:

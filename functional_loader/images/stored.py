@@ -1,4 +1,4 @@
-"""An image as it is stored, and what every format shares: the size limit and the refusals."""
+"""An image as it is stored, and what all formats share: types, colours and the size limit."""
 
 import functools
 from collections.abc import Callable
@@ -8,16 +8,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functional_loader._util import extras
+from functional_loader._util.arguments import is_integer, refusal
 
 PillowImage: TypeAlias = Any
 Rgb: TypeAlias = NDArray[np.uint8]  # height × width × 3
 Pixels: TypeAlias = Rgb | PillowImage  # The latter in mode "RGB" or "L".
+Colour: TypeAlias = tuple[int, int, int]  # red, green, blue
 Size: TypeAlias = tuple[int, int]  # width, height
 Box: TypeAlias = tuple[float, float, float, float]  # left, top, right, bottom
 Window: TypeAlias = tuple[int, int, int, int]  # A box of whole pixels.
 
 # Fixed, because Pillow's own limit is a global, which workers do not share with the trainer.
 MAX_PIXELS = 2**27
+WHITE: Colour = 255, 255, 255
 CUT_OFF = "image file is truncated: it ends before the image does. Copy or download it again."
 
 
@@ -44,6 +47,14 @@ class StoredImage(NamedTuple):
 def pillow() -> Any:
     """Returns `PIL.Image`, from Pillow or Pillow-SIMD."""
     return extras.require("PIL.Image", "images", "functional_loader.images")
+
+
+def colour(what: str, value: Any) -> Colour:
+    """Checks an argument that is a grey level or `(red, green, blue)`."""
+    levels = value if isinstance(value, tuple | list) else [value] * 3
+    if len(levels) != 3 or not all(is_integer(level, 0, 256) for level in levels):
+        raise refusal(what, value, "a grey level from 0 to 255, or (red, green, blue)")
+    return int(levels[0]), int(levels[1]), int(levels[2])
 
 
 def as_array(pixels: Pixels) -> Rgb:

@@ -12,7 +12,7 @@ from functional_loader._media.pixels import View
 from functional_loader._util import arguments, hashing
 from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
-from functional_loader.images.geometry import optional_size
+from functional_loader.images.crops import Resize, as_resize
 from functional_loader.sources.protocol import Source
 from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
 from functional_loader.storage.file_set import FileSet
@@ -35,7 +35,8 @@ class Clips(FileSource[dict[str, Any]]):
         frames: The number of frames in a clip.
         stride: The distance between the frames within a clip, as in `video.RandomClip`.
         every: The distance from one clip's start to the next one's. By default, `frames * stride`.
-        size: The side, or the `(height, width)`, to which frames are resized.
+        size: The side, or the `(height, width)`, to which frames are stretched, or an
+            `images.Resize`.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
     """
@@ -53,7 +54,7 @@ class Clips(FileSource[dict[str, Any]]):
         stride: int = 1,
         *,
         every: int | None = None,
-        size: int | tuple[int, int] | None = None,
+        size: int | tuple[int, int] | Resize | None = None,
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
@@ -63,7 +64,7 @@ class Clips(FileSource[dict[str, Any]]):
         self._every = self._frames * self._stride
         if every is not None:
             self._every = arguments.count("Clips's every", every)
-        self._view = View(optional_size("Clips", size))
+        self._view = View(as_resize("Clips", size))
         super().__init__(paths, cache=cache, cache_limit=cache_limit)
 
     def _open(self, files: FileSet) -> list[int]:
@@ -95,7 +96,7 @@ class Clips(FileSource[dict[str, Any]]):
 
     def read_block(self, start: int, stop: int) -> Source:
         """Records `start` to `stop`, decoded together. Clips that overlap share their frames."""
-        return JoinedBlocks([self._decode(*piece) for piece in pieces(self._layout, start, stop)])
+        return JoinedBlocks([self._decode(*clips) for clips in pieces(self._layout, start, stop)])
 
     def record_name(self, index: int) -> str:
         """The clip's file, and its first frame."""
@@ -103,28 +104,30 @@ class Clips(FileSource[dict[str, Any]]):
         return f"{self._files.name(file)}, from frame {clip * self._every}"
 
     def _video(self, file: int) -> Video:
-        rows, notes = (
-            slice(*first[file : file + 2]) for first in (self._first_rows, self._first_notes)
-        )
+        rows = slice(*self._first_rows[file : file + 2])
+        notes = slice(*self._first_notes[file : file + 2])
         return Video(InFile(self._files, file), self._tables.rows[rows], self._tables.notes[notes])
 
     def _decode(self, file: int, first: int, stop: int) -> "_Stretch":
         with naming(self._files.shown(file)):
             video, starts = self._video(file), np.arange(first, stop) * self._every
-            numbers = (starts[:, None] + np.arange(self._frames) * self._stride).clip(
-                max=len(video) - 1
-            )
+            wanted = starts[:, None] + np.arange(self._frames) * self._stride
+            numbers = wanted.clip(max=len(video) - 1)
             distinct, places = np.unique(numbers, return_inverse=True)
             frames = video.read(distinct, self._view)
         return _Stretch(frames, places.reshape(numbers.shape), self._files.name(file), starts)
 
     def _block_sizes(self, video: Video) -> Iterator[int]:
-        """Where it can, a block ends just after a key frame, so the next decodes little again."""
+        """The number of clips in each block of a video.
+
+        Where it can, a block ends just after a key frame, so that the next decodes little twice.
+        """
         count = max(0, len(video) - self._span) // self._every + 1
-        room = _BLOCK_BYTES // (3 * math.prod(self._view.size or video.size))
+        room = _BLOCK_BYTES // (3 * math.prod(video.size_of(self._view)))
         # Clips that overlap share frames, all of which lie on a grid of this spacing.
         grid = math.gcd(self._every, self._stride)
-        most = max(1, room // self._frames, ((room - 1) * grid + 1 - self._span) // self._every + 1)
+        length = (room - 1) * grid + 1  # Of the stretch whose frames on that grid fill the room.
+        most = max(1, room // self._frames, (length - self._span) // self._every + 1)
         keys, first = video.keys[:: self._every][:count], 0
         while count - first > most:
             group = int(keys.searchsorted(keys[first + most]))

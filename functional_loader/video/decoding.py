@@ -12,7 +12,7 @@ from functional_loader._media.frames import open_video
 from functional_loader._media.pixels import View
 from functional_loader._util import arguments
 from functional_loader._util.tensors import Array
-from functional_loader.images.geometry import optional_size
+from functional_loader.images.crops import Resize, as_resize
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,7 +44,10 @@ def info(data: Any) -> Info:
 
 
 def decode(
-    data: Any, frames: Iterable[int] | None = None, *, size: int | tuple[int, int] | None = None
+    data: Any,
+    frames: Iterable[int] | None = None,
+    *,
+    size: int | tuple[int, int] | Resize | None = None,
 ) -> NDArray[np.uint8]:
     """Returns frames as upright RGB uint8, time × height × width × 3.
 
@@ -52,13 +55,14 @@ def decode(
         data: Encoded bytes, a path, a URL, or Hugging Face's dict of `bytes` and `path`.
         frames: Their numbers in a decode from the start, in any order and with any repeats. A
             negative one counts from the end. By default, all of them.
-        size: The side, or the `(height, width)`, to which the whole of each frame is resized.
+        size: The side, or the `(height, width)`, to which each frame is stretched. Or an
+            `images.Resize`, which can keep its proportions.
 
     Raises:
         OSError: The file is empty, cut off, damaged or no video, or the result is over 4 GiB.
         IndexError: The video has no such frame.
     """
-    view = View(optional_size("video.decode", size))
+    view = View(as_resize("video.decode", size))
     video = open_video(as_encoded(data))
     numbers = np.arange(len(video)) if frames is None else _numbers(frames, len(video))
     return video.read(numbers, view)
@@ -71,6 +75,7 @@ def _numbers(frames: Any, length: int) -> Array:
     if given.ndim != 1 or (given.size and given.dtype.kind not in "iu"):
         rule = "a list of frame numbers, such as [0] or range(16)"
         raise arguments.refusal("video.decode's frames", frames, rule)
-    if (outside := given[(given < -length) | (given >= length)]).size:
+    outside = given[(given < -length) | (given >= length)]
+    if outside.size:
         raise IndexError(f"Frame {outside[0]} is out of range: the video has {length} frames.")
     return given.astype(np.int64) % length

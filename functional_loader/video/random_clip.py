@@ -1,4 +1,4 @@
-"""The clip for training. It is frozen, picklable and safe to share by threads."""
+"""`RandomClip`, the transform for training. It is frozen, picklable and safe for threads."""
 
 import dataclasses
 from typing import Any
@@ -19,7 +19,8 @@ from functional_loader._util.arguments import (
     switch,
 )
 from functional_loader._util.tensors import Array
-from functional_loader.images.geometry import draw_box, optional_size, sides
+from functional_loader.images.crops import Resize, as_resize
+from functional_loader.images.geometry import draw_box
 from functional_loader.images.stored import Box
 
 
@@ -33,7 +34,8 @@ class RandomClip:
         frames: The number of frames in the clip.
         stride: The distance from one to the next.
         fps: If given, that distance is `stride / fps` seconds, whatever the video's own rate.
-        size: The side, or the `(height, width)`, to which frames are resized.
+        size: The side, or the `(height, width)`, to which frames are stretched, or an
+            `images.Resize`.
         scale: If given, one box is cut from all frames, as `images.RandomResizedCrop` draws it.
             These are the least and the greatest share of the area in it. It needs `size`.
         flip: Whether to mirror half of the clips, left to right.
@@ -43,13 +45,14 @@ class RandomClip:
     stride: int = 1
     _: dataclasses.KW_ONLY
     fps: float | None = None
-    size: int | tuple[int, int] | None = None
+    size: int | tuple[int, int] | Resize | None = None
     scale: tuple[float, float] | None = None
     flip: bool = False
 
     def __post_init__(self) -> None:
         check_fields(self, frames=count, stride=count, fps=optional(amount), flip=switch)
-        check_fields(self, size=optional(sides), scale=optional(shares))
+        check_fields(self, scale=optional(shares))
+        as_resize("RandomClip", self.size)
         if self.scale and not self.size:
             raise refusal("RandomClip's size", None, "given along with scale")
 
@@ -58,7 +61,7 @@ class RandomClip:
         video = open_video(as_encoded(data))
         numbers, box = self._draw_frames(video, rng), self._draw_box(video, rng)
         flip = self.flip and rng.random() < 0.5
-        return video.read(numbers, View(optional_size("RandomClip", self.size), box, flip))
+        return video.read(numbers, View(as_resize("RandomClip", self.size), box, flip))
 
     def _draw_frames(self, video: Video, rng: "np.random.Generator") -> Array:
         offsets, last = np.arange(self.frames) * self.stride, len(video) - 1

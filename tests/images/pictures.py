@@ -39,7 +39,8 @@ def with_segment(jpeg, marker, body):
 
 
 def by_pillow(data):
-    return ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
+    image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGBA")
+    return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image).convert("RGB")
 
 
 def assert_within_a_level(pixels, expected):

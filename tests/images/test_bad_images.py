@@ -65,8 +65,8 @@ def test_what_is_no_image_is_refused():
     assert_refused(np.zeros((0, 5, 3), np.uint8), "no pixels")
 
 
-def test_a_jpeg_without_its_tables_is_called_damaged(decoder):
-    assert_refused(JPEGS["4:2:0"].replace(b"\xff\xdb", b"\xff\xfe"), "damaged")
+def test_a_jpeg_without_its_tables_is_called_corrupt(decoder):
+    assert_refused(JPEGS["4:2:0"].replace(b"\xff\xdb", b"\xff\xfe"), "corrupt")
 
 
 @pytest.mark.parametrize("pillows_limit", [Image.MAX_IMAGE_PIXELS, None])

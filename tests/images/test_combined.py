@@ -13,6 +13,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.images import (
     CenterCrop,
     RandomResizedCrop,
+    Resize,
     Shrink,
     Together,
     Views,
@@ -139,3 +140,48 @@ def test_shrink_with_a_quality_gives_an_upright_jpeg_with_restart_markers():
     plain = encode(Image.fromarray(Shrink(48)(data)), quality=90)
     assert_array_equal(Image.open(io.BytesIO(stored)), by_pillow(plain))
     assert b"\xff\xd0" in stored
+
+
+def test_resize_moves_a_stack_of_masks_boxes_and_key_points_with_the_image():
+    masks = np.zeros((2, 4, 8), bool)
+    masks[0, 0, 1] = masks[1, 3, 5] = True
+    sample = {
+        "image": masks.any(0),
+        "masks": masks,
+        "listed": list(masks.astype(np.uint8)),
+        "boxes": [[1, 0, 2, 1]],
+        "points": [[[1.5, 0.5, 2], [5.5, 3.5, 1], [9, 1, 2]]],
+    }
+    labels = {"masks": ["masks", "listed"], "boxes": "boxes", "keypoints": "points"}
+    resize = Resize(16, flip=True, interpolation="nearest")
+    together = Together(resize, **labels, flip_pairs=[(0, 1)])
+    found = {}
+    for seed in range(9):
+        moved = together(sample, default_rng(seed))
+        assert_array_equal(moved["masks"].any(0), moved["image"][..., 0] > 0)
+        assert_array_equal(moved["masks"], moved["listed"])
+        left, top, right, bottom = moved["boxes"][0].astype(int)
+        assert moved["masks"][0, top:bottom, left:right].sum() == moved["masks"][0].sum() == 4
+        found[left] = moved["points"].tolist()
+    assert found == {
+        2: [[[3, 5, 2], [11, 11, 1], [18, 6, 0]]],
+        12: [[[5, 11, 1], [13, 5, 2], [-2, 6, 0]]],
+    }
+
+
+def test_a_clip_with_no_objects_and_a_masks_border():
+    sample = {"clip": np.zeros((3, 2, 4, 3), np.uint8), "none": [], "mask": np.ones((3, 2, 4), int)}
+    labels = {"masks": ["none", "mask"], "mask_fill": 255}
+    moved = Together(Resize(4), "clip", **labels)(sample)
+    assert (moved["clip"].shape, moved["none"].shape) == ((3, 4, 4, 3), (0, 4, 4))
+    assert moved["mask"][:, :, 0].tolist() == [[255, 1, 1, 255]] * 3
+
+
+def test_labels_whose_meaning_is_in_doubt_are_refused():
+    sample = {"image": np.zeros((4, 4), np.uint8), "masks": np.zeros((4, 4, 4)), "flat": [1, 2, 2]}
+    with pytest.raises(PipelineError, match="flip_pairs"):
+        Together(Resize(4, flip=True), keypoints="points")
+    with pytest.raises(ValueError, match="Pass a list"):
+        Together(Resize(4), masks="masks")(sample)
+    with pytest.raises(ValueError, match="reshape"):
+        Together(Resize(4), keypoints="flat")(sample)

@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.random import default_rng
 from numpy.testing import assert_array_equal
-from PIL import Image
+from PIL import Image, ImageOps
 
 from functional_loader.errors import PipelineError
-from functional_loader.images import CenterCrop, RandomResizedCrop
+from functional_loader.images import CenterCrop, RandAugment, RandomResizedCrop, Resize
 from functional_loader.images.geometry import draw_box
 from tests.images.pictures import (
     FILES,
@@ -185,10 +185,11 @@ def test_crops_are_frozen_values():
     crop = RandomResizedCrop([np.int64(8), 6], scale=[0.5, 1], ratio=(1, 2), flip=True)
     assert repr(crop) == (
         "RandomResizedCrop(size=(8, 6), scale=(0.5, 1.0), ratio=(1.0, 2.0), flip=True, exif=True, "
-        "interpolation='bilinear')"
+        "background=(255, 255, 255), interpolation='bilinear')"
     )
     assert repr(CenterCrop(224, 256)) == (
-        "CenterCrop(size=224, resize=256, exif=True, interpolation='bilinear')"
+        "CenterCrop(size=224, resize=256, exif=True, background=(255, 255, 255), "
+        "interpolation='bilinear')"
     )
     assert {pickle.loads(pickle.dumps(crop))} == {crop}
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -212,3 +213,43 @@ def test_a_bad_argument_is_refused_at_once(crop, name, values):
     for value in values:
         with pytest.raises(PipelineError, match=f"{crop.__name__}'s {name} must be"):
             crop(**{"size": 8, name: value})
+
+
+@pytest.mark.parametrize("size", [(30, 40), (12, 48), (96, 64)])
+def test_resize_gives_pillows_pad_fit_and_resize(size, resizer):
+    image, frame, bilinear = photo(), size[::-1], Image.Resampling.BILINEAR
+    data = encode(image, "PNG")
+    padded = ImageOps.pad(image, frame, bilinear, color=(1, 2, 3))
+    assert_within_a_level(Resize(size, fill=(1, 2, 3))(data), padded)
+    assert_within_a_level(Resize(size, "cover")(data), ImageOps.fit(image, frame, bilinear))
+    assert_within_a_level(Resize(size, "stretch")(data), image.resize(frame, bilinear))
+
+
+def test_resize_keeps_a_row_of_a_thin_image_and_flips_only_with_a_generator():
+    assert Resize(3)(np.full((1, 500), 9, np.uint8))[:, 0, 0].tolist() == [0, 9, 0]
+    flipping, pair = Resize((1, 2), flip=True), np.uint8([[1, 2]])
+    assert {flipping(pair, default_rng(seed))[0, 0, 0] for seed in range(9)} == {1, 2}
+    with pytest.raises(PipelineError, match="random_map"):
+        flipping(pair)
+    with pytest.raises(PipelineError, match="fit must be one of"):
+        Resize(3, "contain")
+
+
+@pytest.mark.parametrize(
+    "transform",
+    [
+        RandomResizedCrop(16, flip=True),
+        Resize(16, flip=True),
+        RandAugment(4),
+        lambda picture, _: CenterCrop(100)(picture),
+    ],
+)
+def test_all_frames_of_a_clip_get_one_draw(transform):
+    clip = np.stack([np.roll(photo(), shift, 1) for shift in (0, 9, 30)])
+    encoded = [encode(Image.fromarray(frame), "PNG") for frame in clip]
+    for seed in range(4):
+        expected = [transform(frame, default_rng(seed)) for frame in clip]
+        for frames in clip, encoded:
+            assert np.array_equal(transform(frames, default_rng(seed)), expected)
+    with pytest.raises(ValueError, match="all of one size"):
+        transform([clip[0], clip[1, 1:]], default_rng(0))

@@ -6,6 +6,7 @@ import pytest
 from numpy.testing import assert_array_equal
 from PIL import Image, PngImagePlugin
 
+from functional_loader import PipelineError, images
 from functional_loader.images import decode
 from tests.images.pictures import FILES, JPEGS, by_pillow, encode, photo, with_segment
 
@@ -57,7 +58,8 @@ def test_16_bits_are_scaled_and_not_clipped(data):
 def test_a_palette_with_alpha_keeps_its_colours():
     image = photo().quantize(4)
     data = encode(image, "PNG", transparency=bytes([0, 80, 160, 255]))
-    assert_array_equal(decode(data), image.convert("RGB"))
+    assert_array_equal(decode(data, background=None), image.convert("RGB"))
+    assert_array_equal(decode(data), by_pillow(data))
 
 
 def test_a_jpeg_with_stray_or_trailing_bytes_is_the_clean_one():
@@ -81,7 +83,7 @@ def test_a_jpeg_with_stray_or_trailing_bytes_is_the_clean_one():
     ],
 )
 def test_arrays_become_rgb(array, expected):
-    assert_array_equal(decode(array), expected.astype(np.uint8), strict=True)
+    assert_array_equal(decode(array, background=None), expected.astype(np.uint8), strict=True)
 
 
 def test_the_result_is_the_callers_own():
@@ -175,3 +177,35 @@ def test_a_hugging_face_value_gives_its_bytes_or_else_its_file(tmp_path):
     Image.fromarray(RGB).save(path := tmp_path / "a.png")
     assert_array_equal(decode({"bytes": path.read_bytes(), "path": "elsewhere.png"}), RGB)
     assert_array_equal(decode({"bytes": None, "path": str(path)}), RGB)
+
+
+def transparent(mode):
+    """A black pixel that shows, and a grey one that does not."""
+    grey = Image.fromarray(np.uint8([[0, 70]]))
+    if mode in ("RGBA", "LA"):
+        image = grey.convert(mode)
+        image.putalpha(Image.fromarray(np.uint8([[255, 0]])))
+        return encode(image, "PNG")
+    if mode == "I;16":
+        return encode(Image.fromarray(np.uint16([[0, 70 * 257]])), "PNG", transparency=70 * 257)
+    return encode(grey.convert(mode), "PNG", transparency=(70,) * 3 if mode == "RGB" else 70)
+
+
+@pytest.mark.parametrize("mode", ["RGBA", "LA", "RGB", "L", "P", "I;16"])
+def test_transparent_pixels_show_the_background(mode):
+    data = transparent(mode)
+    assert decode(data).tolist() == [[[0, 0, 0], [255, 255, 255]]]
+    assert decode(data, background=None).tolist() == [[[0, 0, 0], [70, 70, 70]]]
+    assert decode(data, background=(1, 2, 3)).tolist() == [[[0, 0, 0], [1, 2, 3]]]
+
+
+def test_every_transform_blends_alpha_on_its_background():
+    half = np.uint8([[[0, 100, 200, 51]]])
+    assert decode(half).tolist() == [[[204, 224, 244]]]
+    for transform in images.CenterCrop, images.Resize, images.Shrink:
+        assert transform(1)(half).tolist() == [[[204, 224, 244]]]
+        assert transform(1, background=0)(half).tolist() == [[[0, 20, 40]]]
+    crop = images.RandomResizedCrop(1, background=0)
+    assert crop(half, np.random.default_rng(0)).tolist() == [[[0, 20, 40]]]
+    with pytest.raises(PipelineError, match="background must be a grey level"):
+        decode(half, background="white")

@@ -49,6 +49,38 @@ def test_damage_within_a_scan_gives_what_pillow_gives(kind, decoder):
             assert_array_equal(decode(damaged), by_pillow(damaged))
 
 
+def sampled(across, down):
+    """A JPEG whose brightness is sampled so many times as often as its colour. Pillow writes none.
+
+    It is a flat grey one with another header: every block of its scan is coded alike.
+    """
+    data = encode(Image.new("RGB", (8, 8), (128,) * 3), subsampling=0)
+    frame, scan = data.index(b"\xff\xc0"), data.index(b"\xff\xda") + 14
+    header = (64 * down).to_bytes(2) + (64 * across).to_bytes(2) + bytes([3, 1, 16 * across + down])
+    bits = ("001010" * across * down + "0000" * 2) * 64  # In the standard Huffman codes.
+    pixels = int(bits, 2).to_bytes(len(bits) // 8)
+    return data[: frame + 5] + header + data[frame + 12 : scan] + pixels + b"\xff\xd9"
+
+
+@pytest.mark.parametrize("sampling", [(4, 2), (2, 4), (4, 1), (1, 4)])
+def test_rare_sampling_is_left_to_pillow(sampling, decoder):
+    data, window = sampled(*sampling), (5, 3, 8, 8)
+    for shrink in 1, 2, 4, 8:
+        pixels = jpeg.open_jpeg(data).window(window, shrink)
+        assert isinstance(pixels, Image.Image) and pixels.getcolors() == [(15, (128,) * 3)]
+
+
+def test_a_truncated_progressive_file_is_refused_though_it_holds_an_end_marker(decoder):
+    data = JPEGS["progressive"]
+    last_scan = data.rindex(b"\xff\xda")
+    comment = b"\xff\xfe\0\4\xff\xd9"
+    whole = data[:last_scan] + comment + data[last_scan:]
+    assert_array_equal(decode(whole), by_pillow(data))
+    for read in by_pillow, decode, CenterCrop(8):
+        with pytest.raises(OSError, match=r"truncated|corrupt"):
+            read(whole[:-200])
+
+
 @pytest.fixture(scope="module")
 def large():
     """Detail at every scale, and sides that no scaling divides."""

@@ -1,6 +1,7 @@
 import functools
 import io
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -177,3 +178,14 @@ def test_from_a_url_only_the_segment_is_fetched_and_an_outage_is_no_damage(tmp_p
     assert np.array_equal(segment, audio.decode(data, 8000)[800_000:808_000])
     assert sum(int(last) + 1 - int(first) for first, last in ranges) < len(data) / 10
     assert is_outage(raised.value)
+
+
+def test_mp3_files_that_were_joined_with_their_tags_are_named_as_such():
+    file = io.BytesIO()
+    with av.open(file, "w", "mp3") as container:
+        stream = container.add_stream("libmp3lame", 16_000, layout="mono")
+        frame = av.AudioFrame.from_ndarray(np.zeros((1, 16_000), np.float32), "fltp", "mono")
+        frame.sample_rate = 16_000
+        container.mux(stream.encode(frame) + stream.encode())
+    with pytest.raises(OSError, match="several files that were joined"):
+        audio.decode(file.getvalue() * 3, 16_000)

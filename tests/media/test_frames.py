@@ -1,11 +1,12 @@
 import itertools
+from fractions import Fraction
 
 import av
 import numpy as np
 import pytest
 from PIL import Image
 
-from functional_loader import video
+from functional_loader import images, sources, video
 from functional_loader._media import frames, packets
 from functional_loader._util.lru import Recent
 from tests.media.films import KINDS, encode, film, from_the_start, remuxed, scenes
@@ -159,3 +160,42 @@ def test_a_rewritten_file_is_not_read_by_its_old_table(tmp_path):
     for count in 40, 7:
         (tmp_path / "a.mp4").write_bytes(film(count=count))
         assert video.info(tmp_path / "a.mp4").frames == count
+
+
+def lossless(path, pixels, pixel_format="rgb24", **settings):
+    with av.open(path, "w") as container:
+        stream = container.add_stream("png", 30, width=pixels.shape[1], height=pixels.shape[0])
+        stream.pix_fmt = pixel_format
+        for name, value in settings.items():
+            setattr(stream.codec_context, name, value)
+        for _ in range(2):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, pixel_format)))
+        container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("fit", ["pad", "cover", "stretch"])
+def test_a_resize_as_the_size_fits_frames_as_it_fits_images(tmp_path, fit):
+    y, x = np.mgrid[:32, :64]
+    pixels = np.stack([3 * x, 6 * y, x + y], axis=-1).astype(np.uint8)
+    path, resize = lossless(tmp_path / "a.mov", pixels), images.Resize(16, fit, fill=(9, 8, 7))
+    clips = [
+        video.decode(path, size=resize),
+        video.RandomClip(2, size=resize)(path, np.random.default_rng(0)),
+        sources.Clips(path, 2, size=resize)[0]["video"],
+    ]
+    for clip in clips:
+        assert clip.shape == (2, 16, 16, 3) and np.abs(clip.astype(int) - resize(pixels)).max() < 5
+
+
+def test_a_resize_keeps_the_proportions_that_a_player_shows(tmp_path):
+    wide = {"sample_aspect_ratio": Fraction(2)}
+    path = lossless(tmp_path / "a.mov", np.full((8, 8, 3), 200, np.uint8), **wide)
+    assert video.decode(path, size=images.Resize(4))[0, :, 0, 0].tolist() == [0, 200, 200, 0]
+
+
+def test_transparent_pixels_show_the_background(tmp_path):
+    pixels = np.uint8([[[0, 0, 0, 255], [70, 70, 70, 0]]] * 2)
+    path = lossless(tmp_path / "a.mov", pixels, "rgba")
+    assert video.decode(path)[0, 0, :, 0].tolist() == [0, 255]
+    assert video.decode(path, size=images.Resize(2, background=None))[0, 0, 1, 0] == 70

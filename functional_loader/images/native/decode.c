@@ -6,6 +6,8 @@
 #include "huffman.h"
 #include "native.h"
 
+#include <jerror.h> /* After jpeglib.h, which huffman.h includes. */
+
 #if !defined(LIBJPEG_TURBO_VERSION_NUMBER) || LIBJPEG_TURBO_VERSION_NUMBER < 2001000
 #error "Needs libjpeg-turbo 2.1 or later. Earlier versions skip rows wrongly."
 #endif
@@ -16,11 +18,27 @@
 typedef struct { struct jpeg_error_mgr manager; jmp_buf escape; } Errors;
 
 static void give_up(j_common_ptr jpeg) { longjmp(((Errors *)jpeg->err)->escape, 1); }
-static void say_nothing(j_common_ptr jpeg, int level) { (void)jpeg, (void)level; }
+
+/* libjpeg only warns of a file that ends early, and makes up the rest. Other warnings are harmless. */
+static void give_up_if_truncated(j_common_ptr jpeg, int level) {
+    if (level < 0 && jpeg->err->msg_code == JWRN_JPEG_EOF) give_up(jpeg);
+}
+
+/* Grey, 4:4:4, 4:2:2, 4:4:0 or 4:2:0. For some rarer sampling, such as 4×2 or 2×4, libjpeg-turbo
+   before 3.0 leaves pixels unwritten when it both scales and crops. */
+static int has_common_sampling(j_decompress_ptr jpeg) {
+    for (int n = 0; n < jpeg->num_components; n++) {
+        int most = n == 0 ? 2 : 1;
+        if (jpeg->comp_info[n].h_samp_factor > most || jpeg->comp_info[n].v_samp_factor > most)
+            return 0;
+    }
+    return 1;
+}
 
 static int read_window(j_decompress_ptr jpeg, int shrink, unsigned left, unsigned top,
                        unsigned width, unsigned height, uint8_t *out) {
     jpeg_read_header(jpeg, TRUE);
+    if (!has_common_sampling(jpeg)) return 1;
     jpeg->out_color_space = JCS_RGB;
     jpeg->scale_num = 1, jpeg->scale_denom = shrink;
     jpeg_calc_output_dimensions(jpeg);
@@ -51,7 +69,7 @@ int fl_decode(const uint8_t *data, size_t size, int shrink, int left, int top, i
     struct jpeg_decompress_struct jpeg = {0};
     Errors errors;
     jpeg.err = jpeg_std_error(&errors.manager);
-    errors.manager.error_exit = give_up, errors.manager.emit_message = say_nothing;
+    errors.manager.error_exit = give_up, errors.manager.emit_message = give_up_if_truncated;
     volatile int failed = 1;
     if (!setjmp(errors.escape)) {
         jpeg_create_decompress(&jpeg);

@@ -11,7 +11,7 @@ from functional_loader._util.arrays import Columns
 from functional_loader._util.extras import require
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
-from functional_loader.images.geometry import optional_size
+from functional_loader.images.crops import Resize, as_resize
 from functional_loader.sources.lerobot.features import (
     ImageCamera,
     Numbers,
@@ -56,7 +56,8 @@ class LeRobot:
             own. A row outside the episode is its first or last, and marked in `<feature>_is_pad`.
         features: The names of those to read, besides any in `windows`. By default, all.
         episodes: The numbers of those to read. By default, all.
-        size: The side, or the `(height, width)`, to which every camera is resized.
+        size: The side, or the `(height, width)`, to which every camera is stretched, or an
+            `images.Resize`.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
 
@@ -74,13 +75,13 @@ class LeRobot:
         *,
         features: Iterable[str] | None = None,
         episodes: Iterable[int] | None = None,
-        size: int | tuple[int, int] | None = None,
+        size: int | tuple[int, int] | Resize | None = None,
         cache: PathLike | None = None,
         cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
         require("pyarrow.parquet", "lerobot", "sources.LeRobot")
         self._offsets = {} if windows in (None, {}) else checked_offsets(windows, "windows")
-        self._size = optional_size("LeRobot", size)
+        self._size = as_resize("LeRobot", size)
         self._files: list[FileSet] = []  # A resume and a cache check their contents.
         folder = Folder(root, RangeCache.optional(cache, cache_limit))
         meta = read_metadata(folder)

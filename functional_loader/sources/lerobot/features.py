@@ -15,8 +15,8 @@ from functional_loader._media.pixels import View
 from functional_loader._util.arrays import ArrayRows
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
+from functional_loader.images.crops import Resize
 from functional_loader.images.decoding import Upright
-from functional_loader.images.stored import Size
 from functional_loader.sources.adapters.description import describe
 from functional_loader.sources.time_windows import Excerpt
 from functional_loader.storage.block_reads import gather
@@ -52,7 +52,9 @@ class _Camera:
 
     _is_array = True  # What it reads is new, so nothing need copy it.
 
-    def __init__(self, name: str, layout: RecordLayout, numbers: Array, size: Size | None) -> None:
+    def __init__(
+        self, name: str, layout: RecordLayout, numbers: Array, size: Resize | None
+    ) -> None:
         self._name, self._layout, self._numbers, self._size = name, layout, numbers, size
 
     def __getitems__(self, rows: Sequence[int]) -> list[Array]:
@@ -148,5 +150,4 @@ class ImageCamera(_Camera):
         data = stored.get("bytes") if isinstance(stored, dict) else stored
         if not isinstance(data, bytes):
             raise OSError("the table holds no picture for this frame. Leave it out with episodes=.")
-        image = Upright(data, exif=True)
-        return image.resized((0, 0, *image.size), self._size) if self._size else image.whole()
+        return self._size(data) if self._size else Upright(data, exif=True).whole()
