@@ -52,6 +52,7 @@ nav:
       - Trainers: trainers.md
   - Train on other data:
       - Tables and arrays: tables-and-arrays.md
+      - Patches: patches.md
       - Other formats: other-formats.md
       - Video: video.md
       - Audio: audio.md

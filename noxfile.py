@@ -78,7 +78,7 @@ def numpy(session):
 @nox.session(python=PYTHONS)
 def jax(session):
     """With JAX, and no torch."""
-    session.install("-e", ".[jax,images]", *JAX_TOOLS, *PYTEST)
+    session.install("-e", ".[jax,images,tensorstore]", *JAX_TOOLS, *PYTEST)
     pytest(session, "tests/backends", "tests/jax", backend="jax", parallel=False)
 
 
@@ -233,6 +233,7 @@ def gpu(session):
 def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
     peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers<1", "zephon==0.2.0"]
+    peers += ["xarray", "zarr", "xbatcher", "torchio<2", "nibabel"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)

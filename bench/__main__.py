@@ -9,14 +9,14 @@ from pathlib import Path
 
 from bench import data, media_data, report
 from bench.race import race
-from bench.workloads import images_cached
+from bench.workloads import images_cached, patches, volumes
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
-RACES += ["recipe", "table"]
+RACES += ["recipe", "table", "patches", "volumes"]
 RACES += ["photos", "images_cached"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
-OTHERS += ["hosts", "waves", "evaluation"]
+OTHERS += ["time_windows", "hosts", "waves", "evaluation"]
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
@@ -65,6 +65,10 @@ def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
         files["table_lists"] = data.table(folder / "lists.parquet", lists=True)
     if "zarr" in names:
         files["zarr"] = data.zarr(folder / "rows.zarr")
+    if "patches" in names:
+        files["patches"] = patches.write(folder / "weather.zarr")
+    if "volumes" in names:
+        files["volumes"] = volumes.write(folder / "scans")
     if names & {"packing", "packing_2048"}:
         files["documents"] = data.documents(folder / "documents.npz", options.text)
     for name in names.intersection(MEDIA):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from functional_loader.sources.lerobot.episodes import LeRobot
     from functional_loader.sources.mds import MDS
     from functional_loader.sources.parquet import Parquet
+    from functional_loader.sources.patches.source import Patches
     from functional_loader.sources.tar.archives import Tar, read_tar
     from functional_loader.sources.tensorstore.slices import TensorStore
     from functional_loader.sources.tf_example import parse_example
@@ -50,6 +51,7 @@ __all__ = [
     "JsonLines",
     "LeRobot",
     "Parquet",
+    "Patches",
     "TFRecord",
     "Tar",
     "TensorStore",
@@ -80,6 +82,7 @@ _HOMES = {
     "LeRobot": "sources.lerobot.episodes",
     "MDS": "sources.mds",
     "Parquet": "sources.parquet",
+    "Patches": "sources.patches.source",
     "TFRecord": "sources.tfrecord",
     "Tar": "sources.tar.archives",
     "TensorStore": "sources.tensorstore.slices",

@@ -19,6 +19,7 @@ class Source(Protocol):
     | `lengths` | The length of each record, for `pack(lengths=)` and `bucket(lengths=)`. |
     | `identity` | A string that changes when the records or their order do, and not when the data moves. It enters the fingerprint. |
     | `record_name(index)` | What errors and `explain` call a record, such as its file's name. |
+    | `overlaps` | True when neighbouring records share data, as windows of a series do. `split` then refuses to part them. |
     | `remote` | True when reads wait on a network, so that `workers="auto"` starts more workers than there are cores. |
     """  # noqa: E501
 

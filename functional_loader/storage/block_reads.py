@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+from functional_loader._util.columns import from_blocks
 from functional_loader._util.tensors import Array
 from functional_loader._util.text import progress_bar
 from functional_loader.errors import LoaderError, SourceError
@@ -82,6 +83,13 @@ class JoinedBlocks:
     def __getitem__(self, index: int) -> Any:
         part, place = self._layout.locate(index)
         return self._parts[part][place]
+
+    def read_columns(self, indices: Array) -> Any:
+        """The records at `indices` as columns, or None unless every block offers that."""
+        if not all(hasattr(part, "read_columns") for part in self._parts):
+            return None
+        parts = self._parts
+        return from_blocks(self._layout.bounds, indices, lambda n, own: parts[n].read_columns(own))
 
 
 @contextlib.contextmanager

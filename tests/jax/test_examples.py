@@ -120,3 +120,11 @@ def test_a_packed_document_is_predicted_as_it_would_be_alone(tmp_path):
     np.testing.assert_allclose(packed[0, third], predict(params, alone)[0], atol=1e-5)
     unmasked = predict(params, {**batch, "segment_ids": np.ones_like(batch["segment_ids"])})
     assert np.abs(unmasked[0, third] - packed[0, third]).max() > 1e-2
+
+
+def test_the_forecaster_learns_and_resumes_with_the_same_bits(tmp_path):
+    output = run(tmp_path, "train_forecaster.py", "--workers", 0, "--checkpoint", "whole.npz")
+    assert float(re.search(r"error: (\S+)", output)[1]) < 0.5
+    run(tmp_path, "train_forecaster.py", "--workers", 0, "--steps", 170)
+    assert "after step 170" in run(tmp_path, "train_forecaster.py", "--workers", 1)
+    assert leaves_in(tmp_path / "forecaster.npz") == leaves_in(tmp_path / "whole.npz")

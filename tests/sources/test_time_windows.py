@@ -2,10 +2,14 @@ import itertools
 import tracemalloc
 
 import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
+import functional_loader as fl
 from functional_loader.errors import PipelineError
-from functional_loader.sources import TimeWindows
+from functional_loader.sources import Parquet, TimeWindows, time_windows
 from tests.sources import checks
 
 
@@ -56,7 +60,7 @@ def test_windows_are_those_of_a_plain_loop(seed):
     sources = [columns, rows, chunked, Chunked(rows, np.array([1, count - 4, 3]))]
     for edge, (number, source) in itertools.product(["drop", "pad"], enumerate(sources)):
         episodes = ["id", ids, lengths][(seed + number) % 3]
-        windows = TimeWindows(source, offsets, episodes, edge)
+        windows = TimeWindows(source, offsets, episodes, edge, short="drop")
         checks.assert_every_way_reads(
             windows, reference(checks.plain(rows), offsets, lengths, edge)
         )
@@ -132,3 +136,85 @@ def test_a_bad_description_is_refused(change, message):
     source = {"x": np.arange(5), "x_is_pad": np.zeros(5)}
     with pytest.raises(PipelineError, match=message):
         TimeWindows(**{"source": source, "offsets": {"x": [0]}} | change)
+
+
+def batch_of(pipeline):
+    return pipeline.step(pipeline.init())[0]
+
+
+def test_a_stride_and_a_padded_past_with_a_required_future():
+    series = {"past": np.arange(9), "future": np.arange(9)}
+    offsets = {"past": [-2, -1, 0], "future": [1, 2]}
+    windows = TimeWindows(series, offsets, [6, 3], ("pad", "drop"), stride=3)
+    assert checks.plain(batch_of(fl.source(windows).batch(9))) == {
+        "past": [[0, 0, 0], [1, 2, 3], [6, 6, 6]],
+        "future": [[1, 2], [4, 5], [7, 8]],
+        "past_is_pad": [[True, True, False], [False] * 3, [True, True, False]],
+        "future_is_pad": [[False] * 2] * 3,
+    }
+    assert [int(w["future"]) for w in TimeWindows(series, {"past": [-1]}, stride=4)] == [1, 5]
+
+
+def test_series_that_are_too_short_are_refused_until_an_argument_settles_it():
+    given = {"x": np.arange(8)}, {"x": [0, 2]}, [2, 5, 1]
+    with pytest.raises(PipelineError, match=r'2 of the 3 episodes are too short.*short="drop"'):
+        TimeWindows(*given)
+    windows = TimeWindows(*given, short="drop")
+    assert len(windows) == 3 and "dropped=2" in repr(windows)
+
+
+def test_a_gap_in_a_tables_times_is_refused_unless_it_ends_an_episode():
+    days = np.array([0, 1, 2, 60, 61], "M8[D]")
+    for table in ({"x": np.arange(5), "day": days}, pd.DataFrame({"x": np.arange(5)}, days)):
+        with pytest.raises(PipelineError, match=r"1 gap.*1970-01-03.*1970-03-02"):
+            TimeWindows(table, {"x": [0, 1]})
+        split = TimeWindows(table, {"x": [0, 1]}, gaps="split")
+        given = TimeWindows(table, {"x": [0, 1]}, episodes=[3, 2])
+        assert [w["x"].tolist() for w in split] == [[0, 1], [1, 2], [3, 4]]
+        assert split.identity == given.identity
+        assert len(TimeWindows(table, {"x": [0, 1]}, gaps="ignore")) == 4
+
+
+@pytest.mark.parametrize("edge", ["drop", "pad"])
+@pytest.mark.parametrize("along", [None, "time"])
+def test_the_parts_of_a_split_share_no_row(along, edge):
+    windows = TimeWindows({"x": Chunked(np.arange(48), 5)}, {"x": [-1, 0, 1]}, [12] * 4, edge)
+    parts = windows.split({"train": 0.75, "test": 0.25}, along=along)
+    batches = (batch_of(fl.source(part).shuffle(blocks=2).batch(48)) for part in parts.values())
+    train, test = (set(batch["x"].ravel().tolist()) for batch in batches)
+    assert (len(train), len(test), train & test) == (36, 12, set())
+    assert along is None or {row % 12 for row in test} == {9, 10, 11}
+    assert len({windows.identity, *(part.identity for part in parts.values())}) == 3
+
+
+def test_a_pipeline_refuses_to_split_overlapping_windows_unless_told_to():
+    def windows(stride):
+        return fl.source(TimeWindows({"x": np.arange(9)}, {"x": [0, 1]}, stride=stride))
+
+    for pipeline in (windows(1), fl.concat([windows(1).map(dict), windows(2)])):
+        with pytest.raises(PipelineError, match=r"source's own split.*overlap=True"):
+            pipeline.split([0.5, 0.5])
+    numbers, _ = fl.source(range(8)).split([0.5, 0.5])
+    allowed, _ = windows(1).split([0.5, 0.5], overlap=True)
+    assert batch_of(allowed.batch(4))["x"][:, 0].tolist() == batch_of(numbers.batch(4)).tolist()
+    assert len(windows(2).split([0.5, 0.5])) == 2
+
+
+@pytest.mark.parametrize("edge", ["drop", "pad"])
+@pytest.mark.parametrize("kind", ["arrays", "arrow", "parquet"])
+def test_a_batch_of_a_table_is_gathered_without_a_record_for_each_window(
+    tmp_path, monkeypatch, kind, edge
+):
+    rows = np.arange(120)
+    columns = {"x": rows.astype("f4"), "v": rows[:, None] * [1, 2], "name": rows.astype(str)}
+    table = pa.table({**columns, "v": columns["v"].tolist(), "a": rows, "b": rows, "c": rows})
+    pq.write_table(table, tmp_path / "a.parquet", row_group_size=40)
+    source = {"arrays": columns, "arrow": table, "parquet": Parquet(tmp_path / "a.parquet")}[kind]
+    windows = fl.source(TimeWindows(source, {"x": [-2, 0], "v": [0, 1, 3]}, [50, 70], edge))
+    shuffled = windows.shuffle(blocks=2 if kind == "parquet" else None)
+    expected = batch_of(shuffled.map(dict).batch(60))
+    monkeypatch.setattr(time_windows.WindowRows, "__getitems__", None)
+    found = batch_of(shuffled.batch(60))
+    assert list(found) == list(expected)
+    for name, values in expected.items():
+        np.testing.assert_array_equal(found[name], values, strict=True)

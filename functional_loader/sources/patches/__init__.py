@@ -1,0 +1,1 @@
+"""Patches of arrays over several axes, in blocks that follow the chunks."""
