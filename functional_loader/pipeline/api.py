@@ -131,7 +131,7 @@ class Pipeline:
         A list of fractions gives a tuple of pipelines, and a dict gives a dict. `stratify` is a
         label for each record, and gives every subset the same shares of the labels. If a record
         comes more than once upstream, its copies could fall in different subsets. That is an
-        error, unless you accept it with `overlap`.
+        error, unless you accept it with `overlap`. So is a source whose windows overlap.
         """
         if isinstance(fractions, Mapping):
             shares = list(fractions.values())

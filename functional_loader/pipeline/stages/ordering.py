@@ -160,7 +160,14 @@ class Split(Stage):
 
 
 def check_no_copies(records: IndexedNode, stages: Stages, info: StageInfo) -> None:
-    """Refuses to split the `records` that `stages` give, if one of them comes more than once."""
+    """Refuses to split the `records` that `stages` give, if any of their data comes twice."""
+    readers = (member for member in records.members() if isinstance(member, SourceReader))
+    if any(reader.offers.overlaps for reader in readers):
+        raise info.refuse(
+            "would put the same rows in different subsets, since the source's windows or patches "
+            "overlap. Use the source's own split, as in windows.split([0.8, 0.2]), whose parts "
+            "share none. To accept shared rows, give overlap=True."
+        )
     # Leaves that read one source, as in a concat of a data set and its augmented copy.
     first_of: dict[int, int] = {}
     shifts = []

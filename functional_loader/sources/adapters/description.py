@@ -49,6 +49,11 @@ class Description:
         offered = (getattr(leaf.source, "lengths", None) for leaf in self.leaves)
         return next((lengths for lengths in offered if lengths is not None), None)
 
+    @property
+    def overlaps(self) -> bool:
+        """Whether any leaf says that its neighbouring records share data."""
+        return any(getattr(leaf.source, "overlaps", False) is True for leaf in self.leaves)
+
     def lengths_of(self, field: Any) -> Any:
         """`lengths` for a stage that measures only this field. None stands for any field."""
         measure = _method(self.source, "lengths_of")
