@@ -13,19 +13,22 @@ import trl
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
+from functional_loader.torch.managed import check_hooks
 from functional_loader.transformers import Trainer
 from functional_loader.transformers.rows import Inputs
 
 __all__ = ["DPOTrainer", "SFTTrainer"]
 
+check_hooks("trl", trl, ["SFTTrainer._prepare_dataset", "DPOTrainer._prepare_dataset"])
+
 _STAND_IN = datasets.Dataset.from_dict({"input_ids": [[0]]})
 
-# Settings by which TRL prepares a dataset, and what does their work in a pipeline.
+# TRL's settings for preparing a dataset, each with its counterpart in a pipeline.
 _INSTEAD = {
     "packing": "Use .pack(length).batch(size).map(fl.causal_lm).",
     "padding_free": "Use .pack(length).batch(size).map(fl.causal_lm).",
-    "assistant_only_loss": "Give each sample a loss_mask, which fl.causal_lm heeds.",
-    "completion_only_loss": "Give each sample a loss_mask, which fl.causal_lm heeds.",
+    "assistant_only_loss": "Give each sample a loss_mask, which fl.causal_lm applies.",
+    "completion_only_loss": "Give each sample a loss_mask, which fl.causal_lm applies.",
     "formatting_func": "Format and tokenise in a map.",
     "precompute_ref_log_probs": "Leave it out, or store them in the records.",
 }

@@ -1,4 +1,8 @@
-"""Which arrays a device can hold, and in which type. No value changes beyond a float's rounding."""
+"""Which arrays a device can hold, and in which dtype.
+
+Without `jax_enable_x64`, JAX casts 64-bit arrays to 32 bits and lets values overflow. Here a cast
+may round a float, and any other change of a value is an error.
+"""
 
 from functools import cache
 from typing import Any
@@ -17,11 +21,12 @@ def is_numeric(dtype: np.dtype[Any]) -> bool:
 
 
 def field(path: str) -> str:
+    """What an error calls the field at `path`."""
     return f"field {path!r}" if path else "the batch"
 
 
 def narrowed(array: Array, path: str, error: type[LoaderError]) -> Array:
-    """`array` in the type that JAX would give it, where JAX would wrap values without a word."""
+    """Casts `array` to the dtype that JAX would give it. Raises `error` if a value does not fit."""
     dtype = jax.dtypes.canonicalize_dtype(array.dtype.newbyteorder("="))
     if dtype == array.dtype:
         return array

@@ -1,8 +1,12 @@
-"""`fl.Loader`, with its batches on the devices. A step never waits for a later step's workers."""
+"""`fl.Loader`, with its batches on JAX's devices.
 
-from collections import deque
+The transfers of the next batches start as soon as the workers have them. Every state that the
+loader returns is the same in all processes, as Orbax and `jit` assume, even where each process runs
+only its own lanes.
+"""
+
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 
@@ -17,61 +21,63 @@ from functional_loader.pipeline.exchange import Exchange
 from functional_loader.pipeline.inline import Horizon
 from functional_loader.pipeline.program import Program, Step
 from functional_loader.runtime.loader import Loader as HostLoader
+from functional_loader.runtime.read_ahead import ReadAhead
 from functional_loader.state import State, deferred
 
-# JOINED: Where each process runs its own lanes, states that hold all lanes once anything reads
-# them.
-#
-# So a state is the same in every process, as Orbax and `jit` assume, and a loop that only hands it
-# back to the loader pays for no merge.
+_SHAPES_COMPARED = 8
+"""How many batches have their shapes compared across processes. A comparison waits for the devices,
+and padding that depends on the rows shows within the first few batches."""
 
 
 class Merging:
+    """Each process holds part of the state. This fetches the rest on first access.
+
+    A loop that only hands each state back to the loader never pays for a merge.
+    """
+
     def __init__(self, program: Program) -> None:
-        # JAX has no public way to the store through which its processes meet.
+        # JAX has no public way to reach the key-value store of its coordination service.
         from jax._src.distributed import global_state
 
         client = global_state.client
 
         def get(keys: list[str]) -> list[Any]:
-            found = dict(client.key_value_dir_get(keys[0].rpartition("/")[0] + "/"))
+            folder = keys[0].rpartition("/")[0]
+            found = dict(client.key_value_dir_get(f"{folder}/"))
             return [found[key] for key in keys if key in found]
 
         self._exchange = Exchange(program, partial(client.key_value_set, allow_overwrite=True), get)
         self._last: tuple[State, State] | None = None
+        """The last state that was returned, and this process's part of it."""
 
     def whole(self, own: State) -> State:
-        self._exchange.post(own)
-        state = deferred(Unmerged(partial(self._exchange.merged, own)), Unmerged.merged)
+        """Publishes this process's state, and returns one that will have every lane when read."""
+        merge = self._exchange.post(own)
+        state = deferred(Unmerged(merge), Unmerged.merged)
         vars(state).update({name: value for name, value in vars(own).items() if name != "carry"})
         self._last = state, own
         return state
 
     def own(self, state: State) -> State:
-        """The state that the loader has worked ahead from, if `state` stands for that."""
+        """If `state` is the last one returned, this process's part, which the workers expect."""
         if self._last is None or not isinstance(state, State):
             return state
         whole, own = self._last
-        # One that has passed through `jit` is another object.
-        return own if state is whole or (state.cursor == own.cursor and state == whole) else state
+        if state is whole:
+            return own
+        if state.cursor != own.cursor:
+            self._exchange.restart()
+            return state
+        # A state that has passed through `jit` is equal, but another object.
+        return own if state == whole else state
 
 
 def merging_for(program: Program) -> Merging | None:
-    """`None` where all processes hold one state, or the other shards are not of this job."""
+    """`None` if all processes hold the same state, or the other shards belong to other jobs."""
     shard, runs = program.batches.shard, len(program.batches.runs)
     if not program.has_own_state or not shard or not runs < shard.count:
         return None
     return Merging(program) if jax.process_count() * runs >= shard.count else None
-
-
-_AHEAD = 2
-_SHAPES_COMPARED = 8
-"""Comparing waits for the devices, and padding that depends on the batch shows at once."""
-
-
-class _Sent(NamedTuple):
-    state: State
-    outcome: tuple[Any, Step] | Exception
 
 
 class Loader(HostLoader):
@@ -101,26 +107,26 @@ class Loader(HostLoader):
         shardings = given_in(self._sharding)
         pipeline, self._share = divided(pipeline, shardings)
         super().__init__(pipeline, **options)
-        self._sent: deque[_Sent] = deque()
+        self._ahead: ReadAhead[Any] = ReadAhead()
         self._merging = merging_for(self._program)
 
-        # Without workers nothing is ever ready, but a gather is cheap and nobody can observe it.
+        # Without workers no batch is ever ready. But if no user code runs, a step is a cheap
+        # gather with no side effects, so it can be taken early all the same.
         inline = not self._settings.workers and self._settings.prefetch != 0
-        self._gathers = inline and not any(
-            s.runs_user_code for s in self._program.stages_by_id.values()
-        )
+        runs_user_code = any(stage.runs_user_code for stage in self._program.stages_by_id.values())
+        self._loads_ahead_inline = inline and not runs_user_code
 
-        below = self._program.stages[self._program.batches.info.number :]
-        may_differ = self._share.count > 1 and any(stage.runs_user_code for stage in below)
+        batch_stages = self._program.stages[self._program.batches.info.number :]
+        may_differ = self._share.count > 1 and any(stage.runs_user_code for stage in batch_stages)
         processes = {device.process_index for s in shardings for device in s.device_set}
         comparable = may_differ and len(processes) == jax.process_count()
-        self._to_compare = _SHAPES_COMPARED if comparable else 0
+        self._batches_to_compare = _SHAPES_COMPARED if comparable else 0
 
     def close(self) -> None:
         """Ends the workers. Batches that the caller holds stay as they are."""
         super().close()
         with self._lock:
-            self._sent.clear()
+            self._ahead.clear()
 
     def _step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         if self._merging is None:
@@ -130,37 +136,21 @@ class Loader(HostLoader):
 
     def _placed_step(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
         with self._lock:
-            if self._sent and self._sent[0].state == state:
-                outcome = self._sent.popleft().outcome
-                if isinstance(outcome, Exception):
-                    raise outcome
-            else:
-                self._sent.clear()
-                outcome = self._send(state, horizon)
-            if self._to_compare:
-                self._compare_shapes(outcome[0])
-            self._send_ahead(outcome, *horizon or Horizon())
-            return outcome
+            batch, step = self._ahead.take(state, horizon, self._send, self._can_send)
+            if self._batches_to_compare:
+                self._compare_shapes(batch)
+            return batch, step
 
     def _send(self, state: State, horizon: Horizon | None) -> tuple[Any, Step]:
+        """Loads a batch and starts its transfer to the devices."""
         batch, step = super()._step(state, horizon)
         return placed(batch, self._sharding, self._share, step.rows), step
 
-    def _send_ahead(self, taken: tuple[Any, Step], end: int | None, steps: int | None) -> None:
-        while len(self._sent) < _AHEAD:
-            last = self._sent[-1].outcome if self._sent else taken
-            if isinstance(last, Exception):
-                return
-            state, left = last[1].after, None if steps is None else steps - 1 - len(self._sent)
-            wanted = (left is None or left > 0) and (end is None or state.epoch < end)
-            try:
-                if not wanted or not (self._gathers or self._ready(state)):
-                    return
-                self._sent.append(_Sent(state, self._send(state, Horizon(end, left))))
-            except Exception as error:  # It belongs to a step that may never be asked for.
-                self._sent.append(_Sent(state, error))
+    def _can_send(self, state: State) -> bool:
+        return self._loads_ahead_inline or self._ready(state)
 
     def _compare_shapes(self, batch: Any) -> None:
+        """A collective, which raises unless all processes have arrays of the same shapes."""
         shapes = {
             path: f"{leaf.dtype}{list(leaf.shape)}"
             for path, leaf in trees.leaves(batch)
@@ -168,7 +158,7 @@ class Loader(HostLoader):
         }
         if not same_everywhere(digest(sorted(shapes.items()))):
             raise uneven_shapes(
-                "A collator or a map below batch gives shapes that depend on the rows "
+                "A collator or a map downstream of batch gives shapes that depend on the rows "
                 f"(here {shapes.get('', shapes)})"
             )
-        self._to_compare -= 1
+        self._batches_to_compare -= 1

@@ -1,7 +1,11 @@
-"""Starts the transfer of one process's rows, and wraps them as global arrays.
+"""Divides a global batch among JAX's processes, and puts each one's rows on its devices.
 
-No copy is made to protect a batch. JAX holds each NumPy array for as long as it aliases it or
-copies from it, and a loader reuses a buffer only when no view of it is left.
+`divided` shards the pipeline so that a process loads only the rows that its devices hold. It
+refuses, before anything is loaded, what cannot be divided. `placed` starts the transfer of one
+batch, and wraps the rows as global arrays.
+
+A batch is not copied first. JAX keeps a reference to each NumPy array for as long as it uses that
+memory, and a loader reuses a buffer only when no view of it is left.
 """
 
 import math
@@ -22,17 +26,16 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sharding import with_shard
 from functional_loader.pipeline.stages.batch import ShardRows
 
-# JOINED: Gives a process the rows that its devices hold, or refuses before anything is loaded.
-
 
 class Share(NamedTuple):
-    """Of `count` equal runs of the arrays' rows, this process loads those numbered `own`."""
+    """The global batch has `count` equal runs of rows. This process loads those in `own`."""
 
     own: tuple[int, ...] = (0,)
     count: int = 1  # type: ignore[assignment]
 
 
 def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
+    """The pipeline that this process should run, and which rows of the global arrays it gives."""
     program = program_of(pipeline, "Loader")
     batches, processes = program.batches, jax.process_count()
     partitioned = batches.partition.count > 1
@@ -70,6 +73,7 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
 
 
 def uneven_shapes(why: str) -> PipelineError:
+    """The error for batches whose shapes would differ between processes."""
     return PipelineError(
         f"{why}, so the processes' parts of a batch would differ in shape. Use bucket or pack, or "
         "pad each sample to a fixed length in a map."
@@ -81,7 +85,9 @@ def _check_divides(batches: BatchNode, runs: int) -> None:
 
 
 def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...]]) -> None:
-    groups, (index, count) = sorted(set(held)), batches.partition
+    """Refuses a `partition` that does not match the runs of rows that each process holds."""
+    groups = sorted(set(held))
+    index, count = batches.partition
     needed = groups.index(share.own)
     even = all(len(group) * len(groups) == share.count for group in groups)
     # Processes that hold the same rows must read the same stream.
@@ -94,12 +100,13 @@ def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...
     short = batches.remainder == "keep" and not batches.samples.endless
     if short or not batches.is_plain:
         raise PipelineError(
-            "Below partition, each process cuts batches of its own, and these may differ in shape. "
+            "After partition, each process makes its own batches, and these may differ in shape. "
             'Use batch with remainder="drop", "wrap" or "pad".'
         )
 
 
 def _sharded(program: Program, share: Share) -> Pipeline:
+    """The pipeline with a `shard` for `share`. One that it has already must be that one."""
     stages, wanted = program.stages, ShardRows(*share)
     given = next((stage for stage in stages if isinstance(stage, ShardRows)), None)
     if given is None:
@@ -113,7 +120,7 @@ def _sharded(program: Program, share: Share) -> Pipeline:
 
 
 def placed(batch: Any, shardings: Any, share: Share, rows: int) -> Any:
-    """`batch`, which holds the `rows` rows of `share`, with its numbers on their devices."""
+    """`batch` with its numeric fields on their devices. It holds the `rows` rows of `share`."""
     leaves = []
     for path, leaf, sharding in matched(batch, shardings):
         array = None if sharding is None else _numbers(leaf)
@@ -128,6 +135,7 @@ def placed(batch: Any, shardings: Any, share: Share, rows: int) -> Any:
 
 
 def _numbers(leaf: Any) -> Array | None:
+    """`leaf` as an array that a device can hold, or `None` if it must stay on the host."""
     numeric = isinstance(leaf, np.ndarray | np.generic | int | float | complex | jax.Array)
     if not numeric and not is_tensor(leaf):
         return None
@@ -136,8 +144,9 @@ def _numbers(leaf: Any) -> Array | None:
 
 
 def _put(array: Array, path: str, sharding: Any, share: Share, rows: int) -> Any:
+    """A global array, of which `array` is this process's rows."""
     shape = array.shape
-    each = rows // len(share.own)
+    run_length = rows // len(share.own)
     if share.count > 1:
         if shape[:1] != (rows,):
             raise PipelineError(
@@ -145,7 +154,7 @@ def _put(array: Array, path: str, sharding: Any, share: Share, rows: int) -> Any
                 "can join a field only along its first axis: give it a row for each sample, or "
                 "keep it on the host with None in sharding=."
             )
-        shape = (each * share.count, *shape[1:])
+        shape = (run_length * share.count, *shape[1:])
     try:
         sharding.shard_shape(shape)
     except ValueError:
@@ -155,10 +164,12 @@ def _put(array: Array, path: str, sharding: Any, share: Share, rows: int) -> Any
         ) from None
 
     def part(index: tuple[slice, ...]) -> Any:
+        """What one device holds, given its index into the global array."""
         if share.count == 1:
             return array[index]
         start, stop, _ = index[0].indices(shape[0])
-        first = share.own.index(start // each) * each + start % each
+        run, offset = divmod(start, run_length)
+        first = share.own.index(run) * run_length + offset
         return array[(slice(first, first + stop - start), *index[1:])]
 
     if share.count == 1 and sharding.is_fully_addressable:

@@ -1,4 +1,8 @@
-"""The plan half of a step in `jax.numpy`: the host's records and states, on 32-bit words alone."""
+"""Plans a step in `jax.numpy`: which records make the batch, and what the next state is.
+
+The results equal those of the planner on the host. Only 32-bit integers are used, so it works
+without `jax_enable_x64`. A state is the array of words that `pytree.py` describes.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +24,8 @@ _FEW_RANKS = 256
 
 
 class OnDevice(Arithmetic):
+    """Lets the orders of `order/` run under `jit`. `find` gives a host table's traced copy."""
+
     xp = jnp
 
     def __init__(self, find: Callable[[Array], Any]) -> None:
@@ -57,13 +63,13 @@ def in_32_bits(table: Array) -> Array:
 
 @dataclass(frozen=True, eq=False)
 class Plan:
-    """All of a traceable step that is fixed when it compiles."""
+    """The part of a traceable step that is fixed at compile time."""
 
     order: Order
     size: int
     remainder: str
     rows: Array
-    """This host's rows of the batch: one number where there is no `batch`."""
+    """This host's rows of the batch. It is a scalar if the pipeline has no `batch`."""
     fingerprint: int
 
     @cached_property
@@ -86,39 +92,46 @@ class Plan:
     def _step(self, words: Any, on: OnDevice) -> tuple[Any, Any, Any]:
         length, size = self.order.length, self.size
         rows = jnp.asarray(self.rows.reshape(-1), jnp.int32)
-        # Clamped, since a permutation's walk from a position outside it need not end.
+        # Clamped, because a permutation may loop for ever on a position that is out of range.
         start = jnp.minimum(words[CURSOR], length).astype(jnp.int32)
 
         def locate(epochs: Any, positions: Any) -> Any:
+            """The records at `positions`, so many `epochs` after the state's."""
             key = key_of(words[SEED], words[SEED + 1], *_epoch_after(words, epochs))
             return self.order.locate(key, positions, on)
 
         if self.remainder == "wrap":
-            count, (epochs, cursor) = size, jnp.divmod(start + size, length)
+            # A batch may span several epochs, each with its own order.
+            count = size
+            epochs, cursor = jnp.divmod(start + size, length)
             ahead, positions = jnp.divmod(start + rows, length)
             touched = jnp.arange((length + size - 1) // length + 1)
-            each = jax.vmap(locate, (0, None))
+            locate_in = jax.vmap(locate, (0, None))
             if size <= length:
-                records = each(touched, positions)[ahead, jnp.arange(len(rows))]
+                records = locate_in(touched, positions)[ahead, jnp.arange(len(rows))]
             else:
-                records = each(touched, jnp.arange(length, dtype=jnp.int32))[ahead, positions]
+                every_position = jnp.arange(length, dtype=jnp.int32)
+                records = locate_in(touched, every_position)[ahead, positions]
         else:
-            last = length - (size if self.remainder == "drop" else 1)
-            spent = start > last
+            last_start = length - (size if self.remainder == "drop" else 1)
+            spent = start > last_start  # The state's epoch has no batch left.
             start = jnp.where(spent, 0, start)
             count = jnp.minimum(size, length - start)
             records = locate(spent, start + jnp.where(rows < count, rows, 0))
-            over = start + count > last
-            epochs = spent.astype(jnp.int32) + over.astype(jnp.int32)
-            cursor = jnp.where(over, 0, start + count)
+            ends_epoch = start + count > last_start
+            epochs = spent.astype(jnp.int32) + ends_epoch.astype(jnp.int32)
+            cursor = jnp.where(ends_epoch, 0, start + count)
 
         moved = *_epoch_after(words, epochs), cursor.astype(jnp.uint32), jnp.uint32(0)
         after = words.at[EPOCH:CARRY].set(jnp.stack([*moved, *on.words(split(self.fingerprint))]))
         short = (count < size) & (self.remainder == "keep")
-        return records.reshape(self.rows.shape), rows < count, self._judged(words, after, short)
+        return records.reshape(self.rows.shape), rows < count, self._checked(words, after, short)
 
-    def _judged(self, words: Any, after: Any, short: Any) -> Any:
-        """`after`, unless `words` is unfit: then a leaf that raises when read, for ever after."""
+    def _checked(self, words: Any, after: Any, short: Any) -> Any:
+        """`after` if the step was valid, and otherwise a state that is marked with a `Refusal`.
+
+        Traced code cannot raise. The mark passes through all later steps, and raises on the host.
+        """
         expected = jnp.asarray(np.array(split(self.fingerprint), np.uint32))
         found = words[FINGERPRINT:CARRY]
         foreign = (found != expected).any() & found.any()
@@ -132,5 +145,6 @@ class Plan:
 
 
 def _epoch_after(words: Any, epochs: Any) -> tuple[Any, Any]:
+    """The state's 64-bit epoch plus `epochs`, as a low and a high word."""
     low = words[EPOCH] + epochs.astype(jnp.uint32)
     return low, words[EPOCH + 1] + (low < words[EPOCH]).astype(jnp.uint32)

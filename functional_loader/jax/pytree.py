@@ -1,9 +1,14 @@
-"""`State` as a pytree of one `uint32` leaf. Checkpoints hold this leaf, so it is a format.
+"""`State` as a pytree of one `uint32` leaf. Checkpoints hold it, so its layout is fixed.
 
-The leaf describes itself, so every state has one tree structure and a template lends a restored
-state nothing. Its words are the format; the seed, the epoch, the cursor and the fingerprint, low
-word first; and for each entry of the carry the bytes in its name, the count of its integers, the
-name in UTF-8 padded to whole words, and the integers.
+The leaf holds the whole state. So all states have the same tree structure, and a restored state
+takes nothing from its template.
+
+Its words are:
+
+1. the format's version;
+2. the seed, the epoch, the cursor and the fingerprint, each as a low and a high word;
+3. for each entry of the carry: the length of its name in bytes, the count of its integers, the name
+   in UTF-8 padded to whole words, and the integers, two words each.
 """
 
 import struct
@@ -29,9 +34,9 @@ _KEY = jax.tree_util.GetAttrKey("words")
 
 
 class Refusal(IntEnum):
-    """Stands in the format's place once traced code, which cannot raise, has met an unfit state.
+    """Replaces the version word when traced code, which cannot raise, meets an unfit state.
 
-    The seed's place then holds the fingerprint that was expected.
+    The seed's words then hold the fingerprint that was expected.
     """
 
     FINGERPRINT = 0x7FFFFFF0
@@ -40,7 +45,7 @@ class Refusal(IntEnum):
 
 
 class Unmerged:
-    """Stands in a leaf's place until the other processes' lanes are needed."""
+    """The placeholder leaf of a state that has yet to fetch the other processes' lanes."""
 
     def __init__(self, merge: Callable[[], State]) -> None:
         self._merge = cache(merge)
@@ -53,12 +58,14 @@ class Unmerged:
 
 
 def leaf_of(state: State) -> Any:
+    """The leaf that `state` was made from, which may be a tracer, or else its encoding."""
     held = vars(state)
     has_leaf = "_leaf" in held and not isinstance(held["_leaf"], Unmerged)
     return held["_leaf"] if has_leaf else _encode(State.from_dict(state.to_dict()))
 
 
 def state_of(leaf: Any) -> State:
+    """A state that decodes `leaf` when one of its fields is first read."""
     return deferred(leaf, decode)
 
 
@@ -80,6 +87,7 @@ def check_shape(leaf: Any) -> None:
 
 
 def decode(leaf: Any) -> State:
+    """The state in `leaf`. It waits for a leaf that is on a device."""
     if isinstance(leaf, jax.core.Tracer):
         raise TypeError(
             "A state's fields are Python integers, so traced code cannot read them. Read them "
@@ -103,7 +111,7 @@ def decode(leaf: Any) -> State:
             carry[name] = struct.unpack_from(f"<{count}Q", data, at)
             at += 8 * count
     except (struct.error, UnicodeDecodeError):
-        raise damaged("its leaf's carry is cut off or garbled") from None
+        raise damaged("its leaf's carry is truncated or corrupt") from None
     if "" in carry:
         raise damaged("its leaf was padded with zeros")
     return State(seed, epoch, cursor, tuple(sorted(carry.items())), fingerprint)

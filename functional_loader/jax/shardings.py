@@ -22,7 +22,7 @@ DEFAULT = _Default()
 
 
 def checked(tree: Any) -> Any:
-    """`tree`, in which each leaf is a sharding, `None` or `DEFAULT`."""
+    """Validates the `sharding` argument, and turns each device in it into a sharding."""
     if isinstance(tree, jax.Device):
         make = getattr(jax.sharding, "make_single_device_sharding", None)  # Older JAX lacks it.
         return (make or jax.sharding.SingleDeviceSharding)(tree)
@@ -44,6 +44,7 @@ def _is_usable(sharding: Any) -> bool:
 
 
 def given_in(tree: Any) -> list[Any]:
+    """The shardings among the leaves of `tree`."""
     return [leaf for _, leaf in trees.leaves(tree) if isinstance(leaf, jax.sharding.Sharding)]
 
 
@@ -82,12 +83,18 @@ def row_runs(sharding: Any) -> int:
 
 
 def runs_by_process(shardings: list[Any]) -> tuple[dict[int, tuple[int, ...]], int]:
-    """The runs of rows that each process's devices hold, and their count, as low as it can be."""
+    """Cuts a batch into the fewest equal runs of rows such that each process holds whole runs.
+
+    Returns:
+        The runs that each process's devices hold, by process index, and the number of runs.
+    """
     count = math.lcm(*map(row_runs, shardings))
     held: dict[int, set[int]] = {}
     for sharding in shardings:
         for device, (rows,) in for_rank(sharding, 1).devices_indices_map((count,)).items():
             held.setdefault(device.process_index, set()).update(range(count)[rows])
+    # Join neighbouring runs as far as the edges of all processes' rows allow.
     edges = {edge for runs in held.values() for edge in runs ^ {run + 1 for run in runs}}
-    each = math.gcd(count, *edges)
-    return {p: tuple(sorted({run // each for run in held[p]})) for p in held}, count // each
+    factor = math.gcd(count, *edges)
+    joined = {process: {run // factor for run in runs} for process, runs in held.items()}
+    return {process: tuple(sorted(runs)) for process, runs in joined.items()}, count // factor

@@ -1,4 +1,8 @@
-"""A pipeline's `step` as a pytree that runs on the device. Its leaves are all of its arrays."""
+"""`traceable`: a pipeline's `step` as a function that runs on the device, under `jit`.
+
+It checks that every stage is arithmetic on positions, and copies the records to the device as whole
+columns. A step then gathers the rows that `planning.py` picks, which are those of `pipeline.step`.
+"""
 
 from typing import Any
 
@@ -22,22 +26,20 @@ from functional_loader.pipeline.stages.shuffle import Shuffle
 from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.state import State
 
-# JOINED: Decides whether a pipeline can run on a device, and lays out its records as whole
-# columns.
-
-
 LONGEST = 2**30
 """Positions are int32 on the device, and an order may add two of them."""
 
 
 def check_stages(stages: Stages, branch: str = "") -> None:
+    """Refuses the first stage that cannot run on a device, here or in a part of a concat or zip."""
     node: Any = None
     for number, stage in enumerate(stages):
         info = info_of(stages[:number], stage, node, branch)
-        if why := _obstacle(stage):
+        why = _obstacle(stage)
+        if why:
             raise refusal(info.label, why)
-        for below, part in stage.parts(branch).items():
-            check_stages(part, below)
+        for part_branch, part in stage.parts(branch).items():
+            check_stages(part, part_branch)
         node = stage.build(node, info)
         if isinstance(node, IndexedNode) and max(node.length, node.firsts[-1]) > LONGEST:
             raise refusal(info.label, "has over 2**30 samples. Use functional_loader.jax.Loader.")
@@ -48,6 +50,7 @@ def refusal(label: str, why: str) -> PipelineError:
 
 
 def _obstacle(stage: Stage) -> str | None:
+    """Why `stage` cannot be traced, as the end of a sentence, or `None` if it can."""
     if isinstance(stage, FromSource):
         return _unfit(stage.source, "")
     if stage.runs_user_code:
@@ -56,7 +59,7 @@ def _obstacle(stage: Stage) -> str | None:
             "use functional_loader.jax.Loader."
         )
     if isinstance(stage, Shuffle) and stage.lanes > 1:
-        return "has lanes, which only spare hosts their reads. Leave out lanes=."
+        return "has lanes, which serve only to divide reads among hosts. Leave out lanes=."
     if not stage.traceable:
         return (
             "runs on the host. A traceable pipeline has only arrays, concat, zip, ordering "
@@ -66,9 +69,10 @@ def _obstacle(stage: Stage) -> str | None:
 
 
 def _unfit(source: Any, path: str) -> str | None:
+    """Why a device cannot hold `source`, or `None` if it can."""
     if isinstance(source, Columns):
-        columns = trees.leaves(source.tree, path)
-        return next(filter(None, (_unfit(column, at) for at, column in columns)), None)
+        reasons = (_unfit(column, at) for at, column in trees.leaves(source.tree, path))
+        return next(filter(None, reasons), None)
     where = f" in {field(path)}" if path else ""
     if isinstance(source, ArrayRows):
         dtype = source.array.dtype
@@ -81,7 +85,7 @@ def _unfit(source: Any, path: str) -> str | None:
 
 
 def columns_of(node: IndexedNode) -> Any:
-    """Every record beneath `node`, by its number: a tree of arrays with a row for each."""
+    """All records of `node`'s sources, as a tree of arrays that is indexed by record number."""
     parts = [_records(leaf.reader) for leaf in node.leaves if leaf.reader.size]
     if len(parts) == 1:
         return parts[0]
@@ -94,7 +98,8 @@ def columns_of(node: IndexedNode) -> Any:
                 f"joins records that differ: {kinds[0].get('', kinds[0])} and "
                 f"{other.get('', other)}. Give all parts the same fields, types and shapes.",
             )
-    return trees.with_leaves(parts[0], [np.concatenate([f[p] for f in flat]) for p in flat[0]])
+    joined = [np.concatenate([part[path] for part in flat]) for path in flat[0]]
+    return trees.with_leaves(parts[0], joined)
 
 
 def _records(reader: Any) -> Any:
@@ -104,6 +109,7 @@ def _records(reader: Any) -> Any:
 
 
 def _in_order(part: IndexedNode) -> Any:
+    """The columns of one side of a zip, in that side's order."""
     records = part.locate(0, 0, np.arange(part.length))
     return trees.map_leaves(lambda column: column[records], columns_of(part))
 
@@ -115,7 +121,7 @@ def _array(source: Any) -> Any:
 
 
 class TraceableStep:
-    """What `traceable` returns: call it with a state."""
+    """What `traceable` returns: call it with a state. As a pytree, its leaves are the data."""
 
     def __init__(self, plan: Plan, columns: Any, tables: list[Any]) -> None:
         self._plan, self._columns, self._tables = plan, columns, tables
@@ -129,7 +135,7 @@ class TraceableStep:
         check_shape(words)
         batch, words = _step(self, words)
         if not isinstance(words, jax.core.Tracer):
-            decode(words)  # Untraced, a state that was refused can raise at once.
+            decode(words)  # Outside jit, an unfit state can raise at once.
         return batch, state_of(words)
 
     def __repr__(self) -> str:
@@ -192,6 +198,7 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
 
 
 def _fixed_size(batches: BatchNode, length: int) -> int:
+    """The rows of every batch. Traced code has one shape, so a short last batch is refused."""
     if batches.remainder != "keep":
         return batches.size
     if length > batches.size and length % batches.size:

@@ -1,4 +1,4 @@
-"""Makes each stage's loaders once the rank is known, and ends them with the stage."""
+"""`DataModule`, which makes loaders once the rank is known, and closes them after each stage."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -7,9 +7,15 @@ from typing import Any
 from lightning import LightningDataModule
 
 from functional_loader.errors import PipelineError
-from functional_loader.lightning.loaders import EvaluationLoader, TrainingLoader, reopen_epoch
+from functional_loader.lightning.loaders import (
+    EvaluationLoader,
+    TrainingLoader,
+    check_lightning,
+    reopen_epoch,
+)
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.sharding import check_each_record_once, sharded
+from functional_loader.torch.loader import DataLoader
 
 
 class DataModule(LightningDataModule):
@@ -39,7 +45,9 @@ class DataModule(LightningDataModule):
         self._training: TrainingLoader | None = None
         self._evaluating: dict[Pipeline, EvaluationLoader] = {}
         self._saved: Mapping[str, Any] = {}
-        # Lightning runs each stage whose hook it finds, so only the given ones may have one.
+        # Lightning calls every loader hook that it finds, so only the given pipelines get one.
+        if train is not None:
+            self.train_dataloader = partial(self._training_loader, train)
         for stage, given in {"val": val, "test": test, "predict": predict}.items():
             if given is not None:
                 pipelines = list(given) if isinstance(given, Sequence) else [given]
@@ -63,6 +71,7 @@ class DataModule(LightningDataModule):
         """Makes the training loader. A trainer that has fitted before goes on where it was."""
         if stage != "fit" or self.trainer is None:
             return
+        check_lightning(self.trainer)
         if self._train is None:
             raise PipelineError("fit needs a pipeline to train on: DataModule(train=pipeline).")
         options = {**self._options, "steps_per_epoch": self._steps_per_epoch}
@@ -70,14 +79,12 @@ class DataModule(LightningDataModule):
         if self._saved and self.trainer.global_step:
             self._training.load_state_dict(self._saved)
 
-    def train_dataloader(self) -> Any:
-        """The training loader, during `fit`."""
-        if self._training is None:
-            raise PipelineError(
-                "The training loader exists only during fit. To look at a batch, use "
-                "pipeline.step(pipeline.init())."
-            )
-        return self._training
+    def _training_loader(self, pipeline: Pipeline) -> DataLoader:
+        """Outside `fit`, a loader without workers, for a look or for DeepSpeed's batch size."""
+        if self._training is not None:
+            return self._training
+        options = {**self._options, "steps_per_epoch": self._steps_per_epoch, "workers": 0}
+        return DataLoader(sharded(pipeline, *self._rank()), **options)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was trained on."""

@@ -16,18 +16,19 @@ from time import perf_counter
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from functional_loader._util.extras import keeping_interrupts
-from functional_loader.errors import LoaderError, WorkerError
+from functional_loader.errors import LoaderError, PipelineError, WorkerError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.inline import Horizon, Inline, iterate
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.observer import Tally
 from functional_loader.pipeline.program import Step
 from functional_loader.pipeline.stages.maps import Profile
+from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.runtime import capacity, environment
 from functional_loader.runtime.executor import Executor, MustRunInline
 from functional_loader.runtime.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
-from functional_loader.runtime.shipping import Shipper
+from functional_loader.runtime.shipping import Shipper, user_checksum
 from functional_loader.runtime.stats import Meter
 from functional_loader.state import State
 
@@ -94,6 +95,8 @@ class Loader:
         self._settings = self._configure()
         self._meter, self._closed = Meter(self._program.find(Profile)), False
         self._shipper = Shipper(self._program, worker_init)
+        self._checksum: object = None
+        self._source_lengths: list[int] = []
         self._begin_in_this_process()
         if self._settings.workers and not environment.unpacking:
             self._restart()
@@ -206,6 +209,30 @@ class Loader:
             self._busy = False
             if self._closed:
                 self._stop()
+
+    def _follow_edits(self) -> bool:
+        """Replaces the workers if the user's objects in the pipeline changed since the last call.
+
+        Workers hold copies of datasets and transforms, and have loaded batches ahead with them.
+        torch programs edit such objects between epochs, so the torch loader calls this as each
+        epoch begins. Returns whether anything had changed.
+        """
+        lengths = [len(stage.source) for stage in self._program.find(FromSource).values()]
+        self._source_lengths = self._source_lengths or lengths
+        if lengths != self._source_lengths:
+            raise PipelineError(
+                "A dataset has changed its length since its loader was made. Make a new pipeline "
+                "and loader, and go on from pipeline.adopt(loader.state)."
+            )
+        if not self._settings.workers:
+            return False
+        before, self._checksum = self._checksum, user_checksum(self._program)
+        if before is None or before == self._checksum:
+            return False
+        with self._lock:
+            self._while_busy(self._stop)
+            self._shipper.forget_pipeline()
+        return True
 
     def _tally(self) -> Tally:
         """All that loading has reported so far, in steps that failed too. For the tools."""

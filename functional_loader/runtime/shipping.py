@@ -11,6 +11,7 @@ import pickle
 import socket
 import sys
 import warnings
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cache, cached_property
@@ -21,7 +22,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
-from functional_loader._util.pickling import is_swapped_array, reduce_swapped
+from functional_loader._util.pickling import SharedList, is_swapped_array, reduce_swapped
 from functional_loader._util.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pipeline.generators import reduce_global
@@ -130,6 +131,10 @@ class Shipper:
         self._shipment = self._shipment or pack(self._program, self._worker_init)
         return self._shipment
 
+    def forget_pipeline(self) -> None:
+        """Makes the next workers get the pipeline's objects as they are then."""
+        self._shipment = None
+
     def clear(self) -> None:
         self._snapshot = self._shipment = None
 
@@ -216,6 +221,38 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, type | FunctionType | ModuleType):
             self.named[id(value)] = value
         return reduced
+
+
+_FULLY_CHECKED = 64 << 20
+_READ_ONLY_MODULES = ("functional_loader.sources", "functional_loader.caching")
+
+
+def user_checksum(program: Program) -> object:
+    """A value that changes when the user's datasets, functions or transforms are edited.
+
+    Of an array over 64 MB it reads about a million evenly spread bytes. If something cannot be
+    pickled, which threads allow, it equals no other value.
+    """
+    file, buffers = io.BytesIO(), list[Array]()
+    stages = [stage for stage in program.stages_by_id.values() if stage.runs_user_code]
+    try:
+        _UserPickler(file, 5, set_aside(buffers, _LEAST_SHARED)).dump(stages)
+    except Exception:
+        return object()
+    sums = [zlib.crc32(file.getbuffer())]
+    for buffer in buffers:
+        stride = 1 if len(buffer) <= _FULLY_CHECKED else len(buffer) >> 20 | 1
+        sums.append(zlib.crc32(np.ascontiguousarray(buffer[::stride]).data))
+    return sums
+
+
+class _UserPickler(_Pickler):
+    """Leaves out lists of records and the package's own readers, which are large and fixed."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is SharedList or type(value).__module__.startswith(_READ_ONLY_MODULES):
+            return int, ()
+        return super().reducer_override(value)
 
 
 def _cached_properties(kind: type) -> set[str]:

@@ -1,6 +1,11 @@
 """Runs pipelines for PyTorch. Importing it changes nothing in torch."""
 
-from functional_loader.torch.loader import DataLoader
-from functional_loader.torch.ranks import should_stop
+from functional_loader._util.extras import require as _require
 
-__all__ = ["DataLoader", "should_stop"]
+_require("torch", "torch", "functional_loader.torch")
+
+from functional_loader.torch.loader import DataLoader  # noqa: E402
+from functional_loader.torch.packing import check_packing  # noqa: E402
+from functional_loader.torch.ranks import should_stop  # noqa: E402
+
+__all__ = ["DataLoader", "check_packing", "should_stop"]

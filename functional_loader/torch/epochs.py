@@ -1,4 +1,8 @@
-"""Where a loader's epochs begin and end: the pipeline's own, or every so many steps."""
+"""Where a `DataLoader`'s epochs begin and end.
+
+By default they are the pipeline's own epochs. With `steps_per_epoch`, they are equal runs of steps.
+Nothing here is mutable: `bookmark.py` holds the loader's place.
+"""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -10,19 +14,22 @@ from functional_loader.state import State
 
 
 class Place(NamedTuple):
+    """A position of the loader."""
+
     state: State
     steps: int = 0
     """Steps since `init`. Only `CountedEpochs` reads it."""
 
 
 class Epochs:
-    """The pipeline's own."""
+    """Epochs that are the pipeline's own."""
 
     counted = False
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline, self.program = pipeline, program_of(pipeline, "DataLoader")
-        self._arithmetic, node = self.program.batches.arithmetic, self.program.batches.samples
+        self._arithmetic = self.program.batches.arithmetic
+        node = self.program.batches.samples
         self.samples, self.endless = node.length, node.endless
 
     @property
@@ -31,11 +38,13 @@ class Epochs:
         return self._arithmetic is not None and self._arithmetic.regular
 
     def length(self, epoch: int) -> int | None:
+        """The steps in `epoch`, or `None` if they cannot be known without reading the data."""
         if self._arithmetic is None:
             return None
         return self._arithmetic.steps_until(0, epoch + 1) - self._arithmetic.steps_until(0, epoch)
 
     def number(self, place: Place) -> int:
+        """The epoch that `place` lies in."""
         return place.state.epoch
 
     def is_start(self, place: Place) -> bool:
@@ -51,13 +60,14 @@ class Epochs:
             return Place(state if state.epoch >= epoch else self.program.next_epoch(state))
         if not self.program.find(Mix):
             return Place(replace(first, epoch=epoch))
-        while state.epoch < epoch:  # Only the data can tell how far the parts have come by then.
+        # The parts of a mix go on across epochs, and their cursors depend on the data.
+        while state.epoch < epoch:
             state = self.pipeline.skip(state, 1)
         return Place(state)
 
 
 class CountedEpochs(Epochs):
-    """Equal runs of steps, which pay no heed to the pipeline's epochs."""
+    """Epochs of a fixed number of steps, wherever the pipeline's own epochs end."""
 
     counted = True
 

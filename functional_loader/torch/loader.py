@@ -2,10 +2,10 @@
 
 import inspect
 import operator
-import sys
-import warnings
 from collections.abc import Mapping
 from typing import Any, Literal, Self
+
+import torch
 
 from functional_loader._util.arguments import integer, optional_integer
 from functional_loader.errors import PipelineError
@@ -16,7 +16,6 @@ from functional_loader.state import State
 from functional_loader.torch import stand_ins
 from functional_loader.torch.bookmark import Bookmark, EpochIterator
 from functional_loader.torch.epochs import epochs_of
-from functional_loader.torch.library import torch
 from functional_loader.torch.ranks import check_sharded
 from functional_loader.torch.transfer import transfer_for
 
@@ -38,8 +37,9 @@ _INSTEAD = {
 class DataLoader:
     """Yields a pipeline's batches as tensors, one epoch for each `iter`.
 
-    An abandoned epoch starts again, except straight after `load_state_dict` or on an endless
-    pipeline, where it continues. The workers stay until `close`.
+    After a loop that ends early, the next `iter` gives the next epoch, or goes on if the pipeline
+    is endless. A look at `next(iter(loader))` uses nothing up. The workers stay until `close`, and
+    are replaced if a dataset or a transform was edited between two epochs.
 
     Args:
         pipeline: Under several ranks, it must have a `shard` or a `partition`.
@@ -73,27 +73,26 @@ class DataLoader:
         check_sharded(program_of(pipeline, "DataLoader"))
         epochs = epochs_of(pipeline, optional_integer("steps_per_epoch", steps_per_epoch))
         self._bookmark = Bookmark(epochs, pipeline.init(seed))
-        self._under_trainer, self._is_first = False, True
         self._transfer = transfer_for(pin_memory, device)
         self._loader = Loader(pipeline, workers, **options)
+        self._loader._follow_edits()
 
     def __iter__(self) -> EpochIterator:
-        check_sharded(self._bookmark.epochs.program)  # The ranks may have met only by now.
+        check_sharded(self._bookmark.epochs.program)  # The process group may be new by now.
         return EpochIterator(self._bookmark, self._step)
 
     def _step(self, state: State) -> tuple[Any, Step]:
-        batch, step = self._transfer.step(self._loader, state)
-        if self._is_first:
-            self._is_first = False
-            _warn_if_raw(batch)
-        return batch, step
+        if self._bookmark.is_opening and self._loader._follow_edits():
+            self._transfer.discard()
+        return self._transfer.step(self._loader, state)
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, also after a resume in its middle."""
-        if (length := self._bookmark.epochs.length(self.epoch)) is None:
+        length = self._bookmark.epochs.length(self.epoch)
+        if length is None:
             raise TypeError(
-                "This DataLoader has no len, since its pipeline is endless or only the data can "
-                "tell where an epoch ends. Give it steps_per_epoch= if it needs one."
+                "This DataLoader has no len, since its pipeline is endless or the length of "
+                "an epoch depends on the data. Give it steps_per_epoch= if it needs one."
             )
         return length
 
@@ -107,22 +106,15 @@ class DataLoader:
 
     @property
     def epoch(self) -> int:
-        """The epoch that the next batch belongs to."""
+        """The epoch that is under way or, between two epochs, the one that comes next."""
         return self._bookmark.epoch
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch handed out, as plain JSON data.
 
-        Where each rank runs its own lanes, it has those of all. One rank may call it alone.
+        It includes the lanes of every rank. It is not a collective: one rank may call it alone.
         """
-        if self._under_trainer and not self._bookmark.epochs.regular:
-            warnings.warn(
-                "This DataLoader's epochs have no fixed number of steps, so a trainer that calls "
-                "set_epoch may lose or repeat batches at a resume. Give it steps_per_epoch=. "
-                "In a loop of your own, leave set_epoch out instead.",
-                stacklevel=2,
-            )
-        return self._bookmark.save(self._bookmark.place)
+        return self._bookmark.save(self._bookmark.trained())
 
     def load_state_dict(self, state_dict: Mapping[str, Any] | State) -> None:
         """Goes to a place from `state_dict`, a `State` or its `to_dict`, and takes over its seed.
@@ -139,7 +131,6 @@ class DataLoader:
         empty. An endless pipeline without `steps_per_epoch` ignores it.
         """
         self._bookmark.set_epoch(integer("set_epoch's epoch", epoch, 0))
-        self._under_trainer = True
 
     def stats(self) -> dict[str, float]:
         """As `fl.Loader.stats`."""
@@ -156,8 +147,8 @@ class DataLoader:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    # What other code reads from a loader. Each is made anew, so that there is no cycle and a
-    # loader that is dropped ends its workers at once.
+    # Attributes that other libraries read from torch's loader. They are made on each access: kept,
+    # they would form a reference cycle, and a dropped loader would not end its workers at once.
 
     @property
     def dataset(self) -> stand_ins.Dataset:
@@ -171,7 +162,7 @@ class DataLoader:
 
     @property
     def batch_sampler(self) -> stand_ins.BatchSampler:
-        """For Accelerate's `skip_first_batches`, as are the attributes below."""
+        """Has `batch_size`. With the attributes that follow, it serves `skip_first_batches`."""
         return stand_ins.BatchSampler(self.set_epoch, self, self._bookmark.epochs)
 
     collate_fn = operator.itemgetter(0)
@@ -179,27 +170,13 @@ class DataLoader:
 
     @property
     def generator(self) -> Any:
-        # Without one, torch's loader would draw from the model's generator and change its dropout.
+        # Without one, the loader that Accelerate builds from these attributes would draw from the
+        # global generator, which would change the model's dropout.
         return torch.Generator()
 
 
-def _warn_if_raw(batch: Any) -> None:
-    """A Hugging Face model takes any keyword, so it would ignore `segment_ids` in silence."""
-    fields = batch
-    while isinstance(fields, tuple) and fields:  # A `Padded`, perhaps with flags.
-        fields = fields[0]
-    if "transformers.modeling_utils" not in sys.modules or not isinstance(fields, Mapping):
-        return
-    if {"input_ids", "segment_ids", "positions"} <= fields.keys() and "position_ids" not in fields:
-        warnings.warn(
-            "A Hugging Face model ignores this packed batch's segment_ids and positions, so its "
-            "documents would attend to each other. Add .map(fl.causal_lm) below batch. For a model "
-            "that does read segment_ids, filter this warning.",
-            stacklevel=5,
-        )
-
-
 def _check_arguments(pipeline: Any, options: Mapping[str, Any]) -> None:
+    """Answers the arguments of torch's loader with their counterparts in a pipeline."""
     if not isinstance(pipeline, Pipeline):
         iterable = isinstance(pipeline, torch.utils.data.IterableDataset)
         begin = "fl.stream(parts, read)" if iterable else "fl.source(dataset).shuffle()"

@@ -1,7 +1,11 @@
-"""What the integrations share: a `DataLoader` that knows more of its epochs and its last step."""
+"""What the integrations with Lightning, Accelerate and the Hugging Face Trainer share."""
 
+from collections.abc import Iterable
+from importlib.metadata import version
+from operator import attrgetter
 from typing import Any
 
+from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.program import Step
@@ -11,11 +15,31 @@ from functional_loader.torch import stand_ins
 from functional_loader.torch.epochs import Place
 from functional_loader.torch.loader import DataLoader
 
+_TESTED = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27", "trl": "1.21"}
+
+
+def check_hooks(library: str, owner: Any, names: Iterable[str]) -> None:
+    """Refuses a version of `library` in which `owner` lacks one of these dotted attributes.
+
+    The integrations use private parts of their libraries. An override of a method that has been
+    renamed would never run, and the run would go wrong without an error.
+    """
+    for name in names:
+        try:
+            attrgetter(name)(owner)
+        except AttributeError:
+            raise PipelineError(
+                f"{library} {version(library)} has no {name}, which functional_loader's "
+                "integration needs. Install a tested version: "
+                f'pip install "{library}=={_TESTED[library]}.*"'
+            ) from None
+
 
 class ManagedLoader(DataLoader):
-    """With `counts`, it has a `len` even where that takes a pass over the data.
+    """A `DataLoader` that also tells a trainer its epochs' lengths and which rows were filler.
 
-    A plain `DataLoader` has none there, since `list` and progress bars ask for it unbidden.
+    With `counts`, it has a `len` even where that takes a pass over the data. A plain `DataLoader`
+    does not, because `list` and progress bars would start that pass without being asked to.
     """
 
     valid: list[bool] | None = None
@@ -33,13 +57,15 @@ class ManagedLoader(DataLoader):
         return super().__len__() if length is None else length
 
     def length(self, epoch: int) -> int | None:
+        """The steps in `epoch`, counted by reading it if that is necessary and allowed."""
         epochs = self.epochs
-        if (known := epochs.length(epoch)) is not None or epochs.endless or not self._counts:
+        known = epochs.length(epoch)
+        if known is not None or epochs.endless or not self._counts:
             return known
         key = self.place.state.seed, epoch
         if key not in self._lengths:
             log.warning(
-                "Reading epoch %d once to count its steps. steps_per_epoch= spares that.", epoch
+                "Reading epoch %d once to count its steps. steps_per_epoch= avoids that.", epoch
             )
             self._lengths[key] = epochs.pipeline.count_steps(epochs.start(epoch, self.place).state)
         return self._lengths[key]
@@ -49,7 +75,7 @@ class ManagedLoader(DataLoader):
         return stand_ins.BatchSampler(self.set_epoch, self, self.epochs, self._counts)
 
     def steps_done(self) -> int | None:
-        """How many of the current epoch's steps lie behind, if the epoch has a length."""
+        """How many of the current epoch's steps have been taken, if the epoch has a length."""
         place, length = self.place, self.length(self.epoch)
         if length is None:
             return None
@@ -64,9 +90,6 @@ class ManagedLoader(DataLoader):
     def saved(self, place: Place) -> dict[str, Any]:
         """As `state_dict`, for a trainer that has fetched batches beyond `place`."""
         return self._bookmark.save(place)
-
-    def state_dict(self) -> dict[str, Any]:
-        return self.saved(self.place)
 
     def _step(self, state: State) -> tuple[Any, Step]:
         batch, step = super()._step(state)

@@ -1,6 +1,8 @@
-"""All that the adapter knows of other processes."""
+"""Everything that the torch loader asks of `torch.distributed`: ranks, the store, and stopping."""
 
 from typing import Any
+
+import torch
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.exchange import Exchange
@@ -8,7 +10,6 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.stages.batch import ShardRows
 from functional_loader.pipeline.stages.ordering import Partition
 from functional_loader.runtime.preemption import Preemption
-from functional_loader.torch.library import torch
 
 
 def _world_size(group: Any = None) -> int:
@@ -17,7 +18,9 @@ def _world_size(group: Any = None) -> int:
 
 
 def check_sharded(program: Program) -> None:
-    if (count := _world_size()) == 1:
+    """Refuses a pipeline that would give several ranks the same rows by accident."""
+    count = _world_size()
+    if count == 1:
         return
     if not program.find(ShardRows) and not program.find(Partition):
         raise PipelineError(
@@ -28,12 +31,16 @@ def check_sharded(program: Program) -> None:
 
 
 def exchange_for(program: Program) -> Exchange | None:
-    """`None` where all ranks hold one state, or the other shards are not ranks of this job."""
+    """An exchange of lanes through the process group's store, if the program needs one.
+
+    It needs none if all ranks hold the same state, or if the other shards belong to other jobs.
+    """
     shard = program.batches.shard
     if not program.has_own_state or not shard or not 1 < shard.count <= _world_size():
         return None
+    # torch has no public way to reach the store.
     store = torch.distributed.distributed_c10d._get_default_store()
-    # Asked for a key that is missing, the store would wait for it.
+    # `check` comes first because `multi_get` would block on a missing key.
     return Exchange(
         program, store.set, lambda keys: store.multi_get(keys) if store.check(keys) else []
     )

@@ -1,8 +1,8 @@
 """What other code expects to find as a loader's `.dataset`, `.sampler` and `.batch_sampler`.
 
 Accelerate's `skip_first_batches`, by which the Hugging Face `Trainer` resumes, builds a loader of
-torch's own from these and drops the batch sampler's first items. Ours are tickets that load
-nothing until the dataset redeems them, so skipped batches are never read.
+torch's own from these and drops the batch sampler's first items. Our items are tickets, and a
+batch is loaded only when the dataset is indexed with its ticket. So skipped batches are never read.
 """
 
 import itertools
@@ -16,11 +16,15 @@ from functional_loader.torch.epochs import Epochs
 
 
 class Ticket(NamedTuple):
+    """Stands for the batch with this number in an epoch."""
+
     batches: EpochIterator
     number: int
 
 
 class Dataset:
+    """Has the length of an epoch, and loads the batch that a ticket stands for."""
+
     def __init__(self, samples: int | None) -> None:
         self._samples = samples
 
@@ -39,15 +43,26 @@ class Dataset:
 
 @dataclass(eq=False)
 class Sampler:
+    """Passes `set_epoch` on to the loader."""
+
     set_epoch: Callable[[int], None]
 
 
 @dataclass(eq=False)
 class BatchSampler(Sampler):
+    """Yields a ticket for each batch of an epoch."""
+
     _loader: Any
     _epochs: Epochs
     _has_lengths: bool = False
-    """Whether the loader counts each epoch's steps, so that it can skip in any."""
+    """Whether the loader counts each epoch's steps, so that it can skip in any epoch."""
+
+    @property
+    def batch_size(self) -> int:
+        """This rank's rows in a full batch. Lightning passes it on to DeepSpeed."""
+        batches = self._epochs.program.batches
+        shards = batches.shard.count if batches.shard else 1
+        return max(1, batches.size // shards)
 
     def __len__(self) -> int:
         return len(self._loader)

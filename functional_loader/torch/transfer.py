@@ -1,41 +1,45 @@
-"""Hands batches over as tensors, pinned or on a device, with the next copies already under way.
+"""Turns a loader's batches into tensors, and pins them or moves them to a device.
 
-A tensor is safe to use on the stream that is current when it is handed over. Whatever goes wrong
-with a batch that was fetched early is raised when that batch is asked for, or never.
+A tensor shares its array's memory wherever torch can view it, and containers keep their types. On
+a device with streams, the next batches are copied while the model works on this one. A tensor is
+safe to use on the stream that is current when it is handed over.
 """
 
 import copy
 import warnings
-from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+import torch
 
 from functional_loader._util import trees
 from functional_loader._util.tensors import to_tensor
+from functional_loader.pipeline.inline import Horizon
 from functional_loader.pipeline.program import Step
 from functional_loader.runtime.loader import Loader
+from functional_loader.runtime.read_ahead import DEPTH, ReadAhead
 from functional_loader.state import State
-from functional_loader.torch.library import torch
-
-# JOINED: A batch's arrays as tensors on the same memory, inside containers that keep their types.
 
 
 def moves_itself(node: Any) -> bool:
-    """Whether `node` knows best which of its tensors belong on a device, like `PackedSequence`."""
+    """Whether `node` is a container with its own `to` method, like `PackedSequence`."""
     return hasattr(type(node), "to") and not isinstance(node, torch.Tensor | Mapping)
 
 
 def map_batch(fn: Callable[[Any], Any], node: Any) -> Any:
-    """Unlike `trees.map_leaves`, enters lists and keeps a collator's own kind of mapping."""
+    """Applies `fn` to each leaf of a batch.
+
+    Unlike `trees.map_leaves`, it enters lists and keeps a collator's own type of mapping.
+    """
     if isinstance(node, np.ndarray | torch.Tensor | str | bytes) or moves_itself(node):
         return fn(node)
     if type(node) is list:
         return [map_batch(fn, item) for item in node]
-    if (branches := trees.children(node)) is None:
+    branches = trees.children(node)
+    if branches is None:
         return fn(node)
     mapped = {key: map_batch(fn, branch) for key, branch in branches.items()}
     if all(mapped[key] is branch for key, branch in branches.items()):
@@ -53,7 +57,8 @@ def as_tensors(batch: Any) -> Any:
 
 
 def _as_tensor(leaf: Any) -> Any:
-    if not isinstance(leaf, np.ndarray | np.generic) or (dtype := _native(leaf.dtype)) is None:
+    dtype = _native(leaf.dtype) if isinstance(leaf, np.ndarray | np.generic) else None
+    if dtype is None:
         return leaf
     array = np.asarray(leaf)
     odd_strides = any(stride < 0 or stride % array.itemsize for stride in array.strides)
@@ -72,21 +77,8 @@ def _native(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
     return np.dtype(dtype.name) if dtype.kind in "biufc" else None
 
 
-# Pinning is a copy, which for a large batch can take longer than the model's step. With a thread
-# for each of two batches, it has the time of two steps.
-_AHEAD = 2
-
-
-class _Begun(NamedTuple):
-    """A batch on its way. `done` gives it with the event of its copy, or raises."""
-
-    state: State
-    step: Step | None
-    done: Future[tuple[Any, Any]]
-
-
 class Transfer:
-    """For where nothing can overlap: the CPU, and devices without streams."""
+    """Converts and moves each batch when it is asked for: on the CPU, or without streams."""
 
     def __init__(self, device: Any) -> None:
         self._device = device
@@ -100,54 +92,47 @@ class Transfer:
         movable = isinstance(leaf, torch.Tensor) or moves_itself(leaf)
         return leaf.to(self._device) if movable else leaf
 
+    def discard(self) -> None:
+        """Forgets the batches that were fetched ahead."""
+
     def close(self) -> None:
-        pass
+        """Frees the threads and the batches that were fetched ahead."""
 
 
 class Overlapped(Transfer):
-    """Threads pin each batch, and copy it on a stream apart from the model's."""
+    """Pins the next batches in threads, and copies them on a stream of its own."""
 
     def __init__(self, device: Any, backend: Any) -> None:
         super().__init__(device)
         self._backend = backend
         self._stream = None if device is None else backend.Stream(device)
-        self._threads = ThreadPoolExecutor(_AHEAD, "functional_loader-transfer")
-        self._ahead: deque[_Begun] = deque()
+        self._threads = ThreadPoolExecutor(DEPTH, "functional_loader-transfer")
+        self._ahead: ReadAhead[Future[tuple[Any, Any]]] = ReadAhead()
 
     def step(self, loader: Loader, state: State) -> tuple[Any, Step]:
-        if self._ahead and self._ahead[0].state != state:
-            self._ahead.clear()
-        begun = self._ahead.popleft() if self._ahead else self._begin(loader, state)
-        self._run_ahead(loader, begun)
-        batch, copied = begun.done.result()
-        assert begun.step is not None
+        copying, step = self._ahead.take(state, None, partial(self._start, loader), loader._ready)
+        batch, copied = copying.result()
         if copied is not None:
             current = self._backend.current_stream(self._device)
             current.wait_event(copied)
             batch = map_batch(partial(self._claim, current), batch)
-        return batch, begun.step
+        return batch, step
 
-    def _run_ahead(self, loader: Loader, taken: _Begun) -> None:
-        while len(self._ahead) < _AHEAD and (last := (self._ahead or [taken])[-1].step):
-            try:
-                if not loader._ready(last.after):
-                    return
-                self._ahead.append(self._begin(loader, last.after))
-            except Exception as error:
-                self._ahead.append(_Begun(last.after, None, Future()))
-                self._ahead[-1].done.set_exception(error)
-
-    def _begin(self, loader: Loader, state: State) -> _Begun:
+    def _start(
+        self, loader: Loader, state: State, horizon: Horizon | None
+    ) -> tuple[Future[tuple[Any, Any]], Step]:
         index = self._backend.current_device() if self._device is None else self._device.index
-        batch, step = loader._step(state)
-        return _Begun(state, step, self._threads.submit(self._copy, index, batch))
+        batch, step = loader._step(state, horizon)
+        return self._threads.submit(self._copy, index, batch), step
 
     def _copy(self, index: int, batch: Any) -> tuple[Any, Any]:
-        self._backend.set_device(index)  # Or pinning would open a context on device 0.
+        """Returns the batch, and the event that marks the end of its copy, if there is one."""
+        self._backend.set_device(index)  # Otherwise pinning would open a context on device 0.
         batch = map_batch(_pin, as_tensors(batch))
         if self._stream is None:
             return batch, None
-        # The copies read pinned memory, which torch keeps until they end. The loader's is free.
+        # The copies read from pinned memory, which torch keeps until they end. So the loader may
+        # reuse its own buffer from here on.
         with self._backend.stream(self._stream):
             batch = map_batch(self._send, batch)
         return batch, self._stream.record_event()
@@ -156,10 +141,16 @@ class Overlapped(Transfer):
         return leaf.to(self._device, non_blocking=True) if isinstance(leaf, torch.Tensor) else leaf
 
     def _claim(self, current: Any, leaf: Any) -> Any:
+        """Makes a leaf safe to use on the stream `current`."""
         if not isinstance(leaf, torch.Tensor):
-            return self._move(leaf)  # Only now, since its tensors are out of record_stream's reach.
-        leaf.record_stream(current)  # Or its memory could go to the next copy while still in use.
+            # It is moved this late because we cannot call record_stream on the tensors inside it.
+            return self._move(leaf)
+        # Otherwise the allocator could give its memory to the next copy while the model reads it.
+        leaf.record_stream(current)
         return leaf
+
+    def discard(self) -> None:
+        self._ahead.clear()
 
     def close(self) -> None:
         self._ahead.clear()
@@ -177,15 +168,18 @@ def _backend(kind: str) -> Any:
 
 
 def transfer_for(pin_memory: bool, device: Any) -> Transfer:
+    """The transfer for a loader's `pin_memory` and `device` arguments."""
     if device is not None:
-        # Fails now, as torch does, if there is no such device; and gives "cuda" its index.
+        # This raises torch's own error if there is no such device, and gives "cuda" its index.
         device = torch.empty(0, device=device).device
-        if backend := _backend(device.type):
+        backend = _backend(device.type)
+        if backend:
             return Overlapped(device, backend)
         if device.type == "cpu":
             device = None
     if pin_memory:
-        if device is None and (backend := _backend("cuda") or _backend("xpu")):
+        backend = _backend("cuda") or _backend("xpu")
+        if device is None and backend:
             return Overlapped(None, backend)
         message = "pin_memory=True has no effect: there is no accelerator to pin memory for."
         warnings.warn(message, stacklevel=3)

@@ -1,9 +1,15 @@
-"""Batches without their filler, and losses and gathers over ranks whose rows differ in number."""
+"""Gives the Trainer's model batches without filler, and the same loss on any number of ranks.
+
+Once the filler is gone, the ranks' shares of a short batch differ in size, and some may be empty.
+The base class assumes equal shares when it averages losses and gathers predictions. This module
+weights the losses and pads the gathers, so that both equal those of a single process.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+import torch
 import transformers
 
 from functional_loader.accelerate import AcceleratedLoader
@@ -12,28 +18,31 @@ from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.batches.labels import IGNORED
 from functional_loader.pipeline.program import Step
 from functional_loader.state import State
-from functional_loader.torch.library import torch
 from functional_loader.torch.transfer import map_batch
 
 
 class Share(NamedTuple):
-    """A rank's part of a global batch. With no rows of its own, it holds one of filler."""
+    """A rank's rows of a global batch. A rank with none still runs the model, on a filler row."""
 
     rows: int = 1
     total: int = 1
+    """The rows of all shards together."""
     shards: int = 1
     is_even: bool = True
+    """Whether all shards have the same number of rows."""
 
 
 class Inputs(dict[str, Any]):
+    """A batch from a pipeline, as the model's keyword arguments."""
+
     rows = 1
-    """Without the filler."""
+    """This rank's rows, not counting filler."""
     shards = 1
     was_padded = False
 
 
 class InputsLoader(AcceleratedLoader):
-    """For a pipeline that drops its filler. It yields `Inputs`, whether or not they were padded."""
+    """Yields `Inputs` from a pipeline that drops its filler."""
 
     def _step(self, state: State) -> tuple[Any, Step]:
         batch, step = super()._step(state)
@@ -58,16 +67,22 @@ class UnevenRanks(transformers.Trainer):
     def _share_of(self, inputs: Any) -> Share:
         if not isinstance(inputs, Inputs):
             return Share()
-        each = [inputs.rows] * inputs.shards
+        rows_by_rank = [inputs.rows] * inputs.shards
         if inputs.was_padded and self.accelerator.num_processes > 1:
             own = torch.tensor([inputs.rows], device=self.args.device)
-            each = self.accelerator.gather(own).tolist()
-        total = sum(each) * inputs.shards // len(each)  # Several ranks may hold one shard.
-        return Share(inputs.rows, total, inputs.shards, len(set(each)) == 1 and total > 0)
+            rows_by_rank = self.accelerator.gather(own).tolist()
+        # Under tensor parallelism, several ranks hold the same shard.
+        total = sum(rows_by_rank) * inputs.shards // len(rows_by_rank)
+        is_even = len(set(rows_by_rank)) == 1 and total > 0
+        return Share(inputs.rows, total, inputs.shards, is_even)
 
     @contextmanager
     def _sharing(self, share: Share) -> Iterator[None]:
-        """TRL gathers a value for each row within its loss, so the accelerator itself must know."""
+        """Sets the share for one step.
+
+        TRL gathers a value for each row inside its loss function. So while the shares are uneven,
+        `accelerator.gather` is replaced by one that allows for that.
+        """
         self._share = share
         if not share.is_even:
             self.accelerator.gather = lambda data: self._gather(data, share)
@@ -79,6 +94,8 @@ class UnevenRanks(transformers.Trainer):
                 del self.accelerator.gather
 
     def _gather(self, data: Any, share: Share) -> Any:
+        """`accelerator.gather`, for tensors whose number of rows may differ between ranks."""
+
         def gather(tensor: Any) -> Any:
             return type(self.accelerator).gather(self.accelerator, tensor)
 
@@ -107,9 +124,11 @@ class UnevenRanks(transformers.Trainer):
         found = super().compute_loss(
             model, inputs, return_outputs=return_outputs, num_items_in_batch=num_items_in_batch
         )
-        if (share := self._share).is_even:
+        share = self._share
+        if share.is_even:
             return found
-        # The ranks' losses are averaged. One that is divided by all ranks' tokens needs no weight.
+        # The ranks' losses will be averaged, so each is weighted by its rows. A loss that is
+        # already divided by the tokens of all ranks needs no weight.
         by_tokens = num_items_in_batch is not None and self.args.average_tokens_across_devices
         weight = 1 if by_tokens else share.rows * share.shards / max(share.total, 1)
         weight *= share.rows > 0
@@ -118,10 +137,12 @@ class UnevenRanks(transformers.Trainer):
     def prediction_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(inputs, Inputs):
             return super().prediction_step(model, inputs, *args, **kwargs)
-        with self._sharing(share := self._share_of(inputs)):
+        share = self._share_of(inputs)
+        with self._sharing(share):
             loss, logits, labels = super().prediction_step(model, inputs, *args, **kwargs)
         self._evaluated += share.total
-        # The loop gathers the loss first, repeated for a batch size that is not the pipeline's.
+        # The evaluation loop first gathers the loss, repeated per_device_eval_batch_size times.
+        # Answer that call with the loss repeated for the rows that the batch really has.
         losses = [] if loss is None else [self.accelerator.gather(loss).mean().repeat(share.total)]
         self.gather_function = lambda data: losses.pop() if losses else self._gather(data, share)
         return loss, logits, labels

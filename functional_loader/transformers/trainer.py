@@ -1,4 +1,7 @@
-"""Takes pipelines where the Trainer takes datasets, and makes their loaders."""
+"""`Trainer`, which takes pipelines where the base class takes datasets, and makes their loaders.
+
+Its base classes each do one further job: `checks.py`, `epochs.py` and `rows.py`.
+"""
 
 import inspect
 from collections.abc import Mapping
@@ -9,24 +12,28 @@ import transformers
 from functional_loader.accelerate import data_rank
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.sharding import check_each_record_once, flagged
+from functional_loader.pipeline.sharding import check_each_record_once, flagged, is_padded
+from functional_loader.torch.managed import check_hooks
+from functional_loader.transformers.checks import CheckedBatches
 from functional_loader.transformers.epochs import OwnEpochs
-from functional_loader.transformers.rows import Inputs, InputsLoader, UnevenRanks
+from functional_loader.transformers.rows import InputsLoader, UnevenRanks
 
 _DATASETS = ("train_dataset", "eval_dataset")
 _HOOKS = (
     "_get_num_items_in_batch",
     "_init_training_state",
     "_inner_training_loop",
+    "_prepare_inputs",
     "_run_epoch",
     "_save_checkpoint",
     "get_batch_samples",
     "get_resumed_dataloader",
+    "get_sp_size",
     "set_initial_training_values",
 )
 
 
-class Trainer(OwnEpochs, UnevenRanks):
+class Trainer(CheckedBatches, OwnEpochs, UnevenRanks):
     """A `transformers.Trainer` whose `train_dataset` and `eval_dataset` may be pipelines.
 
     So may the arguments of `evaluate` and `predict`. A pipeline's batch size is the global one, it
@@ -36,46 +43,75 @@ class Trainer(OwnEpochs, UnevenRanks):
     Args:
         *args: Those of `transformers.Trainer`.
         loader_options: Those of `DataLoader`, such as `workers`. `steps_per_epoch` is for training.
+        check_packing: Refuse packed rows unless the model keeps their documents apart. See
+            `functional_loader.torch.check_packing`.
         **kwargs: Those of `transformers.Trainer`.
     """
 
     def __init__(
-        self, *args: Any, loader_options: Mapping[str, Any] | None = None, **kwargs: Any
+        self,
+        *args: Any,
+        loader_options: Mapping[str, Any] | None = None,
+        check_packing: bool = True,
+        **kwargs: Any,
     ) -> None:
-        _check_hooks()
+        check_hooks("transformers", transformers.Trainer, _HOOKS)
         bound = inspect.signature(super().__init__).bind(*args, **kwargs)
         given = bound.arguments
         ours = {name: given[name] for name in _DATASETS if _has_pipeline(given.get(name))}
-        if all(name in ours or given.get(name) is None for name in _DATASETS) and ours:
+        only_pipelines = all(name in ours or given.get(name) is None for name in _DATASETS)
+        if ours and only_pipelines:
             self._refuse_unused(given)
         given.update(dict.fromkeys(ours, self._stand_in()))
         super().__init__(*bound.args, **bound.kwargs)
         for name, pipelines in ours.items():
             setattr(self, name, pipelines)
+        self._checks_packing = check_packing
         self._loader_options = dict(loader_options or {})
         self._evaluating: dict[Pipeline, InputsLoader] = {}
 
     def _stand_in(self) -> Any:
-        """What the base class gets to inspect in a pipeline's place."""
+        """A dummy dataset for the base class's constructor to inspect in place of a pipeline."""
         return [{}]
 
     def _refuse_unused(self, given: Mapping[str, Any]) -> None:
+        """Refuses the constructor's arguments that would have no effect on a pipeline."""
         if given.get("data_collator") is not None:
             raise PipelineError(
                 "A pipeline makes its own batches, so data_collator would do nothing. "
-                "Use .batch(size, collate=collator, seed_globals=True)."
+                "Use .batch(size, collate=collator)."
             )
 
-    def _loader_for(self, pipeline: Pipeline, counts: bool, **options: Any) -> InputsLoader:
-        shard = flagged(pipeline, *data_rank(self.accelerator, pipeline), drops=True, fills=True)
+    def _loader_for(
+        self, pipeline: Pipeline, counts: bool, fills: bool = True, **options: Any
+    ) -> InputsLoader:
+        shard = flagged(pipeline, *data_rank(self.accelerator, pipeline), drops=True, fills=fills)
         seed = self.args.seed if self.args.data_seed is None else self.args.data_seed
         options = {"seed": seed, **self._loader_options, **options}
-        return InputsLoader(self.accelerator, shard, counts, **options)
+        return InputsLoader(self.accelerator, shard, counts, self._checks_packing, **options)
 
     def _training_loader(self) -> InputsLoader | None:
         if not isinstance(self.train_dataset, Pipeline):
             return None
-        return self._loader_for(self.train_dataset, counts=self.args.max_steps <= 0)
+        group_size = self.get_sp_size()
+        if group_size > 1:
+            self._check_sequence_parallelism(self.train_dataset, group_size)
+        counts = self.args.max_steps <= 0
+        return self._loader_for(self.train_dataset, counts, fills=group_size == 1)
+
+    def _check_sequence_parallelism(self, pipeline: Pipeline, group_size: int) -> None:
+        """DeepSpeed gathers a batch from each rank of a group, and then trains on them in turn."""
+        if self.args.gradient_accumulation_steps % group_size:
+            raise PipelineError(
+                f"With sp_size={group_size}, DeepSpeed trains on each global batch in {group_size} "
+                "steps, and a checkpoint between them would lose rows. Make "
+                f"gradient_accumulation_steps a multiple of {group_size}."
+            )
+        if is_padded(pipeline):
+            raise PipelineError(
+                "DeepSpeed's sequence parallelism needs as many rows from every rank, so it cannot "
+                'leave out filler. Use remainder="drop" or "wrap".'
+            )
 
     def _evaluation_loader(self, pipeline: Pipeline) -> InputsLoader:
         if pipeline not in self._evaluating:
@@ -90,6 +126,7 @@ class Trainer(OwnEpochs, UnevenRanks):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """As the base class's. The workers, those for evaluation too, stay until it ends."""
+        self._unlabelled = 0 if isinstance(self.train_dataset, Pipeline) else None
         try:
             return super().train(*args, **kwargs)
         finally:
@@ -121,32 +158,7 @@ class Trainer(OwnEpochs, UnevenRanks):
             return self._evaluation_loader(test_dataset)
         return super().get_test_dataloader(test_dataset)
 
-    def _prepare_inputs(self, inputs: Any) -> Any:
-        _check_flash_attention(self.model, inputs)
-        return super()._prepare_inputs(inputs)
-
-
-def _check_hooks() -> None:
-    """An override of a method that this version lacks would never run, and nothing would tell."""
-    if missing := [name for name in _HOOKS if not hasattr(transformers.Trainer, name)]:
-        raise PipelineError(
-            f"The Trainer of transformers {transformers.__version__} has no {missing[0]}, which "
-            'exact resumes need. Install a tested one: pip install "transformers==5.27.*"'
-        )
-
 
 def _has_pipeline(given: Any) -> bool:
     each = given.values() if isinstance(given, dict) else [given]
     return any(isinstance(dataset, Pipeline) for dataset in each)
-
-
-def _check_flash_attention(model: Any, inputs: Any) -> None:
-    """Flash attention reads the documents from `position_ids` only in a batch of one row."""
-    attention = getattr(getattr(model, "config", None), "_attn_implementation", None) or ""
-    if "flash" not in attention or not isinstance(inputs, Inputs) or "cu_seq_lens_q" in inputs:
-        return
-    if "attention_mask" not in inputs and len(inputs.get("position_ids", ())) > 1:
-        raise PipelineError(
-            f"With {attention}, the documents of these packed rows would attend to each other. "
-            "Use .map(functools.partial(fl.causal_lm, cu_seqlens=True))."
-        )

@@ -90,14 +90,40 @@ def test_a_new_loader_can_take_over_after_every_batch(pipeline):
 
 
 @finite
-def test_an_abandoned_epoch_starts_again_also_after_a_resume(pipeline):
-    expected, loader = epochs(pipeline, 3), load(pipeline)
-    take(loader)
-    assert take(loader, 1) == take(loader, 1) == expected[1][:1]
-    resumed = load(pipeline, seed=99)
-    resumed.load_state_dict(loader.state_dict())
-    assert take(resumed, 1) == expected[1][1:2]
-    assert [take(resumed), take(resumed)] == [take(loader), take(loader)] == expected[1:]
+def test_after_a_break_comes_the_next_epoch_also_after_a_resume(pipeline):
+    expected, loader = epochs(pipeline, 4), load(pipeline)
+    assert [take(loader, 2) for _ in range(3)] == [epoch[:2] for epoch in expected[:3]]
+    assert take(loader) == expected[3]
+    loader.load_state_dict(pipeline.skip(pipeline.init(5), 1))
+    assert [take(loader, 2), take(loader, 2)] == [expected[0][1:3], expected[1][:2]]
+
+
+@finite
+@pytest.mark.parametrize("set_epoch", [False, True])
+def test_a_look_uses_nothing_up_and_repeats_nothing_that_was_trained(pipeline, set_epoch):
+    expected = epochs(pipeline, 2)
+    for done in range(len(expected[0])):
+        loader = load(pipeline)
+        loader.load_state_dict(pipeline.skip(pipeline.init(5), done))
+        for _ in range(2 if done else 1):
+            assert take(loader, 1) == [expected[0][done]]
+        assert loader.epoch == 0
+        if set_epoch:
+            loader.set_epoch(0)
+        assert take(loader) == expected[0][done:]
+        assert take(loader, 1) + take(loader) == expected[1][:1] + expected[1]
+
+
+def test_a_loop_of_looks_moves_on():
+    loader = load(FINITE["keep"])
+    firsts = [epoch[0] for epoch in epochs(FINITE["keep"], 4)]
+    assert [take(loader, 1)[0] for _ in range(5)] == firsts[:1] + firsts
+
+
+def test_a_look_uses_up_nothing_of_an_endless_pipeline():
+    loader = load(ENDLESS)
+    take(loader, 1)
+    assert take(loader, 4) == stream(ENDLESS, 4)
 
 
 @finite
@@ -132,7 +158,9 @@ def test_a_look_at_the_first_batch_does_not_disturb_a_running_epoch():
     loader, found = load(FINITE["keep"]), []
     for batch in itertools.islice(loader, 3):
         found.append(batch.tolist())
-        assert take(loader, 1) == found[:1]
+        before = loader.state
+        take(loader, 1)
+        assert loader.state == before
     assert found == epochs(FINITE["keep"], 1)[0][:3]
 
 
@@ -179,12 +207,12 @@ def test_steps_per_epoch_cuts_the_stream_into_equal_epochs(pipeline):
 
 
 @pytest.mark.parametrize("name", ["filter", "wrap"])
-def test_saving_under_a_trainer_warns_if_epochs_have_no_fixed_length(name):
-    loader = load(FINITE[name])
-    loader.state_dict()
-    loader.set_epoch(0)
-    with pytest.warns(UserWarning, match="steps_per_epoch="):
-        loader.state_dict()
+def test_a_loop_that_calls_set_epoch_saves_its_place_in_epochs_of_any_length(name):
+    loader, states = load(FINITE[name]), []
+    for epoch in range(2):
+        loader.set_epoch(epoch)
+        states += [fl.State.from_dict(loader.state_dict()) for _ in loader]
+    assert states == [state for _, state in FINITE[name].iterate(FINITE[name].init(5), epochs=2)]
 
 
 @pytest.mark.parametrize("samples", [numbers(), numbers().filter(lambda n: True, window=4)])

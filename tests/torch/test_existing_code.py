@@ -1,6 +1,7 @@
 """Datasets, transforms and collators that were written for torch's own loader."""
 
 import itertools
+import os
 import random
 import subprocess
 import sys
@@ -104,6 +105,43 @@ def test_loading_leaves_the_trainers_generators_alone():
     assert len({*from_torch.tolist(), *from_python.tolist()}) == 8
     assert torch.equal(torch.get_rng_state(), before[0])
     assert random.getstate() == before[1]
+
+
+class Curriculum:
+    def __init__(self):
+        self.epoch, self.offsets = 0, np.zeros(4096, np.int64)
+        self.length = 4
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return self.length
+
+    def __getitem__(self, index):
+        return 10 * self.epoch + index + self.offsets[index], os.getpid()
+
+
+@pytest.mark.parametrize("executor", ["process", "thread"])
+def test_an_edit_between_epochs_reaches_the_workers(executor):
+    dataset = Curriculum()
+    with DataLoader(fl.source(dataset).batch(4), workers=1, executor=executor) as loader:
+        dataset.set_epoch(1)
+        ((first, _),) = loader
+        dataset.offsets[0] = 100
+        ((second, worker),), ((_, same_worker),) = loader, loader
+    assert (first.tolist(), second.tolist()) == ([10, 11, 12, 13], [110, 11, 12, 13])
+    same(worker, same_worker)
+
+
+def test_a_dataset_that_changes_its_length_is_refused():
+    dataset = Curriculum()
+    with DataLoader(fl.source(dataset).batch(4), workers=0) as loader:
+        dataset.length = 6
+        with pytest.raises(fl.PipelineError, match="changed its length"):
+            next(iter(loader))
+    longer = fl.source(dataset).batch(4)
+    assert longer.count_steps(longer.adopt(loader.state)) == 2
 
 
 class Counting(data.IterableDataset):

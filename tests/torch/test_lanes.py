@@ -37,11 +37,27 @@ def expected(pipeline, steps):
 
 
 def begin(rank, count, folder):
+    if rank == 0:
+        look = DataLoader(rows().shard(rank, count), seed=3, workers=0)
+        taken(look, 2)
     loader = DataLoader(rows().shard(rank, count), seed=3, workers=1)
     twin = DataLoader(TWIN.shard(rank, count), seed=3, workers=0)
     found = {"rows": taken(loader, 5)}
     taken(twin, 5)
     dcp.save({"loader": loader, "twin": twin}, checkpoint_id=folder / "checkpoint")
+
+    parts = {
+        name: fl.source(range(n, n + 50)).shuffle(lanes=2) for name, n in [("a", 0), ("b", 50)]
+    }
+    mix = fl.mix(parts, {"a": 1, "b": 1}).batch(4).shard(rank, count)
+    mixed = DataLoader(mix, workers=0)
+    list(itertools.islice(mixed, 2))
+    for turn in range(count):  # The last rank merges after the others have their new weights.
+        if turn == rank:
+            mixed.load_state_dict(mix.reweigh(mixed.state, {"a": 0, "b": 1}))
+        dist.barrier()
+    assert min(batch.min() for batch in itertools.islice(mixed, 2)) >= 50
+    assert mixed.state.cursor == 16
 
     taken(loader, 3 if rank else 1)  # The first saves alone, while the others are ahead.
     dist.barrier()

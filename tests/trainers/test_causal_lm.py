@@ -79,11 +79,3 @@ def test_the_edges_are_those_of_hugging_faces_own_collator():
     expected = transformers.DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
     for name in map("_".join, itertools.product(["cu_seq_lens", "max_length"], "qk")):
         torch.testing.assert_close(batch[name], expected[name])
-
-
-def test_a_raw_packed_batch_draws_a_warning_where_models_are_in_use():
-    assert transformers.PreTrainedModel
-    raw = fl.source([{"input_ids": [1, 2]}] * 4).pack(4).batch(1)
-    with pytest.warns(UserWarning, match=r"\.map\(fl.causal_lm\)") as caught:
-        list(DataLoader(raw, workers=0))
-    assert [warning.filename for warning in caught] == [__file__]

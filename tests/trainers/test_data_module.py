@@ -1,5 +1,7 @@
 """Resumes from every checkpoint that a run can make, and compares with `pipeline.iterate`."""
 
+import types
+
 import lightning as L
 import pytest
 
@@ -101,3 +103,24 @@ def test_each_validation_has_each_record_once():
 def test_an_evaluation_that_would_miscount_is_refused(pipeline):
     with pytest.raises(fl.PipelineError, match="an evaluation"):
         DataModule(test=[NUMBERS, pipeline])
+
+
+def test_deepspeed_finds_the_batch_size_in_every_stage():
+    sizes = []
+
+    class Asking(ValidatedModel):
+        def setup(self, stage):
+            strategy = types.SimpleNamespace(lightning_module=self)
+            sizes.append(L.pytorch.strategies.DeepSpeedStrategy._auto_select_batch_size(strategy))
+
+    fit(Asking(), DataModule(INDEXED, NUMBERS, workers=0), max_steps=1)
+    for train in (INDEXED.shard(0, 2), None):
+        L.Trainer(logger=False).validate(Asking(), DataModule(train, NUMBERS, workers=0))
+    assert sizes == [4, 2, 1]
+
+
+def test_a_version_that_lacks_a_private_part_is_refused(monkeypatch):
+    loop = L.pytorch.loops.training_epoch_loop._TrainingEpochLoop
+    monkeypatch.delattr(loop, "restarted_on_train_batch_end")
+    with pytest.raises(fl.PipelineError, match=r"lightning .* has no .*restarted_on_train_batch"):
+        fit(Model(), DataModule(INDEXED, workers=0), max_steps=1)

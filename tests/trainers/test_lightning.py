@@ -1,11 +1,11 @@
 """Resumes from every checkpoint that a run can make, and compares with `pipeline.iterate`."""
 
-import warnings
-
 import pytest
 
+import functional_loader as fl
+from functional_loader.lightning import DataModule
 from functional_loader.torch import DataLoader
-from tests.trainers.common import PIPELINES, SEED, stream
+from tests.trainers.common import PIPELINES, SEED, UNEVEN, records, rows_of, stream
 from tests.trainers.with_lightning import Model, ValidatedModel, data, fit
 
 # Lightning's advice on its own settings, and its use of torch's internals.
@@ -74,10 +74,41 @@ def test_a_limit_on_batches_still_gives_each_epoch_its_own_order(settings, tmp_p
             )
 
 
-def test_a_loader_without_len_trains_but_warns_as_it_is_saved(tmp_path):
-    pipeline = PIPELINES["filtered"][0]
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        model = fit(Model(tmp_path), data(pipeline), max_epochs=3)
-    assert any("steps_per_epoch=" in str(warning.message) for warning in caught)
-    batches = pipeline.iterate(pipeline.init(SEED), epochs=3)
-    assert model.seen == [batch["input_ids"].tolist() for batch, _ in batches]
+@pytest.mark.filterwarnings("ignore:You passed in a `val_dataloader`")
+@pytest.mark.parametrize("model", [Model, ValidatedModel])
+@pytest.mark.parametrize(
+    ("pipeline", "settings", "until"),
+    [
+        (UNEVEN, {"max_epochs": 3}, {"epochs": 3}),
+        (UNEVEN, {"max_steps": 7}, {"steps": 7}),
+        (PIPELINES["endless"][0], {"max_steps": 4}, {"steps": 4}),
+    ],
+)
+def test_a_loader_without_len_resumes_from_anywhere(model, pipeline, settings, until, tmp_path):
+    def run(folder, checkpoint=None):
+        trained = model(folder)
+        trained.val_dataloader = lambda: DataLoader(fl.source(range(2)).batch(2), workers=0)
+        loader = DataLoader(pipeline, seed=SEED, workers=0)
+        return fit(trained, loader, checkpoint, **settings)
+
+    first, expected = run(tmp_path), rows_of(pipeline, **until)
+    assert first.seen == expected
+    refused = []
+    for path, done in first.saved.items():
+        if done < len(expected):
+            try:
+                seen = run(None, path).seen
+            except fl.PipelineError as error:
+                refused.append((path.name, str(error)))
+                data = DataModule(pipeline, fl.source(range(2)).batch(2), seed=SEED, workers=0)
+                seen = fit(model(), data, path, **settings).seen
+            assert seen == expected[done:], path.name
+    assert all(name.startswith("epoch") and "DataModule" in why for name, why in refused)
+
+
+def test_a_loader_whose_len_varies_is_refused_at_the_start():
+    pipeline = records(0, 11).batch(4, "wrap")
+    with pytest.raises(fl.PipelineError, match="steps_per_epoch="):
+        fit(Model(), DataLoader(pipeline, seed=SEED, workers=0), max_epochs=4)
+    loader = DataLoader(pipeline, seed=SEED, workers=0, steps_per_epoch=3)
+    assert fit(Model(), loader, max_epochs=4).seen == stream(pipeline, 12)
