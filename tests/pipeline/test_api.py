@@ -323,7 +323,7 @@ ADVICE = [
     ),
     (
         lambda: fl.concat([TWELVE.partition(0, 2)]),
-        "Put partition below",
+        "Put partition after",
         fl.concat([TWELVE]).partition(1, 2),
         gives(ODD),
     ),

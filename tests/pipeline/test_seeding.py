@@ -47,7 +47,7 @@ PLACES = {
     "filter": lambda fn: NUMBERS.filter(lambda n: fn(n) % 1 < 0.5, window=16).batch(8, "drop"),
     "flat_map": lambda fn: NUMBERS.flat_map(lambda n: (fn(n) for _ in "a"), window=16).batch(8),
     "map_many": lambda fn: NUMBERS.map_many(lambda ns: list(map(fn, ns)), window=16).batch(8),
-    "group": lambda fn: NUMBERS.group(lambda n: fn(n) % 1 < 0.5, 4, remainder="drop").batch(),
+    "group": lambda fn: NUMBERS.group(lambda n: fn(n) % 1 < 0.5, 4, remainder="keep").batch(),
     "collate": lambda fn: NUMBERS.batch(8, collate=lambda ns: np.array(list(map(fn, ns)))),
     "batch map": lambda fn: NUMBERS.batch(8).map(lambda ns: np.array(list(map(fn, ns)))),
     "stream": lambda fn: fl.stream([64], lambda n: map(fn, range(n)), window=16).batch(8),

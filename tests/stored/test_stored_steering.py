@@ -11,6 +11,16 @@ MIXED = fl.mix({"a": NUMBERS.shuffle(), "b": fl.source(range(50, 60))}, {"a": 9,
 EXCLUDED = [("numbers", n) for n in range(0, 20, 2)]
 
 
+def shuffled_rows(length):
+    rows = DOCUMENTS.pack(length, split=True).shuffle()
+    return rows.map(lambda row: row["tokens"][::100]).batch(1)
+
+
+def in_groups(action):
+    halves = NUMBERS.shuffle().group(lambda n: n % 2, 4, remainder="keep")
+    return halves.map(lambda n: n + 0 // (n % 3)).on_error(action).batch()
+
+
 def packed(length):
     return DOCUMENTS.pack(length, split=True).map(lambda row: row["tokens"][::100]).batch(1)
 
@@ -26,6 +36,12 @@ def plain(pipeline):
 CASES = {
     "reweigh": (MIXED, lambda: MIXED.reweigh(after(MIXED), {"a": 1, "b": 3})),
     "another row length": (packed(512), lambda: packed(512).adopt(after(packed(256), 4))),
+    "another length of shuffled rows": (
+        shuffled_rows(512),
+        lambda: shuffled_rows(512).adopt(after(shuffled_rows(256), 4)),
+    ),
+    "replace in a group": plain(in_groups("replace")),
+    "skip in a group": plain(in_groups("skip")),
     "exclude": plain(NUMBERS.shuffle().batch(6).exclude(EXCLUDED)),
     "exclude in a window": plain(NUMBERS.shuffle().filter(bool).batch(6).exclude(EXCLUDED)),
     "stratified split": plain(NUMBERS.split([0.75, 0.25], stratify=np.arange(20) % 3)[0].batch(6)),
@@ -96,6 +112,44 @@ STORED = {
             "fingerprint": 2710997768067537,
         },
         [13, 16, 12, 18, 2, 5],
+    ),
+    "another length of shuffled rows": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 4,
+            "carry": {
+                "offset": [0],
+                "offset:resized": [1024, 256, 4],
+                "window": [0, 1024],
+                "~offset": [0, 1024, 512, 4, 1024],
+            },
+            "fingerprint": 736577377520316,
+        },
+        [[16828, 126428, 69128, 113428, 113028, 60728]],
+    ),
+    "replace in a group": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 4,
+            "carry": {"offset": [4], "window": [0, 20], "~offset": [1570793153, 1024, 0, 4, 0]},
+            "fingerprint": 2710997723160699,
+        },
+        [14, 2, 4, 2],
+    ),
+    "skip in a group": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 4,
+            "carry": {"offset": [4], "window": [0, 20], "~offset": [1570793153, 1024, 0, 4, 0]},
+            "fingerprint": 2710997723160699,
+        },
+        [14, 4, 2],
     ),
 }
 

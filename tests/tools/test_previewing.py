@@ -156,3 +156,30 @@ def test_a_sound_is_a_spectrogram_and_an_embedding_is_not(page, tmp_path):
     assert short[:, 10].argmax() == 96 and not short[:, -10].any()
     assert preview(sounds, tmp_path / "sounds.png").stat().st_size
     assert not page(fl.source(np.ones((2, 4096), np.float32)).batch(2)).pictures()
+
+
+def with_masks(*counts):
+    """Samples as a detector takes them: an image, and a mask for each of its objects."""
+    masks = np.random.default_rng(0).integers(0, 2, (len(counts), 2, 10, 12), np.uint8)
+    return fl.source([(PIXELS[n], {"masks": masks[n, :count]}) for n, count in enumerate(counts)])
+
+
+def joined_masks(samples):
+    return np.concatenate([target["masks"] for _, target in samples])
+
+
+@pytest.mark.parametrize(
+    ("counts", "collate", "records"),
+    [
+        ((2, 2), lambda samples: tuple(zip(*samples, strict=True)), [0, 1, 0, 0, 1, 1]),
+        ((2, 0), joined_masks, [0, 0]),
+        ((2, 0, 1), joined_masks, [0, 0, 2]),
+        ((2, 2), lambda samples: 1 - samples[0][1]["masks"], []),
+        ((2, 2), lambda samples: [np.stack([i for i, _ in samples]), np.arange(2)], [0, 1]),
+    ],
+)
+def test_what_a_collator_did_not_stack_is_captioned_with_its_own_record(
+    page, counts, collate, records
+):
+    shown = page(with_masks(*counts).batch(len(counts), collate=collate))
+    assert shown.every("img", "alt") == [f"{row}  record {row}" for row in records]

@@ -42,6 +42,7 @@ img.small { image-rendering: pixelated }
 
 
 def page(sheet: Sheet) -> bytes:
+    """The content of the HTML file."""
     return (_HEAD + "\n".join(_parts(sheet)) + "\n</html>\n").encode()
 
 
@@ -49,10 +50,8 @@ def _parts(sheet: Sheet) -> Iterator[str]:
     yield _tag("title", sheet.title) + _tag("h1", sheet.title)
     yield _tag("pre", "\n".join(sheet.stages))
     yield _table(("field", "shape", "dtype", "range"), sheet.fields)
-    for name, pictures in sheet.pictures.items():
-        figures = (
-            _figure(pixels, sheet.caption(row)) for row, pixels in enumerate(pictures.pixels)
-        )
+    for name, (pictures, owners) in sheet.pictures.items():
+        figures = map(_figure, pictures.pixels, map(sheet.caption, owners))
         kind = "grid wide" if pictures.wide else "grid"
         yield f'{_tag("h2", name)}<div class="{kind}">{"".join(figures)}</div>'
     for name, rows in sheet.segments.items():
@@ -87,9 +86,9 @@ def _segment(segment: Segment) -> str:
 
 
 def _png(pixels: Array) -> bytes:
-    """RGB with no filter, which is simple enough that a page needs no Pillow."""
+    """Encodes RGB pixels as a PNG. That is simple enough that a page needs no Pillow."""
     height, width, _ = pixels.shape
-    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # Each begins with its filter.
+    lines = np.pad(pixels.reshape(height, -1), ((0, 0), (1, 0)))  # A 0 means no filter.
     header = b"IHDR" + struct.pack(">IIBBBBB", width, height, 8, 2, 0, 0, 0)
     chunks = header, b"IDAT" + zlib.compress(lines.tobytes()), b"IEND"
     return b"\x89PNG\r\n\x1a\n" + b"".join(

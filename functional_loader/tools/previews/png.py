@@ -20,12 +20,15 @@ def pillow(module: str) -> Any:
 
 
 def poster(sheet: Sheet) -> bytes:
+    """The content of the PNG file."""
     canvas = _Canvas()
     canvas.heading(sheet.title)
     canvas.table([("field", "shape", "dtype", "range"), *sheet.fields])
-    for name, pictures in sheet.pictures.items():
+    for name, (pictures, owners) in sheet.pictures.items():
         canvas.heading(name)
-        canvas.grid(pictures.pixels, sheet.caption, 2 if pictures.wide else _COLUMNS)
+        canvas.grid(
+            pictures.pixels, list(map(sheet.caption, owners)), 2 if pictures.wide else _COLUMNS
+        )
     for name, rows in sheet.segments.items():
         canvas.heading(name)
         for row, segments in enumerate(rows):
@@ -49,12 +52,13 @@ class _Canvas:
         self._pictures: list[tuple[Any, tuple[int, int]]] = []
 
     def _text(self, x: float, y: int, text: str, width: float, **style: Any) -> None:
+        """Text that is shortened to fit `width`: at its end or, with `keep_end`, at its start."""
         style = {"font": self._small, "fill": "black", **style}
-        end = style.pop("keep_end", False)
-        kept = text = text[-200:] if end else text[:200]
+        keep_end = style.pop("keep_end", False)
+        kept = text = text[-200:] if keep_end else text[:200]
         while kept and style["font"].getlength(text) > width:
-            kept = kept[1:] if end else kept[:-1]
-            text = kept and (f"...{kept}" if end else f"{kept}...")
+            kept = kept[1:] if keep_end else kept[:-1]
+            text = kept and (f"...{kept}" if keep_end else f"{kept}...")
         self._strokes.append(lambda pen: pen.text((_MARGIN + x, y), text, **style))
 
     def heading(self, text: str) -> None:
@@ -64,7 +68,7 @@ class _Canvas:
     def table(self, lines: Sequence[Sequence[str]]) -> None:
         columns = list(zip(*lines, strict=True))
         widths = [max(map(self._small.getlength, column)) + 3 * _GAP for column in columns]
-        most = _WIDTH  # Only the widest columns give way.
+        most = _WIDTH  # If the table is too wide, only its widest columns are narrowed.
         while most > 6 * _GAP and sum(min(width, most) for width in widths) > _WIDTH:
             most -= _GAP
         for number, line in enumerate(lines):
@@ -75,11 +79,10 @@ class _Canvas:
                 x += min(width, most)
             self._y += _LINE
 
-    def grid(
-        self, pictures: list[Array], caption: Callable[[int], list[str]], columns: int
-    ) -> None:
+    def grid(self, pictures: list[Array], captions: list[list[str]], columns: int) -> None:
+        """Pictures in rows of `columns`, each with its caption's lines beneath it."""
         width = (_WIDTH + _GAP) // columns - _GAP
-        height = _SIDE + len(caption(0)) * _LINE + _GAP + 2
+        height = _SIDE + len(captions[0]) * _LINE + _GAP + 2
         for row, pixels in enumerate(pictures):
             x, y = row % columns * (width + _GAP), self._y + row // columns * height
             scale, ways = min(_SIDE / len(pixels), width / pixels.shape[1]), self._image.Resampling
@@ -87,7 +90,7 @@ class _Canvas:
             way = ways.NEAREST if scale > 1 else ways.LANCZOS
             place = _MARGIN + x + (width - size[0]) // 2, y + (_SIDE - size[1]) // 2
             self._pictures.append((self._image.fromarray(pixels).resize(size, way), place))
-            first, *values = caption(row)
+            first, *values = captions[row]
             number, _, name = first.partition("  ")
             indent, y = self._small.getlength(f"{number}  "), y + _SIDE + 2
             self._text(x, y, number, width, fill=_GREY)
@@ -97,6 +100,7 @@ class _Canvas:
         self._y += -(-len(pictures) // columns) * height
 
     def strip(self, row: int, segments: list[Segment]) -> None:
+        """A packed row, as a bar with a colour for each segment."""
         x, y = 28.0, self._y
         scale = (_WIDTH - x) / sum(segment.length for segment in segments)
         self._text(0, y + 3, str(row), x, fill=_GREY)
@@ -124,7 +128,7 @@ def _rectangle(box: tuple[float, ...], colour: str, pen: Any) -> None:
 
 
 def _font(size: int) -> Any:
-    """One of the system's if there is one, since Pillow's own has few letters."""
+    """A font of the system if there is one, since Pillow's own has few letters."""
     fonts = pillow("ImageFont")
     for name in ("DejaVuSans.ttf", "Arial.ttf", "arial.ttf"):
         with suppress(OSError, ImportError):

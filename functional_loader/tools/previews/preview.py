@@ -1,17 +1,25 @@
 """Loads one batch, and writes what it holds as a page or a picture."""
 
 import os
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+from functional_loader._util import trees
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.batches.collator import Collate, is_built_in
 from functional_loader.pipeline.explain import Placed, explain
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.observer import Observer
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Record, Sample
 from functional_loader.pipeline.site import StageInfo
+from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.batch import Batch
+from functional_loader.pipeline.stages.group import Bucket
 from functional_loader.state import State
 from functional_loader.tools.previews.html import page
 from functional_loader.tools.previews.png import pillow, poster
@@ -21,6 +29,8 @@ _RENDERERS = {".html": page, ".htm": page, ".png": poster}
 
 
 class _Failures(Observer):
+    """Notes the records that failed, so that a substitute is not shown under their names."""
+
     def failed(self, info: StageInfo, sample: Sample, cause: BaseException) -> None:
         self.tally.findings += map(self.catalogue, sample.records)
 
@@ -38,9 +48,11 @@ def preview(
         path: Ends in `.html`, or in `.png`, which needs the `images` extra.
         state: The batch to show. By default that of `pipeline.init(seed=0)`.
     """
-    program = Program(program_of(pipeline, "preview").stages, _Failures)
+    samples: list[Any] = []
+    program = Program(_recording(program_of(pipeline, "preview").stages, samples), _Failures)
     path = Path(path)
-    if (render := _RENDERERS.get(path.suffix.lower())) is None:
+    render = _RENDERERS.get(path.suffix.lower())
+    if render is None:
         raise PipelineError(f"preview writes .html and .png files, and {str(path)!r} is neither.")
     if render is poster:
         pillow("Image")  # Before the batch is loaded, which may take long.
@@ -57,15 +69,43 @@ def preview(
     if type(batch) is Padded and isinstance(batch.data, dict) and "valid" not in batch.data:
         batch = {**batch.data, "valid": batch.valid}
     title = f"Seed {state.seed}, epoch {state.epoch}, cursor {state.cursor:,}"
-    content = render(
-        sheet_of(batch, rows, title, repr(pipeline), not program.batches.gives_batches)
-    )
+    if len(samples) != len(rows):
+        samples = []
+    if samples and _is_tuple_of_columns(batch, samples):
+        batch = tuple(batch)
+    single = not program.batches.gives_batches
+    content = render(sheet_of(batch, rows, title, repr(pipeline), single, samples))
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(content)
     return path
 
 
+def _recording(stages: Stages, samples: list[Any]) -> Stages:
+    """The stages, with each collator of the user's copying what it is given into `samples`."""
+
+    def record(collate: Collate, given: list[Any]) -> Any:
+        samples[:] = trees.fresh(given)
+        return collate(given)
+
+    changed = []
+    for stage in stages:
+        if isinstance(stage, Batch | Bucket) and stage.collate and not is_built_in(stage.collate):
+            stage = replace(stage, collate=partial(record, stage.collate))
+        changed.append(stage.with_parts(partial(_recording, samples=samples)))
+    return tuple(changed)
+
+
+def _is_tuple_of_columns(batch: Any, samples: list[Any]) -> bool:
+    """Whether a list has an item for each field of tuples, as torch's own collator makes it."""
+    if not isinstance(batch, list) or not isinstance(samples[0], tuple):
+        return False
+    are_columns = all(getattr(item, "shape", ())[:1] == (len(samples),) for item in batch)
+    return are_columns and len(batch) == len(samples[0])
+
+
 def _name(record: Placed, several: bool, failed: bool) -> str:
     name = record.name or f"record {record.index}"
     name = f"{record.source}: {name}" if several else name
-    return name + " (replaced)" * failed + " (filler)" * (not record.valid)
+    if failed:
+        name += " (replaced)"
+    return name if record.valid else f"{name} (filler)"

@@ -1,4 +1,8 @@
-"""What a preview shows of a batch, as plain text and pixels that either renderer can lay out."""
+"""`Sheet`: what a preview shows of a batch, as text and pixels that either renderer can lay out.
+
+Whatever is shown for a row is captioned with that row's records. An array that cannot be assigned
+to rows gets only its shape, dtype and range.
+"""
 
 import colorsys
 from collections.abc import Sequence
@@ -10,139 +14,8 @@ import numpy as np
 from functional_loader._util import trees
 from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader._util.text import shortened
-from functional_loader.errors import MissingExtra, printable
-from functional_loader.images import decode
-
-# JOINED: Recognises a field that holds images or clips, and makes small RGB pictures of them.
-
-
-_LEAST_SIDE, _LONGEST_SIDE = 8, 320
-_CHANNELS = (1, 3, 4)
-_FRAMES_SHOWN = 6
-NOT_FINITE = (255, 0, 255)
-
-
-class Pictures(NamedTuple):
-    pixels: list[Array]
-    remark: str
-    wide: bool = False
-
-
-def as_pictures(items: list[Any]) -> Pictures | None:
-    """A picture for each row, or `None` if the field holds no images."""
-    wide = all(getattr(item, "ndim", 0) == 4 and len(item) > 1 for item in items)
-    found = [_strip(item) if wide else _image(item) for item in items]
-    images = [image for image in found if image is not None]
-    if not images:
-        return None
-    low, high, remark = 0.0, 255.0, ""
-    # One scale for the whole field, so that rows can be compared.
-    finite = [values for image in images if (values := image[np.isfinite(image)]).size]
-    least = min((float(values.min()) for values in finite), default=0.0)
-    most = max((float(values.max()) for values in finite), default=0.0)
-    if least >= 0 and most <= 1:
-        high = 1.0
-    elif any(image.dtype != np.uint8 for image in images) or most < 32:  # As a mask's classes are.
-        low, high = least, most
-        remark = f" (black is {low:.4g}, white is {high:.4g})"
-    broken = np.full((_LEAST_SIDE, _LEAST_SIDE, 1), np.nan)
-    return Pictures([_picture(broken if i is None else i, low, high) for i in found], remark, wide)
-
-
-def _strip(clip: Any) -> Array | None:
-    """A few evenly spaced frames, from the first to the last, side by side."""
-    numbers = np.linspace(0, len(clip) - 1, min(len(clip), _FRAMES_SHOWN)).round().astype(int)
-    frames = [frame for number in numbers if (frame := _image(clip[number])) is not None]
-    return np.concatenate(frames, axis=1) if frames else None
-
-
-def _image(item: Any) -> Array | None:
-    """`item` as height × width × 1 or 3 channels, if it looks like an image or a clip's first."""
-    if isinstance(item, bytes) or hasattr(item, "getbands"):
-        try:
-            item = decode(item)
-        except (OSError, MissingExtra):
-            return None
-    if not isinstance(item, np.ndarray) or not np.can_cast(item.dtype, np.float64):
-        return None
-    if item.ndim == 4 and len(item):
-        item = item[0]
-    elif item.ndim == 2:
-        item = item[..., None]
-    if item.ndim == 3 and item.shape[2] not in _CHANNELS:
-        item = item.transpose(1, 2, 0)
-    if item.ndim != 3 or item.shape[2] not in _CHANNELS or min(item.shape[:2]) < _LEAST_SIDE:
-        return None
-    item = _shrunk(item[..., :3])
-    return item if item.dtype == np.uint8 else item.astype(np.float64)  # type: ignore[no-any-return]
-
-
-def _shrunk(image: Array) -> Array:
-    if (factor := -(-max(image.shape[:2]) // _LONGEST_SIDE)) == 1:
-        return image
-    rows, columns = (np.arange(0, side, factor) for side in image.shape[:2])
-    with np.errstate(all="ignore"):
-        sums = np.add.reduceat(np.add.reduceat(image.astype(np.float64), rows), columns, 1)
-    areas = np.outer(np.diff(rows, append=len(image)), np.diff(columns, append=image.shape[1]))
-    means: Array = sums / areas[..., None]
-    return means.round().astype(np.uint8) if image.dtype == np.uint8 else means
-
-
-def _picture(image: Array, low: float, high: float) -> Array:
-    with np.errstate(all="ignore"):
-        levels = np.nan_to_num((image - low) / ((high - low) or 1)).clip(0, 1) * 255
-    pixels = np.broadcast_to(levels.round().astype(np.uint8), (*image.shape[:2], 3)).copy()
-    pixels[~np.isfinite(image).all(axis=2)] = NOT_FINITE
-    return pixels
-
-
-# JOINED: Recognises a field that holds sound, and draws each row's spectrogram.
-
-
-_SHORTEST = 4097  # Longer than the usual embeddings, which are vectors of floats too.
-_LOUDEST = 4.0  # Full scale is 1, and decoders and augmentations overshoot it.
-_WINDOW, _COLUMNS, _DECIBELS = 256, 512, 80
-_COLOURS = np.array([(0, 0, 0), (60, 20, 110), (190, 55, 85), (250, 150, 20), (255, 255, 200)])
-
-
-def as_spectrograms(items: list[Any]) -> Pictures | None:
-    """Time runs to the right, and frequency up to half the rate. `None` if this is no sound."""
-    if not all(map(_is_sound, items)) or max(map(len, items), default=0) < _SHORTEST:
-        return None
-    # One scale of time and of loudness for the whole field, so that rows can be compared.
-    starts = np.linspace(0, max(map(len, items)) - _WINDOW, _COLUMNS).astype(np.int64)
-    levels = [_decibels(item, starts) for item in items]
-    loudest = max(
-        float(level.max(where=np.isfinite(level), initial=-_DECIBELS)) for level in levels
-    )
-    pixels = [_coloured(1 + (level - loudest) / _DECIBELS) for level in levels]
-    return Pictures(pixels, " (spectrograms)", wide=True)
-
-
-def _is_sound(item: Any) -> bool:
-    """Floats at the scale of sound: samples, or samples × 1 or 2 channels."""
-    if not isinstance(item, np.ndarray) or item.dtype.kind != "f" or not item.size:
-        return False
-    has_shape = item.ndim == 1 or (item.ndim == 2 and item.shape[1] <= 2)
-    return has_shape and bool(np.abs(item).max(where=np.isfinite(item), initial=0) <= _LOUDEST)
-
-
-def _decibels(sound: Array, starts: Array) -> Array:
-    places = starts[:, None] + np.arange(_WINDOW)
-    with np.errstate(all="ignore"):
-        windows = sound.reshape(len(sound), -1)[places.clip(max=len(sound) - 1)].mean(axis=2)
-        windows = np.where(places < len(sound), windows, 0) * np.hanning(_WINDOW)
-        levels: Array = 20 * np.log10(np.abs(np.fft.rfft(windows)) + 1e-12)
-    return levels.T[::-1]
-
-
-def _coloured(shares: Array) -> Array:
-    steps = np.linspace(0, 1, len(_COLOURS))
-    channels = [np.interp(np.nan_to_num(shares), steps, channel) for channel in _COLOURS.T]
-    pixels = np.stack(channels, axis=2).round().astype(np.uint8)
-    pixels[~np.isfinite(shares)] = NOT_FINITE
-    return pixels
-
+from functional_loader.errors import printable
+from functional_loader.tools.previews.pictures import Pictures, as_pictures, as_spectrograms
 
 MOST_ROWS = 64
 _LONGEST_TEXT = 300
@@ -150,6 +23,8 @@ _LONGEST_VECTOR = 8
 
 
 class Segment(NamedTuple):
+    """A document, or the padding, in a packed row."""
+
     id: int
     length: int
     record: str
@@ -163,6 +38,8 @@ class Segment(NamedTuple):
 
 @dataclass
 class Sheet:
+    """The content of one preview. All its text is printable."""
+
     title: str
     stages: list[str]
     fields: list[tuple[str, str, str, str]] = field(default_factory=list)
@@ -171,7 +48,8 @@ class Sheet:
     """What each row that is shown was made of."""
     values: dict[str, list[str]] = field(default_factory=dict)
     """By field: each row's number or text."""
-    pictures: dict[str, Pictures] = field(default_factory=dict)
+    pictures: dict[str, tuple[Pictures, list[int]]] = field(default_factory=dict)
+    """By heading: the pictures, and the row that each belongs to."""
     segments: dict[str, list[list[Segment]]] = field(default_factory=dict)
 
     def caption(self, row: int) -> list[str]:
@@ -180,29 +58,101 @@ class Sheet:
         return [f"{row}  {self.records[row]}", *(shortened(line, 60) for line in lines[:3])]
 
 
-def sheet_of(batch: Any, rows: Sequence[list[str]], title: str, stages: str, single: bool) -> Sheet:
-    """`rows` names each row's records. With `single`, the batch is one sample."""
+def sheet_of(
+    batch: Any,
+    rows: Sequence[list[str]],
+    title: str,
+    stages: str,
+    single: bool,
+    samples: Sequence[Any] = (),
+) -> Sheet:
+    """The sheet of a batch, or with `single` of one sample.
+
+    `rows` names each row's records. `samples` are what a user's collator made the batch of, since
+    the first axis of its arrays need not be the rows.
+    """
     shown = rows[:MOST_ROWS]
     if len(rows) > MOST_ROWS:
         title += f": the first {MOST_ROWS} of {len(rows):,} rows"
     sheet = Sheet(printable(title), list(map(printable, stages.split("\n"))))
     sheet.records = [printable(_listed(names)) for names in shown]
+    origins = _Origins(samples)
     for path, leaf in trees.leaves(batch):
         name = printable(path) or ("sample" if single else "batch")
         leaf = _as_array(leaf)
         sheet.fields.append((name, *_summary(leaf)))
+        if origins.is_unstacked(leaf):
+            _add_unstacked(sheet, name, leaf, origins)
+            continue
         column = [leaf] if single else leaf
         is_listed = isinstance(column, list) or getattr(column, "ndim", 0) > 0
         if not is_listed or len(column) != len(rows):
-            continue  # A stage below batch has rearranged it, so no record can be named.
+            continue  # A stage after batch has rearranged it, so no record can be named.
         items = [_as_array(item) for item in column[:MOST_ROWS]]
         if path.endswith("segment_ids") and all(map(_is_ids, items)):
             sheet.segments[name] = list(map(_segments, items, shown))
         elif found := as_pictures(items) or as_spectrograms(items):
-            sheet.pictures[name + found.remark] = found
+            sheet.pictures[name + found.remark] = found, list(range(len(items)))
         elif all(not isinstance(i, np.ndarray) or i.size <= _LONGEST_VECTOR for i in items):
             sheet.values[name] = list(map(_value, items))
     return sheet
+
+
+class _Origins:
+    """Finds which samples a batch's array came from, where a user's collator did not stack it."""
+
+    def __init__(self, samples: Sequence[Any]) -> None:
+        self._fields: dict[str, dict[int, Array]] = {}
+        for row, sample in enumerate(samples):
+            for path, leaf in trees.leaves(sample):
+                array = _as_array(leaf)
+                if isinstance(array, np.ndarray) and array.ndim:
+                    self._fields.setdefault(path, {})[row] = array
+        self._unclaimed = [pair for arrays in self._fields.values() for pair in arrays.items()]
+        self._shapes = {array.shape for _, array in self._unclaimed}
+
+    def is_unstacked(self, leaf: Any) -> bool:
+        """Whether `leaf` is one sample's array, or several joined along their own first axis."""
+        if not isinstance(leaf, np.ndarray):
+            return False
+        has_a_samples_shape = leaf.shape in self._shapes and leaf.shape[1:] not in self._shapes
+        is_a_samples = any(np.array_equal(leaf, array) for _, array in self._unclaimed)
+        return has_a_samples_shape or is_a_samples or bool(self.joined_rows(leaf))
+
+    def claim(self, leaf: Array) -> int | None:
+        """The row whose array `leaf` is. Each is claimed once, since rows may have equal ones."""
+        for number, (row, array) in enumerate(self._unclaimed):
+            if np.array_equal(leaf, array):
+                del self._unclaimed[number]
+                return row
+        return None
+
+    def joined_rows(self, leaf: Array) -> list[int]:
+        """If `leaf` is a field of all samples end to end, the row of each of its items."""
+        for arrays in self._fields.values():
+            fits = all(array.shape[1:] == leaf.shape[1:] for array in arrays.values())
+            rows = [row for row, array in arrays.items() for _ in array] if fits else []
+            is_one_each = rows == list(arrays)
+            if (
+                rows
+                and not is_one_each
+                and np.array_equal(np.concatenate([*arrays.values()]), leaf)
+            ):
+                return rows
+        return []
+
+
+def _add_unstacked(sheet: Sheet, name: str, leaf: Array, origins: _Origins) -> None:
+    """Adds the pictures in an array whose first axis is not the rows, if their rows are known."""
+    row = origins.claim(leaf)
+    if row is None:
+        rows = origins.joined_rows(leaf)[:MOST_ROWS]
+        found = as_pictures(list(leaf[: len(rows)]))
+    else:  # It is one picture, or several, such as the masks of a sample's objects.
+        found = as_pictures([leaf]) or as_spectrograms([leaf]) or as_pictures([*leaf[:MOST_ROWS]])
+        rows = [row] * len(found.pixels) if found else []
+    if found and max(rows) < len(sheet.records):
+        sheet.pictures[name + found.remark] = found, rows
 
 
 def _as_array(value: Any) -> Any:
@@ -247,6 +197,7 @@ def _range(array: Array) -> str:
 
 
 def _value(item: Any) -> str:
+    """One row's value of a field, as a short line."""
     if isinstance(item, np.ndarray):
         item = np.array2string(item, precision=4, max_line_width=999) if item.ndim else item.item()
     text = f"{item:.5g}" if isinstance(item, float) else item
@@ -261,6 +212,7 @@ def _is_ids(item: Any) -> bool:
 
 
 def _segments(ids: Array, names: list[str]) -> list[Segment]:
+    """The runs of a row's `segment_ids`. They are named if the row has a record for each."""
     starts = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]]))
     lengths = np.diff(starts, append=len(ids)).tolist()
     known = dict(enumerate(names, 1)) if ids.max() == len(names) else {}
