@@ -46,8 +46,7 @@ _SPLIT_WORD = re.compile(r"(?<![a-z])(train|test|val|dev|eval)(?:ing|id|idation|
 _HELD_OUT = re.compile(r"(test(ing)?|val(id|idation)?|dev|eval)(-\d+-of-\d+)?[./]", re.I)
 _PARTITION = re.compile(r"[^/=]*=[^/]*/")
 _NUMBERED_SHARD = re.compile(r"(?<!\d)(\d{1,6})[-_]of[-_](\d{1,6})(?!\d)(?=[^/]*$)")
-_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4)$", re.I)
-_COMPRESSED_TAR = re.compile(r"\.t(gz|bz2|xz)$", re.I)
+_COMPRESSION = re.compile(r"\.(gz|bz2|xz|zst|zstd|lz4|(?P<tar>tgz|tbz2|txz))$", re.I)
 # What browsers and file managers add to the name of a second copy.
 _COPY_MARK = re.compile(r" (\(\d+\)|(- )?[Cc]opy( \d+)?)(?=\.[^/]*$)")
 
@@ -217,19 +216,22 @@ def _stale_shards(names: list[str], where: str, least_digits: int) -> Iterator[D
 
 
 def _copies(names: list[str], where: str, has_format: bool) -> Iterator[Doubt]:
-    first_with_content: dict[str, str] = {}
-    for name in names:
-        content = _COMPRESSED_TAR.sub(".tar", _COMPRESSION.sub("", name))
-        other = first_with_content.setdefault(content, name)
+    """A doubt if two names differ only by a compression, or by the mark of a second copy."""
+    by_plain_name = dict(zip(names, names, strict=True))
+    for name in filter(_COMPRESSION.search, names):
+        other = by_plain_name.setdefault(_uncompressed(name), name)
         if other != name:
             yield _copy_doubt(where, other, name)
             return
-    for name in names if has_format else ():
-        original = _COMPRESSION.sub("", _COPY_MARK.sub("", name))
-        other = first_with_content.get(original, name)
-        if other != name:
-            yield _copy_doubt(where, other, name)
+    for name in filter(_COPY_MARK.search, names if has_format else ()):
+        original = by_plain_name.get(_uncompressed(_COPY_MARK.sub("", name)))
+        if original:
+            yield _copy_doubt(where, original, name)
             return
+
+
+def _uncompressed(name: str) -> str:
+    return _COMPRESSION.sub(lambda ending: ".tar" if ending["tar"] else "", name)
 
 
 def _copy_doubt(where: str, first: str, second: str) -> Doubt:
