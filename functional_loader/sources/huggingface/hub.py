@@ -95,7 +95,8 @@ class Snapshot:
         return folder
 
     def _open_first(self, revisions: Sequence[str]) -> str:
-        errors, is_unreachable = _client().errors, False
+        errors = require("huggingface_hub.errors", "huggingface", "Reading hf:// URLs")
+        is_unreachable = False
         for revision in revisions:
             try:
                 return self._open(revision, local_files_only=is_unreachable)
