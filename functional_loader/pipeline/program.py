@@ -13,6 +13,7 @@ from functional_loader.errors import PipelineError, StateError, StateMismatch
 from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collator import is_built_in
+from functional_loader.pipeline.data_checks import DataChecks
 from functional_loader.pipeline.failures import is_about_the_record
 from functional_loader.pipeline.load import LoadContext, Workspace
 from functional_loader.pipeline.node import WEIGHTS, Node, Rows, difference, every_node
@@ -149,6 +150,10 @@ class Program:
     def fingerprint(self) -> int:
         return fingerprint_of(self.stages, self.node)
 
+    @cached_property
+    def _data_checks(self) -> DataChecks:
+        return DataChecks(self.stages_by_id)
+
     def adopt(self, state: State) -> State:
         cursor, carry = self._admit(state, adopt=True)
         nodes = list(every_node(self.node))
@@ -162,6 +167,7 @@ class Program:
         carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
         if not self.has_own_state:  # So would the lanes of a pipeline that no longer has any.
             carry = {n: carry[n] for n in carry if not branch_of(n).startswith("@")}
+        carry |= self._data_checks.notes()
         return self.state(int(state.seed), int(state.epoch), cursor, carry)
 
     def check(self, state: State) -> None:
@@ -191,7 +197,10 @@ class Program:
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
         if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
             raise damaged("it has counted past 2**62")
-        return self.batches.samples.admit(carry, int(state.cursor), adopt), carry
+        saved = dict(carry)
+        cursor = self.batches.samples.admit(carry, int(state.cursor), adopt)
+        carry |= self._data_checks.notes() if adopt else self._data_checks.check(saved)
+        return cursor, carry
 
     def _resume_advice(self) -> str:
         """What the sources say of arguments that give the records of an earlier release."""

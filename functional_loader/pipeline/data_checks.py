@@ -1,0 +1,90 @@
+"""Refuses a state whose sources' files have been rewritten since it was saved.
+
+The fingerprint covers only names and numbers of records. So each source of files also has a note,
+`~data`, with the checksums of its files. A state that lacks the note goes on unchecked.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from itertools import chain
+
+from functional_loader.errors import StateMismatch
+from functional_loader.pipeline.plan import Entries
+from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.sources import FromSource, FromStream
+from functional_loader.sources.adapters.description import describe
+
+_CHECKSUM_SIZE = 3  # The number of files, and digests of their names and of their contents.
+
+
+class DataChecks:
+    """The notes of one pipeline's sources. A source's files are read once, when first needed."""
+
+    def __init__(self, stages_by_id: Mapping[str, Stage]) -> None:
+        self._sources = [
+            _Source(at.rpartition(":")[0], stage)
+            for at, stage in stages_by_id.items()
+            if isinstance(stage, FromSource | FromStream)
+        ]
+
+    def notes(self) -> Entries:
+        """The notes for the files as they are now."""
+        return {source.name: source.note for source in self._sources if source.note}
+
+    def check(self, carry: Entries) -> Entries:
+        """Raises `StateMismatch` if a note differs. Returns the notes of a mix's new parts."""
+        added = {}
+        for source in self._sources:
+            if source.name in carry:
+                source.check(carry[source.name])
+            elif source.is_in_new_part(carry) and source.note:
+                added[source.name] = source.note
+        return added
+
+
+class _Source:
+    def __init__(self, branch: str, stage: FromSource | FromStream) -> None:
+        self._stage, self._branch = stage, branch
+        self.name = f"~{branch}:data" if branch else "~data"
+
+    @cached_property
+    def note(self) -> tuple[int, ...]:
+        if isinstance(self._stage, FromSource):
+            return tuple(chain(*describe(self._stage.source).checksums()))
+        return _stream_checksum(self._stage)
+
+    def is_in_new_part(self, carry: Entries) -> bool:
+        part = re.sub(r"(#\d+)+$", "", self._branch)
+        return bool(part) and not any(name.endswith(part) for name in carry)
+
+    def check(self, saved: tuple[int, ...]) -> None:
+        # Files of other names may hold the same records, as a shard and its compressed form do.
+        then, now = _contents_by_names(saved), _contents_by_names(self.note)
+        if all(then[names] == now[names] for names in then.keys() & now.keys()):
+            return
+        part = f" in the part {self._branch.lstrip('/')!r}" if self._branch else ""
+        raise StateMismatch(
+            f"The data of {self._stage!r}{part} has changed since the state was saved: a file was "
+            "rewritten, or classes= gives other labels. Records could be repeated or lost. Restore "
+            "the data, or go on from the same place with pipeline.adopt(state)."
+        )
+
+
+def _stream_checksum(stream: FromStream) -> tuple[int, ...]:
+    """There is none unless the parts are files. A user's own `read` may take any other URL."""
+    has_our_reader = str(getattr(stream.read, "__module__", "")).startswith("functional_loader.")
+    if stream.files is None and not has_our_reader:
+        return ()
+    from functional_loader.storage import checksums
+
+    if stream.files is None:
+        return tuple(checksums.of_urls(stream.inputs) or ())
+    return tuple(checksums.of_files(stream.files))
+
+
+def _contents_by_names(note: tuple[int, ...]) -> dict[tuple[int, ...], set[int]]:
+    found: dict[tuple[int, ...], set[int]] = {}
+    for at in range(0, len(note) - _CHECKSUM_SIZE + 1, _CHECKSUM_SIZE):
+        found.setdefault(note[at : at + 2], set()).add(note[at + 2])
+    return found
