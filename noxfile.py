@@ -210,8 +210,8 @@ def docs(session):
 
 @nox.session
 def released(session):
-    """The first release's examples, states, indexes and cached ranges. Needs the git history."""
-    session.install(*MANUAL, *PYTEST)
+    """The states, indexes, ranges, manifests and caches of earlier releases. Needs git."""
+    session.install("-e", ".[cache,remote,tfrecord]", *PYTEST)
     pytest(session, "tests/released", parallel=False)
 
 

@@ -61,7 +61,7 @@ def cache(
 
     Raises:
         PipelineError: The pipeline cannot be stored, or is not the one that `path` holds.
-        SourceError: A file cannot be read or written, or is damaged.
+        SourceError: A file cannot be read or written, or is corrupt.
 
     Examples:
         >>> import functional_loader as fl

@@ -138,7 +138,7 @@ class Chunks:
         data, digest = stored[:-_DIGEST_SIZE], stored[-_DIGEST_SIZE:]
         if digest != self._digest(name, data):
             raise SourceError(
-                f"{self.folder.shown(name)} is damaged, or was written for another pipeline. "
+                f"{self.folder.shown(name)} is corrupt, or was written for another pipeline. "
                 "Delete it, and call fl.cache again."
             )
         return np.frombuffer(data, np.uint8)

@@ -76,7 +76,7 @@ def from_json(data: bytes, names: tuple[str, ...], where: str, advice: str) -> d
             return fields
     except (ValueError, LookupError, TypeError, RecursionError):
         pass
-    raise SourceError(f"{where} is damaged, or belongs to no cache. {advice}")
+    raise SourceError(f"{where} is corrupt, or belongs to no cache. {advice}")
 
 
 def _checksum(fields: dict[str, Any]) -> str:

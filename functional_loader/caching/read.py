@@ -143,7 +143,7 @@ class Cache(FileSource[Any]):
             if zlib.crc32(data) != checksum:
                 chunk, place = self._layout.locate(index)
                 where = self._files.shown(chunk)
-                raise SourceError(f"{where} is damaged at record {place}. {_REBUILD}")
+                raise SourceError(f"{where} is corrupt at record {place}. {_REBUILD}")
         return records
 
     def _read_block(self, start: int, stop: int) -> "_Block":
@@ -195,7 +195,7 @@ def _read_index(file: FileSet, expected: str) -> Array:
     content = mapped or file.read(0, 0, size)
     stored = file.open(0) if mapped else io.BytesIO(content)
     if hashlib.file_digest(stored, "sha256").hexdigest() != expected:
-        raise SourceError(f"{file.shown(0)} is damaged. {_REBUILD}")
+        raise SourceError(f"{file.shown(0)} is corrupt. {_REBUILD}")
     return np.frombuffer(content, ROW)
 
 
@@ -204,6 +204,6 @@ def _check_sizes(files: FileSet) -> None:
         size = local.stat(files.location(file)).size
         if size != files.size(file):
             raise SourceError(
-                f"{files.shown(file)} is damaged: it has {size} bytes, and should have "
+                f"{files.shown(file)} is corrupt: it has {size} bytes, and should have "
                 f"{files.size(file)}. {_REBUILD}"
             )

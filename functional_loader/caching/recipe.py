@@ -65,7 +65,7 @@ def agree_on_recipe(
             folder.write(ORIGIN, origin)
             folder.write(RECIPE, to_json(made._asdict()))
             return made
-    where, advice = folder.shown(RECIPE), "Restore it, or delete its folder to build anew."
+    where, advice = folder.shown(RECIPE), "Restore it, or delete its folder to build it again."
     stored = Recipe(**from_json(folder.read(RECIPE), Recipe._fields, where, advice))
     why = _difference(stored, inputs, version, options)
     if why:
@@ -88,7 +88,7 @@ def _is_unused(folder: Folder) -> bool:
 def stale(folder: Folder, why: str) -> PipelineError:
     return PipelineError(
         f"The cache at {folder.shown()} does not fit this pipeline: {why}. Give fl.cache another "
-        "path, or delete that folder to build it anew. To read a finished cache as it is, use "
+        "path, or delete that folder to build it again. To read a finished cache as it is, use "
         "fl.source(fl.sources.Cache(path))."
     )
 

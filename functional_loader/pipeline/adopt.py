@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from functional_loader.errors import LoaderError, PipelineError, StateMismatch
+from functional_loader.pipeline.data_checks import differ, is_data_note
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.node import every_node, has_other_data
 from functional_loader.pipeline.plan import Entries
@@ -99,11 +100,13 @@ def _lane_costs(state: State, fitted: State) -> list[str]:
 
 
 def _file_costs(state: State, fitted: State) -> list[str]:
-    """The costs of a stream whose files have other sizes than the state's note of them."""
+    """The costs of files whose sizes or checksums differ from the state's notes of them."""
     stored = dict(state.carry)
     costs = []
-    for name, sizes in fitted.carry:
-        if name.startswith("~") and name.endswith("files") and stored.get(name, sizes) != sizes:
+    for name, note in fitted.carry:
+        saved = stored.get(name, note)
+        is_resized = name.startswith("~") and name.endswith("files") and saved != note
+        if is_resized or (is_data_note(name) and differ(saved, note)):
             scope = branch_of(name)
             cursor = PartPlace(*stored[scope]).cursor if scope in stored else state.cursor
             if cursor:
@@ -111,7 +114,7 @@ def _file_costs(state: State, fitted: State) -> list[str]:
                     f"{_named(scope)} reads files that have changed, so samples of this epoch may "
                     "be repeated or lost."
                 )
-    return costs
+    return list(dict.fromkeys(costs))
 
 
 def _open_window_costs(

@@ -59,15 +59,14 @@ class _Source:
         return bool(part) and not any(name.endswith(part) for name in carry)
 
     def check(self, saved: tuple[int, ...]) -> None:
-        # Files of other names may hold the same records, as a shard and its compressed form do.
-        then, now = _contents_by_names(saved), _contents_by_names(self.note)
-        if all(then[names] == now[names] for names in then.keys() & now.keys()):
+        if not differ(saved, self.note):
             return
         part = f" in the part {self._branch.lstrip('/')!r}" if self._branch else ""
         raise StateMismatch(
             f"The data of {self._stage!r}{part} has changed since the state was saved: a file was "
             "rewritten, or classes= gives other labels. Records could be repeated or lost. Restore "
-            "the data, or go on from the same place with pipeline.adopt(state)."
+            "the data, or go on from the same place with "
+            "pipeline.adopt(state, inexact=True)."
         )
 
 
@@ -81,6 +80,19 @@ def _stream_checksum(stream: FromStream) -> tuple[int, ...]:
     if stream.files is None:
         return tuple(checksums.of_urls(stream.inputs) or ())
     return tuple(checksums.of_files(stream.files))
+
+
+def is_data_note(name: str) -> bool:
+    return name == "~data" or (name.startswith("~") and name.endswith(":data"))
+
+
+def differ(saved: tuple[int, ...], present: tuple[int, ...]) -> bool:
+    """Whether two notes show other contents for files of the same names.
+
+    Files of other names may hold the same records, as a shard and its compressed form do.
+    """
+    then, now = _contents_by_names(saved), _contents_by_names(present)
+    return any(then[names] != now[names] for names in then.keys() & now.keys())
 
 
 def _contents_by_names(note: tuple[int, ...]) -> dict[tuple[int, ...], set[int]]:

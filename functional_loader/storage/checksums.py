@@ -63,7 +63,16 @@ def of_whole_files(files: FileSet, count: int | None = None) -> Checksum:
 
 
 def of_records(source: Any) -> Checksum:
-    """The checksum of an array whose files only its library knows, from some of its records."""
+    """The checksum of an array whose files only its library knows, from some of its records.
+
+    It is kept on the source, since each read may decode a large chunk.
+    """
+    if "_checksum" not in vars(source):
+        source._checksum = _of_records(source)
+    return Checksum(*source._checksum)
+
+
+def _of_records(source: Any) -> Checksum:
     length = len(source)
     parts = _record_bytes(source, [0]) if length else []
     run = min(max(_MOST_BYTES // _RUNS // max(sum(map(len, parts)), 1), 1), _LONGEST_RUN, length)

@@ -75,7 +75,7 @@ def _read(location: str) -> Recording:
             answers = {name: archive.read(name) for name in archive.namelist()}
             return Recording(where, header["written"], answers)
     except (zipfile.BadZipFile, zlib.error, EOFError, KeyError, RuntimeError, ValueError) as error:
-        raise SourceError(f"{where} is damaged, or is not a manifest. {_WRITE}") from error
+        raise SourceError(f"{where} is corrupt, or is not a manifest. {_WRITE}") from error
 
 
 def _content(location: str) -> bytes:

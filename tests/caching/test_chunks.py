@@ -186,7 +186,7 @@ def test_any_changed_byte_is_named_and_never_read_as_data(tmp_path):
         sound = (tmp_path / name).read_bytes()
         for at in range(len(sound)):
             (tmp_path / name).write_bytes(sound[:at] + bytes([sound[at] ^ 1]) + sound[at + 1 :])
-            with pytest.raises(fl.SourceError, match=f"{name} is damaged"):
+            with pytest.raises(fl.SourceError, match=f"{name} is corrupt"):
                 samples(fl.source(Cache(tmp_path)).batch(8))
         (tmp_path / name).write_bytes(sound)
     assert samples(stored) == expected
@@ -196,7 +196,7 @@ def test_any_changed_byte_is_named_and_never_read_as_data(tmp_path):
 def test_a_file_that_is_cut_off_is_named_and_its_advice_mends_it(name, data, whole, tmp_path):
     path, log = tmp_path / "whole", tmp_path / "log"
     os.truncate(path / name, 20)
-    with pytest.raises(fl.SourceError, match=f"{name} is damaged.* Delete it, and"):
+    with pytest.raises(fl.SourceError, match=f"{name} is corrupt.* Delete it, and"):
         inline(texts(data), path)
     (path / name).unlink()
     stored = inline(texts(data, logging_calls(log)), path, accept=True)
@@ -205,11 +205,11 @@ def test_a_file_that_is_cut_off_is_named_and_its_advice_mends_it(name, data, who
 
 
 @pytest.mark.parametrize("name", ["000000-000001.msgpack.rows", "000000.end"])
-def test_a_damaged_note_of_an_unfinished_build_is_named(name, data, whole, tmp_path):
+def test_a_corrupt_note_of_an_unfinished_build_is_named(name, data, whole, tmp_path):
     path = tmp_path / "whole"
     (path / "manifest.json").unlink()
     (path / "build" / name).write_bytes(b"\x01" + (path / "build" / name).read_bytes()[1:])
-    with pytest.raises(fl.SourceError, match=f"{name} is damaged.* Delete it"):
+    with pytest.raises(fl.SourceError, match=f"{name} is corrupt.* Delete it"):
         inline(texts(data), path)
     (path / "build" / name).unlink()
     inline(texts(data), path)

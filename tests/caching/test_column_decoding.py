@@ -95,5 +95,5 @@ def test_damage_is_named_in_a_batch_of_columns(tmp_path):
     stored = table(tmp_path)
     chunk = tmp_path / "chunks/000001-000000.msgpack"
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"!")
-    with pytest.raises(fl.SourceError, match=rf"{chunk.name} is damaged at record 49\."):
+    with pytest.raises(fl.SourceError, match=rf"{chunk.name} is corrupt at record 49\."):
         samples(stored.batch(200, collate=fl.PadToLongest()))

@@ -74,3 +74,15 @@ def test_a_chunk_that_goes_missing_is_named(tmp_path):
     (tmp_path / "chunks/000003-000000.msgpack").unlink()
     with pytest.raises(fl.SourceError, match=r"000003-000000\.msgpack does not exist"):
         samples(stored)
+
+
+@pytest.mark.parametrize("too_long", ["error", "skip"])
+def test_pack_gets_the_lengths_of_the_field_that_it_packs(too_long, tmp_path):
+    documents = fl.source(range(1, 60)).map(
+        lambda n: {"tokens": np.full(n % 7 + 1, n), "embedding": np.zeros(32)}
+    )
+
+    def rows(pipeline, **options):
+        return typed(samples(pipeline.pack(16, fields=["tokens"], too_long=too_long, **options)))
+
+    assert rows(inline(documents, tmp_path), lengths=True) == rows(documents)

@@ -79,9 +79,11 @@ def test_time_windows_are_those_of_the_same_array_in_memory(opened):
 
 @pytest.mark.parametrize("opened", ["h5py"], indirect=True)
 def test_a_chunk_is_read_once_an_epoch(opened, monkeypatch):
+    pipeline = fl.source(opened).shuffle(blocks=2).batch(3)
+    pipeline.init()  # The first state's checksum reads a few records.
     reads, read = [], h5py.Dataset.__getitem__
     monkeypatch.setattr(h5py.Dataset, "__getitem__", lambda *a: reads.append(a[1]) or read(*a))
-    epoch(fl.source(opened).shuffle(blocks=2).batch(3))
+    epoch(pipeline)
     assert sorted(rows.start for (rows,) in reads) == [0, 4, 8, 12, 16]
 
 

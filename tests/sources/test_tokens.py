@@ -114,11 +114,12 @@ def test_a_header_is_no_tokens_and_states_their_type(tmp_path, header, dtype):
 def test_a_state_that_counted_a_header_as_tokens_is_refused(tmp_path):
     path = write(tmp_path / "a.bin", bytes(1024 + 4096))
     as_raw = Tokens(path, 1024, "uint16")
+    state = fl.source(as_raw).init()
     write(path, llmc(20240520, 1, 2048) + bytes(4096))
     source = Tokens(path, 1024, "uint16")
     assert len(source) == len(as_raw) == 2
-    with pytest.raises(fl.StateMismatch):
-        fl.source(source).step(fl.source(as_raw).init())
+    with pytest.raises(fl.StateMismatch, match="other data"):
+        fl.source(source).step(state)
 
 
 def test_the_index_beside_a_megatron_file_states_its_type(tmp_path):

@@ -43,15 +43,16 @@ KINDS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:adopt is not exact")
 @pytest.mark.parametrize("make", KINDS.values(), ids=list(KINDS))
 def test_a_file_with_the_same_rows_in_another_order_is_refused(make, tmp_path):
     state = saved(make(lines(tmp_path / "a.jsonl", range(50))))
     make(lines(tmp_path / "copy/a.jsonl", range(50))).step(state)
     rewritten = make(lines(tmp_path / "a.jsonl", reversed(range(50))))
-    with pytest.raises(fl.StateMismatch, match=r"has changed since .*adopt"):
+    with pytest.raises(fl.StateMismatch, match=r"has changed since .*inexact=True"):
         rewritten.step(state)
-    rewritten.step(fl.State.from_dict(rewritten.adopt(state).to_dict()))
+    with pytest.raises(fl.StateMismatch, match="files that have changed"):
+        rewritten.adopt(state)
+    rewritten.step(fl.State.from_dict(rewritten.adopt(state, inexact=True).to_dict()))
 
 
 @pytest.mark.parametrize("make", EVERY_FORMAT)

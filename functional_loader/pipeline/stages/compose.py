@@ -186,7 +186,7 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
     feed = windows.feed
     if not isinstance(feed, RangeFeed):
         raise _no_lengths(info)
-    measured = replace(feed, above=_measured(feed.above, info, step.lengths))
+    measured = replace(feed, above=_measured(feed.above, info, step.lengths, step.measured_field))
     return ByLengthsNode(windows.id, measured, steps, windows.own)
 
 
@@ -194,7 +194,7 @@ def _no_lengths(info: StageInfo) -> PipelineError:
     return info.refuse("cannot use lengths= on samples that have no index. Leave out lengths=.")
 
 
-def _measured(upstream: SampleNode, info: StageInfo, lengths: Any) -> SampleNode:
+def _measured(upstream: SampleNode, info: StageInfo, lengths: Any, field: Any) -> SampleNode:
     """`upstream`, with `survey` giving the lengths that the user stated."""
     if isinstance(upstream, MixNode):
         names = [part.name for part in upstream.parts]
@@ -202,12 +202,14 @@ def _measured(upstream: SampleNode, info: StageInfo, lengths: Any) -> SampleNode
             lengths = dict.fromkeys(names, True)
         if not isinstance(lengths, Mapping) or set(lengths) != set(names):
             raise info.refuse(f"follows a mix, so lengths= must be True or a dict for {names}.")
-        return upstream.with_parts(lambda part: _measured(part.node, info, lengths[part.name]))
+        return upstream.with_parts(
+            lambda part: _measured(part.node, info, lengths[part.name], field)
+        )
     if not isinstance(upstream, IndexedNode):
         raise _no_lengths(info)
     indexed = upstream
     if lengths is True:
-        lengths = info.once(indexed.offered_lengths, indexed.info.id)
+        lengths = info.once(partial(indexed.offered_lengths, field), indexed.info.id)
         if lengths is None:
             raise info.refuse(
                 "has lengths=True, but a source offers no `lengths`. Give an array of them."

@@ -94,6 +94,7 @@ class _Packing(Grouping):
     def __init__(self, stage: Pack, info: StageInfo) -> None:
         self._stage, self.info, self.splits = stage, info, stage.split
         self.window, self.lengths = stage.window, stage.lengths
+        self.measured_field = stage.fields[0] if stage.fields else None
         # A window's last row is half empty on average, so it should have a few hundred rows.
         self.default_window = min(max(4 * stage.length, 1024), 8192)
         if info.lane:

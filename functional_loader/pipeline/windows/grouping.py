@@ -38,6 +38,8 @@ class Grouping(WindowStep):
     run of one document's tokens.
     """
 
+    measured_field: Any = None
+    """The one field whose length counts, where the user has named it."""
     lengths: Any = None
     """The samples' lengths, where the user stated them so that the plan alone can decide."""
     splits = False
