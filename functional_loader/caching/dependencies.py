@@ -192,8 +192,9 @@ class Dependencies:
             if isinstance(each.argval, CodeType):
                 self._add_code(each.argval, function, variables)
             elif each.opcode in dis.hasconst:
-                is_set = type(each.argval) is frozenset
-                self._write(name, sorted(each.argval, key=repr) if is_set else each.argval)
+                constant = code.co_consts[each.arg or 0]  # `argval` lacks the names of keywords.
+                is_set = type(constant) is frozenset
+                self._write(name, sorted(constant, key=repr) if is_set else constant)
             elif each.opcode in dis.hasname:
                 self._write(name, each.opname, each.argval)
             else:

@@ -32,7 +32,7 @@ KINDS = {
     "indexed": indexed,
     "stream": lambda path: fl.stream(path, sources.read_json_lines),
     "list": lambda path: fl.stream([path], sources.read_json_lines),
-    "files": lambda path: fl.source(sources.Files(path)),
+    "files": lambda path: fl.source(sources.Files(path)).repeat_each(2),
     "tokens": lambda path: fl.source(sources.Tokens(path, 2, "u1")),
     "column": lambda path: fl.source({"a": range(50), "b": sources.JsonLines(path)}),
     "windows": lambda path: fl.source(sources.TimeWindows(sources.JsonLines(path), {"n": [0]})),
