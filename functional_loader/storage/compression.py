@@ -61,7 +61,7 @@ def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
             yield stream
         except errors as error:
             is_intact = _DECODER_LIMIT.search(str(error))
-            what = "cannot be decompressed" if is_intact else "is cut off or damaged"
+            what = "cannot be decompressed" if is_intact else "is truncated or corrupt"
             advice = " Install backports.zstd." if "requires too much memory" in str(error) else ""
             raise SourceError(f"{where} {what}: {kind}: {error}.{advice}") from error
 
@@ -103,7 +103,7 @@ def _zstd() -> Any:
 class _Streams(io.RawIOBase):
     """Decompresses streams that lie end to end, as parallel compressors and `cat` write them.
 
-    `BZ2File` and `LZMAFile` take a later stream's damage, or padding, for the end of the file.
+    `BZ2File` and `LZMAFile` take a later stream's corruption, or padding, for the end of the file.
 
     Args:
         start: Makes the decompressor for one stream.

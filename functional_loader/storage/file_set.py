@@ -165,7 +165,7 @@ class FileSet:
             for start, stop in wanted:
                 if not 0 <= start <= stop <= stat.size:
                     raise SourceError(
-                        f"{shown(location)} is cut off or damaged: it has {stat.size} bytes, "
+                        f"{shown(location)} is truncated or corrupt: it has {stat.size} bytes, "
                         f"but bytes {start} to {stop} are needed."
                     )
             if is_url(location):

@@ -175,7 +175,7 @@ def test_compressed_json_lines_are_decompressed_once_and_again_if_they_change(hu
     assert ids(sources.HuggingFace(folder)) == [4, 3]
     packed.write_bytes(packed.read_bytes()[:-5])
     for _ in range(2):
-        with pytest.raises(fl.SourceError, match=r"pets/train/a\.json\.gz is cut off"):
+        with pytest.raises(fl.SourceError, match=r"pets/train/a\.json\.gz is truncated"):
             sources.HuggingFace(folder)
 
 

@@ -105,7 +105,7 @@ def test_a_compressed_file_streams_and_json_lines_says_so(path, kind):
     assert list(read_json_lines(write(path, data + data))) == RECORDS * 2
     with pytest.raises(SourceError, match=rf"{kind}.*sources\.read_json_lines"):
         JsonLines(path)
-    with pytest.raises(SourceError, match=r"x\.jsonl is cut off"):
+    with pytest.raises(SourceError, match=r"x\.jsonl is truncated"):
         list(read_json_lines(write(path, data[:-3])))
 
 

@@ -177,7 +177,7 @@ def test_a_compressed_archive_streams_and_tar_says_so(path, kind):
     assert list(read_tar(write(path, data))) == SAMPLES
     with pytest.raises(SourceError, match=rf"{kind}.*fl\.stream\(paths, sources\.read_tar\)"):
         Tar(path)
-    with pytest.raises(SourceError, match=r"x\.tar is cut off"):
+    with pytest.raises(SourceError, match=r"x\.tar is truncated"):
         list(read_tar(write(path, data[:-3])))
 
 

@@ -1,5 +1,6 @@
 """What is copied or derived from private data is private too."""
 
+import gzip
 import os
 import tempfile
 from pathlib import Path
@@ -8,6 +9,8 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
+from functional_loader.sources.huggingface.unpacking import unpacked
+from functional_loader.storage.listing import list_files
 from tests.sources.http_server import serve
 from tests.sources.writers import write
 
@@ -50,3 +53,10 @@ def test_what_a_signed_url_gives_is_private(folder, index_folder):
 
         assert list(sources.with_manifest(folder / "out/manifest", make, write=True)) == [1, 2]
     assert modes(index_folder) == modes(folder / "ranges") == modes(folder / "out") == {0o600}
+
+
+def test_an_unpacked_copy_and_its_name_are_private(folder):
+    path = write(folder / "a.jsonl.gz", gzip.compress(b"1\n"))
+    path.chmod(0o600)
+    (copy,) = map(Path, unpacked(list_files(path)))
+    assert copy.stat().st_mode & 0o077 == copy.parent.stat().st_mode & 0o077 == 0
