@@ -46,7 +46,7 @@ class Pack(Stage):
     window: int | None = None
     verb = "pack"
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         if self.fields is not None and (not self.fields or set(self.fields) & set(_ADDED)):
             raise info.refuse(f"needs fields= to name at least one field, and none of {_ADDED}.")
         named = isinstance(self.pad, Mapping) and self.fields is not None
@@ -54,7 +54,7 @@ class Pack(Stage):
             raise info.refuse(f"has a pad value for {unknown.pop()!r}, which is not in fields=.")
         if self.split and self.too_long != "error":
             raise info.refuse("cuts long documents with split=True, so too_long= has no use there.")
-        return through(above, _Packing(self, info))
+        return through(upstream, _Packing(self, info))
 
     def ordering(self) -> Any:
         return ["pack", self.length, self.split, self.too_long]
