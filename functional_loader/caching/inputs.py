@@ -19,23 +19,9 @@ from functional_loader.caching.format import Unstorable, encode, length_of
 from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SourceError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.failures import Unfit
-from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.stages.base import Stage, Stages, every_stage
-from functional_loader.pipeline.stages.exclude import Exclude
-from functional_loader.pipeline.stages.filters import Filter, FlatMap, MapMany
-from functional_loader.pipeline.stages.maps import Map, MapWithContext, Profile, RandomMap
-from functional_loader.pipeline.stages.mix import Mix
-from functional_loader.pipeline.stages.on_error import Replace, Skip
-from functional_loader.pipeline.stages.ordering import (
-    Pick,
-    RepeatEach,
-    Slice,
-    Split,
-    WeightedSample,
-)
-from functional_loader.pipeline.stages.pack import Pack
-from functional_loader.pipeline.stages.shuffle import Shuffle
-from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.stages.base import Stage, Stages
+from functional_loader.pipeline.stages.sources import FromStream
 from functional_loader.sources.adapters.description import describe
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import list_files
@@ -45,18 +31,20 @@ Encoded = tuple[bytes, int]
 """A sample as it is stored, and its length."""
 
 _BATCH = 64
-_INDEXED = FromSource, Concat, Zip, Slice, Pick, Split, RepeatEach, Map, Profile
-_DIVISIBLE = Map, MapMany, Filter, FlatMap, Skip, RepeatEach, Profile, Pack
-_SEEDED = Shuffle, WeightedSample, RandomMap, MapWithContext, Exclude
+# Stages, by the method or function that makes them.
+_INDEXED = {"source", "concat", "zip", "subset", "split", "repeat_each", "map", "profile"}
+_DIVISIBLE = {"map", "map_many", "filter", "flat_map", "on_error", "repeat_each", "profile", "pack"}
+_SEEDED = {"shuffle", "sample", "random_map", "map_with_context", "exclude"}
 _DOWNSTREAM = "Put it downstream of fl.cache, on the pipeline that this returns."
 
 
-def divide(stages: Stages) -> tuple[Stages, Stages]:
+def divide(program: Program) -> tuple[Stages, Stages]:
     """The stages that give the inputs, and those that run on them."""
-    for _, stage in every_stage(stages):
+    for stage in program.stages_by_id.values():
         _check_unseeded(stage)
+    stages = program.stages
     is_stream = isinstance(stages[0], FromStream)
-    head = stages[:1] if is_stream else tuple(takewhile(lambda s: isinstance(s, _INDEXED), stages))
+    head = stages[:1] if is_stream else tuple(takewhile(lambda s: s.verb in _INDEXED, stages))
     if getattr(stages[0], "interleave", 1) > 1:
         why = "it stores one part after another"
         raise _refuse("stream(interleave=)", why, "Leave that out, and shuffle the cache.")
@@ -64,11 +52,11 @@ def divide(stages: Stages) -> tuple[Stages, Stages]:
         why = "each of its parts must be built on its own"
         raise _refuse(stages[0].label, why, "Cache each part at its own path, and join those.")
     for stage in stages[len(head) :]:
-        if isinstance(stage, Pack) and is_stream:
+        if stage.verb == "pack" and is_stream:
             raise _refuse(
                 "pack downstream of a stream", "its windows would cross the parts", _DOWNSTREAM
             )
-        if not isinstance(stage, _DIVISIBLE):
+        if stage.verb not in _DIVISIBLE:
             raise _refuse(
                 stage.label, "a cache holds single samples, built in any order", _DOWNSTREAM
             )
@@ -77,11 +65,11 @@ def divide(stages: Stages) -> tuple[Stages, Stages]:
 
 def _check_unseeded(stage: Stage) -> None:
     why = "the samples would depend on the seed"
-    if isinstance(stage, _SEEDED):
+    if stage.verb in _SEEDED:
         raise _refuse(stage.label, why, _DOWNSTREAM)
-    if isinstance(stage, Mix):
+    if stage.verb == "mix":
         raise _refuse("mix", why, "Cache each part at its own path, and mix those.")
-    if isinstance(stage, Replace):
+    if stage.verb == "on_error" and stage.kind != "skip":
         raise _refuse('on_error("replace")', why, 'Use on_error("skip").')
     if stage.uses_globals:
         advice = "If it draws nothing, pass seed_globals=False. Otherwise draw after fl.cache."
@@ -103,14 +91,14 @@ class Inputs:
 
     def __init__(self, pipeline: Pipeline) -> None:
         program = program_of(pipeline, "fl.cache")
-        head, self._rest = divide(program.stages)
+        head, self._rest = divide(program)
         self._head = Pipeline(head)
         self.stream = head[0] if isinstance(head[0], FromStream) else None
         # Adding a skip changes no chunk that was built without it, so a failed build may go on.
-        counted = [stage for stage in self._rest if not isinstance(stage, Skip)]
+        counted = [stage for stage in self._rest if stage.kind != "skip"]
         self.fingerprint = Pipeline((*head, *counted)).init().fingerprint
         self.length = len(self.stream.inputs) if self.stream else self._head.steps_per_epoch or 0
-        packs = any(isinstance(stage, Pack) for stage in self._rest)
+        packs = any(stage.verb == "pack" for stage in self._rest)
         self._window = program.node.window
         self.unit = (self._window or 1) if packs else 1
 
@@ -143,18 +131,15 @@ class Inputs:
 
     def block_edges(self) -> Array | None:
         """The positions at which compressed blocks begin, and then the length."""
-        node = program_of(self._head, "fl.cache").node
-        assert isinstance(node, IndexedNode)
-        is_compressed = any(leaf.reader.has_tasks for leaf in node.leaves)
-        return node.order.blocks.all_edges() if is_compressed and node.order.blocks else None
+        return program_of(self._head, "fl.cache").block_edges()
 
     def files(self) -> list[FileSet]:
         """The files that the package's own readers and listings know of."""
         if self.stream:
             is_files = all(_is_file(part, self.stream) for part in self.stream.inputs)
             return [list_files(self.stream.inputs)] if is_files else []
-        stages = program_of(self._head, "fl.cache").find(FromSource).values()
-        leaves = [leaf for stage in stages for leaf in describe(stage.source).leaves]
+        sources = program_of(self._head, "fl.cache").sources
+        leaves = [leaf for source in sources for leaf in describe(source).leaves]
         found = [getattr(leaf.source, "_files", None) for leaf in leaves]
         return [files for files in found if isinstance(files, FileSet)]
 

@@ -18,8 +18,6 @@ from functional_loader.caching.format import from_json, to_json
 from functional_loader.caching.inputs import Inputs
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.stages.base import Stage
-from functional_loader.pipeline.stages.maps import Profile
-from functional_loader.pipeline.stages.on_error import Skip
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.io_threads import concurrently
 from functional_loader.storage.writing import Folder
@@ -61,7 +59,7 @@ class Present:
 
     def __init__(self, inputs: Inputs, stages: Iterable[Stage]) -> None:
         # These two change no sample that was built without them.
-        self._stages = [stage for stage in stages if not isinstance(stage, Skip | Profile)]
+        self._stages = [stage for stage in stages if stage.kind not in ("skip", "profile")]
         found = Dependencies(self._stages)
         self._code = found.digests
         file_sets = [*found.files, *(inputs.files() if inputs.stream else ())]

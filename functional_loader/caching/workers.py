@@ -5,18 +5,13 @@ import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 import cloudpickle
 
-from functional_loader.errors import FatalRecord, LoaderError, WorkerError
+from functional_loader.errors import FatalRecord, WorkerError
 from functional_loader.pipeline.constructors import source
-from functional_loader.pipeline.load import LoadContext, Op
-from functional_loader.pipeline.node import Node
-from functional_loader.pipeline.sample import Sample
-from functional_loader.pipeline.site import StageInfo
-from functional_loader.pipeline.stages.maps import UserStage
+from functional_loader.pipeline.stages.job import Job, RunJobs
 from functional_loader.runtime.loader import Loader
 
 T = TypeVar("T")
@@ -40,46 +35,11 @@ class Jobs:
         return self.name_of(self.numbers[index])
 
 
-class Job(NamedTuple):
-    """One call of the work, on a worker.
-
-    Attributes:
-        again: Whether this job has been given out before.
-        tick: Tells the loader's `timeout` that the work goes on.
-    """
-
-    number: int
-    again: bool
-    tick: Callable[[], None]
-
-
-class _Work(UserStage):
-    """A stage like `map`, whose function gets a `Job` and whose own errors are not wrapped."""
-
-    verb = "cache"
-
-    def build(self, above: Node, info: StageInfo) -> Node:
-        return above.each(_Attempt(self.fn, info))
-
-
-@dataclass
-class _Attempt(Op):
-    work: Callable[[Job], Any]
-    info: StageInfo
-
-    def apply(self, sample: Sample, load: LoadContext) -> None:
-        tick = partial(load.workspace.mark, sample.records[0])
-        try:
-            sample.value = self.work(Job(sample.value, sample.epoch > 0, tick))
-        except LoaderError as error:
-            sample.error = error  # If raised, it would be reported as this stage's failure.
-
-
 def on_workers(
     work: Callable[[Job], T], jobs: Jobs, again: bool, options: Mapping[str, Any]
 ) -> list[T]:
     """`work` of each job. With `again`, workers that would be idle then get the jobs again."""
-    pipeline = source(jobs)._then(_Work(work, name="cache"))
+    pipeline = source(jobs)._then(RunJobs(work, name="cache"))
     with _importers_sent_by_value(), Loader(pipeline, **options) as loader:
         steps = len(jobs)
         if again:

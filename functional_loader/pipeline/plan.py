@@ -1,8 +1,8 @@
-"""The vocabulary of plans.
+"""The types that planning is written in: spans, tasks, summaries, and the context of a plan.
 
 Planning is integer arithmetic, except that only the data can tell how many outputs a window has.
-So a plan is a generator: it yields the tasks that it waits for, and whoever drives it runs them,
-inline or on workers, and resumes it.
+So a plan is a generator. It yields the tasks that it waits for. Its driver runs them, inline or on
+workers, and resumes it. The plan then reads their summaries, and never their results.
 """
 
 from collections.abc import Callable, Generator, Hashable, Sequence
@@ -25,9 +25,12 @@ else:
 Entries: TypeAlias = dict[str, tuple[int, ...]]
 """A state's carry, while a step is being planned."""
 
+PORTIONS = "portions"
+"""The track of the tasks that each load some of one step's rows. See `portions.py`."""
+
 
 def entry(carry: Entries, name: str, first: tuple[int, ...], adopt: bool) -> tuple[int, ...]:
-    """The carry's entry `name`. To adopt a state, one that is missing or unfit becomes `first`."""
+    """The carry's entry `name`. With `adopt`, one that is missing or corrupt becomes `first`."""
     if len(carry.get(name, ())) != len(first):
         if not adopt:
             raise damaged(f"its carry lacks the {len(first)} integers of the entry {name!r}")
@@ -46,13 +49,19 @@ class Task(Generic[Own]):
     seed: int
     args: Own
     needs: tuple["Task", ...] = ()
+    """The tasks whose results it is computed from."""
     pinned: bool = False
     """Whether the track's tasks go in order to one worker, which keeps a reader open for them."""
     kept_with: tuple[Any, ...] | None = None
     """The key of a task that is needed with this one, and for whose life its result is kept."""
 
+    @property
+    def is_portion(self) -> bool:
+        return self.track == PORTIONS
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Task, (self.key, self.track, self.seed, self.args)  # Workers get inputs, not needs.
+        # A worker is sent the results of the needs, so it has no use for the tasks themselves.
+        return Task, (self.key, self.track, self.seed, self.args)
 
 
 Planning: TypeAlias = Generator[list[Task], None, T]
@@ -72,18 +81,20 @@ class Summary(NamedTuple):
     """All that the planner is told of a task's result. The result itself may stay on a worker."""
 
     size: int
+    """How many outputs the result has."""
     failures: dict[int, LoaderError]
+    """The errors that stand in the place of outputs, by the output's number."""
     groups: Sequence[Group] = ()
     place: tuple[int, ...] = ()
     """Where a stream's reader stands after this window."""
     bytes: int = 0
     """About how much memory the result takes."""
     digest: int = 0
-    """Stands for the records in each output, or is 0 if a failure has cut the window short."""
+    """A digest of which records are in each output, or 0 if a failure ended the window early."""
     tokens: Array | None = None
-    """For packed rows: the tokens before each, and then in all."""
+    """For packed rows: how many tokens come before each row, followed by the total."""
     cut: Array | None = None
-    """With `lengths=`, for each row: the documents that go on in the rows on either side, or -1."""
+    """With `lengths=`, for each row: the documents that cross its start and its end, or -1."""
     refusal: str = ""
     """Why no run may begin with this window. A run that has begun goes on regardless."""
 
@@ -95,9 +106,11 @@ class Span(NamedTuple, Generic[Own]):
     start: int
     size: int
     detail: Own
+    """What the node needs to load them, such as the spans that they take from its parts."""
 
 
 def total(spans: Sequence[Span]) -> int:
+    """The number of items in all the spans."""
     return spans[0].size if len(spans) == 1 else sum(span.size for span in spans)
 
 
@@ -106,17 +119,27 @@ class Work(NamedTuple):
 
     seed: int
     spans: list[Span]
-    pieces: tuple[Hashable, ...] = ()
-    """The keys of tasks that have loaded its samples, if it was shared among workers."""
+    portions: tuple[Hashable, ...] = ()
+    """The keys of the tasks that have loaded its samples, if it was divided among workers."""
+
+    @property
+    def items(self) -> int:
+        """How many items the step takes, over all hosts and without filler."""
+        return total(self.spans)
 
 
 class Barren(NamedTuple):
-    """Windows in a row with no output. A rare filter has so many that only this much is kept."""
+    """Consecutive windows that gave no output.
+
+    A filter that keeps few samples has too many of these to hold each one's result, so a later plan
+    passes over the whole run by this record of it.
+    """
 
     first: tuple[Any, ...]
     """The key of the first one's task."""
     windows: int
     after: Entries
+    """The entries of the carry once the run has been passed."""
 
 
 class Ahead(NamedTuple):
@@ -124,7 +147,7 @@ class Ahead(NamedTuple):
 
     tasks: Sequence[Task]
     awaited: Sequence[Task] = ()
-    """What must be done before further ones can be named."""
+    """Tasks that must finish before further ones can be named."""
 
 
 class Results:
@@ -138,20 +161,20 @@ class Results:
         raise NotImplementedError
 
     def passed(self, task: Task, barren: Barren) -> None:
-        """Says that the task's window is the last of `barren`, which stands for it from now on."""
+        """Records that the task's window ends the run `barren`, so that its result can be freed."""
 
     def barren(self, task: Task) -> Barren | None:
-        """The run that this task's window begins, if a recent plan has passed it."""
+        """The run of empty windows that begins with this task's, if a recent plan has passed it."""
 
     def forget(self) -> None:
-        """Says that the summaries asked for so far will not be asked for again."""
+        """Marks the start of a new plan, so that what earlier ones looked at can be freed."""
 
     def expect(
         self, track: str, current: Hashable, following: Callable[[int], Ahead]
     ) -> list[Task]:
-        """Says that `track` is at `current`, and that `following(n)` gives its next n tasks.
+        """Asks for prefetching: `track` is at `current`, and `following(n)` names its next n tasks.
 
-        Returns the tasks after which it is worth saying this again.
+        Returns the tasks that must finish before another call could name more.
         """
         return []
 
@@ -167,10 +190,10 @@ class PlanContext:
     """Whether reaching a failed sample raises."""
     windows: int = 1
     """How many nodes of the pipeline hold windows."""
-    below_windows: bool = False
+    feeds_window: bool = False
     """Whether the samples go into another window, which takes failures as it does samples."""
     share: float = 1.0
-    """The part of the pipeline's samples that the node being planned provides."""
+    """The fraction of the pipeline's samples that come from this node. It scales prefetching."""
 
 
 def together(plans: dict[int, Planning[T]]) -> Planning[dict[int, T]]:
@@ -179,11 +202,12 @@ def together(plans: dict[int, Planning[T]]) -> Planning[dict[int, T]]:
     while True:
         waiting = []
         for number, plan in plans.items():
-            if number not in finished:
-                try:
-                    waiting += next(plan)
-                except StopIteration as end:
-                    finished[number] = end.value
+            if number in finished:
+                continue
+            try:
+                waiting += next(plan)
+            except StopIteration as end:
+                finished[number] = end.value
         if not waiting:
             return finished
         yield waiting

@@ -1,22 +1,25 @@
 """A built pipeline as the runtime, the adapters and the tools see it.
 
-It turns states into opaque work, and work into results. They need nothing else of the nodes.
+`Program.plan` turns a state into a step: opaque work, the tasks that it needs, and the next state.
+`Program.compute` and `Program.load` turn tasks and work into results. They are pure, and every
+executor calls these same methods, which is why execution changes no byte.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from itertools import accumulate, chain, pairwise
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
+from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, StateError, StateMismatch
 from functional_loader.order.permutation import MAX_LENGTH
-from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.batches.collator import is_built_in
 from functional_loader.pipeline.data_checks import DataChecks
 from functional_loader.pipeline.failures import is_about_the_record
+from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, Workspace
-from functional_loader.pipeline.node import WEIGHTS, Node, Rows, difference, every_node
+from functional_loader.pipeline.node import WEIGHTS, Node, difference, every_node
 from functional_loader.pipeline.observer import Observer, Timed
 from functional_loader.pipeline.plan import (
     Entries,
@@ -28,8 +31,10 @@ from functional_loader.pipeline.plan import (
     Task,
     Work,
 )
+from functional_loader.pipeline.portions import can_divide, divide, load_portion
 from functional_loader.pipeline.routers.lanes import LanesNode
-from functional_loader.pipeline.sample import Address, Record, Sample, kept
+from functional_loader.pipeline.routers.mix_node import Drawn
+from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
 from functional_loader.pipeline.site import branch_of
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
@@ -40,72 +45,54 @@ from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import First
 from functional_loader.pipeline.stages.sources import FromSource
-from functional_loader.pipeline.windows.window_node import WindowNode
+from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 from functional_loader.sources.adapters.description import describe
 from functional_loader.state import State, damaged
-
-# JOINED: Cuts a step's rows into pieces, which several workers can load at once.
-#
-# A piece is a task that gives samples. The step then collates them as it would have its own, so the
-# batch is the same however it is cut.
-
-
-PIECES = "pieces"
-"""Their track."""
-
-
-class Piece(NamedTuple):
-    spans: list[Span]
-    rows: Rows
-    share: float
-    """Of the step's rows."""
-
-
-def can_cut(batches: BatchNode) -> bool:
-    """Not where a batch is one gather, and not for a collator, which could tell the copies."""
-    samples = batches.samples
-    is_plain = batches.is_plain and is_built_in(batches.collate) and not samples.gives_batches
-    return is_plain and not samples.has_columns and not samples.has_tasks
-
-
-def cut(batches: BatchNode, work: Work, sizes: Sequence[int]) -> list[Task[Piece]]:
-    """Pieces in about the proportions of `sizes`, or none if the step is better left whole."""
-    rows, valid = batches.own_rows(work.spans)
-    edges = sorted({len(rows) * edge // sum(sizes) for edge in accumulate(sizes, initial=0)})
-    if len(edges) < 3 or (valid is not None and not valid.all()):
-        return []
-    place = PIECES, work.spans[0].epoch, work.spans[0].start
-    return [
-        Task((*place, a), PIECES, work.seed, Piece(work.spans, rows[a:b], (b - a) / len(rows)))
-        for a, b in pairwise(edges)
-    ]
-
-
-def load_piece(batches: BatchNode, piece: Piece, load: LoadContext) -> list[Sample]:
-    samples = []
-    for sample in batches.samples.load(piece.spans, piece.rows, load):
-        if sample.error:
-            raise sample.error
-        samples.append(kept(sample))
-    return samples
-
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Stage)
 
 
 class Step(NamedTuple):
+    """A planned step from `state` to `after`."""
+
     state: State
     after: State
     epoch: int
     """The epoch in which the batch begins: the state's own, unless that has no batch left."""
     rows: int
+    """How many rows this host's batch has, filler included."""
     work: Work
     needs: tuple[Task, ...]
+    """The tasks whose results `Program.load` must be given."""
+
+    def window_outputs(self) -> Counter[Any]:
+        """How many outputs the step takes from each window, by the key of the window's task."""
+        return _window_outputs(self.work.spans)
+
+
+def _window_outputs(spans: list[Span]) -> Counter[Any]:
+    taken: Counter[Any] = Counter()
+    for span in spans:
+        detail = span.detail.spans if isinstance(span.detail, Drawn) else span.detail
+        if isinstance(detail, Taken):
+            taken[detail.task.key] += span.size
+        elif isinstance(detail, dict):  # A router's spans, by part.
+            taken += _window_outputs(list(chain(*detail.values())))
+        elif detail:  # A batch's spans.
+            taken += _window_outputs(detail)
+    return taken
 
 
 class Program:
-    """Pickled, it is its stages alone, and builds itself again where it arrives."""
+    """Plans and loads a pipeline's steps. A pickle holds only its stages, and builds them again.
+
+    Args:
+        stages: The pipeline's.
+        observer: Makes an `Observer` for each step's load and each task.
+        branch: Where the stages stand, if they are a part of a larger pipeline.
+        node: What the stages build, if the caller has it already.
+    """
 
     strict = True
     """Whether failures in windows, and records that kill or hang workers, are raised."""
@@ -117,7 +104,9 @@ class Program:
         branch: str = "",
         node: Node | None = None,
     ) -> None:
-        self.stages, self.branch, self.node = stages, branch, node or build(stages, branch)
+        self.stages = stages
+        self.branch = branch
+        self.node = node or build(stages, branch)
         self.batches = as_batches(self.node)
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
         self.draws = Watch(self.stages_by_id)
@@ -141,6 +130,31 @@ class Program:
         """The stages of this kind by their ids, those in the parts included."""
         return {at: stage for at, stage in self.stages_by_id.items() if isinstance(stage, kind)}
 
+    def has(self, *verbs: str) -> bool:
+        """Whether any stage, in the parts too, was made by one of these methods or functions."""
+        return any(stage.verb in verbs for stage in self.stages_by_id.values())
+
+    @property
+    def sources(self) -> list[Any]:
+        """The data of every `fl.source`, those in the parts included."""
+        return [stage.source for stage in self.find(FromSource).values()]
+
+    @property
+    def profiles(self) -> dict[str, tuple[str, int]]:
+        """By the id of each `profile` stage: its label, and the items in one measurement."""
+        return {
+            at: (stage.title or stage.name or "", stage.iters_per_measurement)
+            for at, stage in self.find(Profile).items()
+        }
+
+    def block_edges(self) -> Array | None:
+        """For indexed, compressed data: the positions where blocks begin, and then the length."""
+        node = self.node
+        if isinstance(node, IndexedNode) and node.order.blocks:
+            is_compressed = any(leaf.reader.has_tasks for leaf in node.leaves)
+            return node.order.blocks.all_edges() if is_compressed else None
+        return None
+
     @property
     def has_own_state(self) -> bool:
         """Whether this host's states hold its own lanes only, so that saving must merge them."""
@@ -155,18 +169,19 @@ class Program:
         return DataChecks(self.stages_by_id)
 
     def adopt(self, state: State) -> State:
+        """`state`, with the entries that this pipeline lacks added and stale ones removed."""
         cursor, carry = self._admit(state, adopt=True)
-        nodes = list(every_node(self.node))
-        own = {
-            *self.batches.samples.entries,
-            *(n.resized for n in nodes if isinstance(n, WindowNode)),
-        }
-        own |= {WEIGHTS} if isinstance(self.stages[0], Mix) else set()
-        # A part that is gone keeps its place. A window that is gone would only grow stale.
-        branches = {"", *own}
-        carry = {n: carry[n] for n in carry if n in own or branch_of(n) not in branches}
-        if not self.has_own_state:  # So would the lanes of a pipeline that no longer has any.
-            carry = {n: carry[n] for n in carry if not branch_of(n).startswith("@")}
+        own = set(self.batches.samples.entries)
+        own.update(node.resized for node in every_node(self.node) if isinstance(node, WindowNode))
+        if isinstance(self.stages[0], Mix):
+            own.add(WEIGHTS)
+        # A part that has left the mix keeps its entries, so that it can come back. Those of a
+        # stage or of lanes that are gone would only grow stale.
+        for name in carry.keys() - own:
+            branch = branch_of(name)  # A part's own entry is named by its branch.
+            is_of_lost_lane = branch.startswith("@") and not self.has_own_state
+            if not branch or branch in own or is_of_lost_lane:
+                del carry[name]
         carry |= self._data_checks.notes()
         return self.state(int(state.seed), int(state.epoch), cursor, carry)
 
@@ -175,6 +190,7 @@ class Program:
         self._admit(state)
 
     def state(self, seed: int, epoch: int, cursor: int, carry: Entries) -> State:
+        """A state of this pipeline. The next step from it is spared the checks."""
         entries = tuple(sorted(carry.items())) if carry else ()
         self.trusted = state = State(seed, epoch, cursor, entries, self.fingerprint)
         return state
@@ -186,14 +202,14 @@ class Program:
                 f"Expected a State, not a {type(state).__name__}. Get one from pipeline.init(seed) "
                 "or from fl.State.from_dict(data)."
             )
-        State.from_dict(state.to_dict())
+        State.from_dict(state.to_dict())  # Raises if a field has the wrong type or range.
         if state.fingerprint not in (self.fingerprint, 0) and not adopt:
             raise StateMismatch(
                 f"The state comes from {difference(state.fingerprint, self.fingerprint)}. "
                 f"{self._resume_advice()}To go on from its place all the same, use "
                 "pipeline.adopt(state)."
             )
-        adopt = adopt or state == State(state.seed)
+        adopt = adopt or state == State(state.seed)  # A bare seed begins any pipeline.
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
         if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
             raise damaged("it has counted past 2**62")
@@ -210,26 +226,33 @@ class Program:
         return "".join(f"{text} " for text in advice if isinstance(text, str))
 
     def _start(self, state: State, results: Results) -> tuple[PlanContext, int, int]:
+        """The context for a plan from `state`, and the epoch and the cursor that it starts at."""
         results.forget()
-        is_own = state is self.trusted
-        cursor, carry = (state.cursor, dict(state.carry)) if is_own else self._admit(state)
+        if state is self.trusted:
+            cursor, carry = state.cursor, dict(state.carry)
+        else:
+            cursor, carry = self._admit(state)
         context = PlanContext(int(state.seed), carry, results, self.strict, self._windows)
         return context, int(state.epoch), cursor
 
     def plan(self, state: State, results: Results) -> Planning[Step]:
+        """Plans the step from `state`."""
         context, epoch, cursor = self._start(state, results)
         spans, epoch, cursor = yield from self.batches.plan(context, epoch, cursor)
-        seed, (batches, own) = context.seed, self.batches.resolve(spans)
+        seed = context.seed
+        batches, own = self.batches.resolve(spans)
         needs = batches.batch_needs(seed, own, results)
         after = self.state(seed, epoch, cursor, context.carry)
         return Step(state, after, spans[0].epoch, batches.count_rows(own), Work(seed, spans), needs)
 
     def skip(self, state: State, steps: int, results: Results) -> Planning[State]:
+        """Plans the state `steps` steps later."""
         context, epoch, cursor = self._start(state, results)
         epoch, cursor = yield from self.batches.skip(context, epoch, cursor, steps)
         return self.state(context.seed, epoch, cursor, context.carry)
 
     def count_steps(self, state: State, results: Results) -> Planning[int]:
+        """Counts the steps that are left in the state's epoch."""
         context, epoch, cursor = self._start(state, results)
         if self.batches.arithmetic:
             return self.batches.arithmetic.steps_until(cursor, 1)
@@ -239,16 +262,18 @@ class Program:
         while now == epoch:
             results.forget()
             spans, now, cursor = yield from self.batches.plan(context, now, cursor)
-            steps += spans[0].epoch == epoch
+            if spans[0].epoch == epoch:
+                steps += 1
         return steps
 
     def reweigh(self, state: State, weights: Any) -> State:
+        """`state`, with an entry that replaces the outermost mix's weights, or without one."""
         mix = self.stages[0]
         if not isinstance(mix, Mix) or any(isinstance(stage, First) for stage in self.stages):
             raise PipelineError(
-                "reweigh needs a pipeline that begins with fl.mix, and has no slice below it."
+                "reweigh needs a pipeline that begins with fl.mix, and has no slice after it."
             )
-        if isinstance(state, State):  # The weights that it has need not fit, since they go.
+        if isinstance(state, State):  # Its present weights are replaced, so they need not fit.
             state = replace(state, carry=tuple(e for e in state.carry if e[0] != WEIGHTS))
         self.check(state)
         entry = () if weights is None else ((WEIGHTS, mix.reweighed(weights)),)
@@ -256,13 +281,27 @@ class Program:
 
     def next_epoch(self, state: State) -> State:
         """The next epoch's first state, for one that has no batch left in its own."""
-        self.batches.samples.restart(carry := dict(state.carry))
+        carry = dict(state.carry)
+        self.batches.samples.restart(carry)
         return self.state(state.seed, state.epoch + 1, 0, carry)
+
+    @property
+    def can_divide_steps(self) -> bool:
+        """Whether `portions` may be used."""
+        return self.strict and not self.observer and can_divide(self.batches)
+
+    def portions(self, work: Work, sizes: Sequence[int]) -> list[Task]:
+        """Tasks that load a step's samples, in about the proportions of `sizes`. There may be none.
+
+        The work must then be loaded with their keys as its `portions`.
+        """
+        return divide(self.batches, work, sizes)
 
     def _context(
         self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> LoadContext:
-        loads_rows = isinstance(unit, Work) or unit.track == PIECES
+        # Other tasks must not know of exclusions, or windows would change with them.
+        loads_rows = isinstance(unit, Work) or unit.is_portion
         excluded = self.excluded if loads_rows else frozenset()
         if self.observer is None:
             return LoadContext(
@@ -297,8 +336,8 @@ class Program:
         return self.draws.run(attempt, workspace.tally)
 
     def _load(self, work: Work, load: LoadContext) -> Any:
-        if work.pieces:
-            load.loaded = [sample for key in work.pieces for sample in load.inputs[key]]
+        if work.portions:
+            load.loaded = [sample for key in work.portions for sample in load.inputs[key]]
         try:
             return self._batch(work.spans, load)
         finally:
@@ -315,8 +354,8 @@ class Program:
         return self._run(self._compute, task, inputs, workspace)
 
     def _compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
-        if task.track == PIECES:
-            return load_piece(self.batches, task.args, load), Summary(len(task.args.rows), {})
+        if task.is_portion:
+            return load_portion(self.batches, task.args, load), Summary(len(task.args.rows), {})
         result, summary = self.members[task.key[0]].compute(task, load)
         if load.observer:
             result = Timed(result, load.observer.spent() / max(summary.size, 1))
@@ -328,14 +367,15 @@ class Program:
         batches, spans = self.batches.resolve(work.spans)
         rows, valid = batches.own_rows(spans)
         samples = batches.samples.survey(spans, rows, self._context(work, inputs, Workspace()))
-        for sample, counts in zip(
-            samples, [True] * len(rows) if valid is None else valid.tolist(), strict=True
-        ):
-            yield sample, counts and self.excluded.isdisjoint(sample.records)
+        flags = [True] * len(rows) if valid is None else valid.tolist()
+        for sample, is_valid in zip(samples, flags, strict=True):
+            yield sample, is_valid and self.excluded.isdisjoint(sample.records)
 
     def can_skip(self, error: BaseException) -> bool:
+        """Whether any `on_error` of the pipeline might pass over this failure."""
         stages: list[Skip | Replace] = [*self.find(Skip).values(), *self.find(Replace).values()]
         return not self.strict or any(is_about_the_record(error, s.errors) for s in stages)
 
     def record(self, address: Address) -> Record:
+        """How users see the record at this address."""
         return self.members[address[0]].record(address[1])

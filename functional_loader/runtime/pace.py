@@ -7,7 +7,6 @@ never what a batch holds.
 from collections import defaultdict
 
 from functional_loader.pipeline.plan import Task
-from functional_loader.pipeline.program import PIECES
 from functional_loader.runtime.executor import JOBS_EACH
 from functional_loader.runtime.jobs import STEPS, Job, Report
 from functional_loader.runtime.settings import Settings
@@ -43,17 +42,17 @@ class Pace:
         ahead = self._jobs if settings.prefetch is None else settings.prefetch
         self.depth = self.deep = self.deepest = 0 if settings.stated_limit else ahead
         self.refill = 1
-        self._in_pieces = 0.0  # What the samples of a whole step take, going by the last piece.
+        self._in_portions = 0.0  # What the samples of a whole step take, going by the last portion.
 
     def opening(self) -> list[list[int]]:
-        """The sizes of the pieces of each of the first steps, for workers that are all idle.
+        """The sizes of the portions of each of the first steps, for workers that are all idle.
 
         All share the first step. The next are each cut in two at another place, so that the
         workers end at evenly spaced times, and their whole batches then do not come in waves.
         """
         settings, count = self._settings, self._settings.workers
         is_quick = self._costs.get(STEPS, (_SHARED_SECONDS,))[0] < _SHARED_SECONDS
-        # Pieces take memory beside their batch, and on Ray they would cross the network.
+        # Portions take memory beside their batch, and on Ray they would cross the network.
         if is_quick or settings.stated_limit or settings.executor == "ray":
             return []
         return [[1] * count, *([long, count - long] for long in range(count // 2 + 1, count))]
@@ -64,9 +63,9 @@ class Pace:
             return
         seconds, size = report.seconds / len(job.items), report.size / len(job.items) + 1
         if not isinstance(first := job.items[0], Task):
-            seconds += self._in_pieces if first.pieces else 0
-        elif first.track == PIECES:
-            self._in_pieces = seconds / first.args.share
+            seconds += self._in_portions if first.portions else 0
+        elif first.is_portion:
+            self._in_portions = seconds / first.args.share
             return
         before = self._costs.get(job.track, (seconds, size))
         # One cheap item must not make a long run of slow ones, so costs fall slowly and rise fast.

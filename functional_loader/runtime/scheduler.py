@@ -19,7 +19,7 @@ from functional_loader.errors import LoaderError, SampleError
 from functional_loader.pipeline.inline import Horizon
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.plan import Planning, Task
-from functional_loader.pipeline.program import Program, Step, can_cut, cut
+from functional_loader.pipeline.program import Program, Step
 from functional_loader.pipeline.task_results import Entry, ResultCache
 from functional_loader.runtime.executor import PATIENCE, Executor
 from functional_loader.runtime.jobs import STEPS, Job, ResultLost
@@ -46,15 +46,15 @@ class Pending:
         self.state, self.step, self.task, self.inputs = state, step, step and step.work, inputs
         self.started = self.done = self.opened = False
 
-    def share(self, pieces: list[Task]) -> None:
+    def share(self, portions: list[Task]) -> None:
         """Has these tasks load its samples. It must need no others."""
-        self.inputs = [Entry(piece, []) for piece in pieces]
-        self.task = self.task._replace(pieces=tuple(piece.key for piece in pieces))
+        self.inputs = [Entry(portion, []) for portion in portions]
+        self.task = self.task._replace(portions=tuple(portion.key for portion in portions))
 
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
         """Takes the worker's answer."""
         is_unsent = isinstance(error, SampleError) and error.stage is None
-        if is_unsent and self.task and self.task.pieces and not self.started:
+        if is_unsent and self.task and self.task.portions and not self.started:
             # A sample cannot be pickled, which it need not be in a step that is loaded whole.
             self.share([])
             return
@@ -86,7 +86,7 @@ class Scheduler:
         self._steps_left: int | None = None
         self._handed: State | None = None
         self._since_steered = self._steered_every = 0
-        self._cuts_steps = program.strict and not program.observer and can_cut(program.batches)
+        self._divides_steps = program.can_divide_steps
         self._opening: list[list[int]] = []
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
@@ -200,7 +200,7 @@ class Scheduler:
             pace.learn(job, report)
             executor.meter.add(report.seconds, report.tally)
 
-        if blocked and not queue and self._cuts_steps:
+        if blocked and not queue and self._divides_steps:
             self._opening = pace.opening()
         run = pace.runs[STEPS]
         room = pace.depth + blocked - len(queue)
@@ -236,7 +236,7 @@ class Scheduler:
                 step = end.value
                 pending = Pending(state, step, self._cache.claim(step.needs))
                 if self._opening:
-                    pending.share(cut(self._program.batches, step.work, self._opening.pop(0)))
+                    pending.share(self._program.portions(step.work, self._opening.pop(0)))
                 self._unsent.append(pending)
                 self._next = step.after
             except LoaderError as error:  # Raised only if the caller asks for this step.
@@ -249,9 +249,9 @@ class Scheduler:
 
     def _send(self) -> None:
         """Starts what can start: the nearest steps first, and tasks for later steps last."""
-        if self._has_pieces():
+        if self._has_portions():
             self._send_to_idle_workers()
-        if self._unsent and not self._has_pieces():
+        if self._unsent and not self._has_portions():
             runnable: list[Pending] = []
             inputs, met = None, False
             for pending in self._unsent:  # Steps in a row mostly share their inputs.
@@ -268,11 +268,11 @@ class Scheduler:
         if self._cache.expected and self.executor.free():
             self._send_expected()
 
-    def _has_pieces(self) -> bool:
-        return self._cuts_steps and any(pending.inputs for pending in self._unsent)
+    def _has_portions(self) -> bool:
+        return self._divides_steps and any(pending.inputs for pending in self._unsent)
 
     def _send_to_idle_workers(self) -> None:
-        """While steps are in pieces, no job waits in a worker, or it would hold up their batch."""
+        """While steps are in portions, no job may queue in a worker and hold up their batch."""
         for pending in self._unsent:
             for each in [pending] if self._can_start(pending) else list(pending.inputs):
                 if each.started or pending.done:

@@ -9,7 +9,6 @@ from functional_loader.caching import build
 from functional_loader.caching.read import Cache
 from functional_loader.errors import printable
 from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.state import State
 from functional_loader.tools import checking, profiling
 from functional_loader.tools.previews import preview as previewing
@@ -70,7 +69,7 @@ def cache(arguments: Namespace) -> Answer:
     )
     if options:
         pipeline = build.cache(pipeline, arguments.path, **options)
-    sources = [stage.source for stage in program_of(pipeline, "cache").find(FromSource).values()]
+    sources = program_of(pipeline, "cache").sources
     found = {source._files.root: len(source) for source in sources if isinstance(source, Cache)}
     if not found:
         raise Mistake(f"{arguments.pipeline} calls no fl.cache. Give a path and --version.")

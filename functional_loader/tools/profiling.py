@@ -15,13 +15,12 @@ from functional_loader.images import backend, compiled
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.observer import Observer
-from functional_loader.pipeline.plan import Span, Task
+from functional_loader.pipeline.plan import Task
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import Block
 from functional_loader.pipeline.sample import Sample, bytes_in
 from functional_loader.pipeline.site import StageInfo, is_within, part_of
 from functional_loader.pipeline.stages.base import Stages
-from functional_loader.pipeline.windows.window_node import Taken
 from functional_loader.state import State
 
 # JOINED: Runs steps in this process and adds up what each stage cost.
@@ -88,7 +87,7 @@ class Run:
         _, step = self._inline.step(state)
         self._seconds += perf_counter() - started
         self.steps, self.samples = self.steps + 1, self.samples + step.rows
-        self._taken += _outputs_taken(step.work.spans)
+        self._taken += step.window_outputs()
         return step.after
 
     def costs(self) -> dict[str, Cost]:
@@ -143,20 +142,6 @@ def _count_records(units: list[_Unit]) -> None:
             seen[at, epoch] |= new
             unit.costs[at].decoded += sum(map(len, blocks - latest.get(at, set())))
             latest[at] = set(sorted(blocks, key=lambda block: block.start)[-1:])
-
-
-def _outputs_taken(spans: list[Span]) -> Counter[Any]:
-    """By the key of each window that a step draws on."""
-    taken: Counter[Any] = Counter()
-    for span in spans:
-        if isinstance(span.detail, Taken):
-            taken[span.detail.task.key] += span.size
-        elif span.detail:  # Spans of the parts of a mix, a concat or lanes.
-            inner = getattr(span.detail, "spans", span.detail)
-            taken = sum(
-                map(_outputs_taken, inner.values() if isinstance(inner, dict) else [inner]), taken
-            )
-    return taken
 
 
 _STEP_TIMES = (0.01, 0.1, 1.0)

@@ -44,7 +44,7 @@ def test_the_next_steps_are_cut_at_ever_later_places_and_then_left_whole():
 
 
 @pytest.mark.parametrize("options", [{}, {"prefetch": 0}])
-def test_pieces_change_no_byte_and_load_each_record_once(
+def test_portions_change_no_byte_and_load_each_record_once(
     options, executor, journal, every_step_is_slow
 ):
     loaded, buffers = journal(), {}
@@ -61,7 +61,7 @@ def test_pieces_change_no_byte_and_load_each_record_once(
     np.testing.assert_equal(found, list(pipeline.iterate(pipeline.init(), steps=4)))
 
 
-def test_an_excluded_record_is_in_no_piece(executor):
+def test_an_excluded_record_is_in_no_portion(executor):
     pipeline = fl.source(range(8), name="all").map(abs).batch(8).exclude([("all", 5)])
     with fl.Loader(pipeline, 2, executor) as loader:
         assert rows(loader, pipeline) == rows(pipeline, pipeline) != list(range(8))
@@ -78,7 +78,7 @@ def test_the_error_is_that_of_the_first_bad_row(executor):
     assert (caught.value.stage, caught.value.record) == ("work", 1)
 
 
-def test_a_piece_outlives_its_worker(tmp_path):
+def test_a_portion_outlives_its_worker(tmp_path):
     pipeline = numbers(lambda n: die("SIGKILL") if n == 3 and first_time(tmp_path / "f") else n)
     with fl.Loader(pipeline, 2) as loader:
         assert rows(loader, pipeline) == list(range(40))

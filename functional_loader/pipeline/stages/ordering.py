@@ -1,4 +1,8 @@
-"""The stages that only decide which record stands at which position."""
+"""The stages that only decide which record stands at which position.
+
+These are subsets, `split`, `sample`, `repeat_each` and `partition`. On data with an index, each
+wraps the upstream order in another, and reads nothing. `shuffle` has a module of its own.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -60,17 +64,19 @@ def _without_substitutes(indexed: IndexedNode, info: StageInfo) -> IndexedNode:
 
 
 class Slice(Stage):
+    """`pipeline[a:b:c]`, of data with an index."""
+
     picked: range
     verb = "subset"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         # After a shuffle, `[:n]` shortens each epoch. Any other slice there is most likely meant
         # to hold records out, and would leak them, since each epoch has a new permutation.
         if self.picked.start == 0 and self.picked.step == 1:
-            indexed = _without_substitutes(as_indexed(above, info), info)
+            indexed = _without_substitutes(as_indexed(upstream, info), info)
         else:
-            indexed = unseeded(above, info)
+            indexed = unseeded(upstream, info)
         return reordered(indexed, info, orders.Sliced(indexed.order, self.picked))
 
     def ordering(self) -> Any:
@@ -78,12 +84,14 @@ class Slice(Stage):
 
 
 class Pick(Stage):
+    """`pipeline[indices]`. A mask, and each part of a stratified split, become one too."""
+
     indices: Array
     verb = "subset"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        indexed = unseeded(above, info)
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        indexed = unseeded(upstream, info)
         return reordered(indexed, info, orders.Listed(indexed.order, self.indices))
 
     def ordering(self) -> Any:
@@ -91,11 +99,15 @@ class Pick(Stage):
 
 
 class First(Stage):
+    """`pipeline[:n]`, of batches or of samples that have no index."""
+
     count: int
     verb = "subset"
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        items = as_items(above, info) if above.gives_batches else without_lanes(above, info)
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        items = (
+            as_items(upstream, info) if upstream.gives_batches else without_lanes(upstream, info)
+        )
         if items.endless:
             length = "a length=" if isinstance(items, BatchNode) else f"length={self.count}"
             raise info.refuse(f"cannot cut an endless mix. Give the mix {length}.")
@@ -105,9 +117,9 @@ class First(Stage):
         return ["first", self.count]
 
 
-def subset(index: Any, above: Node, info: StageInfo) -> Stage:
+def subset(index: Any, upstream: Node, info: StageInfo) -> Stage:
     """The stage for `pipeline[index]`."""
-    if isinstance(above, SampleNode) and not isinstance(above, IndexedNode):
+    if isinstance(upstream, SampleNode) and not isinstance(upstream, IndexedNode):
         if not isinstance(index, slice) or index.start or index.step not in (None, 1):
             raise info.refuse(
                 "can take only the first items, as in [:1000], of those that have no index. Take "
@@ -115,12 +127,17 @@ def subset(index: Any, above: Node, info: StageInfo) -> Stage:
                 "choose by filter."
             )
         return First(integer("The end of a slice of items that have no index", index.stop))
-    length = as_indexed(above, info).length
+    length = as_indexed(upstream, info).length
     if isinstance(index, slice):
         try:
             return Slice(range(length)[index])
         except (TypeError, ValueError) as error:
             raise PipelineError(f"A pipeline cannot be sliced by {index}: {error}.") from None
+    return Pick(_indices(index, length))
+
+
+def _indices(index: Any, length: int) -> Array:
+    """The positions, from 0 up, that a list of indices or a mask picks among `length`."""
     try:
         indices = to_numpy(index)
     except ValueError:  # Ragged lists.
@@ -137,20 +154,23 @@ def subset(index: Any, above: Node, info: StageInfo) -> Stage:
             f"A subset is a slice, a list of indices or a mask of {length} booleans, not "
             f"{index!r:.60}. To look at one record, step pipeline[[index]]."
         )
-    if (outside := indices[(indices >= length) | (indices.astype(np.int64) < -length)]).size:
+    outside = indices[(indices >= length) | (indices.astype(np.int64) < -length)]
+    if outside.size:
         raise PipelineError(f"The subset has the index {outside[0]}, among {length} records.")
-    return Pick(indices.astype(np.int64) % max(length, 1))
+    return indices.astype(np.int64) % max(length, 1)
 
 
 class Split(Stage):
+    """One part of a `split`: places `start` to `stop` of the permutation that `key` names."""
+
     start: int
     stop: int
     key: int = 0
     verb = "split"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        indexed = unseeded(above, info)
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        indexed = unseeded(upstream, info)
         # No branch in the salt: a split keeps its records when it becomes part of a mix.
         order = orders.Dealt(indexed.order, digest("split", self.key), self.start, self.stop)
         return reordered(indexed, info, order)
@@ -192,6 +212,7 @@ def check_no_copies(records: IndexedNode, stages: Stages, info: StageInfo) -> No
 
 
 def split_edges(fractions: Sequence[float], length: int) -> list[int]:
+    """Where each part of a split begins, followed by `length`. The arithmetic is exact."""
     values = _weights("split's fractions", fractions)
     if abs(values.sum() - 1) > 1e-6:
         raise PipelineError(f"split's fractions must add up to 1, not to {values.sum():g}.")
@@ -207,13 +228,16 @@ def strata(labels: Any, edges: list[int], key: int) -> list[Array]:
     if classes.shape != (edges[-1],) or classes.dtype.kind not in "biufUS":
         raise PipelineError(
             f"split's stratify must hold a number or a string for each of the {edges[-1]:,} "
-            f"records, not {labels!r:.60}. Below a subset, pass that subset's labels."
+            f"records, not {labels!r:.60}. After a subset, pass that subset's labels."
         )
     return stratified(classes, edges, digest("split", key))
 
 
 class WeightedSample(Stage):
+    """`length` draws with replacement in each epoch."""
+
     ends: Array
+    """The running sum of the weights, as integers: a row of high words and one of low words."""
     length: int
     verb = "sample"
     traceable = True
@@ -222,21 +246,22 @@ class WeightedSample(Stage):
     def of(weights: Any, length: int, name: str | None) -> "WeightedSample":
         return WeightedSample(thresholds(_weights("sample's weights", weights)), length, name=name)
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        indexed = as_indexed(above, info)
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        indexed = as_indexed(upstream, info)
         if self.ends.shape[1] != indexed.length:
             raise info.refuse(f"has {self.ends.shape[1]} weights for {indexed.length} records.")
         if indexed.order.seeded:
             raise info.refuse(
-                "cannot follow shuffle or sample, which would part the weights from their records. "
+                "cannot follow shuffle or sample, which would move the records under the weights. "
                 "Leave out the shuffle: its draws are random already."
             )
         indexed = substituting_among(indexed, cache(partial(self._weighted_records, indexed)))
         return reordered(indexed, info, Weighted(indexed.order, info.salt, self.ends, self.length))
 
-    def _weighted_records(self, above: IndexedNode) -> Array:
+    def _weighted_records(self, upstream: IndexedNode) -> Array:
+        """The records that can be drawn, which are the only fit substitutes for a failed one."""
         has_weight = (np.diff(self.ends, prepend=0) != 0).any(axis=0)
-        return np.unique(above.locate(0, 0, np.flatnonzero(has_weight)))
+        return np.unique(upstream.locate(0, 0, np.flatnonzero(has_weight)))
 
     def ordering(self) -> Any:
         return ["sample", self.length, digest_bytes(self.ends.astype("<u4", copy=False).data)]
@@ -256,15 +281,19 @@ def _weights(what: str, weights: Any) -> Array:
 
 
 class RepeatEach(WindowStage):
+    """Each sample `count` times in a row: by an order, or without an index in windows."""
+
     count: int
     verb = "repeat_each"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        # Above lanes, the repeats would go to different lanes. In a window they stay together.
-        if not isinstance(above, IndexedNode) or above.lanes > 1:
-            return super().build(above, info)
-        return reordered(as_indexed(above, info), info, orders.Repeated(above.order, self.count))
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        # An order would deal a sample's repeats to different lanes. A window keeps them together.
+        if not isinstance(upstream, IndexedNode) or upstream.lanes > 1:
+            return super().build(upstream, info)
+        return reordered(
+            as_indexed(upstream, info), info, orders.Repeated(upstream.order, self.count)
+        )
 
     def apply(
         self, samples: Iterator[Sample], info: StageInfo, load: LoadContext
@@ -278,23 +307,28 @@ class RepeatEach(WindowStage):
 
 
 class Partition(Stage):
+    """Every `count`-th sample from `index` on, for one host alone."""
+
     index: int
     count: int
     verb = "partition"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        if above.partition.count > 1:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        if upstream.partition.count > 1:
             raise info.refuse("cannot follow another partition. Use one, with the product of both.")
         own = Shard(self.index, self.count)
-        without_lanes(above, info)
-        if isinstance(above, IndexedNode):
-            length = as_indexed(above, info).length
-            order = orders.Sliced(above.order, range(length)[own.index :: own.count])
-            return replace(above, order=order, stride=own, uneven=length % own.count > 0)
-        if (windows := as_windows(above, info)).steps:
-            first = windows.steps[0][1].info.label
-            raise info.refuse(f"would leave {first} to run on every host. Move it upstream.")
+        without_lanes(upstream, info)
+        if isinstance(upstream, IndexedNode):
+            length = as_indexed(upstream, info).length
+            order = orders.Sliced(upstream.order, range(length)[own.index :: own.count])
+            return replace(upstream, order=order, stride=own, uneven=length % own.count > 0)
+        windows = as_windows(upstream, info)
+        if windows.steps:
+            _, first = windows.steps[0]
+            raise info.refuse(
+                f"would leave {first.info.label} to run on every host. Move it upstream."
+            )
         return replace(windows, own=own)
 
     def ordering(self) -> Any:

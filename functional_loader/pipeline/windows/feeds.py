@@ -185,7 +185,7 @@ class RangeFeed:
         start, stop = context.carry[self.name]
         carry = {name: context.carry[name] for name in self.above.entries if name in context.carry}
         key = seed, epoch, start, stop, digest([carry[n] for n in carry if not is_note(n)])
-        own = replace(context, carry=carry, below_windows=True)
+        own = replace(context, carry=carry, feeds_window=True)
         spans = yield from self.above.take(own, epoch, start, stop - start)
         if not spans:
             return None

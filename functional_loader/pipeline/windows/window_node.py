@@ -442,7 +442,7 @@ def _raise_failures(context: PlanContext, summary: Summary, stop: int) -> None:
     if not context.strict:
         return
     for offset, error in summary.failures.items():
-        if offset < stop and (not context.below_windows or verdict(error).final):
+        if offset < stop and (not context.feeds_window or verdict(error).final):
             raise error
 
 
