@@ -134,7 +134,10 @@ class _LocalImages(FileSet):
     def read_whole(self, files: Sequence[int]) -> list[bytes]:
         if socket.gethostname() != self._opened_on:  # Another machine may have a newer copy.
             return super().read_whole(files)
-        return [self._read_unchanged(self.location(file)) for file in files]
+        contents = [self._read_unchanged(self.location(file)) for file in files]
+        for file, data in zip(files, contents, strict=True):
+            self._refuse_lfs_pointer(file, data)
+        return contents
 
     def _read_unchanged(self, path: str) -> bytes:
         try:
