@@ -11,10 +11,15 @@ from weakref import finalize
 import torch
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.batches.collate import Padded
-from functional_loader.pipeline.program import Step
-from functional_loader.pipeline.sharding import check_each_record_once, flagged, select
+from functional_loader.pipeline import (
+    Padded,
+    Pipeline,
+    Step,
+    check_each_record_once,
+    flagged,
+    program_of,
+    select,
+)
 from functional_loader.state import State
 from functional_loader.torch.bookmark import EpochIterator
 from functional_loader.torch.loader import DataLoader

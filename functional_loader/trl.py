@@ -12,7 +12,7 @@ import datasets
 import trl
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
+from functional_loader.pipeline import Pipeline
 from functional_loader.torch.managed import check_hooks
 from functional_loader.transformers import Trainer
 from functional_loader.transformers.rows import Inputs

@@ -24,8 +24,7 @@ from functional_loader.caching.read import Cache
 from functional_loader.caching.recipe import agree_on_recipe, stale
 from functional_loader.caching.workers import Jobs, on_workers
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.constructors import source
+from functional_loader.pipeline import Pipeline, program_of, source
 from functional_loader.runtime.loader import Loader
 from functional_loader.storage.listing import PathLike
 from functional_loader.storage.local import PARTIAL

@@ -23,7 +23,7 @@ from functional_loader.caching.format import CHUNKS, ROW
 from functional_loader.caching.inputs import Encoded, Inputs
 from functional_loader.caching.recipe import RECIPE, Recipe
 from functional_loader.errors import SourceError
-from functional_loader.pipeline.stages.job import Job
+from functional_loader.pipeline import Job
 from functional_loader.storage.writing import Folder
 
 T = TypeVar("T")

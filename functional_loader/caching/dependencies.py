@@ -27,7 +27,7 @@ import numpy as np
 
 from functional_loader._util.pickling import SharedList, is_installed, namespace
 from functional_loader._util.tensors import is_tensor, to_numpy
-from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline import Stage
 from functional_loader.sources.adapters.description import describe
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import one_file

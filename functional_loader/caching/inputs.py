@@ -17,11 +17,15 @@ from typing import Any
 from functional_loader._util.tensors import Array
 from functional_loader.caching.format import Unstorable, encode, length_of
 from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SourceError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.failures import Unfit
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.stages.base import Stage, Stages
-from functional_loader.pipeline.stages.sources import FromStream
+from functional_loader.pipeline import (
+    FromStream,
+    Pipeline,
+    Program,
+    Stage,
+    Stages,
+    Unfit,
+    program_of,
+)
 from functional_loader.sources.adapters.description import describe
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import list_files

@@ -17,7 +17,7 @@ from functional_loader.caching.dependencies import Dependencies
 from functional_loader.caching.format import from_json, to_json
 from functional_loader.caching.inputs import Inputs
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline import Stage
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.io_threads import concurrently
 from functional_loader.storage.writing import Folder

@@ -17,7 +17,7 @@ from functional_loader.caching.inputs import Inputs
 from functional_loader.caching.origin import ORIGIN, Present
 from functional_loader.caching.workers import on_one_worker
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.node import difference
+from functional_loader.pipeline import difference
 from functional_loader.storage.local import PARTIAL
 from functional_loader.storage.writing import Folder
 

@@ -10,8 +10,7 @@ from typing import Any, TypeVar
 import cloudpickle
 
 from functional_loader.errors import FatalRecord, WorkerError
-from functional_loader.pipeline.constructors import source
-from functional_loader.pipeline.stages.job import Job, RunJobs
+from functional_loader.pipeline import Job, RunJobs, source
 from functional_loader.runtime.loader import Loader
 
 T = TypeVar("T")

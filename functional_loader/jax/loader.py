@@ -16,10 +16,7 @@ from functional_loader.jax.placing import divided, placed, uneven_shapes
 from functional_loader.jax.processes import same_everywhere
 from functional_loader.jax.pytree import Unmerged
 from functional_loader.jax.shardings import DEFAULT, checked, given_in
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.exchange import Exchange
-from functional_loader.pipeline.inline import Horizon
-from functional_loader.pipeline.program import Program, Step
+from functional_loader.pipeline import Exchange, Horizon, Pipeline, Program, Step
 from functional_loader.runtime.loader import Loader as HostLoader
 from functional_loader.runtime.read_ahead import ReadAhead
 from functional_loader.state import State, deferred

@@ -19,12 +19,15 @@ from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import PipelineError, SampleError
 from functional_loader.jax.dtypes import field, is_numeric, narrowed
 from functional_loader.jax.shardings import DEFAULT, for_rank, matched, row_runs, runs_by_process
-from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.batches.padding import PadToLongest
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.sharding import with_shard
-from functional_loader.pipeline.stages.batch import ShardRows
+from functional_loader.pipeline import (
+    BatchNode,
+    PadToLongest,
+    Pipeline,
+    Program,
+    pipeline_of,
+    program_of,
+    with_shard,
+)
 
 
 class Share(NamedTuple):
@@ -32,6 +35,9 @@ class Share(NamedTuple):
 
     own: tuple[int, ...] = (0,)
     count: int = 1  # type: ignore[assignment]
+
+    def __str__(self) -> str:
+        return f"shard({self.own[0] if len(self.own) == 1 else list(self.own)}, {self.count})"
 
 
 def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
@@ -107,14 +113,14 @@ def _check_partition(batches: BatchNode, share: Share, held: list[tuple[int, ...
 
 def _sharded(program: Program, share: Share) -> Pipeline:
     """The pipeline with a `shard` for `share`. One that it has already must be that one."""
-    stages, wanted = program.stages, ShardRows(*share)
-    given = next((stage for stage in stages if isinstance(stage, ShardRows)), None)
-    if given is None:
+    batches = program.batches
+    if not batches.shard:
         return Pipeline(with_shard(program, *share))
-    if (given.own, given.count) != share:
+    given = Share(batches.runs, batches.shard.count)
+    if given != share:
         raise PipelineError(
             f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "
-            f"rows of {wanted}. Leave out shard: the loader adds the right one."
+            f"rows of {share}. Leave out shard: the loader adds the right one."
         )
     return pipeline_of(program)
 

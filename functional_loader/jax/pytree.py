@@ -23,7 +23,7 @@ import numpy as np
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import StateError, StateMismatch
-from functional_loader.pipeline.node import difference
+from functional_loader.pipeline import difference
 from functional_loader.state import FORMAT, State, check_format, damaged, deferred
 
 SEED, EPOCH, CURSOR, FINGERPRINT, CARRY = 1, 3, 5, 7, 9

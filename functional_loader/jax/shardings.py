@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from functional_loader._util import trees
 from functional_loader.errors import PipelineError
 from functional_loader.jax.dtypes import field
-from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline import Padded
 
 
 class _Default:

@@ -13,8 +13,7 @@ from functional_loader.lightning.loaders import (
     check_lightning,
     reopen_epoch,
 )
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.sharding import check_each_record_once, sharded
+from functional_loader.pipeline import Pipeline, check_each_record_once, sharded
 from functional_loader.torch.loader import DataLoader
 
 

@@ -8,10 +8,7 @@ from typing import Any
 from lightning.pytorch.loops import fetchers
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.plan import total
-from functional_loader.pipeline.program import Step
-from functional_loader.pipeline.sharding import flagged, is_padded, sharded
+from functional_loader.pipeline import Pipeline, Step, flagged, is_padded, sharded
 from functional_loader.state import State
 from functional_loader.torch.bookmark import EpochIterator
 from functional_loader.torch.managed import ManagedLoader, check_hooks
@@ -118,7 +115,7 @@ class EvaluationLoader(ManagedLoader):
         batch, step = super()._step(state)
         if self.valid is None:
             return batch, step
-        rows, ranks = total(step.work.spans), self.shard[1]
+        rows, ranks = step.work.items, self.shard[1]
         if not state.cursor and rows <= len(self.valid) * (ranks - 1):
             raise PipelineError(
                 f"An evaluation of {rows} rows leaves some of the {ranks} ranks without a batch, "

@@ -12,9 +12,7 @@ from time import monotonic
 from typing import Any, TypeVar
 
 from functional_loader.errors import FatalRecord, LoaderError, WorkerError
-from functional_loader.pipeline.load import log
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.sample import Address
+from functional_loader.pipeline import Address, Program, log
 from functional_loader.runtime.jobs import (
     STEPS,
     Accident,

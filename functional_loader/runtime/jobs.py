@@ -11,13 +11,7 @@ from time import perf_counter
 from typing import Any, NamedTuple, Protocol
 
 from functional_loader.errors import LoaderError, SampleError, WorkerError
-from functional_loader.pipeline.failures import Fatal
-from functional_loader.pipeline.load import Workspace
-from functional_loader.pipeline.observer import Tally
-from functional_loader.pipeline.plan import Task, Work
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.readers import Block
-from functional_loader.pipeline.sample import Address
+from functional_loader.pipeline import Address, Block, Fatal, Program, Tally, Task, Work, Workspace
 
 STEPS = ""
 """The track of the jobs that load batches."""

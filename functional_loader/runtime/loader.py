@@ -17,13 +17,16 @@ from typing import Any, Literal, NoReturn, Self, TypeVar
 
 from functional_loader._util.extras import keeping_interrupts
 from functional_loader.errors import LoaderError, PipelineError, WorkerError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.inline import Horizon, Inline, iterate
-from functional_loader.pipeline.load import log
-from functional_loader.pipeline.observer import Tally
-from functional_loader.pipeline.program import Step
-from functional_loader.pipeline.stages.maps import Profile
-from functional_loader.pipeline.stages.sources import FromSource
+from functional_loader.pipeline import (
+    Horizon,
+    Inline,
+    Pipeline,
+    Step,
+    Tally,
+    iterate,
+    log,
+    program_of,
+)
 from functional_loader.runtime import capacity, environment
 from functional_loader.runtime.executor import Executor, MustRunInline
 from functional_loader.runtime.scheduler import Scheduler
@@ -93,7 +96,7 @@ class Loader:
         given = prefetch, memory_limit, timeout, worker_init, worker_env, ray_options
         self._configure = partial(Settings, self._program, workers, executor, *given, _ray_room)
         self._settings = self._configure()
-        self._meter, self._closed = Meter(self._program.find(Profile)), False
+        self._meter, self._closed = Meter(self._program.profiles), False
         self._shipper = Shipper(self._program, worker_init)
         self._checksum: object = None
         self._source_lengths: list[int] = []
@@ -217,7 +220,7 @@ class Loader:
         torch programs edit such objects between epochs, so the torch loader calls this as each
         epoch begins. Returns whether anything had changed.
         """
-        lengths = [len(stage.source) for stage in self._program.find(FromSource).values()]
+        lengths = [len(source) for source in self._program.sources]
         self._source_lengths = self._source_lengths or lengths
         if lengths != self._source_lengths:
             raise PipelineError(

@@ -6,7 +6,7 @@ never what a batch holds.
 
 from collections import defaultdict
 
-from functional_loader.pipeline.plan import Task
+from functional_loader.pipeline import Task
 from functional_loader.runtime.executor import JOBS_EACH
 from functional_loader.runtime.jobs import STEPS, Job, Report
 from functional_loader.runtime.settings import Settings

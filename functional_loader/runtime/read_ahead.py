@@ -8,8 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Generic, NamedTuple, TypeVar
 
-from functional_loader.pipeline.inline import Horizon
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline import Horizon, Step
 from functional_loader.state import State
 
 T = TypeVar("T")

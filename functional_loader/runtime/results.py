@@ -14,7 +14,7 @@ import numpy as np
 from functional_loader._util import pickling
 from functional_loader._util.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline.failures import verdict
+from functional_loader.pipeline import verdict
 
 
 class Parcel(NamedTuple):

@@ -16,11 +16,16 @@ from time import monotonic
 from typing import Any
 
 from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline.inline import Horizon
-from functional_loader.pipeline.load import log
-from functional_loader.pipeline.plan import Planning, Task
-from functional_loader.pipeline.program import Program, Step
-from functional_loader.pipeline.task_results import Entry, ResultCache
+from functional_loader.pipeline import (
+    Entry,
+    Horizon,
+    Planning,
+    Program,
+    ResultCache,
+    Step,
+    Task,
+    log,
+)
 from functional_loader.runtime.executor import PATIENCE, Executor
 from functional_loader.runtime.jobs import STEPS, Job, ResultLost
 from functional_loader.runtime.pace import Pace

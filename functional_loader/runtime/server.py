@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline.observer import Tally
+from functional_loader.pipeline import Tally
 from functional_loader.runtime import results, shipping
 from functional_loader.runtime.jobs import Outcome, Report, WorkerWorkspace, perform
 

@@ -13,8 +13,7 @@ from functional_loader._util.arguments import (
     optional_limit,
 )
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.site import Shard
+from functional_loader.pipeline import Program, Shard
 from functional_loader.runtime import capacity
 
 _MOST_AUTOMATIC = 32

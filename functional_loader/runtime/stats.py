@@ -5,8 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from functional_loader._util.text import table
-from functional_loader.pipeline.observer import Tally
-from functional_loader.pipeline.stages.maps import Profile
+from functional_loader.pipeline import Tally
 
 
 class Stats(dict[str, float]):
@@ -54,17 +53,17 @@ class _Measurements:
 class Meter:
     """Adds up a loader's counts and times, and the measurements of its `profile` stages."""
 
-    def __init__(self, timers: Mapping[str, Profile]) -> None:
+    def __init__(self, timers: Mapping[str, tuple[str, int]]) -> None:
         self.steps = self.samples = self.restarts = 0
         self.waited = self.busy = self.began = self.ended = 0.0
         self.tally = Tally()
-        labels = {at: s.title or s.name or "" for at, s in timers.items()}
+        labels = {at: label for at, (label, _) in timers.items()}
         shared = Counter(labels.values())
         self._profiles = {}
-        for number, (at, stage) in enumerate(timers.items()):
+        for number, (at, (_, items)) in enumerate(timers.items()):
             label = labels[at] or str(number)
             label += f".{number}" if labels[at] and shared[label] > 1 else ""
-            self._profiles[at] = _Measurements(label, stage.iters_per_measurement)
+            self._profiles[at] = _Measurements(label, items)
 
     def add(self, busy: float, tally: Tally | None) -> None:
         self.busy += busy

@@ -5,11 +5,16 @@ from typing import Any, Literal
 
 from functional_loader._util.text import progress_bar
 from functional_loader.errors import EmptyEpoch, LoaderError, MissingExtra
-from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.checking import Checker, Fault
-from functional_loader.pipeline.plan import Work
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline import (
+    Checker,
+    Fault,
+    Pipeline,
+    Program,
+    Sample,
+    Work,
+    pipeline_of,
+    program_of,
+)
 from functional_loader.runtime.jobs import Accident, block_size
 from functional_loader.runtime.loader import Loader
 

@@ -8,7 +8,7 @@ from functional_loader._util.text import counted, progress_bar
 from functional_loader.caching import build
 from functional_loader.caching.read import Cache
 from functional_loader.errors import printable
-from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline import Pipeline, program_of
 from functional_loader.state import State
 from functional_loader.tools import checking, profiling
 from functional_loader.tools.previews import preview as previewing

@@ -16,15 +16,22 @@ from functional_loader._util import trees
 from functional_loader._util.arguments import integer
 from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError, printable
-from functional_loader.pipeline.api import Pipeline, pipeline_of, program_of
-from functional_loader.pipeline.draws import entropy
-from functional_loader.pipeline.generators import global_generators
-from functional_loader.pipeline.observer import Observer
-from functional_loader.pipeline.plan import Task
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.sample import Address, Sample
-from functional_loader.pipeline.seeding import seeded
-from functional_loader.pipeline.site import StageInfo, is_within, part_of
+from functional_loader.pipeline import (
+    Address,
+    Observer,
+    Pipeline,
+    Program,
+    Sample,
+    StageInfo,
+    Task,
+    entropy,
+    global_generators,
+    is_within,
+    part_of,
+    pipeline_of,
+    program_of,
+    seeded,
+)
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 

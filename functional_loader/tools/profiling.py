@@ -12,15 +12,21 @@ from functional_loader._util.tensors import Array
 from functional_loader._util.text import progress_bar
 from functional_loader.errors import printable
 from functional_loader.images import backend, compiled
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.observer import Observer
-from functional_loader.pipeline.plan import Task
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.readers import Block
-from functional_loader.pipeline.sample import Sample, bytes_in
-from functional_loader.pipeline.site import StageInfo, is_within, part_of
-from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline import (
+    Block,
+    Inline,
+    Observer,
+    Pipeline,
+    Program,
+    Sample,
+    StageInfo,
+    Stages,
+    Task,
+    bytes_in,
+    is_within,
+    part_of,
+    program_of,
+)
 from functional_loader.state import State
 
 # JOINED: Runs steps in this process and adds up what each stage cost.

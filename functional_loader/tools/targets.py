@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from functional_loader.errors import LoaderError, PipelineError, StateError
-from functional_loader.pipeline.api import Pipeline, program_of
+from functional_loader.pipeline import Pipeline, program_of
 from functional_loader.runtime import shipping
 from functional_loader.state import State
 

@@ -8,8 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.stages.mix import Mix
+from functional_loader.pipeline import Pipeline, program_of
 from functional_loader.state import State
 
 
@@ -58,7 +57,7 @@ class Epochs:
             steps = self._arithmetic.steps_until(state.cursor, epoch - state.epoch)
             state = self.pipeline.skip(state, steps)
             return Place(state if state.epoch >= epoch else self.program.next_epoch(state))
-        if not self.program.find(Mix):
+        if not self.program.has("mix"):
             return Place(replace(first, epoch=epoch))
         # The parts of a mix go on across epochs, and their cursors depend on the data.
         while state.epoch < epoch:

@@ -9,8 +9,7 @@ import torch
 
 from functional_loader._util.arguments import integer, optional_integer
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline import Pipeline, Step, program_of
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
 from functional_loader.torch import stand_ins

@@ -6,10 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.load import log
-from functional_loader.pipeline.program import Step
-from functional_loader.pipeline.sharding import AttachFlags
+from functional_loader.pipeline import Pipeline, Step, log
 from functional_loader.state import State
 from functional_loader.torch import stand_ins
 from functional_loader.torch.epochs import Place
@@ -49,7 +46,7 @@ class ManagedLoader(DataLoader):
         super().__init__(pipeline, **options)
         self.epochs, self._counts = self._bookmark.epochs, counts
         self.shard = self.epochs.program.batches.shard or (0, 1)
-        self._is_flagged = bool(self.epochs.program.find(AttachFlags))
+        self._is_flagged = self.epochs.program.has("attach_flags")
         self._lengths: dict[tuple[int, int], int] = {}
 
     def __len__(self) -> int:

@@ -5,10 +5,7 @@ from typing import Any
 import torch
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.exchange import Exchange
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.stages.batch import ShardRows
-from functional_loader.pipeline.stages.ordering import Partition
+from functional_loader.pipeline import Exchange, Program
 from functional_loader.runtime.preemption import Preemption
 
 
@@ -22,7 +19,7 @@ def check_sharded(program: Program) -> None:
     count = _world_size()
     if count == 1:
         return
-    if not program.find(ShardRows) and not program.find(Partition):
+    if not program.has("shard", "partition"):
         raise PipelineError(
             f"Nothing shards this pipeline, so all {count} ranks would load the same rows. "
             f"Add .shard(rank, {count}) after batch, or .shard(0, 1) if each rank should get "

@@ -17,8 +17,7 @@ import torch
 
 from functional_loader._util import trees
 from functional_loader._util.tensors import to_tensor
-from functional_loader.pipeline.inline import Horizon
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline import Horizon, Step
 from functional_loader.runtime.loader import Loader
 from functional_loader.runtime.read_ahead import DEPTH, ReadAhead
 from functional_loader.state import State

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batches.labels import IGNORED
+from functional_loader.pipeline import IGNORED
 from functional_loader.torch.packing import (
     check_flash_attention,
     check_packing,

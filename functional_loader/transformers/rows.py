@@ -14,9 +14,7 @@ import transformers
 
 from functional_loader.accelerate import AcceleratedLoader
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.batches.collate import Padded
-from functional_loader.pipeline.batches.labels import IGNORED
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline import IGNORED, Padded, Step
 from functional_loader.state import State
 from functional_loader.torch.transfer import map_batch
 

@@ -11,8 +11,7 @@ import transformers
 
 from functional_loader.accelerate import data_rank
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.sharding import check_each_record_once, flagged, is_padded
+from functional_loader.pipeline import Pipeline, check_each_record_once, flagged, is_padded
 from functional_loader.torch.managed import check_hooks
 from functional_loader.transformers.checks import CheckedBatches
 from functional_loader.transformers.epochs import OwnEpochs

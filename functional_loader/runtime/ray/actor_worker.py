@@ -16,8 +16,7 @@ from typing import Any, NamedTuple
 import ray
 
 from functional_loader.errors import SourceError
-from functional_loader.pipeline.plan import Task
-from functional_loader.pipeline.sample import Address
+from functional_loader.pipeline import Address, Task
 from functional_loader.runtime import environment
 from functional_loader.runtime.executor import PATIENCE
 from functional_loader.runtime.jobs import ResultLost, WorkerWorkspace

@@ -18,8 +18,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from functional_loader.errors import WorkerError
-from functional_loader.pipeline.load import log
-from functional_loader.pipeline.sample import Address
+from functional_loader.pipeline import Address, log
 from functional_loader.runtime import environment
 from functional_loader.runtime.executor import PATIENCE, Executor, Worker
 from functional_loader.runtime.jobs import STEPS, Job, Progress, Report, progress_of

@@ -1,6 +1,7 @@
 """Loads one batch, and writes what it holds as a page or a picture."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -8,18 +9,20 @@ from typing import Any
 
 from functional_loader._util import trees
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.api import Pipeline, program_of
-from functional_loader.pipeline.batches.collate import Padded
-from functional_loader.pipeline.batches.collator import Collate, is_built_in
-from functional_loader.pipeline.explain import Placed, explain
-from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.observer import Observer
-from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.sample import Record, Sample
-from functional_loader.pipeline.site import StageInfo
-from functional_loader.pipeline.stages.base import Stages
-from functional_loader.pipeline.stages.batch import Batch
-from functional_loader.pipeline.stages.group import Bucket
+from functional_loader.pipeline import (
+    Observer,
+    Padded,
+    PadToLongest,
+    Pipeline,
+    Placed,
+    Program,
+    Record,
+    Sample,
+    StageInfo,
+    Stages,
+    pipeline_of,
+    program_of,
+)
 from functional_loader.state import State
 from functional_loader.tools.previews.html import page
 from functional_loader.tools.previews.png import pillow, poster
@@ -57,10 +60,11 @@ def preview(
     if render is poster:
         pillow("Image")  # Before the batch is loaded, which may take long.
     state = pipeline.init() if state is None else state
-    inline = Inline(program)
-    batch, step = inline.step(state)
+    observed = pipeline_of(program)
+    with observed._inline() as inline:  # `explain` then finds the step's windows computed.
+        batch, step = inline.step(state)
 
-    placed = explain(program, inline, state)
+    placed = observed.explain(state)
     several = len({record.source for record in placed}) > 1
     rows: list[list[str]] = [[] for _ in range(step.rows)]
     failed = {(r.source or "source", r.index) for r in inline.workspace.tally.take(Record)}
@@ -83,14 +87,16 @@ def preview(
 def _recording(stages: Stages, samples: list[Any]) -> Stages:
     """The stages, with each collator of the user's copying what it is given into `samples`."""
 
-    def record(collate: Collate, given: list[Any]) -> Any:
+    def record(collate: Callable[[list[Any]], Any], given: list[Any]) -> Any:
         samples[:] = trees.fresh(given)
         return collate(given)
 
     changed = []
     for stage in stages:
-        if isinstance(stage, Batch | Bucket) and stage.collate and not is_built_in(stage.collate):
-            stage = replace(stage, collate=partial(record, stage.collate))
+        collate = getattr(stage, "collate", None)
+        if collate and type(collate) is not PadToLongest:
+            change: dict[str, Any] = {"collate": partial(record, collate)}
+            stage = replace(stage, **change)
         changed.append(stage.with_parts(partial(_recording, samples=samples)))
     return tuple(changed)
 
