@@ -220,6 +220,8 @@ class Bookmark:
             return Pass(self.place, self.place, epoch, 0)
         start, looks = self._next_start(last)
         epoch = self.epochs.number(start)
+        if skipped is not None:
+            looks = 0  # Accelerate takes just the batches that are left, even if that is one.
         if skipped is not None and not self._resumed:
             if not self.epochs.is_start(start):
                 start = self.epochs.start(epoch, start)
