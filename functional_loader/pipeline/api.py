@@ -184,7 +184,8 @@ class Pipeline:
         Args:
             fn: May edit its argument in place, since it gets a copy.
             field: Apply `fn` to this key alone.
-            seed_globals: Seed the global generators of `random`, NumPy and torch for each call.
+            seed_globals: Seed the global generators for every call, and not only once `fn` has been
+                seen to draw. Draws are exact without it.
         """
         return self._then(maps.Map(fn, field, seed_globals, name=name))
 
@@ -433,7 +434,7 @@ class Pipeline:
                 next epoch. `"pad"` fills it with rows marked invalid, and makes every batch a
                 `Padded`.
             collate: Makes a batch of a list of samples, in place of the default stacking.
-            seed_globals: Seed the global generators for each call of `collate`.
+            seed_globals: As for `map`, for the calls of `collate`.
         """
         one_of("batch's remainder", remainder, "keep", "drop", "wrap", "pad")
         if collate is not None:

@@ -19,7 +19,7 @@ STEPS = 14
 
 class Dice(Random):
     threads = False
-    """Whether the pipeline must be able to run in threads, which `seed_globals` cannot."""
+    """Whether the pipeline must be able to run in threads, which one with global draws cannot."""
 
     def __call__(self, *options):
         return self.choice(options)
@@ -64,7 +64,7 @@ STAGES = [
     lambda r, d, n: r.partition(1, 2).random_map(m.jitter),
     lambda r, d, n: r.map(m.shift),
     lambda r, d, n: r.map(m.double, field="tokens"),
-    lambda r, d, n: r if d.threads else r.map(m.use_globals, seed_globals=True),
+    lambda r, d, n: r if d.threads else r.map(m.use_globals, seed_globals=n % 2 == 1),
     lambda r, d, n: r.random_map(m.jitter),
     lambda r, d, n: r.map_with_context(m.stamp),
     lambda r, d, n: r.profile(),

@@ -60,14 +60,16 @@ def _each_good(fn):
     return lambda items: [o for i in items for o in ([i] if i.value is FAILED else fn(i))]
 
 
-def _mapping(above, site, call, field, seed_globals):
+def _mapping(above, site, call, field, draws):
+    """Every call is seeded, but that shows only where the function `draws`."""
+
     def apply(item):
         if item.value is FAILED:
             return item
         numbers = site.seed, site.salt, item.epoch, item.position, *item.path
         value = copy.deepcopy(item.value)
-        saved = seed_globals and random.getstate()
-        if seed_globals:
+        saved = draws and random.getstate()
+        if draws:
             data = ar.entropy(*numbers, 0)
             random.seed(int.from_bytes(data[:8], "little"))
             np.random.seed(np.frombuffer(data[8:16], "<u4"))
@@ -378,7 +380,8 @@ class Stages:
         return _noted(replace(stream, partition=(index, hosts)), ["partition", index, hosts])
 
     def map(above, site, fn, field=None, seed_globals=False):
-        return _mapping(above, site, lambda value, *_: fn(value), field, seed_globals)
+        draws = getattr(fn, "__name__", "") == "use_globals"
+        return _mapping(above, site, lambda value, *_: fn(value), field, draws)
 
     def random_map(above, site, fn):
         return _mapping(above, site, lambda x, data, _: fn(x, ar.generator(data)), None, False)

@@ -45,6 +45,7 @@ RECIPES = {
     "random_map": TABLE.random_map(m.jitter).shuffle().random_map(m.jitter).batch(4),
     "map_with_context": TABLE.shuffle().map_with_context(m.stamp).batch(4),
     "seed_globals": TABLE.map(m.use_globals, seed_globals=True).batch(4),
+    "global draws": TABLE.map(m.shift).shuffle().map(m.use_globals).batch(4),
     "profile": TABLE.shuffle().profile().batch(4),
     "replace": TABLE.shuffle().map(m.fragile).on_error("replace").batch(4),
     "skip": TABLE.shuffle().map(m.fragile).on_error("skip").batch(4),
