@@ -4,6 +4,7 @@ The result is RGB, except under `convert=False`. That gives the numbers which th
 masks and depth maps, whose values a conversion to colour would destroy.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ from functional_loader.images.stored import (
     colour,
 )
 
+# Its kind, width, height and maximum, with spaces and comments between them.
+_NETPBM_HEADER = re.compile(rb"P[2356](?:(?:\s|#[^\r\n]*+)++(?P<maximum>\d{1,9})){3}")
 _PNG_DEPTH = 24  # The offset of the bits per channel, in a PNG's first chunk.
 
 
@@ -139,10 +142,31 @@ def _stored_values(data: Any, exif: bool) -> NDArray[Any]:
     data = unwrapped(data)
     if isinstance(data, np.ndarray):
         return data.copy()
+    if isinstance(data, bytes):
+        data = _with_full_range(data)
     image = load_file(data) if isinstance(data, bytes) else data
     values = _without_pillows_changes(np.asarray(image), image, data)
     turn = read_orientation(*metadata(image.info)) if exif else UPRIGHT
     return np.array(turn.turn_array(values), values.dtype.newbyteorder("="), order="C")
+
+
+def _with_full_range(data: bytes) -> bytes:
+    """A PGM or PPM file whose stated maximum is its type's. Pillow stretches any other's values."""
+    header = _NETPBM_HEADER.match(data)
+    if not header:
+        return data
+    is_deep = int(header["maximum"]) > 255
+    if is_deep and data.startswith((b"P3", b"P6")):
+        raise _too_deep(16)
+    start, stop = header.span("maximum")
+    return data[:start] + (b"65535" if is_deep else b"255") + data[stop:]
+
+
+def _too_deep(bits: int) -> OSError:
+    return OSError(
+        f"image has several channels of {bits} bits, of which Pillow reads only 8. Decode it with "
+        "OpenCV or tifffile, and pass the array."
+    )
 
 
 def _without_pillows_changes(values: NDArray[Any], image: PillowImage, data: Any) -> NDArray[Any]:
@@ -150,10 +174,7 @@ def _without_pillows_changes(values: NDArray[Any], image: PillowImage, data: Any
     is_png = image.format == "PNG" and isinstance(data, bytes)
     bits = data[_PNG_DEPTH] if is_png else getattr(image, "tag_v2", {}).get(BITS, [8])[0]
     if bits > 8 and values.itemsize == 1:
-        raise OSError(
-            f"image has several channels of {bits} bits, of which Pillow reads only 8. Decode it "
-            "with OpenCV or tifffile, and pass the array."
-        )
+        raise _too_deep(bits)
     if image.mode == "1":
         return values.astype(np.uint8)
     if image.mode == "L" and bits < 8:  # Pillow stretches these to the range of a byte.

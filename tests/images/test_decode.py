@@ -209,3 +209,10 @@ def test_every_transform_blends_alpha_on_its_background():
     assert crop(half, np.random.default_rng(0)).tolist() == [[[0, 20, 40]]]
     with pytest.raises(PipelineError, match="background must be a grey level"):
         decode(half, background="white")
+
+
+def test_a_pgm_keeps_its_numbers_whatever_maximum_it_states():
+    assert decode(b"P5\n# 9 classes\n2 1\n8\n\x01\x08", convert=False).tolist() == [[1, 8]]
+    assert decode(b"P2 2 1 1000 1 700", convert=False).tolist() == [[1, 700]]
+    with pytest.raises(OSError, match="16 bits"):
+        decode(b"P3 1 1 1000 1 2 700", convert=False)

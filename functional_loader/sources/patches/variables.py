@@ -119,7 +119,7 @@ def _opened(name: Any, array: Any) -> Any:
         return TensorStore(array)
     if derives_from(array, "xarray", "DataArray", "Variable"):
         is_loaded = getattr(array, "variable", array)._in_memory
-        return array.values if is_loaded or not array.ndim else ChunkedArray(array)
+        return np.asarray(array.values) if is_loaded or not array.ndim else ChunkedArray(array)
     if isinstance(array, np.ndarray) or is_tensor(array) or np.isscalar(array):
         return to_numpy(array)
     if derives_from(array, "jaxlib", "ArrayImpl"):
