@@ -67,7 +67,7 @@ def with_torchio(data, workers):
         torchio.SubjectsDataset(subjects), 4 * EACH, EACH, sampler, num_workers=workers
     )
     while True:
-        for batch in torchio.SubjectsLoader(queue, BATCH):
+        for batch in torchio.SubjectsLoader(queue, batch_size=BATCH):
             yield batch["image"][torchio.DATA]
 
 

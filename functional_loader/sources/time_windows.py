@@ -287,6 +287,8 @@ class WindowRows:
             fields = _read_fields(self.rows, own, rows)
             by_record = zip(*fields.values(), strict=True)
             records = [dict(zip(fields, values, strict=True)) for values in by_record]
+        elif isinstance(self.rows, Excerpt) and self.rows.columns:
+            records = _gather_records(self.rows, self.rows.columns, own, rows)
         else:
             records = _read_records(self.rows, own, rows)
         for name, marks in pad_marks.items():
@@ -356,6 +358,17 @@ def _read_records(source: Source, own: Array, rows: dict[Any, Array]) -> list[di
                 raise PipelineError(f"Row {row} has no field {name!r}, which offsets names.")
         for record, window in zip(records, at.tolist(), strict=True):
             record[name] = _stack([found[row][name] for row in window])
+    return records
+
+
+def _gather_records(
+    table: Excerpt, columns: dict[Any, Any], own: Array, rows: dict[Any, Array]
+) -> list[dict[Any, Any]]:
+    """The same as `_read_records`, where the stacked fields can be taken from arrays."""
+    records = list(map(dict, table.__getitems__(own.tolist())))
+    for name, at in rows.items():
+        for record, window in zip(records, at - table.start, strict=True):
+            record[name] = _take(columns[name], window)
     return records
 
 

@@ -64,9 +64,13 @@ def reference(values, size, stride, edge):
         yield {"data": padded[box].tolist(), "start": list(start), **marks}
 
 
-def epoch(pipeline, **options):
+def epoch(pipeline, *counters, **options):
+    """Its batches. The counters are cleared of the few patches that a state's checksum reads."""
+    state = pipeline.init(0)
+    for counter in counters:
+        counter.clear()
     with fl.Loader(pipeline, **(options or {"workers": 0})) as loader:
-        return [checks.plain(batch) for batch, _ in loader.iterate(pipeline.init(0), epochs=1)]
+        return [checks.plain(batch) for batch, _ in loader.iterate(state, epochs=1)]
 
 
 @pytest.mark.parametrize("seed", range(30))
@@ -100,7 +104,7 @@ def test_a_chunk_is_decoded_a_few_times_an_epoch_on_each_host(chunks, size, stri
     for index, count in (0, 1), (1, 4):
         array = Chunked(numbered(24, 24, 24), chunks)
         patches = fl.source(Patches(array, size, stride=stride))
-        epoch(patches.shuffle(blocks=2).batch(8, "drop").shard(index, count))
+        epoch(patches.shuffle(blocks=2).batch(8, "drop").shard(index, count), array.decoded)
         assert max(array.decoded.values()) <= most
         assert array.decoded.total() <= 2 * len(array.decoded)
 
@@ -112,8 +116,7 @@ def test_a_store_gives_the_same_from_a_server_a_view_and_a_worker(tmp_path):
     assert epoch(local, workers=1, executor="process") == epoch(local)
     with serve(tmp_path) as server:
         remote = Patches(f"{server.url}/a", (2, 5))
-        server.requests.clear()
-        assert epoch(fl.source(remote).shuffle(blocks=2).batch(4)) == epoch(local)
+        assert epoch(fl.source(remote).shuffle(blocks=2).batch(4), server.requests) == epoch(local)
         assert remote.remote and len(server.requests) == 6
     view = Patches(store[2:], (2, 5))
     assert checks.block_sizes(view) == [1, 1, 2, 2, 2, 2]
@@ -134,7 +137,8 @@ def test_a_variable_that_lacks_an_axis_comes_along_and_is_read_once():
 
 def test_variables_that_are_chunked_differently_share_tiles():
     image, mask = Chunked(numbered(8, 8, 3), (2, 2, 3)), Chunked(numbered(8, 8), (4, 8))
-    epoch(fl.source(Patches({"image": image, "mask": mask}, (2, 2))).shuffle(blocks=2).batch(4))
+    patches = fl.source(Patches({"image": image, "mask": mask}, (2, 2)))
+    epoch(patches.shuffle(blocks=2).batch(4), image.decoded, mask.decoded)
     assert {*image.decoded.values(), *mask.decoded.values()} == {1}
 
 
@@ -148,7 +152,7 @@ def test_a_volume_is_loaded_once_for_all_the_patches_drawn_from_it():
     patches = Patches(volumes, (3, 3, 3), stride=(1, 1, 1))
     numbers, starts = patches.locate()
     drawn = fl.source(patches).sample(starts[:, 0] == 1, 40).shuffle(blocks=2)
-    (batch,) = epoch(drawn.batch(40))
+    (batch,) = epoch(drawn.batch(40), *(volume.decoded for volume in volumes))
     assert np.bincount(numbers).tolist() == [24, 60, 36] and set(batch["volume"]) == {0, 1, 2}
     assert [start[0] for start in batch["start"]] == [1] * 40
     assert [volume.decoded.total() for volume in volumes] == [1, 1, 1]
@@ -183,6 +187,14 @@ def test_a_pipeline_splits_only_patches_that_do_not_overlap():
     assert len(fl.source(Patches(numbered(8), (2,))).split([0.5, 0.5])) == 2
     with pytest.raises(fl.PipelineError, match="overlap"):
         fl.source(Patches(numbered(8), (2,), stride=(1,))).split([0.5, 0.5])
+
+
+def test_a_state_does_not_fit_an_array_that_was_rewritten(tmp_path):
+    store = stored(tmp_path, numbered(8, 8), [4, 4])
+    state = fl.source(Patches(store, (2, 2))).batch(2).init()
+    store.write(numbered(8, 8).T).result()
+    with pytest.raises(fl.StateError):
+        fl.source(Patches(store, (2, 2))).batch(2).step(state)
 
 
 def test_memory_does_not_grow_with_the_patches():

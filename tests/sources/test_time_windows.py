@@ -213,6 +213,8 @@ def test_a_batch_of_a_table_is_gathered_without_a_record_for_each_window(
     windows = fl.source(TimeWindows(source, {"x": [-2, 0], "v": [0, 1, 3]}, [50, 70], edge))
     shuffled = windows.shuffle(blocks=2 if kind == "parquet" else None)
     expected = batch_of(shuffled.map(dict).batch(60))
+    assert expected["x"][:, 1].tolist() == expected["v"][:, 0, 0].tolist()
+    assert expected["x"].dtype == TimeWindows(source, {"x": [0]})[0]["x"].dtype
     monkeypatch.setattr(time_windows.WindowRows, "__getitems__", None)
     found = batch_of(shuffled.batch(60))
     assert list(found) == list(expected)

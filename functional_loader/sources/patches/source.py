@@ -1,6 +1,7 @@
 """`Patches`: checks its arguments, and joins the grids of its volumes into one source."""
 
 import copy
+import functools
 import operator
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -14,6 +15,7 @@ from functional_loader.sources.patches.grid import Cutter, Grid, Tile
 from functional_loader.sources.patches.variables import variables_of
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.window_axis import Spacing, WindowAxis, dealt, gaps_in, split_into
+from functional_loader.storage import checksums
 from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, gather, pieces
 from functional_loader.storage.file_source import RecordLayout, checked_index
 
@@ -215,6 +217,13 @@ class Patches:
         within = f" of volume {volume}" if self._grids[0].whole.extra else ""
         return f"patch at {start.tolist()}{within}"
 
+    def _checksums(self) -> list[checksums.Checksum]:
+        """Three patches stand for stored data. More could cost a whole volume each."""
+        variables = (each for grid in self._grids for each in grid.whole.variables.values())
+        if all(isinstance(variable.array, np.ndarray) for variable in variables):
+            return []
+        return [checksums.of_records(_ThreePatches(self))]
+
     def _read_block(self, start: int, stop: int) -> Source:
         tiles = list(self._tiles(start, stop))
         return tiles[0] if len(tiles) == 1 else JoinedBlocks(tiles)
@@ -225,6 +234,19 @@ class Patches:
                 tile = self._grids[number].read_tile(first, last)
                 first += len(tile)
                 yield tile
+
+
+class _ThreePatches:
+    """A source of the first, the middle and the last patch, each read at most once."""
+
+    def __init__(self, patches: Patches) -> None:
+        self._read = functools.cache(lambda index: patches[index * (len(patches) - 1) // 2])
+
+    def __len__(self) -> int:
+        return 3
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[Any, Any]]:
+        return list(map(self._read, indices))
 
 
 def _lengths(what: str, given: Any) -> dict[Any, int | None]:
