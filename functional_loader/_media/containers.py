@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any, Literal
 
-from functional_loader._media.encoded import File, damaged
+from functional_loader._media.encoded import File, corrupt
 from functional_loader._util import extras
 from functional_loader.images.stored import MAX_PIXELS
 
@@ -20,7 +20,7 @@ _CHUNKS_SEARCHED = 64
 _OGG_HEADER, _LONGEST_OGG_PAGE = 27, 65_307
 
 
-def cut_off(kind: str) -> OSError:
+def truncated(kind: str) -> OSError:
     return OSError(
         f"{kind} file is truncated: it ends before the {kind} does. Copy or download it again."
     )
@@ -30,7 +30,7 @@ def check_whole(file: File, kind: str) -> None:
     """Raises if the container states that it is longer than the file."""
     stated = _STATED_SIZE.get(file.read_at(0, 4))
     if stated and stated(file) > file.size:
-        raise cut_off(kind)
+        raise truncated(kind)
 
 
 def _chunks_end(file: File, order: Literal["little", "big"]) -> int:
@@ -100,7 +100,7 @@ def is_mp4(file: File) -> bool:
 
 
 @contextlib.contextmanager
-def as_damage(kind: str) -> Iterator[None]:
+def as_corruption(kind: str) -> Iterator[None]:
     """Reports FFmpeg's errors as those of a corrupt file."""
     try:
         yield
@@ -108,14 +108,14 @@ def as_damage(kind: str) -> Iterator[None]:
         raise
     except pyav(kind).FFmpegError as error:
         # Not chained: FFmpeg's errno would tell `on_error` that the machine is at fault.
-        raise damaged(kind, error.strerror) from None
+        raise corrupt(kind, error.strerror) from None
 
 
 @contextlib.contextmanager
 def best_stream(file: File, kind: str, *, index_only: bool = False) -> Iterator[Any]:
     """The "video" or "audio" stream that a player would choose."""
     av = pyav(kind)
-    with as_damage(kind), _open(file, kind, index_only) as container:
+    with as_corruption(kind), _open(file, kind, index_only) as container:
         stream = container.streams.best(kind)
         if stream is None or stream.disposition & av.stream.Disposition.attached_pic:
             raise OSError(f"file has no {kind} stream. Leave it out of the data.")
@@ -129,11 +129,11 @@ def best_stream(file: File, kind: str, *, index_only: bool = False) -> Iterator[
 
 
 def indexed_bytes(stream: Any, file: File) -> range:
-    """The part of an MP4 file that holds the packets in its index. Refuses a cut-off file."""
+    """The part of an MP4 file that holds the packets in its index. Refuses a truncated file."""
     spans = [(entry.pos, entry.pos + entry.size) for entry in stream.index_entries] or [(0, 0)]
     stop = max(stop for _, stop in spans)
     if stop > file.size:
-        raise cut_off(stream.type)
+        raise truncated(stream.type)
     return range(min(spans)[0], stop)
 
 
@@ -150,8 +150,8 @@ def _open(file: File, kind: str, index_only: bool) -> Any:
             container_options=_NOTHING_ELSE | (_INDEX_ONLY if index_only else {}),
             **lenient,
         )
-    except av.FFmpegError:  # Even for want of memory: only a damaged header asks for much.
+    except av.FFmpegError:  # Even for want of memory: only a corrupt header asks for much.
         raise OSError(
-            f"{kind} file is truncated, damaged or in no format that FFmpeg reads: its "
+            f"{kind} file is truncated, corrupt or in no format that FFmpeg reads: its "
             f"{file.size:,} bytes begin with {file.read_at(0, 16)!r}."
         ) from None

@@ -88,8 +88,8 @@ def as_encoded(data: Any) -> InMemory | InFile:
     )
 
 
-def damaged(kind: str, detail: object) -> OSError:
-    return OSError(f"{kind} file is damaged: {detail}. Copy or download it again.")
+def corrupt(kind: str, detail: object) -> OSError:
+    return OSError(f"{kind} file is corrupt: {detail}. Copy or download it again.")
 
 
 def check_fits(kind: str, what: str, size: int, advice: str) -> None:

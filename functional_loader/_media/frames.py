@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from functional_loader._media.containers import as_damage, is_mp4, pyav
+from functional_loader._media.containers import as_corruption, is_mp4, pyav
 from functional_loader._media.encoded import (
     Encoded,
     InFile,
     InMemory,
     InStream,
     check_fits,
-    damaged,
+    corrupt,
     opened,
 )
 from functional_loader._media.packets import Codec, Packets
@@ -110,7 +110,7 @@ class Video:
             places.setdefault(packet, []).append(place)
 
         def keep(frame: Any) -> None:
-            with as_damage("video"):
+            with as_corruption("video"):
                 pixels = cut.framed(to_rgb(frame, filters, view.background))
             for place in places[frame.pts]:
                 out[place] = pixels
@@ -152,12 +152,12 @@ class Video:
             for frame in frames:
                 begun = begun or (frame.pts == key and frame.key_frame)
                 if frame.is_corrupt and (begun or frame.pts in missing):
-                    raise damaged("video", f"packet {frame.pts} does not decode")
+                    raise corrupt("video", f"packet {frame.pts} does not decode")
                 if frame.pts in missing and (begun or not jumps):
                     keep(frame)
                     missing.remove(frame.pts)
         if missing:
-            raise damaged("video", f"packet {min(missing)} gives no frame")
+            raise corrupt("video", f"packet {min(missing)} gives no frame")
 
 
 def open_video(encoded: InMemory | InFile) -> Video:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from functional_loader._media.containers import (
     DECODER_OPTIONS,
-    as_damage,
+    as_corruption,
     best_stream,
     pyav,
 )
@@ -74,7 +74,7 @@ class Packets(NamedTuple):
         source: Any = self._demuxed(run, seek)
         if self.codec:
             source = contextlib.nullcontext((decoder or self.codec.new_decoder(), self._read(run)))
-        with as_damage("video"), source as (decoder, packets):
+        with as_corruption("video"), source as (decoder, packets):
             # Without this, the HEVC decoder gives a half-decoded frame as if it were sound.
             strict = {"err_detect": "explode"} if decoder.name == "hevc" else {}
             decoder.options = DECODER_OPTIONS | strict

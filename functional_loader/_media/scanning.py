@@ -15,11 +15,11 @@ import numpy as np
 from functional_loader._media.containers import (
     best_stream,
     check_whole,
-    cut_off,
     indexed_bytes,
     is_mp4,
+    truncated,
 )
-from functional_loader._media.encoded import Encoded, damaged, opened
+from functional_loader._media.encoded import Encoded, corrupt, opened
 from functional_loader._media.packets import COPIED_SETTINGS, Codec, Packets, skipping
 from functional_loader._util.tensors import Array
 from functional_loader.images.orientation import UPRIGHT, Orientation
@@ -137,7 +137,7 @@ def _columns(stream: Any, mp4: bool) -> Array:
     rows = array("q")
     for packet in skipping(stream, 0):
         if packet.is_corrupt and mp4:  # In a fragment, which the index may not list.
-            raise cut_off("video")
+            raise truncated("video")
         times = (NO_STAMP if time is None else time for time in (packet.pts, packet.dts))
         flags = packet.is_keyframe, packet.is_discard, packet.has_sidedata("new_extradata")
         rows.extend([packet.pos or 0, packet.size, *times, *flags])
@@ -185,7 +185,7 @@ def _first_frame(listing: Listing) -> Any:
             frame = next(frames, None)
         if frame is not None:
             return frame
-    raise damaged("video", "none of its frames can be decoded")
+    raise corrupt("video", "none of its frames can be decoded")
 
 
 def _order_by_times(listing: Listing, first: int) -> tuple[Array, Array]:

@@ -15,13 +15,13 @@ import numpy as np
 from functional_loader._media.containers import (
     best_stream,
     check_whole,
-    cut_off,
     indexed_bytes,
     is_mp4,
     last_ogg_page,
     pyav,
+    truncated,
 )
-from functional_loader._media.encoded import File, as_encoded, check_fits, damaged, opened
+from functional_loader._media.encoded import File, as_encoded, check_fits, corrupt, opened
 from functional_loader._media.packets import skipping
 from functional_loader._util import extras
 from functional_loader._util.lru import Recent
@@ -132,7 +132,7 @@ class _Streamed:
                     frames = decoder.decode(packet)
                 except pyav("audio").InvalidDataError:
                     # Tags and stray bytes often follow an MP3. They are harmless if nothing does.
-                    failure = damaged("audio", f"it does not decode after sample {count:,}")
+                    failure = corrupt("audio", f"it does not decode after sample {count:,}")
                     is_joined = is_joined or bool(_TAG.search(bytes(packet)))
                     continue
                 if failure and is_joined:
@@ -149,7 +149,7 @@ class _Streamed:
             if failure and kind != "mp3":
                 raise failure
             if kind == "flac" and count < (stream.duration or 0):
-                raise cut_off("audio")
+                raise truncated("audio")
             yield from decoder.decode(None)
 
 
@@ -192,7 +192,7 @@ def _counted_mp3(file: File) -> io.BytesIO | None:
     start, stated = start + found.start("frame"), int.from_bytes(found["size"])
     # Some encoders count the tags as well.
     if stated > file.size - start and abs(stated - file.size) > _ID3_V1:
-        raise cut_off("audio")
+        raise truncated("audio")
     # Files that were joined end to end have the first one's header.
     is_joined = file.size - start > stated + _TRAILING_TAGS
     if is_joined or int.from_bytes(found["count"]) * _MP3_FRAME > _LONGEST_LOSSY:
@@ -244,8 +244,8 @@ class _Indexed:
             samples: Array = self._sound.read(stop - start, "float32", always_2d=True)
         except self._failure as error:
             raise OSError(
-                f"audio file is truncated or damaged: {error} Copy or download it again."
+                f"audio file is truncated or corrupt: {error} Copy or download it again."
             ) from error
         if len(samples) < stop - start:
-            raise cut_off("audio")
+            raise truncated("audio")
         return samples

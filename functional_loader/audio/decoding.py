@@ -101,7 +101,7 @@ def decode(
         seconds: The length of the result, `round(seconds * rate)` samples. By default, all.
 
     Raises:
-        OSError: The file is empty, cut off, damaged or no sound, or the result is over 4 GiB.
+        OSError: The file is empty, truncated, corrupt or no sound, or the result is over 4 GiB.
         ValueError: The sound ends before `start`.
     """
     rate = arguments.count("audio.decode's rate", rate)
@@ -149,6 +149,7 @@ class RandomSegment:
 
 
 def _samples_in(who: str, seconds: float, rate: int) -> int:
-    if not (count := round(arguments.amount(f"{who}'s seconds", seconds) * rate)):
+    count = round(arguments.amount(f"{who}'s seconds", seconds) * rate)
+    if not count:
         raise arguments.refusal(f"{who}'s seconds", seconds, "at least one sample long")
     return count

@@ -24,7 +24,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def decode(native: ctypes.CDLL, data: bytes, window: Window, shrink: int) -> Rgb | None:
-    """A window of a JPEG. Returns None for a file that is unusual or damaged."""
+    """A window of a JPEG. Returns None for a file that is unusual or corrupt."""
     left, top, right, bottom = window
     width, height = right - left, bottom - top
     out = np.empty((height, width, 3), np.uint8)

@@ -48,7 +48,7 @@ def decode(
             blended. None drops alpha, and shows whatever colour is stored beneath it.
 
     Raises:
-        OSError: The file is empty, cut off, damaged, no image, or over 2**27 pixels.
+        OSError: The file is empty, truncated, corrupt, no image, or over 2**27 pixels.
 
     Examples:
         >>> decode(b"P5 2 1 255 \\x00\\xff").tolist()  # A grey PGM file of two pixels.
@@ -71,6 +71,7 @@ class Upright:
         self.size = self._orientation.turn_size(self._stored.size)
 
     def whole(self) -> Rgb:
+        """All the pixels, as a new array."""
         pixels, turn = self._stored.window((0, 0, *self._stored.size), 1), self._orientation
         is_array = isinstance(pixels, np.ndarray)
         # A copy, since the next stage may edit its sample in place.
@@ -101,6 +102,7 @@ class Upright:
         return results
 
     def _cut_from_whole(self, cuts: Sequence[Cut]) -> list[Rgb]:
+        """Nearest pixels are picked from a full decode, so that they match a mask's exactly."""
         whole = self.whole()
         return [
             cut.framed(cut.nearest(whole))

@@ -11,7 +11,7 @@ import struct
 
 from functional_loader.images import compiled
 from functional_loader.images.stored import (
-    CUT_OFF,
+    TRUNCATED,
     Pixels,
     StoredImage,
     Window,
@@ -43,7 +43,7 @@ def open_jpeg(data: bytes) -> StoredImage | None:
     frame, metadata, scan = _find_segments(data)
     # The search begins at the scan because a thumbnail has an end marker of its own.
     if data.rfind(_END, scan) < 0:
-        raise OSError(CUT_OFF)
+        raise OSError(TRUNCATED)
     if frame is None or frame + _FRAME.size > scan:
         return None
     bits, height, width, channels = _FRAME.unpack_from(data, frame)
@@ -70,14 +70,16 @@ def _find_segments(data: bytes) -> tuple[int | None, dict[bytes, bytes], int]:
             frame = body
         elif marker == _METADATA and data.startswith((_EXIF, _XMP), body):
             metadata.setdefault(_EXIF if data.startswith(_EXIF, body) else _XMP, data[body:offset])
-    raise OSError(CUT_OFF)
+    raise OSError(TRUNCATED)
 
 
 def _window(data: bytes, frame: int, window: Window, shrink: int) -> Pixels:
+    """Decodes a window at 1/`shrink` of the file's size. `frame` is the frame header's offset."""
     bits, height, width, channels = _FRAME.unpack_from(data, frame)
     height = min(height, (window[3] + _SPARE_ROWS) * shrink)
 
     def lowered() -> bytes:
+        """The file with a header whose height ends just after the window."""
         header = _FRAME.pack(bits, height, width, channels)
         return b"".join((data[:frame], header, memoryview(data)[frame + _FRAME.size :]))
 

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from functional_loader._util import lfs
 from functional_loader.images.jpeg import open_jpeg
 from functional_loader.images.stored import (
-    CUT_OFF,
+    TRUNCATED,
     Colour,
     PillowImage,
     StoredImage,
@@ -87,7 +87,7 @@ class _File(io.BytesIO):
         # A large read of pixels may come back short. A short header field means a truncated file.
         if self.strict and size and size > len(data) and (size <= 8 or not data):
             self.truncated = True
-            raise OSError(CUT_OFF)
+            raise OSError(TRUNCATED)
         return data
 
 
@@ -145,7 +145,7 @@ def _load(data: bytes) -> PillowImage:
         raise
     except Exception as error:
         cause = f"image file cannot be decoded by Pillow as {image.format}: {error}."
-        raise OSError(CUT_OFF if file.truncated else cause) from error
+        raise OSError(TRUNCATED if file.truncated else cause) from error
     return image
 
 
@@ -180,7 +180,8 @@ def _to_8_bits(image: PillowImage) -> PillowImage:
 def metadata(info: dict[str, Any]) -> tuple[bytes, bytes]:
     """The EXIF block and the XMP packet. ImageMagick writes a PNG's EXIF as hexadecimal text."""
     exif, xmp = info.get("exif"), info.get("XML:com.adobe.xmp") or info.get("xmp")
-    if not exif and (text := info.get("Raw profile type exif")):
+    text = info.get("Raw profile type exif")
+    if text and not exif:
         with contextlib.suppress(ValueError):
             exif = bytes.fromhex("".join(text.split("\n")[3:]))
     xmp = xmp.encode(errors="replace") if isinstance(xmp, str) else xmp

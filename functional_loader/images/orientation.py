@@ -1,4 +1,4 @@
-"""Orientation, from EXIF or else XMP. Damaged metadata counts as none, with no warning."""
+"""Orientation, from EXIF or else XMP. Corrupt metadata counts as none, with no warning."""
 
 import re
 import struct
@@ -64,16 +64,18 @@ _IN_XMP = re.compile(rb"""tiff:Orientation\s*(?:=\s*["']|>\s*)(\d)""")
 
 
 def read_orientation(exif: bytes, xmp: bytes) -> Orientation:
+    """The orientation that an image's metadata states. Upright if it states none."""
     value = _in_exif(exif)
-    if value is None and (found := _IN_XMP.search(xmp)):
-        value = int(found[1])
+    if value is None:
+        found = _IN_XMP.search(xmp)
+        value = int(found[1]) if found else None
     return _BY_VALUE.get(value or 1, UPRIGHT)
 
 
 def _in_exif(exif: bytes) -> int | None:
     """Returns the orientation's number in an EXIF block.
 
-    Pillow's reader warns of damage to any tag, which is common in data sets, and warnings cannot
+    Pillow's reader warns of any corrupt tag, which is common in data sets, and warnings cannot
     be silenced in one thread alone.
     """
     tiff = exif.removeprefix(b"Exif\0\0")

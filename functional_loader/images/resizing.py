@@ -31,6 +31,7 @@ def resize(pixels: Pixels, box: Box, size: Size, is_cubic: bool, turn: Orientati
 
 
 def _resize_image(image: PillowImage, box: Box, size: Size, is_cubic: bool) -> PillowImage:
+    """Resizes without the compiled module: by `cykooz.resizer` if it is installed."""
     cykooz = _cykooz()
     if cykooz is None:
         filters = pillow().Resampling

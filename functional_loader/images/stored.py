@@ -21,7 +21,7 @@ Window: TypeAlias = tuple[int, int, int, int]  # A box of whole pixels.
 # Fixed, because Pillow's own limit is a global, which workers do not share with the trainer.
 MAX_PIXELS = 2**27
 WHITE: Colour = 255, 255, 255
-CUT_OFF = "image file is truncated: it ends before the image does. Copy or download it again."
+TRUNCATED = "image file is truncated: it ends before the image does. Copy or download it again."
 
 
 class StoredImage(NamedTuple):

@@ -59,7 +59,7 @@ def decode(
             `images.Resize`, which can keep its proportions.
 
     Raises:
-        OSError: The file is empty, cut off, damaged or no video, or the result is over 4 GiB.
+        OSError: The file is empty, truncated, corrupt or no video, or the result is over 4 GiB.
         IndexError: The video has no such frame.
     """
     view = View(as_resize("video.decode", size))

@@ -53,7 +53,9 @@ def test_the_values_are_xbatchers(tmp_path, kind):
 
 
 def test_patches_of_a_dated_data_set_reach_torchs_loader():
-    patches = sources.Patches(weather().assign_coords(run=np.datetime64("2020", "ns"), by="a"), SIZE)
+    patches = sources.Patches(
+        weather().assign_coords(run=np.datetime64("2020", "ns"), by="a"), SIZE
+    )
     batch = next(iter(DataLoader(fl.source(patches).batch(2), workers=0)))
     assert batch["heat"].shape == (2, 3, 4, 4) and batch["time"].shape == (2, 3)
     assert batch["run"].shape == (2,) and batch["by"] == ["a", "a"]

@@ -119,7 +119,7 @@ def test_a_short_sound_is_followed_by_silence():
 def test_a_cut_off_file_is_refused(kind):
     data = file(kind)[: len(file(kind)) * 3 // 4]
     for read in audio.info, lambda data: audio.decode(data, 8000):
-        with pytest.raises(OSError, match=r"truncated|damaged"):
+        with pytest.raises(OSError, match=r"truncated|corrupt"):
             read(data)
 
 

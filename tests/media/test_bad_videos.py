@@ -31,8 +31,8 @@ BAD = {
     "fragments": (lambda: remuxed(film(), "mp4", list, movflags="empty_moov")[:-300], "truncated"),
     "matroska": (lambda: film("h264.matroska")[:-300], "truncated"),
     "avi": (lambda: film("mpeg4.avi")[:-2000], "truncated"),
-    "h264": (lambda: overwritten("h264.mp4"), "damaged"),
-    "av1": (lambda: overwritten("av1.mp4"), "damaged"),
+    "h264": (lambda: overwritten("h264.mp4"), "corrupt"),
+    "av1": (lambda: overwritten("av1.mp4"), "corrupt"),
 }
 
 

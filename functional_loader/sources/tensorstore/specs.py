@@ -129,13 +129,15 @@ def _open(spec: Any, name: str, listed: bool) -> Any:
 
 
 def _open_location(location: str) -> Any:
+    """Opens the array in a folder or at a URL, with the driver that its metadata file shows."""
     name = shown(location)
     if not is_url(location):
         local.stat(location)
     kvstore = _kvstore(location)
     driver, content = _marker(open_files(kvstore, name), location)
     describes_array = re.search(rb'"(shape|dimensions)"', content) and b'"group"' not in content
-    if not describes_array and (members := _members(location)):
+    members = [] if describes_array else _members(location)
+    if members:
         raise SourceError(f"{name} is a group, not an array. Name one of its members: {members}.")
     if not driver:
         raise SourceError(
@@ -159,7 +161,8 @@ def _marker(files: Any, location: str) -> tuple[str, bytes]:
     refusal = None
     for driver, marker in MARKERS.items():
         try:
-            if (content := read_key(files, marker, location, listed=False)) is not None:
+            content = read_key(files, marker, location, listed=False)
+            if content is not None:
                 return driver, content
         except SourceError as error:
             # Without the right to list a bucket, an absent key is answered with 403.
