@@ -207,7 +207,7 @@ class Program:
             raise StateMismatch(
                 f"The state comes from {difference(state.fingerprint, self.fingerprint)}. "
                 f"{self._resume_advice()}To go on from its place all the same, use "
-                "pipeline.adopt(state)."
+                "pipeline.adopt(state, inexact=True)."
             )
         adopt = adopt or state == State(state.seed)  # A bare seed begins any pipeline.
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
