@@ -91,7 +91,11 @@ class Pipeline:
         return other
 
     def __getitem__(self, index: slice | Sequence[int] | Any) -> "Pipeline":
-        """A fixed subset, by a slice, a list of indices or a mask. With no index, only `[:n]`."""
+        """A fixed subset, by a slice, a list of indices or a mask.
+
+        After a shuffle or a `batch`, or on samples with no index, only `[:n]` is allowed. It ends
+        each epoch after its first `n` samples or batches.
+        """
         info = info_of(self._stages, ordering.Slice(range(0)), self._node, "")
         return self._then(ordering.subset(index, self._node, info))
 
@@ -426,7 +430,7 @@ class Pipeline:
         seed_globals: bool = False,
         name: str | None = None,
     ) -> "Pipeline":
-        """Collates `size` samples, counted over all hosts.
+        """Collates `size` samples, counted over all hosts. After a `batch`, it stacks batches.
 
         Args:
             size: Rows in the global batch. It may change at a resume. After `group`, none.

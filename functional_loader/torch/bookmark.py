@@ -17,8 +17,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline.exchange import Exchange
-from functional_loader.pipeline.program import Step
+from functional_loader.pipeline import Exchange, Step
 from functional_loader.state import State, damaged
 from functional_loader.torch.epochs import Epochs, Place
 from functional_loader.torch.ranks import exchange_for
