@@ -37,13 +37,13 @@ class Verdict(NamedTuple):
 
     Attributes:
         outage: Whether a network or a server is down.
-        may_pass: Whether the failure is transient: an outage, or a fault of this machine.
+        transient: Whether the failure is transient: an outage, or a fault of this machine.
         final: Whether `on_error` must not act on it, whatever its `errors=` says.
         kinds: The full names of the classes of the error and its causes, with their bases.
     """
 
     outage: bool
-    may_pass: bool
+    transient: bool
     final: bool
     kinds: frozenset[str]
 
@@ -60,7 +60,7 @@ def _judge(error: BaseException) -> Verdict:
     causes = list(_causes(error, handled=False))
     earlier: list[Verdict] = [vars(e)["_verdict"] for e in causes if "_verdict" in vars(e)]
     outage = any(map(_is_outage, _causes(error, handled=True))) or any(v.outage for v in earlier)
-    transient = outage or any(map(_is_machine_fault, causes)) or any(v.may_pass for v in earlier)
+    transient = outage or any(map(_is_machine_fault, causes)) or any(v.transient for v in earlier)
     kinds = frozenset(_name(kind) for cause in causes for kind in type(cause).__mro__)
     is_final = "builtins.SystemExit" in kinds or any(v.final for v in earlier)
     return Verdict(outage, transient, is_final, kinds.union(*(v.kinds for v in earlier)))
@@ -71,7 +71,7 @@ def is_about_the_record(error: BaseException, also: Sequence[type] = ()) -> bool
     found = verdict(error)
     if found.final:
         return False
-    return not found.may_pass or any(_name(kind) in found.kinds for kind in also)
+    return not found.transient or any(_name(kind) in found.kinds for kind in also)
 
 
 def final(error: E) -> E:

@@ -22,7 +22,7 @@ from functional_loader._util.lru import Recent
 from functional_loader._util.pickling import SharedList
 from functional_loader._util.tensors import Array
 from functional_loader.storage import local, memory_maps, recording
-from functional_loader.storage.block_reads import as_blocks, blaming, gather, pieces, survey
+from functional_loader.storage.block_reads import as_blocks, blaming, gather, overlaps, survey
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource
 from functional_loader.storage.io_threads import concurrently
@@ -75,7 +75,7 @@ class ArrayRecord(FileSource[bytes]):
 
     def _read_block(self, start: int, stop: int) -> SharedList:
         records = []
-        for file, first, last in pieces(self._layout, start, stop):
+        for file, first, last in overlaps(self._layout, start, stop):
             records += self._read(file, range(first, last))
         return SharedList(records)
 

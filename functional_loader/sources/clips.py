@@ -14,7 +14,7 @@ from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
 from functional_loader.images.crops import Resize, as_resize
 from functional_loader.sources.protocol import Source
-from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
+from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, overlaps
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.listing import PathLike, Paths
@@ -96,7 +96,7 @@ class Clips(FileSource[dict[str, Any]]):
 
     def read_block(self, start: int, stop: int) -> Source:
         """Records `start` to `stop`, decoded together. Clips that overlap share their frames."""
-        return JoinedBlocks([self._decode(*clips) for clips in pieces(self._layout, start, stop)])
+        return JoinedBlocks([self._decode(*clips) for clips in overlaps(self._layout, start, stop)])
 
     def record_name(self, index: int) -> str:
         """The clip's file, and its first frame."""

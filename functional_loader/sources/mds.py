@@ -22,7 +22,7 @@ from functional_loader._util.lru import Recent
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.sources.arrow.options import checked_columns
-from functional_loader.storage.block_reads import JoinedBlocks, blaming, gather, pieces
+from functional_loader.storage.block_reads import JoinedBlocks, blaming, gather, overlaps
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource
 from functional_loader.storage.listing import PathLike, location_of, one_file
@@ -109,7 +109,7 @@ class MDS(FileSource[dict[str, Any]]):
         return [samples[place] for place in places]
 
     def _read_block(self, start: int, stop: int) -> JoinedBlocks:
-        return JoinedBlocks([self._unpack(*span) for span in pieces(self._layout, start, stop)])
+        return JoinedBlocks([self._unpack(*span) for span in overlaps(self._layout, start, stop)])
 
     def _unpack(self, file: int, start: int, stop: int) -> "_Samples":
         shard, data = self._shards[file], self._files.content(file)

@@ -42,7 +42,7 @@ def check_range(start: int, stop: int, length: int) -> None:
         raise IndexError(f"Records {start} to {stop} are no range of a source of {length} records.")
 
 
-def pieces(layout: RecordLayout, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
+def overlaps(layout: RecordLayout, start: int, stop: int) -> Iterator[tuple[int, int, int]]:
     """Each part that holds some of records `start` to `stop`, with the range of them in it."""
     check_range(start, stop, len(layout))
     while start < stop:

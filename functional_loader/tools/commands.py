@@ -60,7 +60,7 @@ def check(arguments: Namespace) -> Answer:
 
 
 def cache(arguments: Namespace) -> Answer:
-    given = {name: vars(arguments)[name] for name in ("version", "workers", "executor")}
+    given = {name: vars(arguments)[name] for name in ("version", "accept", "workers", "executor")}
     options = {name: value for name, value in given.items() if value is not None}
     if bool(options) if arguments.path is None else "version" not in options:
         raise Mistake("Give a path and --version, or no options if the pipeline calls fl.cache.")

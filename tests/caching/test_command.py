@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -40,3 +41,11 @@ def test_it_builds_the_cache_that_a_module_asks_for_as_it_is_imported(tmp_path):
 def test_it_asks_for_a_path_and_a_version(words, tmp_path):
     done = command(tmp_path, DATA, "data.py:plain", *words)
     assert done.returncode == 2 and "Give a path and --version" in done.stderr
+
+
+def test_it_takes_the_key_that_accepts_an_edit(tmp_path):
+    words = "data.py:plain", "out", "--version=1", "--workers=0"
+    command(tmp_path, DATA, *words)
+    edited = DATA.replace("2 * n", "(n + n)")
+    key = re.search(r'accept="(\w+)"', command(tmp_path, edited, *words).stderr)[1]
+    assert "holds 7 samples" in command(tmp_path, edited, *words, f"--accept={key}").stdout

@@ -44,7 +44,7 @@ def test_damage_in_a_fetched_block_names_the_chunk(tmp_path):
     inline(documents(8), tmp_path)
     chunk = tmp_path / "chunks/000003-000000.msgpack"
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"!")
-    with serve(tmp_path) as server, pytest.raises(fl.SourceError, match=f"{chunk.name} is dam"):
+    with serve(tmp_path) as server, pytest.raises(fl.SourceError, match=f"{chunk.name} is corrupt"):
         samples(fl.source(Cache(server.url)).shuffle(blocks=2))
 
 

@@ -185,7 +185,7 @@ class BatchNode(SampleNode):
         try:
             left = yield from self.samples.take(ahead, epoch, cursor, self._fewest_rows)
         except LoaderError as error:
-            if verdict(error).may_pass:
+            if verdict(error).transient:
                 # Another host may not meet this transient error, and the states would then differ.
                 raise
             return False  # More samples may follow the failure, which the next step raises.

@@ -109,7 +109,7 @@ class MapMany(FieldStage, WindowStage):
         if cause:
             self._blame(sound, cause, info, load)
         # After a transient error, fn saw another list than a retry would. Emit the error first.
-        yield from sorted(held, key=lambda s: s.error is None or not verdict(s.error).may_pass)
+        yield from sorted(held, key=lambda s: s.error is None or not verdict(s.error).transient)
 
     def _blame(
         self, samples: list[Sample], cause: BaseException, info: StageInfo, load: LoadContext

@@ -19,7 +19,7 @@ from functional_loader.sources.arrow.packed_rows import packed
 from functional_loader.sources.arrow.rows import ArrowRows, whole_column
 from functional_loader.sources.arrow.values import DTYPES
 from functional_loader.sources.protocol import Source
-from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, blaming, gather, pieces
+from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, blaming, gather, overlaps
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, RecordLayout
 from functional_loader.storage.listing import PathLike, Paths
@@ -107,7 +107,7 @@ class TableFiles(FileSource[dict[str, Any]]):
         return as_blocks(self._block_rows.counts)
 
     def _read_block(self, start: int, stop: int) -> Source:
-        spans = pieces(self._block_rows, start, stop)
+        spans = overlaps(self._block_rows, start, stop)
         parts: list[Source] = [self._rows(*span, form=packed) for span in spans]
         return parts[0] if len(parts) == 1 else JoinedBlocks(parts)
 

@@ -35,7 +35,7 @@ from functional_loader.sources.lerobot.tables import load_tables
 from functional_loader.sources.parquet import Parquet
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.time_windows import WindowRows, checked_offsets
-from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, pieces
+from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, overlaps
 from functional_loader.storage.doubts import allowed_for
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import RecordLayout, checked_index, checked_indices
@@ -196,7 +196,7 @@ class LeRobot:
     def _read_block(self, start: int, stop: int) -> Source:
         """Holds the episodes' pictures as they are encoded, so their row groups are read once."""
         parts = []
-        for episode, first, last in pieces(self._layout, start, stop):
+        for episode, first, last in overlaps(self._layout, start, stop):
             rows = slice(*self._layout.bounds[episode : episode + 2].tolist())
             columns = {
                 name: column.excerpt(episode, rows) for name, column in self._columns.items()

@@ -16,7 +16,7 @@ from functional_loader.sources.patches.variables import variables_of
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.window_axis import Spacing, WindowAxis, dealt, gaps_in, split_into
 from functional_loader.storage import checksums
-from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, gather, pieces
+from functional_loader.storage.block_reads import JoinedBlocks, as_blocks, gather, overlaps
 from functional_loader.storage.file_source import RecordLayout, checked_index
 
 Lengths = Sequence[int | None] | Mapping[Any, int]
@@ -229,7 +229,7 @@ class Patches:
         return tiles[0] if len(tiles) == 1 else JoinedBlocks(tiles)
 
     def _tiles(self, start: int, stop: int) -> Iterator[Tile]:
-        for number, first, last in pieces(self._layout, start, stop):
+        for number, first, last in overlaps(self._layout, start, stop):
             while first < last:
                 tile = self._grids[number].read_tile(first, last)
                 first += len(tile)
