@@ -94,6 +94,11 @@ class LoadContext:
             return fn(*arguments)
         return self.seeding.call(info.id, entropy(self.seed, info.salt, *place), fn, *arguments)
 
+    @property
+    def one_by_one(self) -> bool:
+        """Whether a crash or a tool needs each record handled on its own, and none in bulk."""
+        return self.workspace.careful or bool(self.observer and self.observer.one_by_one)
+
     def excludes(self, records: tuple[Address, ...]) -> bool:
         return not self.excluded.isdisjoint(records)
 

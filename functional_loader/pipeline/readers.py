@@ -211,7 +211,7 @@ class SourceReader(Member):
             with suppress(*FAILURES):  # Reading rows will meet the failure again, and report it.
                 if number in self._compressed and load.inputs:
                     columns = self._compressed[number].columns(indices, load)
-                elif leaf.read_columns and (leaf.is_array or not _one_by_one(load)):
+                elif leaf.read_columns and (leaf.is_array or not load.one_by_one):
                     columns = leaf.read_columns(indices)
             if columns is None and self.has_columns:
                 rows = self._rows(number, indices, load, is_seeded=False)
@@ -229,16 +229,11 @@ class SourceReader(Member):
                 return leaf.read_rows(indices)
             if number in self._compressed and load.inputs:
                 return self._compressed[number].rows(indices, load, is_seeded)
-            is_better_alone = not leaf.read_block and (_one_by_one(load) or len(indices) < 2)
+            is_better_alone = not leaf.read_block and (load.one_by_one or len(indices) < 2)
             return None if is_seeded or is_better_alone else leaf.read_rows(indices.tolist())
         except FAILURES as error:
             _raise_if_outage(error, load)
             return None
-
-
-def _one_by_one(load: LoadContext) -> bool:
-    """Whether a crash or a tool needs each record read on its own."""
-    return load.workspace.careful or bool(load.observer and load.observer.one_by_one)
 
 
 def _raise_if_outage(error: BaseException, load: LoadContext) -> None:

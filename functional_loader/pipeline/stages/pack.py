@@ -5,15 +5,16 @@ and copies their tokens into a row when that row's batch is loaded.
 """
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import chain, compress
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from functional_loader._util import trees
+from functional_loader._util.columns import Empty
 from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.order.packing import Arrangement, Piece, cut_rows, fitted_rows
 from functional_loader.pipeline.batches.labels import LOSS_FIELDS, learnt_tokens
@@ -32,6 +33,8 @@ from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
 from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs, PickledSamples, Store
 
 _ADDED = ("segment_ids", "positions")
+
+_Form: TypeAlias = dict[Any, tuple[Any, ...]]
 
 
 class Pack(Stage):
@@ -75,7 +78,7 @@ def _as_array(field: Any, value: Any, owned: bool) -> Array:
     return array
 
 
-def _form(sample: Mapping[Any, Array]) -> dict[Any, tuple[Any, ...]]:
+def _form(sample: Mapping[Any, Array]) -> _Form:
     """What documents must have in common to share a row: each field's dtype and other axes."""
     return {field: (array.dtype, array.shape[1:]) for field, array in sample.items()}
 
@@ -90,6 +93,8 @@ class _Run(NamedTuple):
 
 class _Packing(Grouping):
     """A document's measure is its length, and each output is one row."""
+
+    has_columns = True
 
     def __init__(self, stage: Pack, info: StageInfo) -> None:
         self._stage, self.info, self.splits = stage, info, stage.split
@@ -108,6 +113,9 @@ class _Packing(Grouping):
 
     def measure(self, document: Sample) -> int:
         sample, fields = document.value, self._stage.fields
+        if type(sample) is np.ndarray and fields is None:  # The usual case needs few checks.
+            document.value = {"tokens": _as_array("tokens", sample, document.owned)}
+            return len(sample)
         if type(sample) is tuple and any(
             isinstance(n, tuple | bytes) or shape_of(n) for n in sample
         ):
@@ -230,35 +238,79 @@ class _Packing(Grouping):
     def assemble(
         self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
     ) -> Sample:
-        first, width = documents[0], self._stage.length
+        first = documents[0]
+        columns = self._columns(documents, [pieces], np.empty, load)
+        row = {field: column[0] for field, column in columns.items()}
+        return Sample(row, addresses(documents), first.epoch, first.position, (offset,), owned=True)
+
+    def gather(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
+        """Writes the rows straight into the batch's memory, unless one of them fails."""
+        batch = load.watched(self.info, self._batch(stored, offsets, load), calls=0)
+        whole = next(batch, None)
+        return iter([whole]) if whole else self.outputs(stored, offsets, load)
+
+    def _batch(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
+        """Yields one sample with the rows' columns, or nothing if a row has an error to raise."""
+        rows = [stored.pieces(offset) for offset in offsets]
+        documents = [stored.store[piece[0]] for pieces in rows for piece in pieces]
+        if not stored.failures.keys().isdisjoint(offsets) or any(d.error for d in documents):
+            return
+        load.workspace.mark(None)
+        try:
+            columns = self._columns(documents, rows, load.workspace.empty, load)
+        except Unfit:
+            return
+        first = documents[0]
+        yield Sample(columns, (), first.epoch, first.position, owned=True, rows=len(rows))
+
+    def _columns(
+        self, documents: list[Sample], rows: list[list[Piece]], empty: Empty, load: LoadContext
+    ) -> dict[Any, Array]:
+        """These rows, with one array for each field. `documents` has one for each piece."""
+        form, width = self._common_form(documents, load), self._stage.length
+        pads = {field: self._pad(field, dtype) for field, (dtype, _) in form.items()}
+        columns = {
+            field: empty((len(rows), width, *rest), pads[field].dtype)
+            for field, (_, rest) in form.items()
+        }
+        for field in _ADDED:
+            columns[field] = empty((len(rows), width), np.int32)
+        segment_ids, positions = columns["segment_ids"], columns["positions"]
+
+        def pad(row: int, start: int, stop: int) -> None:
+            for field, column in columns.items():
+                column[row, start:stop] = pads.get(field, 0)
+
+        remaining = iter(documents)
+        for row, pieces in enumerate(rows):
+            at = 0
+            for segment, (_, start, stop) in enumerate(pieces, 1):
+                document, until = next(remaining), at + stop - start
+                if load.excluded and load.excludes(document.records):
+                    pad(row, at, until)
+                else:
+                    for field, array in document.value.items():
+                        columns[field][row, at:until] = array[start:stop]
+                    segment_ids[row, at:until] = segment
+                    positions[row, at:until] = self._positions[: until - at]
+                at = until
+            if at < width:
+                pad(row, at, width)
+        return columns
+
+    def _common_form(self, documents: list[Sample], load: LoadContext) -> _Form:
+        """The form of the documents. Raises `Unfit` if they differ, or lack a field of `pad`."""
+        first = documents[0]
         form = _form(first.value)
         if isinstance(self._stage.pad, Mapping) and (extra := set(self._stage.pad) - set(form)):
             raise no_field(extra.pop(), first.value)
-        for other in documents[1:]:
+        for other in documents:
             if other.value is not first.value and _form(other.value) != form:
                 raise Unfit(
                     f"{load.describe(first)} has {_shown(first)}, but {load.describe(other)} has "
                     f"{_shown(other)}. Make them alike in a map."
                 )
-        pads = {field: self._pad(field, dtype) for field, (dtype, _) in form.items()}
-        row = {f: np.empty((width, *rest), pads[f].dtype) for f, (_, rest) in form.items()}
-        segment_ids, positions = np.zeros(width, np.int32), np.zeros(width, np.int32)
-        at = 0
-        for segment, (_, start, stop) in enumerate(pieces):
-            document, until = documents[segment], at + stop - start
-            if load.excluded and load.excludes(document.records):
-                for field, array in row.items():
-                    array[at:until] = pads[field]
-            else:
-                for field, array in document.value.items():
-                    row[field][at:until] = array[start:stop]
-                segment_ids[at:until] = segment + 1
-                positions[at:until] = self._positions[: until - at]
-            at = until
-        for field, array in row.items():
-            array[at:] = pads[field]
-        row.update(segment_ids=segment_ids, positions=positions)
-        return Sample(row, addresses(documents), first.epoch, first.position, (offset,), owned=True)
+        return form
 
 
 def _check_loss_is_kept(sample: Mapping[Any, Any], packed: dict[Any, Array], length: int) -> None:

@@ -4,7 +4,6 @@ Each batch then loads only the documents in this host's rows. A document that is
 batches is a task of its own, so that it is still loaded once.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -114,14 +113,13 @@ class ByLengthsNode(WindowNode):
                 document.error = load.failure(self.grouping.info, document, wrong)
         return dict(zip(rows, documents, strict=True))
 
-    def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        task, offsets = taken.task, [taken.offset + row for row in rows]
-        stored = load.take(task.key, len(rows))
+    def _stored(self, task: Task, offsets: list[int], load: LoadContext) -> Outputs:
+        stored = super()._stored(task, offsets, load)
         wanted = dict.fromkeys(piece[0] for offset in offsets for piece in stored.pieces(offset))
         # Documents that several steps share come from their own tasks. The rest are read now.
         found = {n: load.take((*task.key, n), 1) for n in wanted if (*task.key, n) in load.inputs}
         found |= self._documents(task.args.spans, [n for n in wanted if n not in found], load)
-        yield from self.grouping.outputs(replace(stored, store=found), offsets, load)
+        return replace(stored, store=found)
 
     def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
         numbers = [piece[0] for piece in load.inputs[taken.task.key].pieces(taken.offset + row)]

@@ -135,6 +135,8 @@ class WindowStep:
     default_window = DEFAULT_WINDOW
     row_length = 0
     """The tokens in each output, if it packs."""
+    has_columns = False
+    """Whether `gather` can make many outputs at once."""
 
     def after_rows(self, earlier: EarlierRows) -> Self:
         """The step for a window that has given these packed rows already. Only `pack` has any."""
@@ -153,3 +155,7 @@ class WindowStep:
     ) -> Iterator[Sample]:
         """The samples at these offsets of what `collect` gave."""
         return (load.marked(stored.sample(offset)) for offset in offsets)
+
+    def gather(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
+        """As `outputs`, or else one sample that holds them all as columns."""
+        return self.outputs(stored, offsets, load)

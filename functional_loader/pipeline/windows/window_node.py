@@ -10,7 +10,7 @@ import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from math import ceil, log2
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
@@ -37,7 +37,12 @@ from functional_loader.pipeline.sample import Address, Sample, addresses
 from functional_loader.pipeline.site import WHOLE, Shard
 from functional_loader.pipeline.windows.feeds import Feed, WindowInput, WindowSpec
 from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.outputs import DEFAULT_WINDOW, EarlierRows, WindowStep
+from functional_loader.pipeline.windows.outputs import (
+    DEFAULT_WINDOW,
+    EarlierRows,
+    Outputs,
+    WindowStep,
+)
 from functional_loader.state import damaged
 
 _LARGE, _LARGE_IN_ALL = 2**28, 2**30
@@ -370,6 +375,15 @@ class WindowNode(SampleNode, Member):
             return run_each(ops, self._substituted(span, rows, load), load)
         return run_each(ops, self._outputs(span.detail, rows, load), load)
 
+    @cached_property
+    def has_columns(self) -> bool:
+        return self.last.has_columns and all(op.passive for op in self.ops)
+
+    def _gather(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        if not self.has_columns or load.one_by_one:
+            return self._load(span, rows, load)
+        return run_each(self.ops, self._outputs(span.detail, rows, load, whole=True), load)
+
     def _ops_in_group(self, taken: Taken) -> tuple[Op, ...]:
         ops: tuple[Op, ...] = ()
         for op in self.ops:
@@ -417,9 +431,18 @@ class WindowNode(SampleNode, Member):
             'pipeline.adopt(state, inexact=True), or use remainder="pad" in a group.'
         )
 
-    def _outputs(self, taken: Taken, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        stored = load.take(taken.task.key, len(rows))
-        yield from self.last.outputs(stored, (taken.offset + row for row in rows), load)
+    def _outputs(
+        self, taken: Taken, rows: Rows, load: LoadContext, whole: bool = False
+    ) -> Iterator[Sample]:
+        """The outputs in these rows or, if `whole` allows it, one sample with their columns."""
+        offsets = [taken.offset + row for row in rows]
+        make = self.last.gather if whole else self.last.outputs
+        yield from make(self._stored(taken.task, offsets, load), offsets, load)
+
+    def _stored(self, task: Task, offsets: list[int], load: LoadContext) -> Outputs:
+        """The window's result, with all that the outputs at these offsets are made of."""
+        stored: Outputs = load.take(task.key, len(offsets))
+        return stored
 
     def _survey(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         for row in rows:

@@ -191,3 +191,21 @@ def test_truncation_that_cuts_off_every_label_is_refused():
     with pytest.raises(fl.PipelineError, match=r"cuts off every label. Use rows longer than 4"):
         first(source.pack(4, too_long="truncate"))
     assert first(source.pack(6, too_long="truncate"))["loss_mask"].sum() == 1
+
+
+@pytest.mark.parametrize("stated", [False, True])
+@pytest.mark.parametrize("split", [False, True])
+def test_a_batch_is_packed_at_once_with_the_bytes_of_its_single_rows(split, stated, monkeypatch):
+    lengths = np.arange(400) % L + 1
+    samples = [
+        {"tokens": d, "labels": d.astype(np.uint16), "pairs": np.stack([d, -d], 1).astype("f4")}
+        for d in documents(lengths)
+    ]
+    rows = fl.source(samples).shuffle()
+    rows = rows.pack(L, split=split, window=150, lengths=lengths if stated else None)
+    singly = epoch(rows.map(dict).batch(64))
+    monkeypatch.delattr("functional_loader.pipeline.stages.pack._Packing.assemble")
+    for found, expected in zip(epoch(rows.batch(64)), singly, strict=True):
+        assert list(found) == list(expected)
+        for field, array in expected.items():
+            np.testing.assert_array_equal(found[field], array, strict=True)
