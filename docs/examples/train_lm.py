@@ -42,10 +42,11 @@ def documents(path):
 
 
 def packed_batches(paths, tokenize):
-    """Batches of `tokens`, `segment_ids` and `positions`. `tokenize` runs in the workers."""
+    """Batches of packed documents and their next tokens. `tokenize` runs in the workers."""
     parts = {str(path): fl.source(documents(path)).shuffle(lanes=ROWS) for path in paths}
     mixed = fl.mix(parts, weights=dict.fromkeys(parts, 1))
-    return mixed.map(tokenize).pack(LENGTH, split=True).batch(ROWS)
+    rows = mixed.map(tokenize).pack(LENGTH, split=True)
+    return rows.batch(ROWS).map(fl.causal_lm(shift=True))
 
 
 def initial_params(key, vocabulary):
@@ -62,7 +63,7 @@ def initial_params(key, vocabulary):
 def predict(params, batch):
     segments = batch["segment_ids"]
     same_document = segments[:, None, :, None] == segments[:, None, None, :]
-    x = params["tokens"][batch["tokens"]] + params["positions"][batch["positions"]]
+    x = params["tokens"][batch["input_ids"]] + params["positions"][batch["position_ids"]]
     for project, merge, widen, narrow in params["layers"]:
         heads = (jax.nn.standardize(x) @ project).reshape(*segments.shape, 3 * HEADS, -1)
         seen = jax.nn.dot_product_attention(
@@ -74,11 +75,9 @@ def predict(params, batch):
 
 
 def loss_of(params, batch):
-    """Counts a prediction only where the next token is in the same document. Segment 0 pads."""
-    segments, logits = batch["segment_ids"], predict(params, batch)[:, :-1]
-    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["tokens"][:, 1:])
-    counted = (segments[:, 1:] == segments[:, :-1]) & (segments[:, 1:] > 0)
-    return (losses * counted).sum() / jnp.maximum(counted.sum(), 1)
+    logits = predict(params, batch)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, batch["targets"])
+    return losses.mean(where=batch["loss_mask"])
 
 
 @jax.jit

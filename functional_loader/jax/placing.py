@@ -142,6 +142,8 @@ def placed(batch: Any, shardings: Any, share: Share, rows: int) -> Any:
 
 def _numbers(leaf: Any) -> Array | None:
     """`leaf` as an array that a device can hold, or `None` if it must stay on the host."""
+    if isinstance(leaf, bool):  # A setting for the whole batch, such as `use_cache`, and not data.
+        return None
     numeric = isinstance(leaf, np.ndarray | np.generic | int | float | complex | jax.Array)
     if not numeric and not is_tensor(leaf):
         return None

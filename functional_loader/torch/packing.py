@@ -79,7 +79,7 @@ def check_flash_attention(model: Any, batch: Mapping[str, Any]) -> None:
     if "position_ids" in batch and len(batch["input_ids"]) > 1:
         raise PipelineError(
             f"With {attention}, the documents of these packed rows would attend to each other. "
-            "Use .map(functools.partial(fl.causal_lm, cu_seqlens=True))."
+            "Use .map(fl.causal_lm(cu_seqlens=True))."
         )
 
 

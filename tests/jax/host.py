@@ -39,7 +39,12 @@ def sharding_of(name):
 
 
 def whole(tree):
-    return jax.tree.map(np.ndarray.tolist, multihost_utils.process_allgather(tree, tiled=True))
+    def gathered(leaf):
+        if isinstance(leaf, bool):
+            return leaf
+        return multihost_utils.process_allgather(leaf, tiled=True).tolist()
+
+    return jax.tree.map(gathered, tree)
 
 
 def training_pipeline():
@@ -61,6 +66,10 @@ def ragged():
 
 def bucketed():
     return ragged().bucket({4: 8, 8: 4})
+
+
+def packed():
+    return ragged().pack(8).batch(4, "pad")
 
 
 @jax.jit
@@ -145,6 +154,8 @@ def cases(_):
     pairs = fl.source({"a": range(16), "b": range(16)}).batch(8)
     return {
         "bucket": epoch(bucketed(), data),
+        "shifted": epoch(packed().map(fl.causal_lm(shift=True)), data),
+        "unshifted": epoch(packed().map(fl.causal_lm), data),
         "map below batch": epoch(numbers.batch(8).map(np.negative), data),
         "tree": epoch(pairs, {"a": data, "b": sharding_of("replicated")}),
         "own shard": epoch(numbers.batch(8).shard(index, count), data),

@@ -43,7 +43,7 @@ def runs(tmp_path_factory):
 
 def epoch_of(pipeline):
     batches = [batch for batch, _ in pipeline.iterate(pipeline.init(), epochs=1)]
-    return json.loads(json.dumps(jax.tree.map(np.ndarray.tolist, batches)))
+    return json.loads(json.dumps(jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), batches)))
 
 
 def test_a_signal_to_one_process_stops_all_on_the_same_step(runs):
@@ -109,6 +109,12 @@ def test_other_pipelines_give_the_single_process_batches(runs, count):
         assert cases["own shard"] == epoch_of(numbers)
         assert cases["local arrays"] == epoch_of(numbers.shard(index, count))
         assert cases["everything"] == epoch_of(host.ragged().batch(8, collate=fl.PadToLongest()))
+
+
+@pytest.mark.parametrize(("case", "shift"), [("shifted", True), ("unshifted", False)])
+def test_causal_lm_gives_the_single_process_batches(runs, case, shift):
+    for seen in runs[2] + runs[4]:
+        assert seen["cases"][case] == epoch_of(host.packed().map(fl.causal_lm(shift=shift)))
 
 
 def test_partitions_are_joined_where_they_match_the_mesh(runs):

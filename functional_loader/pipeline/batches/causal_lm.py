@@ -1,6 +1,7 @@
 """From packed rows to the inputs of a causal language model, with each document kept apart."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,59 +19,107 @@ from functional_loader.pipeline.batches.labels import (
 _KNOWN = ("segment_ids", "positions", "token_type_ids", *LOSS_FIELDS)
 
 
-def causal_lm(batch: Any, *, cu_seqlens: bool = False, allow_unlabelled: bool = False) -> Any:
-    """A map for packed batches. It gives the arguments of a Hugging Face causal model.
+class _LeftOut:
+    def __repr__(self) -> str:
+        return "<left out>"
 
-    With them, `model(**batch)` has the loss that it would have on each document alone.
+
+_LEFT_OUT = _LeftOut()
+
+
+def causal_lm(
+    batch: Any = _LEFT_OUT,
+    *,
+    shift: bool = False,
+    cu_seqlens: bool = False,
+    allow_unlabelled: bool = False,
+) -> Any:
+    """A map for packed batches. It gives a causal language model's inputs and what to predict.
+
+    With them, a model has the loss that it would have on each document alone. Called without a
+    batch, it returns the map with those options: `.map(fl.causal_lm(shift=True))`.
 
     Args:
         batch: From `pack` and `batch`. Its tokens are `input_ids` or `tokens`. It may have
             `labels`, and a `loss_mask`, `assistant_masks` or `completion_mask` that is 1 on the
             tokens to learn.
+        shift: Give each token's next token as its target, for a loss that you compute yourself.
+            Leave it off for Hugging Face models, which shift their labels themselves.
         cu_seqlens: Add the documents' edges in the rows laid end to end, which flash attention
             needs: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
         allow_unlabelled: Accept a batch whose labels and masks leave no token to learn. Its mean
             loss is 0 or NaN, so by default it is an error.
 
     Returns:
-        `input_ids`, `position_ids` and `labels` as int64, and `use_cache=False`: with a cache, a
-            model lets the documents of a row attend to each other. Labels are -100 on padding, on
-            each document's first token, and outside a mask. A `Padded` batch stays one, and its
-            filler rows have no labels.
+        By default, the arguments of a Hugging Face model: `input_ids`, `position_ids` and `labels`
+            as int64, and `use_cache=False`, since with a cache a model lets the documents of a row
+            attend to each other. Labels are -100 on padding, on each document's first token, and
+            outside a mask. With `shift`, arrays only: `input_ids`, `position_ids`, `segment_ids`
+            and `targets` as int64, and a boolean `loss_mask`. It is false, and the target is 0, on
+            padding, on each document's last token, and where the next token is outside a mask.
+            A `Padded` batch stays one, and its filler rows have nothing to learn.
 
     Examples:
         >>> import functional_loader as fl
-        >>> pipeline = fl.source([[5, 6, 7], [8, 9]]).pack(6).batch(1).map(fl.causal_lm)
-        >>> batch, _ = pipeline.step(pipeline.init())
+        >>> packed = fl.source([[5, 6, 7], [8, 9]]).pack(6).batch(1)
+        >>> batch, _ = packed.map(fl.causal_lm).step(packed.init())
         >>> batch["position_ids"].tolist(), batch["labels"].tolist()
         ([[0, 1, 2, 0, 1, 0]], [[-100, 6, 7, -100, 9, -100]])
+        >>> batch, _ = packed.map(fl.causal_lm(shift=True)).step(packed.init())
+        >>> batch["targets"].tolist(), batch["loss_mask"].tolist()
+        ([[6, 7, 0, 9, 0, 0]], [[True, True, False, True, False, False]])
     """
-    if isinstance(batch, Padded):
-        # Filler repeats one row of the global batch, which need not have labels.
-        allow_unlabelled = allow_unlabelled or not batch.valid.any()
-        inputs = causal_lm(batch.data, cu_seqlens=cu_seqlens, allow_unlabelled=allow_unlabelled)
-        inputs["labels"][~batch.valid] = IGNORED
-        return Padded(inputs, batch.valid)
-    rows = _packed_rows(batch)
-    segments, positions = rows["segment_ids"], rows["positions"]
-    # Nothing precedes a document's first token, so there is nothing to predict it from.
-    predicted = (segments != 0) & (positions != 0)
-    for name in rows.keys() & LOSS_MASKS:
-        if not np.isin(rows[name][predicted], (0, 1)).all():
-            raise PipelineError(f"causal_lm cannot weigh tokens: {name!r} must hold only 0 and 1.")
-    learnt = predicted & learnt_tokens(rows, segments.shape)
-    if not allow_unlabelled and not learnt.any():
-        _refuse_unlabelled(rows, predicted)
+    if batch is _LEFT_OUT:
+        return partial(
+            causal_lm, shift=shift, cu_seqlens=cu_seqlens, allow_unlabelled=allow_unlabelled
+        )
+    is_padded = isinstance(batch, Padded)
+    rows = _packed_rows(batch.data if is_padded else batch)
+    # Filler repeats one row of the global batch, which need not have labels.
+    only_filler = is_padded and not batch.valid.any()
+    learnt = _learnt(rows, allow_unlabelled or only_filler)
+    if is_padded:
+        learnt[~batch.valid] = False
+
     tokens = rows["input_ids"].astype(np.int64)
     # Widened first, since -100 would wrap around in the unsigned types that tokens are stored in.
     labels = rows.get("labels", tokens).astype(np.int64)
-    return {
+    inputs: dict[str, Any] = {
         "input_ids": tokens,
-        "position_ids": positions.astype(np.int64),
-        "labels": np.where(learnt, labels, IGNORED),
-        "use_cache": False,
-        **(_edges(segments) if cu_seqlens else {}),
+        "position_ids": rows["positions"].astype(np.int64),
     }
+    if shift:
+        inputs["segment_ids"] = rows["segment_ids"].astype(np.int64)
+        # 0 is in every vocabulary. In JAX, -100 could give a NaN that no mask removes.
+        inputs["targets"] = _shifted_left(np.where(learnt, labels, 0))
+        inputs["loss_mask"] = _shifted_left(learnt)
+    else:
+        inputs["labels"] = np.where(learnt, labels, IGNORED)
+        inputs["use_cache"] = False
+    if cu_seqlens:
+        inputs.update(_edges(rows["segment_ids"]))
+    return Padded(inputs, batch.valid) if is_padded else inputs
+
+
+def _learnt(rows: dict[str, Array], allow_unlabelled: bool) -> Array:
+    """For each token, whether the model is to predict it from the tokens before it."""
+    segments = rows["segment_ids"]
+    # Nothing precedes a document's first token, so there is nothing to predict it from.
+    predicted = (segments != 0) & (rows["positions"] != 0)
+    for name in rows.keys() & LOSS_MASKS:
+        if not np.isin(rows[name][predicted], (0, 1)).all():
+            raise PipelineError(f"causal_lm cannot weigh tokens: {name!r} must hold only 0 and 1.")
+    learnt: Array = predicted & learnt_tokens(rows, segments.shape)
+    if not allow_unlabelled and not learnt.any():
+        _refuse_unlabelled(rows, predicted)
+    return learnt
+
+
+def _shifted_left(values: Array) -> Array:
+    """Each token gets the next one's value, and the last token of a row gets 0."""
+    shifted = np.zeros_like(values)
+    shifted[..., :-1] = values[..., 1:]
+    return shifted
 
 
 def _refuse_unlabelled(rows: dict[str, Array], predicted: Array) -> None:
@@ -79,7 +128,7 @@ def _refuse_unlabelled(rows: dict[str, Array], predicted: Array) -> None:
     A document that reaches the end of its row may go on in the next, where its answer is.
     """
     segments = rows["segment_ids"]
-    ends_in_its_row = segments != segments[:, -1:]
+    ends_in_its_row = segments != segments[..., -1:]
     if (predicted & ends_in_its_row).any():
         names = " and ".join(repr(n) for n in ("labels", *LOSS_MASKS) if n in rows)
         raise PipelineError(

@@ -86,7 +86,7 @@ def test_a_batch_with_nothing_to_learn_is_refused_unless_it_is_allowed(fields):
     rows = fl.source([{"input_ids": [5, 6, 7], **fields}] * 2).pack(6).batch(1)
     with pytest.raises(fl.SampleError, match=f"no token to learn.*{min(fields)}.*allow_unlabelled"):
         first(rows.map(fl.causal_lm))
-    batch = first(rows.map(functools.partial(fl.causal_lm, allow_unlabelled=True)))
+    batch = first(rows.map(fl.causal_lm(allow_unlabelled=True)))
     assert batch["labels"].tolist() == [[NO] * 6]
 
 
@@ -94,3 +94,33 @@ def test_the_start_of_a_long_prompt_and_a_row_of_padding_are_not_refused():
     rows = fl.source([{"input_ids": [5] * 6, "loss_mask": [0] * 5 + [1]}]).pack(3, split=True)
     for batches in (rows.batch(1), rows.batch(1).exclude([("source", 0)])):
         assert first(batches.map(fl.causal_lm))["labels"].tolist() == [[NO] * 3]
+
+
+def test_shifted_targets_are_the_next_tokens_of_the_same_document():
+    documents = [np.array(tokens, np.uint16) for tokens in ([4, 0, 65535], [8], [9, 2])]
+    batch = first(fl.source(documents).pack(7, split=True).batch(1).map(fl.causal_lm(shift=True)))
+    assert batch["loss_mask"].dtype == bool
+    assert {name: array.tolist() for name, array in batch.items()} == {
+        "input_ids": [[4, 0, 65535, 8, 9, 2, 0]],
+        "position_ids": [[0, 1, 2, 0, 0, 1, 0]],
+        "segment_ids": [[1, 1, 1, 2, 3, 3, 0]],
+        "targets": [[0, 65535, 0, 0, 2, 0, 0]],
+        "loss_mask": [[1, 1, 0, 0, 1, 0, 0]],
+    }
+
+
+def test_no_target_crosses_the_end_of_a_row():
+    rows = fl.source([[1, 2, 3, 4, 5, 6]]).pack(3, split=True)
+    batch = first(rows.batch(2).map(fl.causal_lm(shift=True)))
+    assert batch["targets"].tolist() == [[2, 3, 0], [5, 6, 0]]
+    assert batch["loss_mask"].tolist() == [[1, 1, 0]] * 2
+
+
+@pytest.mark.parametrize(
+    ("fields", "target"), [({"assistant_masks": [1, 0, 1]}, 7), ({"labels": [5, NO, 3]}, 3)]
+)
+def test_masks_and_labels_shift_with_the_targets(fields, target):
+    rows = fl.source([{"input_ids": [5, 6, 7], **fields}] * 2).pack(6)
+    data, _ = first(rows.batch(2, "pad").map(fl.causal_lm(shift=True)))
+    assert data["targets"].tolist() == [[0, target, 0] * 2, [0] * 6]
+    assert data["loss_mask"].tolist() == [[0, 1, 0] * 2, [0] * 6]
