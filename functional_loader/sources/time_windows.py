@@ -6,6 +6,7 @@ for each row at most once.
 """
 
 import copy
+import datetime
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -93,9 +94,9 @@ class TimeWindows:
         )
         bounds = episode_bounds(self._source, episodes)
         bounds = np.unique(bounds) if len(self._source) else np.zeros(2, np.int64)
-        name, times = _times_of(source, labelled)
-        if not self._reach.any() and gaps == "error":  # A window of one row crosses nothing.
-            times = None
+        # A window of one row crosses no gap.
+        needs_times = gaps == "split" or (gaps == "error" and self._reach.any())
+        name, times = _times_of(source, labelled) if needs_times else (None, None)
         cuts = gaps_in(times, bounds[:-1], gaps, name)
         self._place(WindowAxis(bounds[:-1], bounds[1:], spacing, cuts))
 
@@ -426,12 +427,12 @@ def _stack(values: list[Any]) -> Any:
 
 
 def _times_of(given: Any, source: Any) -> tuple[Any, Array | None]:
-    """The name and the values of the rows' times, where they are known without reading rows."""
+    """The name and the values of the rows' times, or Nones if the source does not show them."""
     index = getattr(given, "index", None)
     if derives_from(index, "pandas", "DatetimeIndex"):
         return index.name or "the index", index.values  # type: ignore[union-attr]
     if not isinstance(source, Columns):
-        return None, None
+        return _time_column(source)
     dates = []
     for name, column in source.tree.items():
         if isinstance(column, XarrayRows):
@@ -442,6 +443,15 @@ def _times_of(given: Any, source: Any) -> tuple[Any, Array | None]:
         elif isinstance(column, ArrayRows) and column.array.dtype.kind == "M":
             dates.append((name, column.array))
     return dates[0] if len(dates) == 1 and dates[0][1].ndim == 1 else (None, None)
+
+
+def _time_column(table: Any) -> tuple[Any, Array | None]:
+    """The only column of dates in a table that can read one column alone, as `Parquet` can."""
+    if not callable(getattr(type(table), "column", None)) or not len(table):
+        return None, None
+    first = table[0]
+    names = [name for name in first if isinstance(first[name], datetime.date | np.datetime64)]
+    return (names[0], table.column(names[0])) if len(names) == 1 else (None, None)
 
 
 def _has_small_rows(column: Any) -> bool:

@@ -151,8 +151,8 @@ def gaps_in(times: Array | None, firsts: Array, gaps: str, name: Any) -> Array:
     arguments.one_of("gaps", gaps, "error", "split", "ignore")
     if times is None and gaps == "split":
         raise PipelineError(
-            'gaps="split" needs a time coordinate of xarray, a DatetimeIndex, or one column that '
-            "is an array of datetime64. Otherwise, mark the gaps with episodes=."
+            'gaps="split" needs a time coordinate of xarray, a DatetimeIndex, or a table with '
+            "one column of dates. Otherwise, mark the gaps with episodes=."
         )
     if times is None or gaps == "ignore":
         return NO_GAPS
@@ -178,8 +178,10 @@ def gaps_in(times: Array | None, firsts: Array, gaps: str, name: Any) -> Array:
 
 def _steps(times: Array) -> Array:
     """The differences of neighbouring times as floats, in any unit. NaN beside a missing time."""
-    steps = np.diff(times.astype(np.int64) if times.dtype.kind == "u" else times)
-    if steps.dtype == object:
-        steps = steps.astype("m8[us]")
+    if times.dtype == object:
+        pairs = itertools.pairwise(times)
+        steps = np.array([None if a is None or b is None else b - a for a, b in pairs], "m8[us]")
+    else:
+        steps = np.diff(times.astype(np.int64) if times.dtype.kind == "u" else times)
     is_missing = np.isnat(steps) if steps.dtype.kind == "m" else False
     return np.where(is_missing, np.nan, steps.astype(np.float64))

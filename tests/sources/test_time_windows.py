@@ -163,9 +163,13 @@ def test_series_that_are_too_short_are_refused_until_an_argument_settles_it():
     assert len(windows) == 3 and "dropped=2" in repr(windows)
 
 
-def test_a_gap_in_a_tables_times_is_refused_unless_it_ends_an_episode():
+def test_a_gap_in_a_tables_times_is_refused_unless_it_ends_an_episode(tmp_path):
     days = np.array([0, 1, 2, 60, 61], "M8[D]")
-    for table in ({"x": np.arange(5), "day": days}, pd.DataFrame({"x": np.arange(5)}, days)):
+    columns = {"x": np.arange(5), "day": days}
+    zoned = pa.array(days.astype("M8[us]"), pa.timestamp("us", "UTC"))
+    pq.write_table(pa.table(columns | {"day": zoned}), tmp_path / "a.parquet")
+    frame = pd.DataFrame({"x": np.arange(5)}, days)
+    for table in columns, frame, pa.table(columns), Parquet(tmp_path / "a.parquet"):
         with pytest.raises(PipelineError, match=r"1 gap.*1970-01-03.*1970-03-02"):
             TimeWindows(table, {"x": [0, 1]})
         split = TimeWindows(table, {"x": [0, 1]}, gaps="split")
