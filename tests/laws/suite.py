@@ -119,7 +119,9 @@ def check_once(case, run):
 
 
 def check_passing_failures(case, run):
-    first, steps = case.expected()
+    # The reference gets a map in the same places, since a map's draws count the maps before it.
+    with_maps = below_sources(case.recipe, lambda r: r.map(lambda sample: sample))
+    first, steps = type(case)(with_maps, case.seed).expected()
     with tempfile.TemporaryDirectory() as folder:
         recipe = below_sources(case.recipe, lambda r: r.map(partial(time_out_once, Path(folder))))
         state = fl.State.from_dict(first)
