@@ -64,7 +64,11 @@ def newest(session):
     """The quick tests on the newest Python, but for those of ArrayRecord, which lacks wheels."""
     formats = FORMATS.replace("array-record,", "")
     session.install("-e", f".[{formats}]", "pandas", "requests", *PYTEST)
-    needing_it = ("tests/sources/test_array_record.py", "tests/storage/test_local.py")
+    needing_it = (
+        "tests/sources/test_array_record.py",
+        "tests/storage/test_local.py",
+        "tests/storage/test_checksums.py",
+    )
     pytest(session, *QUICK, *(f"--ignore={path}" for path in needing_it))
 
 
