@@ -8,7 +8,7 @@ import pandas as pd
 import pytest
 
 import functional_loader as fl
-from functional_loader import tools
+from functional_loader import images, tools
 from functional_loader.sources import LeRobot, Parquet, allow
 from tests.docs.blocks import ROOT
 from tests.media.films import encode, from_the_start, scenes
@@ -33,6 +33,8 @@ def test_windows_are_clamped_to_their_episode(version, camera, tmp_path):
     assert (source.identity, source.blocks) == ("8cc1d5003e330fb4", 9)  # States depend on both.
     assert source.episodes == {1: 9, 2: 4} and source.record_name(10) == "episode 2, frame 1"
     assert LeRobot(tmp_path, size=(8, 16))[0]["cam"].shape == (8, 16, 3)
+    padded = LeRobot(tmp_path, size=images.Resize((8, 64), fill=7))[0]["cam"]
+    assert padded.shape == (8, 64, 3) and (padded[:, 0] == 7).all()
 
 
 @pytest.mark.parametrize("version", VERSIONS)
