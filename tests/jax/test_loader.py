@@ -34,7 +34,7 @@ def wait_until_sent(loader, state):
     """Steps from `state`, once the workers are so far ahead that the next transfers can start."""
     for _ in range(200):
         batch, after = loader.step(state)
-        if loader._sent:
+        if loader._ahead._queue:
             return batch, after
         state = after
         time.sleep(0.05)
