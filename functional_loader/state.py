@@ -24,7 +24,8 @@ class State:
         cursor: How many items of the global stream have entered `batch` in this epoch.
         carry: A few integers for each mix part, window and stream, sorted by name. Those
             whose names begin with `~` are checks and counts. They do not change what follows, and
-            `==` leaves them out.
+            `==` leaves them out. Those that begin with `=` are what `init` chose, such as the
+            size of a window.
         fingerprint: Stands for the data and the ordering. 0 fits any pipeline.
 
     Examples:
@@ -115,8 +116,12 @@ class State:
             except (TypeError, StateError):  # A tracer, a shape or a sharding.
                 return f"State({vars(self)['_leaf']!r})"
         entries = {name: own for name, own in self.carry if not is_note(name)}
-        carry = f", carry={entries}" if entries else ""
-        return f"State(seed={self.seed}, epoch={self.epoch}, cursor={self.cursor}{carry})"
+        choices = [name for name, own in entries.items() if is_choice(name) and len(own) == 1]
+        chosen = {name[1:]: entries.pop(name)[0] for name in choices}
+        shown = f"seed={self.seed}, epoch={self.epoch}, cursor={self.cursor}"
+        shown += f", carry={entries}" if entries else ""
+        shown += f", chosen={chosen}" if chosen else ""
+        return f"State({shown})"
 
     if not TYPE_CHECKING:
 
@@ -131,6 +136,15 @@ class State:
 def is_note(name: str) -> bool:
     """Whether an entry of the carry only checks or counts. A state may lack such entries."""
     return name.startswith("~")
+
+
+def is_choice(name: str) -> bool:
+    """Whether an entry of the carry is a setting that `init` chose. No step changes it."""
+    return name.startswith("=")
+
+
+def choices_in(carry: Carry) -> Carry:
+    return tuple(entry for entry in carry if is_choice(entry[0]))
 
 
 def deferred(leaf: Any, decode: Callable[[Any], State]) -> State:

@@ -27,6 +27,7 @@ from functional_loader.pipeline import (
     program_of,
 )
 from functional_loader.sources.adapters.description import describe
+from functional_loader.state import State
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import list_files
 from functional_loader.storage.locations import is_url
@@ -49,7 +50,7 @@ def divide(program: Program) -> tuple[Stages, Stages]:
     stages = program.stages
     is_stream = isinstance(stages[0], FromStream)
     head = stages[:1] if is_stream else tuple(takewhile(lambda s: s.verb in _INDEXED, stages))
-    if getattr(stages[0], "interleave", 1) > 1:
+    if (getattr(stages[0], "interleave", None) or 1) > 1:
         why = "it stores one part after another"
         raise _refuse("stream(interleave=)", why, "Leave that out, and shuffle the cache.")
     if not is_stream and (not head or Pipeline(head).steps_per_epoch is None):
@@ -100,7 +101,7 @@ class Inputs:
         self.stream = head[0] if isinstance(head[0], FromStream) else None
         # Adding a skip changes no chunk that was built without it, so a failed build may go on.
         counted = [stage for stage in self._rest if stage.kind != "skip"]
-        self.fingerprint = Pipeline((*head, *counted)).init().fingerprint
+        self.fingerprint = Program((*head, *counted)).fingerprint
         self.length = len(self.stream.inputs) if self.stream else self._head.steps_per_epoch or 0
         packs = any(stage.verb == "pack" for stage in self._rest)
         self._window = program.node.window
@@ -197,7 +198,8 @@ def _samples_of(samples: Pipeline) -> Iterator[Any]:
     """One epoch of the samples. It raises before it gives any that a stage has drawn for."""
     pipeline = samples.batch(_BATCH, collate=_listed)
     try:
-        for batch, _ in pipeline.iterate(pipeline.init(), epochs=1):
+        # A bare state has the fixed windows, so every release packs the same rows.
+        for batch, _ in pipeline.iterate(State(0), epochs=1):
             _check_nothing_drew(pipeline)
             yield from batch
     except EmptyEpoch:

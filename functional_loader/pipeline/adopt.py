@@ -35,6 +35,7 @@ class _Change(NamedTuple):
 
 def adopt(program: Program, inline: Inline, state: State) -> tuple[State, list[str]]:
     """The state that fits, and a sentence for each way in which it is not exact."""
+    program = program.for_state(state)
     fitted, carry = program.adopt(state), dict(state.carry)
     changes = _changes(state, fitted)
     nodes = every_node(program.node)
@@ -159,7 +160,7 @@ def _differs_only_in_row_length(program: Program, state: State, repacked: list[W
         return tuple(old_packs.get(stage) or stage.with_parts(with_old_packs) for stage in stages)
 
     try:
-        old = Program(with_old_packs(program.stages))
+        old = Program(with_old_packs(program.stages)).with_choices(program.choices)
     except PipelineError:
         return False
     return _goes_on(old, Inline(old), state)

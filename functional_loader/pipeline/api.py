@@ -21,6 +21,7 @@ from functional_loader._util.arguments import (
 from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline.adopt import adopt
 from functional_loader.pipeline.batches.padding import LEAST_AXIS, checked_pad, field_names
+from functional_loader.pipeline.choosing import choose
 from functional_loader.pipeline.display import as_html, outline
 from functional_loader.pipeline.draws import Context
 from functional_loader.pipeline.explain import Explanation, explain
@@ -38,7 +39,7 @@ from functional_loader.pipeline.stages.group import Bucket, GroupBy
 from functional_loader.pipeline.stages.on_error import on_error
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
-from functional_loader.state import State
+from functional_loader.state import Carry, State
 
 if TYPE_CHECKING:
     from numpy.random import Generator
@@ -487,10 +488,19 @@ class Pipeline:
             return Inline(self._program)
 
     def init(self, seed: int = 0) -> State:
-        """The state before the first batch."""
+        """The state before the first batch.
+
+        It holds the settings that the pipeline leaves open, such as the size of a window. To choose
+        them, the first call may run the pipeline's functions on a few records.
+        """
+        seed = checked_seed(seed)
         self._program.batches.check_not_empty()
         warn_of_repeated_decoding(self._node, by_shuffle=False)
-        return self._program.adopt(State(checked_seed(seed)))
+        return self._program.first_state(seed, self._choices)
+
+    @cached_property
+    def _choices(self) -> Carry:
+        return choose(self._program)
 
     def step(self, state: State) -> tuple[Any, State]:
         """The batch that `state` stands for, and the state after it.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError
-from functional_loader.state import damaged
+from functional_loader.state import Carry, damaged
 
 T = TypeVar("T")
 if TYPE_CHECKING:
@@ -54,6 +54,8 @@ class Task(Generic[Own]):
     """Whether the track's tasks go in order to one worker, which keeps a reader open for them."""
     kept_with: tuple[Any, ...] | None = None
     """The key of a task that is needed with this one, and for whose life its result is kept."""
+    choices: Carry = ()
+    """Those of the state that it was planned from. `ResultCache` fills them in."""
 
     @property
     def is_portion(self) -> bool:
@@ -61,7 +63,7 @@ class Task(Generic[Own]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker is sent the results of the needs, so it has no use for the tasks themselves.
-        return Task, (self.key, self.track, self.seed, self.args)
+        return Task, (self.key, self.track, self.seed, self.args, (), False, None, self.choices)
 
 
 Planning: TypeAlias = Generator[list[Task], None, T]
@@ -121,6 +123,8 @@ class Work(NamedTuple):
     spans: list[Span]
     portions: tuple[Hashable, ...] = ()
     """The keys of the tasks that have loaded its samples, if it was divided among workers."""
+    choices: Carry = ()
+    """Those of the state that it was planned from, so that a worker builds the same nodes."""
 
     @property
     def items(self) -> int:
@@ -165,6 +169,9 @@ class Results:
 
     def barren(self, task: Task) -> Barren | None:
         """The run of empty windows that begins with this task's, if a recent plan has passed it."""
+
+    def plan_with(self, choices: Carry) -> None:
+        """Names the choices of the plans from now on. Results under other choices are void."""
 
     def forget(self) -> None:
         """Marks the start of a new plan, so that what earlier ones looked at can be freed."""

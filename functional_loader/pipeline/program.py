@@ -3,14 +3,19 @@
 `Program.plan` turns a state into a step: opaque work, the tasks that it needs, and the next state.
 `Program.compute` and `Program.load` turn tasks and work into results. They are pure, and every
 executor calls these same methods, which is why execution changes no byte.
+
+A state may hold choices that `init` made, which change how the stages build. The program of a
+pipeline is built with none. It hands each such state, and the work planned from it, to a copy of
+itself that is built with those choices.
 """
 
+import copy
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, StateError, StateMismatch
@@ -36,7 +41,7 @@ from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
-from functional_loader.pipeline.site import branch_of
+from functional_loader.pipeline.site import Choices, branch_of
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
 from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
@@ -47,7 +52,7 @@ from functional_loader.pipeline.stages.ordering import First
 from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 from functional_loader.sources.adapters.description import describe
-from functional_loader.state import State, damaged
+from functional_loader.state import Carry, State, choices_in, damaged, is_choice
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Stage)
@@ -106,13 +111,10 @@ class Program:
     ) -> None:
         self.stages = stages
         self.branch = branch
-        self.node = node or build(stages, branch)
-        self.batches = as_batches(self.node)
+        self._use(node or build(stages, branch), ())
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
         self.draws = Watch(self.stages_by_id)
         self.observer = observer or (Observer if self.find(Profile) else None)
-        self.members = {member.id: member for member in self.node.members()}
-        self._windows = sum(isinstance(each, WindowNode) for each in self.members.values())
         self.excluded = frozenset(
             address
             for at, stage in self.find(Exclude).items()
@@ -120,11 +122,54 @@ class Program:
         )
         if self.excluded:
             check_excludable(self.node)
+
+    def _use(self, node: Node, choices: Carry) -> None:
+        """Sets all that depends on the choices."""
+        self.node, self.choices = node, choices
+        self.batches = as_batches(node)
+        self.members = {member.id: member for member in node.members()}
+        self._windows = sum(isinstance(each, WindowNode) for each in self.members.values())
+        self._copies: dict[Carry, Self] = {}
         self.trusted: State | None = None
         """The state that this program made last, which needs no checking."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.stages, self.observer, self.branch)
+
+    def with_choices(self, choices: Carry) -> Self:
+        """The program for the same stages that is built with these choices."""
+        if choices is self.choices or choices == self.choices:
+            return self
+        if choices not in self._copies:
+            other = copy.copy(self)
+            other._use(build(self.stages, self.branch, choices=Choices(choices)), choices)
+            self._copies.setdefault(choices, other)
+        return self._copies[choices]
+
+    def __copy__(self) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _data_checks=self._data_checks)
+        vars(other).pop("fingerprint", None)
+        return other
+
+    def for_state(self, state: State) -> Self:
+        """The program that is built with the state's choices. Only its nodes can read the carry."""
+        if state is self.trusted:
+            return self
+        for other in tuple(self._copies.values()):
+            if state is other.trusted:
+                return other
+        if not isinstance(state, State):
+            raise StateError(
+                f"Expected a State, not a {type(state).__name__}. Get one from pipeline.init(seed) "
+                "or from fl.State.from_dict(data)."
+            )
+        checked = State.from_dict(state.to_dict())  # Raises if a field has the wrong type or range.
+        return self.with_choices(choices_in(checked.carry))
+
+    def first_state(self, seed: int, choices: Carry) -> State:
+        """The state before the first batch of a run with this seed and these choices."""
+        return self.adopt(State(seed, carry=choices))
 
     def find(self, kind: type[S]) -> dict[str, S]:
         """The stages of this kind by their ids, those in the parts included."""
@@ -170,6 +215,9 @@ class Program:
 
     def adopt(self, state: State) -> State:
         """`state`, with the entries that this pipeline lacks added and stale ones removed."""
+        return self.for_state(state)._adopt(state)
+
+    def _adopt(self, state: State) -> State:
         cursor, carry = self._admit(state, adopt=True)
         own = set(self.batches.samples.entries)
         own.update(node.resized for node in every_node(self.node) if isinstance(node, WindowNode))
@@ -178,6 +226,8 @@ class Program:
         # A part that has left the mix keeps its entries, so that it can come back. Those of a
         # stage or of lanes that are gone would only grow stale.
         for name in carry.keys() - own:
+            if is_choice(name):
+                continue
             branch = branch_of(name)  # A part's own entry is named by its branch.
             is_of_lost_lane = branch.startswith("@") and not self.has_own_state
             if not branch or branch in own or is_of_lost_lane:
@@ -187,7 +237,7 @@ class Program:
 
     def check(self, state: State) -> None:
         """Raises `StateError` unless this pipeline can step from `state`."""
-        self._admit(state)
+        self.for_state(state)._admit(state)
 
     def state(self, seed: int, epoch: int, cursor: int, carry: Entries) -> State:
         """A state of this pipeline. The next step from it is spared the checks."""
@@ -196,13 +246,7 @@ class Program:
         return state
 
     def _admit(self, state: State, adopt: bool = False) -> tuple[int, Entries]:
-        """The state's cursor and carry, checked against this pipeline."""
-        if not isinstance(state, State):
-            raise StateError(
-                f"Expected a State, not a {type(state).__name__}. Get one from pipeline.init(seed) "
-                "or from fl.State.from_dict(data)."
-            )
-        State.from_dict(state.to_dict())  # Raises if a field has the wrong type or range.
+        """The state's cursor and carry, checked against this pipeline, which has its choices."""
         if state.fingerprint not in (self.fingerprint, 0) and not adopt:
             raise StateMismatch(
                 f"The state comes from {difference(state.fingerprint, self.fingerprint)}. "
@@ -227,6 +271,7 @@ class Program:
 
     def _start(self, state: State, results: Results) -> tuple[PlanContext, int, int]:
         """The context for a plan from `state`, and the epoch and the cursor that it starts at."""
+        results.plan_with(self.choices)
         results.forget()
         if state is self.trusted:
             cursor, carry = state.cursor, dict(state.carry)
@@ -237,22 +282,29 @@ class Program:
 
     def plan(self, state: State, results: Results) -> Planning[Step]:
         """Plans the step from `state`."""
+        if (other := self.for_state(state)) is not self:
+            return (yield from other.plan(state, results))
         context, epoch, cursor = self._start(state, results)
         spans, epoch, cursor = yield from self.batches.plan(context, epoch, cursor)
         seed = context.seed
         batches, own = self.batches.resolve(spans)
         needs = batches.batch_needs(seed, own, results)
         after = self.state(seed, epoch, cursor, context.carry)
-        return Step(state, after, spans[0].epoch, batches.count_rows(own), Work(seed, spans), needs)
+        work = Work(seed, spans, (), self.choices)
+        return Step(state, after, spans[0].epoch, batches.count_rows(own), work, needs)
 
     def skip(self, state: State, steps: int, results: Results) -> Planning[State]:
         """Plans the state `steps` steps later."""
+        if (other := self.for_state(state)) is not self:
+            return (yield from other.skip(state, steps, results))
         context, epoch, cursor = self._start(state, results)
         epoch, cursor = yield from self.batches.skip(context, epoch, cursor, steps)
         return self.state(context.seed, epoch, cursor, context.carry)
 
     def count_steps(self, state: State, results: Results) -> Planning[int]:
         """Counts the steps that are left in the state's epoch."""
+        if (other := self.for_state(state)) is not self:
+            return (yield from other.count_steps(state, results))
         context, epoch, cursor = self._start(state, results)
         if self.batches.arithmetic:
             return self.batches.arithmetic.steps_until(cursor, 1)
@@ -281,9 +333,9 @@ class Program:
 
     def next_epoch(self, state: State) -> State:
         """The next epoch's first state, for one that has no batch left in its own."""
-        carry = dict(state.carry)
-        self.batches.samples.restart(carry)
-        return self.state(state.seed, state.epoch + 1, 0, carry)
+        program, carry = self.for_state(state), dict(state.carry)
+        program.batches.samples.restart(carry)
+        return program.state(state.seed, state.epoch + 1, 0, carry)
 
     @property
     def can_divide_steps(self) -> bool:
@@ -295,7 +347,8 @@ class Program:
 
         The work must then be loaded with their keys as its `portions`.
         """
-        return divide(self.batches, work, sizes)
+        tasks = divide(self.with_choices(work.choices).batches, work, sizes)
+        return [replace(task, choices=work.choices) for task in tasks]
 
     def _context(
         self, unit: Work | Task, inputs: Mapping[Any, Any], workspace: Workspace
@@ -315,7 +368,7 @@ class Program:
 
     def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
         """A step's batch. `inputs` has the results of the step's needs, by key."""
-        return self._run(self._load, work, inputs, workspace)
+        return self._run(self.with_choices(work.choices)._load, work, inputs, workspace)
 
     def _run(
         self,
@@ -351,7 +404,7 @@ class Program:
         self, task: Task, inputs: Mapping[Any, Any], workspace: Workspace
     ) -> tuple[Any, Summary]:
         """A task's result, and its summary for the planner."""
-        return self._run(self._compute, task, inputs, workspace)
+        return self._run(self.with_choices(task.choices)._compute, task, inputs, workspace)
 
     def _compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
         if task.is_portion:
@@ -364,7 +417,7 @@ class Program:
 
     def survey(self, work: Work, inputs: Mapping[Any, Any]) -> Iterator[tuple[Sample, bool]]:
         """Each of this host's rows with nothing read, and whether it is valid."""
-        batches, spans = self.batches.resolve(work.spans)
+        batches, spans = self.with_choices(work.choices).batches.resolve(work.spans)
         rows, valid = batches.own_rows(spans)
         samples = batches.samples.survey(spans, rows, self._context(work, inputs, Workspace()))
         flags = [True] * len(rows) if valid is None else valid.tolist()

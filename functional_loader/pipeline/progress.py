@@ -41,6 +41,7 @@ class Progress(dict[str, PartProgress]):
 
 def progress(program: Program, state: State) -> Progress:
     """The counts of the whole pipeline and of each part of its mixes, summed over the lanes."""
+    program = program.for_state(state)
     program.check(state)
     node, carry = program.batches.samples, dict(state.carry)
     starts = [(node, state.epoch, state.cursor)]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from functional_loader._util.arguments import integer
 from functional_loader.errors import PipelineError
+from functional_loader.state import Carry, damaged
 
 T = TypeVar("T")
 
@@ -33,6 +34,33 @@ class Lane(NamedTuple):
     """What is equal in all lanes, so that it is built and held once however many there are."""
 
 
+class Choices:
+    """The settings that `init` chose, as a state holds them. `choosing.py` makes them.
+
+    Each is one positive integer, named by its branch and its kind, and all lanes share it. Where
+    a state has none, a stage must use the fixed default that docs/formats.md gives.
+    """
+
+    def __init__(self, entries: Carry = ()) -> None:
+        self.entries = entries
+        self._values = dict(entries)
+        for name, numbers in entries:
+            if len(numbers) != 1 or not numbers[0]:
+                raise damaged(f"its entry {name!r} is not one positive integer")
+
+    @staticmethod
+    def name(branch: str, kind: str) -> str:
+        return f"={branch}:{kind}" if branch else f"={kind}"
+
+    def get(self, name: str, subject: Any = None) -> int | None:
+        """The choice, if there is one. `subject` tells `choosing.py` what it would apply to."""
+        found = self._values.get(name)
+        return int(found[0]) if found else None
+
+
+NO_CHOICES = Choices()
+
+
 @dataclass(frozen=True, slots=True)
 class StageInfo:
     """What a stage is told about its place when it builds its node."""
@@ -49,6 +77,7 @@ class StageInfo:
     lane: Lane | None = None
     upstream: tuple[Any, ...] = ()
     """The stages upstream of it in its branch."""
+    choices: Choices = NO_CHOICES
 
     @property
     def id(self) -> str:
@@ -62,6 +91,10 @@ class StageInfo:
     def entry(self, name: str) -> str:
         """The full name of its entry `name` in the carry."""
         return f"{self.scope}:{name}" if self.scope else name
+
+    def chosen(self, kind: str, subject: Any = None) -> int | None:
+        """What `init` chose for this branch. Ask only where the user gave no argument."""
+        return self.choices.get(Choices.name(self.branch, kind), subject)
 
     def once(self, make: Callable[[], T], *key: object) -> T:
         """`make()`, or what it gave for this stage in another lane."""

@@ -7,10 +7,12 @@ the number of tracks, and no task runs twice while the pipeline moves forward.
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from functional_loader.pipeline.plan import Ahead, Barren, Results, Summary, Task
+from functional_loader.state import Carry
 
 
 class Entry:
@@ -54,6 +56,10 @@ class ResultCache(Results):
 
     def __init__(self, ahead: int = 0) -> None:
         self._ahead = ahead
+        self._begin(())
+
+    def _begin(self, choices: Carry) -> None:
+        self._choices = choices
         self._entries: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
         # By track: the entries that the latest step or task to use that track needed.
         self._used: dict[str, list[Entry]] = {}
@@ -66,6 +72,10 @@ class ResultCache(Results):
         self.expected: dict[str, Expected] = {}
         # Prefetched entries that the current plan has replaced. Its step may yet claim them.
         self._replaced: list[Entry] = []
+
+    def plan_with(self, choices: Carry) -> None:
+        if choices is not self._choices and choices != self._choices:
+            self._begin(choices)
 
     def forget(self) -> None:
         if self._seen or self._replaced:
@@ -90,6 +100,8 @@ class ResultCache(Results):
         """The task's entry. The caller must hold it, or it is forgotten."""
         entry = self._entries.get(task.key)
         if entry is None:
+            if self._choices:
+                task = replace(task, choices=self._choices)
             entry = self._entries[task.key] = Entry(task, self.claim(task.needs))
             if task.kept_with:
                 self._entries[task.kept_with].kept.append(entry)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline import Pipeline, program_of
-from functional_loader.state import State
+from functional_loader.state import State, choices_in
 
 
 class Place(NamedTuple):
@@ -49,9 +49,13 @@ class Epochs:
     def is_start(self, place: Place) -> bool:
         return not place.state.cursor
 
+    def _first(self, state: State) -> State:
+        """The first state of the run that `state` is of. `init` might choose otherwise by now."""
+        return self.program.first_state(state.seed, choices_in(state.carry))
+
     def start(self, epoch: int, near: Place) -> Place:
         """The place where `epoch` begins, reached from `near` if that lies before it."""
-        first = self.pipeline.init(near.state.seed)
+        first = self._first(near.state)
         state = near.state if near.state.epoch < epoch else first
         if self._arithmetic is not None:
             steps = self._arithmetic.steps_until(state.cursor, epoch - state.epoch)
@@ -90,7 +94,7 @@ class CountedEpochs(Epochs):
     def start(self, epoch: int, near: Place) -> Place:
         steps = epoch * self._steps
         if near.steps > steps:
-            near = Place(self.pipeline.init(near.state.seed))
+            near = Place(self._first(near.state))
         return Place(self.pipeline.skip(near.state, steps - near.steps), steps)
 
 

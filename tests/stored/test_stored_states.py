@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 import functional_loader as fl
+from functional_loader.state import choices_in
 from tests.laws.compare import expected_rows
 from tests.laws.generator import Case
 from tests.laws.recipe import build
@@ -32,7 +33,8 @@ json.dump({
 def test_a_stored_state_gives_the_stored_batches(name):
     pipeline, state = build(RECIPES[name]), fl.State.from_dict(STORED[name]["state"])
     assert as_stored(pipeline.iterate(state, steps=FOLLOWING)) == STORED[name]["steps"]
-    assert pipeline.skip(pipeline.init(SEED), SAVED_AFTER) == state
+    first = pipeline.adopt(fl.State(SEED, carry=choices_in(state.carry)))
+    assert pipeline.skip(first, SAVED_AFTER) == state
 
 
 @pytest.mark.parametrize("name", STORED)

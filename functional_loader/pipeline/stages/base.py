@@ -13,7 +13,7 @@ from functional_loader._util.hashing import digest
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import Node, fingerprint
-from functional_loader.pipeline.site import WHOLE, Lane, StageInfo
+from functional_loader.pipeline.site import NO_CHOICES, WHOLE, Choices, Lane, StageInfo
 
 Stages: TypeAlias = tuple["Stage", ...]
 
@@ -79,7 +79,12 @@ class Stage(_Frozen):
 
 
 def info_of(
-    above: Stages, stage: Stage, node: Node | None, branch: str, lane: Lane | None = None
+    above: Stages,
+    stage: Stage,
+    node: Node | None,
+    branch: str,
+    lane: Lane | None = None,
+    choices: Choices = NO_CHOICES,
 ) -> StageInfo:
     """Where `stage` stands after the stages `above`, which have built `node`."""
     if stage.name is not None and not isinstance(stage.name, str):
@@ -92,15 +97,18 @@ def info_of(
     if lane and stage.kind != "shuffle" and (stage.kind == "mix" or node):
         apart += () if isinstance(node, IndexedNode) else (lane.own.index,)
     salt = digest(branch, stage.kind, ordinal, *apart)
-    return StageInfo(branch, len(above), stage.name or stage.label, salt, partition, lane, above)
+    label = stage.name or stage.label
+    return StageInfo(branch, len(above), label, salt, partition, lane, above, choices)
 
 
-def build(stages: Stages, branch: str = "", lane: Lane | None = None) -> Node:
+def build(
+    stages: Stages, branch: str = "", lane: Lane | None = None, choices: Choices = NO_CHOICES
+) -> Node:
     """The last stage's node. Indexed nodes are equal in all lanes, and are built only once."""
     node: Any = None
     shared = lane.shared if lane else {}
     for number, stage in enumerate(stages):
-        info = info_of(stages[:number], stage, node, branch, lane)
+        info = info_of(stages[:number], stage, node, branch, lane, choices)
         node = shared.get(info.id) or stage.build(node, info)
         if isinstance(node, IndexedNode):
             shared[info.id] = node

@@ -77,7 +77,7 @@ class Batch(Stage):
 def _build_lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int) -> SampleNode:
     """The stages upstream of `batch`, built again for one lane."""
     lane = Lane(Shard(index, count), shared)
-    return as_samples(build(info.upstream, info.branch, lane), info)
+    return as_samples(build(info.upstream, info.branch, lane, info.choices), info)
 
 
 def without_outer_batches(stages: Stages) -> Stages:

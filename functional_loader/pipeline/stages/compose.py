@@ -153,7 +153,7 @@ def as_windows(upstream: Node, info: StageInfo, mark: str = "") -> WindowNode:
     while isinstance(samples, SequenceNode) and info.entry(f"offset{mark}") in samples.entries:
         mark += "+"
     feed = RangeFeed(info.entry(f"window{mark}"), _pinned(samples))
-    return WindowNode(info.entry(f"offset{mark}"), feed)
+    return WindowNode(info.entry(f"offset{mark}"), feed, chosen=info.chosen(f"window{mark}"))
 
 
 def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
@@ -187,7 +187,7 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
     if not isinstance(feed, RangeFeed):
         raise _no_lengths(info)
     measured = replace(feed, above=_measured(feed.above, info, step.lengths, step.measured_field))
-    return ByLengthsNode(windows.id, measured, steps, windows.own)
+    return ByLengthsNode(windows.id, measured, steps, windows.own, windows.chosen)
 
 
 def _no_lengths(info: StageInfo) -> PipelineError:

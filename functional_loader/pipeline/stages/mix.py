@@ -92,7 +92,7 @@ class Mix(Stage):
 def _build_part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:
     branch = branch_below(info.branch, name)
     try:
-        built = build(stages, branch, info.lane)
+        built = build(stages, branch, info.lane, info.choices)
         if built.gives_batches:
             node: SampleNode = replace(as_batches(built), cycles=True)
         else:

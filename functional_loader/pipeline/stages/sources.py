@@ -84,9 +84,8 @@ class FromStream(Stage):
     def build(self, above: Node, info: StageInfo) -> Node:
         parts = StreamParts(info, self.inputs, yielding_failures(self.read), self.name_of)
         title = self.name or info.branch.lstrip("/")
-        return WindowNode(
-            info.entry("offset"), StreamFeed(parts, self.interleave, self.window, title, self.sizes)
-        )
+        feed = StreamFeed(parts, self.interleave, self.window, title, self.sizes)
+        return WindowNode(info.entry("offset"), feed, chosen=info.chosen("window"))
 
     def name_of(self, number: int) -> str:
         """What a part is called, wherever it is stored and with no secret of its URL."""
@@ -134,7 +133,7 @@ class _Combination(Stage):
         parts = []
         for number, (branch, stages) in enumerate(self.parts(info.branch).items()):
             try:
-                parts.append(kind(build(stages, branch), info))
+                parts.append(kind(build(stages, branch, choices=info.choices), info))
             except PipelineError as error:
                 raise info.refuse(f"cannot take part {number}: {error}") from None
             if parts[-1].partition.count > 1:

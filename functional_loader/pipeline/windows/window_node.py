@@ -133,6 +133,8 @@ class WindowNode(SampleNode, Member):
     """Each stage's work, with the maps that stand just upstream of it."""
     own: Shard = WHOLE
     """Which of each window's samples are kept, where `partition` stands directly on the feed."""
+    chosen: int | None = None
+    """The size that `init` chose. A `window=` on any of the stages comes first."""
 
     what = (
         "a stream or a data-dependent stage, whose samples have no index. Move it upstream. To "
@@ -157,7 +159,7 @@ class WindowNode(SampleNode, Member):
         if asked and not self.feed.window:
             self._check_who_sets_the_size(asked[0])
         self._may_warn = not asked  # Only once, and only of a size that the user did not choose.
-        size = asked[0] if asked else max(each.default_window for each in sharing)
+        size = asked[0] if asked else self.chosen or max(each.default_window for each in sharing)
         self.spec = WindowSpec(size or DEFAULT_WINDOW, self.own)
 
     def _check_who_sets_the_size(self, size: int) -> None:
