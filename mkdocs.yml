@@ -76,3 +76,4 @@ nav:
       - State and order: formats.md
       - Stored files: stored-files.md
       - Architecture: architecture.md
+      - Changing the package: contributing.md

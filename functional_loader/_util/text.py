@@ -1,4 +1,4 @@
-"""Users' text, numbers and tables, as they are shown to people."""
+"""Formats text, numbers, tables and progress for people to read."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -29,18 +29,18 @@ def _scaled(value: float, units: Sequence[str]) -> str:
 
 
 def table(lines: Iterable[Sequence[str]], sides: str) -> str:
-    """`sides` has "<" for each column that is set to the left, and ">" for each of the others."""
+    """Aligned columns. `sides` has "<" for each left-aligned column, and ">" for each other."""
     cells = [list(map(printable, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     layout = "  ".join(f"{{:{side}{width}}}" for side, width in zip(sides, widths, strict=False))
     return "\n".join(layout.format(*line).rstrip() for line in cells)
 
 
-# JOINED: A progress bar that shows only on a terminal, and only once the work has proved slow.
-
-
 def progress_bar(description: str, total: int | None, unit: str) -> Any:
-    """A tqdm bar on standard error: use it in `with`, and call `update(amount)`."""
+    """A tqdm bar on standard error: use it in `with`, and call `update(amount)`.
+
+    It shows only on a terminal, and only once the work has taken a second.
+    """
     from tqdm import tqdm
 
     class Bar(tqdm):  # type: ignore[type-arg]

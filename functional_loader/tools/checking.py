@@ -31,6 +31,7 @@ class Findings:
 
 
 def _fault_of(accident: Accident, program: Program) -> Fault:
+    """The finding for a record or a batch that killed or hung its workers."""
     item, address, how = accident
     if size := block_size(item):
         how += f" on the block of {size} records that begins here, so none of them was checked"
@@ -44,6 +45,10 @@ def _fault_of(accident: Accident, program: Program) -> Fault:
 def check(
     pipeline: Pipeline, seed: int, workers: int | Literal["auto"], timeout: float | None = None
 ) -> Findings:
+    """Loads every record of one epoch, for all hosts, and lists those that fail.
+
+    An endless mix has no epoch, so each of its parts is checked, and then a few steps of the whole.
+    """
     pipeline.init(seed)
     program = program_of(pipeline, "check")
     checkers = Checker.of_parts(program)

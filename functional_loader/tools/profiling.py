@@ -1,4 +1,9 @@
-"""Where a pipeline's time goes, stage by stage, and how many workers that calls for."""
+"""`profile`: where a pipeline's time goes, stage by stage, and how many workers that calls for.
+
+It runs steps in this process under an observer. A window or a block is computed at once and used
+over many steps, so only the share of it that the measured steps used is counted. A short run then
+gives the figures of a long one.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -29,18 +34,14 @@ from functional_loader.pipeline import (
 )
 from functional_loader.state import State
 
-# JOINED: Runs steps in this process and adds up what each stage cost.
-#
-# A window or a block is paid for at once and used over many steps. Only the part of it that the
-# measured steps used is counted, so that a short run gives the figures of a long one.
-
-
 OWN = "own"
 """In place of a stage's id: the loader's own work of planning, ordering and handing over."""
 
 
 @dataclass
 class Cost:
+    """What one stage has done, and the time that it took."""
+
     calls: float = 0.0
     seconds: float = 0.0
     bytes: float = 0.0
@@ -82,6 +83,8 @@ class _Unit(Observer):
 
 
 class Run:
+    """Takes steps under observation, and adds up their costs."""
+
     def __init__(self, stages: Stages) -> None:
         self.program = Program(stages, _Unit)
         self.steps = self.samples = 0
@@ -105,7 +108,9 @@ class Run:
         blocks: defaultdict[tuple[Any, ...], list[_Unit]] = defaultdict(list)
         weights: dict[Any, float] = {}
         unfinished = set(units[-1].needs)
-        for unit in reversed(units):  # So each comes after those that used it.
+        # A task's weight is the share of it that was used. Going backwards, we meet the steps and
+        # tasks that used it before the task itself.
+        for unit in reversed(units):
             weight = 1.0
             if (task := unit.task) and isinstance(task.args, Block):
                 blocks[task.key[0], task.args.column].append(unit)
@@ -140,11 +145,13 @@ class Run:
 
 
 def _count_records(units: list[_Unit]) -> None:
+    """Adds to each source's costs the distinct records that it read, and those it decoded."""
     seen: defaultdict[tuple[str, int], set[int]] = defaultdict(set)
     latest: dict[str, set[range]] = {}  # A reader keeps the block that it decoded last.
     for unit in units:
         for at, epoch, indices, blocks in unit.reads:
-            unit.costs[at].records += len(new := set(indices.tolist()) - seen[at, epoch])
+            new = set(indices.tolist()) - seen[at, epoch]
+            unit.costs[at].records += len(new)
             seen[at, epoch] |= new
             unit.costs[at].decoded += sum(map(len, blocks - latest.get(at, set())))
             latest[at] = set(sorted(blocks, key=lambda block: block.start)[-1:])
