@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from functional_loader.sources.patches.source import Patches
     from functional_loader.sources.tar.archives import Tar, read_tar
     from functional_loader.sources.tensorstore.slices import TensorStore
+    from functional_loader.sources.text_lines import TextLines, read_text_lines
     from functional_loader.sources.tf_example import parse_example
     from functional_loader.sources.tfrecord import TFRecord, read_tfrecord
     from functional_loader.sources.time_windows import TimeWindows
@@ -55,6 +56,7 @@ __all__ = [
     "TFRecord",
     "Tar",
     "TensorStore",
+    "TextLines",
     "TimeWindows",
     "Tokens",
     "Zip",
@@ -62,6 +64,7 @@ __all__ = [
     "parse_example",
     "read_json_lines",
     "read_tar",
+    "read_text_lines",
     "read_tfrecord",
     "with_manifest",
 ]
@@ -86,6 +89,7 @@ _HOMES = {
     "TFRecord": "sources.tfrecord",
     "Tar": "sources.tar.archives",
     "TensorStore": "sources.tensorstore.slices",
+    "TextLines": "sources.text_lines",
     "TimeWindows": "sources.time_windows",
     "Tokens": "sources.tokens",
     "Zip": "sources.zip",
@@ -93,6 +97,7 @@ _HOMES = {
     "parse_example": "sources.tf_example",
     "read_json_lines": "sources.json_lines",
     "read_tar": "sources.tar.archives",
+    "read_text_lines": "sources.text_lines",
     "read_tfrecord": "sources.tfrecord",
     "with_manifest": "storage.manifests",
 }

@@ -1,7 +1,7 @@
 """JSON Lines files, by offset (`JsonLines`) or as a stream (`read_json_lines`).
 
-Only a line feed ends a line. Blank lines and byte order marks are skipped. A file that is one JSON
-document with a list of records is refused, since it would pass for a single record.
+A record is what `json.loads` gives for a line. A file that is one JSON document with a list of
+records is refused, since it would pass for a single record.
 """
 
 import codecs
@@ -10,38 +10,36 @@ import itertools
 import json
 import re
 from array import array
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from typing import Any
 
+import msgspec
 import numpy as np
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.sources.adapters.description import stream_reader
-from functional_loader.storage import local
+from functional_loader.sources.lines import BLANK, LineSource, carriage_returns, filled_lines
 from functional_loader.storage.compression import decompressed, refuse_compressed
 from functional_loader.storage.file_set import FileSet
-from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
 from functional_loader.storage.listing import PathLike, Paths, list_files
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
 
-_LINE_LIMIT = 2**27
 _DEPTH_LIMIT = 100
-_BLANK_LIMIT = 10**6
-_BLANK = b" \t\r\n" + codecs.BOM_UTF8
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _OPENS_DOCUMENT = re.compile(rb'\{|\[\s*\{?|\[.*[}\]]\s*,|\{\s*"[^"]*"\s*:\s*[\[{]')
 _ARRAY_OF_RECORDS = re.compile(rb'\[\s*[\[{"]')
 _FIELD_OF_RECORDS = re.compile(rb'":\s*\[\s*\{')
 _HEAD_BYTES = 4096
+_NESTING = frozenset({dict, list})
+_decode = msgspec.json.Decoder().decode
 _CONVERT = "not JSON Lines. Write one record on each line, for example with: jq -c '.[]'"
 
 
-class JsonLines(FileSource[Any]):
+class JsonLines(LineSource[Any]):
     """Uncompressed UTF-8 JSON Lines files. A record is a parsed line.
 
     The first use scans the files for line ends, and caches what it finds. A line may have up to
@@ -79,24 +77,9 @@ class JsonLines(FileSource[Any]):
             _check_only_line(head, files.shown(file), is_only_file=len(files) == 1)
         return counts
 
-    def __getitems__(self, indices: Sequence[int]) -> list[Any]:
-        chosen = checked_indices(indices, len(self))
-        files, _ = self._layout.locate_all(chosen)
-        starts, stops, numbers = self._rows[chosen].T.tolist()
-        # Read the byte before each line too: unless it is a line feed, the file was rewritten.
-        stored = self._files.read_ranges(files, [max(start - 1, 0) for start in starts], stops)
-        records = []
-        for file, data, stop, number in zip(files.tolist(), stored, stops, numbers, strict=True):
-            before, line = (data[:1], data[1:]) if number > 1 else (b"\n", data)
-            if before != b"\n" or not (line.endswith(b"\n") or stop == self._files.size(file)):
-                raise local.changed(self._files.shown(file), f"line {number} has moved")
-            records.append(_parse(line, partial(self._files.shown, file), number))
-        return records
-
-    def record_name(self, index: int) -> str:
-        """The record's file and line."""
-        file, _ = self._layout.locate(index)
-        return f"{self._files.name(file)}, line {self._rows[index, 2]}"
+    @staticmethod
+    def _parse(data: bytes, where: Callable[[], str], number: int) -> Any:
+        return _parse(data, where, number)
 
 
 @stream_reader(JsonLines._SUFFIXES)
@@ -115,9 +98,9 @@ def parsed_lines(files: FileSet, file: int, document_is_record: bool = False) ->
     """The records of one file, which may be compressed, from first to last."""
     where = files.shown(file)
     with decompressed(files, file) as stream:
-        lines = _lines(stream, where)
+        lines = filled_lines(stream, where, _check_first)
         first = list(itertools.islice(lines, 1))
-        if not document_is_record and first and first[0][0].lstrip(_BLANK).startswith(b"["):
+        if not document_is_record and first and first[0][0].lstrip(BLANK).startswith(b"["):
             first += itertools.islice(lines, 1)
             if len(first) == 1:
                 _check_only_line(first[0][0][:_HEAD_BYTES], where, is_only_file=False)
@@ -129,51 +112,24 @@ def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:
     """A row is a line's first byte, the byte after its end, and its number."""
     refuse_compressed(stream.peek(16), where, "JsonLines", "read_json_lines")
     rows, line, number = array("q"), b"\n", 0
-    for line, start, number in _lines(stream, where):
+    for line, start, number in filled_lines(stream, where, _check_first):
         rows.extend((start, start + len(line), number))
     if not line.endswith(b"\n"):
         _parse(line, lambda: where, number)  # A truncated file must not pass for a shorter one.
     return Index.of_file(rows, 3)
 
 
-def _lines(stream: IO[bytes], where: str) -> Iterator[tuple[bytes, int, int]]:
-    """Each line that is not blank, with its offset and its number."""
-    start = number = last_number = last_stop = 0
-    while line := stream.readline(_LINE_LIMIT + 1):
-        number += 1
-        filled = line.lstrip(_BLANK)
-        if filled and not last_number:
-            _check_first(line, where)
-        if len(line) > _LINE_LIMIT:
-            raise SourceError(
-                f"{where}, line {number} is longer than the limit of {_LINE_LIMIT:,} bytes. "
-                "Write one record on each line."
-            )
-        if filled:
-            yield line, start, number
-            last_number, last_stop = number, start + len(line)
-        elif number - last_number > _BLANK_LIMIT or start - last_stop > _LINE_LIMIT:
-            raise SourceError(
-                f"{where} is blank from line {last_number + 1} on, past the limit of "
-                f"{_BLANK_LIMIT:,} lines or {_LINE_LIMIT:,} bytes. Remove the blank lines."
-            )
-        start += len(line)
-
-
 def _check_first(line: bytes, where: str) -> None:
-    """Refuses a file whose first line shows that it is not UTF-8 JSON Lines, and says why."""
-    encoding, text = json.detect_encoding(line[:4].ljust(4)), line.strip(_BLANK)
-    if not encoding.startswith("utf-8") and line[:4].strip(b"\0"):
-        raise SourceError(f"{where} is encoded as {encoding[:6].upper()}. Save it as UTF-8.")
-    if _OPENS_DOCUMENT.fullmatch(text):
+    """Refuses a file whose first line shows that it is not JSON Lines, and says why."""
+    if _OPENS_DOCUMENT.fullmatch(line.strip(BLANK)):
         raise SourceError(f"{where} is one JSON document spread over many lines, {_CONVERT}")
     if b"}\r{" in line or b"]\r[" in line:
-        raise SourceError(f"{where} ends its lines with CR alone. Save it with LF or CRLF.")
+        raise carriage_returns(where)
 
 
 def _check_only_line(head: bytes, where: str, is_only_file: bool) -> None:
     """Refuses a file whose only line looks like a whole data set, as `json.dump` writes one."""
-    text, name = head.lstrip(_BLANK), where.rpartition("/")[2].lower()
+    text, name = head.lstrip(BLANK), where.rpartition("/")[2].lower()
     is_named_lines = any(suffix in name for suffix in JsonLines._SUFFIXES)
     advice = "If the whole file is one record, pass document_is_record=True."
     if text.startswith(b"[") and (not is_named_lines or _ARRAY_OF_RECORDS.match(text)):
@@ -188,10 +144,27 @@ def _check_only_line(head: bytes, where: str, is_only_file: bool) -> None:
 
 def _parse(line: bytes, where: Callable[[], str], number: int) -> Any:
     """A line's value. `where()` names the file, and is lazy since that costs as much as parsing."""
+    # msgspec takes half the time of json and, unlike orjson, keeps integers of any size exact.
+    try:
+        value = _decode(line)
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        _check_depth(line, where, number)
+        return _parse_leniently(line, where, number)
+    is_flat = type(value) is dict and _NESTING.isdisjoint(map(type, value.values()))
+    if not is_flat:
+        _check_depth(line, where, number)
+    return value
+
+
+def _check_depth(line: bytes, where: Callable[[], str], number: int) -> None:
     if line.count(b"[") + line.count(b"{") > _DEPTH_LIMIT and _depth(line) > _DEPTH_LIMIT:
         raise SourceError(
             f"{where()}, line {number} is nested more than {_DEPTH_LIMIT} levels deep."
         )
+
+
+def _parse_leniently(line: bytes, where: Callable[[], str], number: int) -> Any:
+    """For what Python writes although it is not strict JSON: NaN, Infinity and lone surrogates."""
     try:
         return json.loads(line.removeprefix(codecs.BOM_UTF8).decode())
     except UnicodeDecodeError as error:

@@ -60,6 +60,11 @@ def json_lines(folder):
     return Example(sources.JsonLines, names, [{"n": n} for n in NUMBERS])
 
 
+def text_lines(folder):
+    names = grouped(folder, "txt", lambda group: b"".join(b"line %d\n" % n for n in group))
+    return Example(sources.TextLines, names, [f"line {n}" for n in NUMBERS])
+
+
 def tfrecord(folder):
     names = grouped(folder, "tfrecord", lambda group: tfrecord_bytes([b"x" * n for n in group]))
     return Example(sources.TFRecord, names, [b"x" * n for n in NUMBERS])
@@ -75,5 +80,5 @@ def image_folder(folder):
     )
 
 
-WITHOUT_LISTING = [files, tokens, documents, tar, json_lines, tfrecord]
+WITHOUT_LISTING = [files, tokens, documents, tar, json_lines, text_lines, tfrecord]
 FORMATS = [*WITHOUT_LISTING, image_folder]

@@ -1,10 +1,11 @@
 import json
+import random
 import sys
 
 import pytest
 
 from functional_loader.errors import SourceError
-from functional_loader.sources import JsonLines, json_lines, read_json_lines
+from functional_loader.sources import JsonLines, lines, read_json_lines
 from functional_loader.storage import compression
 from tests.sources.writers import COMPRESSORS, is_skippable, mutations, write
 
@@ -72,7 +73,7 @@ def test_only_real_nesting_counts_towards_the_limit(path):
 
 @both_readers
 def test_a_line_past_the_limit_is_refused(path, reader, monkeypatch):
-    monkeypatch.setattr(json_lines, "_LINE_LIMIT", 10)
+    monkeypatch.setattr(lines, "LINE_LIMIT", 10)
     with pytest.raises(SourceError, match="line 2 is longer than the limit of 10 bytes"):
         list(reader(write(path, b"123456789\n1234567890\n")))
 
@@ -192,8 +193,8 @@ def test_zstd_with_the_longest_window_is_read_or_says_what_it_needs(path, monkey
 @pytest.mark.parametrize("kind", [*COMPRESSORS, "none"])
 @pytest.mark.parametrize("blank", [b"\n", b" " * 200 + b"\r\n"])
 def test_endless_blank_lines_are_refused(path, kind, blank, monkeypatch):
-    monkeypatch.setattr(json_lines, "_BLANK_LIMIT", 100)
-    monkeypatch.setattr(json_lines, "_LINE_LIMIT", 1000)
+    monkeypatch.setattr(lines, "_BLANK_LIMIT", 100)
+    monkeypatch.setattr(lines, "LINE_LIMIT", 1000)
     compress = COMPRESSORS.get(kind, bytes)
     reader = read_json_lines if kind in COMPRESSORS else JsonLines
     assert list(reader(write(path, compress((b"1\n" + blank * 4) * 50)))) == [1] * 50
@@ -211,3 +212,19 @@ def test_a_mutated_file_reads_as_the_json_module_reads_it(path):
                 list(reader(write(path, data)))
         else:
             assert list(reader(write(path, data))) == expected
+
+
+@both_readers
+def test_every_value_is_what_the_standard_library_parses(path, reader):
+    rng = random.Random(0)
+    numbers = [
+        f"{sign}{2**bits + n}" for bits in (53, 63, 64, 200) for n in (-1, 0, 1) for sign in " -"
+    ]
+    numbers += ["-0", "-0.0", "1.0", "1E2", "1e400", "1e-400", "5e-324", "NaN", "-Infinity"]
+    for _ in range(5000):
+        whole, fraction = (rng.randrange(10 ** rng.randrange(1, 30)) for _ in range(2))
+        numbers += f"{whole}", f"-{whole}", f"{whole}.{fraction}e{rng.randrange(-340, 310)}"
+    texts = [r'"\ud800"', r'"\udc00\ud83d\ude42"', r'"\ud83d\ude42\u0000\/"', '{"a":1,"b":2,"a":3}']
+    stored = [f'{{"x": {value}}}' for value in numbers + texts]
+    found = reader(write(path, "\n".join(stored).encode()))
+    assert list(map(repr, found)) == [repr(json.loads(line)) for line in stored]
