@@ -45,7 +45,7 @@ def contenders(folder):
         return [np.array(each.ids, np.uint16) for each in tokenizer.encode_batch_fast(texts)]
 
     def pipeline():
-        return fl.source(fl.sources.Arrow(folder / "texts")).map_many(encode, field="text")
+        return fl.source(fl.sources.Arrow(folder / "texts")).map(encode, field="text", batched=True)
 
     def loading():
         batches = pipeline().batch(256, collate=list)

@@ -181,6 +181,7 @@ class Pipeline:
         fn: Callable[[Any], Any],
         *,
         field: Any = None,
+        batched: bool = False,
         seed_globals: bool = False,
         name: str | None = None,
     ) -> "Pipeline":
@@ -189,9 +190,13 @@ class Pipeline:
         Args:
             fn: May edit its argument in place, since it gets a copy.
             field: Apply `fn` to this key alone.
+            batched: `fn` takes a list of samples, and returns as many results. The lists differ
+                between hosts and workers, so each result must depend on its own sample alone.
             seed_globals: Seed the global generators for every call, and not only once `fn` has been
                 seen to draw. Draws are exact without it.
         """
+        if switch("batched", batched) or isinstance(fn, maps.BatchedFunction):
+            return self._then(maps.BatchedMap(fn, field, seed_globals, batched=True, name=name))
         return self._then(maps.Map(fn, field, seed_globals, name=name))
 
     def random_map(
@@ -276,10 +281,10 @@ class Pipeline:
         window: int | None = None,
         name: str | None = None,
     ) -> "Pipeline":
-        """As `map`, where `fn` takes a list of samples and returns as many, as tokenisers can.
+        """As `map(fn, batched=True)`, but `fn` gets a whole window's samples on every host.
 
-        It gets a window's samples at once, so samples downstream of it have no index, as after a
-        filter. Each result should depend on its own sample alone.
+        Samples downstream of it have no index, as after a filter. Prefer the batched map, unless a
+        state was saved with this stage, or the results depend on which samples share a call.
         """
         return self._then(MapMany(fn, field, optional_integer("window", window), name=name))
 

@@ -172,12 +172,18 @@ class Op:
     info: StageInfo
     passive = False
     """Whether it changes nothing, so that it can be given columns in place of single samples."""
+    batched = False
+    """Whether it takes several samples at a time, through `over`."""
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
         """Acts on a sample."""
 
     def recover(self, sample: Sample, load: LoadContext) -> None:
         """Acts on a sample that has failed upstream."""
+
+    def over(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        """For a batched op: the samples after it, each as `apply` would have left it."""
+        raise NotImplementedError
 
     def observed(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
         """The samples after this op alone, for an observer, which must tell the ops apart."""
@@ -201,12 +207,18 @@ def run(ops: Sequence[Op], sample: Sample, load: LoadContext) -> Sample:
 
 def run_each(ops: Sequence[Op], samples: Iterable[Sample], load: LoadContext) -> Iterator[Sample]:
     """`run` for each sample, lazily."""
-    if ops and load.observer is None:
-        return map(run, repeat(ops), samples, repeat(load))
     found = iter(samples)
+    if load.observer:
+        for op in ops:
+            found = op.observed(found, load)
+        return found
+    single: list[Op] = []
     for op in ops:
-        found = op.observed(found, load)
-    return found
+        if op.batched:
+            found, single = op.over(run_each(single, found, load), load), []
+        else:
+            single.append(op)
+    return map(run, repeat(single), found, repeat(load)) if single else found
 
 
 def join_parts(

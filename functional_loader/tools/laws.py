@@ -152,7 +152,8 @@ AGAIN = Trial("the second time", _STATEFUL)
 BACKWARDS = Trial("after a resume", "Its result depends on the calls that came before.")
 ALONE = Trial(
     "when records are read one by one",
-    "__getitems__ must give what __getitem__ gives, whichever records are read together.",
+    "__getitems__ must give what __getitem__ gives, whichever records are read together. "
+    "A batched map must give each sample what it would give it alone.",
 )
 WORKERS = Trial(
     "in a worker process",

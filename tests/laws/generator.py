@@ -65,6 +65,8 @@ STAGES = [
     lambda r, d, n: r.map(m.shift),
     lambda r, d, n: r.map(m.double, field="tokens"),
     lambda r, d, n: r if d.threads else r.map(m.use_globals, seed_globals=n % 2 == 1),
+    lambda r, d, n: r.map(m.shift_all if d.threads or n % 2 else m.all_use_globals, batched=True),
+    lambda r, d, n: r.map(m.all_fragile, batched=True).on_error(d("replace", "skip")),
     lambda r, d, n: r.random_map(m.jitter),
     lambda r, d, n: r.map_with_context(m.stamp),
     lambda r, d, n: r.profile(),

@@ -151,6 +151,18 @@ def few(sample):
     return _mark(sample) % 5 == 1
 
 
+def shift_all(samples):
+    return list(map(shift, samples))
+
+
+def all_fragile(samples):
+    return list(map(fragile, samples))
+
+
+def all_use_globals(samples):
+    return list(map(use_globals, samples))
+
+
 def by_company(samples):
     """Each result shows how many samples came with it, so that another grouping cannot pass."""
     return [shift(sample) if len(samples) % 2 else sample for sample in samples]

@@ -379,9 +379,12 @@ class Stages:
             stream = replace(_windows(above, site), own=(index, hosts))
         return _noted(replace(stream, partition=(index, hosts)), ["partition", index, hosts])
 
-    def map(above, site, fn, field=None, seed_globals=False):
-        draws = getattr(fn, "__name__", "") == "use_globals"
-        return _mapping(above, site, lambda value, *_: fn(value), field, draws)
+    def map(above, site, fn, field=None, batched=False, seed_globals=False):
+        def call(value, *_):
+            return fn([value])[0] if batched else fn(value)
+
+        draws = getattr(fn, "__name__", "").endswith("use_globals")
+        return _mapping(above, site, call, field, draws)
 
     def random_map(above, site, fn):
         return _mapping(above, site, lambda x, data, _: fn(x, ar.generator(data)), None, False)

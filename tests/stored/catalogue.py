@@ -54,6 +54,11 @@ RECIPES = {
     "pad": TABLE.shuffle().batch(4, "pad"),
     "filter": DOCUMENTS.shuffle().filter(m.most, window=5).batch(4, "drop", list),
     "flat_map": TABLE.shuffle().flat_map(m.copies).random_map(m.jitter).batch(4, "wrap"),
+    "batched map": TABLE.shuffle()
+    .map(m.all_fragile, batched=True)
+    .on_error("replace")
+    .map(m.all_use_globals, batched=True)
+    .batch(4),
     "map_many": TABLE.shuffle().map_many(m.by_company, window=5).batch(4),
     "pack": DOCUMENTS.shuffle().pack(8, fields=["tokens"], too_long="truncate").batch(2),
     "pack, split": PACKED.random_map(m.jitter).batch(2, "pad"),

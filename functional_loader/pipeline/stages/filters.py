@@ -15,7 +15,13 @@ from functional_loader.pipeline.sample import Sample, addresses, kept
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
-from functional_loader.pipeline.stages.maps import FieldStage, UserStage, no_field
+from functional_loader.pipeline.stages.maps import (
+    FieldStage,
+    UserStage,
+    field_of,
+    results_of,
+    with_field,
+)
 from functional_loader.pipeline.windows.outputs import WindowStep
 
 
@@ -131,36 +137,10 @@ class MapMany(FieldStage, WindowStage):
     ) -> BaseException | None:
         """Replaces the values of all these samples, or of none if it returns a failure."""
         try:
-            values = [trees.fresh(self._argument(sample.value)) for sample in samples]
-            results = load.call_user(info, samples[0].place, self._results, values)
+            values = [trees.fresh(field_of(sample.value, self.field)) for sample in samples]
+            results = load.call_user(info, samples[0].place, results_of, self.fn, values)
         except FAILURES as cause:
             return cause
         for sample, result in zip(samples, results, strict=True):
-            if self.field is not None:
-                branches = trees.children(sample.value) or {}
-                result = trees.rebuild(sample.value, {**branches, self.field: result})
-            sample.value, sample.owned = result, True
+            sample.value, sample.owned = with_field(sample.value, self.field, result), True
         return None
-
-    def _results(self, values: list[Any]) -> list[Any]:
-        count = len(values)  # Before the call, which may edit the list.
-        return _checked(self.fn(values), count)
-
-    def _argument(self, value: Any) -> Any:
-        if self.field is None:
-            return value
-        branches = trees.children(value)
-        if branches is None or self.field not in branches:
-            raise no_field(self.field, value)
-        return branches[self.field]
-
-
-def _checked(made: Any, count: int) -> list[Any]:
-    """Checks `map_many`'s results, and copies them, since fn may use their memory again."""
-    wanted = f"it must return a list with a result for each of its {count} samples"
-    if made is None or isinstance(made, str | bytes | Mapping):
-        raise final(Unfit(f"{wanted}, and gave a {type(made).__name__}."))
-    results = list(map(trees.fresh, made))
-    if len(results) != count:
-        raise final(Unfit(f"{wanted}, and gave {len(results)}."))
-    return results

@@ -1,10 +1,11 @@
-"""The stages that act on one sample, or one batch, at a time: the three maps, and `profile`.
+"""The stages that act on one sample, or one batch, at a time: the maps, and `profile`.
 
 Each adds an `Op` to the node upstream. A map's function always gets a value that it may edit.
 """
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import Any
 
 from functional_loader._util import trees
@@ -12,12 +13,15 @@ from functional_loader._util.arguments import function
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.draws import Context, entropy, generator
-from functional_loader.pipeline.failures import Unfit
-from functional_loader.pipeline.load import LoadContext, Op
+from functional_loader.pipeline.failures import FAILURES, Unfit, final, verdict
+from functional_loader.pipeline.load import LoadContext, Op, log, run
 from functional_loader.pipeline.node import Node
-from functional_loader.pipeline.sample import Sample
+from functional_loader.pipeline.sample import Sample, kept
 from functional_loader.pipeline.site import Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage
+
+_MOST_IN_A_CALL = 256
+"""Samples for one call of a batched map. It bounds memory, and changes no result."""
 
 
 class UserStage(Stage):
@@ -84,6 +88,27 @@ class MapWithContext(Map):
         return self.fn(value, Context(sample.epoch, sample.position, op.shard, *draws))
 
 
+class BatchedFunction:
+    """The base of the package's functions that `map` calls with lists, without being told to."""
+
+
+class BatchedMap(Map):
+    """`map(batched=True)`. It has a plain map's kind, so it changes no order and no draw."""
+
+    batched: bool = False
+
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        if upstream.gives_batches:
+            raise info.refuse(
+                "takes lists of samples, and downstream of batch a map gets one whole batch. Move "
+                "it upstream of batch, or use a function of a batch and leave out batched=True."
+            )
+        return upstream.each(_BatchedCall(self, info, upstream.shard))
+
+    def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
+        return results_of(self.fn, [value])[0]
+
+
 class _Call(Op):
     """Calls a map's function on a sample, or on one field of it."""
 
@@ -109,10 +134,8 @@ class _Call(Op):
         sample.owned = False  # The function may have returned something that it keeps.
 
     def _on_field(self, value: Any, sample: Sample, load: LoadContext) -> Any:
-        field, branches = self._stage.field, trees.children(value)
-        if branches is None or field not in branches:
-            raise no_field(field, value)
-        return trees.rebuild(value, {**branches, field: self._call(branches[field], sample, load)})
+        field = self._stage.field
+        return with_field(value, field, self._call(field_of(value, field), sample, load))
 
     def _call(self, value: Any, sample: Sample, load: LoadContext) -> Any:
         if not sample.owned:
@@ -127,6 +150,98 @@ class _Call(Op):
             if advice := _advice_for(self._stage.fn, self._stage.verb, value):
                 error.add_note(advice)
             raise
+
+
+class _BatchedCall(_Call):
+    """Calls a batched map's function on the samples that a step or a task loads together.
+
+    Which samples those are depends on the shard and the worker, and must not show. So wherever
+    company could matter, each sample gets a call of its own: after a failure, and if `fn` draws.
+    """
+
+    batched = True
+
+    def observed(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        return load.watched(self.info, self.over(samples, load))
+
+    def over(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        while not (load.one_by_one or load.seeding.wants_single_calls(self.info)):
+            # Copied on arrival, since a stage upstream may use its memory again for the next one.
+            held = [s if s.owned else kept(s) for s in islice(samples, _MOST_IN_A_CALL)]
+            if not held:
+                return
+            yield from self._together(held, load)
+        for sample in samples:
+            yield run((self,), sample, load)
+
+    def _together(self, held: list[Sample], load: LoadContext) -> Iterator[Sample]:
+        sound = [sample for sample in held if sample.error is None]
+        if len(sound) < 2:
+            return self._singly(held, None, load)
+        field = self._stage.field
+        load.workspace.mark(None)
+        try:
+            values = [trees.fresh(field_of(sample.value, field)) for sample in sound]
+            results = load.call_user(self.info, sound[0].place, results_of, self._stage.fn, values)
+        except FAILURES as cause:
+            if not verdict(cause).final:
+                return self._singly(held, cause, load)
+            error = final(load.failure(self.info, sound[0], cause))
+            for sample in sound:
+                sample.error = error
+            return iter(held)
+        if load.seeding.wants_single_calls(self.info):  # That call has shown that it draws.
+            return self._singly(held, None, load)
+        for sample, result in zip(sound, results, strict=True):
+            sample.value, sample.owned = with_field(sample.value, field, result), True
+        return map(load.marked, held)
+
+    def _singly(
+        self, held: list[Sample], cause: BaseException | None, load: LoadContext
+    ) -> Iterator[Sample]:
+        """Gives each sample a call of its own. `cause` is the failure of their call together."""
+        for sample in held:
+            was_sound = sample.error is None
+            run((self,), load.marked(sample), load)
+            if was_sound and sample.error:
+                cause = None
+            if cause and sample is held[-1]:
+                log.warning(
+                    "stage %r failed on a list of samples but on none of them alone, so it was "
+                    "called for each, which is slow: %r",
+                    *(self.info.label, cause),
+                )
+            yield sample
+
+
+def results_of(fn: Callable[[list[Any]], Any], values: list[Any]) -> list[Any]:
+    """Copies of what `fn` gives for a list, since it may use their memory again. One for each."""
+    count = len(values)  # Before the call, which may edit the list.
+    made = fn(values)
+    wanted = f"it must return a list with a result for each of its {count} samples"
+    if isinstance(made, str | bytes | Mapping) or not isinstance(made, Iterable):
+        raise final(Unfit(f"{wanted}, and gave a {type(made).__name__}."))
+    results = list(map(trees.fresh, made))
+    if len(results) != count:
+        raise final(Unfit(f"{wanted}, and gave {len(results)}."))
+    return results
+
+
+def field_of(value: Any, field: Any) -> Any:
+    """One field of a sample, or all of it if `field` is None."""
+    if field is None:
+        return value
+    branches = trees.children(value)
+    if branches is None or field not in branches:
+        raise no_field(field, value)
+    return branches[field]
+
+
+def with_field(value: Any, field: Any, result: Any) -> Any:
+    """A sample with `result` in place of what `field_of` gives."""
+    if field is None:
+        return result
+    return trees.rebuild(value, {**(trees.children(value) or {}), field: result})
 
 
 def _advice_for(fn: Any, verb: str, value: Any) -> str | None:

@@ -158,3 +158,87 @@ def test_only_what_is_safe_to_copy_is_copied():
     assert record["lazy"].tile
     assert (record["annotation"].boxes[0][0], record["loaded"].getpixel((0, 0))) == (0, 0)
     assert (found["annotation"].boxes[0][0], found["loaded"].getpixel((0, 0))) == (1, 9)
+
+
+def doubling(calls, *bad):
+    def double(numbers):
+        calls.append(list(numbers))
+        if set(bad) & set(numbers):
+            raise ValueError("a bad number")
+        return [2 * n for n in numbers]
+
+    return double
+
+
+def test_a_batched_map_gets_only_this_hosts_rows_in_one_call():
+    calls = []
+    pipeline = numbers(4096).map(doubling(calls), batched=True).shuffle().batch(512).shard(3, 8)
+    rows = first(numbers(4096).shuffle().batch(512).shard(3, 8))
+    assert first(pipeline).tolist() == (2 * rows).tolist()
+    assert calls == [rows.tolist()] and pipeline.steps_per_epoch == 8
+
+
+@pytest.mark.parametrize("source", [numbers(600), fl.stream([600], range)])
+def test_a_batched_map_takes_long_lists_in_a_window(source):
+    calls = []
+    pipeline = source.map(doubling(calls), batched=True).filter(lambda n: n % 3).batch(50)
+    assert flat(epoch(pipeline)) == [2 * n for n in range(600) if n % 3]
+    assert list(map(len, calls)) == [256, 256, 88]
+
+
+def test_a_batched_maps_failure_names_its_record_and_spares_the_others():
+    doubled = numbers(20).map(doubling([], 7, 13), batched=True)
+    with pytest.raises(fl.SampleError, match=r"record 7.*a bad number"):
+        first(doubled.batch(20))
+    assert flat(epoch(doubled.on_error("skip").batch(20))) == [
+        2 * n for n in range(20) if n not in (7, 13)
+    ]
+
+
+def test_a_batched_map_that_fails_only_on_lists_gives_single_results_and_says_so(caplog):
+    ragged = fl.source([[1], [2, 3]] * 4).map(lambda rows: np.stack(rows).sum(1), batched=True)
+    assert first(ragged.batch(8)).tolist() == [1, 5] * 4
+    assert "on none of them alone" in caplog.text
+
+
+@pytest.mark.parametrize("fn", [lambda rows: rows[:1], lambda rows: {"x": rows}, len])
+def test_a_batched_map_must_give_a_result_for_each_sample_whatever_on_error_says(fn):
+    with pytest.raises(fl.SampleError, match="a result for each of its 8 samples"):
+        first(numbers(8).map(fn, batched=True).on_error("skip").batch(8))
+
+
+@pytest.mark.parametrize("least", [0, 13])
+def test_a_batched_map_draws_as_a_plain_map_does(least):
+    def one(n):
+        return random.random() if n >= least else 0.0
+
+    batched = numbers(24).map(lambda rows: list(map(one, rows)), batched=True).batch(8)
+    assert flat(epoch(batched)) == flat(epoch(numbers(24).map(one).batch(8)))
+
+
+def test_a_batched_map_may_edit_its_samples_and_use_its_memory_again():
+    records, memory = [{"x": np.array([n]), "n": n} for n in range(12)], np.zeros((12, 1), int)
+
+    def add_one(arrays):
+        for row, array in enumerate(arrays):
+            array += 1
+            memory[row] = array
+        return memory[: len(arrays)]
+
+    mapped = fl.source(records).map(add_one, field="x", batched=True)
+    for batch in take(mapped.shuffle(lanes=2).batch(16, "wrap"), 3)[0]:
+        assert batch["x"].ravel().tolist() == (batch["n"] + 1).tolist()
+
+
+def test_a_batched_map_is_refused_downstream_of_batch():
+    with pytest.raises(fl.PipelineError, match="Move it upstream of batch"):
+        numbers(8).batch(4).map(list, batched=True)
+
+
+def test_check_pipeline_finds_a_batched_map_whose_results_depend_on_their_company():
+    def less_the_least(rows):
+        return [row - min(rows) for row in rows]
+
+    fl.tools.check_pipeline(numbers(64).map(np.square, batched=True).batch(8), workers=0)
+    with pytest.raises(fl.PipelineError, match=r"less_the_least.*batched map"):
+        fl.tools.check_pipeline(numbers(64).map(less_the_least, batched=True).batch(8), workers=0)
