@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.batches.padding import PadToLongest
     from functional_loader.pipeline.constructors import concat, mix, source, stream, zip
     from functional_loader.pipeline.draws import Context
+    from functional_loader.pipeline.text.chat import chat
+    from functional_loader.pipeline.text.tokenize import tokenize
     from functional_loader.runtime.loader import Loader
     from functional_loader.runtime.preemption import Preemption
     from functional_loader.runtime.settings import WorkerInfo
@@ -47,10 +49,12 @@ __all__ = [
     "WorkerInfo",
     "cache",
     "causal_lm",
+    "chat",
     "concat",
     "mix",
     "source",
     "stream",
+    "tokenize",
     "zip",
 ]
 
@@ -59,12 +63,14 @@ _HOMES = {
     **dict.fromkeys(["concat", "mix", "source", "stream", "zip"], "pipeline.constructors"),
     "cache": "caching.build",
     "causal_lm": "pipeline.batches.causal_lm",
+    "chat": "pipeline.text.chat",
     "Context": "pipeline.draws",
     "Loader": "runtime.loader",
     "PadToLongest": "pipeline.batches.padding",
     "Padded": "pipeline.batches.collate",
     "Pipeline": "pipeline.api",
     "Preemption": "runtime.preemption",
+    "tokenize": "pipeline.text.tokenize",
     "WorkerInfo": "runtime.settings",
 }
 _TRAINERS = ("accelerate", "lightning", "transformers", "trl")

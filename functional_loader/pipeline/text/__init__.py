@@ -1,0 +1,1 @@
+"""Maps from text to tokens: `fl.tokenize` and `fl.chat`."""
