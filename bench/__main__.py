@@ -9,11 +9,12 @@ from pathlib import Path
 
 from bench import data, media_data, report
 from bench.race import race
-from bench.workloads import images_cached, patches, volumes
+from bench.workloads import images_cached, patches, text, volumes
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
 RACES += ["recipe", "table", "patches", "volumes"]
 RACES += ["photos", "images_cached"]
+RACES += ["text", "text_hf"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 OTHERS += ["time_windows", "hosts", "waves", "evaluation"]
@@ -31,7 +32,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--images", type=Path, help="a folder of class folders of JPEGs")
     parser.add_argument("--text", type=Path, help="a text with blank lines between documents")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, help="of each timed run: 3, or 30 on a GPU")
+    parser.add_argument("--seconds", type=float, help="of each timed run: 3 for most workloads")
     parser.add_argument("--only", default="", help="ours, and contenders with this in their name")
     parser.add_argument("--json", type=Path, help="where to write all figures")
     parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
@@ -69,6 +70,8 @@ def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
         files["patches"] = patches.write(folder / "weather.zarr")
     if "volumes" in names:
         files["volumes"] = volumes.write(folder / "scans")
+    if names & {"text", "text_hf"}:
+        files["text"] = text.write(folder / "text", options.text)
     if names & {"packing", "packing_2048"}:
         files["documents"] = data.documents(folder / "documents.npz", options.text)
     for name in names.intersection(MEDIA):
@@ -87,7 +90,7 @@ def main() -> None:
             module = importlib.import_module(f"bench.{'workloads.' * (name not in OTHERS)}{name}")
             print(f"\n## {name}\n\n{module.__doc__}\n", flush=True)
             if name not in OTHERS:
-                seconds = options.seconds or (30 if name in GPU else 3)
+                seconds = options.seconds or getattr(module, "SECONDS", 30 if name in GPU else 3)
                 results[name] = race(name, files, options.rounds, seconds, options.only)
                 units[name] = module.UNIT
                 print(report.race_table(results[name], module.UNIT))

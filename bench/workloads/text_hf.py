@@ -1,0 +1,28 @@
+"""As `text`, with Hugging Face's tokenizer."""
+
+import itertools
+import json
+import os
+
+import numpy as np
+
+from bench.contenders import CORES, Contender
+from bench.workloads import text
+
+UNIT, consume = text.UNIT, text.consume
+SECONDS = 120  # A window takes many seconds to tokenise, and then gives its rows all at once.
+
+
+def tokenizer_alone(data):
+    """Tokenises texts that are in memory already, and only counts the tokens."""
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    tokenizer = text.load("tokenizers", data["text"])
+    with open(text.paths(data)[0]) as file:
+        texts = [json.loads(line)["text"] for line in file]
+    for start in itertools.cycle(range(0, len(texts), 64)):
+        encodings = tokenizer.encode_batch_fast(texts[start : start + 64])
+        yield {"segment_ids": np.ones(sum(map(len, encodings)), bool)}
+
+
+CONTENDERS = text.contenders("tokenizers")
+CONTENDERS += [Contender("the tokenizer alone", "limit", tokenizer_alone, CORES)]
