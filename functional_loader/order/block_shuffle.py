@@ -9,6 +9,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 
 from functional_loader._util.hashing import Key, fold, split
+from functional_loader._util.tensors import Array
 from functional_loader.order.arithmetic import NUMPY, Arithmetic, Integers
 from functional_loader.order.blocks import Blocks
 from functional_loader.order.orders import Lanes, Listed, Order, Ranges, Reorder
@@ -146,6 +147,9 @@ class BlockShuffled(Reorder):
                 offset = group.stop
         return ranges
 
+    def every_epoch(self) -> Array | None:
+        return self.above.every_epoch()
+
     def layouts(self) -> list[int]:
         return [self._stored.digest()]
 
@@ -189,6 +193,9 @@ class Regrouped(Order):
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         return self._of(key).neighbourhood(key, start, stop, lanes)
+
+    def every_epoch(self) -> Array | None:
+        return self._subset.every_epoch()
 
     def layouts(self) -> list[int]:
         return [self._blocks.digest()]

@@ -13,7 +13,7 @@ import numpy as np
 
 from functional_loader._util.hashing import Key, fold, key_of, split
 from functional_loader._util.tensors import Array
-from functional_loader.order.arithmetic import Arithmetic, Integers
+from functional_loader.order.arithmetic import NUMPY, Arithmetic, Integers
 from functional_loader.order.blocks import Blocks, end_to_end
 from functional_loader.order.permutation import permute
 
@@ -54,6 +54,12 @@ class Order:
     def layouts(self) -> list[int]:
         """The digest of the blocks of each block shuffle within."""
         return []
+
+    def every_epoch(self) -> Array | None:
+        """The records of an epoch in any order, or None if they may differ between epochs."""
+        if self.seeded:
+            return None
+        return np.asarray(self.locate((0, 0), np.arange(self.length), NUMPY))
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +108,9 @@ class Shuffled(Reorder):
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return permute(fold(key, *on.words(self._salt)), self.length, positions, on)
+
+    def every_epoch(self) -> Array | None:
+        return self.above.every_epoch()
 
 
 class Dealt(Reorder):
@@ -186,6 +195,10 @@ class Repeated(Reorder):
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return positions // self._times
 
+    def every_epoch(self) -> Array | None:
+        records = self.above.every_epoch()
+        return None if records is None else records.repeat(self._times)
+
     @cached_property
     def blocks(self) -> Blocks | None:
         blocks = self.above.blocks
@@ -225,6 +238,15 @@ class Joined(Order):
                 lambda p, o=part, f=first: o.locate(key, p, on) + f,
             )
         return records
+
+    def every_epoch(self) -> Array | None:
+        found = [np.empty(0, np.int64)]
+        for part, _, first in self._parts:
+            records = part.every_epoch()
+            if records is None:
+                return None
+            found.append(records + first)
+        return np.concatenate(found)
 
     @cached_property
     def blocks(self) -> Blocks | None:

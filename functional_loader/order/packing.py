@@ -1,4 +1,4 @@
-"""Lays a window's documents out in rows or in groups, from their lengths or keys alone."""
+"""Lays a window's documents out in rows or in groups, from their measures or keys alone."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,6 +13,11 @@ Piece: TypeAlias = Sequence[int]
 
 _AMPLE = 4
 
+_UNIT_BITS, _SHARE_BITS = 40, 20
+
+_RUN = 2**14
+"""`budgeted_rows` compares each document with every row, so it takes this many at a time."""
+
 
 class Arrangement(NamedTuple):
     """The pieces of all rows in order, and where each row's pieces begin."""
@@ -24,6 +29,11 @@ class Arrangement(NamedTuple):
     def of(rows: Sequence[Sequence[Piece]]) -> "Arrangement":
         pieces = np.array([piece for row in rows for piece in row], np.int64).reshape(-1, 3)
         return Arrangement(pieces, np.cumsum([0, *map(len, rows)]))
+
+    @staticmethod
+    def of_whole(rows: Sequence[Sequence[int]]) -> "Arrangement":
+        """For rows of documents that are never cut, whose pieces need no start and stop."""
+        return Arrangement.of([[(document, 0, 0) for document in row] for row in rows])
 
     @property
     def size(self) -> int:
@@ -72,6 +82,59 @@ def fitted_rows(lengths: Sequence[int], width: int) -> Arrangement:
     return Arrangement.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])
 
 
+def in_units(measures: Sequence[Sequence[float]], budget: Sequence[float]) -> tuple[Array, Array]:
+    """The measures and the budget as integers, so that no sum of them is rounded.
+
+    A unit is a power of two, so integers below 2**40 stay exact. Other measures are rounded up.
+    """
+    _, exponents = np.frexp(np.array(budget, float))
+    shifts = _UNIT_BITS - exponents
+    widths = np.floor(np.ldexp(np.array(budget, float), shifts))
+    sizes = np.ceil(np.ldexp(np.array(measures, float).reshape(-1, len(budget)), shifts))
+    return np.minimum(sizes, widths).astype(np.int64), widths.astype(np.int64)
+
+
+def budgeted_rows(sizes: Array, widths: Array, most: int | None = None) -> list[list[int]]:
+    """As `fitted_rows`, for documents that have a size in each of several dimensions.
+
+    Args:
+        sizes: A row of integers for each document, none of them over its width.
+        widths: What a row holds of each dimension.
+        most: The most documents in a row.
+    """
+    rows = []
+    for first in range(0, len(sizes), _RUN):
+        found = _budgeted_run(sizes[first : first + _RUN], widths, most or _RUN)
+        rows += [[first + document for document in sorted(row)] for row in sorted(found)]
+    return rows
+
+
+def _budgeted_run(sizes: Array, widths: Array, most: int) -> list[list[int]]:
+    # A document's bulk is the sum of its shares of the widths, and a row's that of its documents.
+    bulks = ((sizes << _SHARE_BITS) // widths).sum(axis=1)
+    fewest = max(int((-(-sizes.sum(axis=0) // widths)).max()), -(-len(sizes) // most))
+    rows: list[list[int]] = [[] for _ in range(fewest)]
+    free = np.repeat(widths[:, None], len(sizes), axis=1)
+    filled = np.zeros(len(sizes), np.int64)
+    for document in np.argsort(-bulks, kind="stable").tolist():
+        size = sizes[document]
+        (fitting,) = (free[:, : len(rows)] >= size[:, None]).all(axis=0).nonzero()
+        if len(fitting):
+            theirs = filled[fitting]
+            row = fitting[theirs.argmin()]
+            if (free[:, row] < _AMPLE * size).any():
+                row = fitting[theirs.argmax()]
+        else:
+            row = len(rows)
+            rows.append([])
+        rows[row].append(document)
+        free[:, row] -= size
+        filled[row] += bulks[document]
+        if len(rows[row]) == most:
+            free[:, row] = -1
+    return rows
+
+
 def grouped(
     keys: Sequence[Any], sizes: Mapping[Any, int], first: Iterable[Any] = ()
 ) -> list[tuple[Any, list[int]]]:
@@ -87,3 +150,40 @@ def grouped(
             batches.append((key, waiting[key]))
             waiting[key] = []
     return batches + [(key, rest) for key, rest in waiting.items() if rest]
+
+
+class EpochBatches(NamedTuple):
+    """Batches of one key. Keys are numbers from 0, and are called codes."""
+
+    positions: Array
+    """All positions, sorted by their code and then by themselves."""
+    edges: Array
+    """Where each code's positions begin, and then their total."""
+    codes: Array
+    """For each batch in order. It has `positions[start:stop]`."""
+    starts: Array
+    stops: Array
+
+    def members(self, batch: int) -> Array:
+        return self.positions[self.starts[batch] : self.stops[batch]].copy()
+
+    def with_key(self, code: int) -> Array:
+        return self.positions[self.edges[code] : self.edges[int(code) + 1]]
+
+
+def batches_by_key(codes: Array, sizes: Array, drop: bool) -> EpochBatches:
+    """What `grouped` gives, for an array of any length. `sizes` has a batch size for each code."""
+    positions = np.argsort(codes, kind="stable")
+    counts = np.bincount(codes, minlength=len(sizes))
+    edges = np.append(0, np.cumsum(counts))
+    batches = counts // sizes if drop else -(-counts // sizes)
+    owners = np.repeat(np.arange(len(sizes)), batches)
+    ordinals = np.arange(len(owners)) - np.repeat(np.cumsum(batches) - batches, batches)
+    starts = edges[owners] + ordinals * sizes[owners]
+    stops = np.minimum(starts + sizes[owners], edges[owners + 1])
+    # A full batch comes with its last sample. Short ones follow, as their keys first appeared.
+    is_full = stops - starts == sizes[owners]
+    order = np.argsort(
+        np.where(is_full, positions[stops - 1], len(codes) + positions[edges[owners]])
+    )
+    return EpochBatches(positions, edges, owners[order], starts[order], stops[order])

@@ -33,12 +33,14 @@ from functional_loader.pipeline.site import checked_shard
 from functional_loader.pipeline.stages import filters, maps, ordering
 from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
+from functional_loader.pipeline.stages.combine import Combine
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.filters import MapMany
 from functional_loader.pipeline.stages.group import Bucket, GroupBy
 from functional_loader.pipeline.stages.on_error import on_error
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
+from functional_loader.pipeline.stages.stated import function_or_arrays
 from functional_loader.state import Carry, State
 
 if TYPE_CHECKING:
@@ -298,6 +300,38 @@ class Pipeline:
         """Replaces each sample by all that `fn` returns or yields for it."""
         return self._then(filters.FlatMap(fn, optional_integer("window", window), name=name))
 
+    def combine(
+        self,
+        measure: Callable[[Any], Any] | Any,
+        budget: float | Mapping[Any, float] | None = None,
+        *,
+        arrange: Callable[[list[Any], "Generator"], Iterable[Iterable[int]]] | None = None,
+        window: int | None = None,
+        name: str | None = None,
+    ) -> "Pipeline":
+        """Gives lists of whole samples, chosen by a budget or by a rule of your own.
+
+        Maps downstream get a list, and run on this host's rows only.
+
+        Args:
+            measure: Gives a sample's measure: a number or a dict of numbers, or for `arrange` any
+                small value. It may instead be an array with an entry for each record of the
+                sources, or a dict of such arrays, and downstream of a mix a dict of those by part.
+                A host then reads only the samples in its own rows.
+            budget: The most that the measures of a list add up to: a number, or a dict of them.
+            arrange: In place of a budget. `arrange(measures, rng)` gets a window's measures, and
+                gives lists of indices into them. It may leave samples out, and may not repeat one.
+            window: Samples arranged together.
+
+        Examples:
+            >>> import functional_loader as fl
+            >>> words = fl.source(["one", "three", "a", "seven"]).combine(len, 8)
+            >>> [row for row, _ in words.iterate(words.init(), epochs=1)]
+            [['one', 'three'], ['a', 'seven']]
+        """
+        window = optional_integer("combine's window", window)
+        return self._then(Combine.of(measure, budget, arrange, window, name))
+
     def pack(
         self,
         length: int,
@@ -392,7 +426,7 @@ class Pipeline:
 
     def group(
         self,
-        key: Callable[[Any], Any],
+        key: Callable[[Any], Any] | Any,
         size: int | Mapping[Any, int],
         *,
         remainder: Literal["pad", "drop", "keep"] = "pad",
@@ -406,7 +440,9 @@ class Pipeline:
         there.
 
         Args:
-            key: Gives a number, text, or a tuple of them.
+            key: Gives a number, text, or a tuple of them. It may instead be arrays, as in
+                `combine`. A host then reads only its own rows. With no `window` and no mix, the
+                whole epoch is sorted, and `steps_per_epoch` is known.
             size: The global batch size, or one for each key.
             remainder: What becomes of the short batch that each key has as a window ends. With
                 `"pad"`, every batch is a `Padded`.
@@ -415,7 +451,7 @@ class Pipeline:
             window: Samples sorted together. By default 32 times the sum of the sizes, or 256
                 times the one size, and at least 1,024.
         """
-        function("group's key", key)
+        key = function_or_arrays("group's key", key)
         one_of("group's remainder", remainder, "pad", "drop", "keep")
         if isinstance(size, Mapping) and size:
             size = {each: integer("A batch size", n) for each, n in size.items()}
@@ -460,8 +496,8 @@ class Pipeline:
     def exclude(self, records: Iterable[Any], *, name: str | None = None) -> "Pipeline":
         """Never gives these records, and moves nothing else. Every state goes on as it is.
 
-        In a packed row they become padding. Elsewhere another record takes the row, which in a
-        `Padded` batch is marked invalid.
+        In a packed row they become padding, and a list from `combine` is that much shorter.
+        Elsewhere another record takes the row, which in a `Padded` batch is marked invalid.
 
         Args:
             records: What `explain` lists, or `(source, record)` pairs. A record of a stream of

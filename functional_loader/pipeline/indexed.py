@@ -6,7 +6,7 @@ into one reader.
 """
 
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from itertools import accumulate, repeat
@@ -62,8 +62,8 @@ class IndexedNode(SampleNode):
     """Its partition or lane. Draws use positions from before that division, so hosts' differ."""
     uneven: bool = False
     """Whether a partition has left hosts with epochs of different lengths."""
-    lengths: Array | None = None
-    """Each record's length, where `lengths=` has stated them."""
+    stated: Callable[[Array], list[Any]] | None = None
+    """Gives some records' lengths or measures, where the user has stated them."""
 
     what = "shuffle(lanes=), whose lanes it would break up. Put it before that shuffle."
 
@@ -278,7 +278,7 @@ class IndexedNode(SampleNode):
 
     def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         records = self.records(load.seed, span, rows)
-        lengths = (records if self.lengths is None else self.lengths[records]).tolist()
+        lengths = self.stated(records) if self.stated else records.tolist()
         positions = self._positions(span, rows)
         for record, length, position in zip(records.tolist(), lengths, positions, strict=True):
             yield Sample(length, self.addresses(record), span.epoch, position)

@@ -138,6 +138,8 @@ class SampleNode(Node):
     """Whether another host's epoch may have another length."""
     lanes = 1
     """How many lanes a `shuffle` has asked for. The next `batch` divides its rows among them."""
+    counts_groups = False
+    """Whether its cursor and `length` count groups. Each span then has one group's samples."""
 
     @cached_property
     def has_columns(self) -> bool:

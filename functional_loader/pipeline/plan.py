@@ -79,6 +79,23 @@ class Group(NamedTuple):
     key: Any = None
 
 
+class Measures(NamedTuple):
+    """The lengths or measures of the samples in each output of a window."""
+
+    values: Array | list[Any]
+    """For each segment or sample, row after row of the layout."""
+    edges: Array
+    """Where each row's values begin, and then their total."""
+    order: Array | None
+    """Where the rows are shuffled: the one that each output is."""
+
+    def of(self, offset: int) -> list[Any]:
+        """Those of one output. An output that is a failure has none."""
+        row = offset if self.order is None else self.order[offset]
+        values = self.values[self.edges[row] : self.edges[row + 1]]
+        return values if isinstance(values, list) else list(values.tolist())
+
+
 class Summary(NamedTuple):
     """All that the planner is told of a task's result. The result itself may stay on a worker."""
 
@@ -99,6 +116,8 @@ class Summary(NamedTuple):
     """With `lengths=`, for each row: the documents that cross its start and its end, or -1."""
     refusal: str = ""
     """Why no run may begin with this window. A run that has begun goes on regardless."""
+    measures: Measures | None = None
+    """For the outputs of `pack`, `combine`, `bucket` and `group`."""
 
 
 class Span(NamedTuple, Generic[Own]):

@@ -77,6 +77,8 @@ def _parts(
         epochs += cursor / node.length
     elif not epoch:
         samples = cursor
+    if node.counts_groups:
+        samples = None
     note = node.note(carry) if isinstance(node, WindowNode) else None
     if isinstance(node, WindowNode) and note:
         samples = note.outputs

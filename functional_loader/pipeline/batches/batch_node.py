@@ -154,7 +154,7 @@ class BatchNode(SampleNode):
             found = []
             if length is None or length - cursor >= self._fewest_rows:
                 found = yield from samples.take(context, epoch, cursor, self.size - taken)
-            count = total(found)
+            count = len(found) if samples.counts_groups else total(found)
             if count >= self._fewest_rows:
                 spans += found
                 taken += count
@@ -201,6 +201,7 @@ class BatchNode(SampleNode):
         samples = self.samples
         # `jump` is told only a count, and batches that end with their epoch need the place too.
         needs_place = isinstance(samples, BatchNode) and not samples.endless
+        needs_place |= samples.counts_groups and not self.arithmetic
         if not steps or needs_place or not isinstance(samples, Jumps):
             for _ in range(steps):
                 context.results.forget()

@@ -10,9 +10,8 @@ from functional_loader.pipeline.node import Node, SampleNode, misplaced_shard
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import Lane, Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage, Stages, build
-from functional_loader.pipeline.stages.compose import as_items, as_samples
-from functional_loader.pipeline.stages.group import Sorting
-from functional_loader.pipeline.windows.window_node import WindowNode
+from functional_loader.pipeline.stages.compose import as_items, as_samples, sorting_of
+from functional_loader.pipeline.windows.grouping import Sorting
 
 
 class Batch(Stage):
@@ -26,8 +25,10 @@ class Batch(Stage):
     traceable = True
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
-        if isinstance(upstream, WindowNode) and isinstance(upstream.last, Sorting):
-            return self._of_groups(upstream, upstream.last, info)
+        sorting = sorting_of(upstream)
+        if sorting:
+            assert isinstance(upstream, SampleNode)
+            return self._of_groups(upstream, sorting, info)
         items = as_items(upstream, info)
         if self.size is None:
             raise info.refuse("needs a size, unless it follows group.")
@@ -42,7 +43,7 @@ class Batch(Stage):
         node.check_not_empty()
         return node
 
-    def _of_groups(self, groups: WindowNode, sorting: Sorting, info: StageInfo) -> BatchNode:
+    def _of_groups(self, groups: SampleNode, sorting: Sorting, info: StageInfo) -> BatchNode:
         if self.size is not None or self.remainder != "keep":
             raise info.refuse("takes its size and remainder from group. Write .batch().")
         return BatchNode(

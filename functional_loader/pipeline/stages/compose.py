@@ -5,12 +5,8 @@ returns such a node, adapting it where that is possible, or raises an error that
 instead. So a bad pipeline is refused as it is built.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-import numpy as np
 
 from functional_loader.errors import PipelineError
 from functional_loader.order.orders import OneLane, Order
@@ -22,9 +18,11 @@ from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.site import WHOLE, StageInfo
+from functional_loader.pipeline.stages.stated import cannot_state, check_no_substitutes, with_stated
 from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
+from functional_loader.pipeline.windows.epoch_groups import EpochGroupsNode
 from functional_loader.pipeline.windows.feeds import RangeFeed
-from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.grouping import Grouping, Sorting
 from functional_loader.pipeline.windows.outputs import WindowStep
 from functional_loader.pipeline.windows.window_node import WindowNode
 
@@ -44,16 +42,16 @@ def as_samples(upstream: Node, info: StageInfo) -> SampleNode:
     """`upstream`, for a stage that acts on single samples."""
     if not isinstance(upstream, SampleNode) or upstream.gives_batches:
         raise cannot_follow(upstream, info)
-    if _is_grouped(upstream):
+    if sorting_of(upstream):
         raise info.refuse("cannot follow group: only maps may, and then batch(). Put it upstream.")
     return upstream
 
 
-def _is_grouped(node: Node) -> bool:
-    """Whether its samples are sorted into groups, which a `batch` has yet to collate."""
-    if not isinstance(node, WindowNode):
-        return False
-    return isinstance(node.last, Grouping) and node.last.makes_batches
+def sorting_of(node: Node) -> Sorting | None:
+    """The step that has sorted the node's samples into groups, if a `batch` has yet to follow."""
+    if isinstance(node, WindowNode | EpochGroupsNode) and isinstance(node.last, Sorting):
+        return node.last
+    return None
 
 
 def as_indexed(upstream: Node, info: StageInfo) -> IndexedNode:
@@ -119,7 +117,7 @@ def as_batches(node: Node) -> BatchNode:
     if isinstance(node, BatchNode):
         return node
     assert isinstance(node, SampleNode)
-    if _is_grouped(node):
+    if sorting_of(node):
         raise PipelineError("group needs .batch() downstream of it, which collates each group.")
     if node.lanes > 1 and not isinstance(node, IndexedNode):
         raise PipelineError("Lanes are shares of a batch. Add .batch(size).")
@@ -169,56 +167,26 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
     info = step.info
     windows = as_windows(upstream, info)
     if isinstance(windows, ByLengthsNode):
+        stating = windows.grouping
         raise info.refuse(
-            f"would need every row of {windows.last.info.label} on every host, which is what "
-            "lengths= avoids. Leave out lengths=."
+            f"would need every row of {stating.info.label} on every host, which is what "
+            f"{stating.stated_as} avoids. {stating.stated_advice}"
         )
     if isinstance(step, Grouping) and step.makes_batches:
         without_lanes(windows, info)
     steps = (*windows.steps, (windows.ops, step))
-    if not isinstance(step, Grouping) or step.lengths is None:
+    if not isinstance(step, Grouping) or step.stated is None:
         return replace(windows, steps=steps, ops=())
     if windows.steps:
-        raise info.refuse(
-            f"cannot use lengths= after {windows.last.info.label}: the plan cannot tell "
-            "which samples reach it. Select the records with a subset, or leave out lengths=."
+        raise cannot_state(
+            step,
+            f"after {windows.last.info.label}: the plan cannot tell which samples reach it, as "
+            "it could after a subset",
         )
     feed = windows.feed
     if not isinstance(feed, RangeFeed):
-        raise _no_lengths(info)
-    measured = replace(feed, above=_measured(feed.above, info, step.lengths, step.measured_field))
-    return ByLengthsNode(windows.id, measured, steps, windows.own, windows.chosen)
-
-
-def _no_lengths(info: StageInfo) -> PipelineError:
-    return info.refuse("cannot use lengths= on samples that have no index. Leave out lengths=.")
-
-
-def _measured(upstream: SampleNode, info: StageInfo, lengths: Any, field: Any) -> SampleNode:
-    """`upstream`, with `survey` giving the lengths that the user stated."""
-    if isinstance(upstream, MixNode):
-        names = [part.name for part in upstream.parts]
-        if lengths is True:
-            lengths = dict.fromkeys(names, True)
-        if not isinstance(lengths, Mapping) or set(lengths) != set(names):
-            raise info.refuse(f"follows a mix, so lengths= must be True or a dict for {names}.")
-        return upstream.with_parts(
-            lambda part: _measured(part.node, info, lengths[part.name], field)
-        )
-    if not isinstance(upstream, IndexedNode):
-        raise _no_lengths(info)
-    indexed = upstream
-    if lengths is True:
-        lengths = info.once(partial(indexed.offered_lengths, field), indexed.info.id)
-        if lengths is None:
-            raise info.refuse(
-                "has lengths=True, but a source offers no `lengths`. Give an array of them."
-            )
-    as_array = partial(np.asarray, None if isinstance(lengths, Mapping) else lengths)
-    table = info.once(as_array, indexed.info.id, "array")
-    if table.shape != (indexed.firsts[-1],) or table.dtype.kind not in "iu":
-        raise info.refuse(
-            f"needs lengths= to be True, or one integer for each of the {indexed.firsts[-1]} "
-            f"records in its sources. It has {table.dtype}{list(table.shape)}."
-        )
-    return replace(indexed, lengths=table)
+        raise cannot_state(step, "on samples that have no index")
+    if not step.measures_lengths:
+        check_no_substitutes(step)
+    measured = replace(feed, above=with_stated(feed.above, step, step.stated))
+    return ByLengthsNode(windows.id, measured, steps, windows.own)

@@ -1,7 +1,8 @@
 """`exclude`: the listed records are never given, and every other sample keeps its place.
 
 Windows are computed as if nothing were excluded, so no state changes. The records matter only when
-a batch is loaded: `pack` makes padding of them, and other nodes load a substitute in their rows.
+a batch is loaded: `pack` makes padding of them, `combine` leaves them out of their lists, and
+other nodes load a substitute in their rows.
 """
 
 from collections.abc import Iterable, Iterator
@@ -78,17 +79,18 @@ def _addresses_in(sources: list[Member], index: int, name: str | None) -> list[A
 
 
 def check_excludable(node: Node) -> None:
-    """Refuses a pipeline in which a data-dependent stage is downstream of a `pack`.
+    """Refuses a pipeline in which a data-dependent stage is downstream of a `pack` or `combine`.
 
-    A document can become padding only in rows that are assembled when their batch is loaded.
+    A document can be taken only out of rows that are assembled when their batch is loaded.
     """
     for windows in _window_nodes(node):
         steps = [step for each in _window_nodes(windows) for _, step in each.steps]
         for step in steps:
-            if step.row_length and step is not windows.last:
+            if step.joins and step is not windows.last:
                 raise PipelineError(
                     f"exclude would change rows of {step.info.label} on which a stage downstream "
-                    "depends, so other samples would move. Put that stage upstream of the pack."
+                    "depends, so other samples would move. Put that stage upstream of "
+                    f"{step.info.label}."
                 )
 
 

@@ -1,18 +1,19 @@
 """`group` and `bucket`: both sort a window's samples into batches of one key.
 
-`group` takes the key from a function, and leaves collating to a `batch()` downstream. For `bucket`
-the key is the least boundary that a sample's length fits, and it pads the batch to that boundary.
+`group` takes the key from a function or an array, and leaves collating to a `batch()` downstream.
+For `bucket` the key is the least boundary that a sample's length fits, and it pads the batch to it.
 """
 
-import copy
 from bisect import bisect_left
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, Self
+from functools import cached_property
+from itertools import compress
+from math import prod
+from typing import Any
+
+import numpy as np
 
 from functional_loader._util import trees
-from functional_loader.order.packing import Arrangement, Piece, grouped
+from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collator import Collate
 from functional_loader.pipeline.batches.padding import (
@@ -22,93 +23,23 @@ from functional_loader.pipeline.batches.padding import (
     collate_padded,
 )
 from functional_loader.pipeline.failures import Unfit
-from functional_loader.pipeline.load import LoadContext
+from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import Node
-from functional_loader.pipeline.plan import Group
 from functional_loader.pipeline.sample import Sample, kept
 from functional_loader.pipeline.sequences import length_of, lengths_along, shapes_in
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
-from functional_loader.pipeline.stages.compose import through
-from functional_loader.pipeline.stages.maps import UserStage
-from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
-from functional_loader.pipeline.windows.outputs import Outputs
+from functional_loader.pipeline.stages.compose import through, without_lanes
+from functional_loader.pipeline.stages.stated import check_no_substitutes, columns_for, entries
+from functional_loader.pipeline.windows.epoch_groups import EpochGroupsNode, Keys
+from functional_loader.pipeline.windows.grouping import SKIPPED, Sorting
 
 
-class Sorting(Grouping):
-    """What `group` and `bucket` share. `usable` gives a key, and each output is one sample."""
+class GroupBy(Stage):
+    """The arguments of `Pipeline.group`."""
 
-    makes_batches = True
-    size: int | Mapping[Any, int]
-    leftovers: Iterable[Any] = ()
-    """The keys whose short batches come first. The others come as they first appeared."""
-    drop_rare = False
-    _passes_over: tuple[Callable[[Sample, LoadContext], bool], ...] = ()
-
-    @property
-    def sizes(self) -> list[int]:
-        return [self.size] if isinstance(self.size, int) else list(self.size.values())
-
-    def passing_over(self, judge: Callable[[Sample, LoadContext], bool]) -> Self:
-        """This step, leaving out of its windows the failed samples for which `judge` is true."""
-        other = copy.copy(self)
-        other._passes_over += (judge,)
-        return other
-
-    def lay_out(
-        self, documents: list[Sample], measures: list[Any], load: LoadContext
-    ) -> tuple[Outputs, list[int]]:
-        remaining = [
-            number
-            for number, document in enumerate(documents)
-            if not document.error or not any(judge(document, load) for judge in self._passes_over)
-        ]
-        documents, measures = [documents[n] for n in remaining], [measures[n] for n in remaining]
-        outputs, numbers = super().lay_out(documents, measures, load)
-        if self.remainder == "drop" and not self.drop_rare and not outputs.failures:
-            outputs.refusal = self._why_a_key_is_lost([self.usable(measures[n]) for n in numbers])
-        return outputs, [remaining[number] for number in numbers]
-
-    def _size_of(self, key: Any) -> int:
-        return self.size if isinstance(self.size, int) else self.size[key]
-
-    def _why_a_key_is_lost(self, keys: list[Any]) -> str:
-        """An error's text if one of a window's `keys` is too rare to fill a batch, or else ""."""
-        counts = Counter(keys)
-        lost = [key for key, count in counts.items() if count < self._size_of(key)]
-        if not lost:
-            return ""
-        shown = "; ".join(
-            f"{key!r:.60} has {counts[key]} samples for a batch of {self._size_of(key)}"
-            for key in lost[:3]
-        )
-        return (
-            f'{self.info.label} with remainder="drop" would keep no sample of {len(lost)} of its '
-            f"{len(counts)} keys, which fill no batch in a window of {len(keys):,} samples: "
-            f'{shown}. Use remainder="pad", smaller batches or, with more data, a larger window=. '
-            "To drop such keys, give drop_rare=True."
-        )
-
-    def arrange(self, measures: Sequence[Any]) -> tuple[Arrangement, list[Group]]:
-        batches = grouped(measures, {key: self._size_of(key) for key in measures}, self.leftovers)
-        rows: list[list[Piece]] = []
-        groups = []
-        for key, members in batches:
-            size = self._size_of(key)
-            if len(members) == size or self.remainder != "drop":
-                rows += [[(number, 0, 0)] for number in members]
-                groups.append(Group(len(rows), size, key))
-        return Arrangement.of(rows), groups
-
-    def assemble(
-        self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
-    ) -> Sample:
-        return replace(documents[0])
-
-
-class GroupBy(UserStage):
-    """The arguments of `Pipeline.group`. Its `fn` is the key."""
-
+    key: Any
+    """A function, or the records' keys as `function_or_arrays` gives them."""
     size: int | dict[Any, int]
     remainder: str = "pad"
     window: int | None = None
@@ -116,19 +47,62 @@ class GroupBy(UserStage):
     verb = "group"
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
-        return through(upstream, _ByKey(self, info))
+        sorting = _ByKey(self, info)
+        if callable(self.key) or self.window or not isinstance(upstream, IndexedNode):
+            return through(upstream, sorting)
+        without_lanes(upstream, info)
+        check_no_substitutes(sorting)
+        columns_for(upstream, sorting, self.key)
+        keys = self._keys
+        records = upstream.order.every_epoch()
+        codes = keys.codes if records is None else keys.codes[records]
+        counts = np.bincount(codes, minlength=len(keys.distinct))
+        for key in compress(keys.distinct, counts):
+            if not sorting.size_of(key):
+                raise info.refuse(f"has no size for the key {key!r:.60}, only for {self.size}.")
+        return EpochGroupsNode(upstream, sorting, keys, None if records is None else counts)
+
+    @cached_property
+    def _keys(self) -> Keys:
+        """The stated keys, numbered in the order in which they first come."""
+        arrays = [array for _, array in trees.leaves(self.key)]
+        codes = np.zeros(len(arrays[0]), np.int64)
+        try:
+            for array in arrays:
+                for column in array.reshape(len(array), prod(array.shape[1:])).T:
+                    values, own = np.unique(column, return_inverse=True)
+                    codes = np.unique(codes * len(values) + own, return_inverse=True)[1]
+            firsts = np.unique(codes, return_index=True)[1]
+            distinct = list(map(_stated_key, entries(self.key, np.sort(firsts))))
+        except (TypeError, Unfit) as cause:  # Sorting fails on values of mixed types.
+            raise PipelineError(
+                f"{self.label}'s keys must be all numbers or all text, with no None or NaN."
+            ) from cause
+        ranks = np.argsort(np.argsort(firsts)).astype(np.min_scalar_type(len(firsts)))
+        return Keys(distinct, ranks[codes])
 
     def ordering(self) -> Any:
         size = self.size
         stated = size if isinstance(size, int) else sorted([str(k), n] for k, n in size.items())
         return ["group", stated, self.remainder == "drop"]
 
+    @property
+    def label(self) -> str:
+        if not callable(self.key):
+            return self.verb
+        return f"{self.verb}({getattr(self.key, '__name__', type(self.key).__name__)})"
+
+    @property
+    def runs_user_code(self) -> bool:
+        return callable(self.key)
+
 
 class _ByKey(Sorting):
     """A sample's measure is its key."""
 
     def __init__(self, stage: GroupBy, info: StageInfo) -> None:
-        self._key, self.info, self.window = stage.fn, info, stage.window
+        self._key, self.info, self.window = stage.key, info, stage.window
+        self.stated = None if callable(stage.key) else stage.key
         self.size, self.remainder = stage.size, stage.remainder
         self.drop_rare = stage.drop_rare
         # Each key ends a window with half a batch of filler on average, so a window should hold
@@ -137,12 +111,22 @@ class _ByKey(Sorting):
         self.default_window = max(batches * sum(self.sizes), 1024)
 
     def measure(self, document: Sample) -> Any:
-        return _plain(self._key(trees.fresh(kept(document).value)))
+        value = kept(document).value
+        return _plain(self._key(trees.fresh(value))) if self.stated is None else None
 
     def usable(self, measure: Any) -> Any:
+        if self.stated is not None:
+            measure = _stated_key(measure)
         if not isinstance(self.size, int) and measure not in self.size:
             raise Unfit(f"its key, {measure!r:.60}, has no size. The keys are {list(self.size)}.")
         return measure
+
+
+def _stated_key(entry: Any) -> Any:
+    """The key for an entry of stated arrays. Several arrays, or several columns, give a tuple."""
+    if isinstance(entry, dict | list):
+        return tuple(map(_stated_key, entry.values() if isinstance(entry, dict) else entry))
+    return _plain(entry)
 
 
 def _plain(key: Any) -> Any:
@@ -201,8 +185,10 @@ class Bucket(Stage):
 class _ByLength(Sorting):
     """A sample's measure is its length, and its key is the least boundary which that fits."""
 
+    measures_lengths = True
+
     def __init__(self, stage: Bucket, info: StageInfo) -> None:
-        self._stage, self.info, self.window, self.lengths = stage, info, stage.window, stage.lengths
+        self._stage, self.info, self.window, self.stated = stage, info, stage.window, stage.lengths
         self.size, self.remainder = stage.table, stage.remainder
         self.drop_rare = stage.drop_rare
         self.leftovers = self._boundaries = list(stage.table)

@@ -23,8 +23,9 @@ from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.pipeline.stages.compose import sorting_of
 from functional_loader.pipeline.stages.filters import WindowStage
-from functional_loader.pipeline.stages.group import Sorting
+from functional_loader.pipeline.windows.grouping import Sorting
 from functional_loader.pipeline.windows.window_node import FILLER, GroupOp, Peers, WindowNode
 
 _SUBSTITUTES = 16
@@ -77,6 +78,8 @@ class Replace(Stage):
             sorting = upstream.last.passing_over(self._leaves_out)
             grouped = replace(upstream, steps=(*earlier, (ops, sorting)))
             return grouped.each(SubstituteInGroup(info, self))
+        if sorting_of(upstream):  # Its keys are stated, so every sample has one.
+            return upstream.each(SubstituteInGroup(info, self))
         if not isinstance(upstream, IndexedNode):
             raise info.refuse(
                 'can "replace" only in an indexed stream or downstream of group, where a '
@@ -111,7 +114,7 @@ def on_error(
     """The stage for `Pipeline.on_error` downstream of this node."""
     if action == "replace":
         return Replace(limit or _SUBSTITUTES, errors, name=name)
-    if not (isinstance(upstream, WindowNode) and isinstance(upstream.last, Sorting)):
+    if not sorting_of(upstream):
         return Skip(limit, errors, name=name)
     if limit is not None:
         raise PipelineError(

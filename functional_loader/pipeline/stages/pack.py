@@ -94,11 +94,11 @@ class _Run(NamedTuple):
 class _Packing(Grouping):
     """A document's measure is its length, and each output is one row."""
 
-    has_columns = True
+    has_columns = joins = measures_lengths = True
 
     def __init__(self, stage: Pack, info: StageInfo) -> None:
         self._stage, self.info, self.splits = stage, info, stage.split
-        self.window, self.lengths = stage.window, stage.lengths
+        self.window, self.stated = stage.window, stage.lengths
         self.measured_field = stage.fields[0] if stage.fields else None
         # A window's last row is half empty on average, so it should have a few hundred rows.
         self.default_window = min(max(4 * stage.length, 1024), 8192)
@@ -156,8 +156,13 @@ class _Packing(Grouping):
             )
         return stage.length if stage.too_long == "truncate" else SKIPPED
 
-    def arrange(self, measures: Sequence[int]) -> tuple[Arrangement, list[Group]]:
+    def arrange(
+        self, measures: Sequence[int], first: Sample, load: LoadContext
+    ) -> tuple[Arrangement, list[Group]]:
         return (cut_rows if self.splits else fitted_rows)(measures, self._stage.length), []
+
+    def measures_of(self, pieces: Array, measures: list[Any]) -> Array | list[Any]:
+        return pieces[:, 2] - pieces[:, 1]
 
     def after_rows(self, earlier: EarlierRows) -> Self:
         other = copy.copy(self)

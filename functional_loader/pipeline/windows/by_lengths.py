@@ -1,4 +1,4 @@
-"""`pack` and `bucket` with `lengths=`: a window's task lays it out and reads nothing.
+"""Windows whose lengths or measures are stated: a window's task lays it out and reads nothing.
 
 Each batch then loads only the documents in this host's rows. A document that is cut across two
 batches is a task of its own, so that it is still loaded once.
@@ -14,7 +14,7 @@ from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Rows
 from functional_loader.pipeline.plan import Results, Span, Summary, Task, total
-from functional_loader.pipeline.sample import Address, Sample, addresses
+from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.windows.feeds import RangeFeed, WindowInput
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs
@@ -31,7 +31,7 @@ class LengthsWork(NamedTuple):
 
 @dataclass(eq=False, repr=False)
 class ByLengthsNode(WindowNode):
-    """A window node whose upstream node gives the stated lengths as the values of a `survey`."""
+    """A window node whose upstream node gives the stated measures as the values of a `survey`."""
 
     feed: RangeFeed
 
@@ -106,26 +106,41 @@ class ByLengthsNode(WindowNode):
         if len(documents) < len(rows):
             # A failure has ended the reading, and stands in for the rows that were not read.
             return dict.fromkeys(rows, documents[-1]) | dict(zip(rows, documents, strict=False))
-        stated = (each.value for each in self.upstream.survey(spans, rows, load))
-        for document, length, expected in zip(documents, lengths, stated, strict=True):
-            if document.error is None and length != expected:
-                wrong = Unfit(f"its length is {length}, but lengths= says {expected}.")
-                document.error = load.failure(self.grouping.info, document, wrong)
+        if self.grouping.measures_lengths:
+            stated = (each.value for each in self.upstream.survey(spans, rows, load))
+            for document, length, expected in zip(documents, lengths, stated, strict=True):
+                if document.error is None and length != expected:
+                    self._check_length(document, length, expected, load)
         return dict(zip(rows, documents, strict=True))
+
+    def _check_length(
+        self, document: Sample, length: Any, expected: Any, load: LoadContext
+    ) -> None:
+        """Fails a document that is not as long as was stated, unless `spare` allows for that."""
+        grouping = self.grouping
+        why = f"its length is {length}, but lengths= says {expected}."
+        if grouping.row_length and not grouping.separate_fields and length > expected:
+            if length <= expected + grouping.spare:
+                return
+            why += " If a map adds tokens, give spare= the most that it adds."
+        document.error = load.failure(grouping.info, document, Unfit(why))
 
     def _stored(self, task: Task, offsets: list[int], load: LoadContext) -> Outputs:
         stored = super()._stored(task, offsets, load)
         wanted = dict.fromkeys(piece[0] for offset in offsets for piece in stored.pieces(offset))
         # Documents that several steps share come from their own tasks. The rest are read now.
         found = {n: load.take((*task.key, n), 1) for n in wanted if (*task.key, n) in load.inputs}
+        if load.excluded and self.grouping.leaves_out_excluded and wanted:
+            # They are not read, since a record is often excluded for being unreadable.
+            surveyed = self.upstream.survey(task.args.spans, list(wanted), load)
+            pairs = zip(wanted, surveyed, strict=True)
+            found |= {n: sample for n, sample in pairs if load.excludes(sample.records)}
         found |= self._documents(task.args.spans, [n for n in wanted if n not in found], load)
         return replace(stored, store=found)
 
-    def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
+    def _made_of(self, taken: Taken, row: int, load: LoadContext) -> list[Sample]:
         numbers = [piece[0] for piece in load.inputs[taken.task.key].pieces(taken.offset + row)]
-        if not numbers:
-            return ()
-        return addresses(list(self.upstream.survey(taken.task.args.spans, numbers, load)))
+        return list(self.upstream.survey(taken.task.args.spans, numbers, load)) if numbers else []
 
 
 def _cut_documents(outputs: Outputs) -> Array:

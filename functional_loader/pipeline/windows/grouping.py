@@ -1,21 +1,23 @@
-"""What `pack`, `bucket` and `group` share.
+"""What `combine`, `pack`, `bucket` and `group` share.
 
 A window's samples are first measured. The layout is then made from the measures alone, so stated
-lengths can stand in for the data. An output is assembled only when its batch is loaded.
+measures can stand in for the data. An output is assembled only when its batch is loaded.
 """
 
 import copy
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
 
 from functional_loader._util.tensors import Array
-from functional_loader.order.packing import Arrangement, Piece
+from functional_loader.order.packing import Arrangement, Piece, grouped
 from functional_loader.pipeline.failures import FAILURES, Unfit, final, verdict
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.plan import Group
+from functional_loader.pipeline.plan import Group, Measures
 from functional_loader.pipeline.sample import Sample, addresses
 from functional_loader.pipeline.windows.outputs import (
     Outputs,
@@ -38,10 +40,16 @@ class Grouping(WindowStep):
     run of one document's tokens.
     """
 
+    stated: Any = None
+    """The records' measures, where the user stated them so that the plan alone can decide."""
+    measures_lengths = False
+    """Whether measures are lengths, which are stated by `lengths=` and checked against the data."""
     measured_field: Any = None
     """The one field whose length counts, where the user has named it."""
-    lengths: Any = None
-    """The samples' lengths, where the user stated them so that the plan alone can decide."""
+    separate_fields: tuple[Any, ...] = ()
+    """The fields, where each has a length of its own. A measure is then a dict."""
+    spare = 0
+    """By how much a document may be longer than was stated."""
     splits = False
     """Whether a document may lie in several outputs."""
     makes_batches = False
@@ -49,6 +57,16 @@ class Grouping(WindowStep):
     """Where it makes batches: what becomes of the short ones."""
     salts: tuple[int, ...] = ()
     """One for each `shuffle` directly downstream of it."""
+
+    @property
+    def stated_as(self) -> str:
+        """What errors call the stated measures."""
+        return "lengths=" if self.measures_lengths else "an array"
+
+    @property
+    def stated_advice(self) -> str:
+        """How to do without them."""
+        return "Leave out lengths=." if self.measures_lengths else "Give a function in its place."
 
     def shuffled(self, salt: int) -> Self:
         other = copy.copy(self)
@@ -63,9 +81,18 @@ class Grouping(WindowStep):
         """What `arrange` is to make of this measure, or `SKIPPED`. Raises `Unfit` to refuse."""
         raise NotImplementedError
 
-    def arrange(self, measures: Sequence[Any]) -> tuple[Arrangement, list[Group]]:
-        """The pieces of each output and, for a bucket, how the outputs form batches."""
+    def arrange(
+        self, measures: Sequence[Any], first: Sample, load: LoadContext
+    ) -> tuple[Arrangement, list[Group]]:
+        """The pieces of each output and, for a bucket, how the outputs form batches.
+
+        There is at least one measure, and `first` is the document that has the first.
+        """
         raise NotImplementedError
+
+    def measures_of(self, pieces: Array, measures: list[Any]) -> Array | list[Any]:
+        """What the planner is told of each piece. `measures` has what `measure` gave."""
+        return [measures[document] for document in pieces[:, 0].tolist()]
 
     def assemble(
         self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
@@ -95,12 +122,15 @@ class Grouping(WindowStep):
                 if not document.error:
                     lengths[-1] = load.call_user(self.info, document.place, self.measure, document)
             except FAILURES as cause:
-                document.error = load.failure(self.info, document, cause)
-                if verdict(cause).final:
-                    final(document.error)
+                self._fail(document, cause, load)
             return document
 
         return list(load.watched(self.info, map(measure, documents), gives=False)), lengths
+
+    def _fail(self, document: Sample, cause: BaseException, load: LoadContext) -> None:
+        document.error = load.failure(self.info, document, cause)
+        if verdict(cause).final:
+            final(document.error)
 
     def lay_out(
         self, documents: list[Sample], lengths: list[Any], load: LoadContext
@@ -112,8 +142,8 @@ class Grouping(WindowStep):
         """
         numbers, measures = self._usable_documents(documents, lengths, load)
         used = [documents[number] for number in numbers]
+        layout, groups = self._arranged(used, measures, load)
         failures = [document.error for document in documents if document.error]
-        layout, groups = load.call(self.info, partial(self.arrange, measures))
         pieces, failed = layout.pieces, len(failures)
         rows = Arrangement(pieces, np.concatenate([np.zeros(failed, np.int64), layout.edges]))
         if self.makes_batches:
@@ -128,7 +158,22 @@ class Grouping(WindowStep):
         outputs.digest = digest_of(used, pieces, order)
         if self.row_length:
             outputs.tokens = _tokens_before(rows, outputs.order)
+        told = self.measures_of(pieces, [lengths[number] for number in numbers])
+        outputs.measures = Measures(told, rows.edges, outputs.order)
         return outputs, numbers
+
+    def _arranged(
+        self, documents: list[Sample], measures: list[Any], load: LoadContext
+    ) -> tuple[Arrangement, list[Group]]:
+        """Calls `arrange`. If that fails, the error takes the first document's place."""
+        try:
+            if documents:
+                return load.call(self.info, partial(self.arrange, measures, documents[0], load))
+        except FAILURES as cause:
+            # No record is to blame, so `on_error` must not pass over the window.
+            together = replace(documents[0], records=addresses(documents))
+            documents[0].error = final(load.failure(self.info, together, final(cause)))
+        return Arrangement.of([]), []
 
     def _usable_documents(
         self, documents: list[Sample], lengths: list[Any], load: LoadContext
@@ -141,7 +186,7 @@ class Grouping(WindowStep):
             try:
                 measure = self.usable(length)
             except Unfit as cause:
-                document.error = load.failure(self.info, document, cause)
+                self._fail(document, cause, load)
                 continue
             if measure is SKIPPED:
                 load.workspace.tally.counts["skipped"] += 1
@@ -177,13 +222,91 @@ class Grouping(WindowStep):
         errors = (document.error for document in documents if document.error)
         error = next(errors, stored.failures.get(offset))
         if error:
-            return Sample(None, addresses(documents), 0, 0, error=error)
+            place = (documents[0].epoch, documents[0].position) if documents else (0, 0)
+            return Sample(None, addresses(documents), *place, error=error)
         try:
             return self.assemble(documents, pieces, stored.row(offset), load)
         except FAILURES as cause:
             sample = Sample(None, addresses(documents), documents[0].epoch, documents[0].position)
             sample.error = load.failure(self.info, sample, cause)
             return sample
+
+
+class Sorting(Grouping):
+    """What `group` and `bucket` share. `usable` gives a key, and each output is one sample."""
+
+    makes_batches = True
+    size: int | Mapping[Any, int]
+    leftovers: Iterable[Any] = ()
+    """The keys whose short batches come first. The others come as they first appeared."""
+    drop_rare = False
+    _passes_over: tuple[Callable[[Sample, LoadContext], bool], ...] = ()
+
+    @property
+    def sizes(self) -> list[int]:
+        return [self.size] if isinstance(self.size, int) else list(self.size.values())
+
+    def size_of(self, key: Any) -> int:
+        """The rows in a full batch with this key, or 0 if the key has no size."""
+        return self.size if isinstance(self.size, int) else self.size.get(key, 0)
+
+    def passing_over(self, judge: Callable[[Sample, LoadContext], bool]) -> Self:
+        """This step, leaving out of its windows the failed samples for which `judge` is true."""
+        other = copy.copy(self)
+        other._passes_over += (judge,)
+        return other
+
+    def lay_out(
+        self, documents: list[Sample], measures: list[Any], load: LoadContext
+    ) -> tuple[Outputs, list[int]]:
+        remaining = [
+            number
+            for number, document in enumerate(documents)
+            if not document.error or not any(judge(document, load) for judge in self._passes_over)
+        ]
+        documents, measures = [documents[n] for n in remaining], [measures[n] for n in remaining]
+        outputs, numbers = super().lay_out(documents, measures, load)
+        if not outputs.failures and self.remainder == "drop":
+            counts = Counter(self.usable(measures[number]) for number in numbers)
+            outputs.refusal = self.why_a_key_is_lost(counts, "a window")
+        return outputs, [remaining[number] for number in numbers]
+
+    def why_a_key_is_lost(self, counts: Mapping[Any, int], within: str) -> str:
+        """An error's text if a key is too rare to fill a batch and would be dropped, or else ""."""
+        present = {key: count for key, count in counts.items() if count}
+        lost = [key for key, count in present.items() if count < self.size_of(key)]
+        if not lost or self.remainder != "drop" or self.drop_rare:
+            return ""
+        shown = "; ".join(
+            f"{key!r:.60} has {counts[key]} samples for a batch of {self.size_of(key)}"
+            for key in lost[:3]
+        )
+        advice = 'Use remainder="pad" or smaller batches'
+        if within == "a window":
+            advice = 'Use remainder="pad", smaller batches or, with more data, a larger window='
+        return (
+            f'{self.info.label} with remainder="drop" would keep no sample of {len(lost)} of its '
+            f"{len(present)} keys, which fill no batch in {within} of {sum(counts.values()):,} "
+            f"samples: {shown}. {advice}. To drop such keys, give drop_rare=True."
+        )
+
+    def arrange(
+        self, measures: Sequence[Any], first: Sample, load: LoadContext
+    ) -> tuple[Arrangement, list[Group]]:
+        batches = grouped(measures, {key: self.size_of(key) for key in measures}, self.leftovers)
+        rows: list[list[int]] = []
+        groups = []
+        for key, members in batches:
+            size = self.size_of(key)
+            if len(members) == size or self.remainder != "drop":
+                rows += [[number] for number in members]
+                groups.append(Group(len(rows), size, key))
+        return Arrangement.of_whole(rows), groups
+
+    def assemble(
+        self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
+    ) -> Sample:
+        return replace(documents[0])
 
 
 def _tokens_before(rows: Arrangement, order: Array | None) -> Array:

@@ -19,7 +19,7 @@ from functional_loader.order.packing import Arrangement, Piece
 from functional_loader.order.permutation import permute
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.plan import Group, Summary
+from functional_loader.pipeline.plan import Group, Measures, Summary
 from functional_loader.pipeline.sample import Sample, addresses, bytes_in, kept
 from functional_loader.pipeline.site import StageInfo
 
@@ -63,6 +63,7 @@ class Outputs:
     order: Array | None = None
     """Where the arrangement's rows are shuffled: the one that each output is."""
     refusal: str = ""
+    measures: Measures | None = None
 
     @staticmethod
     def of(samples: Iterable[Sample]) -> "Outputs":
@@ -91,6 +92,7 @@ class Outputs:
             digest=self.digest if is_whole else 0,
             tokens=self.tokens,
             refusal=self.refusal,
+            measures=self.measures,
         )
 
     def row(self, offset: int) -> int:
@@ -135,6 +137,10 @@ class WindowStep:
     default_window = DEFAULT_WINDOW
     row_length = 0
     """The tokens in each output, if it packs."""
+    joins = False
+    """Whether an output is made of several samples, of which `exclude` can remove one."""
+    leaves_out_excluded = False
+    """Whether an excluded sample leaves no trace in its output, and so need not be read."""
     has_columns = False
     """Whether `gather` can make many outputs at once."""
 

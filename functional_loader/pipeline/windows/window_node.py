@@ -372,7 +372,9 @@ class WindowNode(SampleNode, Member):
         return samples
 
     def _load(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        ops = self._ops_in_group(span.detail) if span.detail.group else self.ops
+        ops = self.ops
+        if span.detail.group:
+            ops = ops_in_group(ops, partial(self._peers, span.detail))
         if load.excluded and not self.last.row_length:  # `pack` makes padding of them instead.
             return run_each(ops, self._substituted(span, rows, load), load)
         return run_each(ops, self._outputs(span.detail, rows, load), load)
@@ -386,13 +388,6 @@ class WindowNode(SampleNode, Member):
             return self._load(span, rows, load)
         return run_each(self.ops, self._outputs(span.detail, rows, load, whole=True), load)
 
-    def _ops_in_group(self, taken: Taken) -> tuple[Op, ...]:
-        ops: tuple[Op, ...] = ()
-        for op in self.ops:
-            own = op.in_group(partial(self._peers, taken), ops) if isinstance(op, GroupOp) else op
-            ops += (own,)
-        return ops
-
     def _peers(self, taken: Taken, first: int, load: LoadContext) -> Iterator[Sample]:
         assert taken.group
         stored = load.inputs[taken.task.key]
@@ -403,7 +398,8 @@ class WindowNode(SampleNode, Member):
                 offsets += range(start, group.stop)
             start = group.stop
         first %= len(offsets) or 1
-        return self.last.outputs(stored, offsets[first:] + offsets[:first], load)
+        for offset in offsets[first:] + offsets[:first]:
+            yield from self._outputs(taken, [offset - taken.offset], load)
 
     def _substituted(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         """The outputs, with others in place of excluded ones. Those get draws of their own."""
@@ -415,23 +411,23 @@ class WindowNode(SampleNode, Member):
 
     def _substitute(self, span: Span[Taken], row: int, load: LoadContext) -> int:
         """`row` or, if it is excluded, another of its group or window. Rows count from the span."""
-        records = self._records(span.detail, row, load)
-        if not load.excludes(records):
+        if self._remaining(span.detail, row, load) is not None:
             return row
+        records = self._records(span.detail, row, load)
         task, offset, group, _ = span.detail
         among = range(span.size) if group else range(-offset, load.inputs[task.key].size - offset)
-        first = int.from_bytes(entropy(load.seed, span.epoch, *records[0])[:8], "little")
-        for number in range(first, first + len(among)):
-            other = among[number % len(among)]
-            if not load.excludes(self._records(span.detail, other, load)):
+        for other in round_from(among, records, span.epoch, load):
+            if self._remaining(span.detail, other, load) is not None:
                 return other
         if isinstance(self.last, Grouping) and self.last.remainder == "pad":
             return row  # The batch marks it invalid.
-        raise PipelineError(
-            f"exclude finds no substitute for {load.catalogue(records[0])}, since its window or "
-            "group holds nothing else. Leave it out with a filter and go on with "
-            'pipeline.adopt(state, inexact=True), or use remainder="pad" in a group.'
-        )
+        raise no_substitute(records, load)
+
+    def _remaining(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...] | None:
+        """The records of the output's samples that are not excluded, or None if all of them are."""
+        samples = self._made_of(taken, row, load)
+        left = [sample for sample in samples if not load.excludes(sample.records)]
+        return None if samples and not left else addresses(left)
 
     def _outputs(
         self, taken: Taken, rows: Rows, load: LoadContext, whole: bool = False
@@ -448,14 +444,42 @@ class WindowNode(SampleNode, Member):
 
     def _survey(self, span: Span[Taken], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         for row in rows:
-            records = self._records(span.detail, row, load)
-            if self.last.row_length:  # In a packed row, the excluded ones are padding.
-                records = tuple(record for record in records if record not in load.excluded)
+            records = self._remaining(span.detail, row, load)
+            if records is None:  # A packed row is then all padding. Any other is replaced whole.
+                records = () if self.last.row_length else self._records(span.detail, row, load)
             yield Sample(None, records, 0, 0)
 
     def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
+        return addresses(self._made_of(taken, row, load))
+
+    def _made_of(self, taken: Taken, row: int, load: LoadContext) -> list[Sample]:
+        """The samples that make an output. Only their records may be used."""
         stored = load.inputs[taken.task.key]
-        return addresses([stored.store[piece[0]] for piece in stored.pieces(taken.offset + row)])
+        return [stored.store[piece[0]] for piece in stored.pieces(taken.offset + row)]
+
+
+def ops_in_group(ops: tuple[Op, ...], peers: Peers) -> tuple[Op, ...]:
+    """The ops downstream of `group`, for the one group that has these peers."""
+    own: tuple[Op, ...] = ()
+    for op in ops:
+        own += (op.in_group(peers, own) if isinstance(op, GroupOp) else op,)
+    return own
+
+
+def round_from(
+    rows: range, records: tuple[Address, ...], epoch: int, load: LoadContext
+) -> Iterator[int]:
+    """All the rows, in the order in which they are tried as substitutes for excluded records."""
+    first = int.from_bytes(entropy(load.seed, epoch, *records[0])[:8], "little")
+    return (rows[number % len(rows)] for number in range(first, first + len(rows)))
+
+
+def no_substitute(records: tuple[Address, ...], load: LoadContext) -> PipelineError:
+    return PipelineError(
+        f"exclude finds no substitute for {load.catalogue(records[0])}, since its window or "
+        "group holds nothing else. Leave it out with a filter and go on with "
+        'pipeline.adopt(state, inexact=True), or use remainder="pad" in a group.'
+    )
 
 
 def _raise_failures(context: PlanContext, summary: Summary, stop: int) -> None:

@@ -123,7 +123,7 @@ def test_in_any_pipeline_the_rows_without_an_excluded_record_and_the_states_stay
         (lambda: STREAM.exclude([("source", 3)]), "name of one part"),
         (
             lambda: DOCUMENTS.exclude([("source", 3)]).pack(16).filter(len).init(),
-            "upstream of the pack",
+            "upstream of pack",
         ),
         (lambda: first(numbers(1).exclude([("source", 0)])), "no substitute"),
         (lambda: numbers(1).reweigh(numbers(1).init(), {}), "begins with fl.mix"),
