@@ -39,8 +39,11 @@ class LineSource(FileSource[Record]):
         starts, stops, numbers = self._rows[chosen].T.tolist()
         # Read the byte before each line too: unless it is a line feed, the file was rewritten.
         stored = self._files.read_ranges(files, [max(start - 1, 0) for start in starts], stops)
+        # Each line's bytes are freed once it is parsed, so that the next record reuses the memory.
+        stored.reverse()
         records = []
-        for file, data, stop, number in zip(files.tolist(), stored, stops, numbers, strict=True):
+        for file, stop, number in zip(files.tolist(), stops, numbers, strict=True):
+            data = stored.pop()
             before, line = (data[:1], data[1:]) if number > 1 else (b"\n", data)
             if before != b"\n" or not (line.endswith(b"\n") or stop == self._files.size(file)):
                 raise local.changed(self._files.shown(file), f"line {number} has moved")

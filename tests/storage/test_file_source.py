@@ -23,6 +23,7 @@ IDENTITIES = {
     "documents": "010ec98ca467e11db64662a66681629d",
     "tar": "813835f051496088fc4e7f756e92619e",
     "json_lines": "73601dba5dbcdcdc825fe0f73b822511",
+    "text_lines": "9c3893dec6bfd55f5ace7de5f9156556",
     "tfrecord": "5117be40fb4de0774f81a4199ec4262c",
     "image_folder": "34d56de0a8c5ed9496773a10a16ff8d3",
 }

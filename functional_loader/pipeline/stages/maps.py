@@ -89,7 +89,10 @@ class MapWithContext(Map):
 
 
 class BatchedFunction:
-    """The base of the package's functions that `map` calls with lists, without being told to."""
+    """The base of the package's functions that `map` calls with lists, without being told to.
+
+    Such a function edits no sample and returns a list of new values, so neither is copied for it.
+    """
 
 
 class BatchedMap(Map):
@@ -181,8 +184,8 @@ class _BatchedCall(_Call):
         field = self._stage.field
         load.workspace.mark(None)
         try:
-            values = [trees.fresh(field_of(sample.value, field)) for sample in sound]
-            results = load.call_user(self.info, sound[0].place, results_of, self._stage.fn, values)
+            values = [field_of(sample.value, field) for sample in sound]
+            results = load.call_user(self.info, sound[0].place, self._results, values)
         except FAILURES as cause:
             if not verdict(cause).final:
                 return self._singly(held, cause, load)
@@ -195,6 +198,13 @@ class _BatchedCall(_Call):
         for sample, result in zip(sound, results, strict=True):
             sample.value, sample.owned = with_field(sample.value, field, result), True
         return map(load.marked, held)
+
+    def _results(self, values: list[Any]) -> Any:
+        fn = self._stage.fn
+        if isinstance(fn, BatchedFunction):
+            return fn(values)
+        # The samples must stay as they are, in case each needs a call of its own.
+        return results_of(fn, list(map(trees.fresh, values)))
 
     def _singly(
         self, held: list[Sample], cause: BaseException | None, load: LoadContext

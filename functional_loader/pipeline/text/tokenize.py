@@ -22,6 +22,7 @@ from functional_loader.pipeline.stages.maps import BatchedFunction, field_of
 Ids: TypeAlias = Sequence[int] | Array
 
 _PROBE = "a"
+_BARE = str, bytes, type(None)
 
 
 def tokenize(tokenizer: Any, field: Any = "text", *, end: int | str | None = None) -> "Tokenize":
@@ -60,20 +61,13 @@ class Tokenize(BatchedFunction):
     def __call__(self, samples: list[Any]) -> list[Array]:
         if not isinstance(samples, list):
             raise final(Unfit("tokenize takes a list of samples. Write .map(fl.tokenize(...))."))
-        before, after = self._before, self._after
-        documents = []
-        for ids in self._encoder.encode(list(map(self._text_of, samples))):
-            stop = len(before) + len(ids)
-            document = np.empty(stop + len(after), np.int32)
-            if len(before):
-                document[: len(before)] = before
-            document[len(before) : stop] = ids
-            document[stop:] = after
-            documents.append(document)
-        return documents
+        encoded = self._encoder.encode(list(map(self._text_of, samples)))
+        # NumPy converts a list faster when it is told the type, and a view spares a cast.
+        arrays = (np.asarray(ids, np.uint32).view(np.int32) for ids in encoded)
+        return [np.concatenate((self._before, array, self._after)) for array in arrays]
 
     def _text_of(self, sample: Any) -> str:
-        text = sample if isinstance(sample, str | bytes | None) else field_of(sample, self._field)
+        text = sample if isinstance(sample, _BARE) else field_of(sample, self._field)
         if isinstance(text, str):
             return text
         if isinstance(text, bytes):
