@@ -18,7 +18,7 @@ from functional_loader._util import trees
 from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import PipelineError, SampleError
 from functional_loader.jax.dtypes import field, is_numeric, narrowed
-from functional_loader.jax.shardings import DEFAULT, for_rank, matched, row_runs, runs_by_process
+from functional_loader.jax.shardings import DEFAULT, for_rank, matched, runs_along, runs_by_process
 from functional_loader.pipeline import (
     BatchNode,
     PadToLongest,
@@ -29,12 +29,22 @@ from functional_loader.pipeline import (
     with_shard,
 )
 
+_USE_MICROBATCHES = "Make the first axis with batch(size, microbatches=k) instead"
+
 
 class Share(NamedTuple):
     """The global batch has `count` equal runs of rows. This process loads those in `own`."""
 
     own: tuple[int, ...] = (0,)
     count: int = 1  # type: ignore[assignment]
+    microbatches: int | None = None
+    """The size of the first axis, if the rows lie along the second."""
+    is_undivided: bool = False
+    """Whether every process loads every row, although the sharding divides the second axis."""
+
+    @property
+    def axis(self) -> int:
+        return 1 if self.microbatches else 0
 
     def __str__(self) -> str:
         return f"shard({self.own[0] if len(self.own) == 1 else list(self.own)}, {self.count})"
@@ -45,7 +55,8 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
     program = program_of(pipeline, "Loader")
     batches, processes = program.batches, jax.process_count()
     partitioned = batches.partition.count > 1
-    runs = math.lcm(*map(row_runs, shardings))
+    whole = Share(microbatches=_microbatches(batches) if shardings else None)
+    runs = math.lcm(*(runs_along(sharding, whole.axis) for sharding in shardings))
     if all(sharding.is_fully_addressable for sharding in shardings):
         if processes > 1 and not batches.shard and not partitioned:
             raise PipelineError(
@@ -54,7 +65,7 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
                 "batch. With .shard(0, 1), every process gets every row."
             )
         _check_divides(batches, runs * (batches.shard.count if batches.shard else 1))
-        return pipeline, Share()
+        return pipeline, whole
 
     if not batches.gives_batches:
         raise PipelineError("A sharding across processes divides batches. Add .batch(size).")
@@ -63,15 +74,18 @@ def divided(pipeline: Pipeline, shardings: list[Any]) -> tuple[Pipeline, Share]:
             f"Process {jax.process_index()} has no device in the sharding, so it has nothing to "
             "load. Make the loader only in the processes of the mesh."
         )
-    held, count = runs_by_process(shardings)
-    share = Share(held[jax.process_index()], count)
+    held, count = runs_by_process(shardings, whole.axis)
+    share = whole._replace(own=held[jax.process_index()], count=count)
     if partitioned:
         _check_partition(batches, share, list(held.values()))
         _check_divides(batches, runs * len(share.own) // count)
     else:
         _check_divides(batches, runs)
         if batches.shard and batches.shard.count == 1:
-            return pipeline, Share()
+            return pipeline, whole
+        if count == 1 and runs_by_process(shardings, 1 - share.axis)[1] > 1:
+            _check_rows_are_on_the_first_axis(batches, share)
+            share = share._replace(is_undivided=True)
         pipeline = _sharded(program, share)
     if count > 1 and batches.is_plain and isinstance(batches.collate, PadToLongest):
         raise uneven_shapes("PadToLongest pads to the longest row that a process has")
@@ -82,7 +96,37 @@ def uneven_shapes(why: str) -> PipelineError:
     """The error for batches whose shapes would differ between processes."""
     return PipelineError(
         f"{why}, so the processes' parts of a batch would differ in shape. Use bucket or pack, or "
-        "pad each sample to a fixed length in a map."
+        "pad each sample to a fixed length with fl.PadTo."
+    )
+
+
+def _microbatches(batches: BatchNode) -> int | None:
+    counts = {maker.microbatches for maker in batches.makers()}
+    if len(counts) > 1:
+        raise PipelineError(
+            "One sharding cannot divide batches that differ in their microbatches. Give every "
+            "part of the mix the same microbatches=."
+        )
+    return next(iter(counts), None)
+
+
+def _check_rows_are_on_the_first_axis(batches: BatchNode, share: Share) -> None:
+    """For a sharding that divides one of the first two axes among processes, but not the rows."""
+    if share.microbatches:
+        raise _loads_everything(
+            "The sharding divides the microbatches, which are the first axis, and not their rows",
+            'Divide the second axis, as in P(None, "data")',
+        )
+    if any(maker.samples.gives_batches for maker in batches.makers()):
+        raise _loads_everything(
+            "The sharding divides the rows of batches that are batched again", _USE_MICROBATCHES
+        )
+
+
+def _loads_everything(why: str, advice: str) -> PipelineError:
+    return PipelineError(
+        f"{why}, so every process would load every row. {advice}, or accept that with "
+        ".shard(0, 1) after batch."
     )
 
 
@@ -115,8 +159,8 @@ def _sharded(program: Program, share: Share) -> Pipeline:
     """The pipeline with a `shard` for `share`. One that it has already must be that one."""
     batches = program.batches
     if not batches.shard:
-        return Pipeline(with_shard(program, *share))
-    given = Share(batches.runs, batches.shard.count)
+        return Pipeline(with_shard(program, share.own, share.count))
+    given = share._replace(own=batches.runs, count=batches.shard.count)
     if given != share:
         raise PipelineError(
             f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "
@@ -128,7 +172,7 @@ def _sharded(program: Program, share: Share) -> Pipeline:
 def placed(batch: Any, shardings: Any, share: Share, rows: int) -> Any:
     """`batch` with its numeric fields on their devices. It holds the `rows` rows of `share`."""
     leaves = []
-    for path, leaf, sharding in matched(batch, shardings):
+    for path, leaf, sharding in matched(batch, shardings, share.axis):
         array = None if sharding is None else _numbers(leaf)
         if array is None:
             leaves.append(leaf)
@@ -153,16 +197,21 @@ def _numbers(leaf: Any) -> Array | None:
 
 def _put(array: Array, path: str, sharding: Any, share: Share, rows: int) -> Any:
     """A global array, of which `array` is this process's rows."""
-    shape = array.shape
-    run_length = rows // len(share.own)
+    shape, axis = array.shape, share.axis
+    leading = (share.microbatches, rows // share.microbatches) if share.microbatches else (rows,)
+    run_length = leading[axis] // len(share.own)
+    if share.is_undivided and shape[:1] != leading and runs_along(sharding, 1) > 1:
+        why = f"{field(path)} has been reshaped from {rows} rows to {shape}"
+        raise _loads_everything(why, _USE_MICROBATCHES)
     if share.count > 1:
-        if shape[:1] != (rows,):
+        if shape[: axis + 1] != leading:
             raise PipelineError(
-                f"{field(path)} has the shape {shape}, and this process has {rows} rows. Processes "
-                "can join a field only along its first axis: give it a row for each sample, or "
-                "keep it on the host with None in sharding=."
+                f"{field(path)} has the shape {shape}, and this process has "
+                f"{' x '.join(map(str, leading))} rows. Processes can join a field only along its "
+                "rows: give it a row for each sample, or keep it on the host with None in "
+                "sharding=."
             )
-        shape = (run_length * share.count, *shape[1:])
+        shape = (*shape[:axis], run_length * share.count, *shape[axis + 1 :])
     try:
         sharding.shard_shape(shape)
     except ValueError:
@@ -175,10 +224,10 @@ def _put(array: Array, path: str, sharding: Any, share: Share, rows: int) -> Any
         """What one device holds, given its index into the global array."""
         if share.count == 1:
             return array[index]
-        start, stop, _ = index[0].indices(shape[0])
+        start, stop, _ = index[axis].indices(shape[axis])
         run, offset = divmod(start, run_length)
         first = share.own.index(run) * run_length + offset
-        return array[(slice(first, first + stop - start), *index[1:])]
+        return array[(*index[:axis], slice(first, first + stop - start), *index[axis + 1 :])]
 
     if share.count == 1 and sharding.is_fully_addressable:
         return jax.device_put(array, sharding)

@@ -125,7 +125,8 @@ class Plan:
         moved = *_epoch_after(words, epochs), cursor.astype(jnp.uint32), jnp.uint32(0)
         after = words.at[EPOCH:CARRY].set(jnp.stack([*moved, *on.words(split(self.fingerprint))]))
         short = (count < size) & (self.remainder == "keep")
-        return records.reshape(self.rows.shape), rows < count, self._checked(words, after, short)
+        valid = (rows < count).reshape(self.rows.shape)
+        return records.reshape(self.rows.shape), valid, self._checked(words, after, short)
 
     def _checked(self, words: Any, after: Any, short: Any) -> Any:
         """`after` if the step was valid, and otherwise a state that is marked with a `Refusal`.

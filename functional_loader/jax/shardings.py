@@ -48,14 +48,17 @@ def given_in(tree: Any) -> list[Any]:
     return [leaf for _, leaf in trees.leaves(tree) if isinstance(leaf, jax.sharding.Sharding)]
 
 
-def matched(batch: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, Any]]:
-    """Each leaf of `batch` with its path and its sharding. A leaf of `tree` covers a subtree."""
+def matched(batch: Any, tree: Any, axis: int, path: str = "") -> Iterator[tuple[str, Any, Any]]:
+    """Each leaf of `batch` with its path and its sharding. A leaf of `tree` covers a subtree.
+
+    `axis` is the axis of the rows, which a `Padded` batch's `valid` is divided along.
+    """
     wanted, branches = trees.children(tree), trees.children(batch)
     if wanted is None:
         yield from ((at, leaf, tree) for at, leaf in trees.leaves(batch, path))
     elif type(batch) is Padded and set(wanted) != set(Padded._fields):
-        yield from matched(batch.data, tree, path)
-        finest = max(given_in(tree), key=row_runs, default=None)
+        yield from matched(batch.data, tree, axis, path)
+        finest = max(given_in(tree), key=lambda each: runs_along(each, axis), default=None)
         yield trees.join(path, "valid"), batch.valid, finest
     elif branches is None or set(branches) != set(wanted):
         has = "no fields" if branches is None else list(branches)
@@ -65,7 +68,7 @@ def matched(batch: Any, tree: Any, path: str = "") -> Iterator[tuple[str, Any, A
         )
     else:
         for key, branch in branches.items():
-            yield from matched(branch, wanted[key], trees.join(path, key))
+            yield from matched(branch, wanted[key], axis, trees.join(path, key))
 
 
 def for_rank(sharding: Any, rank: int) -> Any:
@@ -76,23 +79,25 @@ def for_rank(sharding: Any, rank: int) -> Any:
     return NamedSharding(sharding.mesh, spec, memory_kind=sharding.memory_kind)
 
 
-def row_runs(sharding: Any) -> int:
-    """Into how many runs of rows `sharding` cuts a batch."""
+def runs_along(sharding: Any, axis: int) -> int:
+    """Into how many runs `sharding` cuts this axis of an array."""
     devices = len(sharding.device_set)
-    return int(devices // for_rank(sharding, 1).shard_shape((devices,))[0])
+    shape = (devices,) * (axis + 1)
+    return int(devices // for_rank(sharding, axis + 1).shard_shape(shape)[axis])
 
 
-def runs_by_process(shardings: list[Any]) -> tuple[dict[int, tuple[int, ...]], int]:
-    """Cuts a batch into the fewest equal runs of rows such that each process holds whole runs.
+def runs_by_process(shardings: list[Any], axis: int) -> tuple[dict[int, tuple[int, ...]], int]:
+    """Cuts an axis into the fewest equal runs such that each process holds whole runs.
 
     Returns:
         The runs that each process's devices hold, by process index, and the number of runs.
     """
-    count = math.lcm(*map(row_runs, shardings))
+    count = math.lcm(*(runs_along(sharding, axis) for sharding in shardings))
     held: dict[int, set[int]] = {}
     for sharding in shardings:
-        for device, (rows,) in for_rank(sharding, 1).devices_indices_map((count,)).items():
-            held.setdefault(device.process_index, set()).update(range(count)[rows])
+        shape = (len(sharding.device_set),) * axis + (count,)
+        for device, index in for_rank(sharding, axis + 1).devices_indices_map(shape).items():
+            held.setdefault(device.process_index, set()).update(range(count)[index[axis]])
     # Join neighbouring runs as far as the edges of all processes' rows allow.
     edges = {edge for runs in held.values() for edge in runs ^ {run + 1 for run in runs}}
     factor = math.gcd(count, *edges)

@@ -469,6 +469,8 @@ class Pipeline:
         remainder: Literal["keep", "drop", "wrap", "pad"] = "keep",
         collate: Callable[[list[Any]], Any] | None = None,
         *,
+        microbatches: int | None = None,
+        balance: Callable[[Any], Any] | None = None,
         seed_globals: bool = False,
         name: str | None = None,
     ) -> "Pipeline":
@@ -480,13 +482,23 @@ class Pipeline:
                 next epoch. `"pad"` fills it with rows marked invalid, and makes every batch a
                 `Padded`.
             collate: Makes a batch of a list of samples, in place of the default stacking.
+            microbatches: Make each field `microbatches` x `size / microbatches` x ..., for gradient
+                accumulation. Shards divide the second axis. `collate` gets all the rows at once.
+            balance: Gives a row's cost, from an array of its documents' lengths or its samples'
+                measures (a list, unless they are numbers). Rows are then ordered so that every
+                count of shards that is a power of two gets nearly equal costs. It runs in every
+                host's planner, and must depend on its argument alone.
             seed_globals: As for `map`, for the calls of `collate`.
         """
         one_of("batch's remainder", remainder, "keep", "drop", "wrap", "pad")
         if collate is not None:
             function("batch's collate", collate)
         size = optional_integer("batch's size", size)
-        return self._then(Batch(size, remainder, collate, seed_globals, name=name))
+        microbatches = optional_integer("batch's microbatches", microbatches)
+        if balance is not None:
+            function("batch's balance", balance)
+        stage = Batch(size, remainder, collate, seed_globals, microbatches, balance, name=name)
+        return self._then(stage)
 
     def shard(self, index: int, count: int, *, name: str | None = None) -> "Pipeline":
         """This host's run of each batch's rows. All hosts keep the same state."""

@@ -48,7 +48,10 @@ class ArraySteps(NamedTuple):
         batches.check_not_empty()
         size = _fixed_size(batches, node.length)
         rows = batches.own_rows([Span(0, 0, size, None)]).rows if batches.collates else 0
-        return ArraySteps(node.order, size, batches.remainder, np.array(rows), _columns_of(node))
+        own = np.array(rows)
+        if batches.microbatches:
+            own = own.reshape(batches.microbatches, -1)
+        return ArraySteps(node.order, size, batches.remainder, own, _columns_of(node))
 
 
 def _check_stages(stages: Stages, unfit: Unfitness, branch: str = "") -> None:

@@ -18,6 +18,7 @@ from functional_loader._util import trees
 from functional_loader.errors import LoaderError, MissingExtra
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collate import Padded
+from functional_loader.pipeline.batches.microbatches import in_microbatches
 from functional_loader.pipeline.failures import Fatal, Unfit
 from functional_loader.pipeline.load import LoadContext, Workspace, run
 from functional_loader.pipeline.observer import Observer
@@ -59,10 +60,11 @@ class Checker(Program):
         stages = without_outer_batches(stages)
         whole = [stage for stage in stages if not isinstance(stage, ShardRows)]
         self._fills = False  # Whether the pipeline as given never has a short batch.
+        self._microbatches = None  # Those of such a batch, which its short form cannot have.
         for number, stage in enumerate(whole):
             if isinstance(stage, Batch) and stage.remainder in ("drop", "wrap"):
-                whole[number] = replace(stage, remainder="keep")
-                self._fills = True
+                whole[number] = replace(stage, remainder="keep", microbatches=None)
+                self._fills, self._microbatches = True, stage.microbatches
         super().__init__(tuple(whole), _Faults, branch)
         self._given = stages
         self._hosts = next((stage.count for stage in stages if isinstance(stage, ShardRows)), 1)
@@ -97,8 +99,11 @@ class Checker(Program):
                 batch = trial.collated(trial.without_misfits(own, good), size)
             if batch.error:
                 trial.note(batch, batch.error)
-            else:
-                run(batches.ops, batch, load)
+                continue
+            microbatches = batches.microbatches or self._microbatches
+            if microbatches:
+                batch.value = in_microbatches(batch.value, size, microbatches)
+            run(batches.ops, batch, load)
 
 
 class _Collating:

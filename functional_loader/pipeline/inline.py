@@ -53,6 +53,8 @@ class Gathers:
             return None
         if batches.collate or batches.ops or batches.remainder == "pad":
             return None
+        if batches.microbatches or batches.balance:
+            return None
         if not isinstance(node, IndexedNode) or not node.arrays or node.lanes > 1:
             return None
         return Gathers(program, node, node.arrays)
@@ -90,8 +92,9 @@ class Inline:
         """Runs a plan to its end, computing the tasks that it waits for."""
         try:
             while True:
-                waiting = next(plan)
-                self._complete(self.cache.entry(waiting[0]))
+                # All of them, since resuming the plan costs a visit to every lane that waits.
+                for task in next(plan):
+                    self._complete(self.cache.entry(task))
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         except BaseException:

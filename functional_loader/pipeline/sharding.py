@@ -56,6 +56,11 @@ def flagged(pipeline: Pipeline, rank: int, count: int, *, drops: bool, fills: bo
     if not fills and not is_padded(pipeline):
         return sharded(pipeline, rank, count)
     _check_filler_is_in_rows(program)
+    if any(maker.microbatches for maker in program.batches.makers()):
+        raise PipelineError(
+            "A trainer cannot leave out the filler of microbatches. Leave out microbatches=, and "
+            'let the trainer accumulate gradients, or use remainder="drop".'
+        )
 
     stages = list(with_shard(program, (rank,), count))
     at = batches.info.number

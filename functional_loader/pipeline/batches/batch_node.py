@@ -12,13 +12,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import chain
-from typing import Any, NamedTuple, Self, TypeAlias
-
-import numpy as np
+from typing import Any, Self, TypeAlias
 
 from functional_loader._util import trees
-from functional_loader._util.tensors import Array
-from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SampleError, StateError
+from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SampleError
 from functional_loader.order.epochs import EpochSteps
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.batches.collator import (
@@ -27,9 +24,11 @@ from functional_loader.pipeline.batches.collator import (
     collate_into,
     is_built_in,
 )
+from functional_loader.pipeline.batches.microbatches import in_microbatches
+from functional_loader.pipeline.batches.rows import OwnRows, items_at, own_slots, with_filler
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext, run_each
-from functional_loader.pipeline.node import Jumps, Rows, SampleNode, misplaced_shard
+from functional_loader.pipeline.node import Jumps, Node, Rows, SampleNode, misplaced_shard
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
@@ -48,12 +47,11 @@ BatchSpan: TypeAlias = Span[list[Span]]
 """One batch as an item. Its detail is the spans of the input that make the batch."""
 
 
-class OwnRows(NamedTuple):
-    """This host's rows of a batch, as items of the batch's spans."""
+class Balanced(list[Span]):
+    """The spans of a balanced batch. Only the planner can tell its order, so that goes along."""
 
-    rows: Rows
-    valid: Array | None = None
-    """With `remainder="pad"`: false for each row that is filler."""
+    slots: Rows
+    """The slots whose items are this host's rows."""
 
 
 @dataclass(eq=False, repr=False)
@@ -83,6 +81,12 @@ class BatchNode(SampleNode):
     """Whether its batches run on from one epoch of `samples` into the next, as a mix needs."""
     is_nested: bool = False
     """Whether a slice or another `batch` counts its batches, epoch by epoch."""
+    microbatches: int | None = None
+    """The size of a first axis that the batch's rows are divided along, if it has one."""
+    lane_runs: int = 1
+    """How many lanes each give an equal run of a batch's rows."""
+    balance: Callable[["BatchNode", int, list[Span], Rows, int], Rows] | None = None
+    """Says which slots' items move into this host's slots. See `stages/balance.py`."""
 
     what = "batch, since it acts on samples. Put it upstream of the batch."
 
@@ -106,6 +110,10 @@ class BatchNode(SampleNode):
     def is_plain(self) -> bool:
         """Whether each batch is simply the next `size` items, collated."""
         return self.collates and not self.group_sizes
+
+    def makers(self) -> list["BatchNode"]:
+        """The nodes that collate its batches: itself or, in a mix of batches, the parts."""
+        return _makers(self)
 
     @property
     def window(self) -> int | None:
@@ -147,6 +155,24 @@ class BatchNode(SampleNode):
         If the epoch has no batch left, it is the next epoch's first, or with `this_epoch_only`
         there are no spans.
         """
+        cutting = self._cut(context, epoch, cursor, this_epoch_only)
+        return self._balanced(cutting, context.seed) if self.balance else cutting
+
+    def _balanced(
+        self, cutting: Planning[tuple[list[Span], int, int]], seed: int
+    ) -> Planning[tuple[list[Span], int, int]]:
+        assert self.balance
+        spans, epoch, cursor = yield from cutting
+        balanced = Balanced(spans)
+        if spans:
+            size = self._global_rows(spans)
+            balanced.slots = self.balance(self, seed, spans, self._own_slots(size), size)
+        return balanced, epoch, cursor
+
+    def _cut(
+        self, context: PlanContext, epoch: int, cursor: int, this_epoch_only: bool = False
+    ) -> Planning[tuple[list[Span], int, int]]:
+        """As `plan`, without deciding the order of the rows."""
         samples, length = self.samples, self.samples.length
         spans: list[Span] = []
         taken = 0
@@ -205,7 +231,7 @@ class BatchNode(SampleNode):
         if not steps or needs_place or not isinstance(samples, Jumps):
             for _ in range(steps):
                 context.results.forget()
-                _, epoch, cursor = yield from self.plan(context, epoch, cursor)
+                _, epoch, cursor = yield from self._cut(context, epoch, cursor)
             return epoch, cursor
         self.check_not_empty()
         if self.arithmetic:
@@ -322,17 +348,19 @@ class BatchNode(SampleNode):
                 f'{called} groups from which on_error("skip") takes rows. Use '
                 'on_error("replace"), or remainder="pad".'
             )
+        multiple = count * (self.microbatches or 1)
+        of_microbatches = f", microbatches={self.microbatches}" if self.microbatches else ""
         for size in self.group_sizes or [self.size]:
-            if over := size % count:
-                nearest = [str(n) for n in (size - over, size - over + count) if n]
+            if over := size % multiple:
+                nearest = [str(n) for n in (size - over, size - over + multiple) if n]
                 raise PipelineError(
-                    f"{called} batch({size}): {size} is not a multiple of {count}. "
-                    f"Use a batch size of {' or '.join(nearest)}."
+                    f"{called} batch({size}{of_microbatches}): {size} is not a multiple of "
+                    f"{multiple}. Use a batch size of {' or '.join(nearest)}."
                 )
         length = self.samples.length
-        if keeps_short and not self.samples.endless and (length is None or length % count):
+        if keeps_short and not self.samples.endless and (length is None or length % multiple):
             raise PipelineError(
-                f"{called} an epoch's last batch, whose size may not be a multiple of {count}. "
+                f"{called} an epoch's last batch, whose size may not be a multiple of {multiple}. "
                 'Use remainder="drop", "wrap" or "pad".'
             )
 
@@ -348,31 +376,17 @@ class BatchNode(SampleNode):
         return rows // self.shard.count * len(self.runs) if self.shard else rows
 
     def own_rows(self, spans: list[Span]) -> OwnRows:
-        """Sorts the global batch's rows by lane, and picks this host's runs of them."""
-        count = total(spans)
-        rows: Rows = range(self._global_rows(spans))  # Those from `count` on are filler.
-        first_valid = 0
-        if self.samples.lanes > 1:
-            positions = [np.arange(span.start, span.start + span.size) for span in spans]
-            positions.append(positions[-1][-1] + np.arange(1, len(rows) - count + 1))
-            lanes = np.concatenate(positions) % self.samples.lanes
-            rows = np.argsort(lanes, kind="stable").tolist()
-            first_valid = next(row for row in rows if row < count)
-        if self.shard:
-            each, over = divmod(len(rows), self.shard.count)
-            if over:
-                raise StateError(
-                    f"From this state the epoch's last batch has {len(rows)} rows, which "
-                    f'{self.shard.count} shards cannot split. Use another remainder than "keep".'
-                )
-            runs = [rows[run * each : (run + 1) * each] for run in self.runs]
-            rows = runs[0] if len(runs) == 1 else list(chain(*runs))
-        if self.remainder != "pad":
-            return OwnRows(rows)
-        valid = np.asarray(rows) < count
-        if not valid.all():
-            rows = np.where(valid, rows, first_valid).tolist()
-        return OwnRows(rows, valid)
+        """This host's rows, microbatch after microbatch. `rows.py` explains their order."""
+        size, lanes = self._global_rows(spans), self.samples.lanes
+        slots = spans.slots if isinstance(spans, Balanced) else self._own_slots(size)
+        items = items_at(slots, spans, size, lanes) if lanes > 1 else slots
+        return with_filler(items, spans, size, lanes) if self.remainder == "pad" else OwnRows(items)
+
+    def _own_slots(self, size: int) -> Rows:
+        if not self.shard and not self.microbatches:
+            return range(size)
+        shards = self.shard.count if self.shard else 1
+        return own_slots(size, self.microbatches or 1, self.lane_runs, self.runs, shards)
 
     def batch_needs(self, seed: int, spans: list[Span], results: Results) -> tuple[Task, ...]:
         """The tasks whose results this host's rows are loaded from."""
@@ -418,6 +432,8 @@ class BatchNode(SampleNode):
                 planned = self.samples.survey(spans, rows, load)
                 valid &= [not load.excludes(sample.records) for sample in planned]
             batch.value = Padded(batch.value, valid)
+        if self.microbatches:
+            batch.value = in_microbatches(batch.value, len(rows), self.microbatches)
         yield batch
 
     @cached_property
@@ -452,6 +468,14 @@ class BatchNode(SampleNode):
             collate = partial(load.call_user, self.info, place, collate)
         collate_into(batch, samples, size, collate, self.info, load)
         return batch
+
+
+def _makers(node: Node) -> list[BatchNode]:
+    if isinstance(node, BatchNode) and node.collates:
+        return [node]
+    if not node.gives_batches:
+        return []
+    return [maker for upstream in node.inputs() for maker in _makers(upstream)]
 
 
 def _without_skipped(samples: list[Sample]) -> list[Sample]:

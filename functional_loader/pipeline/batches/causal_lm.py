@@ -96,6 +96,11 @@ def causal_lm(
     else:
         inputs["labels"] = np.where(learnt, labels, IGNORED)
         inputs["use_cache"] = False
+    if cu_seqlens and tokens.ndim > 2:
+        raise PipelineError(
+            "causal_lm cannot stack cu_seqlens, whose number differs between microbatches. Leave "
+            "out microbatches=, and accumulate gradients over steps."
+        )
     if cu_seqlens:
         inputs.update(_edges(rows["segment_ids"]))
     return Padded(inputs, batch.valid) if is_padded else inputs
@@ -147,7 +152,7 @@ def _packed_rows(batch: Any) -> dict[str, Array]:
             "Write .pack(length).batch(size).map(fl.causal_lm)."
         )
     rows = {name: to_numpy(value) for name, value in batch.items()}
-    if rows["segment_ids"].ndim != 2:
+    if rows["segment_ids"].ndim < 2:
         raise PipelineError("causal_lm takes whole batches. Put it downstream of batch.")
     tokens = "input_ids" if "input_ids" in rows else "tokens"
     if tokens not in rows or rows.keys() - {tokens, *_KNOWN}:

@@ -93,6 +93,10 @@ class LanesNode(Router):
         spans_by_lane = yield from together(plans)
         return [Span(epoch, cursor, count, spans_by_lane)]
 
+    def jump(self, context: PlanContext, count: int) -> Planning[None]:
+        for part in self.parts.values():
+            yield from part.jump(context, count // self.count)
+
     def route(self, seed: int, span: Span, rows: Rows) -> Route:
         each = span.size // self.count
         lanes = [row // each for row in rows]

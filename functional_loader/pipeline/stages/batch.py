@@ -1,5 +1,6 @@
 """The stages that make batches, and that divide their rows among hosts."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -9,9 +10,13 @@ from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import Node, SampleNode, misplaced_shard
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import Lane, Shard, StageInfo
+from functional_loader.pipeline.stages.balance import Balance
 from functional_loader.pipeline.stages.base import Stage, Stages, build
 from functional_loader.pipeline.stages.compose import as_items, as_samples, sorting_of
 from functional_loader.pipeline.windows.grouping import Sorting
+
+_MOST_ROWS = 2**31
+"""The numbers of this many records alone take 16 GiB, so a larger batch can only be a mistake."""
 
 
 class Batch(Stage):
@@ -21,6 +26,8 @@ class Batch(Stage):
     remainder: str = "keep"
     collate: Collate | None = None
     seed_globals: bool = False
+    microbatches: int | None = None
+    balance: Callable[[Any], Any] | None = None
     verb = "batch"
     traceable = True
 
@@ -34,18 +41,39 @@ class Batch(Stage):
             raise info.refuse("needs a size, unless it follows group.")
         if items.gives_batches:
             self._check_batches(items, info)
-        if self.size % items.lanes:
-            raise info.refuse(f"cannot divide {self.size} rows among {items.lanes} lanes evenly.")
-        if items.lanes > 1 and not isinstance(items, IndexedNode):
+        lanes = items.lanes
+        if self.size % lanes:
+            raise info.refuse(f"cannot divide {self.size} rows among {lanes} lanes evenly.")
+        balance = Balance(self.balance, items, info) if self.balance else None
+        if lanes > 1 and not isinstance(items, IndexedNode):
             build_lane = partial(_build_lane, info, items.lanes, {})
             items = LanesNode(items.lanes, build_lane, range(items.lanes))
-        node = BatchNode(items, self.size, self.remainder, info, self.collate, self.seed_globals)
+        node = BatchNode(
+            items,
+            self.size,
+            self.remainder,
+            info,
+            self.collate,
+            self.seed_globals,
+            microbatches=self.microbatches,
+            lane_runs=lanes,
+            balance=balance,
+        )
         node.check_not_empty()
+        _check_size(node)
+        _check_microbatches(node)
         return node
 
     def _of_groups(self, groups: SampleNode, sorting: Sorting, info: StageInfo) -> BatchNode:
         if self.size is not None or self.remainder != "keep":
             raise info.refuse("takes its size and remainder from group. Write .batch().")
+        if self.balance:
+            raise info.refuse("cannot balance a group's rows, which are alike. Leave out balance=.")
+        if self.microbatches:
+            raise info.refuse(
+                "cannot divide a group's batches into microbatches. Give group the size of one "
+                "microbatch, and accumulate over steps."
+            )
         return BatchNode(
             groups,
             1,
@@ -72,7 +100,39 @@ class Batch(Stage):
 
     @property
     def runs_user_code(self) -> bool:
-        return self.collate is not None
+        return self.collate is not None or self.balance is not None
+
+
+def _check_size(batches: BatchNode) -> None:
+    """Refuses batches that would have too many rows. A huge `size` may just mean a whole epoch."""
+    rows = batches.size
+    if batches.remainder == "keep" and not batches.samples.endless:
+        rows = min(rows, batches.samples.length or 0)
+    if rows > _MOST_ROWS:
+        raise batches.info.refuse(
+            f"would make batches of {rows:,} rows, and the limit is 2**31. Use a smaller size."
+        )
+
+
+def _check_microbatches(batches: BatchNode) -> None:
+    """Refuses a batch whose rows the microbatches, and the lanes in each, cannot share equally."""
+    count, lanes = batches.microbatches or 1, batches.lane_runs
+    if count == 1:
+        return
+    multiple = count * lanes
+    described = f"{count} microbatches" + (f" of {lanes} lanes" if lanes > 1 else "")
+    if batches.size % multiple:
+        raise batches.info.refuse(
+            f"cannot divide {batches.size} rows into {described}. Use a size that is a multiple of "
+            f"{multiple}."
+        )
+    length = batches.samples.length
+    may_end_short = batches.remainder == "keep" and not batches.samples.endless
+    if may_end_short and (length is None or length % multiple):
+        raise batches.info.refuse(
+            f"may be unable to divide an epoch's last batch into {described}. Use "
+            'remainder="drop", "wrap" or "pad".'
+        )
 
 
 def _build_lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int) -> SampleNode:

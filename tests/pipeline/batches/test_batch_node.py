@@ -90,3 +90,22 @@ def test_a_mix_of_batches_can_be_batched():
 def test_an_empty_epoch_has_an_error_class_of_its_own():
     with pytest.raises(EmptyEpoch, match="keeps nothing"):
         take(numbers(4).filter(lambda _: False).batch(2)[:1], 1)
+
+
+@pytest.mark.parametrize(
+    ("rows", "remainder"),
+    [
+        (numbers(2**50), "keep"),
+        (numbers(5), "pad"),
+        (numbers(5), "wrap"),
+        (even_mix(numbers(5)), "keep"),
+    ],
+)
+def test_a_batch_past_the_limit_is_refused_at_once(rows, remainder):
+    with pytest.raises(fl.PipelineError, match=r"1,099,511,627,776 rows, and the limit is 2\*\*31"):
+        rows.batch(2**40, remainder)
+
+
+def test_a_huge_size_may_stand_for_a_whole_epoch():
+    assert lists(epoch(numbers(3).batch(2**40))) == [[0, 1, 2]]
+    assert lists(epoch(numbers(4).filter(odd).batch(2**40))) == [[1, 3]]

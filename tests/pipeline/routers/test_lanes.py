@@ -1,5 +1,8 @@
 """Lanes above data-dependent stages: each host does its share, and any number of them resumes."""
 
+import cProfile
+import pstats
+import tracemalloc
 from collections import Counter, UserList
 
 import numpy as np
@@ -116,3 +119,44 @@ def test_a_partition_of_blocks_has_lanes_unless_a_data_dependent_stage_follows()
     assert sorted(flat(take(lanes.batch(4), 6)[0])) == list(range(1, 48, 2))
     with pytest.raises(fl.PipelineError, match="lanes of a partition"):
         lanes.filter(bool)
+
+
+def calls(fn, *arguments):
+    profiler = cProfile.Profile()
+    profiler.runcall(fn, *arguments)
+    return pstats.Stats(profiler).total_calls
+
+
+@pytest.mark.parametrize(("method", "more"), [("step", ()), ("skip", (1,)), ("explain", ())])
+def test_a_first_step_costs_each_lane_the_same_however_many_there_are(method, more):
+    each = []
+    for lanes in (16, 128):
+        pipeline = numbers(10**6).shuffle(lanes=lanes).filter(bool, window=2).batch(lanes)
+        each.append(calls(getattr(pipeline, method), pipeline.init(), *more) / lanes)
+    assert each[1] < 1.2 * each[0]
+
+
+def test_skip_over_the_lanes_of_an_indexed_mix_is_arithmetic():
+    parts = {"a": numbers(10**6), "b": numbers(1000)}
+    pipeline = fl.mix(parts, {"a": 2, "b": 1}).shuffle(lanes=4).batch(8)
+    state = pipeline.init()
+    assert pipeline.skip(state, 300) == take(pipeline, 300)[1]
+    assert calls(pipeline.skip, state, 3000) < 3 * calls(pipeline.skip, state, 300)
+
+
+def memory_of_a_step(rows, hosts):
+    """NumPy's work shows in its memory, and not in the count of calls."""
+    pipeline = rows.batch(8 * hosts, "drop").shard(hosts // 2, hosts)
+    _, state = take(pipeline, 2)
+    _, state = pipeline.step(state)
+    tracemalloc.start()
+    try:
+        pipeline.step(state)
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_one_hosts_step_does_not_grow_with_the_hosts():
+    few, many = (memory_of_a_step(numbers(10**12).shuffle(lanes=n), n) for n in (1024, 16384))
+    assert many < 1.5 * few
