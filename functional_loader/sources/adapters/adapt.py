@@ -60,7 +60,20 @@ def as_source(data: Any) -> Source | Columns:
         return TensorStore(data)
     if not isinstance(data, Source):
         raise _no_index(data)
+    _check_length(data)
     return data
+
+
+def _check_length(source: Source) -> None:
+    try:
+        is_too_long = len(source) > 2**62
+    except OverflowError:  # `len` gives at most 2**63 - 1.
+        is_too_long = True
+    if is_too_long:
+        raise PipelineError(
+            f"This {type(source).__name__} has over 2**62 records, which is the limit. Give it "
+            "fewer: a pipeline goes on from epoch to epoch, so endless data needs no huge length."
+        )
 
 
 def _chunked(data: Any) -> Source | Columns | None:

@@ -232,3 +232,9 @@ def test_pillow_images_stay_objects_and_are_copied_for_a_map():
     images = [Image.new("L", (2, 2)), Image.new("L", (3, 2))]
     batch = first(fl.source(images).map(paint).batch(2))
     assert [image.getpixel((0, 0)) for image in batch + images] == [255, 255, 0, 0]
+
+
+@pytest.mark.parametrize("data", [range(2**62 + 1), range(2**70), {"a": range(2**70)}])
+def test_a_source_past_the_limit_is_refused_at_once(data):
+    with pytest.raises(fl.PipelineError, match=r"over 2\*\*62 records"):
+        fl.source(data)
