@@ -234,11 +234,11 @@ class IndexedNode(SampleNode):
         records = self.records(load.seed, span, rows)
         if load.excluded:
             records = np.array(
-                [self._substitute(n, span.epoch, load) for n in records.tolist()], int
+                [self.substitute(n, span.epoch, load) for n in records.tolist()], int
             )
         return self.samples(records, span.epoch, self._positions(span, rows), load, whole)
 
-    def _substitute(self, record: int, epoch: int, load: LoadContext) -> int:
+    def substitute(self, record: int, epoch: int, load: LoadContext) -> int:
         """The record or, if it is excluded, another: the same for all its repeats in an epoch."""
         other = record
         for attempt in range(_MOST_SUBSTITUTES):
@@ -281,7 +281,18 @@ class IndexedNode(SampleNode):
         lengths = self.stated(records) if self.stated else records.tolist()
         positions = self._positions(span, rows)
         for record, length, position in zip(records.tolist(), lengths, positions, strict=True):
-            yield Sample(length, self.addresses(record), span.epoch, position)
+            sample = self.surveyed(record, span.epoch, position, load)
+            sample.value = length
+            yield sample
+
+    def surveyed(self, record: int, epoch: int, position: int, load: LoadContext) -> Sample:
+        """A sample with no value, which names all that loading `record` there would read."""
+        leaf = bisect_right(self.firsts, record) - 1
+        reader, ops = self.leaves[leaf]
+        sample = Sample(None, reader.addresses(record - self.firsts[leaf]), epoch, position)
+        for op in ops:
+            op.survey(sample, load)
+        return sample
 
 
 class Zipped:

@@ -78,6 +78,8 @@ class LoadContext:
     """The samples of all a step's rows, if other workers have loaded them."""
     seeding: Seeding = field(default_factory=lambda: UNSEEDED)
     """Which calls of user code need their random generators seeded."""
+    attempts: tuple[int, ...] = ()
+    """While substitutes are loaded: which try each is, so that `attach` draws anew for it."""
 
     def call_user(
         self, info: StageInfo, place: tuple[int, ...], fn: Callable[..., T], *arguments: Any
@@ -178,6 +180,9 @@ class Op:
     def apply(self, sample: Sample, load: LoadContext) -> None:
         """Acts on a sample."""
 
+    def survey(self, sample: Sample, load: LoadContext) -> None:
+        """Adds to `sample.records` those that `apply` would read, and reads nothing."""
+
     def recover(self, sample: Sample, load: LoadContext) -> None:
         """Acts on a sample that has failed upstream."""
 
@@ -219,6 +224,16 @@ def run_each(ops: Sequence[Op], samples: Iterable[Sample], load: LoadContext) ->
         else:
             single.append(op)
     return map(run, repeat(single), found, repeat(load)) if single else found
+
+
+def survey_each(
+    ops: Sequence[Op], samples: Iterable[Sample], load: LoadContext
+) -> Iterator[Sample]:
+    """`Op.survey` for each sample, lazily."""
+    for sample in samples:
+        for op in ops:
+            op.survey(sample, load)
+        yield sample
 
 
 def join_parts(

@@ -12,7 +12,7 @@ from typing import NamedTuple, Self
 
 from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.load import LoadContext, run_each
+from functional_loader.pipeline.load import LoadContext, run_each, survey_each
 from functional_loader.pipeline.node import (
     Jumps,
     Rows,
@@ -82,7 +82,8 @@ class Router(SampleNode):
         return run_each(self.ops, self._from_parts(span, rows, route, load), load)
 
     def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        return self._from_parts(span, rows, self.route(load.seed, span, rows), load, survey=True)
+        route = self.route(load.seed, span, rows)
+        return survey_each(self.ops, self._from_parts(span, rows, route, load, survey=True), load)
 
     def _from_parts(
         self, span: Span, rows: Rows, route: Route, load: LoadContext, survey: bool = False

@@ -183,7 +183,8 @@ class Substitute(_Recovery):
             if load.excluded and load.excludes(upstream.addresses(records.item())):
                 yield None
             else:
-                yield next(upstream.samples(records, failed.epoch, [failed.position], load, False))
+                retry = replace(load, attempts=(*load.attempts, attempt))
+                yield next(upstream.samples(records, failed.epoch, [failed.position], retry, False))
 
 
 @dataclass(eq=False)
@@ -201,12 +202,13 @@ class SubstituteInGroup(_Recovery, GroupOp):
 
     def substitutes(self, failed: Sample, load: LoadContext) -> Iterator[Sample | None]:
         assert self.peers
-        for peer in self.peers(self._number(failed, 0, load), load):
+        for attempt, peer in enumerate(self.peers(self._number(failed, 0, load), load)):
             if peer.records != failed.records and not load.excludes(peer.records):
                 # It makes the draws that the failed sample would have made.
                 peer.epoch, peer.position = failed.epoch, failed.position
                 peer.draw_path = failed.draw_path
-                yield next(run_each(self.upstream_ops, [peer], load))
+                retry = replace(load, attempts=(*load.attempts, attempt))
+                yield next(run_each(self.upstream_ops, [peer], retry))
 
 
 def substituting_among(node: IndexedNode, records: Callable[[], Array]) -> IndexedNode:

@@ -18,7 +18,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
 from functional_loader.order.packing import EpochBatches, batches_by_key
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.load import LoadContext, run_each
+from functional_loader.pipeline.load import LoadContext, run_each, survey_each
 from functional_loader.pipeline.node import Rows, SampleNode
 from functional_loader.pipeline.plan import (
     Entries,
@@ -174,4 +174,5 @@ class EpochGroupsNode(SampleNode):
 
     def _survey(self, span: Span[Members], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         positions = span.detail.positions[rows].tolist()
-        return self.upstream.survey(self._whole_epoch(span), positions, load)
+        samples = self.upstream.survey(self._whole_epoch(span), positions, load)
+        return survey_each(self.ops, samples, load)

@@ -447,13 +447,22 @@ class WindowNode(SampleNode, Member):
             records = self._remaining(span.detail, row, load)
             if records is None:  # A packed row is then all padding. Any other is replaced whole.
                 records = () if self.last.row_length else self._records(span.detail, row, load)
-            yield Sample(None, records, 0, 0)
+            sample = Sample(None, records, 0, 0)
+            made_of = self._made_of(span.detail, row, load) if self.ops else []
+            if made_of:  # What the maps attach depends on the place that loading gives the output.
+                first, stored = made_of[0], load.inputs[span.detail.task.key]
+                sample.epoch, sample.position = first.epoch, first.position
+                own_path = (stored.row(span.detail.offset + row),)
+                sample.draw_path = own_path if self.last.joins else first.draw_path
+                for op in self.ops:
+                    op.survey(sample, load)
+            yield sample
 
     def _records(self, taken: Taken, row: int, load: LoadContext) -> tuple[Address, ...]:
         return addresses(self._made_of(taken, row, load))
 
     def _made_of(self, taken: Taken, row: int, load: LoadContext) -> list[Sample]:
-        """The samples that make an output. Only their records may be used."""
+        """The samples that make an output. Only their records and places may be used."""
         stored = load.inputs[taken.task.key]
         return [stored.store[piece[0]] for piece in stored.pieces(taken.offset + row)]
 
