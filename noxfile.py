@@ -1,6 +1,7 @@
 """Every check, each in an environment of its own. `nox` alone runs the quick tests."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -202,6 +203,34 @@ def packaging(session):
     """The wheel, the sdist and a git URL, each in a clean environment."""
     session.install("build", "uv", "numpy", *PYTEST)
     pytest(session, "tests/packaging", parallel=False)
+
+
+@nox.session
+def wheel(session):
+    """Builds into dist/ a wheel that holds libjpeg-turbo 3. Needs Linux, gcc and micromamba."""
+    session.install("build", "auditwheel", "patchelf", "uv", *PYTEST)
+    folder = Path(session.create_tmp(), "wheel").absolute()
+    shutil.rmtree(folder, ignore_errors=True)
+    libjpeg = folder / "libjpeg"
+    create = ["micromamba", "create", "-qy", "-p", libjpeg, "-c", "conda-forge", "libjpeg-turbo=3"]
+    session.run(*create, external=True)
+    build = ["python", "-m", "build", "--wheel", "--installer=uv", "--outdir", folder / "linked"]
+    session.run(*build, env={"BUNDLED_LIBJPEG": str(libjpeg)})
+    session.run("auditwheel", "repair", "-w", folder, *folder.glob("linked/*.whl"))
+    (built,) = folder.glob("*.whl")
+    shutil.rmtree(libjpeg)
+
+    # The tests run from a copy, since in the checkout they would import its source.
+    checkout = Path.cwd()
+    shutil.copytree("tests", folder / "tests")
+    shutil.copy("pyproject.toml", folder)
+    bare = ["sh", checkout / "tests/wheel/bare.sh"]
+    session.chdir(folder)
+    install = ["uv", "pip", "install", "--reinstall-package=functional-loader", f"{built}[images]"]
+    session.run(*bare, *install, external=True)
+    pytest(session, "tests/wheel", "tests/images", parallel=False, within=bare)
+    (checkout / "dist").mkdir(exist_ok=True)
+    shutil.copy(built, checkout / "dist")
 
 
 @nox.session
