@@ -109,6 +109,13 @@ def trainers(session):
 
 
 @nox.session
+def grain(session):
+    """`GrainIterator` in the checkpoint code of Grain and Orbax."""
+    session.install("-e", ".[jax]", "grain", "orbax-checkpoint", *PYTEST)
+    pytest(session, "tests/frameworks/test_grain.py", parallel=False)
+
+
+@nox.session
 def augmentations(session):
     """Beside torchvision's transforms and albumentations."""
     session.install("-e", ".[torch,images]", *TORCH, "albumentations", *PYTEST)

@@ -25,12 +25,14 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.draws import Context
     from functional_loader.pipeline.text.chat import chat
     from functional_loader.pipeline.text.tokenize import tokenize
+    from functional_loader.runtime.grain_iterator import GrainIterator
     from functional_loader.runtime.loader import Loader
     from functional_loader.runtime.preemption import Preemption
     from functional_loader.runtime.settings import WorkerInfo
 
 __all__ = [
     "Context",
+    "GrainIterator",
     "Loader",
     "LoaderError",
     "PadToLongest",
@@ -65,6 +67,7 @@ _HOMES = {
     "causal_lm": "pipeline.batches.causal_lm",
     "chat": "pipeline.text.chat",
     "Context": "pipeline.draws",
+    "GrainIterator": "runtime.grain_iterator",
     "Loader": "runtime.loader",
     "PadToLongest": "pipeline.batches.padding",
     "Padded": "pipeline.batches.collate",
