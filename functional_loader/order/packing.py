@@ -1,6 +1,6 @@
 """Lays a window's documents out in rows or in groups, from their measures or keys alone."""
 
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -44,17 +44,28 @@ class Arrangement(NamedTuple):
         return pieces
 
 
-def cut_rows(lengths: Sequence[int], width: int) -> Arrangement:
-    """Documents end to end, cut wherever a row is full."""
+def cut_rows(lengths: Sequence[int], width: int, most: int | None = None) -> Arrangement:
+    """Documents end to end, cut wherever a row is full or has `most` documents."""
     edges = np.cumsum([0, *lengths])
-    row_starts = np.arange(0, edges[-1], width)
+    row_starts = _row_starts(edges, width, most) if most else np.arange(0, edges[-1], width)
     cuts = np.union1d(edges, row_starts)
     documents = edges.searchsorted(cuts[:-1], "right") - 1
     pieces = np.stack([documents, cuts[:-1] - edges[documents], cuts[1:] - edges[documents]], 1)
     return Arrangement(pieces, np.append(cuts.searchsorted(row_starts), len(pieces)))
 
 
-def fitted_rows(lengths: Sequence[int], width: int) -> Arrangement:
+def _row_starts(edges: Array, width: int, most: int) -> Array:
+    """The first token of each row, where documents begin and end at `edges`."""
+    ends = np.unique(edges).tolist()
+    starts, at = [], 0
+    while at < ends[-1]:
+        starts.append(at)
+        last_document = min(bisect_right(ends, at) + most, len(ends)) - 1
+        at = min(at + width, ends[last_document])
+    return np.array(starts, np.int64)
+
+
+def fitted_rows(lengths: Sequence[int], width: int, most: int | None = None) -> Arrangement:
     """Whole documents, longest first, in as few rows as could hold them and more where needed.
 
     A document goes to the emptiest row while that has ample room, and otherwise to the fullest
@@ -62,9 +73,13 @@ def fitted_rows(lengths: Sequence[int], width: int) -> Arrangement:
     one host with twice the documents of another.
 
     Rows come in the order of the documents that opened them, so that a window does not run from
-    long documents to short ones. Within a row, documents keep their order.
+    long documents to short ones. Within a row, documents keep their order. A row that has
+    `most` documents takes no more.
     """
-    rows: list[list[int]] = [[] for _ in range(-(-sum(lengths) // width))]
+    fewest = -(-sum(lengths) // width)
+    if most:
+        fewest = max(fewest, -(-sum(map(bool, lengths)) // most))
+    rows: list[list[int]] = [[] for _ in range(fewest)]
     room = [(width, row) for row in range(len(rows))]  # Free tokens and row number, sorted.
     for document in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
         if not (length := lengths[document]):
@@ -77,7 +92,7 @@ def fitted_rows(lengths: Sequence[int], width: int) -> Arrangement:
         else:
             free, row = room.pop(bisect_left(room, (length, 0)))
         rows[row].append(document)
-        if free > length:
+        if free > length and len(rows[row]) != most:
             insort(room, (free - length, row))
     return Arrangement.of([[(d, 0, lengths[d]) for d in sorted(row)] for row in sorted(rows)])
 

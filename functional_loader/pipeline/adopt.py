@@ -153,6 +153,8 @@ def _differs_only_in_row_length(program: Program, state: State, repacked: list[W
         step = [step for _, step in node.steps if step.row_length][-1]
         pack, note = program.stages_by_id[step.info.id], node.note(carry)
         assert isinstance(pack, Pack) and note
+        if isinstance(pack.length, dict):
+            return False
         window = note.window if pack.window else None
         old_packs[pack] = replace(pack, length=note.row_length, window=window)
 
@@ -185,9 +187,11 @@ def _change_row_length(node: WindowNode, windows: list[WindowNode], carry: Entri
     if downstream or not last.row_length:  # A later stage has changed which rows were given.
         return costs + _start_window_again(node, carry)
     assert note and isinstance(last, Grouping)
+    if last.separate_fields:  # The note has only the sum of the old lengths.
+        return _start_window_again(node, carry)
     (given,), earlier = carry[node.id], carry.get(node.resized, ())[1:]
     rows, spare_tokens = divmod(given * note.row_length, node.row_length)
-    if spare_tokens or last.salts or not last.splits:
+    if spare_tokens or last.salts or not last.fills_rows:
         # The tokens that were given are not simply the first rows of the new length.
         rows, earlier = 0, (*earlier, note.row_length, given) if given else earlier
     carry[node.id] = (rows,)

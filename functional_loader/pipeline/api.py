@@ -16,6 +16,7 @@ from functional_loader._util.arguments import (
     integer,
     one_of,
     optional_integer,
+    refusal,
     switch,
 )
 from functional_loader.errors import PipelineError, StateMismatch
@@ -334,40 +335,62 @@ class Pipeline:
 
     def pack(
         self,
-        length: int,
+        length: int | Mapping[str, int],
         *,
         fields: Sequence[str] | None = None,
+        keep: Sequence[str] | None = None,
+        max_segments: int | None = None,
+        part_ids: Sequence[str] | None = None,
         split: bool = False,
         too_long: Literal["error", "truncate", "skip"] = "error",
         pad: Any = 0,
         lengths: Any = None,
+        spare: int = 0,
         window: int | None = None,
         name: str | None = None,
     ) -> "Pipeline":
         """Packs documents into rows, and adds `segment_ids` (0 is padding) and `positions`.
 
         Args:
-            length: Tokens in a row.
+            length: Tokens in a row. A dict gives each field a length of its own, and adds
+                `<field>_segment_ids` and `<field>_positions` for each.
             fields: The equally long sequences to pack, by default all. The others are dropped,
                 and it is an error to drop labels or a mask that keep tokens out of the loss.
                 A bare sequence comes out as `"tokens"`.
+            keep: Fields that travel with their document, such as images. A row has a list of
+                each, with an entry for each segment, and a batch has a list of those lists.
+            max_segments: The most documents in a row.
+            part_ids: The names of a mix's parts. It adds `part_ids`: for each token, the place of
+                its part in this list, and -1 for padding.
             split: Lay documents end to end and cut them where rows end.
             too_long: What becomes of a document longer than a row, without `split`.
             pad: What fills a row's tail: one value, or one for each field. Labels and masks get
                 what `PadToLongest` gives them.
             lengths: Each record's length, `True` for the sources' own `lengths`, or downstream of
                 a mix a dict of those by part. A host then reads only the documents in its own rows.
+            spare: The most tokens that the maps upstream add to a length in `lengths`. Room that a
+                document does not use becomes padding.
             window: Documents packed together. By default four times `length`, from 1,024 to 8,192.
         """
         one_of("pack's too_long", too_long, "error", "truncate", "skip")
+        if isinstance(length, Mapping) and length:
+            length = {field: integer(f"The length of {field!r}", n) for field, n in length.items()}
+        else:
+            length = integer("pack's length", length)
+        if part_ids is not None and not (isinstance(part_ids, list | tuple) and part_ids):
+            raise refusal("pack's part_ids", part_ids, "a list of the names of a mix's parts")
         stage = Pack(
-            integer("pack's length", length),
+            length,
             field_names(fields),
             bool(split),
             too_long,
             checked_pad("pack's pad", pad),
             _stated_lengths(lengths),
             optional_integer("pack's window", window),
+            field_names(keep) or (),
+            optional_integer("pack's max_segments", max_segments),
+            tuple(map(str, part_ids)) if part_ids else None,
+            integer("pack's spare", spare, 0),
             name=name,
         )
         return self._then(stage)

@@ -15,11 +15,23 @@ from functional_loader.pipeline.failures import Unfit
 Shape: TypeAlias = tuple[int, ...]
 
 
+class PerSegment(list[Any]):
+    """A kept field of a packed row, with a value for each segment.
+
+    It is never stacked or padded, so that a batch's form does not depend on whether its rows happen
+    to have equally many segments.
+    """
+
+    __slots__ = ()
+
+
 def shape_of(value: Any) -> Shape:
     """The shape of a sequence, or `()` for any other value. A list is judged by its first item."""
     if not isinstance(value, list):
         holds_text = getattr(getattr(value, "dtype", None), "kind", "f") in "OSTU"
         return () if holds_text or not getattr(value, "ndim", 0) else tuple(value.shape)
+    if type(value) is PerSegment:
+        return ()
     if not value or value[0] is None:  # Collating reports a null, with its record.
         return (len(value),)
     first = list(value[0]) if isinstance(value[0], tuple) else value[0]

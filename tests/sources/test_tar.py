@@ -9,6 +9,7 @@ import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Tar, read_tar
 from functional_loader.sources.tar import members as tar_members
+from functional_loader.storage.file_set import FileSet
 from tests.sources.writers import COMPRESSORS, mutations, tar_bytes, write
 
 MEMBERS = [("a.jpg", b"A" * 700), ("a.cls", b"1"), ("b.jpg", b"B" * 512), ("b.cls", b"")]
@@ -245,3 +246,26 @@ def test_a_mutated_gzip_stream_is_right_or_an_error(path):
             assert "x.tar" in str(error)
         else:
             assert samples == SAMPLES
+
+
+def test_only_the_named_fields_are_read(path, monkeypatch):
+    write(path, tar_bytes([*MEMBERS, ("c.jpg", b"C")]))
+    source, read = Tar(path, fields=[".CLS"]), []
+    read_ranges = FileSet.read_ranges
+
+    def counted(files, numbers, starts, stops):
+        read.append(int((stops - starts).sum()))
+        return read_ranges(files, numbers, starts, stops)
+
+    monkeypatch.setattr(FileSet, "read_ranges", counted)
+    labels = [{"__key__": "a", "cls": b"1"}, {"__key__": "b", "cls": b""}, {"__key__": "c"}]
+    assert list(source) == labels
+    assert sum(read) == 2 * tar_members.BLOCK + 1
+    assert source.identity == Tar(path).identity
+    assert Tar(path, fields=[])[1] == {"__key__": "b"}
+
+
+def test_a_field_that_no_sample_has_is_refused(path):
+    write(path, tar_bytes(MEMBERS))
+    with pytest.raises(SourceError, match=r"names 'a', which no sample has.*\['jpg', 'cls'\]"):
+        Tar(path, fields=["jpg", "a"])

@@ -57,6 +57,7 @@ def causal_lm(
             outside a mask. With `shift`, arrays only: `input_ids`, `position_ids`, `segment_ids`
             and `targets` as int64, and a boolean `loss_mask`. It is false, and the target is 0, on
             padding, on each document's last token, and where the next token is outside a mask.
+            `part_ids` and the fields that `pack` has kept come through as they are.
             A `Padded` batch stays one, and its filler rows have nothing to learn.
 
     Examples:
@@ -74,7 +75,7 @@ def causal_lm(
             causal_lm, shift=shift, cu_seqlens=cu_seqlens, allow_unlabelled=allow_unlabelled
         )
     is_padded = isinstance(batch, Padded)
-    rows = _packed_rows(batch.data if is_padded else batch)
+    rows, others = _packed_rows(batch.data if is_padded else batch)
     # Filler repeats one row of the global batch, which need not have labels.
     only_filler = is_padded and not batch.valid.any()
     learnt = _learnt(rows, allow_unlabelled or only_filler)
@@ -103,6 +104,9 @@ def causal_lm(
         )
     if cu_seqlens:
         inputs.update(_edges(rows["segment_ids"]))
+    for name in others.keys() & inputs.keys():
+        raise PipelineError(f"causal_lm makes {name!r} itself. Give your field another name.")
+    inputs.update(others)
     return Padded(inputs, batch.valid) if is_padded else inputs
 
 
@@ -144,22 +148,34 @@ def _refuse_unlabelled(rows: dict[str, Array], predicted: Array) -> None:
         )
 
 
-def _packed_rows(batch: Any) -> dict[str, Array]:
-    """The batch's fields, with the tokens as `input_ids`. Refuses a field that it would ignore."""
+def _packed_rows(batch: Any) -> tuple[dict[str, Array], dict[str, Any]]:
+    """The fields that it uses, with the tokens as `input_ids`, and those that it lets through.
+
+    An unknown field with a value for each token is refused, since it may be a mask for the loss.
+    """
     if not isinstance(batch, Mapping) or not {"segment_ids", "positions"} <= batch.keys():
         raise PipelineError(
             "causal_lm takes packed batches, which have segment_ids and positions. "
             "Write .pack(length).batch(size).map(fl.causal_lm)."
         )
-    rows = {name: to_numpy(value) for name, value in batch.items()}
-    if rows["segment_ids"].ndim < 2:
+    shape = np.shape(batch["segment_ids"])
+    if len(shape) < 2:
         raise PipelineError("causal_lm takes whole batches. Put it downstream of batch.")
+    rows, others = {}, {}
+    for name, value in batch.items():
+        is_by_token = tuple(getattr(value, "shape", ())) == shape
+        if is_by_token and name != "part_ids":
+            rows[name] = to_numpy(value)
+        elif name in LOSS_FIELDS:
+            raise PipelineError(f"causal_lm needs {name!r} to be an array of the shape {shape}.")
+        else:
+            others[name] = value
     tokens = "input_ids" if "input_ids" in rows else "tokens"
     if tokens not in rows or rows.keys() - {tokens, *_KNOWN}:
         raise PipelineError(
             f"causal_lm cannot tell what the fields {sorted(rows.keys() - _KNOWN, key=str)} are. "
             "Call the tokens 'input_ids' and a mask for the loss 'loss_mask', and leave the "
-            "others out with pack's fields=."
+            "others out with pack's fields=, or name them in its keep=."
         )
     if "attention_mask" in rows and not rows["attention_mask"][rows["segment_ids"] != 0].all():
         raise PipelineError(
@@ -167,7 +183,7 @@ def _packed_rows(batch: Any) -> dict[str, Array]:
             "Tokenise them without padding."
         )
     rows["input_ids"] = rows.pop(tokens)
-    return rows
+    return rows, others
 
 
 def _edges(segments: Array) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from functional_loader._util.arrays import stacks
 from functional_loader._util.columns import Empty, Ragged, values_of
 from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import SampleError
+from functional_loader.pipeline.sequences import PerSegment
 
 _PYTHON_NUMBERS = {int: np.int64, float: np.float64, bool: np.bool_, complex: np.complex128}
 _TEXT = {str, bytes, type(None)}
@@ -252,7 +253,7 @@ def _is_empty_list(value: Any) -> bool:
 def _innermost(value: Any) -> Any:
     """The first scalar of a nested list. Any other value is returned as it is."""
     if isinstance(value, list):
-        while isinstance(value, list | tuple) and len(value):
+        while isinstance(value, list | tuple) and len(value) and type(value) is not PerSegment:
             value = value[0]
     return value
 

@@ -1,66 +1,123 @@
 """`pack`: lays documents out in rows of one length, and adds `segment_ids` and `positions`.
 
-`order/packing.py` decides the layout from the lengths alone. This module measures the documents,
-and copies their tokens into a row when that row's batch is loaded.
+`order/packing.py` decides the layout from the lengths alone. This module measures the documents
+and holds them, and `pack_rows.py` copies their tokens into a row when that row's batch is loaded.
 """
 
 import copy
+import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
-from functools import cache
 from itertools import chain, compress
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote
 
 import numpy as np
 
 from functional_loader._util import trees
-from functional_loader._util.columns import Empty
 from functional_loader._util.tensors import Array, to_numpy
-from functional_loader.order.packing import Arrangement, Piece, cut_rows, fitted_rows
+from functional_loader.order.packing import Arrangement, Piece, budgeted_rows, cut_rows, fitted_rows
 from functional_loader.pipeline.batches.labels import LOSS_FIELDS, learnt_tokens
-from functional_loader.pipeline.batches.padding import pad_value
 from functional_loader.pipeline.failures import Unfit, final
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.plan import Group
+from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.sample import Sample, addresses
-from functional_loader.pipeline.sequences import lengths_along, shape_of
-from functional_loader.pipeline.site import StageInfo
+from functional_loader.pipeline.sequences import shape_of
+from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.compose import through
 from functional_loader.pipeline.stages.maps import no_field
+from functional_loader.pipeline.stages.pack_rows import RowWriter, token_count
+from functional_loader.pipeline.streams import StreamFeed
 from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
 from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs, PickledSamples, Store
-
-_ADDED = ("segment_ids", "positions")
-
-_Form: TypeAlias = dict[Any, tuple[Any, ...]]
 
 
 class Pack(Stage):
     """The arguments of `Pipeline.pack`."""
 
-    length: int
+    length: int | dict[Any, int]
     fields: tuple[Any, ...] | None = None
     split: bool = False
     too_long: str = "error"
     pad: Any = 0
     lengths: Any = None
     window: int | None = None
+    keep: tuple[Any, ...] = ()
+    max_segments: int | None = None
+    part_ids: tuple[str, ...] | None = None
+    spare: int = 0
     verb = "pack"
 
+    @property
+    def packed(self) -> tuple[Any, ...] | None:
+        """The fields to pack, or None for all that are not kept."""
+        return tuple(self.length) if isinstance(self.length, dict) else self.fields
+
+    @property
+    def added(self) -> tuple[str, ...]:
+        """The fields that it adds to a row."""
+        names = "segment_ids", "positions", *(["part_ids"] if self.part_ids else [])
+        if isinstance(self.length, dict):
+            return tuple(f"{field}_{name}" for field in self.length for name in names)
+        return names
+
     def build(self, upstream: Node, info: StageInfo) -> Node:
-        if self.fields is not None and (not self.fields or set(self.fields) & set(_ADDED)):
-            raise info.refuse(f"needs fields= to name at least one field, and none of {_ADDED}.")
-        named = isinstance(self.pad, Mapping) and self.fields is not None
-        if named and (unknown := set(self.pad) - set(self.fields or ())):
+        self._check(info)
+        parts = None if self.part_ids is None else _parts_by_source(self.part_ids, upstream, info)
+        writer = RowWriter(self.length, self.pad, self.keep, parts, self.spare > 0)
+        step = _PackingApart if isinstance(self.length, dict) else _PackingInStep
+        return through(upstream, step(self, writer, info))
+
+    def _check(self, info: StageInfo) -> None:
+        fields, added = self.packed, self.added
+        if isinstance(self.length, dict) and (self.fields or self.split or self.spare):
+            raise info.refuse("with a length for each field takes no fields=, split= or spare=.")
+        if fields is not None and (not fields or set(fields) & set(added)):
+            raise info.refuse(f"needs fields= to name at least one field, and none of {added}.")
+        for field in self.keep:
+            if field in (*added, *(fields or ())):
+                raise info.refuse(f"cannot keep {field!r}, since a row has that field already.")
+        named = isinstance(self.pad, Mapping) and fields is not None
+        if named and (unknown := set(self.pad) - set(fields or ())):
             raise info.refuse(f"has a pad value for {unknown.pop()!r}, which is not in fields=.")
         if self.split and self.too_long != "error":
             raise info.refuse("cuts long documents with split=True, so too_long= has no use there.")
-        return through(upstream, _Packing(self, info))
+        if self.spare and self.lengths is None:
+            raise info.refuse(
+                "measures the documents itself, so spare= has no use without lengths=."
+            )
 
     def ordering(self) -> Any:
-        return ["pack", self.length, self.split, self.too_long]
+        length: Any = self.length
+        if isinstance(length, dict):
+            length = sorted([str(field), n] for field, n in length.items())
+        ordering = ["pack", length, self.split, self.too_long]
+        if self.max_segments or self.spare:
+            ordering += [self.max_segments, self.spare]
+        return ordering
+
+
+def _parts_by_source(names: tuple[str, ...], upstream: Node, info: StageInfo) -> dict[int, int]:
+    """For each source upstream, the place in `names` of the innermost part that holds it.
+
+    A pack within a part learns of its mix only when that builds it again. So a source that is in no
+    mix cannot be refused here.
+    """
+    numbers = {branch_below("", name): number for number, name in enumerate(names)}
+    found = {}
+    for member in upstream.members():
+        if not isinstance(member, SourceReader | StreamFeed):
+            continue
+        parts = re.findall("/[^/#]*", member.info.branch)
+        listed = [numbers[part] for part in parts if part in numbers]
+        if listed:
+            found[int(member.id)] = listed[-1]
+        elif parts:
+            name = unquote(parts[-1].removeprefix("/"))
+            raise info.refuse(f"needs part_ids= to list every part, and it lacks {name!r}.")
+    return found
 
 
 def _as_array(field: Any, value: Any, owned: bool) -> Array:
@@ -70,17 +127,18 @@ def _as_array(field: Any, value: Any, owned: bool) -> Array:
     elif isinstance(value, bytes | bytearray):
         array = np.frombuffer(bytes(value), np.uint8)
     elif isinstance(value, str):
-        raise Unfit(f"field {field!r} is text. Tokenise it upstream, or leave it out with fields=.")
+        raise Unfit(
+            f"field {field!r} is text. Tokenise it upstream, leave it out with fields=, or name it "
+            "in keep=."
+        )
     else:
         array = np.array(to_numpy(value), np.int64 if type(value) is list and not value else None)
     if not array.ndim or array.dtype.kind in "OUST":
-        raise Unfit(f"field {field!r} is no sequence of numbers. Name those that are, in fields=.")
+        raise Unfit(
+            f"field {field!r} is no sequence of numbers. Name those that are, in fields=, or name "
+            "this one in keep=."
+        )
     return array
-
-
-def _form(sample: Mapping[Any, Array]) -> _Form:
-    """What documents must have in common to share a row: each field's dtype and other axes."""
-    return {field: (array.dtype, array.shape[1:]) for field, array in sample.items()}
 
 
 class _Run(NamedTuple):
@@ -92,30 +150,29 @@ class _Run(NamedTuple):
 
 
 class _Packing(Grouping):
-    """A document's measure is its length, and each output is one row."""
+    """What both ways of packing share. A measure is a length, and each output is one row."""
 
-    has_columns = joins = measures_lengths = True
+    joins = measures_lengths = True
 
-    def __init__(self, stage: Pack, info: StageInfo) -> None:
-        self._stage, self.info, self.splits = stage, info, stage.split
+    def __init__(self, stage: Pack, writer: RowWriter, info: StageInfo) -> None:
+        self._stage, self._writer, self.info = stage, writer, info
+        self._packed, self._added = stage.packed, stage.added
         self.window, self.stated = stage.window, stage.lengths
-        self.measured_field = stage.fields[0] if stage.fields else None
+        self.splits, self.spare = stage.split, stage.spare
+        self.fills_rows = stage.split and not stage.max_segments
+        self.has_columns = not stage.keep
+        length = stage.length
+        self.row_length = sum(length.values()) if isinstance(length, dict) else length
         # A window's last row is half empty on average, so it should have a few hundred rows.
-        self.default_window = min(max(4 * stage.length, 1024), 8192)
+        self.default_window = min(max(4 * self.row_length, 1024), 8192)
         if info.lane:
             # A single host holds a window for every lane, so these are smaller. They still give
             # 25 rows or more.
-            self.default_window = min(max(stage.length // 4, 256), 2048)
-        self._pad = cache(lambda field, dtype: pad_value(stage.pad, field, dtype))
-        self.row_length = stage.length
-        self._positions = np.arange(stage.length, dtype=np.int32)
-        self._earlier: EarlierRows = ()
+            self.default_window = min(max(self.row_length // 4, 256), 2048)
 
-    def measure(self, document: Sample) -> int:
-        sample, fields = document.value, self._stage.fields
-        if type(sample) is np.ndarray and fields is None:  # The usual case needs few checks.
-            document.value = {"tokens": _as_array("tokens", sample, document.owned)}
-            return len(sample)
+    def _take_fields(self, document: Sample) -> dict[Any, int]:
+        """Leaves the document only its fields to pack and to keep. Gives the former's lengths."""
+        sample, fields, keep = document.value, self._packed, self._stage.keep
         if type(sample) is tuple and any(
             isinstance(n, tuple | bytes) or shape_of(n) for n in sample
         ):
@@ -127,39 +184,138 @@ class _Packing(Grouping):
         branches = None if is_bare else trees.children(sample)
         if branches is None:
             branches = {"tokens": sample}
-        arrays = {}
-        for field in branches if fields is None else fields:
+        for field in (*(fields or ()), *keep):
             if field not in branches:
                 raise no_field(field, sample)
-            if field in _ADDED:
+        arrays = {}
+        for field in fields or [field for field in branches if field not in keep]:
+            if field in self._added:
                 raise Unfit(f"it has a field {field!r} already. Leave that out with fields=.")
             arrays[field] = _as_array(field, branches[field], document.owned)
-        lengths = lengths_along({field: array.shape for field, array in arrays.items()}, 0)
-        if len(set(lengths.values())) != 1:
-            raise Unfit(f"fields are packed in step, but have the lengths {lengths}.")
-        length = max(lengths.values())
-        if len(arrays) < len(branches):
-            _check_loss_is_kept(branches, arrays, length)
-        document.value = arrays
-        return length
+        if not arrays:
+            raise Unfit("it has no field to pack, beside those that are kept.")
+        lengths = {field: len(array) for field, array in arrays.items()}
+        if len(arrays) < len(branches) and not self.separate_fields:
+            _check_loss_is_kept(branches, arrays, max(lengths.values()))
+        document.value = arrays | {field: trees.fresh(branches[field]) for field in keep}
+        return lengths
 
-    def usable(self, measure: int) -> Any:
-        stage, length = self._stage, measure
+    def _fitted(self, length: int, width: int, what: str) -> Any:
+        """The tokens of a sequence that go into a row, or `SKIPPED`."""
+        too_long = self._stage.too_long
         if length < 0:
             raise Unfit(f"lengths= says {length}.")
-        if length <= stage.length or stage.split:
+        if length <= width or self.splits:
             return length
-        if stage.too_long == "error":
+        if too_long == "error":
+            split = "" if self.separate_fields else "split=True, or "
             raise Unfit(
-                f"its {length} tokens do not fit a row of {stage.length}. "
-                'Use split=True, or too_long="truncate" or "skip".'
+                f"its {length} tokens{what} do not fit a row of {width}. "
+                f'Use {split}too_long="truncate" or "skip".'
             )
-        return stage.length if stage.too_long == "truncate" else SKIPPED
+        return width if too_long == "truncate" else SKIPPED
+
+    def assemble(
+        self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
+    ) -> Sample:
+        first = documents[0]
+        columns = self._writer.columns(documents, [pieces], np.empty, load)
+        row = {field: column[0] for field, column in columns.items()}
+        return Sample(row, addresses(documents), first.epoch, first.position, (offset,), owned=True)
+
+    def gather(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
+        """Writes the rows straight into the batch's memory, unless one of them fails."""
+        batch = load.watched(self.info, self._batch(stored, offsets, load), calls=0)
+        whole = next(batch, None)
+        return iter([whole]) if whole else self.outputs(stored, offsets, load)
+
+    def _batch(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
+        """Yields one sample with the rows' columns, or nothing if a row has an error to raise."""
+        rows = [stored.pieces(offset) for offset in offsets]
+        documents = [stored.store[piece[0]] for pieces in rows for piece in pieces]
+        if not stored.failures.keys().isdisjoint(offsets) or any(d.error for d in documents):
+            return
+        load.workspace.mark(None)
+        try:
+            columns = self._writer.columns(documents, rows, load.workspace.empty, load)
+        except Unfit:
+            return
+        first = documents[0]
+        yield Sample(columns, (), first.epoch, first.position, owned=True, rows=len(rows))
+
+
+class _PackingApart(_Packing):
+    """Each field has a row length of its own. A measure is a dict of lengths by field.
+
+    A piece stands for a whole document, and its stop counts the tokens of all its fields.
+    """
+
+    def __init__(self, stage: Pack, writer: RowWriter, info: StageInfo) -> None:
+        super().__init__(stage, writer, info)
+        assert isinstance(stage.length, dict)
+        self._widths, self.separate_fields = stage.length, tuple(stage.length)
+
+    def measure(self, document: Sample) -> dict[Any, int]:
+        sample = trees.children(document.value) or {}
+        lengths = self._take_fields(document)
+        for name in LOSS_FIELDS:
+            shape = () if name in lengths else shape_of(sample.get(name))
+            if shape and not learnt_tokens({name: np.asarray(to_numpy(sample[name]))}, shape).all():
+                why = f"{name!r} keeps tokens out of the loss. Give it a length too, or remove it."
+                raise final(Unfit(why))
+        return lengths
+
+    def usable(self, measure: dict[Any, int]) -> Any:
+        lengths = [self._fitted(measure[f], n, f" in {f!r}") for f, n in self._widths.items()]
+        return SKIPPED if SKIPPED in lengths else lengths
+
+    def arrange(
+        self, measures: Sequence[list[int]], first: Sample, load: LoadContext
+    ) -> tuple[Arrangement, list[Group]]:
+        sizes, widths = np.array(measures), np.array(list(self._widths.values()))
+        tokens = sizes.sum(axis=1)
+        filled = np.flatnonzero(tokens)
+        rows = budgeted_rows(sizes[filled], widths, self._stage.max_segments)
+        return Arrangement.of([[(d, 0, tokens[d]) for d in filled[row]] for row in rows]), []
+
+    def measures_of(self, pieces: Array, measures: list[Any]) -> Array | list[Any]:
+        return [
+            {field: min(measures[document][field], n) for field, n in self._widths.items()}
+            for document in pieces[:, 0].tolist()
+        ]
+
+
+class _PackingInStep(_Packing):
+    """A document's fields are equally long, and so share their segments."""
+
+    _earlier: EarlierRows = ()
+
+    def __init__(self, stage: Pack, writer: RowWriter, info: StageInfo) -> None:
+        super().__init__(stage, writer, info)
+        self.measured_field = stage.fields[0] if stage.fields else None
+        self._takes_bare_arrays = stage.fields is None and not stage.keep
+
+    def measure(self, document: Sample) -> int:
+        sample = document.value
+        if type(sample) is np.ndarray and self._takes_bare_arrays:  # The usual case needs no more.
+            document.value = {"tokens": _as_array("tokens", sample, document.owned)}
+            return len(sample)
+        lengths = self._take_fields(document)
+        if len(set(lengths.values())) != 1:
+            raise Unfit(
+                f"fields are packed in step, but have the lengths {lengths}. Name those that are "
+                "not tokens in keep=, or give a length for each field."
+            )
+        return max(lengths.values())
+
+    def usable(self, measure: int) -> Any:
+        return self._fitted(measure, self.row_length, "")
 
     def arrange(
         self, measures: Sequence[int], first: Sample, load: LoadContext
     ) -> tuple[Arrangement, list[Group]]:
-        return (cut_rows if self.splits else fitted_rows)(measures, self._stage.length), []
+        rows_of = cut_rows if self.splits else fitted_rows
+        return rows_of(measures, self.row_length, self._stage.max_segments), []
 
     def measures_of(self, pieces: Array, measures: list[Any]) -> Array | list[Any]:
         return pieces[:, 2] - pieces[:, 1]
@@ -173,12 +329,14 @@ class _Packing(Grouping):
         self, documents: list[Sample], lengths: list[Any], load: LoadContext
     ) -> tuple[Outputs, list[int]]:
         """Lays out the documents or, if the row length has changed, what is left of them."""
+        if self.spare:
+            lengths = [length + self.spare for length in lengths]
         if not self._earlier:
             return super().lay_out(documents, lengths, load)
         left = [_Run(number, 0, length) for number, length in enumerate(lengths)]
         for row_length, rows in self._earlier:
             earlier = copy.copy(self)
-            earlier._stage = replace(self._stage, length=row_length)
+            earlier.row_length = row_length
             left = earlier._left_after(rows, documents, left, load)
         outputs, used = self._lay_out_runs(documents, left, load)
         return outputs, [left[number].document for number in used]
@@ -215,13 +373,14 @@ class _Packing(Grouping):
         return left
 
     def store(self, documents: list[Sample], pieces: Array) -> Store:
-        lengths = [len(next(iter(d.value.values()))) for d in documents]
-        filled = [d.value for d in compress(documents, lengths)]
+        lengths = [token_count(document.value) for document in documents]
+        filled = [document.value for document in compress(documents, lengths)]
         if self._stage.too_long == "truncate" and len(filled) > 1:
             self._check_labels_survive(filled)
-        form = _form(filled[0]) if filled else None
-        if form is None or any(_form(sample) != form for sample in filled):
-            return PickledSamples(documents)  # A row in which they meet will raise the error.
+        form_of = self._writer.form
+        form = form_of(filled[0]) if filled else None
+        if form is None or self._stage.keep or any(form_of(sample) != form for sample in filled):
+            return PickledSamples(documents)  # A row in which two forms meet will raise the error.
         starts = np.cumsum([0, *lengths])
         pieces[:, 1:] += starts[pieces[:, :1]]
         arrays = {field: np.concatenate([sample[field] for sample in filled]) for field in form}
@@ -229,9 +388,10 @@ class _Packing(Grouping):
 
     def _check_labels_survive(self, documents: list[dict[Any, Array]]) -> None:
         """Refuses a window in which truncation cuts off all that every document would teach."""
-        width = self._stage.length
-        for arrays in documents:
-            length = len(next(iter(arrays.values())))
+        width = self.row_length
+        for value in documents:
+            length = token_count(value)
+            arrays = {field: value[field] for field in self._writer.form(value)}
             learnt = learnt_tokens(arrays, (length,))
             if length <= width or learnt[1:width].any() or not learnt[width:].any():
                 return
@@ -239,83 +399,6 @@ class _Packing(Grouping):
             f"would leave no token to learn: in all {len(documents):,} documents of a window, "
             f'too_long="truncate" cuts off every label. Use rows longer than {width}.'
         )
-
-    def assemble(
-        self, documents: list[Sample], pieces: list[Piece], offset: int, load: LoadContext
-    ) -> Sample:
-        first = documents[0]
-        columns = self._columns(documents, [pieces], np.empty, load)
-        row = {field: column[0] for field, column in columns.items()}
-        return Sample(row, addresses(documents), first.epoch, first.position, (offset,), owned=True)
-
-    def gather(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
-        """Writes the rows straight into the batch's memory, unless one of them fails."""
-        batch = load.watched(self.info, self._batch(stored, offsets, load), calls=0)
-        whole = next(batch, None)
-        return iter([whole]) if whole else self.outputs(stored, offsets, load)
-
-    def _batch(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
-        """Yields one sample with the rows' columns, or nothing if a row has an error to raise."""
-        rows = [stored.pieces(offset) for offset in offsets]
-        documents = [stored.store[piece[0]] for pieces in rows for piece in pieces]
-        if not stored.failures.keys().isdisjoint(offsets) or any(d.error for d in documents):
-            return
-        load.workspace.mark(None)
-        try:
-            columns = self._columns(documents, rows, load.workspace.empty, load)
-        except Unfit:
-            return
-        first = documents[0]
-        yield Sample(columns, (), first.epoch, first.position, owned=True, rows=len(rows))
-
-    def _columns(
-        self, documents: list[Sample], rows: list[list[Piece]], empty: Empty, load: LoadContext
-    ) -> dict[Any, Array]:
-        """These rows, with one array for each field. `documents` has one for each piece."""
-        form, width = self._common_form(documents, load), self._stage.length
-        pads = {field: self._pad(field, dtype) for field, (dtype, _) in form.items()}
-        columns = {
-            field: empty((len(rows), width, *rest), pads[field].dtype)
-            for field, (_, rest) in form.items()
-        }
-        for field in _ADDED:
-            columns[field] = empty((len(rows), width), np.int32)
-        segment_ids, positions = columns["segment_ids"], columns["positions"]
-
-        def pad(row: int, start: int, stop: int) -> None:
-            for field, column in columns.items():
-                column[row, start:stop] = pads.get(field, 0)
-
-        remaining = iter(documents)
-        for row, pieces in enumerate(rows):
-            at = 0
-            for segment, (_, start, stop) in enumerate(pieces, 1):
-                document, until = next(remaining), at + stop - start
-                if load.excluded and load.excludes(document.records):
-                    pad(row, at, until)
-                else:
-                    for field, array in document.value.items():
-                        columns[field][row, at:until] = array[start:stop]
-                    segment_ids[row, at:until] = segment
-                    positions[row, at:until] = self._positions[: until - at]
-                at = until
-            if at < width:
-                pad(row, at, width)
-        return columns
-
-    def _common_form(self, documents: list[Sample], load: LoadContext) -> _Form:
-        """The form of the documents. Raises `Unfit` if they differ, or lack a field of `pad`."""
-        first = documents[0]
-        form = _form(first.value)
-        if isinstance(self._stage.pad, Mapping) and (extra := set(self._stage.pad) - set(form)):
-            raise no_field(extra.pop(), first.value)
-        for other in documents:
-            if other.value is not first.value and _form(other.value) != form:
-                raise Unfit(
-                    f"{load.describe(first)} has {_shown(first)}, but {load.describe(other)} has "
-                    f"{_shown(other)}. Make them alike in a map."
-                )
-        return form
 
 
 def _check_loss_is_kept(sample: Mapping[Any, Any], packed: dict[Any, Array], length: int) -> None:
@@ -337,15 +420,11 @@ def _check_loss_is_kept(sample: Mapping[Any, Any], packed: dict[Any, Array], len
             raise final(Unfit(why))
 
 
-def _shown(document: Sample) -> dict[Any, str]:
-    return {field: f"{array.dtype}{list(array.shape)}" for field, array in document.value.items()}
-
-
 class _Flat:
     """Documents end to end in one array per field, which workers share without unpickling.
 
-    Every document's value is the whole of these arrays. `_Packing.store` has shifted the starts
-    and stops in the layout to match.
+    Every document's value is the whole of these arrays. `store` has shifted the starts and stops
+    in the layout to match.
     """
 
     def __init__(self, documents: list[Sample], arrays: dict[Any, Array]) -> None:

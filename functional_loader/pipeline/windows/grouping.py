@@ -52,6 +52,8 @@ class Grouping(WindowStep):
     """By how much a document may be longer than was stated."""
     splits = False
     """Whether a document may lie in several outputs."""
+    fills_rows = False
+    """Whether every packed row but a window's last is full."""
     makes_batches = False
     remainder = ""
     """Where it makes batches: what becomes of the short ones."""

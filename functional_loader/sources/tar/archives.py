@@ -5,6 +5,7 @@ The members that share a key are one sample. Nothing is ever extracted.
 
 import io
 import json
+import re
 import zlib
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -44,12 +45,19 @@ class Tar(FileSource[dict[str, Any]]):
     _SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz")
 
     def __init__(
-        self, paths: Paths, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
+        self,
+        paths: Paths,
+        *,
+        fields: Sequence[str] | None = None,
+        cache: PathLike | None = None,
+        cache_limit: int = DEFAULT_LIMIT,
     ) -> None:
         """Lists and indexes the archives.
 
         Args:
             paths: A file, a folder, a glob or a list of them; paths or URLs.
+            fields: Read only the members with these extensions, such as `["json"]`. The records
+                and their order stay the same, and a sample that lacks one comes without it.
             cache: A local folder that keeps what is read from an object store.
             cache_limit: The most bytes that `cache` holds.
         """
@@ -57,6 +65,19 @@ class Tar(FileSource[dict[str, Any]]):
         # Hosts that open a manifest must not scan, and its writer has made this check.
         if "old index" not in allowed_for(paths) and not recording.being_read():
             refuse(self._hidden_members(), paths)
+        self._wanted = None if fields is None else self._checked_fields(fields)
+
+    def _checked_fields(self, fields: Sequence[str]) -> set[str]:
+        """The extensions as records spell them. Refuses one that no sample has."""
+        names = [fields] if isinstance(fields, str) else fields
+        wanted = {str(name).removeprefix(".").lower() for name in names} - {KEY}
+        for name in sorted(wanted):
+            # Within a note's strings, quotes are escaped. So this matches only an extension.
+            if not re.search(b"[{,]%b:" % re.escape(json.dumps(name).encode()), self._notes.data):
+                _, _, members = self._described([0])[0]
+                has = f" The first has {list(members)}." if isinstance(members, dict) else ""
+                raise SourceError(f"Tar's fields= names {name!r}, which no sample has.{has}")
+        return wanted
 
     def _open(self, files: FileSet) -> Array:
         counts, note_sizes, self._rows, self._notes = index_of(files, "tar", _scan)
@@ -115,6 +136,8 @@ class Tar(FileSource[dict[str, Any]]):
                 raise SourceError(f"{self._files.shown(file)}: {members}")
             samples.append({KEY: key})
             for extension, (start, size, checksum) in members.items():
+                if self._wanted is not None and extension not in self._wanted:
+                    continue
                 fields.append((file, samples[-1], extension, checksum))
                 # The header reveals a rewritten archive. Its own range avoids copying the data.
                 ranges += [(file, start - BLOCK, start), (file, start, start + size)]

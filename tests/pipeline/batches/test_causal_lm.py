@@ -124,3 +124,20 @@ def test_masks_and_labels_shift_with_the_targets(fields, target):
     data, _ = first(rows.batch(2, "pad").map(fl.causal_lm(shift=True)))
     assert data["targets"].tolist() == [[0, target, 0] * 2, [0] * 6]
     assert data["loss_mask"].tolist() == [[0, 1, 0] * 2, [0] * 6]
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_kept_fields_and_part_ids_come_through(shift):
+    documents = fl.source([{"tokens": [5, 6], "weight": 0.5}])
+    rows = fl.mix({"a": documents}, {"a": 1}).pack(5, keep=["weight"], part_ids=["b", "a"])
+    pipeline = rows.batch(2).map(fl.causal_lm(shift=shift))
+    batch, _ = pipeline.step(pipeline.init())
+    assert batch["weight"] == [[0.5, 0.5]] * 2
+    assert batch["part_ids"].tolist() == [[1, 1, 1, 1, -1]] * 2
+
+
+def test_a_kept_field_is_never_overwritten():
+    rows = fl.source([{"tokens": [5, 6], "position_ids": [3, 4]}]).pack(4, keep=["position_ids"])
+    pipeline = rows.batch(1).map(fl.causal_lm)
+    with pytest.raises(fl.SampleError, match="makes 'position_ids' itself"):
+        pipeline.step(pipeline.init())
