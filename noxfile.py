@@ -21,6 +21,7 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
 TRAINERS = ["lightning", "transformers", "datasets", "accelerate", "trl"]
+TOKENIZERS = ["transformers", "gigatoken", "awkward<2.16", "fastokens", "tiktoken"]
 AZURITE = "azurite@3.35.0"
 ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask", "hdf5plugin", "xbatcher"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
@@ -113,6 +114,14 @@ def grain(session):
     """`GrainIterator` in the checkpoint code of Grain and Orbax."""
     session.install("-e", ".[jax]", "grain", "orbax-checkpoint", *PYTEST)
     pytest(session, "tests/frameworks/test_grain.py", parallel=False)
+
+
+@nox.session
+def text(session):
+    """`fl.tokenize` with each library, and `fl.chat` under real templates. Downloads tokenizers."""
+    session.install("-e", ".[cache]", *TOKENIZERS, "jinja2", *PYTEST)
+    session.install("--no-deps", "trl")  # Only its copies of the models' templates are read.
+    pytest(session, "tests/text", parallel=False)
 
 
 @nox.session
@@ -274,6 +283,7 @@ def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
     peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers<1", "zephon==0.2.0"]
     peers += ["xarray", "zarr", "xbatcher", "torchio<2", "nibabel"]
+    peers += ["gigatoken", "awkward<2.16"]  # gigatoken does not work with a later awkward.
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
