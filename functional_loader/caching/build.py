@@ -1,38 +1,33 @@
 """`fl.cache`: checks the pipeline, builds the missing chunks, and opens the result.
 
-Once all chunks exist, their rows are joined into the index. The manifest is written last, and marks
-the cache as finished. Every step can be repeated, by any number of hosts at once.
+Every step can be repeated, by any number of hosts at once.
 """
 
 import contextlib
-import hashlib
 import inspect
 import random
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from time import monotonic
 from typing import Any
 
-from functional_loader._util.tensors import Array
+from functional_loader._util.arguments import switch
 from functional_loader._util.text import progress_bar
-from functional_loader.caching.chunks import CLAIM, Chunks
-from functional_loader.caching.format import CHUNKS, INDEX, MANIFEST, Manifest
+from functional_loader.caching.applying import apply_and_store
+from functional_loader.caching.chunks import Chunks
+from functional_loader.caching.finishing import Built, finish, is_finished
 from functional_loader.caching.inputs import Inputs
 from functional_loader.caching.origin import Present
 from functional_loader.caching.read import Cache
-from functional_loader.caching.recipe import agree_on_recipe, stale
+from functional_loader.caching.recipe import Request, agree_on_recipes
 from functional_loader.caching.workers import Jobs, on_workers
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pipeline import Pipeline, program_of, source
 from functional_loader.runtime.loader import Loader
 from functional_loader.storage.listing import PathLike
-from functional_loader.storage.local import PARTIAL
 from functional_loader.storage.locations import is_url
 from functional_loader.storage.writing import Folder, open_folder
-
-_BLOCK_BYTES = 2**20
-_READ_AT_ONCE = 16
 
 
 def cache(
@@ -41,6 +36,9 @@ def cache(
     *,
     version: str,
     accept: str | bool = False,
+    append: bool = False,
+    apply: Callable[[Any], Any] | None = None,
+    seed: int | None = None,
     **loader_options: Any,
 ) -> Pipeline:
     """Stores the pipeline's samples once, and returns an indexed pipeline of them, with `lengths`.
@@ -50,12 +48,17 @@ def cache(
     data has changed since the cache was begun, it raises.
 
     Args:
-        pipeline: One that does not depend on the seed, and has no `batch`.
+        pipeline: One that does not depend on the seed, and has no `batch`, except with `apply`.
         path: A folder of its own: local, or in a bucket.
         version: A name for what is stored. A cache of another version is an error.
         accept: The key that an error gives for a change that leaves the samples as they are, such
             as a new Python. It accepts that change alone. `True` accepts every edit of code, and
             every edit of a file that keeps its size.
+        append: Where files or records have been added at the end, compute those alone. The old
+            records keep their numbers.
+        apply: For offline inference. Workers make the pipeline's batches, and this process calls
+            `apply(batch)` for each. The rows of its results are stored in place of the samples.
+        seed: With `apply`, lets the pipeline shuffle and draw, as it does for `init(seed)`.
         **loader_options: For the `Loader` that builds it, such as `workers` or `executor`.
 
     Raises:
@@ -75,17 +78,38 @@ def cache(
         raise PipelineError(f"accept must be the key that an error gave, or True, not {accept!r}.")
     # A finished cache needs no Loader, and a misspelt option must be an error then too.
     inspect.signature(Loader).bind(pipeline, **loader_options)
-    inputs = Inputs(pipeline)
-    present = Present(inputs, program_of(pipeline, "fl.cache").stages_by_id.values())
-    folder = open_folder(path, private=not present.is_public())
-    recipe = agree_on_recipe(folder, inputs, present, version, loader_options)
-    present.check(folder, accept)
-    if not _is_finished(folder, recipe.digest):
-        chunks = Chunks(folder, inputs, recipe)
-        with _showing_progress(chunks):
-            names = _build(chunks, loader_options)
-        _finish(chunks, names, recipe.digest)
+    request = Request(version, accept, switch("fl.cache's append", append), loader_options)
+    if apply is not None:
+        folder = apply_and_store(pipeline, path, apply, seed, request)
+    elif seed is None:
+        folder = _store(pipeline, path, request)
+    else:
+        raise PipelineError(
+            "fl.cache takes a seed only with apply=. To store a pipeline that draws, end it with "
+            "batch(64, collate=list), and give apply=list."
+        )
     return source(Cache(folder.root))
+
+
+def _store(pipeline: Pipeline, path: PathLike, request: Request) -> Folder:
+    """Builds what is missing of a cache of the pipeline's samples."""
+    inputs, program = Inputs(pipeline), program_of(pipeline, "fl.cache")
+    if request.append:
+        inputs.check_can_append()
+    present = Present(program.stages_by_id.values(), inputs.files() if inputs.stream else ())
+    folder = open_folder(path, private=not present.is_public())
+    deliveries = agree_on_recipes(folder, inputs, program.stages, present, request)
+    recipe = deliveries[0].recipe.digest
+    if is_finished(folder, recipe, len(deliveries)):
+        return folder
+    built, first_job = [], 0
+    for delivery in deliveries:
+        chunks = Chunks(folder, inputs, delivery, first_job)
+        with _showing_progress(chunks):
+            built.append(Built(delivery.start, chunks, _build(chunks, request.options)))
+        first_job = chunks.jobs.stop
+    finish(folder, recipe, built)
+    return folder
 
 
 def _build(chunks: Chunks, options: Mapping[str, Any]) -> list[str]:
@@ -94,7 +118,7 @@ def _build(chunks: Chunks, options: Mapping[str, Any]) -> list[str]:
     A first pass builds what no other builder has claimed. A second builds the rest too, since their
     builders may have died, and waiting for them would be no faster.
     """
-    found: list[list[str] | None] = [None] * chunks.jobs
+    found: dict[int, list[str] | None] = dict.fromkeys(chunks.jobs)
     remote = is_url(chunks.folder.root) or any(files.remote for files in chunks.inputs.files())
     missing = _unfinished_jobs(chunks, found)
     for force in False, True:
@@ -109,12 +133,12 @@ def _build(chunks: Chunks, options: Mapping[str, Any]) -> list[str]:
             f"{chunks.folder.shown()} lacks {chunks.describe(missing[0])}, although it was just "
             "written. Call fl.cache again."
         )
-    return [name for names in found for name in names or ()]
+    return [name for names in found.values() for name in names or ()]
 
 
-def _unfinished_jobs(chunks: Chunks, found: list[list[str] | None]) -> list[int]:
+def _unfinished_jobs(chunks: Chunks, found: dict[int, list[str] | None]) -> list[int]:
     """The jobs that lack a chunk. The chunks' names of the other jobs are entered in `found`."""
-    unknown = [job for job, names in enumerate(found) if names is None]
+    unknown = [job for job, names in found.items() if names is None]
     look = partial(chunks.of_job, stored=chunks.folder.names())
     for job, names in zip(unknown, chunks.folder.each(look, unknown), strict=True):
         found[job] = names
@@ -124,7 +148,7 @@ def _unfinished_jobs(chunks: Chunks, found: list[list[str] | None]) -> list[int]
 @contextlib.contextmanager
 def _showing_progress(chunks: Chunks) -> Iterator[None]:
     """Shows a bar that counts the chunks in the folder, so that it covers other hosts' work."""
-    total = None if chunks.inputs.stream else chunks.jobs
+    total = None if chunks.inputs.stream else chunks.jobs.stop
     over = threading.Event()
 
     def watch() -> None:
@@ -135,7 +159,7 @@ def _showing_progress(chunks: Chunks) -> Iterator[None]:
                 names = chunks.folder.names()
                 if total is None:
                     ended = sum(name.endswith(".end") for name in names)
-                    bar.set_postfix_str(f"{ended} of {chunks.jobs} parts", refresh=False)
+                    bar.set_postfix_str(f"{ended} of {chunks.jobs.stop} parts", refresh=False)
                 bar.update(sum(name.endswith(".msgpack") for name in names) - bar.n)
             pause = max(10 * (monotonic() - started), 1.0)
 
@@ -147,52 +171,3 @@ def _showing_progress(chunks: Chunks) -> Iterator[None]:
             yield
         finally:
             over.set()
-
-
-def _is_finished(folder: Folder, recipe: str) -> bool:
-    """Whether the manifest exists, and every file that it names."""
-    manifest = _stored_manifest(folder, recipe)
-    if manifest is None:
-        return False
-    return folder.names() >= {INDEX, *(CHUNKS + name for name, _, _ in manifest.chunks)}
-
-
-def _finish(chunks: Chunks, names: list[str], recipe: str) -> None:
-    """Joins the chunks' rows into the index, writes the manifest, and deletes leftover files."""
-    folder, digest, listed = chunks.folder, hashlib.sha256(), []
-    records, size, has_lengths = 0, 0, True
-    with folder.writing(INDEX) as file:
-        for name, rows in zip(names, _rows_of(chunks, names), strict=True):
-            chunk_size = int(rows["stop"].max(initial=0))
-            listed.append((name, len(rows), chunk_size))
-            rows["stop"] += size
-            digest.update(rows.data)
-            file.write(rows.data)
-            records, size = records + len(rows), size + chunk_size
-            has_lengths &= bool((rows["length"] >= 0).all())
-        if not records:
-            raise PipelineError("The pipeline gives no samples, so there is nothing to cache.")
-        earlier = _stored_manifest(folder, recipe)
-        if earlier and earlier.digest != digest.hexdigest():
-            raise stale(folder, "a chunk that was built again has other samples than before")
-    block = max(_BLOCK_BYTES * records // size, 1)
-    manifest = Manifest(recipe, digest.hexdigest(), block, has_lengths, listed)
-    folder.write(MANIFEST, manifest.to_bytes())
-    with contextlib.suppress(SourceError):  # Credentials may allow writing but not deleting.
-        folder.delete(name for name in folder.names() if name.endswith((CLAIM, PARTIAL)))
-
-
-def _rows_of(chunks: Chunks, names: list[str]) -> Iterator[Array]:
-    """A writable copy of each chunk's rows. Only a few are in memory at a time."""
-    for at in range(0, len(names), _READ_AT_ONCE):
-        for rows in chunks.folder.each(chunks.rows, names[at : at + _READ_AT_ONCE]):
-            yield rows.copy()
-
-
-def _stored_manifest(folder: Folder, recipe: str) -> Manifest | None:
-    if not folder.exists(MANIFEST):
-        return None
-    manifest = Manifest.of(folder.read(MANIFEST), folder.shown(MANIFEST))
-    if manifest.recipe != recipe:
-        raise stale(folder, "two different pipelines began to build it at once")
-    return manifest

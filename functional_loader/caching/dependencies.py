@@ -32,6 +32,9 @@ from functional_loader.sources.adapters.description import describe
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import one_file
 
+READER_DATA = "the data of "
+"""Begins the name of the digest of a reader's checksums."""
+
 _PLAIN = {type(None), bool, int, float, complex, str, bytes, range}
 _PACKAGE = str(Path(__file__).parents[1]) + os.sep
 _READS_VARIABLE = "LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"
@@ -149,7 +152,7 @@ class Dependencies:
         if _is_reader(value):
             reader = describe(value)  # Its other attributes say where the data lies.
             self.files += reader.file_sets()
-            self._write(f"the data of {type(value).__name__}", *map(tuple, reader.checksums()))
+            self._write(READER_DATA + type(value).__name__, *map(tuple, reader.checksums()))
             return
         reduce = copyreg.dispatch_table.get(type(value))
         reduced = reduce(value) if reduce else value.__reduce_ex__(4)

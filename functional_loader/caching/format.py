@@ -5,8 +5,9 @@ lists: it never imports a name, or runs code, that the data names. A change that
 could not read must raise `FORMAT`.
 """
 
+import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -19,8 +20,10 @@ from functional_loader._util.hashing import digest
 from functional_loader._util.tensors import Array, is_tensor, to_numpy, to_tensor
 from functional_loader.errors import SourceError
 
-FORMAT = 1
-MANIFEST, INDEX, CHUNKS = "manifest.json", "index.bin", "chunks/"
+FORMAT = 2
+"""Only the manifest of a cache that has been appended to needs it. Other files have format 1."""
+
+MANIFEST, INDEX, CHUNKS, ADDED = "manifest.json", "index.bin", "chunks/", "added/"
 
 ROW = np.dtype([("stop", "<i8"), ("checksum", "<u4"), ("length", "<i4")])
 """A record in the index. `stop` counts the bytes of all chunks, end to end, up to its end."""
@@ -35,11 +38,12 @@ class Manifest(NamedTuple):
     """The file that is written last, and says that a cache is finished.
 
     Attributes:
-        recipe: The SHA-256 of the recipe that the chunks were built by.
-        digest: The SHA-256 of the index.
+        recipe: The SHA-256 of the first delivery's recipe.
+        digest: The SHA-256 of the first delivery's index.
         block: The number of records in a block.
         lengths: Whether every record has a length.
         chunks: Each chunk's file name, records and bytes, in order.
+        added: For each later delivery: its first input, its records, and its index's SHA-256.
     """
 
     recipe: str
@@ -47,22 +51,51 @@ class Manifest(NamedTuple):
     block: int
     lengths: bool
     chunks: list[tuple[str, int, int]]
+    added: Sequence[tuple[int, int, str]] = ()
+
+    @property
+    def deliveries(self) -> list[tuple[int, int, str]]:
+        """As `added`, with the first delivery too."""
+        in_all = sum(records for _, records, _ in self.chunks)
+        first = in_all - sum(records for _, records, _ in self.added)
+        return [(0, first, self.digest), *self.added]
+
+    def digests(self) -> dict[int, str]:
+        """A digest of the whole cache as it was after each delivery, by its records then."""
+        found, total, joined = {}, 0, ""
+        for _, records, own in self.deliveries:
+            if records:
+                total += records
+                joined = hashlib.sha256((joined + own).encode()).hexdigest() if joined else own
+                found[total] = joined
+        return found
 
     def to_bytes(self) -> bytes:
-        return to_json(self._asdict())
+        fields = self._asdict()
+        if self.added:
+            return to_json(fields, FORMAT)
+        del fields["added"]
+        return to_json(fields)
 
     @staticmethod
     def of(data: bytes, where: str) -> "Manifest":
         advice = "Delete it, and call fl.cache again: that writes it from the chunks."
-        return Manifest(**from_json(data, Manifest._fields, where, advice))
+        return Manifest(**from_json(data, Manifest._fields, where, advice, optional="added"))
 
 
-def to_json(fields: dict[str, Any]) -> bytes:
+def delivery_folder(start: int) -> str:
+    """Where the recipe, origin and index are of the delivery that begins with this input."""
+    return f"{ADDED}{start}/" if start else ""
+
+
+def to_json(fields: dict[str, Any], number: int = 1) -> bytes:
     """The fields with the format, and with a checksum that white space does not affect."""
-    return json.dumps({"format": FORMAT, **fields, "checksum": _checksum(fields)}).encode()
+    return json.dumps({"format": number, **fields, "checksum": _checksum(fields)}).encode()
 
 
-def from_json(data: bytes, names: tuple[str, ...], where: str, advice: str) -> dict[str, Any]:
+def from_json(
+    data: bytes, names: tuple[str, ...], where: str, advice: str, optional: str = ""
+) -> dict[str, Any]:
     """The fields `names` of what `to_json` wrote. `where` and `advice` are for the error."""
     try:
         stored = json.loads(data)
@@ -71,7 +104,7 @@ def from_json(data: bytes, names: tuple[str, ...], where: str, advice: str) -> d
                 f"{where} has cache format {stored['format']}, and this release reads format "
                 f"{FORMAT}. Upgrade functional-loader."
             )
-        fields = {name: stored[name] for name in names}
+        fields = {name: stored[name] for name in names if name != optional or name in stored}
         if stored["checksum"] == _checksum(fields):
             return fields
     except (ValueError, LookupError, TypeError, RecursionError):

@@ -14,10 +14,14 @@ from functools import partial
 from itertools import repeat, takewhile
 from typing import Any
 
+from functional_loader._util import trees
+from functional_loader._util.arrays import ArrayRows, Columns
+from functional_loader._util.pickling import SharedList
 from functional_loader._util.tensors import Array
 from functional_loader.caching.format import Unstorable, encode, length_of
 from functional_loader.errors import EmptyEpoch, LoaderError, PipelineError, SourceError
 from functional_loader.pipeline import (
+    FromSource,
     FromStream,
     Pipeline,
     Program,
@@ -39,7 +43,7 @@ _BATCH = 64
 # Stages, by the method or function that makes them.
 _INDEXED = {"source", "concat", "zip", "subset", "split", "repeat_each", "map", "profile"}
 _DIVISIBLE = {"map", "map_many", "filter", "flat_map", "on_error", "repeat_each", "profile", "pack"}
-_SEEDED = {"shuffle", "sample", "random_map", "map_with_context", "exclude"}
+SEEDED = {"shuffle", "sample", "random_map", "map_with_context", "exclude"}
 _DOWNSTREAM = "Put it downstream of fl.cache, on the pipeline that this returns."
 
 
@@ -70,7 +74,7 @@ def divide(program: Program) -> tuple[Stages, Stages]:
 
 def _check_unseeded(stage: Stage) -> None:
     why = "the samples would depend on the seed"
-    if stage.verb in _SEEDED:
+    if stage.verb in SEEDED:
         raise _refuse(stage.label, why, _DOWNSTREAM)
     if stage.verb == "mix":
         raise _refuse("mix", why, "Cache each part at its own path, and mix those.")
@@ -101,11 +105,26 @@ class Inputs:
         self.stream = head[0] if isinstance(head[0], FromStream) else None
         # Adding a skip changes no chunk that was built without it, so a failed build may go on.
         counted = [stage for stage in self._rest if stage.kind != "skip"]
-        self.fingerprint = Program((*head, *counted)).fingerprint
+        self._counted = *head, *counted
+        self.fingerprint = Program(self._counted).fingerprint
         self.length = len(self.stream.inputs) if self.stream else self._head.steps_per_epoch or 0
         packs = any(stage.verb == "pack" for stage in self._rest)
         self._window = program.node.window
         self.unit = (self._window or 1) if packs else 1
+
+    def check_can_append(self) -> None:
+        """Raises unless new records come after all the old inputs, and leave those as they are."""
+        for stage in self._head._stages:
+            if stage.verb not in ("source", "stream", "map", "profile"):
+                raise PipelineError(
+                    f"fl.cache cannot append to a cache of {stage.label}, since new records could "
+                    "move the old ones. Cache each source by itself, and put that stage downstream."
+                )
+
+    def earlier_fingerprint(self, parts: int) -> int:
+        """A stream's `fingerprint` when it had only its first parts."""
+        first, *rest = self._counted
+        return Program((earlier_stage(first, parts), *rest)).fingerprint
 
     def of_positions(self, start: int, stop: int) -> Iterator[Encoded]:
         """The samples that these positions give."""
@@ -141,12 +160,39 @@ class Inputs:
     def files(self) -> list[FileSet]:
         """The files that the package's own readers and listings know of."""
         if self.stream:
-            is_files = all(_is_file(part, self.stream) for part in self.stream.inputs)
-            return [list_files(self.stream.inputs)] if is_files else []
-        sources = program_of(self._head, "fl.cache").sources
-        leaves = [leaf for source in sources for leaf in describe(source).leaves]
-        found = [getattr(leaf.source, "_files", None) for leaf in leaves]
-        return [files for files in found if isinstance(files, FileSet)]
+            return stream_files(self.stream)
+        return source_files(program_of(self._head, "fl.cache"))
+
+
+def source_files(program: Program) -> list[FileSet]:
+    """The files of the package's own readers among the program's sources."""
+    leaves = [leaf for source in program.sources for leaf in describe(source).leaves]
+    found = [getattr(leaf.source, "_files", None) for leaf in leaves]
+    return [files for files in found if isinstance(files, FileSet)]
+
+
+def stream_files(stream: FromStream) -> list[FileSet]:
+    """The stream's parts as one set of files, unless any of them is something else."""
+    is_files = all(_is_file(part, stream) for part in stream.inputs)
+    return [list_files(stream.inputs)] if is_files else []
+
+
+def earlier_stage(first: Stage, count: int) -> Stage:
+    """A pipeline's first stage with only `count` parts or, if they are in memory, records."""
+    if isinstance(first, FromStream):
+        return first.with_first_parts(count)
+    assert isinstance(first, FromSource)
+    return replace(first, source=_first_records(first.source, count))
+
+
+def _first_records(source: Any, count: int) -> Any:
+    if isinstance(source, Columns):
+        return Columns(trees.map_leaves(partial(_first_records, count=count), source.tree))
+    if isinstance(source, SharedList):
+        return SharedList(source._items[:count])
+    if isinstance(source, ArrayRows):
+        return ArrayRows(source.array[:count])
+    return source[:count] if isinstance(source, range) else source
 
 
 def _is_file(part: Any, stream: FromStream) -> bool:

@@ -9,13 +9,12 @@ difference. A cache without the file is checked by its recipe alone.
 import hashlib
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from functional_loader._util.hashing import digest
-from functional_loader.caching.dependencies import Dependencies
+from functional_loader.caching.dependencies import READER_DATA, Dependencies
 from functional_loader.caching.format import from_json, to_json
-from functional_loader.caching.inputs import Inputs
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline import Stage
 from functional_loader.storage.file_set import FileSet
@@ -55,14 +54,23 @@ class _File(NamedTuple):
 
 
 class Present:
-    """The pipeline's code and files. Make it before any of the pipeline's functions has run."""
+    """The pipeline's code and files. Make it before any of the pipeline's functions has run.
 
-    def __init__(self, inputs: Inputs, stages: Iterable[Stage]) -> None:
+    Args:
+        stages: All of the pipeline's.
+        stream_files: The files of its streams, which the stages do not show.
+        has_grown: Whether the data is known to have more files or records than the origin.
+    """
+
+    def __init__(
+        self, stages: Iterable[Stage], stream_files: Sequence[FileSet], has_grown: bool = False
+    ) -> None:
+        self._has_grown = has_grown
         # These two change no sample that was built without them.
         self._stages = [stage for stage in stages if stage.kind not in ("skip", "profile")]
         found = Dependencies(self._stages)
         self._code = found.digests
-        file_sets = [*found.files, *(inputs.files() if inputs.stream else ())]
+        file_sets = [*found.files, *stream_files]
         self._file_sets = [files.stored().uncached() for files in file_sets]
         self._files = {
             f"{number}/{files.name(file)}": _File(files, file)
@@ -89,13 +97,13 @@ class Present:
         origin = Origin(_PYTHON, dict(sorted(code.items())), dict(sorted(files.items())))
         return to_json(origin._asdict())
 
-    def check(self, folder: Folder, accept: str | bool) -> None:
+    def check(self, folder: Folder, accept: str | bool, origin: str = ORIGIN) -> None:
         """Raises `PipelineError` if anything differs from the origin, unless `accept` covers it."""
-        if accept is True or not folder.exists(ORIGIN):
+        if accept is True or not folder.exists(origin):
             return
         advice = "Delete it. Edits of code and of contents are then no longer noticed."
-        where = folder.shown(ORIGIN)
-        stored = Origin(**from_json(folder.read(ORIGIN), Origin._fields, where, advice))
+        where = folder.shown(origin)
+        stored = Origin(**from_json(folder.read(origin), Origin._fields, where, advice))
         differences = dict([*self._other_files(stored), *self._other_code(stored)])
         key = f"{digest(sorted(differences.items())):016x}"[:10]
         if not differences or accept == key:
@@ -116,6 +124,8 @@ class Present:
         in_both = [name for name in self._code if name in stored.code]
         for name in [*in_both, *sorted(self._code.keys() ^ stored.code.keys())]:
             then, now = stored.code.get(name), self._code.get(name, "")
+            if self._has_grown and name.startswith(READER_DATA):
+                continue  # It covers the new files too. The old ones are compared one by one.
             if then not in ("", now):
                 how = "has changed" if now else "is gone"
                 yield f"{name} {how if then else 'is new'}", now
@@ -123,7 +133,8 @@ class Present:
     def _other_files(self, stored: Origin) -> Iterator[tuple[str, str]]:
         """Each difference in words, with what stands for the file now."""
         for name in sorted(self._files.keys() ^ stored.files.keys()):
-            yield f"{_shown(name)} is {'new' if name in self._files else 'gone'}", ""
+            if name in stored.files or not self._has_grown:
+                yield f"{_shown(name)} is {'new' if name in self._files else 'gone'}", ""
         to_hash = []
         for name in sorted(self._files.keys() & stored.files.keys()):
             size, version, sha256 = stored.files[name]

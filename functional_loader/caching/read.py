@@ -21,6 +21,7 @@ from functional_loader.caching.format import (
     ROW,
     Manifest,
     decode,
+    delivery_folder,
     length_of,
     library,
 )
@@ -57,7 +58,8 @@ class Cache(FileSource[Any]):
         root = location_of(path).rstrip("/") + "/"
         range_cache = RangeCache.optional(cache, cache_limit)
         manifest = _read_manifest(root)
-        self._digest, self._block = manifest.digest, manifest.block
+        self._digests, self._block = manifest.digests(), manifest.block
+        self._digest = self._digests[max(self._digests)]
         self._has_lengths = manifest.lengths
         names, counts, sizes = zip(*manifest.chunks, strict=True)
         # The manifest has every name and size, so a bucket need not be listed.
@@ -68,14 +70,17 @@ class Cache(FileSource[Any]):
         is_direct = memory_maps.IS_POSSIBLE and not self.remote
         self._scattered = memory_maps.ScatteredReads(paths) if is_direct else None
         self._layout, self._firsts = RecordLayout(counts), bounds_of(self._files.sizes)
-        stat = Stat(len(self) * ROW.itemsize, version)
-        index = FileSet(root, [root + INDEX], [stat], range_cache)
+        starts, records, digests = zip(*manifest.deliveries, strict=True)
+        paths = [root + delivery_folder(start) + INDEX for start in starts]
+        stats = [Stat(count * ROW.itemsize, version) for count in records]
+        index = FileSet(root, paths, stats, range_cache)
         if self.remote:
             self.read_block = self._read_block
         else:
             _check_sizes(self._files)
             _check_sizes(index)
-        self._index = _read_index(index, manifest.digest)
+        rows = [_read_index(index, file, expected) for file, expected in enumerate(digests)]
+        self._index = np.concatenate(rows) if manifest.added else rows[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return list(map(decode, self._read(checked_indices(indices, len(self)))))
@@ -94,6 +99,10 @@ class Cache(FileSource[Any]):
     def identity(self) -> str:
         """A digest of every record's size and checksum, in order."""
         return self._digest[:32]
+
+    def _earlier_identities(self) -> dict[int, str]:
+        """The `identity` after each delivery, by the number of records that it had then."""
+        return {records: digest[:32] for records, digest in self._digests.items()}
 
     @property
     def lengths(self) -> Array | None:
@@ -187,15 +196,15 @@ def _read_manifest(root: str) -> Manifest:
     return Manifest.of(data, shown(root + MANIFEST))
 
 
-def _read_index(file: FileSet, expected: str) -> Array:
-    """The checked index. A large local one is mapped, so it takes memory only as it is used."""
-    size = file.size(0)
-    is_large = not file.remote and size >= _WORTH_MAPPING
-    mapped = memory_maps.try_map_path(file.location(0), size) if is_large else None
-    content = mapped or file.read(0, 0, size)
-    stored = file.open(0) if mapped else io.BytesIO(content)
+def _read_index(files: FileSet, file: int, expected: str) -> Array:
+    """A checked index. A large local one is mapped, so it takes memory only as it is used."""
+    size = files.size(file)
+    is_large = not files.remote and size >= _WORTH_MAPPING
+    mapped = memory_maps.try_map_path(files.location(file), size) if is_large else None
+    content = mapped or (files.read(file, 0, size) if size else b"")
+    stored = files.open(file) if mapped else io.BytesIO(content)
     if hashlib.file_digest(stored, "sha256").hexdigest() != expected:
-        raise SourceError(f"{file.shown(0)} is corrupt. {_REBUILD}")
+        raise SourceError(f"{files.shown(file)} is corrupt. {_REBUILD}")
     return np.frombuffer(content, ROW)
 
 

@@ -2,22 +2,28 @@
 
 The first builder stores it, and every later call is compared with it. It holds only what is the
 same on every machine, so builders on different hosts agree on it. `origin` checks the rest.
+
+A cache holds one *delivery* of inputs, and one more for each time that it was appended to. Each has
+a recipe, whose files and fingerprint are those of the whole pipeline at that time. So a call is
+compared with the last recipe alone.
 """
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from functional_loader.caching.format import from_json, to_json
-from functional_loader.caching.inputs import Inputs
+from functional_loader.caching.format import ADDED, delivery_folder, from_json, to_json
+from functional_loader.caching.inputs import Inputs, earlier_stage
 from functional_loader.caching.origin import ORIGIN, Present
 from functional_loader.caching.workers import on_one_worker
 from functional_loader.errors import PipelineError
-from functional_loader.pipeline import difference
+from functional_loader.pipeline import Stage, difference, has_other_ordering
+from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.local import PARTIAL
 from functional_loader.storage.writing import Folder
 
@@ -39,7 +45,7 @@ class Recipe(NamedTuple):
         probes: For a few runs of inputs: the position or part at which each begins, its number of
             inputs, and a digest of its samples.
         cuts: The positions at which chunks begin, and then the length. For a stream, the number of
-            a part's samples that go to one chunk.
+            a part's samples that go to one chunk. With `apply`, see `applying.py`.
     """
 
     version: str
@@ -53,28 +59,76 @@ class Recipe(NamedTuple):
         return hashlib.sha256(to_json(self._asdict())).hexdigest()
 
 
-def agree_on_recipe(
-    folder: Folder, inputs: Inputs, present: Present, version: str, options: Mapping[str, Any]
-) -> Recipe:
-    """The folder's recipe, if the pipeline fits it. An empty folder gets the pipeline's."""
-    if not folder.exists(RECIPE) and _is_unused(folder):
-        probes = on_one_worker(partial(_first_probes, inputs), options)
-        made = Recipe(version, inputs.fingerprint, _sizes(inputs), probes, _cuts(inputs))
-        origin = present.origin()
-        if not folder.exists(RECIPE):  # Another builder may have been faster.
-            folder.write(ORIGIN, origin)
-            folder.write(RECIPE, to_json(made._asdict()))
-            return made
-    where, advice = folder.shown(RECIPE), "Restore it, or delete its folder to build it again."
-    stored = Recipe(**from_json(folder.read(RECIPE), Recipe._fields, where, advice))
-    why = _difference(stored, inputs, version, options)
-    if why:
-        raise stale(folder, why)
-    return stored
+class Delivery(NamedTuple):
+    """The positions, or the stream's parts, from `start` to `stop`, and their recipe."""
+
+    start: int
+    stop: int
+    recipe: Recipe
 
 
-def _is_unused(folder: Folder) -> bool:
+class Request(NamedTuple):
+    """The arguments of `fl.cache` that decide whether a stored cache will do."""
+
+    version: str
+    accept: str | bool
+    append: bool
+    options: Mapping[str, Any]
+
+
+def agree_on_recipes(
+    folder: Folder, inputs: Inputs, stages: Sequence[Stage], present: Present, request: Request
+) -> list[Delivery]:
+    """The folder's deliveries, if the pipeline fits them. Inputs that it lacks become a new one."""
+    if is_unused(folder):
+        begun = _begin_delivery(folder, 0, inputs, present, request)
+        if begun:
+            return [begun]
+    found = [re.fullmatch(rf"{ADDED}(\d+)/{RECIPE}", name) for name in folder.names()]
+    starts = sorted([0, *(int(match[1]) for match in found if match)])
+    recipes = [read_recipe(folder, start) for start in starts]
+    stop = _check_fit(folder, recipes[-1], inputs, request)
+    deliveries = list(map(Delivery, starts, [*starts[1:], stop], recipes))
+    origin = delivery_folder(starts[-1]) + ORIGIN
+    if stop == inputs.length:
+        _check_probes(folder, deliveries[-1], inputs, request.options)
+        present.check(folder, request.accept, origin)
+        return deliveries
+    earlier_stages = [earlier_stage(stages[0], stop), *stages[1:]]
+    earlier = Present(earlier_stages, inputs.files() if inputs.stream else (), has_grown=True)
+    _check_probes(folder, deliveries[-1], inputs, request.options)
+    earlier.check(folder, request.accept, origin)
+    begun = _begin_delivery(folder, stop, inputs, present, request)
+    if begun:
+        return [*deliveries, begun]
+    return agree_on_recipes(folder, inputs, stages, present, request)
+
+
+def _begin_delivery(
+    folder: Folder, start: int, inputs: Inputs, present: Present, request: Request
+) -> Delivery | None:
+    """Stores the recipe for the inputs from `start` on, unless another builder is faster."""
+    probes = on_one_worker(partial(_first_probes, inputs, start), request.options)
+    sizes, cuts = file_sizes(inputs.files()), _cuts(inputs, start)
+    made = Recipe(request.version, inputs.fingerprint, sizes, probes, cuts)
+    origin, own = present.origin(), delivery_folder(start)
+    if folder.exists(own + RECIPE):
+        return None
+    folder.write(own + ORIGIN, origin)
+    folder.write(own + RECIPE, to_json(made._asdict()))
+    return Delivery(start, inputs.length, made)
+
+
+def read_recipe(folder: Folder, start: int = 0) -> Recipe:
+    name = delivery_folder(start) + RECIPE
+    advice = "Restore it, or delete its folder to build it again."
+    return Recipe(**from_json(folder.read(name), Recipe._fields, folder.shown(name), advice))
+
+
+def is_unused(folder: Folder) -> bool:
     """Whether no build has begun there. Raises if the folder holds something that is no cache."""
+    if folder.exists(RECIPE):
+        return False
     others = {name for name in folder.names() - {ORIGIN} if not name.endswith(PARTIAL)}
     # A listing that ran while another builder began may show its chunks and miss its recipe.
     if others and RECIPE not in others and not folder.exists(RECIPE):
@@ -93,26 +147,92 @@ def stale(folder: Folder, why: str) -> PipelineError:
     )
 
 
-def _difference(
-    stored: Recipe, inputs: Inputs, version: str, options: Mapping[str, Any]
+def why_different(
+    stored: Recipe, version: str, sizes: dict[str, int], fingerprint: int
 ) -> str | None:
-    """How the pipeline differs from the stored recipe, or None if it fits."""
+    """How a pipeline differs from the stored recipe, or None if it fits."""
     if stored.version != version:
         return f"it has version {stored.version!r}, not {version!r}"
-    why = _other_file(stored.files, _sizes(inputs))
+    why = _other_file(stored.files, sizes)
     if why:
         return f"it was built from other source files ({why})"
-    if stored.fingerprint != inputs.fingerprint:
-        return f"it was built from {difference(stored.fingerprint, inputs.fingerprint)}"
-    again = on_one_worker(lambda: [_probe(inputs, *probe[:2]) for probe in stored.probes], options)
-    for (start, count, digest), found in zip(stored.probes, again, strict=True):
+    if stored.fingerprint != fingerprint:
+        return f"it was built from {difference(stored.fingerprint, fingerprint)}"
+    return None
+
+
+def _check_fit(folder: Folder, stored: Recipe, inputs: Inputs, request: Request) -> int:
+    """Raises unless the cache fits, or may be appended to. Returns how many inputs it covers."""
+    if isinstance(stored.cuts, dict):
+        raise stale(folder, "it was built with apply=")
+    file_sets = inputs.files()
+    sizes = file_sizes(file_sets)
+    why = why_different(stored, request.version, sizes, inputs.fingerprint)
+    if not why:
+        return inputs.length
+    old_sizes = {name: size for name, size in sizes.items() if name in stored.files}
+    if stored.version != request.version:
+        raise stale(folder, why)
+    changed = _other_file(stored.files, old_sizes or sizes)
+    if changed:
+        raise stale(folder, why if changed in why else f"{why}, and {changed}")
+    inserted = _inserted_file(stored.files, file_sets)
+    if inserted:
+        raise stale(
+            folder,
+            f"{why}. append=True needs new files to be listed after all the old ones, and "
+            f"{inserted} is inserted before some, so rename it",
+        )
+    covered = _covered_inputs(stored, inputs, has_new_files=len(sizes) > len(old_sizes))
+    if covered is None:
+        raise stale(folder, why)
+    inputs.check_can_append()
+    if not request.append:
+        raise PipelineError(
+            f"The cache at {folder.shown()} lacks data that was added at the end: {why}. To "
+            "compute only what is new, give fl.cache append=True. To read it as it is, use "
+            "fl.source(fl.sources.Cache(path))."
+        )
+    return covered
+
+
+def _inserted_file(stored: dict[str, int], file_sets: list[FileSet]) -> str | None:
+    """A new file that is listed before an old one."""
+    for sizes in _sizes_by_source(file_sets):
+        old = sum(name in stored for name in sizes)
+        for name in islice(sizes, old):
+            if name not in stored:
+                return name
+    return None
+
+
+def _covered_inputs(stored: Recipe, inputs: Inputs, has_new_files: bool) -> int | None:
+    """How many inputs the recipe had, if the pipeline differs from it only by further ones."""
+    if has_other_ordering(stored.fingerprint, inputs.fingerprint):
+        return None
+    if inputs.stream:
+        counts = [len(stored.files)] if stored.files else range(inputs.length - 1, 0, -1)
+        fitting = (n for n in counts if inputs.earlier_fingerprint(n) == stored.fingerprint)
+        return next(fitting, None)
+    if stored.files and not has_new_files:
+        return None  # The reader's arguments have changed.
+    old_length: int = stored.cuts[-1]
+    return old_length if old_length <= inputs.length - (not has_new_files) else None
+
+
+def _check_probes(
+    folder: Folder, delivery: Delivery, inputs: Inputs, options: Mapping[str, Any]
+) -> None:
+    probes = delivery.recipe.probes
+    again = on_one_worker(lambda: [_probe(inputs, *p[:2], delivery.stop) for p in probes], options)
+    for (start, count, digest), found in zip(probes, again, strict=True):
         if found != digest:
             where = f"of {inputs.name_of(start)}" if inputs.stream else f"from position {start}"
-            return (
+            raise stale(
+                folder,
                 f"the first {count} inputs {where} now give other samples, so a function or the "
-                "data has changed, or a function is not deterministic"
+                "data has changed, or a function is not deterministic",
             )
-    return None
 
 
 def _other_file(stored: dict[str, int], found: dict[str, int]) -> str | None:
@@ -126,47 +246,53 @@ def _other_file(stored: dict[str, int], found: dict[str, int]) -> str | None:
     return None
 
 
-def _sizes(inputs: Inputs) -> dict[str, int]:
+def file_sizes(file_sets: list[FileSet]) -> dict[str, int]:
     """The size of each source file, by its name."""
-    sources = inputs.files()
-    sizes = {
-        name + f" of source {number}" * (len(sources) > 1): size
-        for number, files in enumerate(sources)
-        for name, size in files.stored_sizes().items()
-    }
-    return dict(sorted(sizes.items()))
+    sizes = (pair for own in _sizes_by_source(file_sets) for pair in own.items())
+    return dict(sorted(sizes))
 
 
-def _first_probes(inputs: Inputs) -> list[tuple[int, int, str]]:
-    """Probes at the start, the middle and the end. Each grows until the filters keep a sample."""
-    last = max(inputs.length - (1 if inputs.stream else _PROBED[0]), 0)
+def _sizes_by_source(file_sets: list[FileSet]) -> list[dict[str, int]]:
+    """For each source, the sizes of its files in the order in which they are read."""
+    found = []
+    for number, files in enumerate(file_sets):
+        suffix = f" of source {number}" if len(file_sets) > 1 else ""
+        found.append({name + suffix: size for name, size in files.stored_sizes().items()})
+    return found
+
+
+def _first_probes(inputs: Inputs, first: int) -> list[tuple[int, int, str]]:
+    """Probes at a delivery's start, middle and end. Each grows until the filters keep a sample."""
+    last = max(inputs.length - (1 if inputs.stream else _PROBED[0]), first)
     probes = []
-    for start in sorted({0, last // 2, last}):
+    for start in sorted({first, (first + last) // 2, last}):
         for count in _PROBED:
-            digest = _probe(inputs, start, count)
+            digest = _probe(inputs, start, count, inputs.length)
             if digest:
                 break
         probes.append((start, count, digest))
     return probes
 
 
-def _probe(inputs: Inputs, start: int, count: int) -> str:
-    """A digest of what these inputs give, or "" if they give no sample."""
+def _probe(inputs: Inputs, start: int, count: int, end: int) -> str:
+    """A digest of what these inputs give, or "" if they give no sample. Positions stop at `end`."""
     if inputs.stream:
         samples = inputs.of_samples(start, 0, islice(inputs.read(start), count))
     else:
-        samples = inputs.of_positions(start, start + count)
+        samples = inputs.of_positions(start, min(start + count, end))
     digest, data = hashlib.sha256(), None
     for data, _ in samples:
         digest.update(data)
     return "" if data is None else digest.hexdigest()
 
 
-def _cuts(inputs: Inputs) -> list[int] | int:
-    """The recipe's `cuts`."""
+def _cuts(inputs: Inputs, first: int) -> list[int] | int:
+    """The `cuts` of the delivery that begins with the input `first`."""
     if inputs.stream:
         return RUN
-    length, blocks = inputs.length, inputs.block_edges()
+    length, blocks = inputs.length - first, inputs.block_edges()
+    if blocks is not None:
+        blocks = np.append(0, blocks[blocks > first] - first)
     # Each chunk decodes the blocks that it touches, so chunks keep to whole blocks where they can.
     chunks = min(max(-(-length // RUN), _FEWEST_CHUNKS), _MOST_CHUNKS)
     if blocks is not None and len(blocks) <= _FEWEST_OF_BLOCKS:
@@ -174,4 +300,4 @@ def _cuts(inputs: Inputs) -> list[int] | int:
     starts = np.arange(0, length, -(-length // chunks))
     if blocks is not None:
         starts = blocks[blocks.searchsorted(starts, "right") - 1]
-    return [*np.unique(starts - starts % inputs.unit).tolist(), length]
+    return [*(first + np.unique(starts - starts % inputs.unit)).tolist(), inputs.length]

@@ -39,7 +39,7 @@ def on_workers(
 ) -> list[T]:
     """`work` of each job. With `again`, workers that would be idle then get the jobs again."""
     pipeline = source(jobs)._then(RunJobs(work, name="cache"))
-    with _importers_sent_by_value(), Loader(pipeline, **options) as loader:
+    with importers_sent_by_value(), Loader(pipeline, **options) as loader:
         steps = len(jobs)
         if again:
             steps += max(len(jobs), 2 * int(loader.stats()["workers"]))
@@ -63,7 +63,7 @@ def on_one_worker(work: Callable[[], T], options: Mapping[str, Any]) -> T:
 
 
 @contextlib.contextmanager
-def _importers_sent_by_value() -> Iterator[None]:
+def importers_sent_by_value() -> Iterator[None]:
     """Sends the modules that are now being imported by value.
 
     One of them has called `fl.cache`, so a worker that imported it would call `fl.cache` too.

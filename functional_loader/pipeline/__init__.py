@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.generators import global_generators, reduce_global
     from functional_loader.pipeline.inline import Horizon, Inline, iterate
     from functional_loader.pipeline.load import Workspace, log
-    from functional_loader.pipeline.node import difference
+    from functional_loader.pipeline.node import difference, has_other_ordering
     from functional_loader.pipeline.observer import Observer, Tally
     from functional_loader.pipeline.plan import Planning, Task, Work
     from functional_loader.pipeline.program import Program, Step
@@ -42,7 +42,7 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.site import Shard, StageInfo, is_within, part_of
     from functional_loader.pipeline.stages.base import Stage, Stages
     from functional_loader.pipeline.stages.job import Job, RunJobs
-    from functional_loader.pipeline.stages.sources import FromStream
+    from functional_loader.pipeline.stages.sources import FromSource, FromStream
     from functional_loader.pipeline.task_results import Entry, ResultCache
 
 __all__ = [
@@ -56,6 +56,7 @@ __all__ = [
     "Exchange",
     "Fatal",
     "Fault",
+    "FromSource",
     "FromStream",
     "Horizon",
     "Inline",
@@ -87,6 +88,7 @@ __all__ = [
     "entropy",
     "flagged",
     "global_generators",
+    "has_other_ordering",
     "is_padded",
     "is_within",
     "iterate",
@@ -120,7 +122,7 @@ _NAMES_BY_MODULE = {
     "generators": ["global_generators", "reduce_global"],
     "inline": ["Horizon", "Inline", "iterate"],
     "load": ["Workspace", "log"],
-    "node": ["difference"],
+    "node": ["difference", "has_other_ordering"],
     "observer": ["Observer", "Tally"],
     "plan": ["Planning", "Task", "Work"],
     "program": ["Program", "Step"],
@@ -138,7 +140,7 @@ _NAMES_BY_MODULE = {
     "site": ["Shard", "StageInfo", "is_within", "part_of"],
     "stages.base": ["Stage", "Stages"],
     "stages.job": ["Job", "RunJobs"],
-    "stages.sources": ["FromStream"],
+    "stages.sources": ["FromSource", "FromStream"],
     "task_results": ["Entry", "ResultCache"],
 }
 

@@ -26,6 +26,7 @@ from functional_loader.pipeline.choosing import choose
 from functional_loader.pipeline.display import as_html, outline
 from functional_loader.pipeline.draws import Context
 from functional_loader.pipeline.explain import Explanation, explain
+from functional_loader.pipeline.find import Findings, find
 from functional_loader.pipeline.inline import Inline, iterate
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.program import Program
@@ -620,6 +621,22 @@ class Pipeline:
         """
         with self._inline() as inline:
             return explain(self._program, inline, state)
+
+    def find(self, records: Iterable[Any], state: State, steps: int) -> Findings:
+        """The reverse of `explain`: where these records come in the next `steps` steps.
+
+        Each result has `step`, `row`, `source`, `index` and `name`, and `skip(state, step)` leads
+        to its batch. With data-dependent stages it computes every window on the way. Without them
+        it is arithmetic, and reads nothing.
+
+        Args:
+            records: As for `exclude`, or their numbers if there is only one source.
+            state: Gives step 0.
+            steps: How many steps to search.
+        """
+        steps = integer("find's steps", steps, 0)
+        with self._inline() as inline:
+            return find(self._program, inline, records, state, steps)
 
     def adopt(self, state: State, *, inexact: bool = False) -> State:
         """`state`, made to fit this pipeline although its data or ordering differ.

@@ -1,8 +1,8 @@
 """The node for data with an index, where a position alone decides the record.
 
-An `IndexedNode` is an `Order`, which maps positions to records, over one or more readers. It keeps
-nothing in the carry, and any position costs the same to reach. `Zipped` makes several such nodes
-into one reader.
+An `IndexedNode` is an `Order`, which maps positions to records, over one or more readers. Any
+position costs the same to reach. It keeps nothing in the carry, except in an epoch in which its
+data has grown. `Zipped` makes several such nodes into one reader.
 """
 
 from bisect import bisect_right
@@ -17,13 +17,22 @@ import numpy as np
 from functional_loader._util.hashing import Key, epoch_key
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
+from functional_loader.order import growth
 from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.blocks import side_by_side
 from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
 from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.load import LoadContext, Op, columns_in, join_parts, run, run_each
 from functional_loader.pipeline.node import Member, Rows, SampleNode, interleave
-from functional_loader.pipeline.plan import Ahead, PlanContext, Planning, Results, Span, Task
+from functional_loader.pipeline.plan import (
+    Ahead,
+    Entries,
+    PlanContext,
+    Planning,
+    Results,
+    Span,
+    Task,
+)
 from functional_loader.pipeline.readers import Reader, SourceReader
 from functional_loader.pipeline.sample import Address, Sample, addresses, kept
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
@@ -70,7 +79,7 @@ class IndexedNode(SampleNode):
     def __post_init__(self) -> None:
         self.length: int = self.order.length
         self.firsts = list(accumulate((leaf.reader.size for leaf in self.leaves), initial=0))
-        self._track = self.info.entry("blocks")
+        self._track, self.grown = self.info.entry("blocks"), self.info.entry(growth.GROWN)
         # The latest (seed, epoch), a first position, and the records from that position on.
         self._located: tuple[tuple[int, int] | None, int, Array] = None, 0, np.empty(0, np.int64)
         self._blocks: tuple[Ranges | None, tuple[Task, ...]] = None, ()
@@ -120,11 +129,32 @@ class IndexedNode(SampleNode):
     def layouts(self) -> list[int]:
         return self.order.layouts()
 
+    def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
+        if self.grown in carry:
+            growth.admit_deliveries(carry, self.grown, growth.unshuffled_size(self.order), adopt)
+        return super().admit(carry, cursor, adopt)
+
+    @cached_property
+    def in_epoch(self) -> Callable[[int, growth.Deliveries], "IndexedNode"]:
+        """Gives the node that stands in for this one in an epoch to which deliveries matter."""
+        lanes = self.stride.count if isinstance(self.order, OneLane) else self.lanes
+
+        def make(epoch: int, deliveries: growth.Deliveries) -> IndexedNode:
+            if not deliveries:
+                return self
+            return replace(self, order=growth.grown(self.order, lanes, epoch, deliveries))
+
+        return lru_cache(4)(make)
+
     def take(
         self, context: PlanContext, epoch: int, cursor: int, count: int
-    ) -> Planning[list[Span[None]]]:
-        count = min(count, self.length - cursor)
-        return [Span(epoch, cursor, count, None)] if count > 0 else []
+    ) -> Planning[list[Span[growth.Deliveries | None]]]:
+        length, deliveries = self.length, None
+        if self.grown in context.carry:
+            deliveries = growth.deliveries_in(context.carry, self.grown, epoch)
+            length = self.in_epoch(epoch, deliveries).length
+        count = min(count, length - cursor)
+        return [Span(epoch, cursor, count, deliveries)] if count > 0 else []
         yield  # Never reached: it makes this a plan, one that waits for no task.
 
     def jump(self, context: PlanContext, count: int) -> Planning[None]:
@@ -133,6 +163,9 @@ class IndexedNode(SampleNode):
     def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
         if not self.has_tasks or not rows:
             return ()
+        if span.detail:
+            stand_in = self.in_epoch(span.epoch, span.detail)
+            return stand_in._needs(seed, span._replace(detail=None), rows, results)
         key, stop = _epoch_key(seed, span.epoch), span.start + span.size
         lanes = None
         if self.lanes > 1 and len(set(rows)) < span.size:  # This host reads only some lanes.
@@ -173,7 +206,9 @@ class IndexedNode(SampleNode):
 
     def records(self, seed: int, span: Span, rows: Rows) -> Array:
         """The records of these rows of a span. It keeps some located for the next spans."""
-        epoch, start, size, _ = span
+        epoch, start, size, deliveries = span
+        if deliveries:
+            return self.in_epoch(epoch, deliveries).records(seed, span._replace(detail=None), rows)
         if size >= _LONG_SPAN or (self.lanes > 1 and len(rows) < size):
             own = np.arange(rows.start, rows.stop, rows.step) if type(rows) is range else rows
             return self.locate(seed, epoch, np.add(own, start))
@@ -218,7 +253,8 @@ class IndexedNode(SampleNode):
         assert isinstance(reader, SourceReader)
         known, first, records = self._located
         position = span.start + row
-        if known == (load.seed, span.epoch) and 0 <= position - first < len(records):
+        is_located = known == (load.seed, span.epoch) and 0 <= position - first < len(records)
+        if is_located and not span.detail:
             record = records.item(position - first)
         else:
             record = self.records(load.seed, span, [row]).item()

@@ -74,6 +74,9 @@ class Node:
     ops: tuple[Op, ...] = ()
     """The maps directly downstream of it, which run on its items as they are loaded."""
 
+    grown = ""
+    """For a node that holds records: the entry that it has while its data has grown."""
+
     what: ClassVar[str]
     """Completes the error "... cannot follow ", with advice on what to do instead."""
 
@@ -153,10 +156,10 @@ class SampleNode(Node):
 
     @cached_property
     def entries(self) -> list[str]:
-        """The names of its entries in the carry, with those of all upstream nodes."""
+        """The names that its entries in the carry may have, with those of all upstream nodes."""
         carry: Entries = {}
         self.admit(carry, 0, adopt=True)
-        return list(carry)
+        return [*carry, *(node.grown for node in every_node(self) if node.grown)]
 
     def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
         """This node, for a host that gets these of the `count` runs of each batch's rows."""
@@ -330,6 +333,10 @@ def fingerprint(identities: list[Any], orderings: list[Any], node: Node) -> int:
 
 def has_other_data(found: int, expected: int) -> bool:
     return found >> _HALF != expected >> _HALF
+
+
+def has_other_ordering(found: int, expected: int) -> bool:
+    return bool((found ^ expected) % 2**_HALF)
 
 
 def difference(found: int, expected: int) -> str:

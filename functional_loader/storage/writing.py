@@ -4,6 +4,7 @@ import contextlib
 import errno
 import os
 import tempfile
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -77,6 +78,15 @@ class Folder:
             return True
         return False
 
+    def write_once(self, name: str, data: bytes) -> None:
+        """Writes a file, unless it exists. Of several callers at once, one's data stays."""
+        own = f"{name}.{uuid.uuid4().hex}{local.PARTIAL}"
+        self.write(own, data)
+        # A finished build deletes leftover files, `own` among them, and has `name` already.
+        with self._naming_errors(name), contextlib.suppress(FileExistsError, FileNotFoundError):
+            os.link(self.root + own, self.root + name)
+        self.delete([own])
+
     def delete(self, names: Iterable[str]) -> None:
         """Deletes these files, and ignores those that do not exist."""
         for name in names:
@@ -132,12 +142,15 @@ class _Bucket(Folder):
 
             self._change(name, put)
 
-    def create(self, name: str) -> bool:
+    def write_once(self, name: str, data: bytes) -> None:
+        self.create(name, data)
+
+    def create(self, name: str, data: bytes = b"") -> bool:
         def put(store: buckets.Store, key: str) -> bool:
             from obstore.exceptions import AlreadyExistsError
 
             with contextlib.suppress(AlreadyExistsError):
-                return bool(store.put(key, b"", mode="create"))
+                return bool(store.put(key, data, mode="create"))
             return False
 
         def put_once() -> bool:
@@ -147,7 +160,7 @@ class _Bucket(Folder):
             except retry.Failure as failure:
                 if failure.code != errno.EIO or failure.status not in (400, 501):
                     raise
-            buckets.attempt(url, lambda store, key: store.put(key, b""))
+            buckets.attempt(url, lambda store, key: store.put(key, data))
             return True
 
         # Some servers that speak S3 ignore the condition, and some refuse it. On those, two callers

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -29,6 +30,15 @@ def _at_least(least: int) -> Callable[[str], int]:
         raise argparse.ArgumentTypeError(f"{text!r} is not an integer of at least {least}")
 
     return parse
+
+
+def _record(text: str) -> int | tuple[str, int, str | None]:
+    if text.isdecimal():
+        return int(text)
+    match = re.fullmatch(r"(.+?):(\d+)(?::(.+))?", text)
+    if not match:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a record, such as 12 or web:12")
+    return match[1], int(match[2]), match[3]
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -72,6 +82,17 @@ def _parser() -> argparse.ArgumentParser:
         "path", nargs="?", default="preview.html", help=".html or .png (default: preview.html)"
     )
     verb("explain", "List the records in one batch.")
+    find = verb("find", "List the steps and rows in which some records come.")
+    find.add_argument(
+        "records",
+        nargs="+",
+        type=_record,
+        metavar="RECORD",
+        help="NUMBER, SOURCE:NUMBER or, in a stream, SOURCE:NUMBER:FILE, as explain lists them",
+    )
+    find.add_argument(
+        "--steps", type=_at_least(0), required=True, metavar="N", help="how many steps to search"
+    )
     check = verb("check", "Load one epoch and list every bad record. Exits 1 if any is.", False)
     check.add_argument(
         "--timeout",
@@ -86,6 +107,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     cache.add_argument("--version", help="as in fl.cache: needed with a path")
     cache.add_argument("--accept", metavar="KEY", help="as in fl.cache: the key that an error gave")
+    cache.add_argument(
+        "--append", action="store_true", default=None, help="compute only the files that are new"
+    )
     cache.add_argument("--executor", choices=["process", "thread", "ray"])
     for own in check, cache:
         own.add_argument(

@@ -40,6 +40,15 @@ def explain(arguments: Namespace) -> Answer:
     return Answer(f"{state}\n{records}", data)
 
 
+def find(arguments: Namespace) -> Answer:
+    pipeline, state = _start(arguments)
+    found = pipeline.find(arguments.records, state, arguments.steps)
+    # Steps count as --step does, so that one can be passed to explain or preview.
+    found = type(found)(each._replace(step=each.step + arguments.step) for each in found)
+    text = str(found) if found else f"None of them comes in {counted(arguments.steps, 'step')}."
+    return Answer(text, {"records": [record._asdict() for record in found]})
+
+
 def check(arguments: Namespace) -> Answer:
     pipeline = find_pipeline(arguments.pipeline, for_workers=arguments.workers != 0)
     workers: Any = "auto" if arguments.workers is None else arguments.workers
@@ -60,7 +69,8 @@ def check(arguments: Namespace) -> Answer:
 
 
 def cache(arguments: Namespace) -> Answer:
-    given = {name: vars(arguments)[name] for name in ("version", "accept", "workers", "executor")}
+    names = "version", "accept", "append", "workers", "executor"
+    given = {name: vars(arguments)[name] for name in names}
     options = {name: value for name, value in given.items() if value is not None}
     if bool(options) if arguments.path is None else "version" not in options:
         raise Mistake("Give a path and --version, or no options if the pipeline calls fl.cache.")

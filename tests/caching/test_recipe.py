@@ -92,8 +92,8 @@ def test_json_that_a_tool_has_reformatted_still_opens_but_edited_json_does_not(t
     (tmp_path / "manifest.json").write_text(text.replace('"block": ', '"block": 1'))
     with pytest.raises(fl.SourceError, match=r"manifest\.json is corrupt"):
         Cache(tmp_path)
-    (tmp_path / "manifest.json").write_text(text.replace('"format": 1', '"format": 2'))
-    with pytest.raises(fl.SourceError, match=r"has cache format 2, .* Upgrade"):
+    (tmp_path / "manifest.json").write_text(text.replace('"format": 1', '"format": 3'))
+    with pytest.raises(fl.SourceError, match=r"has cache format 3, .* Upgrade"):
         Cache(tmp_path)
 
 

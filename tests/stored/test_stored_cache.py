@@ -49,3 +49,23 @@ def test_a_stored_build_that_was_not_finished_is_finished_to_the_same_bytes(name
         (path / file).unlink()
     fl.cache(PIPELINES[name], path, version="stored", workers=0)
     assert contents(path) == contents(FOLDER / name)
+
+
+def halved(batch):
+    return batch // 2
+
+
+def test_a_stored_cache_that_was_appended_to_opens_and_takes_another_delivery(tmp_path):
+    path = shutil.copytree(FOLDER.with_name("cache_format_2"), tmp_path / "appended")
+    assert Cache(path).identity == "3823a9950d0fdde8f2a8879f0b87033d"
+    stored = fl.cache(
+        fl.stream([2, 1, 3], range).map(sample), path, version="stored", append=True, workers=0
+    )
+    assert typed(samples(stored)) == typed(list(map(sample, [0, 1, 0, 0, 1, 2])))
+
+
+def test_a_stored_inference_that_was_not_finished_goes_on(tmp_path):
+    path = shutil.copytree(FOLDER / "applied", tmp_path / "applied")
+    pipeline = fl.source(range(9)).batch(2)
+    stored = fl.cache(pipeline, path, version="stored", apply=halved, workers=0)
+    assert samples(stored) == [0, 1, 2, 3, 4, 5, 3, 3, 4]  # The stored rows were not halved.

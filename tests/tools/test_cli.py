@@ -122,6 +122,17 @@ def test_explain_by_step_and_by_state(run, tmp_path):
     assert run("explain plain.py:train --state -", input=checkpoint).stdout == expected
 
 
+def test_find_gives_steps_that_explain_takes(run):
+    done = run("find plain.py:train 17 source:900 --seed 7 --step 250 --steps 125 --json")
+    found = json.loads(done.stdout)["records"]
+    assert sorted(record["index"] for record in found) == [17, 900]
+    listed = json.loads(
+        run(f"explain plain:train --seed 7 --step {found[0]['step']} --json").stdout
+    )
+    assert listed["records"][found[0]["row"]]["index"] == found[0]["index"]
+    assert run("find plain.py:train 17 --steps 0").stdout == "None of them comes in 0 steps.\n"
+
+
 def test_profile_and_preview(run, tmp_path):
     found = json.loads(run("profile plain.py:train --steps 3 --step-time 60 --json").stdout)
     assert (found["samples"], found["workers"]) == (24, [{"step_time": 60, "workers": 1}])

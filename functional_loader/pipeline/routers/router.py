@@ -189,7 +189,7 @@ class CyclingPart:
     def take_at_once(self, carry: Entries, count: int) -> list[Span] | None:
         """A faster `take` for an indexed part in the middle of its epoch. Otherwise `None`."""
         fingerprint, epoch, cursor, share = carry[self.key]
-        if cursor + count >= self._indexed_length:
+        if cursor + count >= self._indexed_length or self.node.grown in carry:
             return None
         carry[self.key] = fingerprint, epoch, cursor + count, share
         return [Span(epoch, cursor, count, None)]
@@ -216,7 +216,8 @@ class CyclingPart:
 
     def jump(self, context: PlanContext, count: int) -> Planning[None]:
         """Moves the carry past `count` items."""
-        if not isinstance(self.node, Jumps):
+        # Where the data has grown, epochs differ in length.
+        if not isinstance(self.node, Jumps) or self.node.grown in context.carry:
             for start in range(0, count, _JUMP_STRIDE):
                 context.results.forget()
                 yield from self.take(context, min(_JUMP_STRIDE, count - start))

@@ -87,6 +87,13 @@ class FromStream(Stage):
         feed = StreamFeed(parts, self.interleave, self.window, title, self.sizes)
         return WindowNode(info.entry("offset"), feed, chosen=info.chosen("window"))
 
+    def with_first_parts(self, count: int) -> "FromStream":
+        """The stream as it was before its later parts were added."""
+        names = None if self.names is None else self.names[:count]
+        files = None if self.files is None else self.files.only(range(count))
+        sizes = None if files is None else digest(files.sizes.tolist()) >> 12
+        return replace(self, inputs=self.inputs[:count], names=names, sizes=sizes, files=files)
+
     def name_of(self, number: int) -> str:
         """What a part is called, wherever it is stored and with no secret of its URL."""
         if self.names is not None:

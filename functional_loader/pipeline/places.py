@@ -1,0 +1,59 @@
+"""Reads from a state how far each source of a pipeline has come.
+
+A state has one epoch and cursor, and the carry has those of the parts, lanes and windows. This
+module follows them upstream to the nodes that hold records.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from functional_loader.pipeline.batches.batch_node import BatchNode
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.node import SampleNode
+from functional_loader.pipeline.plan import Entries
+from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.routers.lanes import LanesNode
+from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.windows.feeds import RangeFeed
+from functional_loader.pipeline.windows.window_node import WindowNode
+
+
+class NodePlace(NamedTuple):
+    """The epoch that a node is in, and how many items it has given in that epoch."""
+
+    node: SampleNode
+    epoch: int
+    cursor: int
+
+
+def upstream_places(place: NodePlace, carry: Entries) -> list[NodePlace]:
+    """The places of the nodes directly upstream. A window's input is at that window's start."""
+    node, epoch, cursor = place
+    if isinstance(node, MixNode | LanesNode):
+        parts = node.parts.values() if isinstance(node, LanesNode) else node.parts
+        return [NodePlace(part.node, *carry.get(part.key, (0, 0, 0))[1:3]) for part in parts]
+    if isinstance(node, BatchNode):
+        own_epoch, own_cursor = carry.get(node.entry_name, (0, 0))
+        if own_epoch < epoch and not node.cycles:  # A downstream stage ended the epoch early.
+            own_epoch, own_cursor = epoch, 0
+        return [NodePlace(node.samples, own_epoch, own_cursor)]
+    if isinstance(node, SequenceNode):
+        open_part, part_cursor = carry.get(node.info.entry("concat"), (0, cursor))
+        if len(node.parts) == 1:
+            open_part, part_cursor = 0, cursor
+        return [
+            NodePlace(part, epoch + (number < open_part), part_cursor * (number == open_part))
+            for number, part in enumerate(node.parts)
+        ]
+    if isinstance(node, WindowNode) and isinstance(node.feed, RangeFeed):
+        return [NodePlace(node.inputs()[0], epoch, carry[node.feed.name][0])]
+    return []
+
+
+def source_places(place: NodePlace, carry: Entries) -> Iterator[NodePlace]:
+    """The places of the indexed nodes and the streams, from `place` upstream."""
+    upstream = upstream_places(place, carry)
+    if not upstream and isinstance(place.node, IndexedNode | WindowNode):
+        yield place
+    for each in upstream:
+        yield from source_places(each, carry)
