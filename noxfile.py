@@ -21,7 +21,7 @@ TORCH = ["torch==2.14.1", "torchvision==0.29.1"]
 JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
 TRAINERS = ["lightning", "transformers", "datasets", "accelerate", "trl"]
-TOKENIZERS = ["transformers", "gigatoken", "awkward<2.16", "fastokens", "tiktoken"]
+TOKENIZERS = ["transformers", "gigatoken", "fastokens", "tiktoken"]
 AZURITE = "azurite@3.35.0"
 ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask", "hdf5plugin", "xbatcher"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
@@ -283,7 +283,7 @@ def bench(session):
     """The benchmarks. Try `nox -s bench -- --help`; `--simd` runs them on Pillow-SIMD."""
     peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers<1", "zephon==0.2.0"]
     peers += ["xarray", "zarr", "xbatcher", "torchio<2", "nibabel"]
-    peers += ["gigatoken", "awkward<2.16"]  # gigatoken does not work with a later awkward.
+    peers += ["gigatoken"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
