@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.api import Pipeline
     from functional_loader.pipeline.batches.causal_lm import causal_lm
     from functional_loader.pipeline.batches.collate import Padded
+    from functional_loader.pipeline.batches.pad_to import PadTo
     from functional_loader.pipeline.batches.padding import PadToLongest
     from functional_loader.pipeline.constructors import concat, mix, source, stream, zip
     from functional_loader.pipeline.draws import Context
@@ -35,6 +36,7 @@ __all__ = [
     "GrainIterator",
     "Loader",
     "LoaderError",
+    "PadTo",
     "PadToLongest",
     "Padded",
     "Pipeline",
@@ -69,6 +71,7 @@ _HOMES = {
     "Context": "pipeline.draws",
     "GrainIterator": "runtime.grain_iterator",
     "Loader": "runtime.loader",
+    "PadTo": "pipeline.batches.pad_to",
     "PadToLongest": "pipeline.batches.padding",
     "Padded": "pipeline.batches.collate",
     "Pipeline": "pipeline.api",

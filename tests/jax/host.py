@@ -130,6 +130,40 @@ def lanes(folder):
     return {"ids": ids, "alone": alone and alone.to_dict()}
 
 
+def accumulated(lanes=1):
+    documents = fl.source([np.full(1 + n * 5 % 8, n + 1) for n in range(200)]).shuffle(lanes=lanes)
+    rows = documents.pack(8, lengths=1 + np.arange(200) * 5 % 8, window=16)
+    batches = rows.batch(8, "drop", microbatches=2, balance=lambda lengths: (lengths**2).sum())
+    return batches.map(fl.causal_lm(shift=True))
+
+
+def detection():
+    images = fl.source([{"boxes": [[n, 0, 9, 9]] * (n % 4)} for n in range(20)]).shuffle()
+    return images.map(fl.PadTo({"boxes": (3, 4)}, value=0.0, mask=True)).batch(8, "pad")
+
+
+RECIPES = {
+    "accumulated": (accumulated, "sequence"),
+    "accumulated in lanes": (functools.partial(accumulated, 2), "sequence"),
+    "detection": (detection, "data"),
+}
+
+
+def recipes(folder):
+    """Two steps of each from the folder's state, or else from the start, and then it saves one."""
+    found = {}
+    for name, (make, layout) in RECIPES.items():
+        pipeline, path = make(), folder / f"{name}.json"
+        resumed = jax.process_count() != 2
+        state = fl.State.from_dict(json.loads(path.read_text())) if resumed else pipeline.init()
+        with Loader(pipeline, sharding_of(layout), workers=0) as loader:
+            batches, states = zip(*loader.iterate(state, steps=2), strict=True)
+        if not resumed and jax.process_index() == 0:
+            path.write_text(json.dumps(states[-1].to_dict()))
+        found[name] = whole(batches)
+    return found
+
+
 def epoch(pipeline, *sharding):
     try:
         with Loader(pipeline, *sharding, workers=0) as loader:
@@ -145,13 +179,17 @@ def layouts(_):
         read = []
         noting = fl.source(range(20)).map(lambda n, read=read: read.append(n) or ROWS[n])
         found[name] = {"batches": epoch(noting.batch(8, "pad"), sharding_of(name)), "read": read}
-    return found
+    read = []
+    noting = fl.source(range(20)).map(lambda n: read.append(n) or ROWS[n])
+    batches = epoch(noting.batch(8, "pad", microbatches=2), sharding_of("sequence"))
+    return {**found, "microbatches": {"batches": batches, "read": read}}
 
 
 def cases(_):
     data, index, count = sharding_of("data"), jax.process_index(), jax.process_count()
     numbers, pad = fl.source(range(16)), fl.PadToLongest()
     pairs = fl.source({"a": range(16), "b": range(16)}).batch(8)
+    second_axis = sharding_of("sequence")
     return {
         "bucket": epoch(bucketed(), data),
         "shifted": epoch(packed().map(fl.causal_lm(shift=True)), data),
@@ -170,6 +208,10 @@ def cases(_):
         "longest": epoch(ragged().batch(8, collate=pad), data),
         "own collator": epoch(ragged().batch(8, collate=lambda rows: pad(rows)), data),
         "total": epoch(numbers.batch(8).map(lambda rows: {"total": rows.sum()}), data),
+        "reshaped": epoch(numbers.batch(8).map(lambda rows: rows.reshape(2, 4)), second_axis),
+        "stacked": epoch(numbers.batch(4).batch(2), second_axis),
+        "stacked, all rows": epoch(numbers.batch(4).batch(2).shard(0, 1), second_axis),
+        "divided microbatches": epoch(numbers.batch(8, microbatches=4), data),
         "no batch": epoch(numbers, data),
     }
 

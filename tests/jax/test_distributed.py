@@ -37,12 +37,14 @@ def launch(folder, count, *jobs):
 def runs(tmp_path_factory):
     """What each process saw, by the number of processes. The first run writes the checkpoint."""
     folder = tmp_path_factory.mktemp("distributed")
-    found = {count: launch(folder, count, "train", "lanes", "layouts", "cases") for count in (2, 4)}
-    return {**found, 1: launch(folder, 1, "train", "lanes")}
+    resumed = "train", "lanes", "recipes"
+    found = {count: launch(folder, count, *resumed, "layouts", "cases") for count in (2, 4)}
+    return {**found, 1: launch(folder, 1, *resumed)}
 
 
-def epoch_of(pipeline):
-    batches = [batch for batch, _ in pipeline.iterate(pipeline.init(), epochs=1)]
+def epoch_of(pipeline, steps=None):
+    taken = pipeline.iterate(pipeline.init(), None if steps else 1, steps)
+    batches = [batch for batch, _ in taken]
     return json.loads(json.dumps(jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), batches)))
 
 
@@ -71,6 +73,22 @@ def test_orbax_saves_the_lanes_of_two_processes_for_another_number(runs, count):
         assert runs[2][0]["lanes"]["ids"] + seen["lanes"]["ids"] == [b.tolist() for b, _ in steps]
     assert fl.State.from_dict(runs[2][0]["lanes"]["alone"]) == steps[3][1]
     assert fl.State.from_dict(runs[count][0]["lanes"]["alone"]) == steps[7][1]
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("name", host.RECIPES)
+def test_microbatches_and_padded_boxes_resume_on_another_number(runs, count, name):
+    make, _ = host.RECIPES[name]
+    for seen in runs[count]:
+        assert runs[2][0]["recipes"][name] + seen["recipes"][name] == epoch_of(make(), steps=4)
+
+
+def test_each_process_reads_only_its_columns_of_the_microbatches(runs):
+    expected = epoch_of(fl.source(host.ROWS).batch(8, "pad", microbatches=2))
+    for index, seen in enumerate(runs[4]):
+        found = seen["layouts"]["microbatches"]
+        assert found["batches"] == expected
+        assert set(found["read"]) == {*range(index, 20, 4), 16}  # Filler repeats record 16.
 
 
 # The rows of a batch of 8 that devices 0 to 3 hold.
@@ -106,6 +124,7 @@ def test_other_pipelines_give_the_single_process_batches(runs, count):
         assert cases["bucket"] == epoch_of(host.bucketed())
         assert cases["map below batch"] == epoch_of(numbers.map(np.negative))
         assert cases["tree"] == [{"a": rows, "b": rows} for rows in epoch_of(numbers)]
+        assert cases["stacked, all rows"] == epoch_of(fl.source(range(16)).batch(4).batch(2))
         assert cases["own shard"] == epoch_of(numbers)
         assert cases["local arrays"] == epoch_of(numbers.shard(index, count))
         assert cases["everything"] == epoch_of(host.ragged().batch(8, collate=fl.PadToLongest()))
@@ -131,6 +150,9 @@ def test_partitions_are_joined_where_they_match_the_mesh(runs):
         ("longest", "PadToLongest pads to the longest row that a process has"),
         ("own collator", "shapes that depend on the rows"),
         ("total", "field 'total' has the shape ()"),
+        ("reshaped", "every row. Make the first axis with batch(size, microbatches=k)"),
+        ("stacked", "every row. Make the first axis with batch(size, microbatches=k)"),
+        ("divided microbatches", 'every row. Divide the second axis, as in P(None, "data")'),
         ("no batch", "Add .batch(size)"),
     ],
 )

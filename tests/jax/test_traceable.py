@@ -43,6 +43,7 @@ PIPELINES = {
     "drop": lambda: fl.source(table(23)).shuffle().batch(5, "drop"),
     "pad": lambda: fl.source(table(23)).shuffle().batch(5, "pad"),
     "wrap": lambda: fl.source(table(23)).shuffle().batch(5, "wrap"),
+    "microbatches": lambda: fl.source(table(23)).batch(8, "pad", microbatches=2).shard(1, 2),
     "wrap over several epochs": lambda: numbers(3).shuffle().batch(8, "wrap"),
     "wrap of a whole epoch": lambda: numbers(4).shuffle().batch(4, "wrap"),
     "pad beyond the epoch": lambda: numbers(3).shuffle().batch(8, "pad"),

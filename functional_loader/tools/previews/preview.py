@@ -70,6 +70,9 @@ def preview(
     failed = {(r.source or "source", r.index) for r in inline.workspace.tally.take(Record)}
     for record in placed:
         rows[record.row].append(_name(record, several, (record.source, record.index) in failed))
+    counts = {maker.microbatches for maker in program.batches.makers()} - {None}
+    if counts:
+        batch = trees.map_leaves(partial(_joined, counts, step.rows), batch)
     if type(batch) is Padded and isinstance(batch.data, dict) and "valid" not in batch.data:
         batch = {**batch.data, "valid": batch.valid}
     title = f"Seed {state.seed}, epoch {state.epoch}, cursor {state.cursor:,}"
@@ -99,6 +102,16 @@ def _recording(stages: Stages, samples: list[Any]) -> Stages:
             stage = replace(stage, **change)
         changed.append(stage.with_parts(partial(_recording, samples=samples)))
     return tuple(changed)
+
+
+def _joined(counts: set[int | None], rows: int, field: Any) -> Any:
+    """A field with its microbatches end to end, if it has one of these `counts` of them."""
+    if isinstance(field, list):
+        is_divided = len(field) in counts and all(isinstance(own, list) for own in field)
+        return [row for own in field for row in own] if is_divided else field
+    shape: tuple[int, ...] = tuple(getattr(field, "shape", ()))
+    is_divided = len(shape) > 1 and shape[0] in counts and shape[0] * shape[1] == rows
+    return field.reshape(rows, *shape[2:]) if is_divided else field
 
 
 def _is_tuple_of_columns(batch: Any, samples: list[Any]) -> bool:

@@ -5,6 +5,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader.pipeline import flagged
+from functional_loader.tools import preview
 from functional_loader.tools.checking import Findings, check
 from tests.pipeline.running import DOCUMENTS, epoch, first, lists, numbers, odd, take
 
@@ -66,6 +67,12 @@ def test_causal_lm_takes_microbatches(shift):
     )
     name = "targets" if shift else "labels"
     assert divided[name].tolist() == plain[name].reshape(2, 2, 16).tolist()
+
+
+def test_a_preview_shows_every_row(tmp_path):
+    rows = fl.source({"id": range(7100, 7104), "name": ["ant", "bee", "cow", "doe"]})
+    page = preview(rows.batch(4, microbatches=2), path=tmp_path / "batch.html").read_text()
+    assert page.index("record 3") < page.index(">7103<") < page.index("doe")
 
 
 def test_check_gives_the_maps_microbatches():
