@@ -68,6 +68,7 @@ def test_the_tokens_are_the_templates_own_and_only_the_answers_are_learnt(smollm
         ("qwen3", "<|im_end|>", EMPTY_THOUGHT),
         ("llama3", "<|eot_id|>", ""),
         ("llama3_1", "<|eot_id|>", ""),
+        ("llama3_1_v2", "<|eot_id|>", ""),  # It ends every chat with a generation prompt.
         ("llama3_2", "<|eot_id|>", ""),
         ("gemma3", "<end_of_turn>", ""),
     ],
@@ -91,8 +92,14 @@ def test_tool_calls_are_learnt_and_their_results_are_not(with_template, name, ex
     # As a table stores them: every field in every message, and JSON as text.
     stored = [{"tool_calls": None, **message} for message in copy.deepcopy(USING_TOOLS)]
     stored[1]["content"] = None
-    stored[1]["tool_calls"][0]["function"]["arguments"] = '{"a":1,"b":"\\u00e9"}'
+    stored[1]["tool_calls"][0]["function"]["arguments"] = '{"a": 1, "b": "é"}'
     assert learnt(tokenizer, stored, json.dumps(TOOLS)) == expected
+
+
+def test_arguments_stay_text_for_a_template_that_needs_text(with_template):
+    call = {"type": "function", "function": {"name": "add", "arguments": '{"a":1}'}}
+    (turn,) = learnt(with_template("deepseekv3"), [user("1+1?"), assistant(tool_calls=[call])])
+    assert '{"a":1}' in turn
 
 
 @pytest.mark.parametrize("inline", [False, True])

@@ -13,6 +13,7 @@ import json
 import re
 from collections.abc import Mapping
 from datetime import date
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -80,11 +81,11 @@ class Chat:
             sample = {"messages": sample}
         if not isinstance(sample, Mapping) or "messages" not in sample:
             raise no_field("messages", sample)
-        messages = _messages(sample["messages"])
         arguments = {**self._arguments, **(sample.get("chat_template_kwargs") or {})}
         if tools := _parsed(sample.get("tools") or None, "its tools"):
             arguments["tools"] = tools
         template = _Template(self._tokenizer, arguments, self._day)
+        messages = _messages(sample["messages"], template)
         marked = _MarkedChat(messages, template)
         marked.check_nothing_is_dropped(self._drop_reasoning)
         ids, mask = template.by_marks(messages) if template.has_marks else self._by_turns(marked)
@@ -108,8 +109,8 @@ class Chat:
         return encoded["input_ids"], mask
 
 
-def _messages(stored: Any) -> list[Message]:
-    """The messages in the form that templates expect."""
+def _messages(stored: Any, template: "_Template") -> list[Message]:
+    """The messages in the form that the template expects."""
     stored = _parsed(stored, "its messages")
     if not isinstance(stored, list | tuple) or not stored:
         raise Unfit(f"its messages must be a list of one or more dicts, not {stored!r:.60}.")
@@ -124,16 +125,19 @@ def _messages(stored: Any) -> list[Message]:
         message = {key: value for key, value in given.items() if value is not None and value != []}
         message.setdefault("content", "")
         if "tool_calls" in message:
-            message["tool_calls"] = list(map(_with_parsed_arguments, message["tool_calls"]))
+            message["tool_calls"] = [_tool_call(call, template) for call in message["tool_calls"]]
         messages.append(message)
     return messages
 
 
-def _with_parsed_arguments(call: Message) -> Message:
+def _tool_call(call: Message, template: "_Template") -> Message:
     """Arguments are often stored as JSON text, which most templates would encode a second time."""
     if call.get("function"):
-        return {**call, "function": _with_parsed_arguments(call["function"])}
-    return {**call, "arguments": _parsed(call.get("arguments") or {}, "a tool call's arguments")}
+        return {**call, "function": _tool_call(call["function"], template)}
+    arguments = call.get("arguments") or {}
+    if isinstance(arguments, str) and not template.takes_arguments_as_text:
+        arguments = _parsed(arguments, "a tool call's arguments")
+    return {**call, "arguments": arguments}
 
 
 def _parsed(value: Any, what: str) -> Any:
@@ -152,11 +156,37 @@ class _Template:
             source = _READS_CLOCK.sub(lambda call: json.dumps(day.strftime(call[1])), source)
         self._tokenizer, self._arguments = tokenizer, {**arguments, "chat_template": source}
         self.has_marks = bool(_GENERATION_BLOCK.search(source))
-        self.end_token: str | None = tokenizer.eos_token
+        self._end_token: str | None = tokenizer.eos_token
 
     def render(self, messages: list[Message], **changes: Any) -> str:
         arguments = {**self._arguments, **changes}
         return str(self._tokenizer.apply_chat_template(messages, tokenize=False, **arguments))
+
+    @cached_property
+    def takes_arguments_as_text(self) -> bool:
+        """Whether it writes a tool call's arguments as they are, if they are JSON text."""
+        function = {"name": "f", "arguments": '{"a": 1}'}
+        call = {"type": "function", "id": "123456789", "function": function}
+        answer = {"role": "assistant", "content": "", "tool_calls": [call]}
+        try:
+            return function["arguments"] in self.render([_QUESTION, answer])
+        except Exception:  # A template that needs a dict may fail in any way.
+            return False
+
+    @cached_property
+    def after_question(self) -> str:
+        """What it writes after a user's message that ends a chat."""
+        return self.render([_QUESTION]).rpartition(_QUESTION["content"])[2]
+
+    def through_end_token(self, closing: str) -> str:
+        """What it writes after a chat's last answer, without what follows that turn's end."""
+        if self._end_token and self._end_token in closing:
+            return closing[: closing.rindex(self._end_token) + len(self._end_token)]
+        # Some templates end every chat with a generation prompt, whoever spoke last.
+        first_tag = _TAG.match(self.after_question)
+        if first_tag and closing.endswith(self.after_question):
+            return closing.removesuffix(self.after_question) + first_tag[0]
+        return closing
 
     def drops_tools(self) -> bool:
         if not self._arguments.get("tools"):
@@ -315,9 +345,7 @@ class _MarkedChat:
     def _stop(self, number: int) -> int:
         """Where a turn ends: after its end token, and before the white space that follows that."""
         at, closing = self._tail(self._template.render([_QUESTION, self._messages[number]]))
-        end_token = self._template.end_token
-        if end_token and end_token in closing:
-            closing = closing[: closing.rindex(end_token) + len(end_token)]
+        closing = self._template.through_end_token(closing)
         shared = closing[: self._shared(at, closing)]
         if closing.strip() and not shared.strip():
             # Some templates close a chat's last turn with another token than the earlier ones.
