@@ -40,6 +40,7 @@ nav:
       - Pipelines: pipelines.md
       - The loader: loader.md
       - Checkpoints: checkpoints.md
+      - What shares a row: combining.md
   - Train on images:
       - An ImageNet recipe: imagenet.md
       - Images: images.md

@@ -28,7 +28,7 @@ WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
 WRITERS += ["brotli", "python-snappy", "zstd", "xxhash"]  # For Mosaic's.
 FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,cache,remote"
 MANUAL = ["-e", f".[{FORMATS},video,audio,jax,torch]", *TORCH, *TRAINERS, *JAX_TOOLS]
-MANUAL += ["grain", "pandas"]
+MANUAL += ["grain", "jraph", "pandas"]
 
 QUICK = [
     *map(str, Path("tests").glob("test_*.py")),
