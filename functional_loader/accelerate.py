@@ -22,7 +22,7 @@ from functional_loader.pipeline import (
 )
 from functional_loader.state import State
 from functional_loader.torch.bookmark import EpochIterator
-from functional_loader.torch.loader import DataLoader
+from functional_loader.torch.loader import PipelineLoader
 from functional_loader.torch.managed import ManagedLoader, check_hooks
 from functional_loader.torch.packing import is_packed
 from functional_loader.torch.transfer import map_batch
@@ -43,7 +43,7 @@ def prepare_loader(
     evaluation: bool = False,
     check_packing: bool = True,
     **options: Any,
-) -> DataLoader:
+) -> PipelineLoader:
     """A loader of this process's rows, on its device, which `save_state` and `load_state` include.
 
     `accumulate` sees its epochs end, and `gather_for_metrics` leaves out its filler rows. It has a
@@ -56,7 +56,7 @@ def prepare_loader(
             short last batch is filled up for the processes to share.
         check_packing: Refuse packed rows under context or sequence parallelism, where their
             documents would see each other.
-        **options: Those of `DataLoader`, such as `seed` and `workers`.
+        **options: Those of `PipelineLoader`, such as `seed` and `workers`.
     """
     if evaluation:
         check_each_record_once(pipeline)

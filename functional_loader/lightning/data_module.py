@@ -14,7 +14,7 @@ from functional_loader.lightning.loaders import (
     reopen_epoch,
 )
 from functional_loader.pipeline import Pipeline, check_each_record_once, sharded
-from functional_loader.torch.loader import DataLoader
+from functional_loader.torch.loader import PipelineLoader
 
 
 class DataModule(LightningDataModule):
@@ -25,8 +25,8 @@ class DataModule(LightningDataModule):
         val: For validation: a pipeline, or a list of them.
         test: Likewise, for `test`.
         predict: Likewise, for `predict`.
-        steps_per_epoch: As in `DataLoader`, for `train` alone.
-        **options: Those of `DataLoader`, such as `seed` and `workers`, for every loader.
+        steps_per_epoch: As in `PipelineLoader`, for `train` alone.
+        **options: Those of `PipelineLoader`, such as `seed` and `workers`, for every loader.
     """
 
     def __init__(
@@ -78,12 +78,12 @@ class DataModule(LightningDataModule):
         if self._saved and self.trainer.global_step:
             self._training.load_state_dict(self._saved)
 
-    def _training_loader(self, pipeline: Pipeline) -> DataLoader:
+    def _training_loader(self, pipeline: Pipeline) -> PipelineLoader:
         """Outside `fit`, a loader without workers, for a look or for DeepSpeed's batch size."""
         if self._training is not None:
             return self._training
         options = {**self._options, "steps_per_epoch": self._steps_per_epoch, "workers": 0}
-        return DataLoader(sharded(pipeline, *self._rank()), **options)
+        return PipelineLoader(sharded(pipeline, *self._rank()), **options)
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last batch that was trained on."""

@@ -21,7 +21,15 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.exchange import Exchange
     from functional_loader.pipeline.explain import Placed
     from functional_loader.pipeline.failures import Fatal, Unfit, verdict
-    from functional_loader.pipeline.generators import global_generators, reduce_global
+    from functional_loader.pipeline.generators import (
+        Generator,
+        as_generator,
+        global_generators,
+        held_generators,
+        reduce_global,
+        state_from_json,
+        state_to_json,
+    )
     from functional_loader.pipeline.inline import Horizon, Inline, iterate
     from functional_loader.pipeline.load import Workspace, log
     from functional_loader.pipeline.node import difference, has_other_ordering
@@ -30,7 +38,7 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.program import Program, Step
     from functional_loader.pipeline.readers import Block
     from functional_loader.pipeline.sample import Address, Record, Sample, bytes_in
-    from functional_loader.pipeline.seeding import seeded
+    from functional_loader.pipeline.seeding import seed_all, seeded
     from functional_loader.pipeline.sharding import (
         check_each_record_once,
         flagged,
@@ -42,6 +50,7 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.site import Shard, StageInfo, is_within, part_of
     from functional_loader.pipeline.stages.base import Stage, Stages
     from functional_loader.pipeline.stages.job import Job, RunJobs
+    from functional_loader.pipeline.stages.requests import FromRequests, Lent
     from functional_loader.pipeline.stages.sources import FromSource, FromStream
     from functional_loader.pipeline.task_results import Entry, ResultCache
 
@@ -56,11 +65,14 @@ __all__ = [
     "Exchange",
     "Fatal",
     "Fault",
+    "FromRequests",
     "FromSource",
     "FromStream",
+    "Generator",
     "Horizon",
     "Inline",
     "Job",
+    "Lent",
     "Observer",
     "PadToLongest",
     "Padded",
@@ -82,6 +94,7 @@ __all__ = [
     "Unfit",
     "Work",
     "Workspace",
+    "as_generator",
     "bytes_in",
     "check_each_record_once",
     "difference",
@@ -89,6 +102,7 @@ __all__ = [
     "flagged",
     "global_generators",
     "has_other_ordering",
+    "held_generators",
     "is_padded",
     "is_within",
     "iterate",
@@ -97,10 +111,13 @@ __all__ = [
     "pipeline_of",
     "program_of",
     "reduce_global",
+    "seed_all",
     "seeded",
     "select",
     "sharded",
     "source",
+    "state_from_json",
+    "state_to_json",
     "verdict",
     "with_shard",
 ]
@@ -119,7 +136,15 @@ _NAMES_BY_MODULE = {
     "exchange": ["Exchange"],
     "explain": ["Placed"],
     "failures": ["Fatal", "Unfit", "verdict"],
-    "generators": ["global_generators", "reduce_global"],
+    "generators": [
+        "Generator",
+        "as_generator",
+        "global_generators",
+        "held_generators",
+        "reduce_global",
+        "state_from_json",
+        "state_to_json",
+    ],
     "inline": ["Horizon", "Inline", "iterate"],
     "load": ["Workspace", "log"],
     "node": ["difference", "has_other_ordering"],
@@ -128,7 +153,7 @@ _NAMES_BY_MODULE = {
     "program": ["Program", "Step"],
     "readers": ["Block"],
     "sample": ["Address", "Record", "Sample", "bytes_in"],
-    "seeding": ["seeded"],
+    "seeding": ["seed_all", "seeded"],
     "sharding": [
         "check_each_record_once",
         "flagged",
@@ -140,6 +165,7 @@ _NAMES_BY_MODULE = {
     "site": ["Shard", "StageInfo", "is_within", "part_of"],
     "stages.base": ["Stage", "Stages"],
     "stages.job": ["Job", "RunJobs"],
+    "stages.requests": ["FromRequests", "Lent"],
     "stages.sources": ["FromSource", "FromStream"],
     "task_results": ["Entry", "ResultCache"],
 }

@@ -5,6 +5,7 @@ set holds. Held generators are found by pickling their holder into nothing. That
 same order in the trainer and in a worker, so a generator's number is the same in both.
 """
 
+import base64
 import ctypes
 import pickle
 import random
@@ -136,6 +137,33 @@ def _comparable(value: Any) -> Any:
     return value.tobytes() if isinstance(value, np.ndarray) else value
 
 
+def state_to_json(state: Any) -> Any:
+    """A generator's state, or a part of one, as JSON data."""
+    if isinstance(state, _NumpyState):
+        return {"numpy": state_to_json(state.value)}
+    if isinstance(state, dict):
+        return {"dict": {name: state_to_json(part) for name, part in state.items()}}
+    if isinstance(state, np.ndarray):
+        return {"array": [state.dtype.name, state.tolist()]}
+    if isinstance(state, bytearray):
+        return {"bytes": base64.b64encode(state).decode()}
+    return [state_to_json(part) for part in state] if isinstance(state, tuple) else state
+
+
+def state_from_json(data: Any) -> Any:
+    """The reverse of `state_to_json`."""
+    match data:
+        case {"numpy": value}:
+            return _NumpyState(state_from_json(value))
+        case {"dict": parts}:
+            return {name: state_from_json(part) for name, part in parts.items()}
+        case {"array": [dtype, numbers]}:
+            return np.array(numbers, dtype)
+        case {"bytes": text}:
+            return bytearray(base64.b64decode(text))
+    return tuple(map(state_from_json, data)) if isinstance(data, list) else data
+
+
 @cache
 def _python_and_numpy() -> dict[str, Generator]:
     with keeping_interrupts():
@@ -157,7 +185,7 @@ def reduce_global(value: Any) -> tuple[Any, ...] | None:
 
     `from random import choice` makes a function hold the global generator in this way.
     """
-    if _wrap(value) is not None:
+    if as_generator(value) is not None:
         for name, generator in global_generators().items():
             if generator.wrapped is value:
                 return _global_named, (name,)
@@ -170,7 +198,7 @@ def _global_named(name: str) -> Any:
     return global_generators()[name].wrapped
 
 
-def _wrap(value: Any) -> Generator | None:
+def as_generator(value: Any) -> Generator | None:
     """`value` as a `Generator`, if it is one whose state can be saved."""
     kind = type(value)  # Not isinstance, which would ask a lazy proxy for its __class__.
     if issubclass(kind, random.Random):
@@ -212,6 +240,10 @@ def search(holder: Any) -> Holdings:
         if len(outside_of_them) < len(searcher.found):
             searcher = _Searcher(holder, None)
     return Holdings(list(searcher.found.values()), searcher.has_outside_code)
+
+
+def held_generators(holder: Any) -> list[Generator]:
+    return search(holder).generators
 
 
 class _Nowhere:
@@ -267,7 +299,7 @@ class _Searcher(pickle.Pickler):
         if not is_ours and (callable(value) or module not in _CONTAINER_MODULES):
             self.has_outside_code = True
         is_users = not is_ours and _is_users_module(module)
-        if generator := _wrap(value):
+        if generator := as_generator(value):
             if not reduce_global(generator.wrapped):
                 self.found.setdefault(id(generator.wrapped), generator)
         elif kind is FunctionType:
@@ -314,7 +346,7 @@ def _object_references(value: Any, is_users: bool) -> Iterator[Any]:
 def _class_references(kind: type, is_users: bool) -> Iterator[Any]:
     """All the members of a user's class. Of a library's, only those that are generators."""
     for member in list(vars(kind).values()):
-        if (is_users and not _is_descriptor_of_c(member)) or _wrap(member):
+        if (is_users and not _is_descriptor_of_c(member)) or as_generator(member):
             yield member
     yield from (base for base in kind.__bases__ if base.__module__ not in _BASE_MODULES)
 
@@ -343,7 +375,7 @@ def _function_references(function: FunctionType) -> Iterator[Any]:
     for variables in namespaces:
         for value in (variables[name] for name in names if name in variables):
             if not issubclass(type(value), ModuleType):
-                if is_users or _wrap(value):
+                if is_users or as_generator(value):
                     yield value
             elif is_users and _is_users_module(namespace(value).get("__name__", "")):
                 # As in `augmentations.train(image)`, where the attribute is among the names too.

@@ -71,11 +71,16 @@ def seeded(generators: Mapping[Any, Generator], draw: bytes) -> Iterator[None]:
     """Seeds the generators for the block, as docs/formats.md defines, and then restores them."""
     saved = Snapshot(generators.values())
     try:
-        for name, generator in generators.items():
-            generator.seed(draw if isinstance(name, str) else _held_draw(draw, name))
+        seed_all(generators, draw)
         yield
     finally:
         saved.restore()
+
+
+def seed_all(generators: Mapping[Any, Generator], draw: bytes) -> None:
+    """Seeds global generators, which go by their names, and held ones, which go by number."""
+    for name, generator in generators.items():
+        generator.seed(draw if isinstance(name, str) else _held_draw(draw, name))
 
 
 def _held_draw(draw: bytes, number: int) -> bytes:

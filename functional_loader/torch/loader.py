@@ -1,4 +1,4 @@
-"""`DataLoader`: a pipeline, its workers and its place, in the form that torch programs expect."""
+"""`PipelineLoader`: a pipeline, its workers and its place, as torch programs expect them."""
 
 import inspect
 import operator
@@ -8,7 +8,6 @@ from typing import Any, Literal, Self
 import torch
 
 from functional_loader._util.arguments import integer, optional_integer
-from functional_loader.errors import PipelineError
 from functional_loader.pipeline import Pipeline, Step, program_of
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
@@ -33,8 +32,11 @@ _INSTEAD = {
 }
 
 
-class DataLoader:
+class PipelineLoader:
     """Yields a pipeline's batches as tensors, one epoch for each `iter`.
+
+    It is what `DataLoader(pipeline, ...)` gives. It does not derive from torch's loader, since
+    trainers would then build it anew from a sampler that it does not have.
 
     After a loop that ends early, the next `iter` gives the next epoch, or goes on if the pipeline
     is endless. A look at `next(iter(loader))` uses nothing up. The workers stay until `close`, and
@@ -52,7 +54,7 @@ class DataLoader:
 
     Examples:
         >>> import functional_loader as fl
-        >>> loader = DataLoader(fl.source(range(5)).batch(3), workers=0)
+        >>> loader = PipelineLoader(fl.source(range(5)).batch(3), workers=0)
         >>> list(loader), loader.state
         ([tensor([0, 1, 2]), tensor([3, 4])], State(seed=0, epoch=1, cursor=0))
     """
@@ -68,7 +70,7 @@ class DataLoader:
         device: Any = None,
         **options: Any,
     ) -> None:
-        _check_arguments(pipeline, options)
+        _check_arguments(options)
         check_sharded(program_of(pipeline, "DataLoader"))
         epochs = epochs_of(pipeline, optional_integer("steps_per_epoch", steps_per_epoch))
         self._bookmark = Bookmark(epochs, pipeline.init(seed))
@@ -174,16 +176,9 @@ class DataLoader:
         return torch.Generator()
 
 
-def _check_arguments(pipeline: Any, options: Mapping[str, Any]) -> None:
+def _check_arguments(options: Mapping[str, Any]) -> None:
     """Answers the arguments of torch's loader with their counterparts in a pipeline."""
-    if not isinstance(pipeline, Pipeline):
-        iterable = isinstance(pipeline, torch.utils.data.IterableDataset)
-        begin = "fl.stream(parts, read)" if iterable else "fl.source(dataset).shuffle()"
-        raise PipelineError(
-            f"DataLoader takes a pipeline, not a {type(pipeline).__name__}. "
-            f"Make one with {begin}.batch(size)."
-        )
     for name in options:
         if name not in inspect.signature(Loader).parameters:
             advice = _INSTEAD.get(name, "It takes those of fl.Loader besides its own.")
-            raise TypeError(f"DataLoader has no argument {name!r}. {advice}")
+            raise TypeError(f"A pipeline's DataLoader has no argument {name!r}. {advice}")

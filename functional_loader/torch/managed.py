@@ -10,7 +10,7 @@ from functional_loader.pipeline import Pipeline, Step, log
 from functional_loader.state import State
 from functional_loader.torch import stand_ins
 from functional_loader.torch.epochs import Place
-from functional_loader.torch.loader import DataLoader
+from functional_loader.torch.loader import PipelineLoader
 
 _TESTED = {"accelerate": "1.16", "lightning": "2.6", "transformers": "5.27", "trl": "1.21"}
 
@@ -32,10 +32,10 @@ def check_hooks(library: str, owner: Any, names: Iterable[str]) -> None:
             ) from None
 
 
-class ManagedLoader(DataLoader):
-    """A `DataLoader` that also tells a trainer its epochs' lengths and which rows were filler.
+class ManagedLoader(PipelineLoader):
+    """A loader that also tells a trainer its epochs' lengths and which rows were filler.
 
-    With `counts`, it has a `len` even where that takes a pass over the data. A plain `DataLoader`
+    With `counts`, it has a `len` even where that takes a pass over the data. A plain loader
     does not, because `list` and progress bars would start that pass without being asked to.
     """
 

@@ -14,6 +14,10 @@ def _world_size(group: Any = None) -> int:
     return int(torch.distributed.get_world_size(group)) if joined else 1
 
 
+def own_rank() -> int:
+    return int(torch.distributed.get_rank()) if _world_size() > 1 else 0
+
+
 def check_sharded(program: Program) -> None:
     """Refuses a pipeline that would give several ranks the same rows by accident."""
     count = _world_size()

@@ -166,6 +166,11 @@ def _backend(kind: str) -> Any:
     return module if hasattr(module, "Stream") and module.is_available() else None
 
 
+def pinning_backend() -> Any:
+    """The module of the accelerator that memory can be pinned for, or `None`."""
+    return _backend("cuda") or _backend("xpu")
+
+
 def transfer_for(pin_memory: bool, device: Any) -> Transfer:
     """The transfer for a loader's `pin_memory` and `device` arguments."""
     if device is not None:
@@ -177,7 +182,7 @@ def transfer_for(pin_memory: bool, device: Any) -> Transfer:
         if device.type == "cpu":
             device = None
     if pin_memory:
-        backend = _backend("cuda") or _backend("xpu")
+        backend = pinning_backend()
         if device is None and backend:
             return Overlapped(None, backend)
         message = "pin_memory=True has no effect: there is no accelerator to pin memory for."

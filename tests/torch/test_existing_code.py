@@ -149,15 +149,12 @@ class Counting(data.IterableDataset):
         return itertools.count()
 
 
-@pytest.mark.parametrize("begin", [fl.source, DataLoader])
-def test_an_iterable_dataset_is_pointed_to_stream(begin):
+def test_an_iterable_dataset_is_pointed_to_stream():
     with pytest.raises(fl.PipelineError, match=r"fl\.stream"):
-        begin(Counting())
+        fl.source(Counting())
 
 
 def test_the_arguments_of_torchs_loader_are_answered_with_ours():
-    with pytest.raises(fl.PipelineError, match=r"fl\.source\(dataset\)"):
-        DataLoader(Records(), batch_size=2)
     with pytest.raises(TypeError, match=r"'num_workers'\. Use workers="):
         DataLoader(fl.source(Records()).batch(2), num_workers=2)
 

@@ -53,13 +53,18 @@ class Launcher:
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, ())
             try:
                 signal.pthread_sigmask(signal.SIG_BLOCK, signals.TRAINERS)
-                self.process = _spawn(launch, Files(notes, watched, requests.fileno(), *shared))
+                files = Files(notes, watched, requests.fileno(), *shared)
+                self.process = self._begin(launch, files, ours)
                 failure.callback(self._end)
             finally:
                 signal.pthread_sigmask(signal.SIG_SETMASK, mask)  # A Ctrl-C meanwhile lands here.
             signals.tie(watched, self.process.pid)
             self._descriptors = ours.pop_all()
             failure.pop_all()
+
+    def _begin(self, launch: Launch, files: Files, ours: ExitStack) -> Any:
+        """Starts the template's process. `ours` closes the descriptors that it must not hold."""
+        return _spawn(launch, files)
 
     def is_alive(self) -> bool:
         return self.process.poll() is None

@@ -14,6 +14,7 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
 from typing import NamedTuple
@@ -53,9 +54,14 @@ def run() -> None:
     Its arguments are the descriptors in `Files`, and then the packages that it must not import.
     """
     files = Files(*map(int, sys.argv[1].split(",")))
+    serve(files, lambda: _prepare(files, refused=sys.argv[2].split(",")))
+
+
+def serve(files: Files, prepare: Callable[[], None]) -> None:
+    """Calls `prepare`, and then forks workers. Returns only in a worker whose work has ended."""
     faulthandler.enable(files.notes, all_threads=False)
     with signals.last_words_in(files.notes):
-        _prepare(files, refused=sys.argv[2].split(","))
+        prepare()
         own = _fork_on_request(files)
     with signals.last_words_in(own.notes):
         signals.settle(own.notes, own.lifeline)
