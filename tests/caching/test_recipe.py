@@ -106,7 +106,7 @@ def test_an_edited_image_is_noticed_though_no_probe_reads_it(reader, name, tmp_p
         with zipfile.ZipFile(tmp_path / "pets.zip", "w") as archive:
             for n in range(100):
                 member, data = f"{'cat' if n else 'ant'}/{n:02}.jpg", edited if n == 30 else b"x"
-                archive.writestr(member, data)
+                archive.writestr(zipfile.ZipInfo(member), data)  # With a fixed date.
             archive.extractall(tmp_path / "pets")
         pipeline = fl.source(getattr(fl.sources, reader)(tmp_path / name))
         return fl.cache(pipeline, tmp_path / "cache", version="1", workers=0)
