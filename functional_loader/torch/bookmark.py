@@ -10,17 +10,23 @@ because Lightning makes iterators that it never uses, and calls `set_epoch` afte
 | was followed by `set_epoch` with its own epoch | where that pass began |
 
 An endless pipeline goes on from its place. There, only the first pass after a jump can be a look.
+Taking an epoch's only batch is a whole pass. So is taking the last batch of a resumed epoch in a
+loop: a look and a counted loop make the same calls there, and only the caller's code differs.
+Unless `set_epoch` says where passes begin, all ranks must leave a pass after as many batches.
 """
 
+import dis
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import CodeType
+from typing import Any, NamedTuple
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline import Exchange, Step
 from functional_loader.state import State, damaged
 from functional_loader.torch.epochs import Epochs, Place
-from functional_loader.torch.ranks import exchange_for
+from functional_loader.torch.ranks import Agreement, exchange_for
 
 # How many looks in a row leave the place as it is. There must be a limit, or a loop that trains on
 # `next(iter(loader))` would get one batch for ever. It is higher where moving on would give up the
@@ -44,6 +50,8 @@ class Pass:
     """Whether the iterator has raised `StopIteration`."""
     dropped: bool = False
     """Whether the iterator has been garbage-collected."""
+    calls: "tuple[_Call, _Call] | None" = None
+    """Where the program made the iterator, and where it asked for the first batch."""
     repeat: bool = False
     """Whether `set_epoch` has asked for this pass's epoch again."""
 
@@ -71,6 +79,7 @@ class Bookmark:
         self._whole = state
         """The state that the caller gave last, which needs no other rank's lanes."""
         self._exchange: Exchange | None = None
+        self._agreement = Agreement(epochs.program)
 
     def _last_pass(self) -> Pass | None:
         """The pass that decides the place. A look from inside a loop gives way to that loop."""
@@ -183,8 +192,22 @@ class Bookmark:
     def _is_look(self, last: Pass) -> bool:
         if last.taken != 1 or last.ended or not last.looks_left:
             return False
-        # Taking an epoch's only batch is a whole pass.
-        return self._resumed or self.epochs.number(last.place) == last.epoch
+        if self.epochs.number(last.place) == last.epoch:
+            return True
+        return self._resumed and last.calls is not None and _is_in_no_loop(*last.calls)
+
+    def _name_of(self, current: Pass) -> str | None:
+        """What all ranks call a pass that begins where this one did, if they must agree on it."""
+        if self.epochs_set and (self.epochs.counted or not self.epochs.endless):
+            return None
+        state = current.start.state
+        return f"{self.jumps}/{state.seed}/{state.epoch}/{state.cursor}"
+
+    def _move_on(self, last: Pass) -> None:
+        name = self._name_of(last)
+        if name and last.taken:
+            is_whole = last.ended or self.epochs.number(last.place) > last.epoch
+            self._agreement.move_on(name, None if is_whole else last.taken)
 
     def _looks_at(self, place: Place) -> int:
         loses_nothing = self.epochs.endless or self.epochs.is_start(place)
@@ -198,6 +221,8 @@ class Bookmark:
             return last.start, self._looks_at(last.start)
         if self._is_look(last):
             return last.start, last.looks_left - 1
+        if not last.ended:
+            self._move_on(last)
         self._resumed = False
         if self.epochs.endless:
             return last.place, 0
@@ -239,12 +264,16 @@ class Bookmark:
             self._resumed, current.interrupted = False, None
         self._pass = current
         self._post(place.state)
+        name = self._name_of(current) if current.taken > 1 else None
+        if name:
+            self._agreement.stay(name, current.taken)
 
     def end(self, current: Pass) -> None:
         """Records that `current` has no more batches."""
         current.ended, current.repeat = True, False
         if current.taken:
             self._resumed = False
+        self._move_on(current)
 
 
 class EpochIterator:
@@ -256,6 +285,7 @@ class EpochIterator:
         """`managed` says that an integration keeps the trainer's counts right by itself."""
         self._bookmark, self._step = bookmark, step
         self._pass: Pass | None = None
+        self._made_at = _Call.into_package()
         self._jumps = bookmark.jumps
         self._awaits_first_epoch = not bookmark.epochs_set and not managed
 
@@ -277,6 +307,7 @@ class EpochIterator:
             if current is not None:
                 current.dropped = True
             current = self._pass = bookmark.open(skipped)
+            current.calls = self._made_at, _Call.into_package()
             self._jumps = bookmark.jumps
         try:
             return self._next_batch(current)
@@ -318,6 +349,32 @@ class EpochIterator:
     def __del__(self) -> None:
         if self._pass is not None:
             self._pass.dropped = True
+
+
+class _Call(NamedTuple):
+    """A place in the program's code."""
+
+    code: CodeType
+    offset: int
+
+    @staticmethod
+    def into_package() -> "_Call":
+        """Where the program has called this package."""
+        frame = sys._getframe()
+        while frame.f_back and frame.f_globals.get("__name__", "").startswith("functional_loader."):
+            frame = frame.f_back
+        return _Call(frame.f_code, frame.f_lasti)
+
+
+def _is_in_no_loop(of_iter: _Call, of_next: _Call) -> bool:
+    """Whether this call of `next` can run only once for each run of that call of `iter`."""
+    if of_iter.code is not of_next.code:
+        return False
+    for jump in dis.get_instructions(of_next.code):
+        is_back = "JUMP_BACKWARD" in jump.opname and jump.offset >= of_next.offset
+        if is_back and of_iter.offset < jump.argval <= of_next.offset:
+            return False
+    return True
 
 
 def _needs_data_module(what: str) -> PipelineError:

@@ -1,5 +1,6 @@
 """Everything that the torch loader asks of `torch.distributed`: ranks, the store, and stopping."""
 
+from collections import Counter
 from typing import Any
 
 import torch
@@ -12,6 +13,11 @@ from functional_loader.runtime.preemption import Preemption
 def _world_size(group: Any = None) -> int:
     joined = torch.distributed.is_available() and torch.distributed.is_initialized()
     return int(torch.distributed.get_world_size(group)) if joined else 1
+
+
+def _default_store() -> Any:
+    # torch has no public way to reach the store.
+    return torch.distributed.distributed_c10d._get_default_store()
 
 
 def own_rank() -> int:
@@ -39,11 +45,58 @@ def exchange_for(program: Program) -> Exchange | None:
     shard = program.batches.shard
     if not program.has_own_state or not shard or not 1 < shard.count <= _world_size():
         return None
-    # torch has no public way to reach the store.
-    store = torch.distributed.distributed_c10d._get_default_store()
+    store = _default_store()
     # `check` comes first because `multi_get` would block on a missing key.
     return Exchange(
         program, store.set, lambda keys: store.multi_get(keys) if store.check(keys) else []
+    )
+
+
+class Agreement:
+    """Finds out, without waiting, whether ranks have taken different batches from one place.
+
+    The first rank to move on from a pass writes to the process group's store how many batches it
+    took. The others compare when they move on, and now and then while they are still in that pass.
+    """
+
+    def __init__(self, program: Program) -> None:
+        shard = program.batches.shard or program.batches.partition
+        self._count = shard.count
+        # Ranks make their loaders in the same order, so this tells apart those of one pipeline.
+        number = _loaders_made[program.fingerprint]
+        _loaders_made[program.fingerprint] += 1
+        self._prefix = f"functional_loader/passes/{program.fingerprint}/{number}"
+
+    def _store(self) -> Any:
+        """`None` if the other shards belong to no other rank."""
+        return _default_store() if 1 < self._count <= _world_size() else None
+
+    def move_on(self, start: str, taken: int | None) -> None:
+        """Leaves the pass that began at `start`, after `taken` batches or, with `None`, all."""
+        store, own = self._store(), "all" if taken is None else str(taken)
+        if store is not None:
+            first = store.compare_set(f"{self._prefix}/{start}", "", own).decode()
+            if first != own:
+                raise _out_of_step(first, own)
+
+    def stay(self, start: str, taken: int) -> None:
+        """Notes that this rank has taken another batch. It asks the store only at powers of two."""
+        store, key = self._store() if taken.bit_count() == 1 else None, f"{self._prefix}/{start}"
+        if store is not None and store.check([key]):
+            first = store.get(key).decode()
+            if first != "all" and int(first) < taken:
+                raise _out_of_step(first, str(taken))
+
+
+_loaders_made = Counter[int]()
+
+
+def _out_of_step(other: str, own: str) -> PipelineError:
+    return PipelineError(
+        f"Another rank went on to a new loop after {other} of this loop's batches, and this rank "
+        f"has taken {own}, so their rows no longer fit together. If only some ranks leave a loop "
+        "early, or look more than once, call loader.set_epoch(epoch) on all ranks before each "
+        "epoch. To look into an endless pipeline, make a second loader of it with .shard(0, 1)."
     )
 
 

@@ -106,12 +106,46 @@ def test_a_look_uses_nothing_up_and_repeats_nothing_that_was_trained(pipeline, s
         loader = load(pipeline)
         loader.load_state_dict(pipeline.skip(pipeline.init(5), done))
         for _ in range(2 if done else 1):
-            assert take(loader, 1) == [expected[0][done]]
+            assert next(iter(loader)).tolist() == expected[0][done]
         assert loader.epoch == 0
         if set_epoch:
             loader.set_epoch(0)
         assert take(loader) == expected[0][done:]
         assert take(loader, 1) + take(loader) == expected[1][:1] + expected[1]
+
+
+def by_next(loader, count):
+    batches = iter(loader)
+    return [next(batches).tolist() for _ in range(count)]
+
+
+def by_break(loader, count):
+    found = []
+    for batch in loader:
+        found.append(batch.tolist())
+        if len(found) == count:
+            break
+    return found
+
+
+@pytest.mark.parametrize("loop", [take, by_next, by_break])
+def test_a_counted_loop_that_resumes_with_one_batch_left_does_not_repeat_it(loop):
+    pipeline = FINITE["keep"]
+    expected, loader = epochs(pipeline, 2), load(pipeline)
+    loader.load_state_dict(pipeline.skip(pipeline.init(5), 3))
+    assert loop(loader, 1) == expected[0][3:]
+    assert (loader.epoch, loop(loader, 4)) == (1, expected[1])
+
+
+def test_a_look_outside_a_loop_keeps_the_one_batch_that_is_left():
+    pipeline = FINITE["keep"]
+    loader = load(pipeline)
+    loader.load_state_dict(pipeline.skip(pipeline.init(5), 3))
+    batches = iter(loader)
+    next(batches)
+    for _ in loader:
+        break
+    assert take(loader) == epochs(pipeline, 1)[0][3:]
 
 
 def test_a_loop_of_looks_moves_on():

@@ -81,7 +81,38 @@ def two_ranks(rank, count, folder):
     dcp.load({f"loader{rank}": second}, checkpoint_id=folder / "partitions")
     result["partition"] = [batch["id"].tolist() for batch in second]
     result["partition, expected"] = [b["id"].tolist() for b, _ in own.iterate(own.init(), steps=5)]
+    for name, (counts, sets_epoch) in PREVIEWS.items():
+        result[name] = after_preview(rank, count, counts[rank], sets_epoch)
     return result
+
+
+PREVIEWS = {
+    "one looks": ([[1], []], False),
+    "both break": ([[3], [3]], False),
+    "one breaks": ([[3], []], False),
+    "the other breaks": ([[], [3]], False),
+    "one looks twice": ([[1, 1], []], False),
+    "one breaks, with set_epoch": ([[3], []], True),
+}
+
+
+def after_preview(rank, count, counts, sets_epoch):
+    """The epoch that follows these short loops, or the error. Rank 0 runs all of it first."""
+    loader = DataLoader(TRAIN.shard(rank, count), workers=0)
+    if rank:
+        dist.barrier()
+    try:
+        for batches in counts:
+            list(itertools.islice(loader, batches))
+        if sets_epoch:
+            loader.set_epoch(0)
+        list(loader)
+        return loader.epoch - 1
+    except fl.PipelineError as error:
+        return str(error)
+    finally:
+        if not rank:
+            dist.barrier()
 
 
 @pytest.fixture(scope="module")
@@ -123,6 +154,18 @@ def test_ranks_refuse_a_pipeline_that_nothing_shards(ranks):
     assert ".shard(rank, 2)" in ranks[0]["refusal"]
     whole = TRAIN.step(TRAIN.init())[0]["id"].tolist()
     assert [rank["everything"] for rank in ranks] == [whole, whole]
+
+
+@pytest.mark.parametrize(
+    ("name", "epoch"), [("one looks", 0), ("both break", 1), ("one breaks, with set_epoch", 0)]
+)
+def test_ranks_agree_on_the_epoch_after_short_loops(ranks, name, epoch):
+    assert [rank[name] for rank in ranks] == [epoch, epoch]
+
+
+@pytest.mark.parametrize("name", ["one breaks", "the other breaks", "one looks twice"])
+def test_ranks_whose_epochs_would_differ_are_stopped(ranks, name):
+    assert "call loader.set_epoch(epoch) on all ranks" in ranks[1][name]
 
 
 def test_partitions_are_saved_under_a_key_each(ranks):
