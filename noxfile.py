@@ -22,6 +22,12 @@ JAX_CUDA = "jax[cuda13]"  # The CUDA that torch brings.
 JAX_TOOLS = ["optax", "orbax-checkpoint", "scikit-learn", "tokenizers"]
 TRAINERS = ["lightning", "transformers", "datasets", "accelerate", "trl"]
 TOKENIZERS = ["transformers", "gigatoken", "fastokens", "tiktoken"]
+# What MaxText's trainer imports. Its extras would add an accelerator's libraries and cloud clients.
+MAXTEXT = ["maxtext==0.2.7", "jax==0.12.0.1", "flax==0.12.12", "orbax-checkpoint==0.12.13"]
+MAXTEXT += ["grain==0.2.19", "tokamax==0.0.18", "qwix==0.1.10", "pathwaysutils==0.1.14"]
+MAXTEXT += ["aqtp", "chex", "datasets", "drjax", "jaxtyping", "jinja2", "jsonlines", "omegaconf"]
+MAXTEXT += ["ml-collections", "optax", "pillow", "pydantic", "sentencepiece", "sympy"]
+MAXTEXT += ["tensorboardx", "tiktoken", "transformers"]
 AZURITE = "azurite@3.35.0"
 ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask", "hdf5plugin", "xbatcher"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
@@ -44,10 +50,10 @@ def pytest(session, *paths, parallel=True, backend=None, within=()):
     session.run(*command, env={"BACKEND": backend}, external=bool(within))
 
 
-def loopback_only():
+def loopback_only(*options):
     """A command prefix, so that no client can look for a cloud's metadata address."""
     unshare = ["unshare", "-n"] if os.geteuid() == 0 else ["unshare", "-rn"]
-    return [*unshare, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    return [*unshare, *options, "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 @nox.session
@@ -122,6 +128,22 @@ def text(session):
     session.install("-e", ".[cache]", *TOKENIZERS, "jinja2", *PYTEST)
     session.install("--no-deps", "trl")  # Only its copies of the models' templates are read.
     pytest(session, "tests/text", parallel=False)
+
+
+@nox.session(python="3.12")
+def maxtext(session):
+    """Trains a tiny MaxText model on the CPU, and resumes it on fewer processes. Needs Linux."""
+    session.install("-e", ".", *MAXTEXT, *PYTEST)
+    # As it ends, MaxText signals other programs' processes. In a PID namespace it sees none.
+    isolated = loopback_only("--pid", "--fork", "--mount-proc")
+    pytest(session, "tests/frameworks/test_maxtext.py", parallel=False, within=isolated)
+
+
+@nox.session(python="3.12")
+def torchtitan(session):
+    """Trains a tiny torchtitan model on the CPU, and resumes it on fewer ranks. Needs Linux."""
+    session.install("-e", ".[torch]", "torchtitan==0.4.0", "torch==2.15.0", *PYTEST)
+    pytest(session, "tests/frameworks/test_torchtitan.py", parallel=False, within=loopback_only())
 
 
 @nox.session
