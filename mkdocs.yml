@@ -74,6 +74,7 @@ nav:
       - Laws: laws.md
       - Limits: limits.md
       - Performance: performance.md
+      - Tuning: tuning.md
       - State and order: formats.md
       - Stored files: stored-files.md
       - Architecture: architecture.md

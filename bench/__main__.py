@@ -7,7 +7,7 @@ import os
 import tempfile
 from pathlib import Path
 
-from bench import data, media_data, report
+from bench import data, defaults, media_data, report
 from bench.race import race
 from bench.workloads import images_cached, patches, text, volumes
 
@@ -17,7 +17,7 @@ RACES += ["photos", "images_cached"]
 RACES += ["text", "text_hf"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
-OTHERS += ["time_windows", "hosts", "waves", "evaluation"]
+OTHERS += ["time_windows", "hosts", "waves", "evaluation", "defaults"]
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
@@ -89,7 +89,10 @@ def main() -> None:
         for name in options.names:
             module = importlib.import_module(f"bench.{'workloads.' * (name not in OTHERS)}{name}")
             print(f"\n## {name}\n\n{module.__doc__}\n", flush=True)
-            if name not in OTHERS:
+            if name == "defaults":
+                results[name] = defaults.run(Path(folder), options)
+                print(report.figures_table(results[name]))
+            elif name not in OTHERS:
                 seconds = options.seconds or getattr(module, "SECONDS", 30 if name in GPU else 3)
                 results[name] = race(name, files, options.rounds, seconds, options.only)
                 units[name] = module.UNIT

@@ -80,7 +80,7 @@ def main():
 
     # The last fifth of the time is held out. No patch reaches across that line.
     train, held_out = Patches(data, (3, 16, 16), stride=(1, 8, 8)).split([0.8, 0.2])
-    pipeline = fl.source(train).shuffle(blocks=4).map(past_and_next).batch(32, "wrap")
+    pipeline = fl.source(train).shuffle().map(past_and_next).batch(32, "wrap")
 
     draw, keys = jax.nn.initializers.lecun_normal(), jax.random.split(jax.random.key(0))
     kernels = [draw(keys[0], (3, 3, 2, 16)), draw(keys[1], (16, 1))]

@@ -74,6 +74,7 @@ class Cache(FileSource[Any]):
         paths = [root + delivery_folder(start) + INDEX for start in starts]
         stats = [Stat(count * ROW.itemsize, version) for count in records]
         index = FileSet(root, paths, stats, range_cache)
+        self._fetches_blocks = True
         if self.remote:
             self.read_block = self._read_block
         else:

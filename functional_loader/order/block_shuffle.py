@@ -204,3 +204,25 @@ class Regrouped(Order):
     def reach(self) -> int:
         _, group, lanes = self._settings
         return -(-self.length // self._blocks.count) * group * lanes
+
+
+class Unseeded(Order):
+    """An order as it is under the key (0, 0), for every seed and epoch."""
+
+    seeded = scatters = False
+
+    def __init__(self, order: Order) -> None:
+        self._order, self.length = order, order.length
+
+    def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        return self._order.locate((0, 0), positions, on)
+
+    def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
+        return self._order.neighbourhood((0, 0), start, stop, lanes)
+
+    def layouts(self) -> list[int]:
+        return self._order.layouts()
+
+    @property
+    def reach(self) -> int:
+        return self._order.reach

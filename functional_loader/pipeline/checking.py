@@ -19,6 +19,7 @@ from functional_loader.errors import LoaderError, MissingExtra
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collate import Padded
 from functional_loader.pipeline.batches.microbatches import in_microbatches
+from functional_loader.pipeline.choosing import choose_without_reading
 from functional_loader.pipeline.failures import Fatal, Unfit
 from functional_loader.pipeline.load import LoadContext, Workspace, run
 from functional_loader.pipeline.observer import Observer
@@ -33,6 +34,7 @@ from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import Partition, Pick, Slice, Split, WeightedSample
 from functional_loader.pipeline.stages.shuffle import in_one_lane
+from functional_loader.state import State
 
 _BY_POSITION = Pick, Slice, Split, WeightedSample
 
@@ -71,6 +73,10 @@ class Checker(Program):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._given, self.branch)
+
+    def start(self, seed: int) -> State:
+        """Its first state. Unlike `init`, this reads no record, since any may crash the process."""
+        return self.first_state(seed, choose_without_reading(self))
 
     @staticmethod
     def of_parts(program: Program) -> list["Checker"]:

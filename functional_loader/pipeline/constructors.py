@@ -3,17 +3,20 @@
 Each checks its arguments, and returns a `Pipeline` with a single stage.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
-from functional_loader._util.arguments import function, integer, one_of, optional_integer
+from functional_loader._util.arguments import function, one_of, optional_integer
 from functional_loader._util.hashing import digest
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline
-from functional_loader.pipeline.mean_length import mean_tokens
+from functional_loader.pipeline.choosing import choose
+from functional_loader.pipeline.mean_length import fixed_means, mean_tokens
 from functional_loader.pipeline.stages.base import Stages
-from functional_loader.pipeline.stages.mix import Mix, schedule_of
+from functional_loader.pipeline.stages.mix import ByTokens, Mix, schedule_of
 from functional_loader.pipeline.stages.sources import Concat, FromSource, FromStream, Zip
 from functional_loader.sources.adapters.adapt import as_source
 
@@ -37,7 +40,7 @@ def source(data: Any, *, seed_globals: bool = False, name: str | None = None) ->
 def stream(
     parts: Iterable[Any] | str | os.PathLike[str],
     read: Callable[[Any], Iterable[Any]],
-    interleave: int = 1,
+    interleave: int | None = None,
     *,
     window: int | None = None,
     seed_globals: bool = False,
@@ -48,8 +51,10 @@ def stream(
     Args:
         parts: A list of anything that `read` takes, or a file, folder or glob.
         read: Yields a part's samples, the same each time. A resume reads the open parts again.
-        interleave: How many parts are open at once, each giving a sample in turn.
-        window: Samples read at a time, within which `shuffle` mixes. By default 1,024.
+        interleave: How many parts are open at once, each giving a sample in turn. By default one,
+            or up to 8 if the stream is shuffled.
+        window: Samples read at a time, within which `shuffle` mixes. By default 1,024, or
+            fewer if they are large.
         seed_globals: As for `source`.
         name: What errors and `explain` call this stream.
     """
@@ -81,7 +86,7 @@ def stream(
         listed,
         read,
         files=files,
-        interleave=integer("interleave", interleave),
+        interleave=optional_integer("interleave", interleave),
         window=optional_integer("window", window),
         seed_globals=seed_globals,
         names=names,
@@ -126,6 +131,7 @@ def mix(
         length: Samples in an epoch. Without it, the mix is endless.
         by: What the weights are shares of. For `"tokens"` they are divided by each part's mean
             length, from its sources' `lengths` or else from up to 8,192 samples, read now.
+            A state remembers those means.
         name: What errors call this stage.
     """
     _stages_of("mix", parts)
@@ -138,9 +144,10 @@ def mix(
     schedule = schedule_of(names, weights)  # Checks the weights before any data is read.
     tokens = None
     if by == "tokens":
-        tokens = tuple(mean_tokens(stages[key], key) for key in names)
-        schedule = schedule_of(names, weights, tokens)
-    return Pipeline((Mix(stages, schedule, length, tokens, name=name),))
+        means = {key: mean_tokens(stages[key], key) for key in names}
+        tokens = ByTokens(copy.deepcopy(weights), means, partial(fixed_means, stages))
+        schedule = schedule_of(names, weights, tokens.present)
+    return Pipeline((Mix(stages, schedule, length, tokens, choose, name=name),))
 
 
 def _stages_of(verb: str, parts: Mapping[Any, Pipeline]) -> tuple[Stages, ...]:

@@ -72,8 +72,7 @@ class _Source:
 
 def _stream_checksum(stream: FromStream) -> tuple[int, ...]:
     """There is none unless the parts are files. A user's own `read` may take any other URL."""
-    has_our_reader = str(getattr(stream.read, "__module__", "")).startswith("functional_loader.")
-    if stream.files is None and not has_our_reader:
+    if stream.files is None and not stream.has_our_reader:
         return ()
     from functional_loader.storage import checksums
 

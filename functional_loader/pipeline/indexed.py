@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import accumulate, repeat
+from itertools import accumulate, pairwise, repeat
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -188,6 +188,7 @@ class IndexedNode(SampleNode):
         blocks = self.leaves[0].reader.blocks
         if not ranges and blocks and blocks.count == 1:
             ranges = [(0, self.firsts[1])]  # However scattered the reads, they share this block.
+        ranges = ranges or self._kept
         known, tasks = self._blocks
         if known != ranges:
             found = {}
@@ -199,6 +200,12 @@ class IndexedNode(SampleNode):
             tasks = tuple(found.values())
             self._blocks = ranges, tasks
         return tasks
+
+    @cached_property
+    def _kept(self) -> Ranges:
+        """The records of the readers that are decoded once and kept."""
+        spans = zip(self.leaves, pairwise(self.firsts), strict=True)
+        return [span for leaf, span in spans if leaf.reader.is_kept and leaf.reader.size]
 
     def locate(self, seed: int, epoch: int, positions: Array) -> Array:
         """The record at each of these positions."""
@@ -343,6 +350,8 @@ class Zipped:
         self._compressed = [part for part in self.parts if part.has_tasks]
         self.has_columns = all(part.has_columns for part in self.parts)
         self.has_tasks = bool(self._compressed)
+        readers = [leaf.reader for part in self._compressed for leaf in part.leaves]
+        self.is_kept = self.has_tasks and all(r.is_kept for r in readers if r.has_tasks)
         self.blocks = side_by_side([part.order.blocks for part in self._compressed or self.parts])
 
     def members(self) -> Iterator[Member]:

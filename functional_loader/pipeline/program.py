@@ -41,7 +41,7 @@ from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
-from functional_loader.pipeline.site import Choices, branch_of
+from functional_loader.pipeline.site import Choices, branch_of, is_chosen_for
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
 from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
@@ -113,6 +113,7 @@ class Program:
         self.branch = branch
         self._use(node or build(stages, branch), ())
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
+        self._fresh_choices: dict[str, Carry] = {}  # A cache, which its copies share.
         self.draws = Watch(self.stages_by_id)
         self.observer = observer or (Observer if self.find(Profile) else None)
         self.excluded = frozenset(
@@ -128,7 +129,6 @@ class Program:
         self.node, self.choices = node, choices
         self.batches = as_batches(node)
         self.members = {member.id: member for member in node.members()}
-        self._windows = sum(isinstance(each, WindowNode) for each in self.members.values())
         self._copies: dict[Carry, Self] = {}
         self.trusted: State | None = None
         """The state that this program made last, which needs no checking."""
@@ -165,7 +165,27 @@ class Program:
                 "or from fl.State.from_dict(data)."
             )
         checked = State.from_dict(state.to_dict())  # Raises if a field has the wrong type or range.
-        return self.with_choices(choices_in(checked.carry))
+        choices = choices_in(checked.carry)
+        return self.with_choices(tuple(sorted(choices + self._for_new_parts(checked, choices))))
+
+    def _for_new_parts(self, state: State, choices: Carry) -> Carry:
+        """What `init` would choose for the parts that join a mix in a run that has choices."""
+        mixes = self.find(Mix)
+        if not mixes or not choices or len(choices) == len(state.carry):
+            return ()
+        known = {name[name.find("/") :] for name, _ in state.carry}  # Whatever their lanes.
+        parts = (part for at, mix in mixes.items() for part in mix.parts(at.rpartition(":")[0]))
+        new = [part for part in parts if part[part.find("/") :] not in known]
+        choose = next(iter(mixes.values())).choose
+        if not new or choose is None:
+            return ()
+        if "all" not in self._fresh_choices:
+            self._fresh_choices["all"] = choose(self.with_choices(()))
+        return tuple(
+            entry
+            for entry in self._fresh_choices["all"]
+            if entry[0] not in dict(choices) and any(is_chosen_for(entry[0], p) for p in new)
+        )
 
     def first_state(self, seed: int, choices: Carry) -> State:
         """The state before the first batch of a run with this seed and these choices."""
@@ -247,9 +267,11 @@ class Program:
 
     def _admit(self, state: State, adopt: bool = False) -> tuple[int, Entries]:
         """The state's cursor and carry, checked against this pipeline, which has its choices."""
-        if state.fingerprint not in (self.fingerprint, 0) and not adopt:
+        # The choices for a mix's new parts may change the fingerprint, so they are left out.
+        fingerprint = self.with_choices(choices_in(state.carry)).fingerprint
+        if state.fingerprint not in (fingerprint, 0) and not adopt:
             raise StateMismatch(
-                f"The state comes from {difference(state.fingerprint, self.fingerprint)}. "
+                f"The state comes from {difference(state.fingerprint, fingerprint)}. "
                 f"{self._resume_advice()}To go on from its place all the same, use "
                 "pipeline.adopt(state, inexact=True)."
             )
@@ -258,6 +280,7 @@ class Program:
         if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
             raise damaged("it has counted past 2**62")
         saved = dict(carry)
+        carry.update(self.choices)
         cursor = self.batches.samples.admit(carry, int(state.cursor), adopt)
         carry |= self._data_checks.notes() if adopt else self._data_checks.check(saved)
         return cursor, carry
@@ -277,7 +300,7 @@ class Program:
             cursor, carry = state.cursor, dict(state.carry)
         else:
             cursor, carry = self._admit(state)
-        context = PlanContext(int(state.seed), carry, results, self.strict, self._windows)
+        context = PlanContext(int(state.seed), carry, results, self.strict)
         return context, int(state.epoch), cursor
 
     def plan(self, state: State, results: Results) -> Planning[Step]:
@@ -328,7 +351,8 @@ class Program:
         if isinstance(state, State):  # Its present weights are replaced, so they need not fit.
             state = replace(state, carry=tuple(e for e in state.carry if e[0] != WEIGHTS))
         self.check(state)
-        entry = () if weights is None else ((WEIGHTS, mix.reweighed(weights)),)
+        choices = Choices(self.for_state(state).choices)
+        entry = () if weights is None else ((WEIGHTS, mix.reweighed(weights, choices)),)
         return replace(state, carry=tuple(sorted(state.carry + entry)))
 
     def next_epoch(self, state: State) -> State:

@@ -27,6 +27,7 @@ from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.sources.adapters.description import Description
 from functional_loader.sources.arrow.packed_rows import PackedRows
+from functional_loader.sources.arrow.rows import ArrowRows
 
 
 class Reader(Protocol):
@@ -36,6 +37,8 @@ class Reader(Protocol):
     blocks: Blocks | None
     has_tasks: bool
     """Whether tasks decode any of its blocks."""
+    is_kept: bool
+    """Whether one task decodes all of it, as `init` chooses for small data read at random."""
     has_columns: bool
     """Whether all its leaves can be read as columns."""
 
@@ -72,11 +75,13 @@ class SourceReader(Member):
         self.offers, self.info, self.title = offers, info, title
         self.id = digest(info.branch) >> 1
         self.size, self.remote = len(offers.source), offers.remote
-        self.blocks, self._leaves = _blocks_of(offers), offers.leaves
+        self.blocks, self._leaves = blocks_of(offers), offers.leaves
+        self.is_kept = bool(info.chosen("keep"))
         self._compressed: dict[int, CompressedLeaf] = {}
         for number, leaf in enumerate(self._leaves):
-            blocks = _blocks_of(leaf) if leaf.read_block else None
+            blocks = blocks_of(leaf) if leaf.read_block else None
             if blocks:
+                blocks = Blocks.of(self.size, self.size) if self.is_kept else blocks
                 self._compressed[number] = CompressedLeaf(self.id, number, leaf, blocks)
         self.has_tasks = bool(self._compressed)
         self.has_columns = all(leaf.read_columns for leaf in self._leaves)
@@ -108,14 +113,9 @@ class SourceReader(Member):
     def compute(self, task: Task[Block], load: LoadContext) -> tuple[Any, Summary]:
         """Decodes a block. If that fails the result is None, and steps read the source instead."""
         leaf, start, stop = task.args
-        read_block = self._leaves[leaf].read_block
-        assert read_block is not None
-        decode = partial(load.call_user, self.info, (leaf, start, stop), read_block, start, stop)
+        decode = self._decode_all if self.is_kept else self._decode
         try:
-            load.workspace.mark((self.id, start))
-            block = load.call(self.info, decode)
-            if len(block) != stop - start:
-                raise ValueError(f"it gave {len(block)} records")
+            block = load.call(self.info, partial(decode, leaf, start, stop, load))
         except Fatal:
             # Decoding it has killed workers, and so would reading any of its records.
             block = [Fatal] * (stop - start)
@@ -129,6 +129,29 @@ class SourceReader(Member):
                 *(start, stop, self.info.label, error),
             )
         return block, Summary(stop - start, {})
+
+    def _decode(self, leaf: int, start: int, stop: int, load: LoadContext) -> Any:
+        read_block = self._leaves[leaf].read_block
+        assert read_block is not None
+        load.workspace.mark((self.id, start))
+        block = load.call_user(self.info, (leaf, start, stop), read_block, start, stop)
+        if len(block) != stop - start:
+            raise ValueError(f"it gave {len(block)} records")
+        return block
+
+    def _decode_all(self, leaf: int, start: int, stop: int, load: LoadContext) -> Any:
+        """All of a leaf's blocks as one, from which a scattered batch is a single gather."""
+        from functional_loader.storage.block_reads import JoinedBlocks
+
+        stored = blocks_of(self._leaves[leaf])
+        assert stored is not None
+        blocks = [self._decode(leaf, *span, load) for span in stored.covering(start, stop)]
+        if _are_alike(blocks):
+            return np.concatenate(blocks)
+        kinds: set[Any] = set(map(type, blocks))
+        if kinds in ({PackedRows}, {ArrowRows}):
+            return kinds.pop().joined(blocks) or JoinedBlocks(blocks)
+        return JoinedBlocks(blocks)
 
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
@@ -242,11 +265,11 @@ def _raise_if_outage(error: BaseException, load: LoadContext) -> None:
         raise error
 
 
-def _blocks_of(offers: Description) -> Blocks | None:
+def blocks_of(offers: Description) -> Blocks | None:
     """How a source's records are grouped in storage, as docs/formats.md defines it."""
     if offers.columns:
         compressed = [c for c in offers.columns if any(leaf.read_block for leaf in c.leaves)]
-        return side_by_side([_blocks_of(column) for column in compressed or offers.columns])
+        return side_by_side([blocks_of(column) for column in compressed or offers.columns])
     if offers.blocks is None:
         return None
     if isinstance(offers.blocks, int):

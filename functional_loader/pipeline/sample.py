@@ -78,6 +78,8 @@ def bytes_in(value: Any) -> int:
             size += sum(map(bytes_in, leaf))
         elif isinstance(leaf, bytes | str | list):
             size += len(leaf) * (8 if isinstance(leaf, list) else 1)
+        elif hasattr(leaf, "getbands"):  # A Pillow image.
+            size += leaf.width * leaf.height * len(leaf.getbands())
         else:
             size += getattr(leaf, "nbytes", 8)
     return size

@@ -61,6 +61,11 @@ class Choices:
 NO_CHOICES = Choices()
 
 
+def as_entries(chosen: dict[str, int]) -> Carry:
+    """Choices by name, in the form that a state holds."""
+    return tuple((name, (chosen[name],)) for name in sorted(chosen))
+
+
 @dataclass(frozen=True, slots=True)
 class StageInfo:
     """What a stage is told about its place when it builds its node."""
@@ -121,6 +126,11 @@ def is_within(stage_id: str, other_id: str) -> bool:
     branch = stage_id.rpartition(":")[0]
     other = other_id.rpartition(":")[0]
     return branch == other or branch.startswith((f"{other}/", f"{other}#"))
+
+
+def is_chosen_for(name: str, branch: str) -> bool:
+    """Whether a choice is for a mix's part with this branch, or for one of the parts within it."""
+    return name.startswith((f"={branch}:", f"={branch}/", f"={branch}#"))
 
 
 def part_of(stage_id: str) -> str:

@@ -6,11 +6,12 @@ reader is only a cache: one that is lost is made again from that place, by readi
 from their start.
 """
 
+import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import compress, islice
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -19,21 +20,26 @@ from functional_loader._util import trees
 from functional_loader._util.hashing import Key, digest, epoch_key, fold, split
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError, StateMismatch
+from functional_loader.order.dealing import Share, by_size, in_turn
 from functional_loader.order.permutation import permute
 from functional_loader.pipeline.failures import FAILURES, final
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Member, SampleNode
 from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Summary, Task, entry
 from functional_loader.pipeline.sample import Address, Record, Sample
-from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
+from functional_loader.pipeline.site import WHOLE, Choices, Shard, StageInfo
 from functional_loader.pipeline.windows.feeds import WindowInput, WindowSpec
 from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.state import damaged
 
 _END = object()
+_UNOPENED: Iterator[Any] = iter(())
 
 SAMPLE_BITS = 40
 """A record's number has its place in the part in these low bits, and the part in the others."""
+
+EQUAL_PARTS, BY_SIZE = 1, 2
+"""The values of the choice `dealing`. Without it, lanes take the parts in turn."""
 
 
 class Place(NamedTuple):
@@ -62,6 +68,9 @@ class StreamParts:
     inputs: Sequence[Any]
     read: Callable[[Any], Iterable[Any]]
     name_of: Callable[[int], str]
+    sizes: Callable[[], Array | None]
+    """Gives the parts' bytes, where they are files. That may ask a store, so workers never do."""
+    dealing: int | None = None
     salts: tuple[int, ...] = ()
     """One for each `shuffle` downstream of the stream."""
     lane: Shard = WHOLE
@@ -85,16 +94,19 @@ class StreamParts:
         name = self.name_of(number)
         return name if len(self.numbers[name]) == 1 else f"{name} (part {number})"
 
-    @cached_property
-    def own(self) -> range:
-        """The places in an epoch's order of the parts that this lane reads."""
-        return range(self.lane.index % len(self.inputs), len(self.inputs), self.lane.count)
-
-    @cached_property
-    def stride(self) -> Shard:
-        """Which of a part's samples it takes. With more lanes than parts, several share a part."""
-        sharing = range(self.own[0], self.lane.count, len(self.inputs))
-        return Shard(sharing.index(self.lane.index), len(sharing))
+    def edges(self, seed: int, epoch: int) -> Sequence[int]:
+        """The running sum of the parts' sizes in the epoch's order, for dealing them to lanes."""
+        parts = len(self.inputs)
+        if self.dealing == EQUAL_PARTS:
+            return range(parts + 1)
+        sizes = self.sizes()
+        if sizes is None:
+            raise StateMismatch(
+                "The state deals the stream's files to lanes by their sizes, and these parts are "
+                "not known to be files. Give fl.stream their folder or a glob."
+            )
+        order = self.shuffled(epoch_key(seed, epoch), parts, np.arange(parts))
+        return [0, *np.maximum(sizes, 1)[order].cumsum().tolist()]
 
     def shuffled(self, key: Key, length: int, positions: Array, *words: int) -> Array:
         """`positions` among `length` items, after all the shuffles."""
@@ -103,14 +115,22 @@ class StreamParts:
         return positions
 
 
+class _OpenPart(NamedTuple):
+    number: int
+    values: Iterator[Any]
+    """The samples that the lane has yet to take."""
+    places: Iterator[int]
+    """Their places in the part."""
+
+
 class StreamReader:
     """Takes a sample from each open part in turn. A part that ends gives its slot to the next."""
 
-    def __init__(self, parts: StreamParts, epoch: int, place: Place) -> None:
-        self._parts, self._epoch = parts, epoch
+    def __init__(self, parts: StreamParts, epoch: int, share: Share, place: Place) -> None:
+        self._parts, self._epoch, self._share = parts, epoch, share
         self.number, self._turn, self._opened = place.window, place.turn, place.opened
         self._ordinals, self._given = list(place.ordinals), list(place.given)
-        self._open: dict[int, tuple[int, Iterator[Any]]] = {}
+        self._open: dict[int, _OpenPart] = {}
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -120,10 +140,10 @@ class StreamReader:
 
     def window(self, size: int, load: LoadContext) -> Iterator[Sample]:
         """The next `size` samples, or fewer at the epoch's end."""
-        count = len(self._parts.own)
-        while size and (self._opened < count or any(self._ordinals)):
+        parts = len(self._share.ordinals)
+        while size and (self._opened < parts or any(self._ordinals)):
             slot = self._turn
-            if not self._ordinals[slot] and self._opened < count:
+            if not self._ordinals[slot] and self._opened < parts:
                 self._opened += 1
                 self._ordinals[slot] = self._opened
             if self._ordinals[slot]:
@@ -141,14 +161,15 @@ class StreamReader:
     def _next(self, slot: int, load: LoadContext) -> Sample | None:
         """The next sample of a slot's part, or None if the part has ended."""
         parts, given = self._parts, self._given[slot]
-        part, values = self._open.get(slot) or (self._part(slot, load.seed), None)
-        place_in_part = given * parts.stride.count + parts.stride.index
-        address = parts.id, part << SAMPLE_BITS | place_in_part
+        if slot not in self._open:
+            self._open[slot] = self._part(slot, given, load)
+        part, values, places = self._open[slot]
+        address = parts.id, part << SAMPLE_BITS | next(places)
         sample = Sample(None, (address,), self._epoch, 0)
         try:
-            if values is None:
-                values = self._reopen(part, given, load)
-                self._open[slot] = part, values
+            if values is _UNOPENED:
+                values = self._reopen(slot, part, given, load)
+                self._open[slot] = _OpenPart(part, values, places)
             load.workspace.mark(address)
             value = self._call(partial(next, values, _END), part, given + 1, load)
             if value is _END:
@@ -160,20 +181,26 @@ class StreamReader:
         self._given[slot] += 1
         return sample
 
-    def _part(self, slot: int, seed: int) -> int:
-        """The number of the part that a slot holds."""
-        ordinal = np.array([self._parts.own[self._ordinals[slot] - 1]])
-        count = len(self._parts.inputs)
-        return int(self._parts.shuffled(epoch_key(seed, self._epoch), count, ordinal)[0])
+    def _ordinal(self, slot: int) -> int:
+        """The place in the epoch's order of the part that a slot holds."""
+        own = self._share.ordinals
+        return own[(self._ordinals[slot] - 1) % len(own)]  # After `adopt`, it may have fewer parts.
 
-    def _reopen(self, part: int, given: int, load: LoadContext) -> Iterator[Any]:
+    def _part(self, slot: int, given: int, load: LoadContext) -> _OpenPart:
+        """The part that a slot holds, with nothing read yet."""
+        ordinal, key = self._ordinal(slot), epoch_key(load.seed, self._epoch)
+        (number,) = self._parts.shuffled(key, len(self._parts.inputs), np.array([ordinal]))
+        places = islice(compress(itertools.count(), self._share.takes(ordinal)), given, None)
+        return _OpenPart(int(number), _UNOPENED, places)
+
+    def _reopen(self, slot: int, part: int, given: int, load: LoadContext) -> Iterator[Any]:
         """Opens a part, and reads past the samples that it has `given` already."""
         parts = self._parts
         load.workspace.mark((parts.id, part << SAMPLE_BITS))
         values: Iterator[Any] = self._call(
             lambda: iter(parts.read(trees.fresh(parts.inputs[part]))), part, 0, load
         )
-        values = islice(values, parts.stride.index, None, parts.stride.count)
+        values = compress(values, self._share.takes(self._ordinal(slot)))
         for passed in range(given):
             load.workspace.mark((parts.id, part << SAMPLE_BITS | passed))
             if self._call(partial(next, values, _END), part, passed + 1, load) is _END:
@@ -202,6 +229,7 @@ class Stretch(NamedTuple):
     A window is prefetched before its own place is known, so its task's key holds only its number.
     After `adopt`, two places can have the same number, and this tells them apart.
     """
+    share: Share
 
 
 Read: TypeAlias = WindowInput[Task[Stretch]]
@@ -212,7 +240,8 @@ class StreamFeed(Member):
     """Gives a `WindowNode` its input windows, each the result of a task that reads the stream."""
 
     parts: StreamParts
-    interleave: int
+    interleave: int | None
+    """How many parts the user asked to have open at once."""
     window: int | None
     title: str = field()
     sizes: int | None
@@ -226,7 +255,15 @@ class StreamFeed(Member):
         self.id, self.info = self.parts.id, self.parts.info
         self._name = self.info.entry("stream")
         self.default_window = 256 if self.parts.info.lane else 1024
-        self._first = (0,) * (3 + 2 * min(self.interleave, len(self.parts.own)))
+        parts, (lane, lanes) = len(self.parts.inputs), self.parts.lane
+        self._in_turn = in_turn(parts, lane, lanes)
+        self._is_dealt = bool(self.parts.dealing) and lanes > 1
+        self._most_parts = parts if self._is_dealt else len(self._in_turn.ordinals)
+        usual_parts = -(-parts // lanes) + 1 if self._is_dealt else parts
+        interleave = self.interleave or self.info.chosen("interleave") or 1
+        self._first = (0,) * (3 + 2 * min(interleave, usual_parts, self._most_parts))
+        # All lanes cut one line. They may be in different epochs, so several are kept.
+        self._edges = self.info.once(lambda: lru_cache(4)(self.parts.edges), self.parts.salts)
         self._readers: dict[tuple[int, ...], StreamReader] = {}
         # For a place that a window has led to, a list that holds that window's origin.
         self._origin = lru_cache(4096)(lambda seed, epoch, size, place: list[int]())
@@ -261,13 +298,26 @@ class StreamFeed(Member):
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
         self._admit_sizes(carry, adopt)
+        self._admit_interleave(carry, adopt)
         _, turn, opened, ordinals, _ = Place.of(entry(carry, self._name, self._first, adopt))
-        if turn < len(ordinals) and max(ordinals) <= opened <= len(self.parts.own):
+        if turn < len(ordinals) and max(ordinals) <= opened <= self._most_parts:
             return True
         if not adopt:
             raise damaged(f"its entry {self._name!r} names parts that the stream does not have")
         self.restart(carry)
         return False
+
+    def _admit_interleave(self, carry: Entries, adopt: bool) -> None:
+        """Refuses `interleave=1` for a run with a chosen one. Its fingerprint is the same."""
+        name = Choices.name(self.info.branch, "interleave")
+        if self.interleave is None or name not in carry:
+            return
+        if not adopt:
+            raise StateMismatch(
+                f"The state has {carry[name][0]} parts of the stream open at once. Leave out "
+                "interleave=, or begin the epoch again with pipeline.adopt(state, inexact=True)."
+            )
+        del carry[name]
 
     def _admit_sizes(self, carry: Entries, adopt: bool) -> None:
         """Refuses a state that was saved when the files had other sizes."""
@@ -297,11 +347,15 @@ class StreamFeed(Member):
         yield from ()
         numbers = context.carry[self._name]
         place = Place.of(numbers)
-        if place.opened == len(self.parts.own) and not any(place.ordinals + place.given):
+        share = self._in_turn
+        if self._is_dealt:
+            share = by_size(self._edges(context.seed, epoch), *self.parts.lane)
+        if place.opened >= len(share.ordinals) and not any(place.ordinals + place.given):
             return None
         known = self._origin(context.seed, epoch, spec.size, numbers)
         origin = known[0] if known else digest(numbers)
-        return self._input(context.seed, Stretch(epoch, place.window, spec.size, numbers, origin))
+        stretch = Stretch(epoch, place.window, spec.size, numbers, origin, share)
+        return self._input(context.seed, stretch)
 
     def close(self, carry: Entries, window: Read, summary: Summary) -> None:
         carry[self._name] = summary.place
@@ -331,8 +385,8 @@ class StreamFeed(Member):
         epoch, number, size, *_ = task.args
         samples, place = self._read(task.args, load)
         if self.parts.salts and samples:
-            key, count = epoch_key(task.seed, epoch), len(samples)
-            order = self.parts.shuffled(key, count, np.arange(count), *split(number))
+            key, rows = epoch_key(task.seed, epoch), np.arange(len(samples))
+            order = self.parts.shuffled(key, len(samples), rows, *split(number))
             samples = [samples[row] for row in order.tolist()]
             samples.sort(key=lambda sample: sample.error is None)  # Failures come first.
         for offset, sample in enumerate(samples):
@@ -344,12 +398,12 @@ class StreamFeed(Member):
 
     def _read(self, stretch: Stretch, load: LoadContext) -> tuple[list[Sample], tuple[int, ...]]:
         """A window's samples, and the place after them. It keeps the reader for the next one."""
-        epoch, number, size, place, origin = stretch
+        epoch, number, size, place, origin, share = stretch
         # A reader is taken out while in use, so that threads never share one. The process id
         # makes a forked child open its own.
         run = os.getpid(), load.seed, epoch, size, origin
         reader = self._readers.pop((*run, number), None)
-        reader = reader or StreamReader(self.parts, epoch, Place.of(place))
+        reader = reader or StreamReader(self.parts, epoch, share, Place.of(place))
         samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
         if reader.number > number:  # Otherwise a failure has ended it, and it is dropped.
             for stale in list(self._readers)[:-1]:

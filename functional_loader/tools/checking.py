@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from functional_loader._util.arguments import checked_seed
 from functional_loader._util.text import progress_bar
 from functional_loader.errors import EmptyEpoch, LoaderError, MissingExtra
 from functional_loader.pipeline import (
@@ -49,8 +50,8 @@ def check(
 
     An endless mix has no epoch, so each of its parts is checked, and then a few steps of the whole.
     """
-    pipeline.init(seed)
     program = program_of(pipeline, "check")
+    program.batches.check_not_empty()
     checkers = Checker.of_parts(program)
     lengths = [checker.batches.steps_per_epoch for checker in checkers]
     work: list[tuple[Checker, int | None]] = [(checker, None) for checker in checkers]
@@ -65,7 +66,9 @@ def check(
             with Loader(own, workers, timeout=timeout) as loader:
                 try:
                     epochs = None if steps or checker.batches.samples.uneven else 1
-                    for _, state in loader.iterate(own.init(seed), epochs, steps):
+                    for _, state in loader.iterate(
+                        checker.start(checked_seed(seed)), epochs, steps
+                    ):
                         bar.update(0 if steps else 1)
                         if state.epoch:
                             break

@@ -95,7 +95,7 @@ def _source(d, depth):
 
 def _stream(d, depth):
     parts = [10 * number + d(0, 1, 3, 4, 9) for number in range(d(1, 2, 5))]
-    return BEGIN.stream(parts, m.read_part, d(1, 2, 3), window=d.window())
+    return BEGIN.stream(parts, m.read_part, d(None, 2, 3), window=d.window())
 
 
 def _alike(parts):
@@ -209,10 +209,15 @@ def propose(d):
 class Case:
     recipe: Recipe
     seed: int
+    choices: tuple = ()
+
+    def first(self, pipeline):
+        """The first state of `pipeline`, with this case's choices in place of those of `init`."""
+        return pipeline.adopt(fl.State(self.seed, carry=self.choices))
 
     def expected(self, steps=STEPS):
         """The reference's first state, and its steps."""
-        reference = run(self.recipe, self.seed)
+        reference = run(self.recipe, self.seed, self.choices)
         return reference.state(), [reference.step() for _ in range(steps)]
 
 
@@ -223,6 +228,29 @@ def _runs(pipeline):
         return None
 
 
+def _branches(recipe, branch=""):
+    first = recipe.calls[0]
+    yield branch, first
+    for number, part in enumerate(parts_of(first)):
+        name = list(first.args[0])[number] if first.verb == "mix" else ""
+        escaped = "".join(f"%{ord(c):02X}" if c in "%/:#" else c for c in name)
+        yield from _branches(part, f"{branch}/{escaped}" if name else f"{branch}#{number}")
+
+
+def _choices(recipe, d):
+    """Any that a state might hold. For data this small, `init` itself would make few."""
+    values = {"window": (2, 3, 7), "window+": (4,), "blocks": (1, 2), "split": (1, 2), "keep": (1,)}
+    chosen = {}
+    for branch, first in _branches(recipe):
+        of_stream = {"dealing": (1,)} if first.verb == "stream" else {}
+        if of_stream and first.args[2] is None:
+            of_stream["interleave"] = 2, 3
+        for kind, options in (values | of_stream).items():
+            if d.random() < 0.7:
+                chosen[f"={branch}:{kind}" if branch else f"={kind}"] = (d(*options),)
+    return tuple(sorted(chosen.items()))
+
+
 def generate(number, threads=False):
     d = Dice(number)
     d.threads = threads
@@ -230,7 +258,9 @@ def generate(number, threads=False):
         warnings.filterwarnings("ignore", ".* decompresses")
         while True:
             if (found := accepted(propose, d)) and _runs(found[1]):
-                case = Case(found[0], d(0, 1, d.getrandbits(64)))
+                other = Dice(number)
+                choices = other((), _choices(found[0], other))
+                case = Case(found[0], d(0, 1, d.getrandbits(64)), choices)
                 try:
                     case.expected(STEPS + 1)
                 except Barren:

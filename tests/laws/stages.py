@@ -86,7 +86,10 @@ def _mapping(above, site, call, field, draws):
 
 
 def _numbered(site, parts):
-    streams = [interpret(part, site.seed, f"{site.branch}#{n}") for n, part in enumerate(parts)]
+    streams = [
+        interpret(part, site.seed, f"{site.branch}#{n}", None, site.choices)
+        for n, part in enumerate(parts)
+    ]
     return streams, {
         "identities": ([stream.identities for stream in streams],),
         "layouts": tuple(layout for s in streams if s.length for layout in s.layouts),
@@ -127,7 +130,13 @@ def _as_items(above, site):
     return WholeBatches(*kept, length=length, endless=above.endless, above=above, name=name)
 
 
+def _has_blocks(stream):
+    return bool(stream.edges or (stream.storage and stream.size))
+
+
 def _shuffled_records(above, site, blocks, lanes):
+    if blocks is None and _has_blocks(above):
+        blocks = site.chosen("blocks", above.branch)
     if lanes > 1 and above.compressed and (above.edges or above.storage):
         blocks = blocks or 1
     if blocks is None:
@@ -242,13 +251,14 @@ class Stages:
         stream = Indexed(identities=(identity,), length=length, at=at, edges=edges)
         return replace(_in_place(stream), compressed=hasattr(type(data), "read_block"))
 
-    def stream(_, site, parts, read, interleave=1, window=None):
+    def stream(_, site, parts, read, interleave=None, window=None):
         identity = [len(parts), ar.digest([f"part {part}" for part in parts])]
         stream = Read(
             identities=(identity,), site=site, asked=window, default=256 if site.lane else 1024
         )
-        stream = replace(stream, parts=parts, reader=read, slots=min(interleave, len(parts)))
-        return _noted(stream, ["stream", interleave])
+        slots = min(interleave or site.chosen("interleave") or 1, len(parts))
+        stream = replace(stream, parts=parts, reader=read, slots=slots)
+        return _noted(stream, ["stream", interleave or 1])
 
     def concat(_, site, parts):
         streams, shared = _numbered(site, parts)
@@ -295,7 +305,7 @@ class Stages:
         for name in sorted(parts):
             escaped = "".join(f"%{ord(c):02X}" if c in "%/:#" else c for c in name)
             branch = f"{site.branch}/{escaped}"
-            part = interpret(parts[name], site.seed, branch, site.lane)
+            part = interpret(parts[name], site.seed, branch, site.lane, site.choices)
             digest, part, branch = (
                 part.fingerprint(),
                 _in_lane(part, site),
@@ -346,6 +356,10 @@ class Stages:
         start, stop = ar.split_edges(fractions, above.length)[which : which + 2]
         k = ar.key(ar.digest("split", key))
         stream = above.reordered(stop - start, lambda _, i: ar.permute(k, above.length, start + i))
+        earlier = sum(call.verb == "split" for call in site.calls)
+        if _has_blocks(stream) and (blocks := site.chosen("split" + "+" * earlier)):
+            fixed = SimpleNamespace(key=lambda epoch: ar.fold((0, 0), *ar.words(0)))
+            stream = replace(_shuffled_records(stream, fixed, blocks, 1), shuffled=False)
         return _noted(stream, ["split", start, stop, key])
 
     def sample(above, site, weights, length):
@@ -509,7 +523,8 @@ class Stages:
         above = _as_items(above, site)
         if above.lanes > 1 and not isinstance(above, Indexed):
             own = [(lane, above.lanes) for lane in range(above.lanes)]
-            parts = [interpret(Recipe(site.calls), site.seed, site.branch, lane) for lane in own]
+            recipe = Recipe(site.calls)
+            parts = [interpret(recipe, site.seed, site.branch, lane, site.choices) for lane in own]
             kept = WHOLE, above.identities, above.orderings, parts[0].layouts
             above = Lanes(*kept, endless=True, parts=parts, size=size)
         return replace(above, batch=(size, remainder), batched=True)
@@ -521,7 +536,7 @@ def _kind(call):
     return "skip" if call.args == ("skip",) else call.verb
 
 
-def interpret(recipe, seed, branch="", lane=None):
+def interpret(recipe, seed, branch="", lane=None, choices=None):
     stream, kinds = Stream(), []
     for call in recipe.calls:
         kind, partition = _kind(call), stream.partition
@@ -533,13 +548,15 @@ def interpret(recipe, seed, branch="", lane=None):
         ):
             apart += lane[:1]
         salt = ar.digest(branch, kind, kinds.count(kind), *apart)
-        site = Site(seed, branch, salt, partition, lane, recipe.calls[: len(kinds)])
+        site = Site(seed, branch, salt, partition, lane, recipe.calls[: len(kinds)], choices)
         stream = getattr(Stages, call.verb)(stream, site, *call.args, **call.options)
+        stream.branch = branch
         kinds.append(kind)
     return stream
 
 
-def run(recipe, seed):
-    stream = interpret(recipe, seed)
-    stream.begin(carry := {})
+def run(recipe, seed, choices=()):
+    carry = {name: list(numbers) for name, numbers in choices}
+    stream = interpret(recipe, seed, choices=dict(carry))
+    stream.begin(carry)
     return Steps(stream, seed, carry)

@@ -1,6 +1,7 @@
 """The reference's streams, which give one item at a time and keep the carry."""
 
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -32,6 +33,11 @@ class Site(NamedTuple):
     partition: tuple
     lane: tuple | None = None
     calls: tuple = ()
+    choices: dict | None = None
+
+    def chosen(self, kind, branch=None):
+        branch = self.branch if branch is None else branch
+        return (self.choices or {}).get(f"={branch}:{kind}" if branch else f"={kind}", [None])[0]
 
     @property
     def scope(self):
@@ -58,6 +64,7 @@ class Stream:
     batch: tuple = (1, "keep")
     batched: bool = False
     lanes: int = 1
+    branch: str = ""
     window = None
 
     @property
@@ -240,7 +247,7 @@ class Windows(Stream):
 
     @property
     def window(self):
-        return self.asked or self.default or 256
+        return self.asked or self.site.chosen("window" + self.mark) or self.default or 256
 
     def through(self, step, asked, default):
         steps = (*self.steps, lambda items: list(map(self.mapped, items)), step)
@@ -323,11 +330,33 @@ class Read(Windows):
     def places(self):
         """Those of the epoch's parts that its lane reads."""
         index, lanes = self.lane
+        if self._is_dealt:
+            start, stop = self._cut(index), self._cut(index + 1)
+            return [place for place in range(len(self.parts)) if start < place + 1 and place < stop]
         return range(index, len(self.parts), lanes) or [index % len(self.parts)]
+
+    @property
+    def _is_dealt(self):
+        """Generated parts are no files, so all are of size 1."""
+        return self.lane[1] > 1 and self.site.chosen("dealing")
+
+    def _cut(self, number):
+        stretch = Fraction(len(self.parts), self.lane[1])
+        even = number * stretch
+        return round(even) if abs(round(even) - even) <= stretch / 64 else even
+
+    def _own_samples(self, place, samples):
+        (index, lanes), count = self.lane, len(self.parts)
+        if not self._is_dealt:
+            sharing = sum(other % count == index % count for other in range(lanes))
+            return samples[index // count :: sharing]
+        low, high = ((self._cut(index + n) - place) * ar.WORD // 1 for n in (0, 1))
+        return [pair for pair in samples if low <= pair[0] * 0x9E3779B9 % ar.WORD < high]
 
     def restart(self, carry):
         carry[self.site.entry("offset")] = [0]
-        carry[self.site.entry("stream")] = [0] * (3 + 2 * min(self.slots, len(self.places)))
+        most = -(-len(self.parts) // self.lane[1]) + 1 if self._is_dealt else len(self.places)
+        carry[self.site.entry("stream")] = [0] * (3 + 2 * min(self.slots, most))
 
     def place(self, carry):
         return carry[self.site.entry("stream")]
@@ -349,16 +378,13 @@ class Read(Windows):
     def read(self, carry, epoch):
         number, turn, opened, *slots = self.place(carry)
         parts, found = [self._shuffled(self.parts, epoch)[place] for place in self.places], []
-        (index, lanes), count = self.lane, len(self.parts)
-        sharing = sum(other % count == index % count for other in range(lanes))
         while len(found) < self.window and not self._is_over(opened, slots):
             ordinal, given = slots[2 * turn : 2 * turn + 2]
             if not ordinal and opened < len(parts):
                 ordinal = opened = opened + 1
             if ordinal:
-                samples = list(enumerate(self.reader(parts[ordinal - 1])))[
-                    index // count :: sharing
-                ]
+                samples = list(enumerate(self.reader(parts[ordinal - 1])))
+                samples = self._own_samples(self.places[ordinal - 1], samples)
                 if given == len(samples):
                     slots[2 * turn : 2 * turn + 2] = 0, 0
                     continue

@@ -15,6 +15,7 @@ from random import Random
 import pytest
 
 import functional_loader as fl
+from functional_loader.state import choices_in
 from tests.laws.compare import arrays, exact, expected_rows, rows, stored, through_json
 from tests.laws.generator import STEPS, Case, accepted, generate
 from tests.laws.material import FLAKY, Log, note_visit, time_out_once
@@ -61,7 +62,7 @@ def check_purity(case, run):
 
 def check_execution(case, run):
     pipeline = build(case.recipe)
-    state = pipeline.init(case.seed)
+    state = case.first(pipeline)
     expected = [(exact(b), after) for b, after in pipeline.iterate(state, steps=STEPS)]
     with run(case.recipe) as loader:
         found = [(exact(b), after) for b, after in loader.iterate(state, steps=STEPS)]
@@ -70,7 +71,7 @@ def check_execution(case, run):
 
 def check_resume(case, run):
     pipeline = build(case.recipe)
-    state = pipeline.init(case.seed)
+    state = case.first(pipeline)
     unbroken = [(rows(batch), after) for batch, after in pipeline.iterate(state, steps=STEPS)]
     sizes = {tuple((name, len(entry)) for name, entry in after.carry) for _, after in unbroken}
     assert sizes == {tuple((name, len(entry)) for name, entry in state.carry)}
@@ -98,11 +99,20 @@ def check_hosts(case, run, most=12):
             assert len({len(own) for own, _ in found}) == 1
 
 
+def check_choices(case, run):
+    pipeline = build(case.recipe)
+    choices = choices_in(pipeline.init(case.seed).carry)
+    for count in shard_counts(case.recipe)[:1]:
+        assert choices_in(build(sharded(case.recipe, 1, count)).init(0).carry) == choices
+    with contextlib.suppress(Barren):  # Other windows give a filter other draws.
+        check_format(Case(case.recipe, case.seed, choices), run)
+
+
 def check_once(case, run):
     with tempfile.TemporaryDirectory() as folder:
         try:  # The added maps renumber the later ones' draws, so a filter may now keep nothing.
             trial = watched(case.recipe, Log(Path(folder) / "trial"), itertools.count())
-            Case(trial, case.seed).expected(STEPS + 1)
+            Case(trial, case.seed, case.choices).expected(STEPS + 1)
         except Barren:
             return
         log = Log(Path(folder) / "visits")
@@ -110,7 +120,7 @@ def check_once(case, run):
         if counts := shard_counts(recipe):
             recipe = Random(case.seed).choice([recipe, sharded(recipe, 1, counts[-1])])
         with run(recipe) as loader:
-            for _ in loader.iterate(build(recipe).init(case.seed), steps=STEPS):
+            for _ in loader.iterate(case.first(build(recipe)), steps=STEPS):
                 pass
         visits = Counter(log.lines())
     # Each try of "replace" visits a record at the failed one's position, and may repeat it.
@@ -154,7 +164,7 @@ def check_ownership(case, run):
 def check_format(case, run):
     first, steps = case.expected()
     pipeline = build(case.recipe)
-    state = pipeline.init(case.seed)
+    state = case.first(pipeline)
     assert json.loads(json.dumps(stored(state))) == first
     replaced = any(call.args == ("replace",) for call in every_call(case.recipe))
     with run(case.recipe) as loader:
@@ -197,6 +207,9 @@ def laws(examples, **options):
             check_passing_failures
         )
         test_a_kept_batch_never_changes = for_any_pipeline(check_ownership)
+        test_what_init_chooses_is_equal_on_all_hosts_and_documented = for_any_pipeline(
+            check_choices
+        )
         test_the_order_is_the_documented_one = for_any_pipeline(check_format)
 
     return Laws

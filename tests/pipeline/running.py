@@ -64,3 +64,8 @@ def document(number):
 LENGTHS = np.arange(300) % 11 + 1
 STREAM = fl.stream([0, 100, 200], lambda at: range(at, at + 100))
 DOCUMENTS = numbers(300).shuffle().map(document)
+
+
+def chosen(pipeline, seed=0):
+    """What `init` chooses, by name."""
+    return {name[1:]: own[0] for name, own in pipeline.init(seed).carry if name[0] == "="}

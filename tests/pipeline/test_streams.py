@@ -1,5 +1,8 @@
+import itertools
+import operator
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
 import functional_loader as fl
@@ -8,6 +11,7 @@ from functional_loader.pipeline.load import Workspace
 from functional_loader.pipeline.task_results import ResultCache
 from tests.laws.compare import through_json
 from tests.pipeline.running import epoch, failing_on, first, flat, take
+from tests.sources.http_server import serve
 
 
 def letters(parts, interleave=1, **options):
@@ -120,3 +124,65 @@ def test_an_adopted_stream_state_gives_one_batch_whatever_was_stepped_before(fin
     for _ in range(3):
         _, state = used.step(state)
     assert used.step(adopted)[0].tolist() == pipeline(4).step(adopted)[0].tolist() == [8, 9]
+
+
+def hundreds(part):
+    return range(1000 * part, 1000 * part + 300)
+
+
+def test_a_shuffled_stream_interleaves_unless_told_otherwise():
+    def parts_in_a_batch(pipeline):
+        return len(set(first(pipeline.batch(64)) // 1000))
+
+    def long_part(part):
+        return [1000 * part] * 2000
+
+    assert parts_in_a_batch(fl.stream(range(20), long_part).shuffle()) == 8
+    assert parts_in_a_batch(fl.stream(range(20), long_part, interleave=1).shuffle()) == 1
+    assert parts_in_a_batch(fl.stream(range(20), long_part)) == 1
+
+
+def test_a_run_with_a_chosen_interleave_refuses_another():
+    state = fl.stream(range(20), hundreds).shuffle().init()
+    one_by_one = fl.stream(range(20), hundreds, interleave=1).shuffle()
+    with pytest.raises(fl.StateMismatch, match="Leave out interleave="):
+        one_by_one.step(state)
+    assert one_by_one.adopt(state, inexact=True) == one_by_one.init()
+
+
+def missed_in_one_pass(stream, lanes, total):
+    batches, _ = take(stream.shuffle(lanes=lanes).batch(lanes * 5), total // lanes // 5)
+    return 1 - len(set(flat(batches))) / total
+
+
+@pytest.mark.parametrize(("parts", "lanes"), [(12, 8), (100, 64), (48, 64)])
+def test_lanes_cover_one_pass_of_equal_parts(parts, lanes):
+    assert missed_in_one_pass(fl.stream(range(parts), hundreds), lanes, 300 * parts) < 0.02
+
+
+def unequal_files(folder):
+    edges = np.cumsum([0, *np.random.default_rng(0).integers(100, 1500, 16)])
+    for number, span in enumerate(itertools.pairwise(edges)):
+        lines = (f'{{"n": {100_000 + n}}}\n' for n in range(*span))
+        (folder / f"{number:02}.jsonl").write_text("".join(lines))
+    return int(edges[-1])
+
+
+def test_lanes_cover_one_pass_of_unequal_files(tmp_path):
+    total = unequal_files(tmp_path)
+    stream = fl.stream(tmp_path, sources.read_json_lines).map(operator.itemgetter("n"))
+    assert missed_in_one_pass(stream, 8, total) < 0.02
+
+
+def test_files_are_dealt_alike_from_a_url_on_any_host_and_after_a_resume(tmp_path):
+    def rows(folder):
+        stream = fl.stream([f"{folder}/{n:02}.jsonl" for n in range(16)], sources.read_json_lines)
+        return stream.shuffle(lanes=4).map(operator.itemgetter("n")).batch(400)
+
+    unequal_files(tmp_path)
+    batches, _ = take(rows(tmp_path), 40)  # Into each lane's second epoch.
+    state = rows(tmp_path).skip(rows(tmp_path).init(), 20)
+    with serve(tmp_path) as server:
+        assert rows(server.url).init() == rows(tmp_path).init()
+        own, _ = take(rows(server.url).shard(1, 2), 20, state)
+    assert flat(own) == flat(batch[200:] for batch in batches[20:])

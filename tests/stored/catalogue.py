@@ -124,6 +124,34 @@ RECIPES = {
     "group": TABLE.shuffle().group(m.third, {0: 2, 1: 4, 2: 2}).random_map(m.jitter).batch(),
 }
 
+# Entries whose states hold choices, as `init` makes them for larger data.
+OPEN_STREAM = BEGIN.stream([19, 29, 39, 48, 57], m.read_part)
+CHOSEN = {
+    "chosen window": (
+        DOCUMENTS.shuffle().pack(8, fields=["tokens"], split=True).batch(2),
+        {"window": 6},
+    ),
+    "chosen blocks": (COMPRESSED.shuffle().batch(4, "keep", list), {"blocks": 2}),
+    "chosen blocks in lanes": (COMPRESSED.shuffle(lanes=2).batch(4, "keep", list), {"blocks": 2}),
+    "kept blocks": (COMPRESSED.shuffle().batch(4, "keep", list), {"keep": 1}),
+    "chosen split": (COMPRESSED.split([0.7, 0.3], which=0).batch(4, "keep", list), {"split": 2}),
+    "chosen interleave": (
+        OPEN_STREAM.shuffle().batch(4, "keep", list),
+        {"interleave": 3, "window": 5},
+    ),
+    "dealt parts": (
+        OPEN_STREAM.shuffle(lanes=3).batch(9, "keep", list),
+        {"dealing": 1, "window": 4},
+    ),
+    "choices in a mix": (
+        BEGIN.mix({"a": OPEN_STREAM, "b": COMPRESSED}, {"a": 1, "b": 1})
+        .shuffle()
+        .batch(4, "keep", list),
+        {"/a:interleave": 2, "/a:window": 3, "/b:blocks": 2},
+    ),
+}
+RECIPES |= {name: recipe for name, (recipe, _) in CHOSEN.items()}
+
 
 def as_stored(taken):
     steps = [{"rows": rows(batch), "after": after.to_dict()} for batch, after in taken]
@@ -135,7 +163,9 @@ def store_new_entries():
     for name in RECIPES:
         if name not in stored:
             pipeline = build(RECIPES[name])
-            state = pipeline.skip(pipeline.init(SEED), SAVED_AFTER)
+            _, chosen = CHOSEN.get(name, (None, {}))
+            choices = tuple((f"={kind}", (chosen[kind],)) for kind in sorted(chosen))
+            state = pipeline.skip(pipeline.adopt(fl.State(SEED, carry=choices)), SAVED_AFTER)
             state = fl.State.from_dict(without_notes(state))  # The reference writes none.
             steps = as_stored(pipeline.iterate(state, steps=FOLLOWING))
             stored[name] = {"state": state.to_dict(), "steps": steps}

@@ -39,7 +39,8 @@ def test_a_stored_state_gives_the_stored_batches(name):
 
 @pytest.mark.parametrize("name", STORED)
 def test_the_documented_format_gives_the_same(name):
-    _, steps = Case(RECIPES[name], SEED).expected(SAVED_AFTER + FOLLOWING)
+    choices = choices_in(fl.State.from_dict(STORED[name]["state"]).carry)
+    _, steps = Case(RECIPES[name], SEED, choices).expected(SAVED_AFTER + FOLLOWING)
     following = [{"rows": expected_rows(step), "after": step.after} for step in steps[SAVED_AFTER:]]
     assert steps[SAVED_AFTER - 1].after == STORED[name]["state"]
     assert json.loads(json.dumps(following)) == STORED[name]["steps"]

@@ -108,8 +108,8 @@ def test_calls_per_record_and_bytes_per_sample(pipeline, calls, size):
 
 def test_calls_per_record_exposes_blocks_that_are_decoded_again():
     source = fl.source(Compressed())
-    with pytest.warns(UserWarning, match="decompresses"):
-        thrashing = tools.profile(source.shuffle().batch(4))
+    # A state without choices has a full shuffle, and keeps no block.
+    thrashing = tools.profile(source.shuffle().batch(4), state=fl.State(0))
     assert 9 < thrashing.stages[0].calls_per_record <= 10
     assert "source reads or decodes each record" in str(thrashing)
 

@@ -63,6 +63,8 @@ class MixNode(Router):
     new weights cannot change a window that is already open."""
     shuffled: bool = False
     """Whether a downstream `shuffle` has changed its parts, which their fingerprints do not say."""
+    find_schedule: Callable[[], Schedule] | None = None
+    """Gives other shares for the same phases, where they depend on the state's choices."""
 
     what = "a mix, which has no index. Move it into the parts."
 
@@ -118,6 +120,10 @@ class MixNode(Router):
 
     # Weights
 
+    @cached_property
+    def _schedule(self) -> Schedule:
+        return self.find_schedule() if self.find_schedule else self.schedule
+
     def _is_reweighed(self, carry: Entries) -> bool:
         """`reweigh` applies to the outermost mix alone."""
         return WEIGHTS in carry and not self.info.branch
@@ -150,7 +156,7 @@ class MixNode(Router):
             return carry[WEIGHTS][1:], None
         (drawn,) = carry[self._entry]
         next_phase = bisect_right(self._phase_starts, drawn)
-        _, shares = self.schedule[next_phase - 1]
+        _, shares = self._schedule[next_phase - 1]
         if next_phase == len(self.schedule):
             return shares, None
         return shares, self._phase_starts[next_phase] - drawn

@@ -189,4 +189,4 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
     if not step.measures_lengths:
         check_no_substitutes(step)
     measured = replace(feed, above=with_stated(feed.above, step, step.stated))
-    return ByLengthsNode(windows.id, measured, steps, windows.own)
+    return ByLengthsNode(windows.id, measured, steps, windows.own, windows.chosen)

@@ -5,8 +5,8 @@ Shares are integers, so every host and every release draws the same parts.
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 from numbers import Real
 from typing import Any
 
@@ -23,11 +23,49 @@ from functional_loader.pipeline.routers.mix_node import (
     names_digest,
 )
 from functional_loader.pipeline.routers.router import CyclingPart
-from functional_loader.pipeline.site import StageInfo, branch_below
+from functional_loader.pipeline.site import Choices, StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches, in_lane
+from functional_loader.state import Carry
 
 _PARTS_SHOWN = 6
+
+MEAN_UNIT = 1024
+"""The choice `mean` counts a part's mean length in these fractions of a token."""
+
+
+@dataclass
+class ByTokens:
+    """Weights that are shares of tokens, and the parts' mean lengths that convert them."""
+
+    weights: Any
+    estimates: dict[str, float]
+    """Each part's mean length, as the data is now."""
+    estimate_fixed: Callable[[], Sequence[float]]
+    """Gives the means for a state that holds none. It reads data, so it is called only for one."""
+
+    @property
+    def chosen(self) -> dict[str, int]:
+        """What `init` writes for each part."""
+        return {name: max(round(mean * MEAN_UNIT), 1) for name, mean in self.estimates.items()}
+
+    @property
+    def present(self) -> list[float]:
+        return [number / MEAN_UNIT for number in self.chosen.values()]
+
+    @cached_property
+    def _fixed(self) -> Sequence[float]:
+        return self.estimate_fixed()
+
+    def means(self, choices: Choices, branch: str) -> Sequence[float]:
+        """The means of a state with these choices. A part that is new to it gets its estimate."""
+        names = [Choices.name(branch_below(branch, part), "mean") for part in self.estimates]
+        held = [choices.get(name) for name in names]
+        if not any(held):
+            return self._fixed
+        return [
+            (own or new) / MEAN_UNIT for own, new in zip(held, self.chosen.values(), strict=True)
+        ]
 
 
 class Mix(Stage):
@@ -37,8 +75,9 @@ class Mix(Stage):
     """Sorted by name, so that the order in which the user wrote them changes nothing."""
     schedule: Schedule
     length: int | None
-    tokens: tuple[float, ...] | None = None
-    """Each part's mean length, where the weights were shares of tokens."""
+    tokens: ByTokens | None = None
+    choose: Callable[[Any], Carry] | None = None
+    """What `init` calls on a `Program`. A part that joins a run gets choices without `init`."""
     verb = "mix"
 
     def parts(self, branch: str) -> dict[str, Stages]:
@@ -49,10 +88,9 @@ class Mix(Stage):
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
         parts = tuple(_build_part(name, stages, info) for name, stages in self.pipelines.items())
-        # A schedule's keys count the samples of all lanes, and each lane draws an equal share.
-        lanes = info.lane.own.count if info.lane else 1
-        schedule = tuple((-(-start // lanes), shares) for start, shares in self.schedule)
-        node = MixNode(info, parts, schedule, self.length)
+        node = MixNode(info, parts, _in_lane(self.schedule, info), self.length)
+        if self.tokens:
+            node = replace(node, find_schedule=partial(self._by_tokens, self.tokens, info))
         for part in parts:
             if part.node.lanes != node.lanes:
                 raise info.refuse(
@@ -64,10 +102,15 @@ class Mix(Stage):
             raise info.refuse("has parts that are sharded differently. Shard after the mix.")
         return node
 
-    def reweighed(self, weights: Any) -> tuple[int, ...]:
+    def _by_tokens(self, tokens: ByTokens, info: StageInfo) -> Schedule:
+        means = tokens.means(info.choices, info.branch)
+        return _in_lane(schedule_of(list(self.pipelines), tokens.weights, means), info)
+
+    def reweighed(self, weights: Any, choices: Choices) -> tuple[int, ...]:
         """The carry's entry for these weights: a digest of the parts' names, and their shares."""
         names = list(self.pipelines)
-        (_, shares), *later = schedule_of(names, weights, self.tokens)
+        means = self.tokens.means(choices, "") if self.tokens else None
+        (_, shares), *later = schedule_of(names, weights, means)
         if later:
             raise PipelineError(
                 "reweigh takes one weight for each part. Give a schedule to fl.mix."
@@ -87,6 +130,12 @@ class Mix(Stage):
         if self.length is not None:
             shown.append(f"length={self.length}")
         return f"mix({', '.join(shown)})"
+
+
+def _in_lane(schedule: Schedule, info: StageInfo) -> Schedule:
+    """A schedule's keys count the samples of all lanes, and each lane draws an equal share."""
+    lanes = info.lane.own.count if info.lane else 1
+    return tuple((-(-start // lanes), shares) for start, shares in schedule)
 
 
 def _build_part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:

@@ -5,7 +5,7 @@ wraps the upstream order in another, and reads nothing. `shuffle` has a module o
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from fractions import Fraction
 from functools import cache, partial
 from itertools import accumulate
@@ -38,6 +38,7 @@ from functional_loader.pipeline.stages.compose import (
 )
 from functional_loader.pipeline.stages.filters import WindowStage
 from functional_loader.pipeline.stages.on_error import Substitute, substituting_among
+from functional_loader.pipeline.stages.shuffle import in_chosen_blocks
 
 _MOST_CHECKED = 2**23
 """About how many positions `split` searches for copies of a record."""
@@ -87,12 +88,15 @@ class Pick(Stage):
     """`pipeline[indices]`. A mask, and each part of a stratified split, become one too."""
 
     indices: Array
+    is_split: bool = field(default=False, repr=False)
+    """Whether `split` made the indices, so that their order is not the user's."""
     verb = "subset"
     traceable = True
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
         indexed = unseeded(upstream, info)
-        return reordered(indexed, info, orders.Listed(indexed.order, self.indices))
+        picked = reordered(indexed, info, orders.Listed(indexed.order, self.indices))
+        return in_chosen_blocks(picked, info) if self.is_split else picked
 
     def ordering(self) -> Any:
         return ["pick", digest_bytes(self.indices.astype("<i8", copy=False).data)]
@@ -167,13 +171,14 @@ class Split(Stage):
     stop: int
     key: int = 0
     verb = "split"
+    is_split = True
     traceable = True
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
         indexed = unseeded(upstream, info)
         # No branch in the salt: a split keeps its records when it becomes part of a mix.
         order = orders.Dealt(indexed.order, digest("split", self.key), self.start, self.stop)
-        return reordered(indexed, info, order)
+        return in_chosen_blocks(reordered(indexed, info, order), info)
 
     def ordering(self) -> Any:
         return ["split", self.start, self.stop, self.key]

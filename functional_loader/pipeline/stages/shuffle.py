@@ -9,14 +9,15 @@ import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from functional_loader._util.hashing import digest
-from functional_loader.order.block_shuffle import BlockShuffled, Regrouped
+from functional_loader.order.block_shuffle import BlockShuffled, Regrouped, Unseeded
 from functional_loader.order.orders import InPlace, Joined, Order, Shuffled
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node, SampleNode, every_node
+from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.sample import Sample, kept
@@ -137,6 +138,8 @@ class Shuffle(Stage):
     def _of_records(
         self, upstream: IndexedNode, info: StageInfo, blocks: int | None
     ) -> IndexedNode:
+        if blocks is None and _has_blocks(upstream):
+            blocks = chosen_blocks(upstream, "blocks", self.lanes)
         if self.lanes > 1 and upstream.has_tasks and _has_blocks(upstream):
             blocks = blocks or 1  # Lanes then get whole blocks, and each decodes only its own.
         order = info.once(partial(self._order, upstream, info, blocks), info.salt)
@@ -149,6 +152,29 @@ class Shuffle(Stage):
             return BlockShuffled(upstream.order, info.salt, stored, blocks, self.lanes)
         _check_regroups(upstream, info)
         return Regrouped(upstream.order, _storage(upstream), info.salt, blocks, self.lanes)
+
+
+class BlockQuestion(NamedTuple):
+    """What a choice of blocks would apply to."""
+
+    records: IndexedNode
+    lanes: int
+
+
+def chosen_blocks(records: IndexedNode, kind: str, lanes: int = 1) -> int | None:
+    """How many blocks of these records `init` chose to mix, if any."""
+    if not records.order.blocks and records.length > _MOST_REGROUPED:
+        return None
+    return records.info.chosen(kind, BlockQuestion(records, lanes))
+
+
+def in_chosen_blocks(subset: IndexedNode, info: StageInfo) -> IndexedNode:
+    """A part of a split or, if `init` chose so, its records in one fixed block shuffle."""
+    earlier = sum(getattr(stage, "is_split", False) for stage in info.upstream)
+    blocks = chosen_blocks(subset, "split" + "+" * earlier) if _has_blocks(subset) else None
+    if blocks is None:
+        return subset
+    return replace(subset, order=Unseeded(Regrouped(subset.order, _storage(subset), 0, blocks, 1)))
 
 
 def in_one_lane(stages: Stages) -> Stages:
@@ -210,25 +236,31 @@ class _Shuffling(WindowStep):
             yield from map(good.__getitem__, order.tolist())
 
 
-def warn_of_repeated_decoding(node: Node, by_shuffle: bool) -> None:
-    """Warns once if an order decodes a compressed block for each record that it reads.
+def warn_of_repeated_decoding(node: Node, by_shuffle: bool | None = None) -> None:
+    """Warns once if an order decodes or fetches a block for each record that it reads.
 
-    With `by_shuffle` it looks at full shuffles only, and otherwise at all the other orders.
+    That remains where `init` may not choose another order: for the user's own indices, for
+    `sample`, and for files at a URL, which must come in the order that they have on a disk. With
+    `by_shuffle` it looks at such files, and otherwise at compressed data.
     """
     for upstream in every_node(node):
         if not isinstance(upstream, IndexedNode) or not upstream.order.scatters:
             continue
-        if isinstance(upstream.order, Shuffled) != by_shuffle:
-            continue
-        for reader, _ in upstream.leaves:
-            count = reader.blocks.count if reader.has_tasks and reader.blocks else 0
+        is_full_shuffle = isinstance(upstream.order, Shuffled)
+        for reader in upstream.members():
+            if not isinstance(reader, SourceReader) or not reader.has_tasks or reader.is_kept:
+                continue
+            is_fetched = not any(leaf.is_compressed for leaf in reader.offers.leaves)
+            if by_shuffle != (is_full_shuffle if is_fetched else None):
+                continue
+            count = reader.blocks.count if reader.blocks else 0
             if 1 < count <= min(reader.size, upstream.length) / 2:
-                what = "shuffle()" if by_shuffle else "This order"
+                advice = "shuffle(blocks=32)" if is_fetched or is_full_shuffle else "shuffle()"
+                advice += " in its place" if is_full_shuffle else " after it"
                 warnings.warn(
-                    f"{what} decompresses or fetches a block of about {reader.size // count} "
-                    "records for each record that it reads. With shuffle(blocks=32) "
-                    f"{'in its place' if by_shuffle else 'after it'}, each block is read once an "
-                    "epoch.",
+                    f"This order decompresses or fetches a block of about {reader.size // count} "
+                    f"records for each record that it reads. With {advice}, each block is read "
+                    "once an epoch.",
                     stacklevel=3,
                 )
                 return

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import field, replace
+from functools import cached_property
 from pathlib import PurePath
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 from functional_loader._util.display import brief
 from functional_loader._util.hashing import digest
 from functional_loader._util.pickling import SharedList
+from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
 from functional_loader.order.orders import Joined
 from functional_loader.pipeline.indexed import IndexedNode, Zipped
@@ -70,19 +72,20 @@ class FromStream(Stage):
 
     inputs: Sequence[Any]
     read: Callable[[Any], Iterable[Any]]
-    interleave: int = 1
+    interleave: int | None = None
     window: int | None = None
     seed_globals: bool = False
     names: Sequence[str] | None = field(default=None, repr=False)
     """The parts' names, where a listing has given them."""
     sizes: int | None = field(default=None, repr=False)
+    """A digest of the parts' sizes, where they are files."""
     files: Any = field(default=None, repr=False)
     """The parts as a `FileSet`, where they are known to be files."""
-    """A digest of the parts' sizes, where they are files."""
     verb = "stream"
 
     def build(self, above: Node, info: StageInfo) -> Node:
-        parts = StreamParts(info, self.inputs, yielding_failures(self.read), self.name_of)
+        read, dealing = yielding_failures(self.read), info.chosen("dealing")
+        parts = StreamParts(info, self.inputs, read, self.name_of, lambda: self.part_sizes, dealing)
         title = self.name or info.branch.lstrip("/")
         feed = StreamFeed(parts, self.interleave, self.window, title, self.sizes)
         return WindowNode(info.entry("offset"), feed, chosen=info.chosen("window"))
@@ -93,6 +96,22 @@ class FromStream(Stage):
         files = None if self.files is None else self.files.only(range(count))
         sizes = None if files is None else digest(files.sizes.tolist()) >> 12
         return replace(self, inputs=self.inputs[:count], names=names, sizes=sizes, files=files)
+
+    @property
+    def has_our_reader(self) -> bool:
+        """Whether its parts must be files. A user's own `read` may take any other URL."""
+        return str(getattr(self.read, "__module__", "")).startswith("functional_loader.")
+
+    @cached_property
+    def part_sizes(self) -> Array | None:
+        """Each part's bytes, where the parts are known to be files."""
+        if self.files is not None:
+            return np.asarray(self.files.sizes)
+        from functional_loader.storage.listing import list_files
+        from functional_loader.storage.locations import is_url
+
+        are_urls = all(isinstance(part, str) and is_url(part) for part in self.inputs)
+        return list_files(self.inputs).sizes if are_urls and self.has_our_reader else None
 
     def name_of(self, number: int) -> str:
         """What a part is called, wherever it is stored and with no secret of its URL."""
@@ -108,7 +127,7 @@ class FromStream(Stage):
         return [len(self.inputs), digest([self.name_of(n) for n in range(len(self.inputs))])]
 
     def ordering(self) -> Any:
-        return ["stream", self.interleave]
+        return ["stream", self.interleave or 1]
 
     @property
     def runs_user_code(self) -> bool:

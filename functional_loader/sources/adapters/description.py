@@ -54,6 +54,19 @@ class Description:
         """Whether any leaf says that its neighbouring records share data."""
         return any(getattr(leaf.source, "overlaps", False) is True for leaf in self.leaves)
 
+    @property
+    def fetches_blocks(self) -> bool:
+        """Whether this leaf has `read_block` at a URL, to save requests, and not on a disk."""
+        readers = list(self._own_readers())
+        fetching = [getattr(reader, "_fetches_blocks", False) for reader in readers]
+        pairs = zip(readers, fetching, strict=True)
+        return any(fetching) and all(own or not hasattr(r, "read_block") for r, own in pairs)
+
+    @property
+    def is_compressed(self) -> bool:
+        """Whether this leaf must decode a block to give a record, wherever its files are."""
+        return self.read_block is not None and not self.fetches_blocks
+
     def lengths_of(self, field: Any) -> Any:
         """`lengths` for a stage that measures only this field. None stands for any field."""
         measure = _method(self.source, "lengths_of")

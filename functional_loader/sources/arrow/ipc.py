@@ -50,7 +50,8 @@ class Arrow(TableFiles):
         # Tables of messages. The others are each file's schema and dictionaries.
         self._batches, self._others = np.concatenate(batches), np.concatenate(others)
         self._other_bounds = bounds_of(np.array(list(map(len, others))))
-        self._mapped = not files.remote and ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
+        self._fetches_blocks = ipc.COMPRESSED_BATCH not in self._batches[:, KIND]
+        self._mapped = self._fetches_blocks and not files.remote
         return fields, [found[:, NUMBER] for found in batches]
 
     def _open(self, files: FileSet) -> Array:

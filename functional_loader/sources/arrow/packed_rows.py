@@ -83,6 +83,7 @@ class PackedRows:
         stored_types: bool,
     ) -> None:
         self._names, self._rest, self._dtypes = names, rest, dtypes
+        self._stored_types = stored_types
         self._scalar_types = {
             name: dtype.type
             for name, dtype in dtypes.items()
@@ -92,6 +93,24 @@ class PackedRows:
         self._fields, self._bytes = numbers.dtype, numbers.view(np.uint8).reshape(len(numbers), -1)
         self._packed: Sequence[str] = numbers.dtype.names or ()
         self._form = repr((names, numbers.dtype, dtypes))
+
+    @staticmethod
+    def joined(blocks: Sequence["PackedRows"]) -> "PackedRows | None":
+        """All the blocks' rows as one block, or None if their columns differ."""
+        first = blocks[0]
+        if any((b._names, b._dtypes) != (first._names, first._dtypes) for b in blocks):
+            return None
+        rests = [block._rest for block in blocks if block._rest]
+        rest = ArrowRows.joined(rests) if rests else None
+        if rests and rest is None:
+            return None
+        columns = {}
+        for name, dtype in first._dtypes.items():
+            # Each block has narrowed the column to a type of its own.
+            parts = [block._bytes.view(block._fields)[:, 0][name] for block in blocks]
+            columns[name] = _narrowed(np.concatenate(parts, dtype=dtype, casting="unsafe"))
+        numbers = _side_by_side(columns, sum(map(len, blocks)))
+        return PackedRows(first._names, numbers, rest, first._dtypes, first._stored_types)
 
     def __len__(self) -> int:
         return len(self._bytes)

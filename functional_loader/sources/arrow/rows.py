@@ -46,6 +46,20 @@ class ArrowRows:
         self._fields: list[Fields | None] = [None] * len(self._batches)
         self._getters: list[Callable[[int], Any] | None] = [None] * len(self._batches)
 
+    @staticmethod
+    def joined(blocks: Sequence["ArrowRows"]) -> "ArrowRows | None":
+        """All the blocks' rows in one record batch, or None if that could change their values."""
+        import pyarrow as pa
+
+        schema = blocks[0]._schema
+        # A block has dictionaries of its own, and its own values decide the type of its times.
+        kinds = " ".join(map(str, schema.types))
+        if "dictionary" in kinds or "[ns" in kinds or any(b._schema != schema for b in blocks):
+            return None
+        batches = [batch for block in blocks for batch in block._batches]
+        table = pa.Table.from_batches(batches, schema).combine_chunks()
+        return ArrowRows(table, ("The table of all the files", 0), blocks[0]._stored_types)
+
     def __len__(self) -> int:
         return self._starts[-1]
 

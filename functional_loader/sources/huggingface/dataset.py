@@ -118,6 +118,7 @@ class HuggingFace:
 
         self._conversions = self._needed_conversions(features, path)
         self._records = self._converted(self._rows)
+        self._fetches_blocks = getattr(self._rows, "_fetches_blocks", False)
         if hasattr(self._rows, "read_block"):
             self.read_block = self._read_block
         if hasattr(self._rows, "read_columns") and not self._conversions:

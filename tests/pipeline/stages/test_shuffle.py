@@ -57,14 +57,18 @@ def test_a_subset_is_shuffled_by_blocks_and_each_is_decoded_once(subset, options
     assert log.numbers() == sorted({number // 10 for number in expected})
 
 
-def test_scattered_reads_of_blocks_warn_and_ascending_ones_need_not(tmp_path):
+def test_scattered_reads_of_large_data_warn_and_ascending_ones_need_not(tmp_path, monkeypatch):
+    monkeypatch.setattr("functional_loader.pipeline.choosing.blocks._BUDGET", 100)
     source = fl.source(Chunks(log := Log(tmp_path / "log")))
-    for scattered in (source.split([0.5, 0.5])[0], source.sample([1] * RECORDS, 99).filter(odd)):
-        with pytest.warns(UserWarning, match=r"block of about 10.*shuffle\(blocks=32\) below it"):
+    for scattered in (
+        source[np.arange(RECORDS)[::-1]],
+        source.sample([1] * RECORDS, 99).filter(odd),
+    ):
+        with pytest.warns(UserWarning, match=r"block of about 10.*shuffle\(\) after it"):
             scattered.init()
-        scattered.shuffle(blocks=32).init()
-    with pytest.warns(UserWarning, match="in its place"):
-        source.filter(odd).shuffle()
+    source[np.arange(RECORDS)[::-1]].shuffle().init()
+    source.sample([1] * RECORDS, 99).shuffle().filter(odd).init()
+    source = fl.source(Chunks(log := Log(tmp_path / "ascending")))
     assert flat(take(source[np.arange(RECORDS) % 40 < 9].batch(6), 9)[0])[-1] == 208
     assert log.numbers() == list(range(0, 24, 4))
 

@@ -2,7 +2,6 @@
 
 import errno
 import tracemalloc
-import warnings
 
 import pytest
 
@@ -64,7 +63,7 @@ def test_a_window_ends_at_the_first_failure_that_nothing_can_skip(arrange):
 
     tried = []
     with pytest.raises(fl.SampleError, match="403"):
-        first(arrange(forbidden))
+        arrange(forbidden).step(fl.State(0))
     assert tried == [0]
 
 
@@ -84,14 +83,3 @@ def test_a_rare_filter_keeps_nothing_of_the_windows_that_gave_nothing(remainder)
         tracemalloc.stop()
     assert calls == [6000]
     assert peak < 1_000_000
-
-
-def test_a_large_default_window_warns_with_a_size_that_does_not():
-    page = b"." * 2**22
-    with pytest.warns(UserWarning, match=r"256 samples takes about 1,074 MB.*window=16 to filter"):
-        first(numbers(256).map(lambda _: page).filter(len))
-    first(numbers(256).map(lambda _: page).filter(len, window=16))
-    parts = {str(n): numbers(32).map(lambda _: page).filter(len) for n in range(9)}
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        first(fl.mix(parts, dict.fromkeys(parts, 1)))
-    assert "9 parts or lanes hold one each" in str(caught[0].message)

@@ -1,0 +1,177 @@
+"""Chooses how compressed data is read at random, so that each block is decoded once an epoch.
+
+Data that is small enough is decoded whole and kept, which changes no order. Otherwise a bare
+`shuffle()` mixes as many blocks as a fixed budget holds, and so does a `split` that nothing
+reorders. The decoded size is estimated from one block of each source.
+"""
+
+import pickle
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from functional_loader.pipeline.failures import FAILURES, verdict
+from functional_loader.pipeline.generators import global_generators
+from functional_loader.pipeline.indexed import IndexedNode
+from functional_loader.pipeline.node import every_node
+from functional_loader.pipeline.program import Program
+from functional_loader.pipeline.readers import SourceReader, blocks_of
+from functional_loader.pipeline.sample import bytes_in
+from functional_loader.pipeline.seeding import seeded
+from functional_loader.pipeline.site import Choices
+from functional_loader.pipeline.stages.base import build
+from functional_loader.pipeline.stages.ordering import Pick, Slice, Split, WeightedSample
+from functional_loader.pipeline.stages.shuffle import BlockQuestion
+from functional_loader.sources.adapters.description import Description
+
+_BUDGET = 2**27
+"""Decoded bytes that are kept, or mixed at a time. As many again are prefetched."""
+_FEWEST_BLOCKS, _LARGE_BUDGET = 8, 2**30
+"""Fewer blocks than this mix so badly that they may take the larger budget."""
+_USUAL_BLOCKS, _MOST_BLOCKS, _ROWS_PER_BLOCK = 32, 256, 8
+"""A batch is gathered block by block, which gets slow when each gives only a few rows."""
+_MOST_MEASURED = 4
+"""Sources of one concat or zip whose blocks are decoded to estimate the size of all."""
+
+
+class _Questions(Choices):
+    """No choices. It notes each stage's question about blocks, by the name of the choice."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.asked: dict[str, BlockQuestion] = {}
+
+    def get(self, name: str, subject: Any = None) -> None:
+        if isinstance(subject, BlockQuestion):
+            self.asked[name] = subject
+
+
+def choose_blocks(program: Program) -> dict[str, int]:
+    """The choices `keep`, `blocks` and `split`. All the parts of a mix share the budget."""
+    scattered = list(_scattered(program))
+    chosen: dict[str, int] = {}
+    for records, questions in scattered:
+        lanes = max((question.lanes for question in questions.values()), default=1)
+        readers = _readers(records, lanes)
+        bytes_each = _bytes_per_record(readers)
+        if bytes_each is None:
+            continue
+        size = bytes_each * sum(reader.size for reader in readers)
+        if lanes == 1 and size * len(scattered) <= _BUDGET:
+            chosen |= {Choices.name(reader.info.branch, "keep"): 1 for reader in readers}
+            continue
+        stored = records.leaves
+        blocks = sum(leaf.reader.blocks.count for leaf in stored if leaf.reader.blocks)
+        one_of_each = size / max(blocks, 1) * lanes * len(scattered)
+        chosen |= dict.fromkeys(
+            questions, _blocks_to_mix(one_of_each, _most_blocks(program, lanes))
+        )
+    return chosen
+
+
+def single_blocks(program: Program) -> dict[str, int]:
+    """The choices that read one block at a time, which is the least that gives a few records."""
+    return {name: 1 for _, questions in _scattered(program) for name in questions}
+
+
+def _most_blocks(program: Program, lanes: int) -> int:
+    """How many blocks a lane may mix before gathering a batch from them gets slow."""
+    in_a_batch = min(max(program.batches.size // _ROWS_PER_BLOCK, _USUAL_BLOCKS), _MOST_BLOCKS)
+    return max(in_a_batch // lanes, 1)
+
+
+def _blocks_to_mix(bytes_each: float, most: int) -> int:
+    fewest = min(_FEWEST_BLOCKS, _LARGE_BUDGET / bytes_each)
+    # A power of two, so that a small change in a library's layout seldom changes the choice.
+    fitting = 2 ** (int(max(_BUDGET / bytes_each, fewest, 1)).bit_length() - 1)
+    return min(fitting, most)
+
+
+def _scattered(program: Program) -> Iterator[tuple[IndexedNode, dict[str, BlockQuestion]]]:
+    """Each indexed node that would decode a block for each record, and the choices that mend it."""
+    if not any(_readers_among(program.members.values(), lanes=2)):
+        return
+    questions = _Questions()
+    build(program.stages, program.branch, choices=questions)
+    nodes = (node for node in every_node(program.node) if isinstance(node, IndexedNode))
+    for branch, node in {node.info.branch: node for node in nodes}.items():  # One of its lanes.
+        branches = {branch} | {r.info.branch for r in _readers_among(node.members(), lanes=2)}
+        own = {n: q for n, q in questions.asked.items() if q.records.info.branch in branches}
+        shuffles = {name: q for name, q in own.items() if name.endswith("blocks")}
+        lanes = max((question.lanes for question in shuffles.values()), default=1)
+        if (node.order.scatters or lanes > 1) and _readers(node, lanes):
+            if node.order.seeded:
+                yield node, shuffles
+            else:
+                yield node, {n: q for n, q in own.items() if n == _last_split(program, branch)}
+
+
+def _last_split(program: Program, branch: str) -> str | None:
+    """The name of the choice for the branch's last split, unless a stage picks by its positions."""
+    stages = [s for at, s in program.stages_by_id.items() if at.rpartition(":")[0] == branch]
+    picks = [stage for stage in stages if isinstance(stage, Pick | Slice | Split | WeightedSample)]
+    are_splits = [getattr(stage, "is_split", False) for stage in picks]
+    if not are_splits or not are_splits[-1]:
+        return None
+    return Choices.name(branch, "split" + "+" * (sum(are_splits) - 1))
+
+
+def _readers(records: IndexedNode, lanes: int) -> list[SourceReader]:
+    return list(_readers_among(records.members(), lanes))
+
+
+def _readers_among(members: Any, lanes: int) -> Iterator[SourceReader]:
+    """The readers that are much faster by blocks."""
+    for member in members:
+        if isinstance(member, SourceReader) and _by_blocks(member, lanes):
+            yield member
+
+
+def _by_blocks(reader: SourceReader, lanes: int) -> list[Description]:
+    """Its leaves that decode blocks of several records.
+
+    Lanes read whole blocks of files that might be at a URL, so they do that on a disk too.
+    """
+    leaves = reader.offers.leaves
+    found = [leaf for leaf in leaves if leaf.is_compressed or (lanes > 1 and leaf.fetches_blocks)]
+    pairs = zip(found, map(blocks_of, found), strict=True)
+    return [leaf for leaf, blocks in pairs if blocks and 1 < blocks.count <= reader.size / 2]
+
+
+def _bytes_per_record(readers: list[SourceReader]) -> float | None:
+    """The mean decoded size of the readers' records, or None if no block can be decoded."""
+    measured = readers[:: -(-len(readers) // _MOST_MEASURED)]
+    sizes, records = 0.0, 0
+    for reader in measured:
+        found = [_bytes_of_leaf(leaf) for leaf in _by_blocks(reader, lanes=2)]
+        if None not in found:
+            sizes += sum(filter(None, found)) * reader.size
+            records += reader.size
+    return max(sizes / records, 1.0) if records else None
+
+
+def _bytes_of_leaf(leaf: Description) -> float | None:
+    """The bytes for each record in the first of three blocks that can be decoded."""
+    blocks = blocks_of(leaf)
+    assert blocks is not None
+    for record in np.array([2, 1, 3]) * blocks.length // 4:
+        ((start, stop),) = blocks.covering(record, record + 1)
+        try:
+            with seeded(global_generators(), bytes(32)):  # The caller's numbers must not change.
+                return _bytes_in_block(leaf, start, stop) / (stop - start)
+        except FAILURES as error:
+            if verdict(error).outage:
+                raise
+    return None
+
+
+def _bytes_in_block(leaf: Description, start: int, stop: int) -> float:
+    if not leaf.is_compressed:  # On a disk it has no `read_block`.
+        some = range(start, stop, -(-(stop - start) // 16))
+        return sum(map(bytes_in, leaf.read(some))) * (stop - start) / len(some)
+    assert leaf.read_block is not None
+    # This is the form in which workers share a block. Records may overlap, so theirs is no guide.
+    buffers: list[pickle.PickleBuffer] = []
+    data = pickle.dumps(leaf.read_block(start, stop), 5, buffer_callback=buffers.append)
+    return len(data) + sum(buffer.raw().nbytes for buffer in buffers)
