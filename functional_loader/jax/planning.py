@@ -17,6 +17,7 @@ from functional_loader._util.hashing import Words, key_of, split
 from functional_loader._util.tensors import Array
 from functional_loader.jax.pytree import CARRY, CURSOR, EPOCH, FINGERPRINT, SEED, Refusal
 from functional_loader.order.arithmetic import Arithmetic, Integers
+from functional_loader.order.growth import GROWN
 from functional_loader.order.orders import Order
 from functional_loader.state import FORMAT
 
@@ -138,11 +139,19 @@ class Plan:
         foreign = (found != expected).any() & found.any()
         beyond = (words[CURSOR] > self.order.length) | (words[CURSOR + 1] > 0)
         why = jnp.where(beyond, Refusal.CURSOR.value, Refusal.SHORT_BATCH.value)
+        grown = _has_deliveries(words)
+        why = jnp.where(grown, Refusal.GROWN.value, why)
         why = jnp.where(foreign, Refusal.FINGERPRINT.value, why).astype(jnp.uint32)
         refused = words.at[0].set(why).at[SEED:EPOCH].set(expected)
-        return jnp.where(
-            words[0] == FORMAT, jnp.where(foreign | beyond | short, refused, after), words
-        )
+        is_unfit = foreign | beyond | short | grown
+        return jnp.where(words[0] == FORMAT, jnp.where(is_unfit, refused, after), words)
+
+
+def _has_deliveries(words: Any) -> Any:
+    """Whether the leaf's carry has the entry `grown`, whose name takes two words."""
+    first, second = np.frombuffer(GROWN.encode().ljust(8, b"\0"), "<u4")
+    carry = words[CARRY:]
+    return ((carry[:-1] == first) & (carry[1:] == second)).any()
 
 
 def _epoch_after(words: Any, epochs: Any) -> tuple[Any, Any]:

@@ -42,6 +42,7 @@ class Refusal(IntEnum):
     FINGERPRINT = 0x7FFFFFF0
     CURSOR = 0x7FFFFFF1
     SHORT_BATCH = 0x7FFFFFF2
+    GROWN = 0x7FFFFFF3
 
 
 class Unmerged:
@@ -123,6 +124,11 @@ def _refused(why: Refusal, cursor: int, fingerprint: int, expected: int) -> Stat
             f"A traceable step was given a state from {difference(fingerprint, expected)}, so its "
             "batches are void. To go on from that state all the same, use "
             "pipeline.adopt(state, inexact=True)."
+        )
+    if why is Refusal.GROWN:
+        return StateError(
+            "A traceable step cannot follow an epoch in which the data has grown, so its batches "
+            "are void. Finish that epoch with pipeline.step or a loader."
         )
     if why is Refusal.CURSOR:
         return damaged(f"a traceable step found its cursor, {cursor}, past the end of an epoch")

@@ -5,7 +5,7 @@ as the old ones were, and is then spread evenly over what was left of the epoch.
 comes once, blocks are still read a few at a time, and each lane keeps its own records.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import chain, pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -150,6 +150,15 @@ class Spread(NamedTuple):
             passed = passed.astype(object)  # Python's integers do not overflow.
         return np.asarray(passed * new // np.maximum(self.after - self.cursor, 1), np.int64)
 
+    def places_of(self, items: Array) -> Array:
+        """Where these items stand. Those from `after` on are not spread yet, and stay."""
+        cursor, before, after, own = (np.asarray(n).astype(object) for n in (*self, items))
+        left = after - cursor
+        of_old = (own - cursor) * left // np.maximum(before - cursor, 1)
+        of_new = ((own - before + 1) * left - 1) // np.maximum(after - before, 1)
+        places = cursor + np.where(own < before, of_old, of_new)
+        return np.where((own < cursor) | (own >= after), own, places).astype(np.int64)
+
 
 def unspread(places: Array, spreads: Sequence[Spread]) -> Array:
     """The item at each of these places, where the items are numbered delivery by delivery."""
@@ -196,8 +205,21 @@ class Grown(Order):
         for number in np.unique(owners).tolist():
             is_own = owners == number
             own = in_line[is_own] - self._edges[number]
-            records[is_own] = self._parts[number].locate(_key_of(key, number), own, on)
+            records[is_own] = self._parts[number].locate(key_of_delivery(key, number), own, on)
         return records
+
+    def positions_of(
+        self, key: Key, records: Array, in_part: Callable[[Order, Key, Array], Array]
+    ) -> Array:
+        """The reverse of `locate`, given that of the parts."""
+        found = [
+            in_part(part, key_of_delivery(key, number), records) + self._edges[number]
+            for number, part in enumerate(self._parts)
+        ]
+        turns, lanes = np.divmod(np.concatenate(found), self._lanes)
+        for spread in self._spreads(lanes):
+            turns = spread.places_of(turns)
+        return np.asarray(turns * self._lanes + lanes)
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         own = np.arange(self._lanes) if lanes is None else np.array(lanes)
@@ -223,13 +245,15 @@ class Grown(Order):
         start = (first[has_turns] * self._lanes + shifts).min()
         stop = ((last[has_turns] - 1) * self._lanes + shifts).max() + 1
         own = tuple(sorted((shifts % self._lanes).tolist()))
-        return self._parts[number].neighbourhood(_key_of(key, number), int(start), int(stop), own)
+        return self._parts[number].neighbourhood(
+            key_of_delivery(key, number), int(start), int(stop), own
+        )
 
     @property
     def reach(self) -> int:
         return max(part.reach for part in self._parts)
 
 
-def _key_of(key: Key, delivery: int) -> Key:
+def key_of_delivery(key: Key, delivery: int) -> Key:
     """Deliveries of equal size must not get the same permutation. The old records are number 0."""
     return fold(key, delivery) if delivery else key

@@ -10,6 +10,7 @@ from functional_loader._util.hashing import Key, fold
 from functional_loader._util.tensors import Array
 from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.block_shuffle import BlockShuffled
+from functional_loader.order.growth import Grown
 from functional_loader.order.orders import Dealt, InPlace, Joined, Order, Repeated, Shuffled, Sliced
 from functional_loader.order.permutation import unpermute
 
@@ -23,6 +24,8 @@ def positions_of(order: Order, key: Key, records: Array) -> Array:
     if isinstance(order, Joined):
         found = [positions_of(part, key, records - first) + at for part, at, first in order._parts]
         return np.concatenate([records[:0], *found])
+    if isinstance(order, Grown):
+        return order.positions_of(key, records, positions_of)
     if not isinstance(order, Shuffled | BlockShuffled | Dealt | Sliced | Repeated):
         return _search(order, key, records)
     picked = positions_of(order.above, key, records)

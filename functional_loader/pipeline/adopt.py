@@ -2,7 +2,8 @@
 
 A change is exact if no sample is repeated or lost by it. A new row length in `pack` is exact,
 since the state records the rows that the open window has given, and what is left of that window is
-packed again. For a change that is not exact, this module gives a sentence that says what it costs.
+packed again. So is data that has grown: see `growth.py`. For a change that is not exact, this
+module gives a sentence that says what it costs.
 """
 
 import re
@@ -11,6 +12,7 @@ from typing import NamedTuple
 
 from functional_loader.errors import LoaderError, PipelineError, StateMismatch
 from functional_loader.pipeline.data_checks import differ, is_data_note
+from functional_loader.pipeline.growth import take_in_new_data
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.node import every_node, has_other_data
 from functional_loader.pipeline.plan import Entries
@@ -36,6 +38,7 @@ class _Change(NamedTuple):
 def adopt(program: Program, inline: Inline, state: State) -> tuple[State, list[str]]:
     """The state that fits, and a sentence for each way in which it is not exact."""
     program = program.for_state(state)
+    state, reasons, leaks = take_in_new_data(program, state)
     fitted, carry = program.adopt(state), dict(state.carry)
     changes = _changes(state, fitted)
     nodes = every_node(program.node)
@@ -48,6 +51,7 @@ def adopt(program: Program, inline: Inline, state: State) -> tuple[State, list[s
         costs += _order_costs(changes, windows, carry)
     for node in repacked:
         costs += _change_row_length(node, windows, carry)
+    costs = leaks + reasons + costs if costs else leaks
     return program.adopt(replace(state, carry=tuple(sorted(carry.items())))), costs
 
 

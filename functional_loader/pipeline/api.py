@@ -39,6 +39,7 @@ from functional_loader.pipeline.stages.combine import Combine
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.filters import MapMany
 from functional_loader.pipeline.stages.group import Bucket, GroupBy
+from functional_loader.pipeline.stages.grown_split import first_size, with_added
 from functional_loader.pipeline.stages.on_error import on_error
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, warn_of_repeated_decoding
@@ -112,6 +113,7 @@ class Pipeline:
         *,
         stratify: Any = None,
         overlap: bool = False,
+        grown_from: int | None = None,
         name: str | None = None,
     ) -> dict[str, "Pipeline"]: ...
 
@@ -123,6 +125,7 @@ class Pipeline:
         *,
         stratify: Any = None,
         overlap: bool = False,
+        grown_from: int | None = None,
         name: str | None = None,
     ) -> tuple["Pipeline", ...]: ...
 
@@ -133,6 +136,7 @@ class Pipeline:
         *,
         stratify: Any = None,
         overlap: bool = False,
+        grown_from: int | None = None,
         name: str | None = None,
     ) -> Any:
         """Disjoint random subsets, which depend on `key` and not on the seed or the epoch.
@@ -141,22 +145,31 @@ class Pipeline:
         label for each record, and gives every subset the same shares of the labels. If a record
         comes more than once upstream, its copies could fall in different subsets. That is an
         error, unless you accept it with `overlap`. So is a source whose windows overlap.
+
+        More records would change every subset. For data that has grown, `grown_from` is how many
+        records there were at first. Those stay on their sides, and so does each later one. A cache
+        that has been appended to needs no such argument.
         """
         if isinstance(fractions, Mapping):
             shares = list(fractions.values())
-            parts = self.split(shares, key, stratify=stratify, overlap=overlap, name=name)
+            parts = self.split(
+                shares, key, stratify=stratify, overlap=overlap, grown_from=grown_from, name=name
+            )
             return dict(zip(fractions, parts, strict=True))
         key = integer("split's key", key, 0)
         info = info_of(self._stages, ordering.Split(0, 0, name=name), self._node, "")
         records = ordering.unseeded(self._node, info)
-        edges = ordering.split_edges(fractions, records.length)
+        size = first_size(records, grown_from, info)
+        edges = ordering.split_edges(fractions, size)
         if not switch("split's overlap", overlap):
             ordering.check_no_copies(records, self._stages, info)
-        if stratify is not None:
-            strata = ordering.strata(stratify, edges, key)
-            return tuple(self._then(ordering.Pick(part, name=name)) for part in strata)
-        pairs = itertools.pairwise(edges)
-        return tuple(self._then(ordering.Split(a, b, key, name=name)) for a, b in pairs)
+        stages: list[Stage]
+        if stratify is None:
+            stages = [ordering.Split(a, b, key, name=name) for a, b in itertools.pairwise(edges)]
+        else:
+            strata = ordering.strata(stratify, edges, key, records.length)
+            stages = [ordering.Pick(part, is_split=True, name=name) for part in strata]
+        return tuple(map(self._then, with_added(stages, fractions, key, size, records.length)))
 
     def sample(self, weights: Any, length: int, *, name: str | None = None) -> "Pipeline":
         """`length` draws an epoch, with replacement, by one weight for each record."""
@@ -641,9 +654,10 @@ class Pipeline:
     def adopt(self, state: State, *, inexact: bool = False) -> State:
         """`state`, made to fit this pipeline although its data or ordering differ.
 
-        With another length in `pack`, every token still comes exactly once. After most other
-        changes the epoch and the cursor stand for other records, so the rest of that epoch may
-        repeat or miss some.
+        Where records or files were added at the end, the rest of the epoch has the old records that
+        have not come yet, and the new ones among them. With another length in `pack`, every token
+        still comes exactly once. After most other changes the epoch and the cursor stand for other
+        records, so the rest of that epoch may repeat or miss some.
 
         Args:
             state: From another pipeline.

@@ -17,14 +17,16 @@ from functional_loader._util.text import table
 from functional_loader.errors import PipelineError
 from functional_loader.order.growth import deliveries_in
 from functional_loader.order.inverse import positions_of
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.explain import surveyed
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.node import Jumps, every_node
+from functional_loader.pipeline.node import every_node
 from functional_loader.pipeline.places import NodePlace, source_places
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import SourceReader
+from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.sample import Address
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.state import State
@@ -93,7 +95,8 @@ class _Search:
         nodes = list(every_node(self._program.batches.samples))
         leaves = [leaf for node in nodes if isinstance(node, IndexedNode) for leaf in node.leaves]
         are_sources = all(isinstance(leaf.reader, SourceReader) for leaf in leaves)
-        return are_sources and all(isinstance(node, Jumps) for node in nodes)
+        known = IndexedNode | MixNode | BatchNode
+        return are_sources and all(isinstance(node, known) for node in nodes)
 
     def skip(self, state: State, steps: int) -> State:
         return self._inline.drive(self._program.skip(state, steps, self._inline.cache))

@@ -16,7 +16,7 @@ from functional_loader.pipeline.plan import Planning, Span, Work
 from functional_loader.pipeline.program import Program, Step
 from functional_loader.pipeline.task_results import Entry, ResultCache
 from functional_loader.sources.adapters.description import Description
-from functional_loader.state import State
+from functional_loader.state import State, is_note
 
 T = TypeVar("T")
 
@@ -60,7 +60,9 @@ class Gathers:
         return Gathers(program, node, node.arrays)
 
     def step(self, state: State) -> tuple[Any, Step] | None:
-        if state is not self._program.trusted or state.carry or state.cursor > self._last_cursor:
+        if state is not self._program.trusted or state.cursor > self._last_cursor:
+            return None
+        if state.carry and not is_note(state.carry[0][0]):  # Notes sort after all other entries.
             return None
         span = Span(state.epoch, state.cursor, self._size, None)
         records = self._records(state.seed, span, self._rows)
@@ -71,7 +73,9 @@ class Gathers:
         if not are_collated(columns):
             self._last_cursor = -1  # Text or objects need collating, so never try again.
             return None
-        after = self._program.state(state.seed, state.epoch, state.cursor + self._size, {})
+        cursor = state.cursor + self._size
+        after = State(state.seed, state.epoch, cursor, state.carry, state.fingerprint)
+        self._program.trusted = after
         step = Step(state, after, state.epoch, len(self._rows), Work(state.seed, [span]), ())
         return self._join(iter(columns)), step
 

@@ -339,6 +339,13 @@ def has_other_ordering(found: int, expected: int) -> bool:
     return bool((found ^ expected) % 2**_HALF)
 
 
+def growth_advice(found: int, expected: int) -> str:
+    """A sentence for a state with another fingerprint, if data that has grown could explain it."""
+    if not has_other_data(found, expected):
+        return ""
+    return "If records or files were added at the end, pipeline.adopt(state) goes on exactly. "
+
+
 def difference(found: int, expected: int) -> str:
     """What two fingerprints disagree about, in words."""
     data_differs, order_differs = divmod(found ^ expected, 2**_HALF)

@@ -7,8 +7,8 @@ module follows them upstream to the nodes that hold records.
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from functional_loader.order.growth import deliveries_in, write_deliveries
 from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import SampleNode
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.routers.concat import SequenceNode
@@ -53,7 +53,14 @@ def upstream_places(place: NodePlace, carry: Entries) -> list[NodePlace]:
 def source_places(place: NodePlace, carry: Entries) -> Iterator[NodePlace]:
     """The places of the indexed nodes and the streams, from `place` upstream."""
     upstream = upstream_places(place, carry)
-    if not upstream and isinstance(place.node, IndexedNode | WindowNode):
+    if not upstream and place.node.grown:
         yield place
     for each in upstream:
         yield from source_places(each, carry)
+
+
+def drop_past_deliveries(trunk: NodePlace, carry: Entries) -> None:
+    """Removes from the carry the deliveries whose epochs have ended."""
+    for node, epoch, _ in list(source_places(trunk, carry)):
+        if node.grown in carry:
+            write_deliveries(carry, node.grown, deliveries_in(carry, node.grown, epoch))

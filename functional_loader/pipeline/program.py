@@ -24,8 +24,9 @@ from functional_loader.pipeline.data_checks import DataChecks
 from functional_loader.pipeline.failures import is_about_the_record
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, Workspace
-from functional_loader.pipeline.node import WEIGHTS, Node, difference, every_node
+from functional_loader.pipeline.node import WEIGHTS, Node, difference, every_node, growth_advice
 from functional_loader.pipeline.observer import Observer, Timed
+from functional_loader.pipeline.places import NodePlace, drop_past_deliveries
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
@@ -129,6 +130,7 @@ class Program:
         self.node, self.choices = node, choices
         self.batches = as_batches(node)
         self.members = {member.id: member for member in node.members()}
+        self._growth_entries = {each.grown for each in every_node(node)}
         self._copies: dict[Carry, Self] = {}
         self.trusted: State | None = None
         """The state that this program made last, which needs no checking."""
@@ -261,6 +263,8 @@ class Program:
 
     def state(self, seed: int, epoch: int, cursor: int, carry: Entries) -> State:
         """A state of this pipeline. The next step from it is spared the checks."""
+        if not self._growth_entries.isdisjoint(carry):
+            drop_past_deliveries(NodePlace(self.batches.samples, epoch, cursor), carry)
         entries = tuple(sorted(carry.items())) if carry else ()
         self.trusted = state = State(seed, epoch, cursor, entries, self.fingerprint)
         return state
@@ -272,8 +276,8 @@ class Program:
         if state.fingerprint not in (fingerprint, 0) and not adopt:
             raise StateMismatch(
                 f"The state comes from {difference(state.fingerprint, fingerprint)}. "
-                f"{self._resume_advice()}To go on from its place all the same, use "
-                "pipeline.adopt(state, inexact=True)."
+                f"{growth_advice(state.fingerprint, self.fingerprint)}{self._resume_advice()}"
+                "To go on from its place all the same, use pipeline.adopt(state, inexact=True)."
             )
         adopt = adopt or state == State(state.seed)  # A bare seed begins any pipeline.
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}

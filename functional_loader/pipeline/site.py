@@ -5,6 +5,7 @@ name in errors. A *branch* is a path from the trunk into the parts: "/web" for a
 for that of a concat or a zip. A stage's *id* is its branch, a colon, and its number in the branch.
 """
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -142,6 +143,16 @@ def branch_of(entry: str) -> str:
     """The branch, with its lane if it has one, that an entry of the carry belongs to."""
     entry = entry.removeprefix("~")
     return entry.partition(":")[0] if entry.startswith(("/", "@")) else ""
+
+
+def without_lane(name: str) -> str:
+    """A branch, or the name of an entry, as it is outside the lanes."""
+    return re.sub(r"^@\d+:?", "", name)
+
+
+def part_scope(branch: str) -> str:
+    """The branch of the trunk or the mix's part whose fingerprint covers this branch."""
+    return re.sub(r"(#\d+)+$", "", branch)
 
 
 def checked_shard(stage: str, index: Any, count: Any) -> Shard:

@@ -20,7 +20,16 @@ from functional_loader._util import trees
 from functional_loader._util.hashing import Key, digest, epoch_key, fold, split
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError, StateMismatch
-from functional_loader.order.dealing import Share, by_size, in_turn
+from functional_loader.order.course import Course, PartRun
+from functional_loader.order.dealing import by_size, in_turn
+from functional_loader.order.growth import (
+    GROWN,
+    Deliveries,
+    admit_deliveries,
+    deliveries_in,
+    key_of_delivery,
+    sizes_in,
+)
 from functional_loader.order.permutation import permute
 from functional_loader.pipeline.failures import FAILURES, final
 from functional_loader.pipeline.load import LoadContext
@@ -94,9 +103,14 @@ class StreamParts:
         name = self.name_of(number)
         return name if len(self.numbers[name]) == 1 else f"{name} (part {number})"
 
-    def edges(self, seed: int, epoch: int) -> Sequence[int]:
+    def numbers_at(self, key: Key, run: PartRun, ordinals: Array) -> Array:
+        """The parts that stand at these places in an epoch's order of `run`."""
+        own = key_of_delivery(key, run.delivery)
+        return np.asarray(run.start + self.shuffled(own, run.stop - run.start, ordinals))
+
+    def edges(self, seed: int, epoch: int, run: PartRun) -> Sequence[int]:
         """The running sum of the parts' sizes in the epoch's order, for dealing them to lanes."""
-        parts = len(self.inputs)
+        parts = run.stop - run.start
         if self.dealing == EQUAL_PARTS:
             return range(parts + 1)
         sizes = self.sizes()
@@ -105,7 +119,7 @@ class StreamParts:
                 "The state deals the stream's files to lanes by their sizes, and these parts are "
                 "not known to be files. Give fl.stream their folder or a glob."
             )
-        order = self.shuffled(epoch_key(seed, epoch), parts, np.arange(parts))
+        order = self.numbers_at(epoch_key(seed, epoch), run, np.arange(parts))
         return [0, *np.maximum(sizes, 1)[order].cumsum().tolist()]
 
     def shuffled(self, key: Key, length: int, positions: Array, *words: int) -> Array:
@@ -126,8 +140,8 @@ class _OpenPart(NamedTuple):
 class StreamReader:
     """Takes a sample from each open part in turn. A part that ends gives its slot to the next."""
 
-    def __init__(self, parts: StreamParts, epoch: int, share: Share, place: Place) -> None:
-        self._parts, self._epoch, self._share = parts, epoch, share
+    def __init__(self, parts: StreamParts, epoch: int, course: Course, place: Place) -> None:
+        self._parts, self._epoch, self._course = parts, epoch, course
         self.number, self._turn, self._opened = place.window, place.turn, place.opened
         self._ordinals, self._given = list(place.ordinals), list(place.given)
         self._open: dict[int, _OpenPart] = {}
@@ -140,7 +154,7 @@ class StreamReader:
 
     def window(self, size: int, load: LoadContext) -> Iterator[Sample]:
         """The next `size` samples, or fewer at the epoch's end."""
-        parts = len(self._share.ordinals)
+        parts, slots = self._course.at_window(self.number)
         while size and (self._opened < parts or any(self._ordinals)):
             slot = self._turn
             if not self._ordinals[slot] and self._opened < parts:
@@ -155,7 +169,7 @@ class StreamReader:
                     continue
                 size -= 1
                 yield sample
-            self._turn = (slot + 1) % len(self._ordinals)
+            self._turn = (slot + 1) % slots
         self.number += 1
 
     def _next(self, slot: int, load: LoadContext) -> Sample | None:
@@ -181,16 +195,12 @@ class StreamReader:
         self._given[slot] += 1
         return sample
 
-    def _ordinal(self, slot: int) -> int:
-        """The place in the epoch's order of the part that a slot holds."""
-        own = self._share.ordinals
-        return own[(self._ordinals[slot] - 1) % len(own)]  # After `adopt`, it may have fewer parts.
-
     def _part(self, slot: int, given: int, load: LoadContext) -> _OpenPart:
         """The part that a slot holds, with nothing read yet."""
-        ordinal, key = self._ordinal(slot), epoch_key(load.seed, self._epoch)
-        (number,) = self._parts.shuffled(key, len(self._parts.inputs), np.array([ordinal]))
-        places = islice(compress(itertools.count(), self._share.takes(ordinal)), given, None)
+        run, ordinal, takes = self._course.part(self._ordinals[slot] - 1)
+        key = epoch_key(load.seed, self._epoch)
+        (number,) = self._parts.numbers_at(key, run, np.array([ordinal]))
+        places = islice(compress(itertools.count(), takes), given, None)
         return _OpenPart(int(number), _UNOPENED, places)
 
     def _reopen(self, slot: int, part: int, given: int, load: LoadContext) -> Iterator[Any]:
@@ -200,7 +210,8 @@ class StreamReader:
         values: Iterator[Any] = self._call(
             lambda: iter(parts.read(trees.fresh(parts.inputs[part]))), part, 0, load
         )
-        values = compress(values, self._share.takes(self._ordinal(slot)))
+        _, _, takes = self._course.part(self._ordinals[slot] - 1)
+        values = compress(values, takes)
         for passed in range(given):
             load.workspace.mark((parts.id, part << SAMPLE_BITS | passed))
             if self._call(partial(next, values, _END), part, passed + 1, load) is _END:
@@ -229,7 +240,7 @@ class Stretch(NamedTuple):
     A window is prefetched before its own place is known, so its task's key holds only its number.
     After `adopt`, two places can have the same number, and this tells them apart.
     """
-    share: Share
+    course: Course
 
 
 Read: TypeAlias = WindowInput[Task[Stretch]]
@@ -253,20 +264,19 @@ class StreamFeed(Member):
 
     def __post_init__(self) -> None:
         self.id, self.info = self.parts.id, self.parts.info
-        self._name = self.info.entry("stream")
+        self.entry_name = self.info.entry("stream")
         self.default_window = 256 if self.parts.info.lane else 1024
         parts, (lane, lanes) = len(self.parts.inputs), self.parts.lane
-        self._in_turn = in_turn(parts, lane, lanes)
+        self.grown = self.info.entry(GROWN)
         self._is_dealt = bool(self.parts.dealing) and lanes > 1
-        self._most_parts = parts if self._is_dealt else len(self._in_turn.ordinals)
-        usual_parts = -(-parts // lanes) + 1 if self._is_dealt else parts
-        interleave = self.interleave or self.info.chosen("interleave") or 1
-        self._first = (0,) * (3 + 2 * min(interleave, usual_parts, self._most_parts))
+        self._most_parts = parts if self._is_dealt else len(in_turn(parts, lane, lanes).ordinals)
+        self.first_place = (0,) * (3 + 2 * self._slots(parts))
+        self._course = lru_cache(2)(self._find_course)
         # All lanes cut one line. They may be in different epochs, so several are kept.
-        self._edges = self.info.once(lambda: lru_cache(4)(self.parts.edges), self.parts.salts)
+        self._edges = self.info.once(lambda: lru_cache(64)(self.parts.edges), self.parts.salts)
         self._readers: dict[tuple[int, ...], StreamReader] = {}
         # For a place that a window has led to, a list that holds that window's origin.
-        self._origin = lru_cache(4096)(lambda seed, epoch, size, place: list[int]())
+        self._origin = lru_cache(4096)(lambda seed, epoch, size, place, deliveries: list[int]())
 
     @property
     def shuffles(self) -> bool:
@@ -299,11 +309,18 @@ class StreamFeed(Member):
     ) -> bool:
         self._admit_sizes(carry, adopt)
         self._admit_interleave(carry, adopt)
-        _, turn, opened, ordinals, _ = Place.of(entry(carry, self._name, self._first, adopt))
-        if turn < len(ordinals) and max(ordinals) <= opened <= self._most_parts:
+        if self.grown in carry:
+            admit_deliveries(carry, self.grown, len(self.parts.inputs), adopt)
+        most_parts = len(self.parts.inputs) if self.grown in carry else self._most_parts
+        _, turn, opened, ordinals, _ = Place.of(
+            entry(carry, self.entry_name, self.first_place, adopt)
+        )
+        if turn < len(ordinals) and max(ordinals) <= opened <= most_parts:
             return True
         if not adopt:
-            raise damaged(f"its entry {self._name!r} names parts that the stream does not have")
+            raise damaged(
+                f"its entry {self.entry_name!r} names parts that the stream does not have"
+            )
         self.restart(carry)
         return False
 
@@ -333,34 +350,52 @@ class StreamFeed(Member):
             )
         carry[name] = (self.sizes,)
 
+    def _slots(self, parts: int) -> int:
+        """How many parts this lane has open at once, if the stream has so many."""
+        lane, lanes = self.parts.lane
+        own = min(-(-parts // lanes) + 1, parts)
+        if not self._is_dealt:
+            own = len(in_turn(parts, lane, lanes).ordinals)
+        return min(self.interleave or self.info.chosen("interleave") or 1, own)
+
+    def _find_course(self, seed: int, epoch: int, deliveries: Deliveries) -> Course:
+        own, sizes = sizes_in(epoch, deliveries, len(self.parts.inputs))
+        runs = [PartRun(n, *edges) for n, edges in enumerate(itertools.pairwise([0, *sizes]))]
+        if self._is_dealt:
+            shares = [by_size(self._edges(seed, epoch, run), *self.parts.lane) for run in runs]
+        else:
+            shares = [in_turn(run.stop - run.start, *self.parts.lane) for run in runs]
+        return Course(runs, shares, list(map(self._slots, sizes)), own, self.shuffles)
+
     def restart(self, carry: Entries) -> None:
-        carry[self._name] = self._first
+        carry[self.entry_name] = self.first_place
 
     def _input(self, seed: int, stretch: Stretch) -> Read:
         key = seed, stretch.epoch, stretch.number, stretch.size, stretch.origin
-        task = Task((self.id, *key), self._name, seed, stretch, pinned=True)
+        task = Task((self.id, *key), self.entry_name, seed, stretch, pinned=True)
         return WindowInput(key, task, (task,), {})
 
     def open(
         self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
     ) -> Planning[Read | None]:
         yield from ()
-        numbers = context.carry[self._name]
+        numbers = context.carry[self.entry_name]
         place = Place.of(numbers)
-        share = self._in_turn
-        if self._is_dealt:
-            share = by_size(self._edges(context.seed, epoch), *self.parts.lane)
-        if place.opened >= len(share.ordinals) and not any(place.ordinals + place.given):
+        deliveries = deliveries_in(context.carry, self.grown, epoch)
+        course = self._course(context.seed, epoch, deliveries)
+        parts, _ = course.at_window(place.window)
+        if place.opened >= parts and not any(place.ordinals + place.given):
             return None
-        known = self._origin(context.seed, epoch, spec.size, numbers)
-        origin = known[0] if known else digest(numbers)
-        stretch = Stretch(epoch, place.window, spec.size, numbers, origin, share)
+        known = self._origin(context.seed, epoch, spec.size, numbers, course.deliveries)
+        origin = known[0] if known else digest(numbers, *course.deliveries)
+        stretch = Stretch(epoch, place.window, spec.size, numbers, origin, course)
         return self._input(context.seed, stretch)
 
     def close(self, carry: Entries, window: Read, summary: Summary) -> None:
-        carry[self._name] = summary.place
+        carry[self.entry_name] = summary.place
         task = window.args
-        known = self._origin(task.seed, task.args.epoch, task.args.size, summary.place)
+        epoch, size = task.args.epoch, task.args.size
+        known = self._origin(task.seed, epoch, size, summary.place, task.args.course.deliveries)
         if not known:
             known.append(task.args.origin)
 
@@ -398,12 +433,12 @@ class StreamFeed(Member):
 
     def _read(self, stretch: Stretch, load: LoadContext) -> tuple[list[Sample], tuple[int, ...]]:
         """A window's samples, and the place after them. It keeps the reader for the next one."""
-        epoch, number, size, place, origin, share = stretch
+        epoch, number, size, place, origin, course = stretch
         # A reader is taken out while in use, so that threads never share one. The process id
         # makes a forked child open its own.
         run = os.getpid(), load.seed, epoch, size, origin
         reader = self._readers.pop((*run, number), None)
-        reader = reader or StreamReader(self.parts, epoch, share, Place.of(place))
+        reader = reader or StreamReader(self.parts, epoch, course, Place.of(place))
         samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
         if reader.number > number:  # Otherwise a failure has ended it, and it is dropped.
             for stale in list(self._readers)[:-1]:

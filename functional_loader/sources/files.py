@@ -54,6 +54,9 @@ class WholeFiles:
     def _checksums(self) -> list[checksums.Checksum]:
         return [checksums.of_whole_files(self._files)]
 
+    def _earlier_checksum(self, files: int, records: int) -> checksums.Checksum:
+        return checksums.of_whole_files(self._files, min(files, len(self._files)))
+
     def _record(self, file: int, data: bytes) -> dict[str, Any]:
         return {"path": self._files.name(file), "data": data}
 

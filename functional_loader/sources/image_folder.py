@@ -115,6 +115,10 @@ class ImageFolder(WholeFiles):
     def _checksums(self) -> list[checksums.Checksum]:
         return [checksums.with_values(found, self._labels) for found in super()._checksums()]
 
+    def _earlier_checksum(self, files: int, records: int) -> checksums.Checksum:
+        of_files = super()._earlier_checksum(files, records)
+        return checksums.with_values(of_files, self._labels[:records])
+
     def _record(self, file: int, data: bytes) -> dict[str, Any]:
         return {"image": data, "label": int(self._labels[file])}
 

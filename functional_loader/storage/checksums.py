@@ -68,12 +68,12 @@ def of_records(source: Any) -> Checksum:
     It is kept on the source, since each read may decode a large chunk.
     """
     if "_checksum" not in vars(source):
-        source._checksum = _of_records(source)
+        source._checksum = of_first_records(source, len(source))
     return Checksum(*source._checksum)
 
 
-def _of_records(source: Any) -> Checksum:
-    length = len(source)
+def of_first_records(source: Any, length: int) -> Checksum:
+    """What `of_records` gave when the array had only this many records."""
     parts = _record_bytes(source, [0]) if length else []
     run = min(max(_MOST_BYTES // _RUNS // max(sum(map(len, parts)), 1), 1), _LONGEST_RUN, length)
     for start in _spread(length - run + 1, _RUNS) if length else ():

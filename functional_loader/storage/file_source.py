@@ -131,6 +131,13 @@ class FileSource(Generic[Record]):
         """Whether reads wait on a network."""
         return self._files.remote
 
+    def _earlier_checksum(self, files: int, records: int) -> checksums.Checksum:
+        """The checksum of the first `files` files. It fits no state unless they hold `records`."""
+        files = min(files, len(self._files))
+        found = checksums.of_files(self._files, files)
+        holds_them = self._layout.bounds[files] == records
+        return found if holds_them else found._replace(contents=0)
+
     def record_name(self, index: int) -> str:
         """The record's file, and its place there."""
         file, place = self._layout.locate(index)

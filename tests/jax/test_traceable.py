@@ -150,10 +150,12 @@ def test_what_cannot_be_traced_is_refused_by_name(pipeline, message):
 def test_an_unfit_state_raises_at_once_or_when_a_traced_result_is_read():
     pipeline = numbers(2000).shuffle().batch(4)
     step, state = traceable(pipeline), pipeline.init()
+    fewer = numbers(1000).shuffle().batch(4)
     newer = jax.tree.map(lambda words: jnp.asarray(words).at[0].set(2), state)
     for unfit, error, message in [
         (numbers(2001).shuffle().batch(4).init(), fl.StateMismatch, "from other data"),
         (numbers(2000).batch(4).init(), fl.StateMismatch, "from another ordering"),
+        (pipeline.adopt(fewer.skip(fewer.init(), 3)), fl.StateError, "has grown"),
         (dataclasses.replace(state, cursor=2001), fl.StateError, "cursor, 2001, past"),
         (dataclasses.replace(state, cursor=2**32), fl.StateError, "cursor, 4294967296, past"),
         (dataclasses.replace(state, cursor=1998), fl.StateError, "last batch is short"),

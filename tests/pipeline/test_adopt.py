@@ -76,8 +76,9 @@ def test_a_length_ramp_gives_every_token_once(source, around, length):
     after, state = take(pipeline(length), 1, through_json(state))
     counts = Counter(tokens(before + after))
     for batch, _ in pipeline(length).iterate(through_json(state), steps=400):
-        if len(counts) < 18000:
-            counts.update(tokens([batch]))
+        counts.update(tokens([batch]))
+        if len(counts) == 18000:
+            break
     assert (len(counts), counts.total()) == (18000, 18000)
 
 

@@ -124,7 +124,7 @@ def test_a_bad_description_is_refused_as_it_is_built(make, why):
 @pytest.mark.parametrize(
     ("saved", "other", "why"),
     [
-        (P, numbers(11), "other data"),
+        (P, numbers(9), "other data"),
         (BLOCKS, fl.source(Stored(12, 1, 3)), "other data"),
         (fl.stream(["a/x", "a/y"], list), fl.stream(["a/y", "a/x"], list), "other data"),
         (P, P.shuffle(), "another ordering"),
@@ -136,7 +136,7 @@ def test_a_bad_description_is_refused_as_it_is_built(make, why):
         (P.filter(bool, window=2), P.filter(bool, window=3), "another ordering"),
         (BLOCKS.bucket({9: 2}), BLOCKS.bucket({9: 3}), "another ordering"),
         (P.partition(0, 2), P.partition(1, 2), "another ordering"),
-        (mix(P), mix(numbers(11)), "part 'a'.*other data"),
+        (mix(P), mix(numbers(9)), "part 'a'.*other data"),
     ],
 )
 def test_a_state_of_another_pipeline_is_refused_until_it_is_adopted(saved, other, why):

@@ -59,6 +59,14 @@ def test_hosts_share_the_work_and_pass_a_dead_hosts_claim(url, bucket):
     assert len(seen) < 2 * 12 and not list(bucket.rglob("*.claim"))
 
 
+def test_a_bucket_takes_deliveries_and_the_results_of_a_model(url):
+    for count in 100, 130:
+        stored = inline(fl.source(range(count)), f"{url}/cache", append=True)
+    assert Cache(f"{url}/cache").__getitems__(range(130)) == list(range(130))
+    inline(stored.batch(16), f"{url}/results", apply=np.negative)
+    assert Cache(f"{url}/results").__getitems__(range(130)) == list(range(0, -130, -1))
+
+
 def test_wrong_credentials_are_named_without_the_key(s3, monkeypatch):
     monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "WRONGSECRET")
     with pytest.raises(fl.SourceError, match="AWS_SECRET_ACCESS_KEY") as caught:

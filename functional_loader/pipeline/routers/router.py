@@ -18,6 +18,7 @@ from functional_loader.pipeline.node import (
     Rows,
     SampleNode,
     difference,
+    growth_advice,
     interleave,
     misplaced_shard,
 )
@@ -177,8 +178,9 @@ class CyclingPart:
         if place.fingerprint != own and not adopt:
             raise StateMismatch(
                 f"In the mix's part {self.name!r}, the state comes from "
-                f"{difference(place.fingerprint, own)}. Give the part a new name to start it "
-                "afresh, or keep its place with pipeline.adopt(state, inexact=True)."
+                f"{difference(place.fingerprint, own)}. {growth_advice(place.fingerprint, own)}"
+                "Give the part a new name to start it afresh, or keep its place with "
+                "pipeline.adopt(state, inexact=True)."
             )
         self.move(carry, fingerprint=own, cursor=self.node.admit(carry, place.cursor, adopt))
 

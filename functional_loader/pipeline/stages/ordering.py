@@ -225,17 +225,17 @@ def split_edges(fractions: Sequence[float], length: int) -> list[int]:
     return [round(length * total / running[-1]) for total in running]
 
 
-def strata(labels: Any, edges: list[int], key: int) -> list[Array]:
-    """The records of each part of a stratified split."""
+def strata(labels: Any, edges: list[int], key: int, length: int) -> list[Array]:
+    """Each part's records, in a stratified split of the first `edges[-1]` of `length` records."""
     classes = to_numpy(labels)
     if classes.dtype.kind == "O" and all(isinstance(label, str) for label in classes.flat):
         classes = classes.astype(str)
-    if classes.shape != (edges[-1],) or classes.dtype.kind not in "biufUS":
+    if classes.shape != (length,) or classes.dtype.kind not in "biufUS":
         raise PipelineError(
-            f"split's stratify must hold a number or a string for each of the {edges[-1]:,} "
+            f"split's stratify must hold a number or a string for each of the {length:,} "
             f"records, not {labels!r:.60}. After a subset, pass that subset's labels."
         )
-    return stratified(classes, edges, digest("split", key))
+    return stratified(classes[: edges[-1]], edges, digest("split", key))
 
 
 class WeightedSample(Stage):

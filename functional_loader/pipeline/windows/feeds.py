@@ -62,6 +62,8 @@ class Feed(Protocol[Own]):
     endless: bool
     lanes: int
     partition: Shard
+    grown: str
+    """As for `Node`."""
 
     @property
     def shuffles(self) -> bool:
@@ -116,6 +118,7 @@ class RangeFeed:
 
     window: int | None = field(default=None, init=False)
     default_window = 0
+    grown = ""
     shuffles = False
 
     def __post_init__(self) -> None:

@@ -147,7 +147,7 @@ class WindowNode(SampleNode, Member):
         row_lengths = [step.row_length for _, step in self.steps if step.row_length]
         self.row_length = row_lengths[-1] if row_lengths else 0
         self._note, self.resized = f"~{self.id}", f"{self.id}:resized"
-        self.lanes = self.feed.lanes
+        self.lanes, self.grown = self.feed.lanes, self.feed.grown
         self.last = self.steps[-1][1] if self.steps else WindowStep()
         sharing: list[Feed | WindowStep] = [self.feed, *(step for _, step in self.steps)]
         asked = sorted({each.window for each in sharing if each.window})

@@ -295,6 +295,9 @@ class ChunkedArray:
     def _checksums(self) -> list[checksums.Checksum]:
         return [checksums.of_records(self)]
 
+    def _earlier_checksum(self, files: int, records: int) -> checksums.Checksum:
+        return checksums.of_first_records(self, records)
+
     def _read_block(self, start: int, stop: int) -> Any:
         check_range(start, stop, len(self))
         return self._records(self._rows(slice(start, stop)))

@@ -95,6 +95,22 @@ class Description:
                 found += map(of_files, Description(reader).file_sets())
         return found
 
+    def earlier_checksums(self, files: Sequence[int], records: int) -> list[Any] | None:
+        """What `checksums` gave with only so many `files` in each reader, and so many `records`.
+
+        None if a reader cannot tell, as one that makes its records of another source's.
+        """
+        readers = [leaf.source for leaf in self.leaves if leaf.checksums()]
+        if len(readers) != len(files) or not all(hasattr(r, "_earlier_checksum") for r in readers):
+            return None
+        pairs = zip(readers, files, strict=True)
+        return [reader._earlier_checksum(count, records) for reader, count in pairs]
+
+    def earlier_identities(self) -> dict[int, str]:
+        """A cache's identity after each of its deliveries, by its number of records then."""
+        known = _method(self.source, "_earlier_identities")
+        return dict(known()) if known else {}
+
     def _own_readers(self) -> Iterator[Any]:
         """The package's own sources among the leaves. A wrapper keeps its source in `_source`."""
         for leaf in self.leaves:

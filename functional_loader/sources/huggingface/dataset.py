@@ -150,6 +150,9 @@ class HuggingFace:
         """A digest of the files' names and record counts, which a download shares with the hub."""
         return self._rows.identity
 
+    def _earlier_checksum(self, files: int, records: int) -> Any:
+        return self._rows._earlier_checksum(files, records)
+
     @property
     def remote(self) -> Any:
         """Whether reads wait on a network."""

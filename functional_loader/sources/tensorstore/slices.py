@@ -197,6 +197,9 @@ class TensorStore:
     def _checksums(self) -> list[checksums.Checksum]:
         return [checksums.of_records(self)]
 
+    def _earlier_checksum(self, files: int, records: int) -> checksums.Checksum:
+        return checksums.of_first_records(self, records)
+
     def _read_block(self, start: int, stop: int) -> Array:
         check_range(start, stop, len(self))
         return self._read((slice(start, stop),), lambda: f"records {start} to {stop - 1}")
