@@ -191,6 +191,17 @@ class MixNode(Router):
             self._tickets = seed, first, tickets
         return mixture.owners(_ends(shares), tickets[drawn - first :][:size])
 
+    @cached_property
+    def _most_listed(self) -> int:
+        """Beyond this many items, it is faster to count each part's than to list them."""
+        return 8192 + 512 * len(self.parts)
+
+    def _counts(self, seed: int, drawn: int, size: int, shares: Shares) -> Array:
+        """How many of the `size` items from number `drawn` on each part gives."""
+        if size <= self._most_listed:
+            return np.bincount(self._owners(seed, drawn, size, shares))
+        return np.array(mixture.counts(self._key(seed), shares, drawn, drawn + size))
+
     def take(
         self, context: PlanContext, epoch: int, cursor: int, count: int
     ) -> Planning[list[Span[Drawn]]]:
@@ -198,7 +209,7 @@ class MixNode(Router):
             count = min(count, self.length - cursor)
         spans = []
         for drawn, size, shares in self._stretches(context.carry, count):
-            counts = np.bincount(self._owners(context.seed, drawn, size, shares))
+            counts = self._counts(context.seed, drawn, size, shares)
             drawn_from = counts.nonzero()[0]
             taken, plans = {}, {}
             for number, each in zip(drawn_from.tolist(), counts[drawn_from].tolist(), strict=True):
@@ -221,6 +232,10 @@ class MixNode(Router):
 
     def route(self, seed: int, span: Span[Drawn], rows: Rows) -> Route:
         drawn, shares, taken = span.detail
+        if span.size > self._most_listed:
+            runs = np.split(np.asarray(rows), np.flatnonzero(np.diff(rows) != 1) + 1)
+            if rows and len(runs) * self._most_listed + 8 * len(rows) < span.size:
+                return self._route_runs(seed, drawn, shares, runs)
         owners = self._owners(seed, drawn, span.size, shares)
         if rows == range(span.size):
             every_row = {part: range(total(spans)) for part, spans in taken.items()}
@@ -236,6 +251,21 @@ class MixNode(Router):
         for part, rank in zip(chosen_owners, ranks[chosen].tolist(), strict=True):
             rows_by_part.setdefault(part, []).append(rank)
         return Route(chosen_owners, rows_by_part)
+
+    def _route_runs(self, seed: int, drawn: int, shares: Shares, runs: list[Array]) -> Route:
+        """The route of a few runs of rows in a long span, at a cost that ignores its length."""
+        key = self._key(seed)
+        owners: list[int] = []
+        rows_by_part: dict[int, list[int]] = {}
+        for run in runs:
+            first = drawn + int(run[0])
+            given = mixture.counts(key, shares, drawn, first)
+            tickets = mixture.tickets(key, first, first + len(run))
+            for part in mixture.owners(_ends(shares), tickets).tolist():
+                owners.append(part)
+                rows_by_part.setdefault(part, []).append(given[part])
+                given[part] += 1
+        return Route(owners, rows_by_part)
 
     # Loading by columns
 

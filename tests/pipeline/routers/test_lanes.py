@@ -13,7 +13,7 @@ from functional_loader.tools import check_pipeline, profile
 from tests.laws.compare import through_json
 from tests.laws.material import Log
 from tests.laws.test_counting import Chunks
-from tests.pipeline.running import first, flat, numbers, take
+from tests.pipeline.running import even_mix, first, flat, numbers, take
 
 
 def tokens(number):
@@ -160,3 +160,16 @@ def memory_of_a_step(rows, hosts):
 def test_one_hosts_step_does_not_grow_with_the_hosts():
     few, many = (memory_of_a_step(numbers(10**12).shuffle(lanes=n), n) for n in (1024, 16384))
     assert many < 1.5 * few
+    mix = even_mix(numbers(10**12).shuffle(), numbers(10**12).shuffle())
+    assert memory_of_a_step(mix, 16384) < 1.5 * memory_of_a_step(mix, 1024)
+
+
+@pytest.mark.parametrize("microbatches", [None, 2])
+def test_one_of_very_many_hosts_gets_its_rows_of_a_mix(microbatches):
+    parts = {"a": numbers(1000).shuffle(), "b": numbers(10**6)[1000:]}
+    pipeline = fl.mix(parts, {"a": 1, "b": 3}).batch(40_000, microbatches=microbatches)
+    state = pipeline.skip(pipeline.init(), 1)
+    whole, after = pipeline.step(state)
+    for host in (0, 617, 999):
+        rows, own = pipeline.shard(host, 1000).step(state)
+        assert (rows.tolist(), own) == (np.split(whole, 1000, axis=-1)[host].tolist(), after)
