@@ -43,7 +43,7 @@ _BATCH = 64
 # Stages, by the method or function that makes them.
 _INDEXED = {"source", "concat", "zip", "subset", "split", "repeat_each", "map", "profile"}
 _DIVISIBLE = {"map", "map_many", "filter", "flat_map", "on_error", "repeat_each", "profile", "pack"}
-SEEDED = {"shuffle", "sample", "random_map", "map_with_context", "exclude"}
+SEEDED = {"shuffle", "sample", "random_map", "map_with_context", "exclude", "attach"}
 _DOWNSTREAM = "Put it downstream of fl.cache, on the pipeline that this returns."
 
 

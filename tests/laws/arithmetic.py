@@ -164,6 +164,24 @@ def fitted_rows(lengths, width):
     return [[(d, t) for d in sorted(row) for t in range(lengths[d])] for row in rows]
 
 
+def balanced(rows, cost, microbatches):
+    """The rows of one lane, in the order that `balance=` gives them."""
+    ranked, size, ordered = sorted(rows, key=lambda row: -cost(row)), len(rows) // microbatches, []
+    for start in range(0, len(rows), size):
+        count = math.gcd(size, 2**62)
+        shards = [(0.0, [])] * count
+        for first in range(start, start + size, count):
+            cheapest = sorted(range(count), key=lambda number: shards[number][0])
+            for number, row in zip(cheapest, ranked[first:], strict=False):
+                shards[number] = shards[number][0] + cost(row), [*shards[number][1], row]
+        while len(shards) > 1:
+            shards.sort(key=lambda shard: -shard[0])
+            pairs = zip(shards[: len(shards) // 2], shards[::-1], strict=False)
+            shards = [(a[0] + b[0], a[1] + b[1]) for a, b in pairs]
+        ordered += shards[0][1]
+    return ordered
+
+
 def entropy(*numbers):
     return hashlib.blake2b(packed("Q", numbers), digest_size=32).digest()
 

@@ -29,7 +29,9 @@ def rows(batch):
 
 def expected_rows(step):
     valid = step.valid or [None] * len(step.items)
-    return [(plain(item.value), flag) for item, flag in zip(step.items, valid, strict=True)]
+    found = [(plain(item.value), flag) for item, flag in zip(step.items, valid, strict=True)]
+    width = len(found) // step.microbatches  # `by_column` has followed any microbatches.
+    return [row for column in range(width) for row in found[column::width]]
 
 
 def arrays(batch):

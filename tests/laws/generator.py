@@ -47,6 +47,26 @@ def _pack(r, d, n):
     return r.pack(d(4, 8, 8), fields=["tokens"], **how, **options)
 
 
+def _attach(r, d, n):
+    length, first = d(1, 3, 40), 100 * d.randrange(50)
+    other = BEGIN.source(d(m.Listed(length, first), m.Compressed(length, first, 2)))
+    other = d(other, other[::-1].random_map(m.jitter), other.sample([1] * length, 5))
+    name, count = f"extra{len(r.calls)}", d(None, None, 1, 3)
+    sound = r.attach(name, other, count).map(m.absorb)
+    failing = r.attach(name, other.map(m.fragile), count).on_error(d("replace", "skip"))
+    return d(sound, sound, failing.map(m.absorb))
+
+
+def _arranged(r, d, collate):
+    """A batch with microbatches, or a balanced one where the package can measure the rows."""
+    arguments = d(6, 12, 12, 24), d("keep", "drop", "wrap", "pad"), collate
+    options = {"microbatches": d(None, 1, 2, 3), "balance": m.cost}
+    if not accepted(lambda: r.batch(*arguments, **options)):
+        options["balance"] = None
+    batches = r.batch(*arguments, **options)
+    return batches.map(m.by_column) if options["microbatches"] else batches
+
+
 # Each takes the recipe so far, the dice, and the length of an epoch (9 where none is known).
 STAGES = [
     lambda r, d, n: r.shuffle(),
@@ -202,6 +222,8 @@ def propose(d):
     bucket = r.bucket(sizes, pad=d(0, -1), lengths=_lengths(r, d), **too_long, **options)
     group = r.group(m.third, d(2, {0: 2, 1: 6, 2: 4}), **options).random_map(m.jitter)
     chosen = d(r, bucket, bucket, group.batch(collate=list), *batches, *batches)
+    if d.random() < 0.25:
+        chosen = _arranged(r, d, collate)
     return r if chosen is r else _of_batches(chosen, d)
 
 

@@ -177,6 +177,30 @@ def copies(sample):
         yield shift(sample)
 
 
+def absorb(sample):
+    """Takes the attached documents out, and leaves a trace of each in the tokens."""
+    for name in [name for name in sample if name.startswith("extra")]:
+        attached = sample.pop(name)
+        for place, other in enumerate(attached if isinstance(attached, list) else [attached], 1):
+            sample["tokens"] += place * _mark(other) % 1000
+    return sample
+
+
+def cost(measures):
+    return (measures**2).sum() / 7
+
+
+def by_column(batch):
+    """Microbatches as one axis, column after column, so that shards' rows join end to end."""
+    if isinstance(batch, tuple):
+        return batch._make(map(by_column, batch))
+    if isinstance(batch, dict):
+        return {name: by_column(field) for name, field in batch.items()}
+    if isinstance(batch, list):
+        return [row for column in zip(*batch, strict=True) for row in column]
+    return batch.swapaxes(0, 1).reshape(-1, *batch.shape[2:])
+
+
 def as_document(row):
     return {"id": _mark(row), "tokens": row["tokens"][row["segment_ids"] > 0]}
 

@@ -72,6 +72,8 @@ def build(recipe):
         verb, args, options = with_parts(call, build)
         if verb == "subset":
             pipeline = pipeline[args[0]]
+        elif verb == "attach":
+            pipeline = pipeline.attach(args[0], build(args[1]), *args[2:])
         elif verb == "split":
             pipeline = pipeline.split(*args, overlap=True)[options["which"]]
         else:

@@ -5,15 +5,20 @@
 
 from dataclasses import dataclass
 from itertools import count
+from math import gcd
 from typing import NamedTuple
 
-from tests.laws.streams import Barren, Item, Stream
+import numpy as np
+
+from tests.laws import arithmetic as ar
+from tests.laws.streams import Barren, Item, Lanes, Stream
 
 
 class Step(NamedTuple):
     items: list
     valid: list | None
     after: dict
+    microbatches: int = 1
 
 
 class Steps:
@@ -80,8 +85,28 @@ class Steps:
             return inner._replace(after=self.state())
         items = [item for _, item in sorted(rows, key=lambda row: row[0] % self._stream.lanes)]
         first = next(item for item in items if item)
+        items = self._arranged(items)
         valid = [item is not None for item in items] if remainder == "pad" else None
-        return Step([item or first for item in items], valid, self.state())
+        return Step(
+            [item or first for item in items], valid, self.state(), self._stream.microbatches
+        )
+
+    def _arranged(self, items):
+        """The items, which are sorted by lane, balanced and in microbatches. Filler is None."""
+        stream = self._stream
+
+        def cost(item):
+            return float(stream.balance(np.array(item.measures))) if item else 0.0
+
+        def runs(rows, count):
+            return [rows[n * len(rows) // count :][: len(rows) // count] for n in range(count)]
+
+        count = len(stream.parts) if isinstance(stream, Lanes) else stream.lanes
+        lanes = runs(items, gcd(len(items), count))
+        if stream.balance:
+            lanes = [ar.balanced(lane, cost, stream.microbatches) for lane in lanes]
+        cut = [runs(lane, stream.microbatches) for lane in lanes]
+        return [item for n in range(stream.microbatches) for lane in cut for item in lane[n]]
 
 
 @dataclass

@@ -28,6 +28,9 @@ from tests.laws.streams import (
     Windows,
 )
 
+_ATTEMPTS = []
+"""The tries of "replace" whose substitutes are being made."""
+
 
 def _noted(stream, ordering):
     return replace(stream, orderings=(*stream.orderings, ordering))
@@ -243,9 +246,11 @@ class Stages:
         elif blocks is not None:
             edges = tuple(sorted({0, *accumulate(blocks)}))
 
+        lengths = getattr(data, "lengths", ())
+
         def at(epoch, index, position):
             value = {name: data[name][index] for name in data} if columns else data[index]
-            return Item(value, (index,), epoch, position)
+            return Item(value, (index,), epoch, position, measures=tuple(lengths[index:][:1]))
 
         identity = [length, *([data.identity] if hasattr(data, "identity") else [])]
         stream = Indexed(identities=(identity,), length=length, at=at, edges=edges)
@@ -397,6 +402,8 @@ class Stages:
         def call(value, *_):
             return fn([value])[0] if batched else fn(value)
 
+        if getattr(fn, "__name__", "") == "by_column":  # `expected_rows` does its work.
+            return above
         draws = getattr(fn, "__name__", "").endswith("use_globals")
         return _mapping(above, site, call, field, draws)
 
@@ -415,6 +422,28 @@ class Stages:
 
         return _mapping(above, site, call, None, False)
 
+    def attach(above, site, name, other, count=None):
+        other = interpret(other, site.seed, f"{site.branch}/{name}")
+
+        def apply(item):
+            if item.value is FAILED:
+                return item
+            path, drawn = (*item.path, *_ATTEMPTS), []
+            for number in range(item.position * (count or 1), (item.position + 1) * (count or 1)):
+                cycle, place = divmod(number, other.length)
+                key = ar.fold(site.key(item.epoch), *ar.words(cycle, *path))
+                data = ar.entropy(site.seed, site.salt, item.epoch, number, *path)
+                index = ar.permute(key, other.length, place)
+                drawn.append(other.at(item.epoch, index, int.from_bytes(data[:7], "little")))
+            values = [each.value for each in drawn]
+            if any(value is FAILED for value in values):
+                return replace(item, value=FAILED)
+            records = sum((each.records for each in drawn), item.records)
+            value = {**item.value, name: values if count else values[0]}
+            return replace(item, value=value, records=records)
+
+        return above.each(apply)
+
     def profile(above, site):
         return above
 
@@ -427,7 +456,7 @@ class Stages:
         cell = SimpleNamespace(allowed=None, size=above.size)
 
         def substitute(item):
-            planned = item.records
+            planned = item
             for attempt in range(16):
                 if item.value is FAILED:
                     data = ar.entropy(site.seed, site.salt, item.epoch, item.position, attempt)
@@ -435,10 +464,14 @@ class Stages:
                     if cell.allowed and above.record(0, index) not in cell.allowed:
                         records = [above.record(0, n) for n in range(above.length)]
                         index = records.index(cell.allowed[number % len(cell.allowed)])
-                    item = above.at(item.epoch, index, item.position)
+                    _ATTEMPTS.append(attempt)
+                    try:
+                        item = above.at(item.epoch, index, item.position)
+                    finally:
+                        _ATTEMPTS.pop()
             if item.value is FAILED:
                 raise Barren
-            return replace(item, records=planned)
+            return replace(item, records=planned.records, measures=planned.measures)
 
         return replace(above.each(substitute), substitutes=[*above.substitutes, (cell, 0)])
 
@@ -481,7 +514,8 @@ class Stages:
                 value = {name: np.array(numbers, np.int32) for name, numbers in value.items()}
                 records = sum((items[segment[0][0]].records for segment in segments), ())
                 first = items[row[0][0]]
-                outputs.append(Item(value, records, first.epoch, first.position, (offset,)))
+                place, measures = (first.epoch, first.position, (offset,)), map(len, segments)
+                outputs.append(Item(value, records, *place, measures=tuple(measures)))
             return outputs
 
         ordering, default = ["pack", width, split, too_long], min(max(4 * width, 1024), 8192)
@@ -519,7 +553,7 @@ class Stages:
             above, site, step, ["group", stated, remainder == "drop"], window, default
         )
 
-    def batch(above, site, size=1, remainder="keep", collate=None):
+    def batch(above, site, size=1, remainder="keep", collate=None, microbatches=1, balance=None):
         above = _as_items(above, site)
         if above.lanes > 1 and not isinstance(above, Indexed):
             own = [(lane, above.lanes) for lane in range(above.lanes)]
@@ -527,6 +561,7 @@ class Stages:
             parts = [interpret(recipe, site.seed, site.branch, lane, site.choices) for lane in own]
             kept = WHOLE, above.identities, above.orderings, parts[0].layouts
             above = Lanes(*kept, endless=True, parts=parts, size=size)
+        above = replace(above, microbatches=microbatches or 1, balance=balance)
         return replace(above, batch=(size, remainder), batched=True)
 
 

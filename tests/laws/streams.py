@@ -24,6 +24,8 @@ class Item:
     path: tuple = ()
     bucket: tuple | None = None
     """The remainder, the batch size, and how many items the batch has."""
+    measures: tuple = ()
+    """What `balance=` is told of it."""
 
 
 class Site(NamedTuple):
@@ -63,6 +65,8 @@ class Stream:
     endless: bool = False
     batch: tuple = (1, "keep")
     batched: bool = False
+    microbatches: int = 1
+    balance: object = None
     lanes: int = 1
     branch: str = ""
     window = None
@@ -197,7 +201,7 @@ class Mix(Stream):
         owner = ar.owner(ar.key(self.site.seed, self.site.salt), self._shares(drawn), drawn)
         branch, part = list(self.parts.items())[owner]
         item = _draw_from(part, branch, carry)
-        return self.mapped(Item(item.value, item.records, epoch, cursor))
+        return self.mapped(Item(item.value, item.records, epoch, cursor, measures=item.measures))
 
 
 @dataclass
@@ -228,7 +232,7 @@ class Sequence(Stream):
             number, own = carry[name]
             item = self.parts[number].draw(carry, epoch, own)
             carry[name] = [number, own + 1] if item else [number + 1, 0]
-        return item and self.mapped(Item(item.value, item.records, epoch, cursor))
+        return item and self.mapped(replace(item, epoch=epoch, position=cursor, path=()))
 
 
 @dataclass

@@ -15,6 +15,7 @@ NOT_STAGES |= {"exclude", "reweigh", "progress"}  # See test_steering.py.
 def words(call):
     settings = [value for value in call.args if isinstance(value, str)]
     settings += [name for name in ("blocks", "lanes", "lengths", "split") if call.options.get(name)]
+    settings += [name for name in ("microbatches", "balance") if call.options.get(name)]
     return {call.verb, *(f"{call.verb} {setting}" for setting in settings)}
 
 
@@ -70,6 +71,9 @@ def test_the_generator_reaches_every_stage_and_the_hard_combinations():
         ["shuffle lanes", "batch pad"],
         ["shuffle lanes", "batch wrap"],
         ["on_error replace"],
+        ["shuffle lanes", "batch microbatches"],
+        ["pack", "batch balance"],
+        ["shuffle lanes", "batch balance"],
         ["on_error skip", "mix"],
     ]
     proposals = filter(None, (accepted(propose, Dice(number)) for number in range(700)))

@@ -121,6 +121,12 @@ RECIPES = {
     .shuffle(lanes=2)
     .random_map(m.jitter)
     .batch(4, "keep", list),
+    "microbatches": TABLE.shuffle(lanes=2).batch(8, "pad", microbatches=2).map(m.by_column),
+    "balance": PACKED.batch(12, "wrap", balance=m.cost),
+    "balance in lanes": DOCUMENTS.shuffle(lanes=2)
+    .pack(8, split=True, lengths=True, **PACKING)
+    .batch(16, microbatches=2, balance=m.cost)
+    .map(m.by_column),
     "group": TABLE.shuffle().group(m.third, {0: 2, 1: 4, 2: 2}).random_map(m.jitter).batch(),
 }
 

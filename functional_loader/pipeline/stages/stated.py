@@ -17,7 +17,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import SampleNode
 from functional_loader.pipeline.routers.mix_node import MixNode
-from functional_loader.pipeline.stages.base import every_stage
+from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.windows.grouping import Grouping
 
 
@@ -46,12 +46,19 @@ def cannot_state(step: Grouping, where: str) -> PipelineError:
 
 def check_no_substitutes(step: Grouping) -> None:
     """Refuses an upstream `on_error("replace")`, for a step that cannot check what was stated."""
-    if any(stage.verb == "on_error" for _, stage in every_stage(step.info.upstream)):
+    if _has_on_error(step.info.upstream):
         advice = "Put on_error downstream" if step.makes_batches else "Use exclude"
         raise step.info.refuse(
             f"cannot use {step.stated_as} downstream of on_error, since a substitute has another "
             f"entry than the record that it replaces. {advice}, or give a function instead."
         )
+
+
+def _has_on_error(stages: Stages) -> bool:
+    """An attached pipeline does not count, since its records have no stated entries."""
+    own = [stage for stage in stages if stage.verb != "attach"]
+    parts = (part for stage in own for part in stage.parts("").values())
+    return any(stage.verb == "on_error" for stage in own) or any(map(_has_on_error, parts))
 
 
 def with_stated(upstream: SampleNode, step: Grouping, stated: Any) -> SampleNode:
