@@ -21,6 +21,7 @@ from functional_loader.pipeline.sample import bytes_in
 from functional_loader.pipeline.seeding import seeded
 from functional_loader.pipeline.site import Choices
 from functional_loader.pipeline.stages.base import build
+from functional_loader.pipeline.stages.grown_split import GrownSplit
 from functional_loader.pipeline.stages.ordering import Pick, Slice, Split, WeightedSample
 from functional_loader.pipeline.stages.shuffle import BlockQuestion
 from functional_loader.sources.adapters.description import Description
@@ -110,7 +111,8 @@ def _scattered(program: Program) -> Iterator[tuple[IndexedNode, dict[str, BlockQ
 def _last_split(program: Program, branch: str) -> str | None:
     """The name of the choice for the branch's last split, unless a stage picks by its positions."""
     stages = [s for at, s in program.stages_by_id.items() if at.rpartition(":")[0] == branch]
-    picks = [stage for stage in stages if isinstance(stage, Pick | Slice | Split | WeightedSample)]
+    picking = Pick | Slice | Split | GrownSplit | WeightedSample
+    picks = [stage for stage in stages if isinstance(stage, picking)]
     are_splits = [getattr(stage, "is_split", False) for stage in picks]
     if not are_splits or not are_splits[-1]:
         return None
