@@ -47,6 +47,10 @@ def upstream_places(place: NodePlace, carry: Entries) -> list[NodePlace]:
         ]
     if isinstance(node, WindowNode) and isinstance(node.feed, RangeFeed):
         return [NodePlace(node.inputs()[0], epoch, carry[node.feed.name][0])]
+    # Any other node with one input shares that input's cursor, unless it counts groups.
+    inputs = node.inputs()
+    if len(inputs) == 1 and isinstance(inputs[0], SampleNode) and not node.counts_groups:
+        return [NodePlace(inputs[0], epoch, cursor)]
     return []
 
 
