@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from functional_loader.errors import LoaderError, PipelineError, StateMismatch
+from functional_loader.pipeline.choosing import with_new_windows
 from functional_loader.pipeline.data_checks import differ, is_data_note
 from functional_loader.pipeline.growth import take_in_new_data
 from functional_loader.pipeline.inline import Inline
@@ -23,7 +24,7 @@ from functional_loader.pipeline.stages.base import Stage, Stages
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.window_node import WindowNode
-from functional_loader.state import State
+from functional_loader.state import State, choices_in
 
 _LANE = re.compile(r"@\d+")
 
@@ -38,6 +39,8 @@ class _Change(NamedTuple):
 def adopt(program: Program, inline: Inline, state: State) -> tuple[State, list[str]]:
     """The state that fits, and a sentence for each way in which it is not exact."""
     program = program.for_state(state)
+    if state.fingerprint == program.with_choices(choices_in(state.carry)).fingerprint:
+        state = replace(state, fingerprint=program.fingerprint)  # A new part's choices alter it.
     state, reasons, leaks = take_in_new_data(program, state)
     fitted, carry = program.adopt(state), dict(state.carry)
     changes = _changes(state, fitted)
@@ -52,7 +55,8 @@ def adopt(program: Program, inline: Inline, state: State) -> tuple[State, list[s
     for node in repacked:
         costs += _change_row_length(node, windows, carry)
     costs = leaks + reasons + costs if costs else leaks
-    return program.adopt(replace(state, carry=tuple(sorted(carry.items())))), costs
+    adopted = program.adopt(replace(state, carry=tuple(sorted(carry.items()))))
+    return with_new_windows(program, state, adopted), costs
 
 
 def _changes(state: State, fitted: State) -> dict[str, _Change]:

@@ -214,8 +214,6 @@ class PlanContext:
     results: Results
     strict: bool = True
     """Whether reaching a failed sample raises."""
-    windows: int = 1
-    """How many nodes of the pipeline hold windows."""
     feeds_window: bool = False
     """Whether the samples go into another window, which takes failures as it does samples."""
     share: float = 1.0

@@ -45,8 +45,9 @@ def decoder(log):
 
 
 def run(pipeline, options, **limits):
+    """Begins from a bare state, since `init` loads a few records of its own."""
     with fl.Loader(pipeline, **options) as loader:
-        return [batch for batch, _ in loader.iterate(pipeline.init(0), **limits or {"epochs": 1})]
+        return [batch for batch, _ in loader.iterate(fl.State(0), **limits or {"epochs": 1})]
 
 
 def odd(sample):

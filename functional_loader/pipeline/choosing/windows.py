@@ -11,6 +11,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -32,7 +33,7 @@ from functional_loader.pipeline.streams import StreamFeed
 from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.window_node import WindowNode
-from functional_loader.state import Carry, State
+from functional_loader.state import State, choices_in
 
 # The bytes that one window may hold. Workers compute a few more ahead.
 _PLAIN_BYTES = 2**23
@@ -91,13 +92,16 @@ def choose_windows(program: Program) -> dict[str, int]:
     return chosen
 
 
-def with_new_windows(program: Program, before: State, adopted: State, fresh: Carry) -> State:
-    """`adopted`, with the `fresh` sizes for windows whose stages have changed since `before`.
+def with_new_windows(program: Program, before: State, adopted: State) -> State:
+    """`adopted`, with sizes chosen afresh for windows whose stages have changed since `before`.
 
     A size that suited short rows or a filter would pad long rows badly. An open window keeps its
-    size, so no sample is lost or repeated by this.
+    size, so no sample is lost or repeated by this. A run with no choices gets none.
     """
-    old, carry, sizes = dict(before.carry), dict(adopted.carry), dict(fresh)
+    if not choices_in(before.carry):
+        return adopted
+    old, carry = dict(before.carry), dict(adopted.carry)
+    sizes = cache(lambda: choose_windows(program.with_choices(())))
     nodes = [n for n in every_node(program.for_state(adopted).node) if isinstance(n, WindowNode)]
     # An open window is planned again from the windows upstream of it, which must stay as they are.
     begun = [node for node in nodes if node.has_begun(carry)]
@@ -112,8 +116,8 @@ def with_new_windows(program: Program, before: State, adopted: State, fresh: Car
         if node in begun:
             carry.setdefault(node.resized, (node.window,))
         carry.pop(name, None)
-        if name in sizes:
-            carry[name] = sizes[name]
+        if name in sizes():
+            carry[name] = (sizes()[name],)
     return program.adopt(replace(adopted, carry=tuple(sorted(carry.items()))))
 
 

@@ -6,12 +6,11 @@ carry) and how many outputs it has given (in this node's entry). So a resume com
 again, and no sample is ever stored in a state.
 """
 
-import warnings
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from math import ceil, log2
+from math import ceil
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
@@ -44,9 +43,6 @@ from functional_loader.pipeline.windows.outputs import (
     WindowStep,
 )
 from functional_loader.state import damaged
-
-_LARGE, _LARGE_IN_ALL = 2**28, 2**30
-"""Bytes in one window, and in all those that a pipeline holds at once."""
 
 _BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
 """This many in a row with no output are an error. Without a limit, the loader could hang."""
@@ -158,7 +154,6 @@ class WindowNode(SampleNode, Member):
             )
         if asked and not self.feed.window:
             self._check_who_sets_the_size(asked[0])
-        self._may_warn = not asked  # Only once, and only of a size that the user did not choose.
         size = asked[0] if asked else self.chosen or max(each.default_window for each in sharing)
         self.spec = WindowSpec(size or DEFAULT_WINDOW, self.own)
 
@@ -323,33 +318,8 @@ class WindowNode(SampleNode, Member):
             summary = context.results.summary(task)
             awaited = context.results.expect(self.id, task.key, following)
             if summary is not None:
-                if self._may_warn:
-                    self._warn_if_large(summary.bytes, context.windows)
                 return summary
             yield [task, *awaited]
-
-    def _warn_if_large(self, size: int, windows: int) -> None:
-        """Warns if `windows` windows of `size` bytes are too much. Default sizes count samples."""
-        excess = max(size / _LARGE, size * windows / _LARGE_IN_ALL)
-        if excess <= 1:
-            return
-        self._may_warn = False
-        smaller = 2 ** max(int(log2(self.window / excess / 4)), 0)
-        each = f", and {windows} parts or lanes hold one each" if windows > 1 else ""
-        warnings.warn(
-            f"A window of {self.window:,} samples takes about {size / 1e6:,.0f} MB{each}. Give "
-            f"window={smaller} to {self._sized_by}. That changes the order, so do it as a run "
-            "begins.",
-            stacklevel=1,
-        )
-
-    @property
-    def _sized_by(self) -> str:
-        """The stage on which a `window=` is accepted."""
-        groupings = [step for _, step in self.steps if isinstance(step, Grouping)]
-        if groupings:
-            return groupings[-1].info.label
-        return "stream" if self.feed.shuffles else self._label
 
     def _needs(
         self, seed: int, span: Span[Taken], rows: Rows, results: Results

@@ -79,7 +79,7 @@ def test_large_data_mixes_the_blocks_that_the_budget_holds(small_budget):
     assert chosen(by_hand) == {}
 
 
-@pytest.mark.parametrize("stratify", [None])
+@pytest.mark.parametrize("stratify", [None, np.arange(20_000) % 3])
 def test_a_large_split_keeps_its_records_and_one_mixed_order(small_budget, stratify):
     chunks = Chunks()
     part = fl.source(chunks).split([0.7, 0.3], stratify=stratify)[1]
@@ -114,6 +114,7 @@ def test_a_part_joins_a_shuffled_mix_with_blocks_of_its_own(small_budget):
     _, state = take(mix("a"), 2)
     _, after = take(mix("a", "b"), 2, state)
     assert [dict(after.carry)[f"=/{name}:blocks"] for name in "ab"] == [(16,), (8,)]
+    assert mix("a", "b").skip(mix("a", "b").adopt(state), 2) == after
 
 
 def test_one_corrupt_block_changes_no_choice(small_budget):

@@ -136,6 +136,20 @@ def test_only_the_first_init_measures():
     assert len(calls) == 64
 
 
+def test_a_new_row_length_gets_a_new_window_and_every_token_once():
+    def rows(length):
+        unique = numbers(1500).shuffle().map(lambda n: np.arange(1000) + 1000 * n + 1)
+        return unique.pack(length, split=True).batch(4)
+
+    before, state = take(rows(2048), 3)
+    longer = rows(16_384)
+    state = longer.adopt(state)
+    assert dict(state.carry)["=window"] == (chosen(longer)["window"],) != (192,)
+    after = [batch for batch, _ in longer.iterate(state, epochs=1)]
+    tokens = np.concatenate([batch["tokens"].ravel() for batch in before + after])
+    assert np.array_equal(np.sort(tokens[tokens > 0]), np.arange(1_500_000) + 1)
+
+
 def test_a_part_that_joins_a_mix_gets_choices_of_its_own():
     def mix(*names):
         parts = {name: documents(1000).pack(2048, split=True) for name in names}

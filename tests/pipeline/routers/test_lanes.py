@@ -86,7 +86,7 @@ def test_a_lane_decodes_only_its_own_blocks(tmp_path):
     for host in range(4):
         source = fl.source(Chunks(log := Log(tmp_path / str(host))))
         pipeline = source.shuffle(lanes=4).filter(lambda n: n % 2, window=10).batch(4)
-        rows = flat(take(pipeline.shard(host, 4), 30)[0])
+        rows = flat(take(pipeline.shard(host, 4), 30, fl.State(0))[0])
         assert Counter(log.numbers()) == Counter({number // 10 for number in rows})
 
 

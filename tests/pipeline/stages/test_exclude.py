@@ -92,7 +92,7 @@ def test_in_any_pipeline_the_rows_without_an_excluded_record_and_the_states_stay
     for case in map(generate, range(60)):
         pipeline = build(case.recipe)
         states = [
-            state := pipeline.init(case.seed),
+            state := case.first(pipeline),
             *(s for _, s in pipeline.iterate(state, steps=STEPS - 1)),
         ]
         bad = pipeline.explain(state)[0]

@@ -131,7 +131,10 @@ def test_with_lengths_each_of_8_shards_reads_about_an_eighth(group):
     lengths, reads = speech_lengths(6000), []
     source = fl.source(range(6000)).shuffle().map(lambda n: reads.append(n) or np.ones(lengths[n]))
     pipeline, read = group(source, lengths), set()
-    pipeline.explain(pipeline.skip(pipeline.init(), 9))
+    state = pipeline.init()
+    assert len(reads) <= 64
+    reads.clear()
+    pipeline.explain(pipeline.skip(state, 9))
     assert reads == []
     for index in range(8):
         epoch(pipeline.shard(index, 8))
