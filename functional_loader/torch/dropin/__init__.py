@@ -8,5 +8,6 @@
 | `sampling` | runs the sampler, and brings it back to a place |
 | `reading` | iterates a sampler or an `IterableDataset`, and finds a place in it again |
 | `seeding` | keeps random draws apart from the trainer's |
+| `fit_loop` | adapts saving and loading to Lightning |
 | `state` | the place, and its saved form |
 """

@@ -5,10 +5,9 @@ the iterator is ours, and the saving and loading of its place.
 """
 
 import os
-import sys
-import traceback
 from abc import ABCMeta
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import torch
@@ -17,17 +16,15 @@ from torch.utils.data import IterableDataset, IterDataPipe, MapDataPipe
 
 from functional_loader.errors import StateError, StateMismatch
 from functional_loader.pipeline import Pipeline
-from functional_loader.torch.dropin import state
+from functional_loader.torch.dropin import fit_loop, state
 from functional_loader.torch.dropin.iterator import DatasetIterator
 from functional_loader.torch.dropin.sampling import Samplers, foreign_state
 from functional_loader.torch.dropin.seeding import capture
-from functional_loader.torch.dropin.state import History, Place, Saved
+from functional_loader.torch.dropin.state import History, Saved
 from functional_loader.torch.loader import PipelineLoader
 from functional_loader.torch.ranks import own_rank
 
 T_co = TypeVar("T_co", covariant=True)
-
-_FIT_LOOPS = "lightning.pytorch.loops.fit_loop", "pytorch_lightning.loops.fit_loop"
 
 
 class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc]
@@ -117,6 +114,11 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
         if self._runs_on_torch():
             return super()._get_iterator()
         self.check_worker_number_rationality()
+        withheld = fit_loop.withheld_state(self)
+        if withheld:
+            # A run that began with torchdata's loader goes on, as it would with torch's.
+            with suppress(StateError):
+                self._load(state.from_dict(withheld).finished())
         return DatasetIterator(self)
 
     def _layout(self) -> dict[str, Any]:
@@ -146,7 +148,7 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
         generators = {**capture(samplers.generators()), **streams.states}
         parted = tuple(sorted(streams.parted))
         origin = own_rank(), self._seeds(), self._layout()
-        saved = Saved(_trained(history), generators, parted, samplers.epochs(), *origin)
+        saved = Saved(fit_loop.trained(history), generators, parted, samplers.epochs(), *origin)
         return state.to_dict(saved)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -163,7 +165,9 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
         if isinstance(state_dict, Mapping) and not state_dict:
             self._history.loaded = None
             return
-        saved = state.from_dict(state_dict)
+        self._load(state.from_dict(state_dict))
+
+    def _load(self, saved: Saved) -> None:
         is_midway = saved.place is not None and not saved.place.finished
         if self._is_another_ranks(saved):
             if is_midway:
@@ -196,20 +200,3 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
 
 
 DataLoader.register(PipelineLoader)
-
-
-def _trained(history: History) -> Place | None:
-    """The place to save, which is not the last one handed out if Lightning is asking.
-
-    Lightning never asks for the batch after an epoch's last, and it fetches one ahead from a loader
-    without a `len`. It tells a loader neither, so its loop is looked for among the callers.
-    """
-    place = history.place
-    for frame, _ in traceback.walk_stack(sys._getframe()):
-        module = frame.f_globals.get("__name__", "")
-        if place and module in _FIT_LOOPS:
-            loop = frame.f_locals["self"]
-            if loop.epoch_loop._num_ready_batches_reached():
-                return place._replace(finished=True)
-            return history.previous if getattr(loop._data_fetcher, "batches", None) else place
-    return place

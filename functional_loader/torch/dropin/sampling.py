@@ -123,8 +123,11 @@ class Order:
             digest = _checksum(indices, digest)
 
         self._reader.replay(mark, add)
-        self.place = place
-        return digest if mark.since == place.batches > 0 else None
+        if not mark.since == place.batches > 0:
+            self.place = place
+            return None
+        self.place = place._replace(digest=digest)  # The state may be another rank's.
+        return digest
 
     def next(self) -> tuple[Any, Place]:
         """The next indices, with the place after them."""

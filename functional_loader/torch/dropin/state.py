@@ -55,6 +55,10 @@ class Saved(NamedTuple):
     layout: dict[str, Any]
     """What must be the same in the loader that resumes."""
 
+    def finished(self) -> "Saved":
+        """The state with the rest of its pass left out."""
+        return self._replace(place=self.place and self.place._replace(finished=True))
+
 
 @dataclass
 class History:

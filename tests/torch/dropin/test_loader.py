@@ -10,7 +10,7 @@ from torch.utils import data
 
 import functional_loader as fl
 from functional_loader.torch import DataLoader, PipelineLoader
-from tests.torch.dropin.material import Divided, seed, take
+from tests.torch.dropin.material import Divided, Noisy, seed, take
 
 
 def test_it_has_torchs_arguments_and_attributes():
@@ -103,16 +103,16 @@ def as_rank(monkeypatch, rank):
 
 def test_rank_zeros_state_resumes_every_rank_of_a_distributed_sampler(monkeypatch):
     def make(rank):
-        return DataLoader(range(24), 3, sampler=data.DistributedSampler(range(24), 2, rank))
+        seed(0)
+        return DataLoader(Noisy(), 3, sampler=data.DistributedSampler(range(22), 2, rank))
 
-    first, second, resumed = make(0), make(1), make(1)
-    first.sampler.set_epoch(4)
-    second.sampler.set_epoch(4)
+    first = make(0)
     take(first, 1)
-    state = first.state_dict()
+    state, expected = first.state_dict(), take(make(1))[1:]
     as_rank(monkeypatch, 1)
+    resumed = make(1)
     resumed.load_state_dict(state)
-    assert take(resumed) == take(second)[1:]
+    assert take(resumed) == expected
 
 
 def test_rank_zeros_state_never_gives_its_samples_to_a_rank_with_another_seed(monkeypatch):
