@@ -55,6 +55,22 @@ class _Python(Generator):
         self.wrapped.seed(int.from_bytes(draw[:8], "little"))
 
 
+class _GlobalPython(_Python):
+    """Python's global generator. Its state is read twice a step, and `getstate` is slow."""
+
+    # In CPython, the words and the position in them follow the object's header.
+    _START = object.__basicsize__
+    _BYTES = random.Random.__mro__[1].__basicsize__ - _START
+    _latest: tuple[bytes, Any] | None = None
+
+    def state(self) -> Any:
+        memory = ctypes.string_at(id(self.wrapped) + self._START, self._BYTES)
+        latest = self._latest
+        if latest is None or latest[0] != memory or latest[1][2] != self.wrapped.gauss_next:
+            latest = self._latest = memory, super().state()
+        return latest[1]
+
+
 class _Torch(Generator):
     """A `torch.Generator`."""
 
@@ -169,7 +185,8 @@ def _python_and_numpy() -> dict[str, Generator]:
     with keeping_interrupts():
         numpy_global = np.random.random_sample.__self__  # type: ignore[attr-defined,unused-ignore]
     python_global = random.seed.__self__  # type: ignore[attr-defined]
-    return {"random": _Python(python_global), "np.random": _GlobalRandomState(numpy_global)}
+    python = _GlobalPython if sys.implementation.name == "cpython" else _Python
+    return {"random": python(python_global), "np.random": _GlobalRandomState(numpy_global)}
 
 
 def global_generators() -> dict[str, Generator]:
@@ -228,22 +245,23 @@ _LONG, _SAMPLED = 2000, 64
 """Of a list or dict with more items than the first, only the second are searched at first."""
 
 
-def search(holder: Any) -> Holdings:
+def search(holder: Any, long: int = _LONG) -> Holdings:
     """Looks through all that `holder` refers to, as far as sending it to a worker would.
 
     A data set may hold millions of records, and every worker searches it as it starts. So long
     containers are searched in full only if a sample of their items holds a generator.
     """
-    searcher = _Searcher(holder, _SAMPLED)
+    searcher = _Searcher(holder, _SAMPLED, long)
     if searcher.found and searcher.long_containers:
-        outside_of_them = _Searcher(holder, 0).found
+        outside_of_them = _Searcher(holder, 0, long).found
         if len(outside_of_them) < len(searcher.found):
-            searcher = _Searcher(holder, None)
+            searcher = _Searcher(holder, None, long)
     return Holdings(list(searcher.found.values()), searcher.has_outside_code)
 
 
 def held_generators(holder: Any) -> list[Generator]:
-    return search(holder).generators
+    """For callers that search in every epoch, and so sample shorter containers too."""
+    return search(holder, 2 * _SAMPLED).generators
 
 
 class _Nowhere:
@@ -258,9 +276,9 @@ class _Searcher(pickle.Pickler):
     None for all.
     """
 
-    def __init__(self, holder: Any, sampled: int | None) -> None:
+    def __init__(self, holder: Any, sampled: int | None, long: int) -> None:
         super().__init__(_Nowhere(), protocol=5, buffer_callback=lambda _: False)
-        self._sampled = sampled
+        self._sampled, self._long = sampled, long
         self.found: dict[int, Generator] = {}
         self.long_containers: dict[int, Any] = {}
         self.has_outside_code = False
@@ -271,7 +289,8 @@ class _Searcher(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> list[Any] | None:
         """Puts a sample of a long container's items in its place."""
-        if self._sampled is None or type(value) not in (list, tuple, dict) or len(value) <= _LONG:
+        is_long = type(value) in (list, tuple, dict) and len(value) > self._long
+        if self._sampled is None or not is_long:
             return None
         if not self._sampled or id(value) in self.long_containers:
             return []

@@ -1,4 +1,4 @@
-"""Everything that the torch loader asks of `torch.distributed`: ranks, the store, and stopping."""
+"""Everything that the torch loader asks of `torch.distributed`: ranks, the store, stopping."""
 
 from collections import Counter
 from typing import Any
@@ -63,9 +63,9 @@ class Agreement:
         shard = program.batches.shard or program.batches.partition
         self._count = shard.count
         # Ranks make their loaders in the same order, so this tells apart those of one pipeline.
-        number = _loaders_made[program.fingerprint]
-        _loaders_made[program.fingerprint] += 1
-        self._prefix = f"functional_loader/passes/{program.fingerprint}/{number}"
+        kind = f"functional_loader/passes/{program.fingerprint}/{shard.count}"
+        _loaders_made[kind] += 1
+        self._prefix = f"{kind}/{_loaders_made[kind]}"
 
     def _store(self) -> Any:
         """`None` if the other shards belong to no other rank."""
@@ -81,14 +81,15 @@ class Agreement:
 
     def stay(self, start: str, taken: int) -> None:
         """Notes that this rank has taken another batch. It asks the store only at powers of two."""
-        store, key = self._store() if taken.bit_count() == 1 else None, f"{self._prefix}/{start}"
+        store = self._store() if taken.bit_count() == 1 else None
+        key = f"{self._prefix}/{start}"
         if store is not None and store.check([key]):
             first = store.get(key).decode()
             if first != "all" and int(first) < taken:
                 raise _out_of_step(first, str(taken))
 
 
-_loaders_made = Counter[int]()
+_loaders_made = Counter[str]()
 
 
 def _out_of_step(other: str, own: str) -> PipelineError:

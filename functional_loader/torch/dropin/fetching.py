@@ -71,7 +71,7 @@ class Fetcher:
 
     def fetch(self, indices: Any, draw: tuple[int, ...], lent: Lent | None = None) -> Any:
         """The batch of a map-style dataset for one step of its sampler."""
-        gathered = self._gather(indices)
+        gathered = self._gather(indices) if type(self.dataset) is TensorDataset else None
         if gathered is not None:
             return gathered
         if self._draws is None:
@@ -79,9 +79,9 @@ class Fetcher:
         return self._draws.call(draw, partial(self._fetch, indices, lent))
 
     def _gather(self, indices: Any) -> list[Any] | None:
-        """The batch by one indexing of each tensor, if the dataset is nothing but tensors."""
-        is_plain = type(self.dataset) is TensorDataset and self.collate is default_collate
-        if not is_plain or not self.is_batched or type(indices) is not list or not indices:
+        """A `TensorDataset`'s batch by one indexing of each tensor, where that gives the same."""
+        is_stacked = self.is_batched and self.collate is default_collate
+        if not is_stacked or type(indices) is not list or not indices:
             return None
         tensors = self.dataset.tensors
         are_dense = all(type(t) is torch.Tensor and t.layout is torch.strided for t in tensors)
@@ -101,7 +101,9 @@ class Fetcher:
         else:
             samples = [dataset[index] for index in indices]
         # Another collator might keep what it stacks, and the buffer will be used again.
-        _Storages.lent = lent if self.collate is default_collate else None
+        if lent is None or self.collate is not default_collate:
+            return self.collate(samples)
+        _Storages.lent = lent
         try:
             return self.collate(samples)
         finally:

@@ -62,45 +62,62 @@ class BatchDraws:
         self._held = held_generators(holder)
         self._generators = self._reachable()
         self._drawn: dict[Any, Generator] | None = None
+        """Those that it is known to draw from, once it has been called."""
+        self._others: list[Generator] = []
         self._is_first = True
 
     def _reachable(self) -> dict[Any, Generator]:
         return {**global_generators(), **dict(enumerate(self._held))}
 
-    def call(self, numbers: Iterable[int], fetch: Callable[[], T]) -> T:
+    def call(self, numbers: tuple[int, ...], fetch: Callable[[], T]) -> T:
         """`fetch()`, with draws that follow from `numbers`."""
-        draw = entropy(*numbers)
-        batch = self._call(draw, fetch)
-        if self._is_first:
-            self._is_first = False
-            known, self._held = self._held, held_generators(self._holder)
-            if [id(each.wrapped) for each in known] != [id(each.wrapped) for each in self._held]:
-                # The first call has made a generator, and drew from it unseeded.
-                self._generators, self._drawn = self._reachable(), None
-                return self._call(draw, fetch)
-        return batch
+        if not self._is_first:
+            return self._call(numbers, fetch)
+        batch = self._call(numbers, fetch)
+        self._is_first = False
+        known, self._held = self._held, held_generators(self._holder)
+        if [id(each.wrapped) for each in known] == [id(each.wrapped) for each in self._held]:
+            return batch
+        # The first call has made a generator, and drew from it unseeded.
+        self._generators, self._drawn = self._reachable(), None
+        return self._call(numbers, fetch)
 
-    def _call(self, draw: bytes, fetch: Callable[[], T]) -> T:
-        generators = self._generators
+    def _call(self, numbers: tuple[int, ...], fetch: Callable[[], T]) -> T:
         if not self._is_shared:
-            _reseed(generators, draw)
+            _reseed(self._generators, entropy(*numbers))
             return fetch()
-        while True:
-            trainers = capture(generators)
-            seeded = generators if self._drawn is None else self._drawn
-            if seeded:
-                _reseed(seeded, draw)
-            watched = capture(seeded) if self._drawn is None else trainers
-            try:
-                batch = fetch()
-            finally:
-                unknown = generators.keys() - (self._drawn or {}).keys()
-                moved = {n: generators[n] for n in unknown if generators[n].state() != watched[n]}
-                restore({**seeded, **moved}, trainers)
-            is_exact = moved.keys() <= seeded.keys()
-            self._drawn = {**(self._drawn or {}), **moved}
-            if is_exact:
-                return batch
+        if self._drawn is None:
+            return self._probe(numbers, fetch)
+        drawn, others = self._drawn, self._others
+        trainers = capture(drawn) if drawn else {}
+        before = [generator.state() for generator in others]
+        try:
+            if drawn:
+                _reseed(drawn, entropy(*numbers))
+            batch = fetch()
+        finally:
+            if drawn:
+                restore(drawn, trainers)
+            is_exact = before == [generator.state() for generator in others]
+            if not is_exact:
+                for generator, state in zip(others, before, strict=True):
+                    generator.restore(state)
+        return batch if is_exact else self._probe(numbers, fetch)
+
+    def _probe(self, numbers: tuple[int, ...], fetch: Callable[[], T]) -> T:
+        """Seeds every generator for the call, and notes those that it draws from."""
+        generators = self._generators
+        trainers = capture(generators)
+        try:
+            _reseed(generators, entropy(*numbers))
+            seeded = capture(generators)
+            batch = fetch()
+            moved = {n: each for n, each in generators.items() if each.state() != seeded[n]}
+        finally:
+            restore(generators, trainers)
+        self._drawn = {**(self._drawn or {}), **moved}
+        self._others = [each for name, each in generators.items() if name not in self._drawn]
+        return batch
 
 
 class Streams:
