@@ -28,6 +28,7 @@ MAXTEXT += ["grain==0.2.19", "tokamax==0.0.18", "qwix==0.1.10", "pathwaysutils==
 MAXTEXT += ["aqtp", "chex", "datasets", "drjax", "jaxtyping", "jinja2", "jsonlines", "omegaconf"]
 MAXTEXT += ["ml-collections", "optax", "pillow", "pydantic", "sentencepiece", "sympy"]
 MAXTEXT += ["tensorboardx", "tiktoken", "transformers"]
+AROUND_TORCH = ["timm", "lightning", "accelerate", "torch-geometric", "monai"]
 AZURITE = "azurite@3.35.0"
 ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask", "hdf5plugin", "xbatcher"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
@@ -144,6 +145,13 @@ def torchtitan(session):
     """Trains a tiny torchtitan model on the CPU, and resumes it on fewer ranks. Needs Linux."""
     session.install("-e", ".[torch]", "torchtitan==0.4.0", "torch==2.15.0", *PYTEST)
     pytest(session, "tests/frameworks/test_torchtitan.py", parallel=False, within=loopback_only())
+
+
+@nox.session
+def dropin(session):
+    """A dataset's DataLoader inside timm, Lightning, Accelerate, PyTorch Geometric and MONAI."""
+    session.install("-e", ".[torch]", *TORCH, *AROUND_TORCH, "torchdata", *PYTEST)
+    pytest(session, "tests/dropin", parallel=False)
 
 
 @nox.session
@@ -307,6 +315,7 @@ def bench(session):
     peers += ["xarray", "zarr", "xbatcher", "torchio<2", "nibabel"]
     peers += ["gigatoken"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
+    peers += AROUND_TORCH * ("dropin" in session.posargs)
     peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
     extras = ".[images,tensorstore,parquet,cache,remote,jax,ray]"

@@ -18,6 +18,8 @@ RACES += ["text", "text_hf"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 OTHERS += ["time_windows", "hosts", "waves", "evaluation", "defaults"]
+OTHERS += ["dropin"]
+ON_REQUEST = ["evaluation", "dropin"]  # They need other libraries.
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
@@ -37,7 +39,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--json", type=Path, help="where to write all figures")
     parser.add_argument("--chart", type=Path, help="where to write a chart, as .png or .svg")
     options = parser.parse_args()
-    options.names = options.names or [name for name in RACES + OTHERS if name != "evaluation"]
+    options.names = options.names or [name for name in RACES + OTHERS if name not in ON_REQUEST]
     if unknown := set(options.names) - {*RACES, *OTHERS, *MEDIA, *GPU}:
         parser.error(f"there is no benchmark {min(unknown)!r}")
     if options.images and not data.image_paths(options.images):

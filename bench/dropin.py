@@ -1,6 +1,7 @@
 """The drop-in DataLoader beside torch's, plain and inside other libraries, in whole epochs."""
 
 import itertools
+import logging
 import os
 import statistics
 import sys
@@ -98,6 +99,8 @@ def in_timm(kind, count):
 
 def in_lightning(kind, count):
     import lightning
+
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
 
     class Model(lightning.LightningModule):
         def training_step(self, batch):

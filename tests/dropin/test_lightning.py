@@ -78,7 +78,7 @@ def test_a_checkpoint_resumes_exactly(make, steps, saving, options, tmp_path):
 def test_predicting_rebuilds_a_loader_from_a_hook():
     class Predicting(Model):
         def predict_dataloader(self):
-            return DataLoader(range(5), 2, num_workers=1)
+            return DataLoader(range(5), batch_size=2, num_workers=1)
 
     assert plain(trainer(enable_checkpointing=False).predict(Predicting())) == [[0, 1], [2, 3], [4]]
 
