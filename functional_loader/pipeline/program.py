@@ -85,7 +85,7 @@ def _window_outputs(spans: list[Span]) -> Counter[Any]:
             taken[detail.task.key] += span.size
         elif isinstance(detail, dict):  # A router's spans, by part.
             taken += _window_outputs(list(chain(*detail.values())))
-        elif detail:  # A batch's spans.
+        elif isinstance(detail, list):  # A batch's spans.
             taken += _window_outputs(detail)
     return taken
 

@@ -6,7 +6,7 @@ so the number of steps is known and any step costs the same to reach. The planni
 integer for each sample of the open epoch.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
@@ -137,9 +137,11 @@ class EpochGroupsNode(SampleNode):
         recent = Span(span.epoch, stop - size, size, None)
         return self.upstream.needs(seed, [recent], range(size), results)
 
+    def _planned(self, span: Span[Members], positions: Rows, load: LoadContext) -> Iterator[Sample]:
+        return self.upstream.survey(self._whole_epoch(span), positions, load)
+
     def _read(self, span: Span[Members], positions: Rows, load: LoadContext) -> Iterator[Sample]:
-        # The upstream node would replace an excluded record with one of any key.
-        load = replace(load, excluded=frozenset())
+        """Loads these positions. For an excluded one, it would give a record of any key."""
         return self.upstream.load(self._whole_epoch(span), positions, load)
 
     def _load(self, span: Span[Members], rows: Rows, load: LoadContext) -> Iterator[Sample]:
@@ -153,26 +155,30 @@ class EpochGroupsNode(SampleNode):
         batches = self._batches(load.seed, span.epoch)
         positions = batches.with_key(batches.codes[span.start])
         for number in range(first, first + len(positions)):
-            yield from self._read(span, [int(positions[number % len(positions)])], load)
+            own = [int(positions[number % len(positions)])]
+            if not load.excludes(next(self._planned(span, own, load)).records):
+                yield from self._read(span, own, load)
 
     def _substituted(self, span: Span[Members], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         """The rows, with others of the batch in place of excluded ones, under their own draws."""
-        records = [sample.records for sample in self._survey(span, range(span.size), load)]
-        others = []
-        for row in rows:
-            candidates: Iterable[int] = [row]
-            if load.excludes(records[row]):
-                candidates = round_from(range(span.size), records[row], span.epoch, load)
-            other = next((n for n in candidates if not load.excludes(records[n])), None)
-            if other is None and self.last.remainder != "pad":
-                raise no_substitute(records[row], load)
-            others.append(row if other is None else other)
+        planned = self._planned(span, span.detail.positions.tolist(), load)
+        records = [sample.records for sample in planned]
+        sound = {row for row, own in enumerate(records) if not load.excludes(own)}
+        others = list(rows)
+        if sound:
+            for place, row in enumerate(rows):
+                if row not in sound:
+                    tried = round_from(range(span.size), records[row], span.epoch, load)
+                    others[place] = next(other for other in tried if other in sound)
+        elif self.last.remainder == "pad":
+            load = replace(load, excluded=frozenset())  # The batch marks all its rows invalid.
+        else:
+            raise no_substitute(records[rows[0]], load)
         samples = self._read(span, span.detail.positions[others].tolist(), load)
         for sample, row, other in zip(samples, rows, others, strict=True):
             own_path = (*sample.draw_path, int(span.detail.positions[row]))
             yield sample if row == other else replace(sample, draw_path=own_path)
 
     def _survey(self, span: Span[Members], rows: Rows, load: LoadContext) -> Iterator[Sample]:
-        positions = span.detail.positions[rows].tolist()
-        samples = self.upstream.survey(self._whole_epoch(span), positions, load)
+        samples = self._planned(span, span.detail.positions[rows].tolist(), load)
         return survey_each(self.ops, samples, load)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader.tools import profile
 from tests.laws.material import Compressed
 from tests.pipeline.running import epoch, even_mix, failing_on, first, flat, lists, numbers, take
 
@@ -116,3 +117,20 @@ def test_a_state_is_refused_under_other_keys():
 def test_keys_that_cannot_work_are_refused(make, message):
     with pytest.raises(fl.PipelineError, match=message):
         first(make().batch())
+
+
+def test_a_batch_that_is_excluded_whole_is_invalid_or_refused():
+    gone = [("source", 0), ("source", 2)]
+    rows, valid = first(numbers(4).group([0, 1, 0, 1], 2).batch().exclude(gone))
+    assert (rows.tolist(), valid.tolist()) == ([0, 2], [False, False])
+    with pytest.raises(fl.PipelineError, match="no substitute"):
+        first(numbers(4).group([0, 1, 0, 1], 2, remainder="drop").batch().exclude(gone))
+
+
+def test_the_tools_follow_a_cursor_that_counts_batches():
+    pipeline = SHUFFLED.group(KEYS, 4, remainder="keep").batch()
+    batches, state = take(pipeline, 50)
+    (found,) = pipeline.find([int(batches[40][2])], pipeline.init(0), 50)
+    assert (found.step, found.row) == (40, 2)
+    assert pipeline.progress(state)[""].epochs == 50 / pipeline.steps_per_epoch
+    assert "source" in str(profile(pipeline, steps=2))
