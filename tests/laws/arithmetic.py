@@ -141,21 +141,28 @@ def owner(k, part_shares, n):
     return bisect_right(list(accumulate(part_shares)), (number * 0x9E3779B9 + k[0]) % WORD)
 
 
-def cut_rows(lengths, width):
+def cut_rows(lengths, width, most=math.inf):
     """Rows of (document, token) pairs."""
-    tokens = [(document, t) for document, length in enumerate(lengths) for t in range(length)]
-    return [tokens[start : start + width] for start in range(0, len(tokens), width)]
+    rows = []
+    for document, length in enumerate(lengths):
+        for t in range(length):
+            if not rows or len(rows[-1]) == width or len({document, *dict(rows[-1])}) > most:
+                rows.append([])
+            rows[-1].append((document, t))
+    return rows
 
 
-def fitted_rows(lengths, width):
-    rows = [[] for _ in range(math.ceil(sum(lengths) / width))]
+def fitted_rows(lengths, width, most=math.inf):
+    fewest = max(sum(lengths) / width, np.count_nonzero(lengths) / most)
+    rows = [[] for _ in range(math.ceil(fewest))]
 
     def room(row):
         return width - sum(lengths[document] for document in row)
 
     for document in sorted(range(len(lengths)), key=lambda d: -lengths[d]):
         if length := lengths[document]:
-            fitting = sorted((row for row in rows if room(row) >= length), key=room)
+            fitting = [row for row in rows if room(row) >= length and len(row) < most]
+            fitting.sort(key=room)
             if not fitting:
                 rows.append([document])
             else:
@@ -180,6 +187,37 @@ def balanced(rows, cost, microbatches):
             shards = [(a[0] + b[0], a[1] + b[1]) for a, b in pairs]
         ordered += shards[0][1]
     return ordered
+
+
+def in_units(measures, budget):
+    units = [Fraction(2) ** (math.floor(math.log2(limit)) - 39) for limit in budget]
+    widths = [Fraction(limit) // unit for limit, unit in zip(budget, units, strict=True)]
+    return [
+        [min(-(-Fraction(m) // u), w) for m, u, w in zip(own, units, widths, strict=True)]
+        for own in measures
+    ], widths
+
+
+def budgeted_rows(sizes, widths, most=math.inf):
+    """Rows of documents, for a window of one run."""
+
+    def bulk(row):
+        return sum(sizes[d][k] * 2**20 // width for d in row for k, width in enumerate(widths))
+
+    def needed(row):
+        return [-(-sum(sizes[d][k] for d in row) // width) for k, width in enumerate(widths)]
+
+    documents = range(len(sizes))
+    rows = [[] for _ in range(max(1, *needed(documents), math.ceil(len(sizes) / most)))]
+    for document in sorted(documents, key=lambda d: -bulk([d])):
+        fitting = [row for row in rows if max(needed([*row, document])) <= 1 and len(row) < most]
+        if not fitting:
+            rows.append([document])
+        elif max(needed(min(fitting, key=bulk) + 4 * [document])) <= 1:
+            min(fitting, key=bulk).append(document)
+        else:
+            max(fitting, key=bulk).append(document)
+    return [sorted(row) for row in sorted(rows) if row]
 
 
 def entropy(*numbers):

@@ -187,7 +187,8 @@ def absorb(sample):
 
 
 def cost(measures):
-    return (measures**2).sum() / 7
+    lengths = [each["tokens"] if isinstance(each, dict) else each for each in measures]
+    return (np.array(lengths) ** 2).sum() / 7
 
 
 def by_column(batch):
@@ -203,6 +204,40 @@ def by_column(batch):
 
 def as_document(row):
     return {"id": _mark(row), "tokens": row["tokens"][row["segment_ids"] > 0]}
+
+
+def size(sample):
+    return len(sample["tokens"])
+
+
+def sizes(sample):
+    sample["tokens"] += 1
+    return {"tokens": size(sample), "seconds": _mark(sample) % 5 / 10}
+
+
+def by_lot(measures, rng):
+    """Lists of two or three, by measure and by lot. The last sample of some windows is left out."""
+    lots = [(measure, int(rng.bit_generator.random_raw())) for measure in measures]
+    order, each = sorted(range(len(lots)), key=lots.__getitem__), 2 + lots[0][1] % 2
+    order = order[:-1] if len(order) % 3 == 0 else order
+    return [order[start : start + each] for start in range(0, len(order), each)]
+
+
+def join(samples):
+    """One document, whose id shows which samples it was made of, and in what order."""
+    marks = sum(n * _mark(shift(sample)) for n, sample in enumerate(samples, 1))
+    return {"id": marks % 10**6, "tokens": np.concatenate([s["tokens"] for s in samples])[:9]}
+
+
+def as_pair(sample):
+    tokens = sample["tokens"]
+    return {"tokens": tokens, "targets": tokens[: _mark(sample) % 4] + 1, "tag": _mark(sample)}
+
+
+def fold(row):
+    """A packed row as a document, whose id shows every value of every field."""
+    values = np.concatenate([row[field] for field in sorted(row)]).astype(np.int64)
+    return {"id": int(values @ np.arange(len(values))) % 10**6, "tokens": row["tokens"]}
 
 
 def merge(pair):

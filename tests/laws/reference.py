@@ -72,6 +72,7 @@ class Steps:
             raise Barren
         if bucket := rows[0][1].bucket:
             rows += self._advance(bucket[2] - 1)
+            rows = list(enumerate(rows[0][1].members)) or rows
             remainder, size, _ = bucket
         self._end_epoch_without(least)
         while remainder == "wrap" and len(rows) < size:

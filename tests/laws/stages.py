@@ -1,8 +1,10 @@
 """What each stage means, in the reference."""
 
 import copy
+import math
 import random
 from dataclasses import replace
+from functools import cache
 from itertools import accumulate, count, groupby
 from types import SimpleNamespace
 from urllib.parse import unquote
@@ -17,6 +19,7 @@ from tests.laws.streams import (
     WHOLE,
     Barren,
     Cut,
+    EpochGroups,
     Indexed,
     Item,
     Lanes,
@@ -226,6 +229,80 @@ def _sorted_by(key, sizes, remainder, first=()):
         ]
 
     return step
+
+
+def _stating(above, stated):
+    """The stream, with each item's entry of an array or, for a mix, of one for each part."""
+    if isinstance(above, Cut):
+        return replace(above, above=_stating(above.above, stated))
+    if isinstance(above, Mix):
+        parts = {
+            branch: _stating(part, stated[unquote(branch.rpartition("/")[2])])
+            for branch, part in above.parts.items()
+        }
+        return replace(above, parts=parts)
+
+    def at(epoch, index, position):
+        return replace(above.at(epoch, index, position), stated=stated[above.record(epoch, index)])
+
+    return replace(above, at=at)
+
+
+def _measuring(above, measure):
+    """The stream, and a function from its items to their measures."""
+    if callable(measure):
+        return above, lambda item: measure(copy.deepcopy(item.value))
+    return _stating(above, measure), lambda item: item.stated
+
+
+def _joined(value, items, measures, offset):
+    records = sum((item.records for item in items), ())
+    return Item(
+        value, records, items[0].epoch, items[0].position, (offset,), measures=tuple(measures)
+    )
+
+
+def _packed(segments, width, pad, field="tokens", prefix=""):
+    spare = width - sum(map(len, segments))
+    value = {
+        field: [token for segment in segments for token in segment] + [pad] * spare,
+        f"{prefix}segment_ids": [n for n, s in enumerate(segments, 1) for _ in s] + [0] * spare,
+        f"{prefix}positions": [n for s in segments for n in range(len(s))] + [0] * spare,
+    }
+    return {name: np.array(numbers, np.int32) for name, numbers in value.items()}
+
+
+def _epoch_groups(above, site, step, keys):
+    @cache
+    def batches(epoch):
+        items, found = step([above.draw({}, epoch, n) for n in range(above.length)]), []
+        while items:
+            found.append(items[: items[0].bucket[2]])
+            items = items[len(found[-1]) :]
+        return found
+
+    distinct = list(dict.fromkeys(keys))
+    layout = ar.digest_bytes(ar.packed("q", list(map(distinct.index, keys))))
+    kept = above.partition, above.identities, above.orderings, (*above.layouts, layout)
+    length = len(batches(0)) if _is_alike_in_all_epochs(Recipe(site.calls))[0] else None
+    return EpochGroups(*kept, length=length, batches=batches)
+
+
+def _is_alike_in_all_epochs(recipe):
+    """Whether an indexed stream has the same records in every epoch, and the same order too."""
+    same_records = same_order = True
+    for call in recipe.calls:
+        if call.verb == "concat":
+            filled = [part for part in call.args[0] if interpret(part, 0).length]
+            parts = list(map(_is_alike_in_all_epochs, filled))
+            same_records, same_order = (all(part[n] for part in parts) for n in (0, 1))
+        elif call.verb == "sample":
+            same_records = same_order = False
+        elif call.verb == "shuffle":
+            same_order = False
+        elif call.verb in ("subset", "split", "partition"):
+            same_records = same_order
+    return same_records, same_order
 
 
 def _sliced(above, picked):
@@ -494,33 +571,72 @@ class Stages:
 
         return _dependent(above, site, _each_good(expand), ["flat_map"], window)
 
-    def pack(above, site, width, fields, split=False, too_long="error", pad=0, window=None, **_):
+    def pack(above, site, length, split=False, too_long="error", pad=0, window=None, **options):
+        most, spare = options.get("max_segments") or math.inf, options.get("spare", 0)
+        widths = length if isinstance(length, dict) else {"tokens": length}
+
+        def fitted(item):
+            lengths = {field: len(item.value[field]) + spare for field in widths}
+            if too_long == "skip" and any(lengths[field] > widths[field] for field in widths):
+                return [0]
+            return [lengths[f] if split else min(lengths[f], widths[f]) for f in widths]
+
+        def in_step(items):
+            lengths = [fitted(item)[0] for item in items]
+            for row in (ar.cut_rows if split else ar.fitted_rows)(lengths, length, most):
+                pieces = [(items[d], list(run)) for d, run in groupby(row, lambda pair: pair[0])]
+                segments = [i.value["tokens"][run[0][1] : run[-1][1] + 1] for i, run in pieces]
+                value = _packed(list(filter(len, segments)), length, pad)
+                yield [i for i, _ in pieces], value, [len(run) for _, run in pieces]
+
+        def apart(items):
+            items = [item for item in items if any(fitted(item))]
+            for row in ar.budgeted_rows(list(map(fitted, items)), list(widths.values()), most):
+                own, value = [items[d] for d in row], {}
+                for field, width in widths.items():
+                    segments = [item.value[field][:width] for item in own]
+                    value |= _packed(segments, width, pad, field, f"{field}_")
+                yield own, value, [dict(zip(widths, fitted(i), strict=True)) for i in own]
+
         def pack_window(items):
-            lengths = [len(item.value["tokens"]) for item in items]
-            if not split:
-                cut = {"truncate": width, "skip": 0}.get(too_long)
-                lengths = [length if length <= width else cut for length in lengths]
             outputs = []
-            for offset, row in enumerate(
-                (ar.cut_rows if split else ar.fitted_rows)(lengths, width)
-            ):
-                segments = [list(run) for _, run in groupby(row, key=lambda pair: pair[0])]
-                spare = width - len(row)
-                value = {
-                    "tokens": [items[d].value["tokens"][t] for d, t in row] + [pad] * spare,
-                    "segment_ids": [n for n, s in enumerate(segments, 1) for _ in s] + [0] * spare,
-                    "positions": [n for s in segments for n in range(len(s))] + [0] * spare,
-                }
-                value = {name: np.array(numbers, np.int32) for name, numbers in value.items()}
-                records = sum((items[segment[0][0]].records for segment in segments), ())
-                first = items[row[0][0]]
-                place, measures = (first.epoch, first.position, (offset,)), map(len, segments)
-                outputs.append(Item(value, records, *place, measures=tuple(measures)))
+            for own, value, measures in (apart if isinstance(length, dict) else in_step)(items):
+                kept = {field: [i.value[field] for i in own] for field in options.get("keep", ())}
+                outputs.append(_joined(value | kept, own, measures, len(outputs)))
             return outputs
 
-        ordering, default = ["pack", width, split, too_long], min(max(4 * width, 1024), 8192)
+        stated = sorted(map(list, length.items())) if isinstance(length, dict) else length
+        ordering, width = ["pack", stated, split, too_long], sum(widths.values())
+        ordering += [options.get("max_segments"), spare] if spare or most < math.inf else []
+        default = min(max(4 * width, 1024), 8192)
         default = min(max(width // 4, 256), 2048) if site.lane else default
         return replace(_dependent(above, site, pack_window, ordering, window, default), packs=True)
+
+    def combine(above, site, measure, budget=None, arrange=None, window=None):
+        above, measure_of = _measuring(above, measure)
+
+        def rows(items):
+            measures, first = list(map(measure_of, items)), items[0]
+            if arrange:
+                draw = ar.entropy(site.seed, site.salt, first.epoch, first.position, *first.path)
+                return arrange(measures, ar.generator(draw))
+            if isinstance(budget, dict):
+                measures = [[measure[key] for key in budget] for measure in measures]
+                return ar.budgeted_rows(*ar.in_units(measures, budget.values()))
+            return ar.budgeted_rows(*ar.in_units([[measure] for measure in measures], [budget]))
+
+        def step(items):
+            lists = [[items[n] for n in row] for row in items and rows(items) if row]
+            values = [[copy.deepcopy(item.value) for item in own] for own in lists]
+            measures = [map(measure_of, own) for own in lists]
+            return list(map(_joined, values, lists, measures, count()))
+
+        if isinstance(budget, dict):
+            ordering = ["combine", sorted([key, float(limit)] for key, limit in budget.items())]
+        else:
+            ordering = ["combine", budget and float(budget)]
+        default = 1024 if site.lane else 4096
+        return replace(_dependent(above, site, step, ordering, window, default), packs=True)
 
     def bucket(above, site, sizes, pad=0, window=None, remainder="pad", too_long="error", **_):
         def boundary(item):
@@ -546,12 +662,14 @@ class Stages:
 
     def group(above, site, key, size, remainder="pad", window=None, **_):
         one = isinstance(size, int)
-        step = _sorted_by(lambda i: key(i.value), lambda k: size if one else size[k], remainder)
+        above, key_of = _measuring(above, key)
+        step = _sorted_by(key_of, lambda k: size if one else size[k], remainder)
         stated = size if one else sorted([str(k), n] for k, n in size.items())
         default = max(256 * size if one else 32 * sum(size.values()), 1024)
-        return _dependent(
-            above, site, step, ["group", stated, remainder == "drop"], window, default
-        )
+        ordering = ["group", stated, remainder == "drop"]
+        if isinstance(above, Indexed) and not callable(key) and not window:
+            return _noted(_epoch_groups(above, site, step, key), ordering)
+        return _dependent(above, site, step, ordering, window, default)
 
     def batch(above, site, size=1, remainder="keep", collate=None, microbatches=1, balance=None):
         above = _as_items(above, site)

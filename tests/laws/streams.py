@@ -24,6 +24,10 @@ class Item:
     path: tuple = ()
     bucket: tuple | None = None
     """The remainder, the batch size, and how many items the batch has."""
+    members: tuple = ()
+    """The items of a whole batch, where the cursor counts that as one."""
+    stated: object = None
+    """Its record's entry in an array that stands for a measure or a key."""
     measures: tuple = ()
     """What `balance=` is told of it."""
 
@@ -201,7 +205,7 @@ class Mix(Stream):
         owner = ar.owner(ar.key(self.site.seed, self.site.salt), self._shares(drawn), drawn)
         branch, part = list(self.parts.items())[owner]
         item = _draw_from(part, branch, carry)
-        return self.mapped(Item(item.value, item.records, epoch, cursor, measures=item.measures))
+        return self.mapped(replace(item, epoch=epoch, position=cursor, path=(), bucket=None))
 
 
 @dataclass
@@ -236,11 +240,24 @@ class Sequence(Stream):
 
 
 @dataclass
+class EpochGroups(Stream):
+    batches: object = None
+    """`batches(epoch)`: the lists of items."""
+
+    def draw(self, carry, epoch, cursor):
+        if cursor >= len(self.batches(epoch)):
+            return None
+        items = self.batches(epoch)[cursor]
+        bucket = (*items[0].bucket[:2], 1)
+        return replace(items[0], bucket=bucket, members=tuple(map(self.mapped, items)))
+
+
+@dataclass
 class Windows(Stream):
     site: Site = None
     mark: str = ""
     packs: bool = False
-    """Whether the last step is a pack."""
+    """Whether the last step is a pack or a combine."""
     steps: tuple = ()
     asked: int | None = None
     default: int = 0
