@@ -105,7 +105,7 @@ def test_an_epoch_has_each_record_once_and_resumes_on_moved_data_and_other_hosts
     (tmp_path / "here").mkdir()
     make(tmp_path / "here")
     pipeline = read(tmp_path / "here").batch(4, "drop")
-    whole = epoch(pipeline)
+    whole = [batch for batch, _ in pipeline.iterate(pipeline.init(), epochs=1)]
     assert sorted(flat(whole)) == EVERY != flat(whole)
     _, state = take(pipeline, 5)
 
@@ -158,12 +158,12 @@ def test_a_row_group_is_decoded_once_whatever_the_worker_count(workers, tmp_path
     assert log.numbers() == [start for numbers in FILES.values() for start in numbers[::5]]
 
 
-def test_a_full_shuffle_of_chunked_storage_warns_and_works(tmp_path):
+def test_a_full_shuffle_of_small_chunked_storage_keeps_it(tmp_path):
     write_arrays(tmp_path)
-    with pytest.warns(UserWarning, match="blocks=") as caught:
-        pipeline = open_columns(tmp_path).shuffle().map(agreed).batch(8)
-    assert len(caught) == 1
-    assert sorted(flat(epoch(pipeline))) == EVERY
+    pipeline = open_columns(tmp_path).shuffle().map(agreed).batch(8)
+    batches, state = take(pipeline, pipeline.steps_per_epoch)
+    assert "keep" in repr(state)
+    assert flat(batches) == flat(epoch(pipeline)) and sorted(flat(batches)) == EVERY
 
 
 def test_a_rechunked_array_no_longer_fits_a_block_shuffles_state(tmp_path):
