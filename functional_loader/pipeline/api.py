@@ -33,6 +33,7 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.progress import Progress, progress
 from functional_loader.pipeline.site import checked_shard
 from functional_loader.pipeline.stages import filters, maps, ordering
+from functional_loader.pipeline.stages.attach import Attach, every_member
 from functional_loader.pipeline.stages.base import Stage, Stages, build, info_of
 from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.combine import Combine
@@ -237,6 +238,22 @@ class Pipeline:
     ) -> "Pipeline":
         """As `map`, with `fn(sample, context)`. See `Context`."""
         return self._then(maps.MapWithContext(fn, field, seed_globals, name=name))
+
+    def attach(self, name: str, other: "Pipeline", count: int | None = None) -> "Pipeline":
+        """Adds a sample of another pipeline to each dict sample, such as noise to speech.
+
+        The draws depend on the sample's position, and within an epoch are spread evenly over
+        `other`, whatever its length. They change neither this pipeline's order nor its states.
+
+        Args:
+            name: The new field, and what errors, `explain` and `exclude` call `other`'s source.
+            other: A pipeline with an index. Its maps draw anew for each use of a record.
+            count: Add a list of this many samples instead.
+        """
+        if not isinstance(name, str) or not name:
+            raise PipelineError(f"attach's name must be a field's name, not {name!r:.60}.")
+        stages = program_of(other, "attach").stages
+        return self._then(Attach(name, stages, optional_integer("attach's count", count)))
 
     def on_error(
         self,
@@ -553,7 +570,9 @@ class Pipeline:
                 several parts needs its part's name as a third item.
         """
         stage = Exclude.of(records, name)
-        list(stage.addresses(self._node.members(), ""))  # Refuses unknown ones now.
+        list(
+            stage.addresses(every_member(self._stages, self._node), "")
+        )  # Refuses unknown ones now.
         return self._then(stage)
 
     # Running

@@ -43,6 +43,7 @@ from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
 from functional_loader.pipeline.site import Choices, branch_of, is_chosen_for
+from functional_loader.pipeline.stages.attach import every_member
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
 from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
@@ -129,7 +130,8 @@ class Program:
         """Sets all that depends on the choices."""
         self.node, self.choices = node, choices
         self.batches = as_batches(node)
-        self.members = {member.id: member for member in node.members()}
+        members = every_member(self.stages, node, self.branch)
+        self.members = {member.id: member for member in members}
         self._growth_entries = {each.grown for each in every_node(node)}
         self._copies: dict[Carry, Self] = {}
         self.trusted: State | None = None

@@ -90,6 +90,8 @@ STAGES = [
     lambda r, d, n: r.random_map(m.jitter),
     lambda r, d, n: r.map_with_context(m.stamp),
     lambda r, d, n: r.profile(),
+    _attach,
+    _attach,
     lambda r, d, n: r.map(m.fragile).on_error("replace"),
     lambda r, d, n: r.map(m.fragile).on_error("skip"),
     lambda r, d, n: r.map(m.fragile).filter(m.most).on_error("skip"),

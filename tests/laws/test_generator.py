@@ -71,6 +71,8 @@ def test_the_generator_reaches_every_stage_and_the_hard_combinations():
         ["shuffle lanes", "batch pad"],
         ["shuffle lanes", "batch wrap"],
         ["on_error replace"],
+        ["attach", "on_error replace"],
+        ["pack", "attach"],
         ["shuffle lanes", "batch microbatches"],
         ["pack", "batch balance"],
         ["shuffle lanes", "batch balance"],

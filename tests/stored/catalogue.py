@@ -121,6 +121,17 @@ RECIPES = {
     .shuffle(lanes=2)
     .random_map(m.jitter)
     .batch(4, "keep", list),
+    "attach": TABLE.shuffle()
+    .attach("extra", DOCUMENTS[:5].random_map(m.jitter), 2)
+    .map(m.absorb)
+    .batch(4),
+    "attach to packed rows": PACKED.attach("extra", BEGIN.source(m.Table(5000)))
+    .map(m.absorb)
+    .batch(2),
+    "attach, replace": TABLE.attach("extra", DOCUMENTS.map(m.fragile))
+    .on_error("replace")
+    .map(m.absorb)
+    .batch(4),
     "microbatches": TABLE.shuffle(lanes=2).batch(8, "pad", microbatches=2).map(m.by_column),
     "balance": PACKED.batch(12, "wrap", balance=m.cost),
     "balance in lanes": DOCUMENTS.shuffle(lanes=2)
