@@ -21,7 +21,7 @@ from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.explain import surveyed
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.inline import Inline
-from functional_loader.pipeline.node import every_node
+from functional_loader.pipeline.node import Jumps, every_node
 from functional_loader.pipeline.places import NodePlace, source_places
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
@@ -96,7 +96,7 @@ class _Search:
         leaves = [leaf for node in nodes if isinstance(node, IndexedNode) for leaf in node.leaves]
         are_sources = all(isinstance(leaf.reader, SourceReader) for leaf in leaves)
         known = IndexedNode | MixNode | BatchNode
-        return are_sources and all(isinstance(node, known) for node in nodes)
+        return are_sources and all(isinstance(n, known) and isinstance(n, Jumps) for n in nodes)
 
     def skip(self, state: State, steps: int) -> State:
         return self._inline.drive(self._program.skip(state, steps, self._inline.cache))
