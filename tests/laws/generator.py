@@ -11,7 +11,7 @@ from random import Random
 import functional_loader as fl
 from tests.laws import material as m
 from tests.laws.recipe import BEGIN, Recipe, build, every_call, parts_of
-from tests.laws.stages import run
+from tests.laws.stages import interpret, run
 from tests.laws.streams import Barren
 
 STEPS = 14
@@ -44,7 +44,33 @@ def _lengths(r, d):
 def _pack(r, d, n):
     how = d({"split": True}, {"too_long": "truncate"}, {"too_long": "skip"})
     options = {"pad": d(0, -1), "window": d.window(), "lengths": _lengths(r, d)}
+    options["max_segments"] = d(None, None, 1, 2)
+    options["spare"] = d(0, 0, 2) if options["lengths"] else 0
     return r.pack(d(4, 8, 8), fields=["tokens"], **how, **options)
+
+
+def _pack_pairs(r, d, n):
+    options = {"keep": ["tag"], "max_segments": d(None, 2), "window": d.window()}
+    pairs, too_long = r.map(m.as_pair), d("truncate", "skip")
+    apart = pairs.pack({"tokens": 8, "targets": d(2, 4)}, too_long=too_long, **options)
+    return d(apart, apart, pairs.pack(8, fields=["tokens"], split=True, **options)).map(m.fold)
+
+
+def _stated(r, d, *entries):
+    """One of `entries` for each record, and for a mix a dict of those by part."""
+    first = r.calls[0]
+    if first.verb == "mix":
+        return {name: _stated(part, d, *entries) for name, part in first.args[0].items()}
+    return d.choices(entries, k=getattr(interpret(Recipe([first]), 0), "size", 0))
+
+
+def _combine(r, d, n):
+    choices = [(m.size, 12), (m.sizes, {"tokens": 16, "seconds": 0.6})]
+    stated = _stated(r, d, 0, 0.1, 0.2, 0.5, 0.7), 0.7
+    measure, budget = d(*choices, *(3 * [stated] if accepted(lambda: r.combine(*stated)) else []))
+    if measure is not m.sizes and d(True, False):
+        return r.combine(measure, arrange=m.by_lot, window=d.window()).map(m.join)
+    return r.combine(measure, budget, window=d.window()).map(m.join)
 
 
 def _attach(r, d, n):
@@ -103,6 +129,11 @@ STAGES = [
     lambda r, d, n: _pack(r.filter(m.most), d, n),
     lambda r, d, n: _pack(r, d, n).filter(m.most),
     lambda r, d, n: _pack(r, d, n).shuffle(),
+    _pack_pairs,
+    lambda r, d, n: d(_pack_pairs, _combine)(r.shuffle(lanes=2), d, n),
+    _combine,
+    _combine,
+    lambda r, d, n: d(_combine(r, d, n).shuffle(), _combine(r, d, n).random_map(m.jitter)),
 ]
 
 
@@ -157,7 +188,7 @@ def form(recipe):
             found = call.args[0]
         elif call.verb == "source" and isinstance(call.args[0], m.Table):
             found = "fixed"
-        elif call.verb == "map" and call.args[0] in (m.as_document, m.merge):
+        elif call.verb == "map" and call.args[0] in (m.as_document, m.merge, m.join, m.fold):
             found = "ragged"
     return found
 
@@ -222,8 +253,12 @@ def propose(d):
     options["drop_rare"] = True
     too_long = {"too_long": "skip"} if d.random() < 0.2 and sizes.pop(12) else {}
     bucket = r.bucket(sizes, pad=d(0, -1), lengths=_lengths(r, d), **too_long, **options)
-    group = r.group(m.third, d(2, {0: 2, 1: 6, 2: 4}), **options).random_map(m.jitter)
-    chosen = d(r, bucket, bucket, group.batch(collate=list), *batches, *batches)
+    groups = [
+        r.group(key, d(2, {0: 2, 1: 6, 2: 4}), **own).random_map(m.jitter).batch(collate=list)
+        for key in (m.third, _stated(r, d, 0, 1, 2))
+        for own in [options if callable(key) else {**options, "window": d(None, None, None, 5)}]
+    ]
+    chosen = d(r, bucket, bucket, *groups, groups[1], *batches, *batches)
     if d.random() < 0.25:
         chosen = _arranged(r, d, collate)
     return r if chosen is r else _of_batches(chosen, d)

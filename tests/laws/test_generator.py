@@ -9,12 +9,17 @@ from tests.laws.generator import Dice, accepted, propose
 from tests.laws.recipe import parts_of
 
 NOT_STAGES = {"init", "step", "iterate", "skip", "explain", "adopt", "shard", "count_steps"}
-NOT_STAGES |= {"exclude", "reweigh", "progress"}  # See test_steering.py.
+NOT_STAGES |= {"exclude", "reweigh", "progress", "find"}  # See test_steering.py.
+OPTIONS = "blocks", "lanes", "lengths", "split", "arrange", "keep", "max_segments", "spare"
 
 
 def words(call):
     settings = [value for value in call.args if isinstance(value, str)]
-    settings += [name for name in ("blocks", "lanes", "lengths", "split") if call.options.get(name)]
+    settings += [name for name in OPTIONS if call.options.get(name)]
+    if call.verb in ("combine", "group") and not callable(call.args[0]):
+        settings.append("array")
+    if call.verb == "pack" and isinstance(call.args[0], dict):
+        settings.append("apart")
     settings += [name for name in ("microbatches", "balance") if call.options.get(name)]
     return {call.verb, *(f"{call.verb} {setting}" for setting in settings)}
 
@@ -66,6 +71,17 @@ def test_the_generator_reaches_every_stage_and_the_hard_combinations():
         ["pack split", "filter"],
         ["pack lengths"],
         ["bucket lengths"],
+        ["pack keep"],
+        ["pack max_segments"],
+        ["pack spare"],
+        ["pack apart", "shuffle lanes"],
+        ["combine arrange", "shuffle lanes"],
+        ["combine array", "shuffle lanes"],
+        ["stream", "combine"],
+        ["mix", "combine array"],
+        ["combine", "filter"],
+        ["shuffle", "group array"],
+        ["mix", "group array"],
         ["partition", "pack"],
         ["concat", "shuffle blocks"],
         ["shuffle lanes", "batch pad"],

@@ -138,6 +138,29 @@ RECIPES = {
     .pack(8, split=True, lengths=True, **PACKING)
     .batch(16, microbatches=2, balance=m.cost)
     .map(m.by_column),
+    "group by an array": TABLE.shuffle()
+    .group([n * n % 3 for n in range(17)], {0: 2, 1: 4})
+    .random_map(m.jitter)
+    .batch(),
+    "combine": DOCUMENTS.shuffle()
+    .combine(m.sizes, {"tokens": 16, "seconds": 0.6})
+    .map(m.join)
+    .random_map(m.jitter)
+    .batch(2, "keep", list),
+    "combine by a rule": STREAM.combine(m.size, arrange=m.by_lot).map(m.join).batch(2, "pad", list),
+    "combine by an array, in lanes": DOCUMENTS.shuffle(lanes=2)
+    .combine([n % 5 for n in range(23)], 6)
+    .map(m.join)
+    .batch(2, "keep", list),
+    "pack, max_segments": DOCUMENTS.shuffle().pack(12, max_segments=2, **PACKING).batch(2),
+    "pack, spare": DOCUMENTS.shuffle()
+    .pack(12, split=True, lengths=True, spare=2, max_segments=2, **PACKING)
+    .batch(2),
+    "pack, a length for each field": DOCUMENTS.shuffle()
+    .map(m.as_pair)
+    .pack({"tokens": 12, "targets": 4}, keep=["tag"])
+    .map(m.fold)
+    .batch(2),
     "group": TABLE.shuffle().group(m.third, {0: 2, 1: 4, 2: 2}).random_map(m.jitter).batch(),
 }
 
