@@ -20,7 +20,6 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from functional_loader.pipeline import Program
-from functional_loader.runtime import shared_memory
 from functional_loader.runtime.process import template
 from functional_loader.runtime.process.launcher import Launch, Launcher
 from functional_loader.runtime.process.pool import Processes
@@ -56,21 +55,6 @@ def _inherited(number: int) -> tuple[Any, ...]:
     return shipper._program, shipper._worker_init, shipper.shipment.definitions
 
 
-class ForkedProcesses(Processes):
-    """The process executor for an `Inheritance`."""
-
-    def _template(self) -> Launcher:
-        if self._launcher and self._launcher.is_alive():
-            return self._launcher
-        if self._launcher:
-            self._launcher.close()
-        try:
-            self._launcher = _ForkingLauncher(self._launch)
-        except OSError as error:
-            raise shared_memory.refusal("a process for the workers", error) from None
-        return self._launcher
-
-
 class _ForkingLauncher(Launcher):
     def _begin(self, launch: Launch, files: Files, ours: ExitStack) -> Any:
         with ExitStack() as copies:
@@ -80,6 +64,12 @@ class _ForkingLauncher(Launcher):
                 copies.callback(os.close, copy)
                 files = files._replace(**{name: copy})
             return _Fork(partial(template.serve, files, partial(_leave_trainer, ours)))
+
+
+class ForkedProcesses(Processes):
+    """The process executor for an `Inheritance`."""
+
+    _launcher_class = _ForkingLauncher
 
 
 class _Fork:

@@ -165,6 +165,8 @@ _GRACE = 0.5
 class Processes(Executor):
     """Workers that are processes. A job's results are `Held` in shared memory."""
 
+    _launcher_class: type[Launcher] = Launcher
+
     def __post_init__(self) -> None:
         super().__post_init__()
         self._children: dict[int, Child] = {}
@@ -220,7 +222,7 @@ class Processes(Executor):
         if self._launcher:
             self._launcher.close()
         try:
-            self._launcher = Launcher(self._launch)
+            self._launcher = self._launcher_class(self._launch)
         except OSError as error:
             raise shared_memory.refusal("a process for the workers", error) from None
         return self._launcher

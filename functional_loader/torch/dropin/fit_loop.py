@@ -35,9 +35,9 @@ def trained(history: History) -> Place | None:
 def withheld_state(loader: Any) -> Any:
     """The loader's state in a checkpoint from which Lightning is about to begin a new epoch."""
     loop = _calling_loop("setup_data")
-    if loop is None or not loop._combined_loader_states_to_load:
+    states = getattr(loop, "_combined_loader_states_to_load", None)  # Older ones save no loader.
+    if not states:
         return None
-    states = loop._combined_loader_states_to_load
     stateful = [each for each in loop._combined_loader.flattened if hasattr(each, "state_dict")]
     # It keeps them for good, and would offer them again to each loader that it reloads.
     is_first = loop._last_train_dl_reload_epoch < 0

@@ -200,3 +200,4 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
 
 
 DataLoader.register(PipelineLoader)
+DataLoader.__new__.__wrapped__ = DataLoader.__init__  # type: ignore[attr-defined]  # For `help`.

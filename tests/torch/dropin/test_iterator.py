@@ -85,6 +85,15 @@ def test_workers_end_with_their_iterator_unless_they_are_persistent():
     assert not any(map(psutil.pid_exists, first))
 
 
+def test_epochs_leave_no_descriptor_or_process_behind():
+    loader, own = DataLoader(range(4), num_workers=1), psutil.Process()
+    take(loader)
+    before = own.num_fds(), len(own.children(recursive=True))
+    for count in None, 1, None:
+        take(loader, count)
+    assert (own.num_fds(), len(own.children(recursive=True))) <= before
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 def test_live_iterators_are_independent_as_under_torch(workers):
     found = []
@@ -130,3 +139,12 @@ print(next(batches) == Batch([0, 1]))
 def test_a_script_gets_its_own_classes_back_and_exits_with_workers_running():
     done = subprocess.run([sys.executable, "-c", SCRIPT], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (0, "once\nTrue\n"), done.stderr
+
+
+def test_workers_end_when_their_trainer_is_killed():
+    command = [sys.executable, "-u", "-c", f"{SCRIPT}input()"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as trainer:
+        assert [trainer.stdout.readline() for _ in range(2)] == [b"once\n", b"True\n"]
+        assert len(psutil.Process(trainer.pid).children(recursive=True)) >= 3
+        trainer.kill()
+        assert trainer.stdout.read() == b""  # It returns when no process holds the pipe.

@@ -14,8 +14,8 @@ from tests.torch.dropin.material import Divided, Noisy, seed, take
 
 
 def test_it_has_torchs_arguments_and_attributes():
-    theirs = inspect.signature(data.DataLoader.__init__).parameters.values()
-    ours = inspect.signature(DataLoader.__init__).parameters.values()
+    theirs = inspect.signature(data.DataLoader).parameters.values()
+    ours = inspect.signature(DataLoader).parameters.values()
     described = [[(p.name, p.kind, p.default) for p in each] for each in (ours, theirs)]
     assert described[0][: len(theirs)] == described[1]
 
