@@ -35,9 +35,12 @@ def test_a_block_shuffle_fetches_each_block_once_in_a_large_range(tmp_path, monk
     with serve(tmp_path) as server:
         source = Cache(server.url)
         assert len(server.requests) == 3
-        assert typed(samples(rows(source))) == typed(samples(rows(Cache(tmp_path))))
+        remote = rows(source)
+        remote.init()  # It measures a few documents.
+        before = len(server.requests)
+        assert typed(samples(remote)) == typed(samples(rows(Cache(tmp_path))))
     blocks, chunks = -(-1500 // source.blocks), 4
-    assert blocks == 11 and len(server.requests) - 3 <= blocks + chunks - 1
+    assert blocks == 11 and len(server.requests) - before <= blocks + chunks - 1
 
 
 def test_damage_in_a_fetched_block_names_the_chunk(tmp_path):
