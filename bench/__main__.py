@@ -20,6 +20,7 @@ OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 OTHERS += ["time_windows", "hosts", "waves", "evaluation", "defaults"]
 OTHERS += ["dropin"]
 ON_REQUEST = ["evaluation", "dropin"]  # They need other libraries.
+OTHERS += ["steering"]
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}

@@ -1,4 +1,4 @@
-"""Trains a tiny transformer on text files, which it mixes in equal shares and packs into rows.
+"""Trains a tiny transformer on text files, which it mixes with equal shares of tokens and packs.
 
 Blank lines separate a file's documents. Attention never crosses from one document to another.
 Each host tokenises only its own lanes, and a run that is saved on 1, 2, 4 or 8 devices in all goes
@@ -43,9 +43,11 @@ def documents(path):
 
 def packed_batches(paths, tokenize):
     """Batches of packed documents and their next tokens. `tokenize` runs in the workers."""
-    parts = {str(path): fl.source(documents(path)).shuffle(lanes=ROWS) for path in paths}
-    mixed = fl.mix(parts, weights=dict.fromkeys(parts, 1))
-    rows = mixed.map(tokenize).pack(LENGTH, split=True)
+    sources = {str(path): fl.source(documents(path)) for path in paths}
+    parts = {name: source.shuffle(lanes=ROWS).map(tokenize) for name, source in sources.items()}
+    # By samples, a file of short documents would get only a small share of the tokens.
+    mixed = fl.mix(parts, weights=dict.fromkeys(parts, 1), by="tokens")
+    rows = mixed.pack(LENGTH, split=True)
     return rows.batch(ROWS).map(fl.causal_lm(shift=True))
 
 

@@ -38,6 +38,10 @@ class SharedList:
         return self._items[index]
 
     @property
+    def items(self) -> Sequence[Any]:
+        return self._items
+
+    @property
     def is_plain(self) -> bool:
         """Whether indexing the items runs no user code."""
         return type(self._items).__getitem__ in (list.__getitem__, tuple.__getitem__)

@@ -101,10 +101,23 @@ class Loader(HostLoader):
 
     def __init__(self, pipeline: Pipeline, sharding: Any = DEFAULT, **options: Any) -> None:
         self._sharding = checked(sharding)
-        shardings = given_in(self._sharding)
-        pipeline, self._share = divided(pipeline, shardings)
+        pipeline, self._share = divided(pipeline, given_in(self._sharding))
         super().__init__(pipeline, **options)
         self._ahead: ReadAhead[Any] = ReadAhead()
+        self._fit_program()
+
+    def _switch(self, given: Pipeline, own: Pipeline, state: State | None) -> State | None:
+        own, share = divided(given, given_in(self._sharding))
+        with self._lock:
+            self._ahead.clear()
+            adopted = super()._switch(given, own, state)
+            self._share = share
+            self._fit_program()
+        return adopted
+
+    def _fit_program(self) -> None:
+        """Sets all that depends on the pipeline."""
+        shardings = given_in(self._sharding)
         self._merging = merging_for(self._program)
 
         # Without workers no batch is ever ready. But if no user code runs, a step is a cheap

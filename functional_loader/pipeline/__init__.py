@@ -31,6 +31,7 @@ if TYPE_CHECKING:
         state_to_json,
     )
     from functional_loader.pipeline.inline import Horizon, Inline, iterate
+    from functional_loader.pipeline.lineage import Handover, Lineage, hand_over
     from functional_loader.pipeline.load import Workspace, log
     from functional_loader.pipeline.node import difference, has_other_ordering
     from functional_loader.pipeline.observer import Observer, Tally
@@ -52,7 +53,7 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.stages.job import Job, RunJobs
     from functional_loader.pipeline.stages.requests import FromRequests, Lent
     from functional_loader.pipeline.stages.sources import FromSource, FromStream
-    from functional_loader.pipeline.task_results import Entry, ResultCache
+    from functional_loader.pipeline.task_results import Entry, ResultCache, windows_among
 
 __all__ = [
     "IGNORED",
@@ -69,10 +70,12 @@ __all__ = [
     "FromSource",
     "FromStream",
     "Generator",
+    "Handover",
     "Horizon",
     "Inline",
     "Job",
     "Lent",
+    "Lineage",
     "Observer",
     "PadToLongest",
     "Padded",
@@ -101,6 +104,7 @@ __all__ = [
     "entropy",
     "flagged",
     "global_generators",
+    "hand_over",
     "has_other_ordering",
     "held_generators",
     "is_padded",
@@ -119,6 +123,7 @@ __all__ = [
     "state_from_json",
     "state_to_json",
     "verdict",
+    "windows_among",
     "with_shard",
 ]
 
@@ -146,6 +151,7 @@ _NAMES_BY_MODULE = {
         "state_to_json",
     ],
     "inline": ["Horizon", "Inline", "iterate"],
+    "lineage": ["Handover", "Lineage", "hand_over"],
     "load": ["Workspace", "log"],
     "node": ["difference", "has_other_ordering"],
     "observer": ["Observer", "Tally"],
@@ -167,7 +173,7 @@ _NAMES_BY_MODULE = {
     "stages.job": ["Job", "RunJobs"],
     "stages.requests": ["FromRequests", "Lent"],
     "stages.sources": ["FromSource", "FromStream"],
-    "task_results": ["Entry", "ResultCache"],
+    "task_results": ["Entry", "ResultCache", "windows_among"],
 }
 
 if not TYPE_CHECKING:

@@ -140,7 +140,10 @@ def _open_window_costs(
 def _goes_on(program: Program, inline: Inline, state: State) -> bool:
     """Whether `program` takes the state as it is. This computes the open windows."""
     try:
-        inline.drive(program.plan(state, inline.cache))
+        if (state.seed, state.epoch, state.cursor) in program.vouched:
+            program.check(state)
+        else:
+            inline.drive(program.plan(state, inline.cache))
     except StateMismatch:
         return False
     except LoaderError:
@@ -173,6 +176,7 @@ def _differs_only_in_row_length(program: Program, state: State, repacked: list[W
         old = Program(with_old_packs(program.stages)).with_choices(program.choices)
     except PipelineError:
         return False
+    old.vouched = program.vouched
     return _goes_on(old, Inline(old), state)
 
 

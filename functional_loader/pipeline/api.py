@@ -559,21 +559,19 @@ class Pipeline:
         index, count = checked_shard("shard", index, count)
         return self._then(ShardRows((index,), count, name=name))
 
-    def exclude(self, records: Iterable[Any], *, name: str | None = None) -> "Pipeline":
-        """Never gives these records, and moves nothing else. Every state goes on as it is.
-
-        In a packed row they become padding, and a list from `combine` is that much shorter.
-        Elsewhere another record takes the row, which in a `Padded` batch is marked invalid.
+    def exclude(self, records: Any, *, skip: bool = False, name: str | None = None) -> "Pipeline":
+        """Never gives these records. Every state goes on, with any list of them.
 
         Args:
             records: What `explain` lists, or `(source, record)` pairs. A record of a stream of
-                several parts needs its part's name as a third item.
+                several parts needs its part's name as a third item. For many records, give an
+                array of their numbers or a mask or, with several sources, a dict of those by name.
+            skip: Pass over the records, so that the others close up in the same order. Otherwise
+                nothing else moves: they become padding in a packed row, and leave a combined one.
+                Elsewhere another record takes the row, which a `Padded` batch marks invalid.
         """
-        stage = Exclude.of(records, name)
-        list(
-            stage.addresses(every_member(self._stages, self._node), "")
-        )  # Refuses unknown ones now.
-        return self._then(stage)
+        members = every_member(self._stages, self._node)
+        return self._then(Exclude.of(records, switch("exclude's skip", skip), members, name))
 
     # Running
 

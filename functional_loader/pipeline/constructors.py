@@ -115,9 +115,10 @@ def zip(parts: Mapping[Any, Pipeline], *, name: str | None = None) -> Pipeline:
 def mix(
     parts: Mapping[str, Pipeline],
     weights: Mapping[str, float] | Mapping[int, Mapping[str, float]],
-    length: int | None = None,
+    length: int | Literal["once"] | None = None,
     *,
     by: Literal["samples", "tokens"] = "samples",
+    schedule_by: Literal["samples", "tokens"] | None = None,
     name: str | None = None,
 ) -> Pipeline:
     """Samples drawn from several pipelines, each of which cycles through its own epochs.
@@ -127,11 +128,15 @@ def mix(
     Args:
         parts: Pipelines by name. If they all have `batch`, each step is a batch of one part.
         weights: Each part's relative weight, or a schedule of such dicts, keyed by the number of
-            samples drawn since `init` at which each takes over.
-        length: Samples in an epoch. Without it, the mix is endless.
+            samples or tokens since `init` at which each takes over.
+        length: Samples in an epoch. Without it, the mix is endless. With `"once"`, an epoch is one
+            pass over every part, and a part that has run out waits for the next.
         by: What the weights are shares of. For `"tokens"` they are divided by each part's mean
             length, from its sources' `lengths` or else from up to 8,192 samples, read now.
             A state remembers those means.
+        schedule_by: What a schedule's keys count, over all hosts. Tokens are rows times their
+            length, whether the pack is in the parts or after the mix. By default samples, but
+            with `by="tokens"` it must be given.
         name: What errors call this stage.
     """
     _stages_of("mix", parts)
@@ -139,15 +144,25 @@ def mix(
         raise PipelineError(f"mix needs parts with strings for names, and has {list(parts)}.")
     names = sorted(parts)
     stages = {key: parts[key]._stages for key in names}
-    length = optional_integer("mix's length", length)
+    if length != "once":
+        length = optional_integer("""mix's length, unless "once",""", length)
     one_of("mix's by", by, "samples", "tokens")
     schedule = schedule_of(names, weights)  # Checks the weights before any data is read.
+    if schedule_by is not None:
+        one_of("mix's schedule_by", schedule_by, "samples", "tokens")
+    elif by == "tokens" and len(schedule) > 1:
+        raise PipelineError(
+            "mix has weights by tokens, and cannot tell what the keys of its schedule count. Give "
+            'schedule_by="tokens" or schedule_by="samples".'
+        )
     tokens = None
     if by == "tokens":
         means = {key: mean_tokens(stages[key], key) for key in names}
         tokens = ByTokens(copy.deepcopy(weights), means, partial(fixed_means, stages))
         schedule = schedule_of(names, weights, tokens.present)
-    return Pipeline((Mix(stages, schedule, length, tokens, choose, name=name),))
+    return Pipeline(
+        (Mix(stages, schedule, length, tokens, choose, schedule_by == "tokens", name=name),)
+    )
 
 
 def _stages_of(verb: str, parts: Mapping[Any, Pipeline]) -> tuple[Stages, ...]:

@@ -69,7 +69,7 @@ class Exchange:
         self._own_shards, self._batch_size = batches.runs, batches.size
         count = batches.shard.count if batches.shard else 1
         self._other_shards = [shard for shard in range(count) if shard not in self._own_shards]
-        self._prefix = f"functional_loader/{program.fingerprint}/{count}"
+        self._prefix = f"functional_loader/{program.fingerprint}/{count}/{batches.size}"
         self._last_stage = program.stages[batches.info.number - 1]
         self._run: _Run | None = None
 

@@ -6,7 +6,7 @@ in turn. Either way a result is read from `explain`, so the two always agree.
 """
 
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -28,7 +28,7 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.sample import Address
-from functional_loader.pipeline.stages.exclude import Exclude
+from functional_loader.pipeline.stages.exclude import Exclude, excluded_by
 from functional_loader.state import State
 
 Visits: TypeAlias = list[tuple[int, int]]
@@ -77,12 +77,13 @@ def _addresses(program: Program, records: Iterable[Any]) -> set[Address]:
     listed = (
         records if isinstance(records, Iterable) and not isinstance(records, str) else [records]
     )
-    if len(titles) == 1:
+    if len(titles) == 1 and not isinstance(listed, Mapping):
         listed = [(*titles, each) if is_integer(each, 0) else each for each in listed]
     try:
-        return set(Exclude.of(listed, None).addresses(members, ""))
+        named = excluded_by({":0": Exclude.of(listed, False, members, None)}, members)
     except PipelineError as error:
         raise PipelineError(f"find takes records as exclude does. {error}") from None
+    return {(id, n) for id, (own,) in named.by_source.items() for n in own.numbers().tolist()}
 
 
 class _Search:

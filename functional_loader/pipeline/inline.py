@@ -4,7 +4,7 @@
 the workers do, so it gives the same bytes.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from functional_loader._util.arguments import optional_integer
@@ -91,6 +91,12 @@ class Inline:
         self.cache = ResultCache()
         self.workspace = Workspace()
         self._gathers = Gathers.of(program)
+
+    def switch(self, program: Program, kept: Container[Any], repacked: Container[Any]) -> None:
+        """Goes on with another program, and with the results of these members. See `Handover`."""
+        self._program, self._gathers = program, Gathers.of(program)
+        self.cache.jump(())
+        self.cache.switch(kept, repacked)
 
     def drive(self, plan: Planning[T]) -> T:
         """Runs a plan to its end, computing the tasks that it waits for."""

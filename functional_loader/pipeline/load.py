@@ -22,6 +22,7 @@ from functional_loader.errors import LoaderError, MissingExtra, SampleError, Sou
 from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import FAILURES, Fatal, Unfit, final, is_about_the_record
 from functional_loader.pipeline.observer import Observer, Tally
+from functional_loader.pipeline.record_sets import NOTHING, Excluded
 from functional_loader.pipeline.sample import Address, Catalogue, Sample
 from functional_loader.pipeline.seeding import UNSEEDED, Seeding
 from functional_loader.pipeline.site import StageInfo
@@ -72,8 +73,10 @@ class LoadContext:
     can_skip: Callable[[BaseException], bool]
     """Whether any stage of the pipeline might pass over this failure."""
     observer: Observer | None = None
-    excluded: frozenset[Address] = frozenset()
+    excluded: Excluded = NOTHING
     """What `exclude` names. It is empty in a task, whose result must not depend on that."""
+    skipped: Excluded = NOTHING
+    """What `exclude(skip=True)` names. No step's rows hold these, and no substitute may."""
     loaded: Sequence[Sample] = ()
     """The samples of all a step's rows, if other workers have loaded them."""
     seeding: Seeding = field(default_factory=lambda: UNSEEDED)
@@ -102,7 +105,7 @@ class LoadContext:
         return self.workspace.careful or bool(self.observer and self.observer.one_by_one)
 
     def excludes(self, records: tuple[Address, ...]) -> bool:
-        return not self.excluded.isdisjoint(records)
+        return not (self.excluded.isdisjoint(records) and self.skipped.isdisjoint(records))
 
     def take(self, key: Any, count: int) -> Any:
         """A task's result, of which `count` items are about to be used."""

@@ -29,6 +29,7 @@ from functional_loader.pipeline.plan import (
     Span,
     Summary,
     Task,
+    total,
 )
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
@@ -39,6 +40,8 @@ Rows: TypeAlias = Sequence[int]
 
 WEIGHTS = "weights"
 """The entry of the carry in which `reweigh` puts the shares of the outermost mix."""
+PROMPTLY = "weights:promptly"
+"""The entry by which `reweigh` lets the windows that are cut from that mix end early."""
 
 _HALF = 26
 """The bits in each half of a fingerprint. Both together fit the integers of any JSON reader."""
@@ -185,6 +188,10 @@ class SampleNode(Node):
     ) -> Planning[list[Span]]:
         """The next `count` items, or fewer where the epoch ends."""
         raise NotImplementedError
+
+    def passed(self, spans: list[Span]) -> int:
+        """How far these spans, which `take` gave, move the cursor."""
+        return total(spans)
 
     def restart(self, carry: Entries) -> None:
         """Readies the carry for a new epoch."""

@@ -14,6 +14,7 @@ from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.skipping import SkippingNode
 from functional_loader.pipeline.windows.feeds import RangeFeed
 from functional_loader.pipeline.windows.window_node import WindowNode
 
@@ -37,6 +38,8 @@ def upstream_places(place: NodePlace, carry: Entries) -> list[NodePlace]:
         if own_epoch < epoch and not node.cycles:  # A downstream stage ended the epoch early.
             own_epoch, own_cursor = epoch, 0
         return [NodePlace(node.samples, own_epoch, own_cursor)]
+    if isinstance(node, SkippingNode):
+        return [NodePlace(node.upstream, epoch, cursor)]
     if isinstance(node, SequenceNode):
         open_part, part_cursor = carry.get(node.info.entry("concat"), (0, cursor))
         if len(node.parts) == 1:

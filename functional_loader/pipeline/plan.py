@@ -56,6 +56,12 @@ class Task(Generic[Own]):
     """The key of a task that is needed with this one, and for whose life its result is kept."""
     choices: Carry = ()
     """Those of the state that it was planned from. `ResultCache` fills them in."""
+    reuses: tuple[Any, ...] | None = None
+    """The key of a result from before a switch, which it is given in place of its needs."""
+    documents: tuple[Any, ...] | None = None
+    """For a window of packed rows: the part of its key that decides its documents."""
+    keeps_needs: bool = False
+    """Whether new weights may void it, so that other tasks then need the same results."""
 
     @property
     def is_portion(self) -> bool:
@@ -63,7 +69,16 @@ class Task(Generic[Own]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A worker is sent the results of the needs, so it has no use for the tasks themselves.
-        return Task, (self.key, self.track, self.seed, self.args, (), False, None, self.choices)
+        unsent = (), False, None
+        return Task, (
+            self.key,
+            self.track,
+            self.seed,
+            self.args,
+            *unsent,
+            self.choices,
+            self.reuses,
+        )
 
 
 Planning: TypeAlias = Generator[list[Task], None, T]
@@ -96,6 +111,26 @@ class Measures(NamedTuple):
         return values if isinstance(values, list) else list(values.tolist())
 
 
+class Origins(NamedTuple):
+    """The records that a window's outputs are made of. Each array has an entry for each of them."""
+
+    outputs: Array
+    """The number of the output that holds it, in ascending order."""
+    positions: Array
+    """Its sample's position in what the window is cut from."""
+    sources: Array
+    indices: Array
+    tokens: Array
+    """How many of its tokens the output holds, where that is a packed row."""
+    is_new: Array
+    """Whether it is the first entry with its position."""
+
+    def between(self, offset: int, count: int) -> "Origins":
+        """The entries of the `count` outputs from `offset` on."""
+        start, stop = self.outputs.searchsorted([offset, offset + count])
+        return Origins(*(array[start:stop] for array in self))
+
+
 class Summary(NamedTuple):
     """All that the planner is told of a task's result. The result itself may stay on a worker."""
 
@@ -116,6 +151,8 @@ class Summary(NamedTuple):
     """With `lengths=`, for each row: the documents that cross its start and its end, or -1."""
     refusal: str = ""
     """Why no run may begin with this window. A run that has begun goes on regardless."""
+    origins: Origins | None = None
+    """Only in a pipeline whose plan needs them."""
     measures: Measures | None = None
     """For the outputs of `pack`, `combine`, `bucket` and `group`."""
 

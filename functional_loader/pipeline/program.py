@@ -15,16 +15,24 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from itertools import chain
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, StateError, StateMismatch
 from functional_loader.order.permutation import MAX_LENGTH
+from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.data_checks import DataChecks
 from functional_loader.pipeline.failures import is_about_the_record
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, Workspace
-from functional_loader.pipeline.node import WEIGHTS, Node, difference, every_node, growth_advice
+from functional_loader.pipeline.node import (
+    PROMPTLY,
+    WEIGHTS,
+    Node,
+    difference,
+    every_node,
+    growth_advice,
+)
 from functional_loader.pipeline.observer import Observer, Timed
 from functional_loader.pipeline.places import NodePlace, drop_past_deliveries
 from functional_loader.pipeline.plan import (
@@ -38,20 +46,29 @@ from functional_loader.pipeline.plan import (
     Work,
 )
 from functional_loader.pipeline.portions import can_divide, divide, load_portion
+from functional_loader.pipeline.record_sets import NOTHING
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
 from functional_loader.pipeline.site import Choices, branch_of, is_chosen_for
+from functional_loader.pipeline.skipping import Kept
 from functional_loader.pipeline.stages.attach import every_member
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
 from functional_loader.pipeline.stages.compose import as_batches
-from functional_loader.pipeline.stages.exclude import Exclude, check_excludable
+from functional_loader.pipeline.stages.exclude import (
+    Exclude,
+    check_excludable,
+    excluded_by,
+    with_skips,
+)
 from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import First
 from functional_loader.pipeline.stages.sources import FromSource
+from functional_loader.pipeline.windows.origins import origins_of
+from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 from functional_loader.sources.adapters.description import describe
 from functional_loader.state import Carry, State, choices_in, damaged, is_choice
@@ -81,7 +98,7 @@ class Step(NamedTuple):
 def _window_outputs(spans: list[Span]) -> Counter[Any]:
     taken: Counter[Any] = Counter()
     for span in spans:
-        detail = span.detail.spans if isinstance(span.detail, Drawn) else span.detail
+        detail = span.detail.spans if isinstance(span.detail, Drawn | Kept) else span.detail
         if isinstance(detail, Taken):
             taken[detail.task.key] += span.size
         elif isinstance(detail, dict):  # A router's spans, by part.
@@ -101,6 +118,9 @@ class Program:
         node: What the stages build, if the caller has it already.
     """
 
+    vouched: Sequence[tuple[int, int, int]] = ()
+    """The seed, epoch and cursor of states that a loader has switched to it, with windows whose
+    documents are known to be the same. `adopt` need not compute those to find out."""
     strict = True
     """Whether failures in windows, and records that kill or hang workers, are raised."""
 
@@ -113,25 +133,31 @@ class Program:
     ) -> None:
         self.stages = stages
         self.branch = branch
-        self._use(node or build(stages, branch), ())
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
         self._fresh_choices: dict[str, Carry] = {}  # A cache, which its copies share.
         self.draws = Watch(self.stages_by_id)
         self.observer = observer or (Observer if self.find(Profile) else None)
-        self.excluded = frozenset(
-            address
-            for at, stage in self.find(Exclude).items()
-            for address in stage.addresses(self.members.values(), at)
-        )
-        if self.excluded:
-            check_excludable(self.node)
+        self._use(node or build(stages, branch), ())
 
     def _use(self, node: Node, choices: Carry) -> None:
         """Sets all that depends on the choices."""
         self.node, self.choices = node, choices
-        self.batches = as_batches(node)
-        members = every_member(self.stages, node, self.branch)
-        self.members = {member.id: member for member in members}
+        self.members = {each.id: each for each in every_member(self.stages, node, self.branch)}
+        members, excludes = self.members.values(), self.find(Exclude)
+        skips = {at: stage for at, stage in excludes.items() if stage.skip}
+        self.skipped = excluded_by(skips, members)
+        self.excluded = excluded_by({at: excludes[at] for at in excludes.keys() - skips}, members)
+        if self.skipped and self.skipped.by_source.keys() - {each.id for each in node.members()}:
+            raise PipelineError(
+                "exclude(skip=True) cannot pass over records that attach draws. Leave out "
+                "skip=True, and other records are drawn in their place."
+            )
+        if self.excluded:
+            check_excludable(node)
+        self.batches = cast(BatchNode, with_skips(as_batches(node), skips))
+        windows = (each for each in every_node(node) if isinstance(each, WindowNode))
+        self.needs_origins = bool(skips) or any(each.mixed for each in windows)
+        """Whether the plan must know which records each output of a window is made of."""
         self._growth_entries = {each.grown for each in every_node(node)}
         self._copies: dict[Carry, Self] = {}
         self.trusted: State | None = None
@@ -149,6 +175,10 @@ class Program:
             other._use(build(self.stages, self.branch, choices=Choices(choices)), choices)
             self._copies.setdefault(choices, other)
         return self._copies[choices]
+
+    def variants(self) -> list[Self]:
+        """Itself, and the copies of it that have been built with other choices so far."""
+        return [self, *self._copies.values()]
 
     def __copy__(self) -> Self:
         other = object.__new__(type(self))
@@ -246,7 +276,7 @@ class Program:
         own = set(self.batches.samples.entries)
         own.update(node.resized for node in every_node(self.node) if isinstance(node, WindowNode))
         if isinstance(self.stages[0], Mix):
-            own.add(WEIGHTS)
+            own.update((WEIGHTS, PROMPTLY))
         # A part that has left the mix keeps its entries, so that it can come back. Those of a
         # stage or of lanes that are gone would only grow stale.
         for name in carry.keys() - own:
@@ -359,7 +389,10 @@ class Program:
         self.check(state)
         choices = Choices(self.for_state(state).choices)
         entry = () if weights is None else ((WEIGHTS, mix.reweighed(weights, choices)),)
-        return replace(state, carry=tuple(sorted(state.carry + entry)))
+        carry = dict(state.carry + entry)
+        if any(isinstance(each, WindowNode) and each.mixed for each in self.members.values()):
+            carry[PROMPTLY] = (1,)
+        return replace(state, carry=tuple(sorted(carry.items())))
 
     def next_epoch(self, state: State) -> State:
         """The next epoch's first state, for one that has no batch left in its own."""
@@ -385,15 +418,15 @@ class Program:
     ) -> LoadContext:
         # Other tasks must not know of exclusions, or windows would change with them.
         loads_rows = isinstance(unit, Work) or unit.is_portion
-        excluded = self.excluded if loads_rows else frozenset()
+        excluded = (self.excluded, self.skipped) if loads_rows else (NOTHING, NOTHING)
         if self.observer is None:
             return LoadContext(
-                unit.seed, inputs, workspace, self.record, self.can_skip, None, excluded
+                unit.seed, inputs, workspace, self.record, self.can_skip, None, *excluded
             )
         observer = self.observer(unit, inputs, workspace.tally, self.record)
         results = {key: timed.result for key, timed in inputs.items()}
         return LoadContext(
-            unit.seed, results, workspace, self.record, self.can_skip, observer, excluded
+            unit.seed, results, workspace, self.record, self.can_skip, observer, *excluded
         )
 
     def load(self, work: Work, inputs: Mapping[Any, Any], workspace: Workspace) -> Any:
@@ -439,7 +472,15 @@ class Program:
     def _compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
         if task.is_portion:
             return load_portion(self.batches, task.args, load), Summary(len(task.args.rows), {})
-        result, summary = self.members[task.key[0]].compute(task, load)
+        member = self.members[task.key[0]]
+        result, summary = member.compute(task, load)
+        if self.needs_origins and isinstance(result, Outputs):
+            samples = (
+                member.samples_of(task, result, load)
+                if isinstance(member, WindowNode)
+                else result.store
+            )
+            summary = summary._replace(origins=origins_of(result, samples))
         if load.observer:
             result = Timed(result, load.observer.spent() / max(summary.size, 1))
             load.observer.finished(summary.size)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 from functional_loader._util.text import table
@@ -12,6 +13,8 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.routers.router import CyclingPart
+from functional_loader.pipeline.skipping import SkippingNode
+from functional_loader.pipeline.windows.mixed import Given, given_by
 from functional_loader.pipeline.windows.window_node import WindowNode
 from functional_loader.state import State
 
@@ -23,7 +26,7 @@ class PartProgress(NamedTuple):
     epochs: float
     """With a fraction where an epoch's length is known."""
     tokens: int | None
-    """Those in a packed part's rows, padding aside."""
+    """Those in packed rows, padding aside."""
 
 
 class Progress(dict[str, PartProgress]):
@@ -64,12 +67,25 @@ def _start(part: CyclingPart, carry: Entries) -> tuple[SampleNode, int, int]:
 
 
 def _parts(
-    name: str, node: SampleNode, epoch: int, cursor: int, carry: Entries
+    name: str,
+    node: SampleNode,
+    epoch: int,
+    cursor: int,
+    carry: Entries,
+    given: Given | None = None,
+    is_packed: bool = False,
 ) -> Iterator[tuple[str, PartProgress]]:
-    """The counts of `node`, and then those of the parts of any mix upstream of it."""
+    """The counts of `node`, and then those of the parts of any mix upstream of it.
+
+    `given` is what `node` has given through windows that are cut from its mix, and
+    `is_packed` says that those make packed rows.
+    """
     while isinstance(node, BatchNode):  # Count the samples that have entered the batches.
         epoch, cursor = carry.get(node.entry_name, (0, 0))
         node = node.samples
+    node = node.upstream if isinstance(node, SkippingNode) else node
+    in_window = given.samples if given else 0
+    cursor += in_window
     samples: int | None = None
     tokens, epochs = None, float(epoch)
     if node.length:
@@ -81,12 +97,20 @@ def _parts(
         samples = None
     note = node.note(carry) if isinstance(node, WindowNode) else None
     if isinstance(node, WindowNode) and note:
-        samples = note.outputs
+        samples = note.outputs + in_window
         tokens = note.tokens if node.last.row_length else None
-    yield name, PartProgress(samples, epochs, tokens)
+    if given and is_packed:
+        tokens = given.tokens
     mix = next((each for each in every_node(node) if isinstance(each, MixNode)), None)
+    is_packed = is_packed or bool(mix and mix.is_packed)
+    parts = []
     for part in mix.parts if mix else ():
-        yield from _parts(f"{name}/{part.name}".lstrip("/"), *_start(part, carry), carry)
+        title, own = f"{name}/{part.name}" if name else part.name, given_by(part, carry)
+        parts.append(list(_parts(title, *_start(part, carry), carry, own, is_packed)))
+    if tokens is None and mix is node:
+        tokens = _total(tuple(found[0][1].tokens for found in parts))
+    yield name, PartProgress(samples, epochs, tokens)
+    yield from chain(*parts)
 
 
 def _joined(lanes: list[PartProgress]) -> PartProgress:

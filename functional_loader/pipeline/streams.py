@@ -367,6 +367,10 @@ class StreamFeed(Member):
             shares = [in_turn(run.stop - run.start, *self.parts.lane) for run in runs]
         return Course(runs, shares, list(map(self._slots, sizes)), own, self.shuffles)
 
+    def take_over(self, other: "StreamFeed") -> None:
+        """Goes on with the open readers of the same stream in another pipeline."""
+        self._readers, self._origin = other._readers, other._origin
+
     def restart(self, carry: Entries) -> None:
         carry[self.entry_name] = self.first_place
 

@@ -2,17 +2,23 @@
 
 A result lives exactly as long as something refers to its entry. That is a step or a task that needs
 it, or its track, which holds what it used last and what it expects next. So memory is bounded by
-the number of tracks, and no task runs twice while the pipeline moves forward.
+the number of tracks, and no task runs twice while the pipeline moves forward. When prefetched steps
+are dropped, as after new weights or a switch, each track holds its results until it is past.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import replace
+from itertools import chain, count
+from operator import attrgetter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from functional_loader.pipeline.plan import Ahead, Barren, Results, Summary, Task
+from functional_loader.pipeline.readers import Block
 from functional_loader.state import Carry
+
+_serials = count()
 
 
 class Entry:
@@ -21,12 +27,14 @@ class Entry:
     Attributes:
         inputs: The entries of the tasks that it needs. They are released when it finishes.
         kept: Entries that must live as long as this one.
+        serial: Rises with each new entry, so it puts a track's entries in their order.
         looked_past: Whether the tasks that follow it on its track have been prefetched.
     """
 
     def __init__(self, task: Task, inputs: list["Entry"]) -> None:
         self.task, self.inputs = task, inputs
         self.started = self.done = self.looked_past = False
+        self.serial = next(_serials)
         self.kept: list[Entry] = []
         self.result: Any = None
         self.summary: Summary | None = None
@@ -35,6 +43,11 @@ class Entry:
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
         self.result, self.summary, self.error = result, summary, error
         self.inputs, self.done = [], True
+
+
+def windows_among(entries: Iterable[Entry]) -> list[Entry]:
+    """The entries that are worth holding in case of a jump. Blocks take too much memory."""
+    return [e for e in entries if not (e.task.is_portion or isinstance(e.task.args, Block))]
 
 
 class Expected(NamedTuple):
@@ -72,6 +85,55 @@ class ResultCache(Results):
         self.expected: dict[str, Expected] = {}
         # Prefetched entries that the current plan has replaced. Its step may yet claim them.
         self._replaced: list[Entry] = []
+        # By track: the entries that were alive at the last jump, and that it has yet to pass.
+        self._spare: dict[str, list[Entry]] = {}
+        self._newest: dict[str, int] = {}  # By track: the highest serial so far.
+        # By their documents: the spare windows whose rows have the length from before a switch.
+        self._to_repack: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
+
+    def jump(self, dropped: Iterable[Entry]) -> None:
+        """Holds all that is alive until its track has passed it, since plans now start elsewhere.
+
+        `dropped` has the entries of steps that will not be taken after all. Without them, windows
+        would be computed twice, and a stream's reader would have to start its open parts again.
+        """
+        seen = [
+            e for track in (*self._seen.values(), *self._earlier.values()) for e in track.values()
+        ]
+        waiting = [*dropped, *self._replaced, *(e for e in seen if isinstance(e, Entry))]
+        waiting += chain(*self._used.values(), *(each.entries for each in self.expected.values()))
+        for track, spare in self._spare.items():
+            # Where other windows have been planned since, those for old weights would pile up.
+            is_outdated = self._newest.get(track, -1) > max(entry.serial for entry in spare)
+            for entry in spare:
+                waiting += entry.kept if entry.task.keeps_needs and is_outdated else [entry]
+        found: set[Entry] = set()
+        while waiting:
+            entry = waiting.pop()
+            if entry not in found:
+                found.add(entry)
+                waiting += entry.inputs + entry.kept
+        self._spare = {}
+        self.expected.clear()
+        for entry in found:
+            entry.looked_past = False
+            self._spare.setdefault(entry.task.track, []).append(entry)
+
+    def switch(self, kept: Container[Any], repacked: Container[Any]) -> None:
+        """After a `jump`: forgets all results but those of these members. See `Handover`."""
+        spare, waiting = self._spare, set(self._to_repack.values())
+        self._begin(self._choices)
+        for entry in sorted(chain(*spare.values()), key=attrgetter("serial")):
+            task = entry.task
+            if entry.error is not None or not (entry.started or entry.done):
+                continue
+            if task.key[0] in kept and entry not in waiting:
+                self._entries[task.key] = entry
+            elif task.documents and (task.key[0] in kept or task.key[0] in repacked):
+                self._to_repack[task.documents] = entry
+            else:
+                continue
+            self._spare.setdefault(task.track, []).append(entry)
 
     def plan_with(self, choices: Carry) -> None:
         if choices is not self._choices and choices != self._choices:
@@ -102,9 +164,21 @@ class ResultCache(Results):
         if entry is None:
             if self._choices:
                 task = replace(task, choices=self._choices)
-            entry = self._entries[task.key] = Entry(task, self.claim(task.needs))
+            entry = self._entries[task.key] = self._new_entry(task)
             if task.kept_with:
                 self._entries[task.kept_with].kept.append(entry)
+        return entry
+
+    def _new_entry(self, task: Task) -> Entry:
+        earlier = self._to_repack.get(task.documents) if task.documents else None
+        if earlier and earlier.error is None:
+            entry = Entry(replace(task, reuses=earlier.task.key), [earlier])
+            entry.serial, entry.kept = earlier.serial, list(earlier.kept)
+            return entry
+        entry = Entry(task, self.claim(task.needs))
+        self._newest[task.track] = entry.serial
+        if task.keeps_needs and self._ahead:
+            entry.kept += windows_among(entry.inputs)
         return entry
 
     def claim(self, tasks: tuple[Task, ...]) -> list[Entry]:
@@ -117,6 +191,11 @@ class ResultCache(Results):
             for entry in entries:
                 used.setdefault(entry.task.track, []).append(entry)
             self._used.update(used)
+            for track in used.keys() & self._spare.keys():
+                latest = max(entry.serial for entry in used[track])
+                self._spare[track] = [e for e in self._spare[track] if e.serial > latest]
+                if not self._spare[track]:
+                    del self._spare[track]
             self._latest = tasks, entries
         return self._latest[1]
 

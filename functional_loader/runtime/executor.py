@@ -24,7 +24,7 @@ from functional_loader.runtime.jobs import (
     record_at,
 )
 from functional_loader.runtime.settings import Settings
-from functional_loader.runtime.shipping import Shipper
+from functional_loader.runtime.shipping import Shipper, Update
 from functional_loader.runtime.stats import Meter
 
 T = TypeVar("T")
@@ -54,6 +54,9 @@ class Worker:
         self.ready = False
         self.stale = False
         """Whether its jobs were planned before the caller jumped to another state."""
+        self.update: Update | None = None
+        """The loader's pipeline since its last switch, as of the worker's latest job."""
+        self._updates = 0
         self.failed_starts = 0
         self.ticks, self.stalled = -1, 0.0
         """Its progress count when last watched, and for how many seconds that has not changed."""
@@ -63,6 +66,13 @@ class Worker:
     def send(self, job: Job) -> None:
         """Never waits. A worker does its jobs in the order sent."""
         raise NotImplementedError
+
+    def unsent_update(self) -> Update | None:
+        """What must go with the next job: the update, unless an earlier job has taken it."""
+        if self.update is None or self.update.number == self._updates:
+            return None
+        self._updates = self.update.number
+        return self.update
 
     def progress(self) -> Progress:
         raise NotImplementedError
@@ -149,7 +159,7 @@ class Executor:
             pin = self._pins.setdefault(job.track, len(self._pins) % len(self.workers))
             worker = self.workers[pin]
         worker.jobs.append(job)
-        worker.dealt = monotonic()
+        worker.dealt, worker.update = monotonic(), self.shipper.update
         worker.send(job)
 
     def turn_away(self) -> None:

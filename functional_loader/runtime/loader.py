@@ -8,27 +8,32 @@ import os
 import sys
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from time import perf_counter
-from typing import Any, Literal, NoReturn, Self, TypeVar
+from typing import Any, Literal, NoReturn, Self, TypeVar, overload
 
 from functional_loader._util.extras import keeping_interrupts
 from functional_loader.errors import LoaderError, PipelineError, WorkerError
 from functional_loader.pipeline import (
+    Handover,
     Horizon,
     Inline,
     Pipeline,
+    Program,
     Step,
     Tally,
+    hand_over,
     iterate,
     log,
     program_of,
 )
 from functional_loader.runtime import capacity, environment
 from functional_loader.runtime.executor import Executor, MustRunInline
+from functional_loader.runtime.read_ahead import DEPTH
 from functional_loader.runtime.scheduler import Scheduler
 from functional_loader.runtime.settings import Settings, WorkerInfo
 from functional_loader.runtime.shipping import Shipper, user_checksum
@@ -94,8 +99,10 @@ class Loader:
     ) -> None:
         self._program = program_of(pipeline, "Loader")
         given = prefetch, memory_limit, timeout, worker_init, worker_env, ray_options
-        self._configure = partial(Settings, self._program, workers, executor, *given, _ray_room)
-        self._settings = self._configure()
+        self._arguments = workers, executor, *given
+        self._settings = self._configure(self._program)
+        self._places: deque[tuple[int, int, int]] = deque(maxlen=DEPTH + 1)
+        """Where the latest steps have led. An adapter's caller may be a few steps behind."""
         self._meter, self._closed = Meter(self._program.profiles), False
         self._shipper = Shipper(self._program, worker_init)
         self._checksum: object = None
@@ -103,6 +110,9 @@ class Loader:
         self._begin_in_this_process()
         if self._settings.workers and not environment.unpacking:
             self._restart()
+
+    def _configure(self, program: Program) -> Settings:
+        return Settings(program, *self._arguments, _ray_room)
 
     def _begin_in_this_process(self) -> None:
         """Sets up what a forked child must not share with its parent."""
@@ -161,20 +171,91 @@ class Loader:
         """Yields each batch with the state after it, as `Pipeline.iterate` does."""
         return iterate(self._program, self._step, state, epochs, steps)
 
+    @overload
+    def switch(self, pipeline: Pipeline) -> None: ...
+
+    @overload
+    def switch(self, pipeline: Pipeline, state: State) -> State: ...
+
+    def switch(self, pipeline: Pipeline, state: State | None = None) -> State | None:
+        """Goes on with another pipeline, on the same workers. Call it on all hosts at one step.
+
+        Open windows, blocks and streams are kept where the stages that make them are the same, and
+        a window whose rows get another length is only laid out again. Prefetched batches are
+        dropped. The workers are replaced only if the pipeline brings over 16 MB of new data, or new
+        functions beside a `worker_init`. They do not see edits to objects that they have already.
+
+        Args:
+            pipeline: What the next steps load.
+            state: The state to go on from. Give it where it may not fit, as with a new row length.
+
+        Returns:
+            `pipeline.adopt(state)`, if there is a state.
+
+        Raises:
+            StateMismatch: The state cannot go on exactly. The loader keeps its pipeline.
+        """
+        return self._switch(pipeline, pipeline, state)
+
+    def _switch(self, given: Pipeline, own: Pipeline, state: State | None) -> State | None:
+        """As `switch`, where this host loads `own`, which is its share of `given`."""
+        adopting, program = program_of(given, "switch"), program_of(own, "switch")
+        if self._pid != os.getpid():
+            self._begin_in_this_process()
+        with self._lock:
+            self._check_usable("switch")
+            previous = self._program
+            handover = self._while_busy(self._move_to, program)
+            if handover.is_whole:
+                for variant in adopting.variants():
+                    variant.vouched = tuple(self._places)
+            try:
+                return None if state is None else given.adopt(state)
+            except LoaderError:
+                self._while_busy(self._move_to, previous)
+                raise
+
+    def _move_to(self, program: Program) -> Handover:
+        settings, stages = self._settings, self._program.stages_by_id.values()
+        if not settings.workers and not any(stage.runs_user_code for stage in stages):
+            settings = self._configure(program)  # With "auto", the new one may need workers.
+        with keeping_interrupts():
+            handover, workers_go_on = self._shipper.switch(program)
+        hand_over(self._program, program, handover.kept)
+        self._program, self._source_lengths = program, []
+        self._meter.follow(program.profiles)
+        self._inline.switch(program, handover.kept, handover.repacked)
+        if self._checksum is not None and not handover.has_same_code:
+            self._checksum = user_checksum(program)
+        if settings.workers != self._settings.workers or not workers_go_on:
+            self._settings = settings
+            self._stop()
+        elif self._scheduler and self._scheduler.consistent:
+            self._scheduler.switch(program, handover)
+        return handover
+
+    def reweigh(self, state: State, weights: Mapping[str, float] | None) -> State:
+        """As `Pipeline.reweigh`, for the pipeline that the loader has now."""
+        return self._program.reweigh(state, weights)
+
+    def _check_usable(self, verb: str) -> None:
+        if self._closed:
+            raise LoaderError("This loader is closed. Make a new one.")
+        if self._busy:
+            raise LoaderError(f"A signal handler cannot {verb} the loader that it interrupted.")
+
     def _step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         """As `step`, but gives the whole planned `Step`. Nothing past `horizon` is loaded."""
         started, meter = perf_counter(), self._meter
         if self._pid != os.getpid():  # A forked child starts workers of its own.
             self._begin_in_this_process()
         with self._lock:
-            if self._closed:
-                raise LoaderError("This loader is closed. Make a new one.")
-            if self._busy:
-                raise LoaderError("A signal handler cannot step the loader that it interrupted.")
+            self._check_usable("step")
             self._caller = threading.get_ident()
             batch, step = self._while_busy(self._take, state, horizon)
             meter.began, meter.ended = meter.began or started, perf_counter()
             meter.waited += meter.ended - started
+            self._places.append((step.after.seed, step.after.epoch, step.after.cursor))
             meter.steps += 1
             meter.samples += step.rows
         return batch, step
@@ -183,7 +264,7 @@ class Loader:
         """Takes the step from the scheduler or, without workers, computes it inline."""
         if not self._meter.steps and self._settings.ranks != capacity.ranks():
             # Lightning launches the other ranks within `fit`, after a script has made its loaders.
-            before, self._settings = self._settings.workers, self._configure()
+            before, self._settings = self._settings.workers, self._configure(self._program)
             if self._settings.workers != before:
                 self._stop()
         if self._settings.workers:

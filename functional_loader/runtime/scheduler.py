@@ -2,7 +2,8 @@
 
 The scheduler plans steps exactly as `Pipeline.step` would, queues them, and sends their work to an
 executor. If the caller asks for a state that is not in the queue, the queue is dropped and planning
-starts again from that state.
+starts again from that state. The windows of the dropped steps are kept, since new weights or a
+switch to another pipeline leave most of them valid.
 
 It has no thread. Each worker already holds its next job, and the scheduler moves on only during a
 call of `step`. So a trainer that holds the GIL cannot starve the workers.
@@ -10,7 +11,7 @@ call of `step`. So a trainer that holds the GIL cannot starve the workers.
 
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
+from itertools import chain, islice
 from math import inf
 from time import monotonic
 from typing import Any
@@ -18,6 +19,7 @@ from typing import Any
 from functional_loader.errors import LoaderError, SampleError
 from functional_loader.pipeline import (
     Entry,
+    Handover,
     Horizon,
     Planning,
     Program,
@@ -25,10 +27,12 @@ from functional_loader.pipeline import (
     Step,
     Task,
     log,
+    windows_among,
 )
 from functional_loader.runtime.executor import PATIENCE, Executor
 from functional_loader.runtime.jobs import STEPS, Job, ResultLost
 from functional_loader.runtime.pace import Pace
+from functional_loader.runtime.read_ahead import DEPTH
 from functional_loader.state import State
 
 
@@ -40,16 +44,21 @@ class Pending:
         step: The plan, or `None` if planning failed.
         task: What a worker is sent to load it.
         inputs: The tasks, such as windows and blocks, whose results it needs.
+        windows: The windows among them, which it holds until the caller is past this step.
         started: Whether it has been sent to a worker.
         done: Whether it has its `result` or `error`, or is no longer wanted.
         opened: Whether `result` has been unpickled into a batch.
     """
 
-    __slots__ = ("done", "error", "inputs", "opened", "result", "started", "state", "step", "task")
+    __slots__ = (
+        *("done", "error", "inputs", "opened", "result", "started", "state", "step", "task"),
+        "windows",
+    )
 
     def __init__(self, state: State, step: Any, inputs: list[Entry]) -> None:
         self.state, self.step, self.task, self.inputs = state, step, step and step.work, inputs
         self.started = self.done = self.opened = False
+        self.windows = windows_among(inputs) if inputs else inputs
 
     def share(self, portions: list[Task]) -> None:
         """Has these tasks load its samples. It must need no others."""
@@ -93,6 +102,8 @@ class Scheduler:
         self._since_steered = self._steered_every = 0
         self._divides_steps = program.can_divide_steps
         self._opening: list[list[int]] = []
+        # The adapters take steps before their caller does, and may have to take them again.
+        self._recent: deque[list[Entry]] = deque(maxlen=DEPTH)
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         """The batch and the plan for `state`. It waits only if they are not prefetched."""
@@ -120,8 +131,23 @@ class Scheduler:
         if first.error is not None:
             self._failed = self.consistent = True
             raise first.error
+        self._recent.append(first.windows)
         self._handed, self.consistent = first.step.after, True
         return first.result, first.step
+
+    def switch(self, program: Program, handover: Handover) -> None:
+        """Drops the prefetched steps, and goes on with another program."""
+        self.consistent = False
+        self._cache.jump(self._drop_steps_before(None))
+        self._cache.switch(handover.kept, handover.repacked)
+        self._program = self.executor.program = program
+        self._divides_steps = program.can_divide_steps
+        self._next, self._plan, self._awaited, self._handed = None, None, [], None
+        self._unsent, self._missing, self._opening = [], {}, []
+        self._recent.clear()
+        if self._since_steered:  # As after new weights, we expect the same interval again.
+            self._since_steered, self._steered_every = 0, self._since_steered
+        self.consistent = True
 
     def _expect_steering(self, state: State) -> None:
         """Stops prefetching at the step where the caller is likely to `reweigh` again.
@@ -156,15 +182,24 @@ class Scheduler:
 
     def _seek(self, state: State) -> None:
         """Drops the queued steps before `state`. If it is not queued, plans from there."""
-        queue = self._queue
-        while queue and queue[0].state != state:
-            queue.popleft().done = True
-        if queue or (self._next is not None and self._next == state):
+        dropped = self._drop_steps_before(state)
+        if self._queue or (self._next is not None and self._next == state):
             return
+        self._cache.jump(dropped)
         if self._failed:  # A retry may succeed, so it must not find the failure in the cache.
             self._cache, self._failed = ResultCache(self._pace.tasks_ahead), False
+            self._recent.clear()
         self._next, self._plan, self._awaited = state, None, []
         self.executor.turn_away()
+
+    def _drop_steps_before(self, state: State | None) -> list[Entry]:
+        """Returns the windows of the dropped steps, and of the last few that were handed over."""
+        queue, windows = self._queue, list(chain(*self._recent))
+        while queue and queue[0].state != state:
+            dropped = queue.popleft()
+            windows += dropped.windows
+            dropped.done, dropped.windows = True, []
+        return windows
 
     def _recompute_lost(self, state: State) -> None:
         """Starts afresh from `state`, as a resume would, if the first step lacks an input."""

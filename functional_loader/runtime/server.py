@@ -1,12 +1,13 @@
 """What worker processes and Ray actors share: unpacking the pipeline, and answering jobs."""
 
 import os
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from functional_loader._util.tensors import Array
-from functional_loader.errors import LoaderError, SampleError
-from functional_loader.pipeline import Tally
+from functional_loader.errors import LoaderError, SampleError, WorkerError
+from functional_loader.pipeline import Tally, hand_over
 from functional_loader.runtime import results, shipping
 from functional_loader.runtime.jobs import Outcome, Report, WorkerWorkspace, perform
 
@@ -42,16 +43,43 @@ class Server:
         self._workspace, self._pid = workspace, os.getpid()
         self._program, init, definitions = shipping.unpack(parts[0], parts[1:])
         self._packer = results.Packer(definitions)
+        self._shipped = self._program, definitions
+        self._update: shipping.Update | None = None
+        """The latest that has arrived, until it has been unpacked."""
+        self._updates = 0
         if init:
             init(info)
+
+    def _switch(self, update: shipping.Update) -> None:
+        """Goes on with the update's program, and with the open streams that are still the same."""
+        try:
+            program, definitions = shipping.unpack_update(update, *self._shipped)
+        except Exception as error:
+            raise WorkerError(
+                "A worker cannot unpickle the pipeline that its loader has switched to:\n\n"
+                + traceback.format_exc().rstrip()
+            ) from error
+        kept = frozenset(id for id, since in update.since.items() if since <= self._updates)
+        hand_over(self._program, program, kept)
+        self._program, self._packer = program, results.Packer(definitions)
+        self._update, self._updates = None, update.number
 
     def _open(self, inputs: Any) -> dict[Any, Any]:
         """The results of a job's input tasks, by key."""
         raise NotImplementedError
 
-    def _answer(self, items: list[Any], inputs: Any, keep: Callable[[Any], Any]) -> Answer:
+    def _answer(
+        self,
+        items: list[Any],
+        inputs: Any,
+        update: shipping.Update | None,
+        keep: Callable[[Any], Any],
+    ) -> Answer:
         """Performs a job. `keep` stores each result where the trainer can get it."""
+        self._update = update or self._update
         try:
+            if self._update:
+                self._switch(self._update)
             report = perform(self._program, items, self._open(inputs), self._workspace, keep)
         except LoaderError as error:
             self._workspace.begin(None)

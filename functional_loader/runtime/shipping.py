@@ -1,7 +1,8 @@
 """Sends a pipeline to the workers: one pickle, with the large arrays beside it.
 
 The arrays stay out of the pickle so that all workers can share one copy, and a memory-mapped array
-travels as its path. Only what the trainer has just pickled is ever unpickled here.
+travels as its path. A pipeline that a loader switches to travels as an `Update`, which names the
+stages that the workers have already. Only what the trainer has just pickled is ever unpickled here.
 """
 
 import io
@@ -25,7 +26,7 @@ import numpy as np
 from functional_loader._util.pickling import SharedList, is_swapped_array, reduce_swapped
 from functional_loader._util.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.pipeline import Program, reduce_global
+from functional_loader.pipeline import Handover, Lineage, Program, Stage, reduce_global
 from functional_loader.runtime import environment, shared_memory
 from functional_loader.runtime.code_snapshot import Snapshot, needed
 from functional_loader.runtime.results import set_aside
@@ -99,6 +100,7 @@ def _mapped(path: str, machine: str, inode: int, writable: bool) -> Array:
 
 _LEAST_SHARED = 4096
 _HUGE = 64 << 20
+_LARGEST_UPDATE = 16 << 20
 
 
 class Shipment(NamedTuple):
@@ -112,11 +114,28 @@ class Shipment(NamedTuple):
     """The installed modules that it needs."""
 
 
+class Update(NamedTuple):
+    """The pipeline that a loader has switched to, for workers that have its `Shipment`."""
+
+    number: int
+    """Counts the switches since the shipment."""
+    data: bytes
+    """A pickle of the program, and of the classes that have been added to the definitions."""
+    since: dict[Any, int]
+    """For each member with tasks: the number of the first update in which it was as it is now."""
+
+
 class Shipper:
     """Pickles the pipeline and reads its code once, so that replacement workers get the same."""
 
     def __init__(self, program: Program, worker_init: Any) -> None:
         self._program, self._worker_init = program, worker_init
+        self._lineage = Lineage(program)
+        self.update: Update | None = None
+        self._shipped_definitions = 0
+        self._known: list[Any] = []
+        self._numbers: dict[Any, int] = {}
+        """The place in `_known` of the shipment's classes and stages, and of their signatures."""
         self._snapshot: Snapshot | None = None
         self._shipment: Shipment | None = None
 
@@ -127,26 +146,96 @@ class Shipper:
 
     @property
     def shipment(self) -> Shipment:
-        self._shipment = self._shipment or pack(self._program, self._worker_init)
+        if self._shipment is None:
+            self._shipment = pack(self._program, self._worker_init)
+            self._shipped_definitions = len(self._shipment.definitions)
+            self._known = _known(self._program, self._shipment.definitions)
+            self._numbers = {}
+            for number, value in enumerate(self._known):
+                # A function is sent again, since the variables that it uses may have changed.
+                if not isinstance(value, FunctionType):
+                    self._numbers[id(value)] = number
+                if isinstance(value, Stage) and (signature := self._lineage.signature(value)):
+                    self._numbers[signature] = number
         return self._shipment
+
+    def switch(self, program: Program) -> tuple[Handover, bool]:
+        """Moves on to `program`. Returns what stays valid, and whether the workers can go on.
+
+        They cannot if it brings much new data, which only a shipment lets them share.
+        """
+        handover = self._lineage.move_to(program)
+        try:
+            goes_on = self._shipment is None or self._make_update(program, handover)
+        except BaseException:
+            self._lineage.move_to(self._program)
+            raise
+        self._program = program
+        if not goes_on:
+            self.forget_pipeline()
+        return handover, goes_on
+
+    def _make_update(self, program: Program, handover: Handover) -> bool:
+        file, definitions = io.BytesIO(), self.shipment.definitions
+        pickler = _UpdatePickler(file, self._number_of)
+        _dump_each(pickler, file, _named_stages(program))
+        has_functions = any(isinstance(each, FunctionType) for each in pickler.definitions)
+        # New functions would not see the variables that worker_init has set in their script.
+        if file.tell() > _LARGEST_UPDATE or (has_functions and self._worker_init):
+            return False
+        # Results name classes by number, and may outlive an update, so the list only grows.
+        definitions += [
+            c for c in pickler.definitions if isinstance(c, type) and c not in definitions
+        ]
+        pickler.dump((program, definitions[self._shipped_definitions :]))
+        number, _, before = self.update or (0, b"", {})
+        since = {id: number + 1 for id, member in program.members.items() if member.has_tasks}
+        since |= {id: before.get(id, 0) for id in handover.kept}
+        self.update = Update(number + 1, file.getvalue(), since)
+        return True
+
+    def _number_of(self, value: Any) -> int | None:
+        """Where the workers have this object or its equal, if they do."""
+        number = self._numbers.get(id(value))
+        if number is None and isinstance(value, Stage):
+            return self._numbers.get(self._lineage.signature(value))
+        return number
 
     def forget_pipeline(self) -> None:
         """Makes the next workers get the pipeline's objects as they are then."""
-        self._shipment = None
+        self._shipment = self.update = None
+        self._known, self._numbers = [], {}
 
     def clear(self) -> None:
-        self._snapshot = self._shipment = None
+        self._snapshot = None
+        self.forget_pipeline()
+
+
+def _known(program: Program, definitions: list[Any]) -> list[Any]:
+    """What an update may name by number. The trainer and the workers list it alike."""
+    return [*program.stages_by_id.values(), *definitions]
+
+
+def _named_stages(program: Program) -> list[tuple[str, Any]]:
+    return [(f"stage {s.name or s.label!r}", s) for s in program.stages_by_id.values()]
 
 
 def pack(program: Program, worker_init: Any) -> Shipment:
     """Pickles a program. An error names the stage that cannot be pickled."""
     file, buffers = io.BytesIO(), list[Array]()
-    # Stage by stage, so that an error can name the stage. Pickle's memo sends nothing twice.
     pickler = _Pickler(file, 5, set_aside(buffers, _LEAST_SHARED))
-    named = [(f"stage {s.name or s.label!r}", s) for s in program.stages_by_id.values()]
     # Nothing refers to hdf5plugin, which adds its filters to HDF5 when it is imported.
     pickler.dump(sys.modules.get("hdf5plugin"))
-    for name, part in [*named, ("worker_init", worker_init)]:
+    _dump_each(pickler, file, [*_named_stages(program), ("worker_init", worker_init)])
+    definitions = list(pickler.definitions)
+    pickler.dump((program, worker_init, definitions))
+    parts = [np.frombuffer(file.getvalue(), np.uint8), *buffers]
+    return Shipment(parts, definitions, needed(pickler.named.values(), definitions))
+
+
+def _dump_each(pickler: "_Pickler", file: io.BytesIO, named: list[tuple[str, Any]]) -> None:
+    """Pickles one by one, so that an error can name the stage. The memo sends nothing twice."""
+    for name, part in named:
         before = file.tell()
         try:
             pickler.dump(part)
@@ -162,10 +251,6 @@ def pack(program: Program, worker_init: Any) -> Shipment:
                 "its data in NumPy arrays, or give a list to fl.source: workers share those.",
                 stacklevel=_callers_level(),
             )
-    definitions = list(pickler.definitions)
-    pickler.dump((program, worker_init, definitions))
-    parts = [np.frombuffer(file.getvalue(), np.uint8), *buffers]
-    return Shipment(parts, definitions, needed(pickler.named.values(), definitions))
 
 
 def _callers_level() -> int:
@@ -178,15 +263,36 @@ def _callers_level() -> int:
 
 def unpack(pickled: Any, buffers: Iterable[Any]) -> tuple[Program, Any, list[Any]]:
     """The program, `worker_init` and the definitions."""
+    return _last_in(pickled, [], buffers)  # type: ignore[no-any-return]
+
+
+def unpack_update(
+    update: Update, shipped: Program, definitions: list[Any]
+) -> tuple[Program, list[Any]]:
+    """The update's program and all the definitions, given those of the shipment."""
+    program, classes = _last_in(update.data, _known(shipped, definitions), ())
+    return program, definitions + classes
+
+
+def _last_in(pickled: Any, known: list[Any], buffers: Iterable[Any]) -> Any:
+    """The last of several pickles, which may name the `known` objects by number."""
     file = io.BytesIO(pickled)
-    unpickler = pickle.Unpickler(file, buffers=buffers)
+    unpickler = _Unpickler(file, buffers=buffers)
+    unpickler.known = known
     environment.unpacking = True
     try:
         while file.tell() < len(pickled):
             last = unpickler.load()
     finally:
         environment.unpacking = False
-    return last  # type: ignore[no-any-return]
+    return last
+
+
+class _Unpickler(pickle.Unpickler):
+    known: list[Any]
+
+    def persistent_load(self, number: int) -> Any:
+        return self.known[number]
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -220,6 +326,17 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         elif isinstance(value, type | FunctionType | ModuleType):
             self.named[id(value)] = value
         return reduced
+
+
+class _UpdatePickler(_Pickler):
+    """Names by number what the workers have already."""
+
+    def __init__(self, file: io.BytesIO, number_of: Callable[[Any], int | None]) -> None:
+        self._number_of = number_of
+        super().__init__(file, 5)
+
+    def persistent_id(self, value: Any) -> int | None:
+        return self._number_of(value)
 
 
 _FULLY_CHECKED = 64 << 20

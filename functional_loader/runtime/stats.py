@@ -57,13 +57,19 @@ class Meter:
         self.steps = self.samples = self.restarts = 0
         self.waited = self.busy = self.began = self.ended = 0.0
         self.tally = Tally()
+        self._profiles: dict[str, _Measurements] = {}
+        self.follow(timers)
+
+    def follow(self, timers: Mapping[str, tuple[str, int]]) -> None:
+        """Measures these `profile` stages from now on. A known label goes on counting."""
+        known = {(each.label, each.iters): each for each in self._profiles.values()}
         labels = {at: label for at, (label, _) in timers.items()}
         shared = Counter(labels.values())
         self._profiles = {}
         for number, (at, (_, items)) in enumerate(timers.items()):
             label = labels[at] or str(number)
             label += f".{number}" if labels[at] and shared[label] > 1 else ""
-            self._profiles[at] = _Measurements(label, items)
+            self._profiles[at] = known.get((label, items)) or _Measurements(label, items)
 
     def add(self, busy: float, tally: Tally | None) -> None:
         self.busy += busy
@@ -72,7 +78,8 @@ class Meter:
         self.tally.counts.update(tally.counts)
         self.tally.findings += tally.findings
         for at, seconds in tally.profiles.items():
-            self._profiles[at].add(seconds)
+            if at in self._profiles:  # Otherwise it was measured before a switch.
+                self._profiles[at].add(seconds)
 
     def stats(self, workers: int, buffer_bytes: int) -> Stats:
         seconds = self.ended - self.began

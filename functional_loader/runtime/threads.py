@@ -22,6 +22,7 @@ from types import FunctionType, ModuleType
 from typing import TypeVar
 
 from functional_loader.errors import WorkerError
+from functional_loader.pipeline import Program
 from functional_loader.runtime import jobs
 from functional_loader.runtime.executor import Executor, MustRunInline, Worker
 from functional_loader.runtime.jobs import Job, Progress, Report
@@ -129,7 +130,7 @@ class _Thread(Worker):
     def __init__(self, number: int, executor: Threads) -> None:
         super().__init__(number)
         self._executor, self._workspace, self.stopped = executor, jobs.WorkerWorkspace(), False
-        self._inbox: SimpleQueue[Job | None] = SimpleQueue()
+        self._inbox: SimpleQueue[tuple[Job, Program] | None] = SimpleQueue()
         self._workspace.shares_generators = True
         self.resume: SimpleQueue[int | None] = SimpleQueue()
         """Ends a pause: with the executor's `steps_left`, or None if the worker is stopped."""
@@ -144,7 +145,7 @@ class _Thread(Worker):
             ) from None
 
     def send(self, job: Job) -> None:
-        self._inbox.put(job)
+        self._inbox.put((job, self._executor.program))
 
     def progress(self) -> Progress:
         return jobs.progress_of(self._workspace.words)
@@ -168,17 +169,17 @@ class _Thread(Worker):
             self._tell(traceback.format_exc())
             return
         self._tell(None)
-        while (job := self._inbox.get()) and not self.stopped:
-            self._tell(self._do_without_draws(job))
-            del job
+        while (sent := self._inbox.get()) and not self.stopped:
+            self._tell(self._do_without_draws(*sent))
+            del sent
 
-    def _do_without_draws(self, job: Job) -> Report | MustRunInline:
+    def _do_without_draws(self, job: Job, program: Program) -> Report | MustRunInline:
         """Does the job until no generator moves meanwhile, or the job has clearly moved one."""
-        executor, draws = self._executor, self._executor.program.draws
+        executor, draws = self._executor, program.draws
         resumed_at = None
         while True:
             before, count = draws.snapshot(), draws.count_generators()
-            report = self._do(job)
+            report = self._do(job, program)
             if count != draws.count_generators():
                 continue  # The snapshot lacks a generator that the job may have drawn from.
             if self.stopped or not before.moved():
@@ -192,9 +193,8 @@ class _Thread(Worker):
             if self.stopped:
                 return Report([])
 
-    def _do(self, job: Job) -> Report:
+    def _do(self, job: Job, program: Program) -> Report:
         self._workspace.careful, self._workspace.fatal = bool(job.accidents), job.fatal
-        program = self._executor.program
         report = jobs.perform(program, job.items, job.inputs, self._workspace, lambda r: r)
         with suppress(Exception):  # The size only steers prefetching, and any object may be here.
             return report._replace(size=int(size_of(report.outcomes[0].result)) * len(job.items))

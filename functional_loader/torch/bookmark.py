@@ -149,6 +149,22 @@ class Bookmark:
         self.epochs_set = 0
         self.resume(place)
 
+    def steer(self, state: State, change: Callable[[State], State], epochs: Epochs) -> None:
+        """Stays at its place, with new weights or a new pipeline. A running pass goes on.
+
+        `state` is `change` of the present one.
+        """
+        last = self._last_pass()
+        if last and (last.taken < 2 or self.epochs.is_start(last.start)):
+            # A look or `set_epoch` may go back there.
+            last.start = last.start._replace(state=change(last.start.state))
+        place = self.place._replace(state=state)
+        if last:
+            last.place = place
+        self._place, self.epochs = place, epochs
+        self._exchange = None  # A new one posts this step again, under a key of its own.
+        self._post(state)
+
     def _is_at(self, state: State) -> bool:
         here = self.place.state
         return (state.seed, state.epoch, state.cursor) == (here.seed, here.epoch, here.cursor)

@@ -31,6 +31,10 @@ class Epochs:
         node = self.program.batches.samples
         self.samples, self.endless = node.length, node.endless
 
+    def of(self, pipeline: Pipeline) -> "Epochs":
+        """The same kind of epochs for another pipeline."""
+        return epochs_of(pipeline, self.length(0) if self.counted else None)
+
     @property
     def regular(self) -> bool:
         """Whether every epoch has the same number of steps, as trainers assume."""

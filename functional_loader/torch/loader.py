@@ -3,6 +3,7 @@
 import inspect
 import operator
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, Literal, Self
 
 import torch
@@ -132,6 +133,28 @@ class PipelineLoader:
         empty. An endless pipeline without `steps_per_epoch` ignores it.
         """
         self._bookmark.set_epoch(integer("set_epoch's epoch", epoch, 0))
+
+    def switch(self, pipeline: Pipeline) -> None:
+        """Goes on from the same place with another pipeline, as `fl.Loader.switch` does.
+
+        A running loop gets its next batch from it. Call it on all ranks at the same step.
+
+        Raises:
+            StateMismatch: The place cannot be kept exactly. The loader keeps its pipeline.
+        """
+        check_sharded(program_of(pipeline, "switch"))
+        epochs = self._bookmark.epochs.of(pipeline)
+        self._transfer.discard()
+        state = self._loader.switch(pipeline, self._bookmark.place.state)
+        self._bookmark.steer(state, pipeline.adopt, epochs)
+
+    def reweigh(self, weights: Mapping[str, float] | None) -> None:
+        """Gives the pipeline's mix these weights from the next batch on, as `Pipeline.reweigh`.
+
+        `state_dict` remembers them. Call it on all ranks at the same step.
+        """
+        change = partial(self._loader.reweigh, weights=weights)
+        self._bookmark.steer(change(self._bookmark.place.state), change, self._bookmark.epochs)
 
     def stats(self) -> dict[str, float]:
         """As `fl.Loader.stats`."""

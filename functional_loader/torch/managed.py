@@ -84,6 +84,12 @@ class ManagedLoader(PipelineLoader):
     def place(self) -> Place:
         return self._bookmark.place
 
+    def switch(self, pipeline: Pipeline) -> None:
+        raise PipelineError(
+            "A trainer has planned its epochs by this loader's pipeline, so it cannot switch. "
+            "Resume from a checkpoint with the new pipeline."
+        )
+
     def saved(self, place: Place) -> dict[str, Any]:
         """As `state_dict`, for a trainer that has fetched batches beyond `place`."""
         return self._bookmark.save(place)

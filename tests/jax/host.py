@@ -164,6 +164,26 @@ def recipes(folder):
     return found
 
 
+def ramp(length, size):
+    parts = {"a": ragged().shuffle(lanes=4), "b": ragged().map(np.negative).shuffle(lanes=4)}
+    return fl.mix(parts, {"a": 1, "b": 1}).pack(length, split=True, window=4).batch(size)
+
+
+RAMP = [(4, 4, {"a": 1, "b": 3}), (4, 8, {"a": 1, "b": 0}), (6, 4, None)]
+
+
+def steered(_):
+    """Two steps with each row length, batch size and weights."""
+    state, found = ramp(4, 4).init(seed=5), []
+    with Loader(ramp(4, 4), sharding_of("data"), workers=0) as loader:
+        for length, size, weights in RAMP:
+            state = loader.reweigh(loader.switch(ramp(length, size), state), weights)
+            for _ in range(2):
+                batch, state = loader.step(state)
+                found.append(whole(batch["tokens"]))
+        return {"tokens": found, "state": state.to_dict()}
+
+
 def epoch(pipeline, *sharding):
     try:
         with Loader(pipeline, *sharding, workers=0) as loader:

@@ -38,7 +38,9 @@ def runs(tmp_path_factory):
     """What each process saw, by the number of processes. The first run writes the checkpoint."""
     folder = tmp_path_factory.mktemp("distributed")
     resumed = "train", "lanes", "recipes"
-    found = {count: launch(folder, count, *resumed, "layouts", "cases") for count in (2, 4)}
+    found = {
+        count: launch(folder, count, *resumed, "steered", "layouts", "cases") for count in (2, 4)
+    }
     return {**found, 1: launch(folder, 1, *resumed)}
 
 
@@ -46,6 +48,19 @@ def epoch_of(pipeline, steps=None):
     taken = pipeline.iterate(pipeline.init(), None if steps else 1, steps)
     batches = [batch for batch, _ in taken]
     return json.loads(json.dumps(jax.tree.map(lambda leaf: np.asarray(leaf).tolist(), batches)))
+
+
+@pytest.mark.parametrize("count", [2, 4])
+def test_processes_with_their_own_lanes_switch_and_reweigh_together(runs, count):
+    state, expected = host.ramp(4, 4).init(seed=5), []
+    for length, size, weights in host.RAMP:
+        pipeline = host.ramp(length, size)
+        steps = list(pipeline.iterate(pipeline.reweigh(pipeline.adopt(state), weights), steps=2))
+        expected += [batch["tokens"].tolist() for batch, _ in steps]
+        state = steps[-1][1]
+    for seen in runs[count]:
+        assert seen["steered"]["tokens"] == expected
+        assert fl.State.from_dict(seen["steered"]["state"]) == state
 
 
 def test_a_signal_to_one_process_stops_all_on_the_same_step(runs):

@@ -109,6 +109,15 @@ def test_the_language_model_is_saved_on_two_hosts_and_goes_on_with_one(tmp_path)
         np.testing.assert_allclose(leaf, same, atol=1e-3)
 
 
+def test_files_of_short_and_long_documents_get_equal_shares_of_tokens(tmp_path):
+    example = runpy.run_path(str(EXAMPLES / "train_lm.py"))
+    (short := tmp_path / "short.txt").write_text("aaaa\n\n" * 64)
+    (long := tmp_path / "long.txt").write_text(f"{'b' * 99}\n\n" * 64)
+    pipeline = example["packed_batches"]([short, long], example["tokenizer"](None)[0])
+    given = pipeline.progress(pipeline.skip(pipeline.init(), 100))
+    assert given[str(short)].tokens / given[""].tokens == pytest.approx(0.5, abs=0.03)
+
+
 def test_a_packed_document_is_predicted_as_it_would_be_alone(tmp_path):
     example = runpy.run_path(str(EXAMPLES / "train_lm.py"))
     pipeline = example["packed_batches"](texts(tmp_path), example["tokenizer"](None)[0])

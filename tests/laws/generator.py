@@ -173,8 +173,16 @@ def _mix(d, depth):
     names, indexed = d.sample(["web", "code", "a/b:c", "é"], d(1, 2, 2, 3)), d(True, False)
     parts = _alike([_samples(d, depth - 1, indexed and d.random() < 0.9) for _ in names])
     phases = {n: dict(zip(names, d.weights(len(names)), strict=True)) for n in (0, d(1, 7), 19)}
-    weights = d(phases, phases[0], phases[0])
-    return BEGIN.mix(dict(zip(names, parts, strict=True)), weights, d(None, None, 7, 12, 20))
+    weights, length = d(phases, phases[0], phases[0]), d(None, None, 7, 12, 20)
+    length, keys = "once" if length == 12 and len(names) > 1 else length, {}
+    if weights is phases and length is None:
+        rows = {"fields": ["tokens"], "split": True}
+        keys, weights = {"schedule_by": "tokens"}, {3 * n: w for n, w in phases.items()}
+        if indexed:
+            mixed = BEGIN.mix(dict(zip(names, parts, strict=True)), weights, **keys)
+            return mixed.pack(4, **rows, window=d.window())
+        parts = [part.pack(4, **rows) for part in parts]
+    return BEGIN.mix(dict(zip(names, parts, strict=True)), weights, length, **keys)
 
 
 def form(recipe):
@@ -234,6 +242,14 @@ def _of_batches(r, d):
     return r
 
 
+_SKIPPABLE = {"source", "shuffle", "subset", "split", "sample", "repeat_each", "filter", "flat_map"}
+_SKIPPABLE |= {"map", "random_map", "map_with_context"}
+
+
+def lanes_in(recipe):
+    return any(call.options.get("lanes", 1) > 1 for call in every_call(recipe))
+
+
 def propose(d):
     if d.random() < 0.08:
         parts = {
@@ -258,6 +274,9 @@ def propose(d):
         for key in (m.third, _stated(r, d, 0, 1, 2))
         for own in [options if callable(key) else {**options, "window": d(None, None, None, 5)}]
     ]
+    if {call.verb for call in every_call(r)} <= _SKIPPABLE and not lanes_in(r) and d.random() < 0.3:
+        records = _length(build(Recipe(r.calls[:1])))
+        return d(*batches[1:4]).exclude([0, *range(2, records, 3)], skip=True)
     chosen = d(r, bucket, bucket, *groups, groups[1], *batches, *batches)
     if d.random() < 0.25:
         chosen = _arranged(r, d, collate)

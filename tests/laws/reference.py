@@ -39,25 +39,29 @@ class Steps:
         }
 
     def _take(self, carry, wanted):
-        items = []
+        """The items, and the cursor after them."""
+        items, cursor = [], self._cursor
         while len(items) < wanted:
-            if not (item := self._stream.draw(carry, self._epoch, self._cursor + len(items))):
+            if not (item := self._stream.draw(carry, self._epoch, cursor)):
                 break
-            items.append(item)
-        return items
+            cursor += 1
+            if not self._stream.skipped or self._stream.skipped.isdisjoint(item.records):
+                items.append(item)
+            elif cursor > self._cursor + 500:
+                raise Barren
+        return items, cursor
 
     def _advance(self, wanted):
         places = count(self._cursor)
-        items = self._take(self._carry, wanted)
-        self._cursor += len(items)
+        items, self._cursor = self._take(self._carry, wanted)
         return list(zip(places, items, strict=False))
 
     def _end_epoch_without(self, least):
         stream, ahead = self._stream, dict(self._carry)
         if stream.endless:
             return
-        if stream.length is None:
-            left = len(self._take(ahead, least))
+        if stream.length is None or stream.skipped:
+            left = len(self._take(ahead, least)[0])
         else:
             left = stream.length - self._cursor
         if left < least:

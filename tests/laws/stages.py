@@ -24,6 +24,7 @@ from tests.laws.streams import (
     Item,
     Lanes,
     Mix,
+    Once,
     Read,
     Sequence,
     Site,
@@ -189,6 +190,8 @@ def _shuffled_below(above, site, blocks, lanes, direct=False):
             parts[branch] = _shuffled_below(
                 part, site._replace(salt=ar.digest(site.salt, name)), blocks, lanes
             )
+        if isinstance(above, Once) and above.length:  # Lanes shorten the parts.
+            above = replace(above, length=sum(part.length for part in parts.values()))
         return replace(
             above,
             parts=parts,
@@ -382,7 +385,8 @@ class Stages:
         stream = Indexed(length=streams[0].length, at=at, edges=edges, **shared)
         return _noted(_in_place(stream), ["zip", *(part.orderings for part in streams)])
 
-    def mix(_, site, parts, weights, length=None):
+    def mix(_, site, parts, weights, length=None, schedule_by=None):
+        once = length == "once"
         streams, digests = {}, {}
         for name in sorted(parts):
             escaped = "".join(f"%{ord(c):02X}" if c in "%/:#" else c for c in name)
@@ -404,9 +408,11 @@ class Stages:
             for n in sorted(phases)
         }
         partition = min({stream.partition for stream in streams.values()} - {WHOLE}, default=WHOLE)
-        stream = Mix(
+        lengths = [stream.length for stream in streams.values()]
+        stream = (Once if once else Mix)(
             partition,
-            length=length,
+            length=(None if None in lengths else sum(lengths)) if once else length,
+            by_tokens=schedule_by == "tokens",
             endless=length is None,
             digests=digests,
             lanes=max(s.lanes for s in streams.values()),
@@ -521,6 +527,10 @@ class Stages:
 
         return above.each(apply)
 
+    def exclude(above, site, records, skip):
+        """Only with `skip`, after the last batch of a pipeline that has one source."""
+        return replace(above, skipped=frozenset(records))
+
     def profile(above, site):
         return above
 
@@ -603,6 +613,9 @@ class Stages:
             for own, value, measures in (apart if isinstance(length, dict) else in_step)(items):
                 kept = {field: [i.value[field] for i in own] for field in options.get("keep", ())}
                 outputs.append(_joined(value | kept, own, measures, len(outputs)))
+                if not isinstance(length, dict):
+                    runs = [[i.position] * n for i, n in zip(own, measures, strict=True)]
+                    outputs[-1] = replace(outputs[-1], runs=tuple(p for run in runs for p in run))
             return outputs
 
         stated = sorted(map(list, length.items())) if isinstance(length, dict) else length
@@ -610,7 +623,10 @@ class Stages:
         ordering += [options.get("max_segments"), spare] if spare or most < math.inf else []
         default = min(max(4 * width, 1024), 8192)
         default = min(max(width // 4, 256), 2048) if site.lane else default
-        return replace(_dependent(above, site, pack_window, ordering, window, default), packs=True)
+        windows = _dependent(above, site, pack_window, ordering, window, default)
+        if isinstance(windows, Cut) and isinstance(windows.above, Mix):
+            windows = replace(windows, above=replace(windows.above, packed=True))
+        return replace(windows, packs=True, width=width)
 
     def combine(above, site, measure, budget=None, arrange=None, window=None):
         above, measure_of = _measuring(above, measure)

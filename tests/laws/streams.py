@@ -1,6 +1,6 @@
 """The reference's streams, which give one item at a time and keep the carry."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from itertools import takewhile
 from typing import NamedTuple
@@ -22,6 +22,8 @@ class Item:
     epoch: int
     position: int
     path: tuple = ()
+    runs: tuple = field(default=(), kw_only=True)
+    """For a packed row: the position of each token's document."""
     bucket: tuple | None = None
     """The remainder, the batch size, and how many items the batch has."""
     members: tuple = ()
@@ -73,7 +75,9 @@ class Stream:
     balance: object = None
     lanes: int = 1
     branch: str = ""
+    skipped: frozenset = frozenset()
     window = None
+    width = 0
 
     @property
     def gives_batches(self):
@@ -146,6 +150,8 @@ def _draw_from(part, branch, carry):
         part.restart(carry)
         epoch, cursor = epoch + 1, 0
     place = [epoch + 1, 0] if cursor + 1 == part.length else [epoch, cursor + 1]
+    if place[0] > epoch:
+        part.restart(carry)
     carry[branch] = [digest, *place, share]
     return item
 
@@ -175,6 +181,9 @@ class Mix(Stream):
     parts: dict = None
     schedule: dict = None
     digests: dict = None
+    by_tokens: bool = False
+    packed: bool = False
+    """Whether a pack downstream counts the tokens."""
 
     @property
     def gives_batches(self):
@@ -182,30 +191,84 @@ class Mix(Stream):
 
     def begin(self, carry):
         carry[self.site.entry("mix")] = [0]
+        if self.by_tokens and not self.packed:
+            carry[self.site.entry("tokens")] = [0]
         for branch, part in self.parts.items():
             carry[branch] = [self.digests[branch], 0, 0, 0]
             part.begin(carry)
 
-    def _shares(self, drawn):
-        return self.schedule[max(start for start in self.schedule if start <= drawn)]
+    def _now(self, carry):
+        return carry[self.site.entry("tokens" if self.by_tokens else "mix")][0]
+
+    def _shares(self, carry):
+        if self.by_tokens and self.packed and self.site.entry("tokens") not in carry:
+            return [carry[branch][3] for branch in self.parts]  # Those of the open window.
+        return self.schedule[max(start for start in self.schedule if start <= self._now(carry))]
+
+    def _each(self, shares):
+        """What a sample adds to the count that the schedule goes by."""
+        if not self.by_tokens:
+            return 1
+        return -(
+            -sum(s * p.width for s, p in zip(shares, self.parts.values(), strict=True)) // ar.WORD
+        )
+
+    def to_next_key(self, carry):
+        now = self._now(carry)
+        return min((start - now for start in self.schedule if start > now), default=None)
+
+    def _count(self, carry):
+        shares = self._shares(carry)
+        carry[self.site.entry("mix")] = [carry[self.site.entry("mix")][0] + 1]
+        if self.by_tokens and not self.packed:
+            carry[self.site.entry("tokens")] = [self._now(carry) + self._each(shares)]
 
     def pin(self, carry):
-        (drawn,) = carry[self.site.entry("mix")]
-        for (branch, part), share in zip(self.parts.items(), self._shares(drawn), strict=True):
+        shares = self._shares(carry)
+        for (branch, part), share in zip(self.parts.items(), shares, strict=True):
             carry[branch] = [*carry[branch][:3], share]
             if isinstance(part, Mix) and len(part.schedule) == 1:
                 part.pin(carry)
-        return min((start - drawn for start in self.schedule if start > drawn), default=None)
+        left = None if self.by_tokens and self.packed else self.to_next_key(carry)
+        return left and -(-left // self._each(shares))
 
     def draw(self, carry, epoch, cursor):
         if cursor == self.length:
             return None
-        (drawn,) = carry[name := self.site.entry("mix")]
-        carry[name] = [drawn + 1]
-        owner = ar.owner(ar.key(self.site.seed, self.site.salt), self._shares(drawn), drawn)
-        branch, part = list(self.parts.items())[owner]
+        branch, part = self._owner(carry, self._shares(carry))
+        self._count(carry)
         item = _draw_from(part, branch, carry)
         return self.mapped(replace(item, epoch=epoch, position=cursor, path=(), bucket=None))
+
+    def _owner(self, carry, shares):
+        (drawn,) = carry[self.site.entry("mix")]
+        owner = ar.owner(ar.key(self.site.seed, self.site.salt), shares, drawn)
+        return list(self.parts.items())[owner]
+
+
+@dataclass
+class Once(Mix):
+    def begin(self, carry):
+        super().begin(carry)
+        carry.update({f"{branch}:spent": [0] for branch in self.parts})
+
+    def restart(self, carry):
+        for branch, part in self.parts.items():
+            digest, epoch, _, share = carry[branch]
+            carry.update({branch: [digest, epoch + 1, 0, share], f"{branch}:spent": [0]})
+            part.restart(carry)
+
+    def draw(self, carry, epoch, cursor):
+        while any(left := [1 - carry[f"{branch}:spent"][0] for branch in self.parts]):
+            weights = [share * own for share, own in zip(self._shares(carry), left, strict=True)]
+            branch, part = self._owner(carry, ar.shares(weights if any(weights) else left))
+            digest, own_epoch, own_cursor, share = carry[branch]
+            if item := part.draw(trial := dict(carry), own_epoch, own_cursor):
+                carry.update({**trial, branch: [digest, own_epoch, own_cursor + 1, share]})
+                self._count(carry)
+                return self.mapped(Item(item.value, item.records, epoch, cursor))
+            carry[f"{branch}:spent"] = [1]
+        return None
 
 
 @dataclass
@@ -256,6 +319,8 @@ class EpochGroups(Stream):
 class Windows(Stream):
     site: Site = None
     mark: str = ""
+    width: int = 0
+    """The length of the rows of its last pack."""
     packs: bool = False
     """Whether the last step is a pack or a combine."""
     steps: tuple = ()
@@ -278,6 +343,12 @@ class Windows(Stream):
     def begin(self, carry):
         self.restart(carry)
 
+    def shorten(self, carry, outputs):
+        """Whether a window that has given nothing yet must be cut again, and end earlier."""
+
+    def gave(self, carry, closes):
+        pass
+
     def _is_own(self, item):
         return item.position % self.own[1] == self.own[0]
 
@@ -294,6 +365,10 @@ class Windows(Stream):
                     items = step(items)
                 self.known[place] = items, after
             outputs, after = self.known[place]
+            if not offset and self.shorten(carry, outputs):
+                continue
+            if outputs:
+                self.gave(carry, offset + 1 >= len(outputs))
             carry[name] = [offset + 1]
             if offset + 1 >= len(outputs):
                 carry.update({name: [0], **after})
@@ -308,11 +383,41 @@ class Cut(Windows):
 
     def begin(self, carry):
         self.above.begin(carry)
+        if self._counts_tokens:
+            carry[self.above.site.entry("tokens")] = [0]
         self.restart(carry)
+        self.above.begin(carry)  # A restart moves the parts of some mixes on.
+
+    @property
+    def _counts_tokens(self):
+        return isinstance(self.above, Mix) and self.above.by_tokens and self.above.packed
+
+    @property
+    def _limit(self):
+        return self.site.entry(f"window{self.mark}:limit")
+
+    def shorten(self, carry, outputs):
+        left = self._counts_tokens and self.packs and self.above.to_next_key(carry)
+        runs = sorted(position for row in outputs for position in row.runs) if left else []
+        start, stop = carry[self.site.entry("window" + self.mark)]
+        if not left or len(runs) < left or len(outputs) * self.width <= left:
+            return False
+        if runs[left - 1] + 1 < stop:
+            carry[self._limit] = [runs[left - 1] + 1 - start]
+            return True
+        return False
+
+    def gave(self, carry, closes):
+        if self._counts_tokens:
+            name = self.above.site.entry("tokens")
+            carry[name] = [carry[name][0] + self.width]
+            carry[self._limit] = [0] if closes else carry[self._limit]
 
     def restart(self, carry):
         carry[self.site.entry("offset" + self.mark)] = [0]
         carry[self.site.entry("window" + self.mark)] = [0, 0]
+        if self._counts_tokens:
+            carry[self._limit] = [0]
         self.above.restart(carry)
 
     def open(self, carry, epoch, offset):
@@ -322,6 +427,7 @@ class Cut(Windows):
         if not offset:
             stops = [(start // self.window + 1) * self.window, self.above.length]
             stops.append((lasting := self.above.pin(carry)) and start + lasting)
+            stops += [start + limit for limit in carry.get(self._limit, ()) if limit]
             carry[name] = [start, min(stop for stop in stops if stop)]
         may_end = self.above.length is None and not self.above.endless
         return not may_end or self.above.draw(self.place(carry), epoch, start) is not None

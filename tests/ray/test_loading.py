@@ -15,6 +15,15 @@ def taken(runner, pipeline, **limits):
     return [(b.tolist(), after) for b, after in runner.iterate(pipeline.init(seed=3), **limits)]
 
 
+def test_actors_go_on_with_another_pipeline(cluster):
+    prompts = fl.source(range(64)).shuffle().filter(bool).batch(4)
+    with fl.Loader(prompts, workers=2, executor="ray") as loader:
+        for stop in 0, 20, 40:
+            pool = prompts.exclude(range(stop), skip=True)
+            loader.switch(pool)
+            assert taken(loader, pool, steps=3) == taken(pool, pool, steps=3)
+
+
 def test_workers_on_both_nodes_give_the_inline_batches(cluster):
     def noisy(n, rng):
         import ray

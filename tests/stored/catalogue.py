@@ -80,6 +80,20 @@ RECIPES = {
     "mix of packed parts": BEGIN.mix(
         {"a": PACKED, "b": STREAM.pack(8, fields=["tokens"], too_long="skip")}, {"a": 2, "b": 1}
     ).batch(4),
+    "mix, once": BEGIN.mix({"a": TABLE[:5], "b": STREAM}, {"a": 1, "b": 1}, "once").batch(
+        5, "keep", list
+    ),
+    "schedule by tokens": BEGIN.mix(
+        {"a": PACKED, "b": STREAM.pack(8, fields=["tokens"], too_long="skip")},
+        {0: {"a": 1, "b": 0}, 70: {"a": 0, "b": 1}},
+        schedule_by="tokens",
+    ).batch(2),
+    "schedule by the tokens of a pack": BEGIN.mix(
+        PAIR, {0: {"web": 1}, 70: {"code/c": 1}}, schedule_by="tokens"
+    )
+    .pack(8, fields=["tokens"], split=True, window=40)
+    .batch(2),
+    "exclude, skip": TABLE.shuffle().batch(3, "wrap").exclude([0, 2, 3, 9, 11, 16], skip=True),
     "mix of a mix": BEGIN.mix(
         {"text": BEGIN.mix(PAIR, SCHEDULE, 9), "table": TABLE}, {"text": 3, "table": 1}
     ).batch(4, "keep", list),

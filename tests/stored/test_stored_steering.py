@@ -9,6 +9,13 @@ NUMBERS = fl.source(range(20), name="numbers")
 DOCUMENTS = fl.source(np.arange(150_000).reshape(-1, 100)).shuffle()
 MIXED = fl.mix({"a": NUMBERS.shuffle(), "b": fl.source(range(50, 60))}, {"a": 9, "b": 1}).batch(8)
 EXCLUDED = [("numbers", n) for n in range(0, 20, 2)]
+PARTS = {"a": fl.source(np.arange(3000).reshape(-1, 10)), "b": fl.source(-np.ones((9, 10), int))}
+ROWS = (
+    fl.mix(PARTS, {"a": 1, "b": 0})
+    .pack(8, split=True, window=200)
+    .map(lambda row: row["tokens"][0])
+    .batch(9)
+)
 
 
 def shuffled_rows(length):
@@ -34,6 +41,7 @@ def plain(pipeline):
 
 
 CASES = {
+    "reweigh in a window": (ROWS, lambda: ROWS.reweigh(after(ROWS, 2), {"a": 0, "b": 1})),
     "reweigh": (MIXED, lambda: MIXED.reweigh(after(MIXED), {"a": 1, "b": 3})),
     "another row length": (packed(512), lambda: packed(512).adopt(after(packed(256), 4))),
     "another length of shuffled rows": (
@@ -48,6 +56,25 @@ CASES = {
 }
 
 STORED = {
+    "reweigh in a window": (
+        {
+            "format": 1,
+            "seed": 7,
+            "epoch": 0,
+            "cursor": 18,
+            "carry": {
+                "/a": [3590021054119034, 0, 0, 4294967296],
+                "/b": [1958672954211450, 0, 0, 0],
+                "mix": [0],
+                "offset": [18],
+                "weights": [339704032701110, 0, 4294967296],
+                "weights:promptly": [1],
+                "window": [0, 200],
+            },
+            "fingerprint": 4248962703985009,
+        },
+        [144, -1, -1, -1, -1, -1, -1, -1, -1],
+    ),
     "reweigh": (
         {
             "format": 1,

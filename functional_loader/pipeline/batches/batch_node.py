@@ -184,7 +184,7 @@ class BatchNode(SampleNode):
             if count >= self._fewest_rows:
                 spans += found
                 taken += count
-                cursor += count
+                cursor += count if samples.counts_groups else samples.passed(found)
                 if taken == self.size or self.remainder != "wrap":
                     break
             elif not cursor:

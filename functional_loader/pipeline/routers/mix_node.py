@@ -7,7 +7,10 @@ epochs do not affect it. Each part keeps its epoch and cursor in the carry, unde
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import cached_property, lru_cache
+from math import ceil
+from operator import mul
 from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
@@ -65,11 +68,18 @@ class MixNode(Router):
     """Whether a downstream `shuffle` has changed its parts, which their fingerprints do not say."""
     find_schedule: Callable[[], Schedule] | None = None
     """Gives other shares for the same phases, where they depend on the state's choices."""
+    keyed_by_tokens: bool = False
+    """Whether the schedule's keys count tokens, in the entry `tokens`, rather than items."""
+    is_packed: bool = False
+    """Whether its samples go into a `pack`, whose node then counts those tokens."""
+    find_means: Callable[[], Sequence[float]] | None = None
+    """Gives each part's mean length, where the weights are shares of tokens."""
 
     what = "a mix, which has no index. Move it into the parts."
 
     def __post_init__(self) -> None:
-        self._entry = self.info.entry("mix")
+        self._entry, self.tokens = self.info.entry("mix"), self.info.entry("tokens")
+        self._counts_tokens = self.keyed_by_tokens and not self.is_packed
         self.endless = self.length is None
         self.lanes = max(part.node.lanes for part in self.parts)
         self._phase_starts = [start for start, _ in self.schedule]
@@ -106,7 +116,11 @@ class MixNode(Router):
         return super().sharded(info, runs, count)
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        entry(carry, self._entry, (0,), adopt)
+        (drawn,) = entry(carry, self._entry, (0,), adopt)
+        if self._counts_tokens:  # A run may get such a schedule at a resume.
+            entry(carry, self.tokens, (drawn * self._tokens_each(self._schedule[0][1]),), True)
+        elif not self.keyed_by_tokens:
+            carry.pop(self.tokens, None)
         if self._is_reweighed(carry) and not self._fits(carry[WEIGHTS]):
             if not adopt:
                 raise StateMismatch(
@@ -150,16 +164,58 @@ class MixNode(Router):
         drawn_from = [mix for key, mix in self._pinned_mixes.items() if shares[key]]
         return all(mix.honours_pins(carry) for mix in drawn_from)
 
+    def has_new_weights(self, carry: Entries) -> bool:
+        """Whether a window that opened now would get other shares than the open one has."""
+        return self._pins(carry) != self._scheduled(carry)[0]
+
+    def _pins(self, carry: Entries) -> Shares:
+        return tuple(part.place(carry).share for part in self.parts)
+
+    def _phase(self, carry: Entries) -> tuple[Shares, int | None]:
+        """The shares that the next item is drawn by, and for how many items they hold."""
+        return (self._pins(carry), None) if self.pinned else self._scheduled(carry)
+
     def _scheduled(self, carry: Entries) -> tuple[Shares, int | None]:
         """The shares for the next item, and for how many items they hold (`None` for ever)."""
         if self._is_reweighed(carry):
             return carry[WEIGHTS][1:], None
-        (drawn,) = carry[self._entry]
-        next_phase = bisect_right(self._phase_starts, drawn)
+        (now,) = carry[self.tokens if self.keyed_by_tokens else self._entry]
+        next_phase = bisect_right(self._phase_starts, now)
         _, shares = self._schedule[next_phase - 1]
-        if next_phase == len(self.schedule):
+        if next_phase == len(self.schedule) or (self.keyed_by_tokens and self.is_packed):
             return shares, None
-        return shares, self._phase_starts[next_phase] - drawn
+        each = self._tokens_each(shares) if self.keyed_by_tokens else 1
+        return shares, -(-(self._phase_starts[next_phase] - now) // each)
+
+    def tokens_to_next_phase(self, carry: Entries) -> int | None:
+        (now,) = carry[self.tokens]
+        later = [start - now for start in self._phase_starts if start > now]
+        return later[0] if later and not self._is_reweighed(carry) else None
+
+    @cached_property
+    def _part_lengths(self) -> list[Fraction]:
+        """The tokens that an item of each part counts for: a row's length, or else the mean."""
+        lengths: list[float] = [getattr(node, "row_length", 0) for node in self.inputs()]
+        if not all(lengths):
+            if not self.find_means:
+                raise self.info.refuse(
+                    'cannot count tokens for schedule_by="tokens". Pack its samples, after the mix '
+                    'or in every part, or give by="tokens", which measures them.'
+                )
+            lengths = [row or mean for row, mean in zip(lengths, self.find_means(), strict=True)]
+        return list(map(Fraction, lengths))
+
+    @cached_property
+    def _tokens_each(self) -> Callable[[Shares], int]:
+        """Gives the mean length of the items that are drawn by some shares."""
+        lengths = self._part_lengths
+        return lru_cache(4)(lambda shares: ceil(sum(map(mul, shares, lengths)) / mixture.TICKETS))
+
+    def _count(self, carry: Entries, size: int, shares: Shares) -> None:
+        """Counts `size` more items as drawn."""
+        carry[self._entry] = (carry[self._entry][0] + size,)
+        if self._counts_tokens:
+            carry[self.tokens] = (carry[self.tokens][0] + size * self._tokens_each(shares),)
 
     def _stretches(self, carry: Entries, count: int) -> Iterator[tuple[int, int, Shares]]:
         """Counts `count` more items as drawn, and yields them in runs of constant shares.
@@ -168,12 +224,9 @@ class MixNode(Router):
         """
         while count > 0:
             (drawn,) = carry[self._entry]
-            if self.pinned:
-                shares, lasting = tuple(part.place(carry).share for part in self.parts), None
-            else:
-                shares, lasting = self._scheduled(carry)
+            shares, lasting = self._phase(carry)
             size = min(count, lasting or count)
-            carry[self._entry] = (drawn + size,)
+            self._count(carry, size, shares)
             count -= size
             yield drawn, size, shares
 

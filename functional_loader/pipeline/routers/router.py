@@ -204,9 +204,8 @@ class CyclingPart:
         while count:
             found = yield from self.node.take(context, epoch, cursor, count)
             spans += found
-            taken = total(found)
-            cursor += taken
-            count -= taken
+            cursor += self.node.passed(found)
+            count -= total(found)
             if count or cursor == self.node.length:
                 empty_epochs = 0 if cursor else empty_epochs + 1
                 if empty_epochs > (_EMPTY_LANE_EPOCHS if self.in_lane else 0):

@@ -23,6 +23,7 @@ from functional_loader.pipeline.plan import Span, total
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.router import Router
 from functional_loader.pipeline.site import StageInfo
+from functional_loader.pipeline.skipping import SkippingNode
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.window_node import WindowNode
 
@@ -88,6 +89,9 @@ class Balance:
                     for part, own in node.spans_by_part(span).items()
                 }
                 yield from (next(by_part[part]) for part in node.route(seed, span, rows).owners)
+            elif isinstance(node, SkippingNode):
+                upstream = list(self._measures(node.upstream, seed, span.detail.spans))
+                yield from (upstream[row] for row in span.detail.rows.tolist())
             elif isinstance(node, IndexedNode):
                 lengths = self._lengths[node.info.id][node.records(seed, span, rows)]
                 yield from ([length] for length in lengths.tolist())

@@ -162,6 +162,12 @@ def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
     return replace(mix, pinned=True)
 
 
+def _packed(feed: RangeFeed) -> RangeFeed:
+    """Tells a mix that a `pack` counts the tokens for its schedule."""
+    mix = feed.above
+    return replace(feed, above=replace(mix, is_packed=True)) if isinstance(mix, MixNode) else feed
+
+
 def through(upstream: Node, step: WindowStep) -> WindowNode:
     """`upstream`, followed by a data-dependent stage. Consecutive ones share one window."""
     info = step.info
@@ -174,6 +180,8 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
         )
     if isinstance(step, Grouping) and step.makes_batches:
         without_lanes(windows, info)
+    if step.row_length and isinstance(windows.feed, RangeFeed):
+        windows = replace(windows, feed=_packed(windows.feed))
     steps = (*windows.steps, (windows.ops, step))
     if not isinstance(step, Grouping) or step.stated is None:
         return replace(windows, steps=steps, ops=())

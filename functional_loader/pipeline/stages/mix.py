@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from numbers import Real
-from typing import Any
+from typing import Any, Literal
 
 from functional_loader._util.arguments import integer
 from functional_loader.errors import PipelineError
@@ -22,6 +22,7 @@ from functional_loader.pipeline.routers.mix_node import (
     Shares,
     names_digest,
 )
+from functional_loader.pipeline.routers.once import OnceNode
 from functional_loader.pipeline.routers.router import CyclingPart
 from functional_loader.pipeline.site import Choices, StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage, Stages, build, fingerprint_of
@@ -74,10 +75,12 @@ class Mix(Stage):
     pipelines: dict[str, Stages]
     """Sorted by name, so that the order in which the user wrote them changes nothing."""
     schedule: Schedule
-    length: int | None
+    length: int | Literal["once"] | None
     tokens: ByTokens | None = None
     choose: Callable[[Any], Carry] | None = None
     """What `init` calls on a `Program`. A part that joins a run gets choices without `init`."""
+    keyed_by_tokens: bool = False
+    """Whether the schedule's keys count tokens rather than samples."""
     verb = "mix"
 
     def parts(self, branch: str) -> dict[str, Stages]:
@@ -87,10 +90,17 @@ class Mix(Stage):
         return replace(self, pipelines={name: change(p) for name, p in self.pipelines.items()})
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
-        parts = tuple(_build_part(name, stages, info) for name, stages in self.pipelines.items())
-        node = MixNode(info, parts, _in_lane(self.schedule, info), self.length)
+        cycles = self.length != "once"
+        parts = tuple(_build_part(*part, info, cycles) for part in self.pipelines.items())
+        kind = MixNode if cycles else OnceNode
+        length = self.length if isinstance(self.length, int) else None
+        schedule = _in_lane(self.schedule, info)
+        node = kind(info, parts, schedule, length, keyed_by_tokens=self.keyed_by_tokens)
+        if not cycles:
+            self._check_once(parts, info)
         if self.tokens:
             node = replace(node, find_schedule=partial(self._by_tokens, self.tokens, info))
+            node = replace(node, find_means=partial(self.tokens.means, info.choices, info.branch))
         for part in parts:
             if part.node.lanes != node.lanes:
                 raise info.refuse(
@@ -101,6 +111,16 @@ class Mix(Stage):
         if node.gives_batches and len({(part.node.shard, part.node.runs) for part in parts}) > 1:
             raise info.refuse("has parts that are sharded differently. Shard after the mix.")
         return node
+
+    def _check_once(self, parts: Sequence[CyclingPart], info: StageInfo) -> None:
+        for number, part in enumerate(parts):
+            if part.node.endless:
+                why = "is endless. Give its own mix a length="
+            elif not any(shares[number] for _, shares in self.schedule):
+                why = "has the weight 0. Leave it out"
+            else:
+                continue
+            raise info.refuse(f'has length="once", but its part {part.name!r} {why}.')
 
     def _by_tokens(self, tokens: ByTokens, info: StageInfo) -> Schedule:
         means = tokens.means(info.choices, info.branch)
@@ -128,22 +148,22 @@ class Mix(Stage):
         if len(self.schedule) > 1:
             shown.append(f"{len(self.schedule)} phases")
         if self.length is not None:
-            shown.append(f"length={self.length}")
+            shown.append(f"length={self.length!r}")
         return f"mix({', '.join(shown)})"
 
 
 def _in_lane(schedule: Schedule, info: StageInfo) -> Schedule:
-    """A schedule's keys count the samples of all lanes, and each lane draws an equal share."""
+    """A schedule's keys count what all lanes give, and each lane draws an equal share."""
     lanes = info.lane.own.count if info.lane else 1
     return tuple((-(-start // lanes), shares) for start, shares in schedule)
 
 
-def _build_part(name: str, stages: Stages, info: StageInfo) -> CyclingPart:
+def _build_part(name: str, stages: Stages, info: StageInfo, cycles: bool) -> CyclingPart:
     branch = branch_below(info.branch, name)
     try:
         built = build(stages, branch, info.lane, info.choices)
         if built.gives_batches:
-            node: SampleNode = replace(as_batches(built), cycles=True)
+            node: SampleNode = replace(as_batches(built), cycles=cycles)
         else:
             node = in_lane(built, info)
     except PipelineError as error:
@@ -171,7 +191,7 @@ def schedule_of(names: list[str], weights: Any, tokens: Sequence[float] | None =
         raise PipelineError(f"mix's weights must be a dict with a weight for each of {names}.")
     is_schedule = all(isinstance(phase, Mapping) for phase in weights.values())
     phases = weights if is_schedule else {0: weights}
-    starts = {integer("A key of mix's schedule", start, 0): w for start, w in phases.items()}
+    starts = {_key(start): w for start, w in phases.items()}
     if 0 not in starts:
         raise PipelineError(f"mix's schedule must begin at sample 0, not at {min(starts)}.")
     weighted = {name for phase in starts.values() for name in phase}
@@ -180,6 +200,12 @@ def schedule_of(names: list[str], weights: Any, tokens: Sequence[float] | None =
     if missing := set(names) - weighted:
         raise PipelineError(f"mix has no weight for the part {min(missing)!r}. It may be 0.")
     return tuple((start, _shares(names, starts[start], tokens)) for start in sorted(starts))
+
+
+def _key(start: Any) -> int:
+    """Counts of tokens are often written as 2e9."""
+    is_whole = isinstance(start, float) and start.is_integer()
+    return integer("A key of mix's schedule", int(start) if is_whole else start, 0)
 
 
 def _shares(names: list[str], weights: Mapping[str, Any], tokens: Sequence[float] | None) -> Shares:

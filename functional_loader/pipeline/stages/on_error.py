@@ -180,7 +180,7 @@ class Substitute(_Recovery):
             records = upstream.locate(load.seed, failed.epoch, np.array([number % upstream.length]))
             if self.allowed is not None and records[0] not in self.allowed:
                 records = self.allowed[[number % len(self.allowed)]]
-            if load.excluded and load.excludes(upstream.addresses(records.item())):
+            if load.excludes(upstream.addresses(records.item())):
                 yield None
             else:
                 retry = replace(load, attempts=(*load.attempts, attempt))

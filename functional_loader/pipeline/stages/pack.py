@@ -6,8 +6,8 @@ and holds them, and `pack_rows.py` copies their tokens into a row when that row'
 
 import copy
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import chain, compress
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, compress, pairwise
 from typing import Any, NamedTuple, Self
 from urllib.parse import unquote
 
@@ -384,7 +384,10 @@ class _PackingInStep(_Packing):
         starts = np.cumsum([0, *lengths])
         pieces[:, 1:] += starts[pieces[:, :1]]
         arrays = {field: np.concatenate([sample[field] for sample in filled]) for field in form}
-        return _Flat(documents, arrays)
+        return _Flat(documents, arrays, starts)
+
+    def documents_in(self, store: Store, count: int) -> Iterable[Sample]:
+        return store.documents() if isinstance(store, _Flat) else super().documents_in(store, count)
 
     def _check_labels_survive(self, documents: list[dict[Any, Array]]) -> None:
         """Refuses a window in which truncation cuts off all that every document would teach."""
@@ -427,9 +430,14 @@ class _Flat:
     in the layout to match.
     """
 
-    def __init__(self, documents: list[Sample], arrays: dict[Any, Array]) -> None:
-        self._arrays = arrays
+    def __init__(self, documents: list[Sample], arrays: dict[Any, Array], starts: Array) -> None:
+        self._arrays, self._starts = arrays, starts
         self._origins = [(d.records, d.epoch, d.position) for d in documents]
 
     def __getitem__(self, number: int) -> Sample:
         return Sample(self._arrays, *self._origins[number])
+
+    def documents(self) -> Iterator[Sample]:
+        """Each document with its own tokens alone."""
+        for origin, edges in zip(self._origins, pairwise(self._starts.tolist()), strict=True):
+            yield Sample({f: array[slice(*edges)] for f, array in self._arrays.items()}, *origin)

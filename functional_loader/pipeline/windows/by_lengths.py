@@ -14,10 +14,11 @@ from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Rows
 from functional_loader.pipeline.plan import Results, Span, Summary, Task, total
+from functional_loader.pipeline.record_sets import NOTHING
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.windows.feeds import RangeFeed, WindowInput
 from functional_loader.pipeline.windows.grouping import Grouping
-from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs
+from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs, Store
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 
 
@@ -65,6 +66,10 @@ class ByLengthsNode(WindowNode):
         cut = _cut_documents(outputs) if self.grouping.splits and len(pieces) else None
         return outputs, outputs.summary()._replace(cut=cut)
 
+    def samples_of(self, task: Task, stored: Outputs, load: LoadContext) -> Store:
+        spans = task.args.spans
+        return list(self.upstream.survey(spans, range(total(spans)), load))
+
     def _shared(self, span: Span[Taken], rows: Rows) -> set[int]:
         """The documents in these rows that another step may need too."""
         summary = span.detail.summary
@@ -100,7 +105,7 @@ class ByLengthsNode(WindowNode):
         """Loads these rows of a window's input, and checks each against its stated length."""
         if not rows:
             return {}
-        load = replace(load, excluded=frozenset())  # The rows must keep their layout.
+        load = replace(load, excluded=NOTHING)  # The rows must keep their layout.
         samples = self._before_last(self.upstream.load(spans, rows, load), load)
         documents, lengths = self.grouping.measured(samples, load)
         if len(documents) < len(rows):

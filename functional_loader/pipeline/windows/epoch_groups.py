@@ -29,6 +29,7 @@ from functional_loader.pipeline.plan import (
     Span,
     Task,
 )
+from functional_loader.pipeline.record_sets import NOTHING
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.windows.grouping import Sorting
 from functional_loader.pipeline.windows.window_node import no_substitute, ops_in_group, round_from
@@ -171,7 +172,7 @@ class EpochGroupsNode(SampleNode):
                     tried = round_from(range(span.size), records[row], span.epoch, load)
                     others[place] = next(other for other in tried if other in sound)
         elif self.last.remainder == "pad":
-            load = replace(load, excluded=frozenset())  # The batch marks all its rows invalid.
+            load = replace(load, excluded=NOTHING)  # The batch marks all its rows invalid.
         else:
             raise no_substitute(records[rows[0]], load)
         samples = self._read(span, span.detail.positions[others].tolist(), load)

@@ -124,6 +124,8 @@ class RangeFeed:
     def __post_init__(self) -> None:
         self.endless, self.partition = self.above.endless, self.above.partition
         self.lanes = self.above.lanes
+        self.limit = f"{self.name}:limit"
+        """The entry that holds the most positions in a window, or 0. `mixed.py` writes it."""
         self._weighs = self.above if isinstance(self.above, Weighs) else None
         self._weights: tuple[int, ...] | None = None
         self._planned = lru_cache(256)(lambda *where: list[Range | None]())
@@ -142,6 +144,8 @@ class RangeFeed:
     ) -> bool:
         start, stop = entry(carry, self.name, (cursor, cursor), adopt)
         start = self.above.admit(carry, start, adopt)
+        if self.limit in carry:
+            entry(carry, self.limit, (0,), adopt)
         least = 1 if begun else 0
         fits = least <= stop - start <= spec.size and stop <= (self.above.length or stop)
         lacks_a_part = begun and self._weighs is not None and not self._weighs.honours_pins(carry)
@@ -173,7 +177,8 @@ class RangeFeed:
             # A window also ends where a schedule moves on, so that it has one set of weights.
             lasting = self._weighs.pin(carry) if self._weighs else None
             stop = start + min(spec.size - start % spec.size, lasting or spec.size)
-            stop = min(stop, length or stop)
+            (limit,) = carry.get(self.limit, (0,))
+            stop = min(stop, length or stop, start + limit if limit else stop)
             carry[self.name] = start, stop
         place = tuple(map(carry.get, self.above.entries))
         # Each step asks for the open window again, and planning it may have waited for tasks.
@@ -204,8 +209,8 @@ class RangeFeed:
         found: list[Range] = []
         ahead = replace(context, carry={**context.carry, **window.after})
         weights, self._weights = self._weights, context.carry.get(WEIGHTS)
-        if weights != self._weights:
-            # The mix was just reweighed, and may be again before the next window opens.
+        if weights != self._weights or any(context.carry.get(self.limit, ())):
+            # The mix has new weights, or may have them before the next window opens.
             return [], []
         first = epoch = window.args[0].epoch
         while len(found) < count:

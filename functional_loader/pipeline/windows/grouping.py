@@ -20,6 +20,7 @@ from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.plan import Group, Measures
 from functional_loader.pipeline.sample import Sample, addresses
 from functional_loader.pipeline.windows.outputs import (
+    Documents,
     Outputs,
     PickledSamples,
     Store,
@@ -198,9 +199,33 @@ class Grouping(WindowStep):
         return numbers, measures
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
-        documents, lengths = self.measured(samples, load)
+        return self._collected(*self.measured(samples, load), load)
+
+    def collect_again(self, stored: Outputs, load: LoadContext) -> Outputs:
+        assert stored.documents
+        lengths, numbers, others = stored.documents
+        found = {number: replace(document) for number, document in others.items()}
+        found |= zip(numbers, self.documents_in(stored.store, len(numbers)), strict=True)
+        outputs = self._collected([found[n] for n in range(len(lengths))], lengths, load)
+        outputs.place = stored.place
+        return outputs
+
+    def documents_in(self, store: Store, count: int) -> Iterable[Sample]:
+        """The reverse of `store`."""
+        return (store[number] for number in range(count))
+
+    def _collected(self, documents: list[Sample], lengths: list[Any], load: LoadContext) -> Outputs:
         load.workspace.mark(None)
+        errors = [document.error for document in documents]  # The layout may add some.
         outputs, numbers = self.lay_out(documents, lengths, load)
+        if self.row_length:
+            others = {
+                n: replace(
+                    documents[n], value=None if errors[n] else documents[n].value, error=errors[n]
+                )
+                for n in set(range(len(documents))).difference(numbers)
+            }
+            outputs.documents = Documents(lengths, numbers, others)
         outputs.bytes = estimated_bytes(documents)
         assert outputs.arrangement is not None
         store = partial(self.store, [documents[n] for n in numbers], outputs.arrangement.pieces)

@@ -7,7 +7,7 @@ Outputs stay on the worker that computed them, or in shared memory. The planner 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Protocol, Self, TypeAlias
+from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 
 import numpy as np
 
@@ -46,6 +46,16 @@ class PickledSamples:
         return Sample(*self._items[number])
 
 
+class Documents(NamedTuple):
+    """All the documents of a window, as they were measured."""
+
+    lengths: list[Any]
+    stored: list[int]
+    """The number of each one that the store holds."""
+    others: dict[int, Sample]
+    """Those that it does not hold, by their numbers."""
+
+
 @dataclass
 class Outputs:
     """A window's result. `Summary` explains the fields that it shares with this class."""
@@ -63,6 +73,8 @@ class Outputs:
     order: Array | None = None
     """Where the arrangement's rows are shuffled: the one that each output is."""
     refusal: str = ""
+    documents: "Documents | None" = None
+    """For packed rows: what is needed besides the store to lay the window out again."""
     measures: Measures | None = None
 
     @staticmethod
@@ -155,6 +167,10 @@ class WindowStep:
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
         """The outputs in the form that is stored. Only a window's last step is asked."""
         return Outputs.of(load.until_fatal(self.apply(samples, load)))
+
+    def collect_again(self, stored: Outputs, load: LoadContext) -> Outputs:
+        """As `collect`, from the same window in rows of another length. Only `pack` can."""
+        raise NotImplementedError
 
     def outputs(
         self, stored: Outputs, offsets: Iterable[int], load: LoadContext

@@ -32,14 +32,17 @@ from functional_loader.pipeline.plan import (
     Task,
     entry,
 )
+from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.sample import Address, Sample, addresses
 from functional_loader.pipeline.site import WHOLE, Shard
-from functional_loader.pipeline.windows.feeds import Feed, WindowInput, WindowSpec
+from functional_loader.pipeline.windows.feeds import Feed, RangeFeed, WindowInput, WindowSpec
 from functional_loader.pipeline.windows.grouping import Grouping
+from functional_loader.pipeline.windows.mixed import MixedWindows
 from functional_loader.pipeline.windows.outputs import (
     DEFAULT_WINDOW,
     EarlierRows,
     Outputs,
+    Store,
     WindowStep,
 )
 from functional_loader.state import damaged
@@ -144,6 +147,10 @@ class WindowNode(SampleNode, Member):
         self.row_length = row_lengths[-1] if row_lengths else 0
         self._note, self.resized = f"~{self.id}", f"{self.id}:resized"
         self.lanes, self.grown = self.feed.lanes, self.feed.grown
+        self.mixed: MixedWindows | None = None
+        if isinstance(self.feed, RangeFeed) and isinstance(self.feed.above, MixNode):
+            steps = [step for _, step in self.steps]
+            self.mixed = MixedWindows(self.feed, self.feed.above, steps, self.row_length)
         self.last = self.steps[-1][1] if self.steps else WindowStep()
         sharing: list[Feed | WindowStep] = [self.feed, *(step for _, step in self.steps)]
         asked = sorted({each.window for each in sharing if each.window})
@@ -222,6 +229,10 @@ class WindowNode(SampleNode, Member):
             window = self._spec(carry).size
             note = note._replace(digest=0, window=window, row_length=self.row_length)
             carry[self._note] = tuple(note)
+        if self.mixed:
+            known = self.note(carry)
+            outputs = known.outputs if known else cursor
+            self.mixed.admit(carry, outputs, self.has_begun(carry), has_notes=bool(known))
         return cursor
 
     def restart(self, carry: Entries) -> None:
@@ -231,11 +242,15 @@ class WindowNode(SampleNode, Member):
     def _close(self, carry: Entries) -> None:
         carry[self.id] = (0,)
         carry.pop(self.resized, None)
+        if self.mixed:
+            self.mixed.close(carry, self.window)
         if note := self.note(carry):
             carry[self._note] = tuple(note._replace(digest=0, window=self.window))
 
     def _advance(self, carry: Entries, summary: Summary, offset: int, stop: int) -> None:
         carry[self.id] = (stop,)
+        if self.mixed and stop > offset:
+            self.mixed.count(carry, summary, offset, stop - offset)
         if note := self.note(carry):
             carry[self._note] = tuple(note.after(summary, offset, stop, self._label))
 
@@ -266,6 +281,11 @@ class WindowNode(SampleNode, Member):
             summary = yield from self._summary(context, window, task)
             if summary.refusal and context.strict and not epoch and not cursor:
                 raise PipelineError(summary.refusal)
+            if self.mixed and not earlier and self.mixed.shorten(carry, summary, offset, begun):
+                # The digest is checked one last time, since the shorter window has another.
+                self._advance(carry, summary, offset, offset)
+                self._advance(carry, summary._replace(digest=0), offset, offset)
+                continue
             stop, group = _next_outputs(summary, offset, count)
             _raise_failures(context, summary, stop)
             self._advance(carry, summary, offset, stop)
@@ -286,7 +306,10 @@ class WindowNode(SampleNode, Member):
         """Adds a window with no outputs to the `run` of such, so that later plans can jump it."""
         first, windows, _ = run or Barren(task.key, 0, {})
         carry = context.carry
-        after = {name: carry[name] for name in self.entries if name in carry and name != self._note}
+        names = (
+            [*self.entries, self.feed.limit] if isinstance(self.feed, RangeFeed) else self.entries
+        )
+        after = {name: carry[name] for name in names if name in carry and name != self._note}
         run = Barren(first, windows + 1, after)
         context.results.passed(task, run)
         self._check_barren(run)
@@ -304,7 +327,17 @@ class WindowNode(SampleNode, Member):
         if not self.steps and self.own == WHOLE and isinstance(window.args, Task):
             return window.args  # What a stream's reader gives needs no more work.
         key = self.id, *window.key, *earlier
-        return Task(key, self.id, seed, WindowWork(window.args, earlier), window.needs)
+        work = WindowWork(window.args, earlier)
+        documents = (self.id, *window.key) if self.last.row_length else None
+        return Task(
+            key,
+            self.id,
+            seed,
+            work,
+            window.needs,
+            documents=documents,
+            keeps_needs=self.mixed is not None,
+        )
 
     def _summary(self, context: PlanContext, window: WindowInput, task: Task) -> Planning[Summary]:
         """Waits for the window's task, and tells the scheduler which windows to prefetch."""
@@ -328,10 +361,17 @@ class WindowNode(SampleNode, Member):
 
     def compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
         feed_args, earlier = task.args
+        if task.reuses:
+            outputs = self.last.after_rows(earlier).collect_again(load.take(task.reuses, 0), load)
+            return outputs, outputs.summary()
         samples, place = self.feed.load(feed_args, self.spec, load)
         outputs = self.last.after_rows(earlier).collect(self._before_last(samples, load), load)
         outputs.place = place
         return outputs, outputs.summary()
+
+    def samples_of(self, task: Task, stored: Outputs, load: LoadContext) -> Store:
+        """The samples that the layout of a task's result numbers. Their values must not be used."""
+        return stored.store
 
     def _before_last(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
         """The samples after all the maps, and after every stage but the last."""

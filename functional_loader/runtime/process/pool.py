@@ -69,7 +69,8 @@ class Child(Worker):
         self.slots.append(slot := self._arena.take(self.number))
         inputs = {key: (held.serial, held.placed) for key, held in job.inputs.items()}
         careful = bool(job.accidents)
-        self.tell(Request(job.items, inputs, slot.number, slot.size, careful, job.fatal))
+        update = self.unsent_update()
+        self.tell(Request(job.items, inputs, update, slot.number, slot.size, careful, job.fatal))
 
     def tell(self, message: Any) -> None:
         self.channel.send(message)

@@ -23,6 +23,7 @@ from functional_loader.runtime.process.notes import Notes
 from functional_loader.runtime.process.slots import Placed, SlotMaps, Writer
 from functional_loader.runtime.process.template import WorkerFiles
 from functional_loader.runtime.server import INPUTS_KEPT, Answer, Server
+from functional_loader.runtime.shipping import Update
 
 _LEAST_SHARED = 2048
 """Smaller arrays are cheaper within the pickle, and then keep no buffer taken."""
@@ -34,6 +35,7 @@ class Request(NamedTuple):
     items: list[Any]
     inputs: dict[Any, tuple[int, Placed]]
     """By task: the serial number of its result, and where that lies."""
+    update: Update | None
     slot: int
     reserved: int
     careful: bool
@@ -102,9 +104,10 @@ class ProcessServer(Server):
 
     def serve(self) -> None:
         workspace = self._workspace
-        for items, inputs, slot, reserved, workspace.careful, workspace.fatal in self._messages:
+        for items, inputs, update, slot, reserved, careful, fatal in self._messages:
+            workspace.careful, workspace.fatal = careful, fatal
             writer = workspace.writer = Writer(self._maps, slot, reserved)
-            answer = self._answer(items, inputs, self._keep)
+            answer = self._answer(items, inputs, update, self._keep)
             self._send(Reply(answer, writer.reserved, writer.used))
 
     def _open(self, inputs: dict[Any, Any]) -> dict[Any, Any]:

@@ -114,7 +114,7 @@ class RayServer(Server):
 
     def do(self, message: bytes, references: dict[int, Any], progress: Any) -> Any:
         """The answer and, where the items are tasks, each one's parcel after it."""
-        items, serials, dropped = pickle.loads(message)
+        items, serials, dropped, update = pickle.loads(message)
         self._workspace.take_up(progress)
         self._references.update(references)
         for serial in dropped:
@@ -127,7 +127,7 @@ class RayServer(Server):
             # User code may use the same memory for the next item.
             return parcel.private() if len(items) > 1 else parcel
 
-        answer = self._answer(items, serials, keep)
+        answer = self._answer(items, serials, update, keep)
         made = answer.results
         sizes = [len(p.data) + sum(map(len, p.buffers)) if p else 0 for p in made]
         if not isinstance(items[0], Task):

@@ -107,7 +107,7 @@ class Actor(Worker):
                 held[stored.serial], new[stored.serial] = None, stored.reference
             held.move_to_end(stored.serial)
         dropped = [held.popitem(False)[0] for _ in range(len(held) - len(serials) - INPUTS_KEPT)]
-        message = pickle.dumps((job.items, serials, dropped), 5)
+        message = pickle.dumps((job.items, serials, dropped, self.unsent_update()), 5)
         progress = self._progress.handle() if job.accidents else None
         if job.track == STEPS:
             self.calls.append([self._actor.do.remote(message, new, progress)])

@@ -117,7 +117,11 @@ def test_in_any_pipeline_the_rows_without_an_excluded_record_and_the_states_stay
 @pytest.mark.parametrize(
     ("make", "why"),
     [
-        (lambda: numbers(3).exclude([1]), "pairs such as"),
+        (lambda: numbers(3).exclude(["1"]), "pairs such as"),
+        (lambda: numbers(3).exclude([0.5]), "pairs such as"),
+        (lambda: numbers(3).exclude(np.ones(2, bool)), "mask of 2 entries"),
+        (lambda: numbers(3).exclude(np.array([1, 3])), "no record 3"),
+        (lambda: fl.concat([numbers(3)] * 2).exclude([1]), "which source"),
         (lambda: numbers(3).exclude([("web", 1)]), r"only \['source'\]"),
         (lambda: numbers(3).exclude([("source", 3)]), "no record 3"),
         (lambda: STREAM.exclude([("source", 3)]), "name of one part"),

@@ -167,7 +167,9 @@ def test_reweigh_gives_what_a_mix_with_those_weights_would_and_is_remembered(fin
         loader.step(state)
         found = list(loader.iterate(steered, steps=9))
     assert flat(batch for batch, _ in found) == flat(take(other, 9, state)[0])
-    assert pipeline.reweigh(pipeline.adopt(found[-1][1]), None) == take(other, 9, state)[1]
+    expected = other.reweigh(take(other, 9, state)[1], None)
+    assert pipeline.reweigh(pipeline.adopt(found[-1][1]), None) == expected
+    assert "weights" not in dict(expected.carry)
 
 
 def test_reweigh_says_that_a_stored_state_must_be_read_first():
