@@ -1,6 +1,8 @@
 """Orders: pure functions from a position in an epoch to the number of a record.
 
-They nest, one for each ordering stage. Records are numbered across all the sources beneath.
+Each ordering stage wraps the order upstream of it. Records are numbered across all the sources, one
+source after another. An order also tells which records are read near a position, so that their
+storage blocks can be decoded once and shared. docs/formats.md defines every order exactly.
 """
 
 from collections.abc import Sequence
@@ -18,12 +20,13 @@ from functional_loader.order.blocks import Blocks, end_to_end
 from functional_loader.order.permutation import permute
 
 Ranges: TypeAlias = list[tuple[int, int]]
+"""Ranges of records, each as a start and an exclusive stop."""
 Lanes: TypeAlias = tuple[int, ...] | None
 """The lanes that a host reads, or `None` for all."""
 
 
 class Order:
-    """The defaults describe an order that scatters its reads, as a full shuffle does."""
+    """The base of all orders. Its defaults suit one that reads at random, like a full shuffle."""
 
     length: int
     seeded: bool
@@ -31,28 +34,28 @@ class Order:
     shuffled = False
     """Whether neighbouring positions hold unrelated records."""
     scatters = True
-    """Whether it has no neighbourhoods, so that each record's block is decoded for it alone."""
+    """Whether reads jump between blocks, so that a block is decoded again for each record."""
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
-        """The record at each position, in the epoch that `key` names."""
+        """The record at each position, in the epoch that `key` names. `on` is NumPy or JAX."""
         raise NotImplementedError
 
     @property
     def blocks(self) -> Blocks | None:
-        """The storage blocks, in positions, while they are still whole and in place."""
+        """The storage blocks as ranges of positions, or `None` if this order breaks them up."""
         return None
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
-        """The records worth having at hand while positions `start` to `stop` are read."""
+        """The records whose blocks to keep decoded while positions `start` to `stop` are read."""
         return []
 
     @property
     def reach(self) -> int:
-        """About how many positions share one neighbourhood."""
+        """How far to prefetch: about how many consecutive positions need the same blocks."""
         return 0
 
     def layouts(self) -> list[int]:
-        """The digest of the blocks of each block shuffle within."""
+        """For the fingerprint: a digest of the blocks of each block shuffle in this order."""
         return []
 
     def every_epoch(self) -> Array | None:
@@ -64,6 +67,8 @@ class Order:
 
 @dataclass(frozen=True, eq=False)
 class InPlace(Order):
+    """The records as they are stored: each position is the number of its record."""
+
     length: int
     stored: Blocks | None = None
     seeded = scatters = False
@@ -84,12 +89,13 @@ class InPlace(Order):
 
 
 class Reorder(Order):
-    """An order that picks positions of the order `above` it."""
+    """An order that picks positions of the upstream order, `above`."""
 
     def __init__(self, above: Order, length: int, *, seeded: bool = False) -> None:
         self.above, self.length, self.seeded = above, length, seeded or above.seeded
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
+        """The upstream position for each of these positions."""
         raise NotImplementedError
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
@@ -100,6 +106,8 @@ class Reorder(Order):
 
 
 class Shuffled(Reorder):
+    """A full shuffle, with a new permutation for each seed and epoch."""
+
     shuffled = True
 
     def __init__(self, above: Order, salt: int) -> None:
@@ -114,7 +122,7 @@ class Shuffled(Reorder):
 
 
 class Dealt(Reorder):
-    """A stretch of a permutation that is the same for every seed and epoch."""
+    """A part of a `split`: a slice of a permutation that is the same for every seed and epoch."""
 
     def __init__(self, above: Order, salt: int, start: int, stop: int) -> None:
         super().__init__(above, stop - start)
@@ -126,10 +134,12 @@ class Dealt(Reorder):
 
 
 class Sliced(Reorder):
+    """The upstream positions in the range `picked`, which may run backwards."""
+
     def __init__(self, above: Order, picked: range) -> None:
         super().__init__(above, len(picked))
         self.shuffled, self.scatters = above.shuffled, above.scatters
-        # A step that is never taken may be too large for the integers that positions have.
+        # A slice of one position may have a step that overflows the arrays, so drop its step.
         self._picked = picked if len(picked) != 1 else range(picked.start, picked.start + 1)
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
@@ -152,6 +162,8 @@ class Sliced(Reorder):
 
 
 class OneLane(Sliced):
+    """Every `lanes`-th upstream position, from `lane` on. It needs only that lane's blocks."""
+
     def __init__(self, above: Order, lane: int, lanes: int) -> None:
         super().__init__(above, range(lane, above.length, lanes))
         self._lane = lane
@@ -162,24 +174,27 @@ class OneLane(Sliced):
 
 
 class Listed(Reorder):
+    """The upstream positions in the array `picked`. Blocks are shared only if they ascend."""
+
     def __init__(self, above: Order, picked: Array) -> None:
         super().__init__(above, len(picked))
         self._picked = picked
-        self.scatters = above.scatters or above.seeded or bool((picked[1:] < picked[:-1]).any())
+        self.scatters = above.scatters or above.seeded or _ever_descends(picked)
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return on.table(self._picked)[positions]
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
-        if self.scatters or (stored := self.above.blocks) is None:
+        stored = None if self.scatters else self.above.blocks
+        if stored is None:
             return []
         ranges, picked = [], self._picked
         while start < stop:  # Block by block, since those between may hold none of these records.
             first = int(picked[start])
-            start = int(picked.searchsorted(stored.covering(first, first + 1)[0][1]))
-            ranges += self.above.neighbourhood(
-                key, first, int(picked[min(start, stop) - 1]) + 1, lanes
-            )
+            _, block_stop = stored.covering(first, first + 1)[0]
+            start = int(picked.searchsorted(block_stop))
+            last = int(picked[min(start, stop) - 1])
+            ranges += self.above.neighbourhood(key, first, last + 1, lanes)
         return ranges
 
     @property
@@ -187,7 +202,13 @@ class Listed(Reorder):
         return 0 if self.scatters else -(-self.above.reach * self.length // self.above.length)
 
 
+def _ever_descends(numbers: Array) -> bool:
+    return bool((numbers[1:] < numbers[:-1]).any())
+
+
 class Repeated(Reorder):
+    """Each upstream position `times` times in a row."""
+
     def __init__(self, above: Order, times: int) -> None:
         super().__init__(above, above.length * times)
         self._times, self.scatters = times, above.scatters
@@ -213,14 +234,20 @@ class Repeated(Reorder):
 
 
 class Joined(Order):
-    """`parts` end to end. `records` says how many records each has beneath it."""
+    """The orders in `parts`, end to end.
+
+    `records` has the number of records in each part's sources. The numbers of the next part's
+    records start after them, so parts over the same sources are given 0.
+    """
 
     def __init__(self, parts: Sequence[Order], records: Sequence[int]) -> None:
         starts = list(accumulate((part.length for part in parts), initial=0))
         firsts = accumulate(records, initial=0)
+        # Each part that is not empty, with its first position and the number of its first record.
         self._parts = [p for p in zip(parts, starts, firsts, strict=False) if p[0].length]
         self._starts = np.array([start for _, start, _ in self._parts], np.int64)
         self._shifts = np.array([first - start for _, start, first in self._parts], np.int64)
+        # A shift alone locates a part that is in place. Only the others must be asked.
         self._moving = [p for p in self._parts if type(p[0]) is not InPlace]
         self.length, self.seeded = starts[-1], any(part.seeded for part in parts)
         self.scatters = any(part.scatters for part in parts)
@@ -255,13 +282,12 @@ class Joined(Order):
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         low, high = self._starts.searchsorted([start, stop - 1], "right")
-        return [
-            (a + first, b + first)
-            for part, at, first in self._parts[low - 1 : high]
-            for a, b in part.neighbourhood(
-                key, max(start - at, 0), min(stop - at, part.length), None
-            )
-        ]
+        ranges: Ranges = []
+        for part, part_start, first in self._parts[low - 1 : high]:
+            own_start, own_stop = max(start - part_start, 0), min(stop - part_start, part.length)
+            own_ranges = part.neighbourhood(key, own_start, own_stop, None)
+            ranges += [(first + begin, first + end) for begin, end in own_ranges]
+        return ranges
 
     @cached_property
     def reach(self) -> int:

@@ -2,7 +2,8 @@
 
 An `IndexedNode` is an `Order`, which maps positions to records, over one or more readers. Any
 position costs the same to reach. It keeps nothing in the carry, except in an epoch in which its
-data has grown. `Zipped` makes several such nodes into one reader.
+data has grown: each addition of records is a *delivery*, which `order/growth.py` fits into the
+epoch. A span's `detail` holds those deliveries, if any. `Zipped` makes several nodes into a reader.
 """
 
 from bisect import bisect_right
@@ -45,6 +46,7 @@ _LONG_SPAN = 4096
 """For spans this long, nothing is located in advance: another worker gets the next span."""
 
 _MOST_SUBSTITUTES = 4096
+"""How many random records are tried in place of an excluded one."""
 
 _FEW_ARRAY_ROWS = 4
 """Up to this many rows of an array are read faster one by one than in bulk."""
@@ -53,7 +55,7 @@ _epoch_key = lru_cache(256)(epoch_key)
 
 
 class Leaf(NamedTuple):
-    """A reader with all its maps. Whether a map stands before or after an order is the same."""
+    """A reader with all its maps, both upstream and downstream of the ordering stages."""
 
     reader: Reader
     ops: tuple[Op, ...] = ()
@@ -68,7 +70,8 @@ class IndexedNode(SampleNode):
     order: Order
     lanes: int = 1
     stride: Shard = WHOLE
-    """Its partition or lane. Draws use positions from before that division, so hosts' differ."""
+    """Its partition or lane, as (index, count). Position `p` draws as `p * count + index`, which is
+    its position in the undivided order, so that no two hosts get the same draws."""
     uneven: bool = False
     """Whether a partition has left hosts with epochs of different lengths."""
     stated: Callable[[Array], list[Any]] | None = None
@@ -78,10 +81,12 @@ class IndexedNode(SampleNode):
 
     def __post_init__(self) -> None:
         self.length: int = self.order.length
+        # The number of each leaf's first record, and then the total.
         self.firsts = list(accumulate((leaf.reader.size for leaf in self.leaves), initial=0))
         self._track, self.grown = self.info.entry("blocks"), self.info.entry(growth.GROWN)
         # The latest (seed, epoch), a first position, and the records from that position on.
         self._located: tuple[tuple[int, int] | None, int, Array] = None, 0, np.empty(0, np.int64)
+        # The latest ranges of records in `block_tasks`, and the tasks that decode them.
         self._blocks: tuple[Ranges | None, tuple[Task, ...]] = None, ()
 
     @staticmethod
@@ -136,7 +141,7 @@ class IndexedNode(SampleNode):
 
     @cached_property
     def in_epoch(self) -> Callable[[int, growth.Deliveries], "IndexedNode"]:
-        """Gives the node that stands in for this one in an epoch to which deliveries matter."""
+        """A cached function from an epoch and deliveries to the node with that epoch's order."""
         lanes = self.stride.count if isinstance(self.order, OneLane) else self.lanes
 
         def make(epoch: int, deliveries: growth.Deliveries) -> IndexedNode:
@@ -183,7 +188,7 @@ class IndexedNode(SampleNode):
     def block_tasks(
         self, key: Key, start: int, stop: int, lanes: Lanes, track: str
     ) -> tuple[Task, ...]:
-        """The blocks to have decoded while positions `start` to `stop` are read."""
+        """The tasks that decode the blocks which positions `start` to `stop` need at hand."""
         ranges = self.order.neighbourhood(key, start, stop, lanes)
         blocks = self.leaves[0].reader.blocks
         if not ranges and blocks and blocks.count == 1:
@@ -192,10 +197,10 @@ class IndexedNode(SampleNode):
         known, tasks = self._blocks
         if known != ranges:
             found = {}
-            for first, last in ranges:  # A range never crosses from one leaf to the next.
-                leaf = bisect_right(self.firsts, first) - 1
-                at, reader = self.firsts[leaf], self.leaves[leaf].reader
-                for task in reader.block_tasks(first - at, last - at, track):
+            for begin, end in ranges:  # A range never crosses from one leaf to the next.
+                leaf = bisect_right(self.firsts, begin) - 1
+                first, reader = self.firsts[leaf], self.leaves[leaf].reader
+                for task in reader.block_tasks(begin - first, end - first, track):
                     found[task.key] = task
             tasks = tuple(found.values())
             self._blocks = ranges, tasks
@@ -212,7 +217,7 @@ class IndexedNode(SampleNode):
         return self.order.locate(_epoch_key(seed, epoch), positions, NUMPY)  # type: ignore[no-any-return]
 
     def records(self, seed: int, span: Span, rows: Rows) -> Array:
-        """The records of these rows of a span. It keeps some located for the next spans."""
+        """The records of these rows of a span. It locates those of the next spans in advance."""
         epoch, start, size, deliveries = span
         if deliveries:
             return self.in_epoch(epoch, deliveries).records(seed, span._replace(detail=None), rows)
@@ -224,7 +229,7 @@ class IndexedNode(SampleNode):
             ahead = min(max(size * _SPANS_AHEAD, _LEAST_AHEAD), _MOST_AHEAD)
             ahead = max(ahead // self.stride.count, 2 * size)  # A host may hold many lanes.
             first = max(start - 8 * size, 0)  # Threads take spans slightly out of order.
-            first = max(first, start - ahead // 4)
+            first = max(first, start - ahead // 4)  # Most of what is located must lie ahead.
             records = self.locate(seed, epoch, np.arange(first, min(first + ahead, self.length)))
             self._located = (seed, epoch), first, records
         start -= first
@@ -254,7 +259,7 @@ class IndexedNode(SampleNode):
         return map(self._one, repeat(spans[0]), rows, repeat(load))
 
     def _one(self, span: Span, row: int, load: LoadContext) -> Sample:
-        """Loads one row. It inlines `records` and `_positions`, which a wide mix would feel."""
+        """Loads one row. It inlines `records` and `_positions`, whose calls slow a wide mix."""
         reader, ops = self.leaves[0]
         index, count = self.stride
         assert isinstance(reader, SourceReader)
@@ -297,7 +302,10 @@ class IndexedNode(SampleNode):
     def samples(
         self, records: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool
     ) -> Iterator[Sample]:
-        """These records, through their maps, which draw as they would at these positions."""
+        """These records, through their maps, which draw as they would at these positions.
+
+        With `whole`, the result may be a single sample that holds all the rows as columns.
+        """
         if len(self.leaves) == 1:
             reader, ops = self.leaves[0]
             return run_each(ops, reader.samples(records, epoch, positions, load, whole), load)

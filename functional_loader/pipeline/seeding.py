@@ -1,7 +1,9 @@
 """Makes user code that draws from global or held generators exact, at almost no cost to other code.
 
 The guarantee: every call of user code gives what it would give if all the generators within its
-reach had been seeded from the sample's place, and afterwards they are as they were before.
+reach had been seeded from the sample's place, and afterwards they are as they were before. The
+*global* generators are those of `random`, NumPy and torch. A *held* one is any other that a stage's
+function or source refers to. A `draw` is the bytes, hashed from a sample's place, that seed them.
 
 Seeding is slow, and changes nothing for a call that draws nothing. So it is left out until a stage
 is known to draw. A *unit* is one step's load or one task. The generators are compared before and
@@ -36,7 +38,8 @@ _CAREFUL_TRIES = 3
 """A careful try is repeated if it has imported a module, or has made a generator."""
 
 _TRIES_OFF_THE_MAIN_THREAD = 3
-"""There, a moved generator is more likely the trainer's doing, and seeding would disturb it."""
+"""How many plain tries come before a careful one. Off the main thread, it is more likely the
+trainer that moved a generator, and seeding would disturb the trainer's own draws."""
 
 _lock = threading.RLock()
 """Held during a seeded call, so that two threads that step inline do not seed at once."""
@@ -84,6 +87,7 @@ def seed_all(generators: Mapping[Any, Generator], draw: bytes) -> None:
 
 
 def _held_draw(draw: bytes, number: int) -> bytes:
+    """A separate seed for each held generator, so that two of them do not give equal numbers."""
     words = (int.from_bytes(draw[start : start + 8], "little") for start in range(0, 32, 8))
     return entropy(*words, number)
 
@@ -93,6 +97,7 @@ class StageDraws:
 
     def __init__(self, stage: Any) -> None:
         self.held, has_outside_code = search(stage)
+        # Only code from outside this package draws from these generators.
         self.can_draw = has_outside_code or stage.uses_globals
         self.draws_from: set[Name] = set()
         """The generators that are seeded for each of its calls."""
@@ -116,6 +121,7 @@ class StageDraws:
         if [id(each.wrapped) for each in held] == [id(each.wrapped) for each in known]:
             return False
         self.held = held
+        # The held generators have new numbers, so only what is known of the global ones stays.
         self.draws_from = {name for name in self.draws_from if isinstance(name, str)}
         return True
 
@@ -131,9 +137,11 @@ class Seeding:
     stages: Mapping[str, StageDraws]
     """The stages that need more than a plain call, by id."""
     may_seed: bool = True
+    """False in a worker thread, which shares the generators with other threads."""
     may_probe: bool = True
     """Whether a stage's first call is careful."""
     is_careful: bool = False
+    """Whether every call is seeded and compared."""
     is_spoilt: bool = False
     """Whether an import may have drawn within a seeded call, and so shifted that call's draws."""
     used: set[str] = field(default_factory=set)
@@ -153,6 +161,7 @@ class Seeding:
         if stage.was_called and not self.is_careful:
             self.used.add(stage_id)
             return self._call(stage, draw, False, fn, arguments)
+        # A first call also checks for torchvision transforms that would silently ignore arrays.
         with refusing_arrays():
             result = self._call(stage, draw, self.is_careful or self.may_probe, fn, arguments)
         stage.was_called = True
@@ -174,7 +183,8 @@ class Seeding:
                 return fn(*arguments)
             finally:
                 moved = start.moved()
-                if len(sys.modules) != modules and (moved or not careful):
+                may_have_drawn = moved or not careful  # Only a careful call is compared.
+                if len(sys.modules) != modules and may_have_drawn:
                     self.is_spoilt = True
                 else:
                     stage.draws_from.update(n for n, each in generators.items() if each in moved)
@@ -207,14 +217,18 @@ class Watch:
         return [stage_id for stage_id, stage in self._watched.items() if stage.draws_from]
 
     def snapshot(self) -> Snapshot:
-        """Of every generator that the pipeline might draw from."""
+        """A snapshot of every generator that the pipeline might draw from."""
         if not self._watched:
             return Snapshot(())
         held = (generator for stage in self._watched.values() for generator in stage.held)
         return Snapshot([*global_generators().values(), *held])
 
     def run(self, unit: Callable[[Seeding], T], tally: Tally) -> T:
-        """Gives `unit(seeding)`. Only the last try leaves anything in `tally`."""
+        """Gives `unit(seeding)`, and repeats it until no unseeded draw can have changed its result.
+
+        The first try is plain, and the later ones are careful. Only the last try leaves anything
+        in `tally`.
+        """
         if not self._watched:
             return unit(UNSEEDED)
         is_main = threading.current_thread() is threading.main_thread()
@@ -222,21 +236,23 @@ class Watch:
         last_try = plain_tries + _CAREFUL_TRIES - 1
         first = before = self.snapshot()
         drew_before = self._count_draws()
-        number, roll_back = 0, tally.savepoint()
+        retries, roll_back = 0, tally.savepoint()
         while True:
-            is_careful = number >= plain_tries
-            seeding = Seeding(self._unusual(is_careful), may_probe=is_main, is_careful=is_careful)
-            count = len(global_generators())
+            is_careful = retries >= plain_tries
+            seeding = Seeding(self._not_plain(is_careful), may_probe=is_main, is_careful=is_careful)
+            global_count = len(global_generators())
             result, error = _outcome(unit, seeding)
-            has_new_generators = self._settle(seeding) or count != len(global_generators())
+            has_new_generators = self._settle(seeding) or global_count != len(global_generators())
             # In a careful try every call is seeded, so whatever else moved is another thread's.
             moved = [] if is_careful else before.moved()
-            if number == last_try or not (moved or has_new_generators or seeding.is_spoilt):
+            if retries == last_try or not (moved or has_new_generators or seeding.is_spoilt):
                 break
             roll_back()
-            number += 1
+            retries += 1
             before = self.snapshot()
-        if number and (is_main or self._count_draws() != drew_before):
+        # Undo the draws of the discarded tries. Off the main thread, do so only if a stage was
+        # found to draw, since the generators may otherwise have been moved by the trainer.
+        if retries and (is_main or self._count_draws() != drew_before):
             first.restore(first.moved())
         if error is not None:
             try:
@@ -246,22 +262,23 @@ class Watch:
         return result  # type: ignore[no-any-return]
 
     def run_unseeded(self, unit: Callable[[Seeding], T]) -> T:
-        """For a worker thread, which must never seed. It compares snapshots by itself."""
-        seeding = Seeding(self._unusual(False), may_seed=False)
+        """For a worker thread, which must never seed. Its executor compares snapshots instead."""
+        seeding = Seeding(self._not_plain(False), may_seed=False)
         try:
             return unit(seeding)
         finally:
             self._settle(seeding)
 
     def count_generators(self) -> int:
-        """It grows when a unit imports torch, or makes a generator that no snapshot has seen."""
+        """How many generators a snapshot covers. It grows if a unit imports torch or makes one."""
         held = sum(len(stage.held) for stage in self._watched.values())
         return held + len(global_generators()) if self._watched else 0
 
     def _count_draws(self) -> int:
         return sum(len(stage.draws_from) for stage in self._watched.values())
 
-    def _unusual(self, is_careful: bool) -> dict[str, StageDraws]:
+    def _not_plain(self, is_careful: bool) -> dict[str, StageDraws]:
+        """The stages that need more than a plain call: they draw, or are not yet known not to."""
         return {
             stage_id: stage
             for stage_id, stage in self._watched.items()
