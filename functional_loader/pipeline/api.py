@@ -85,17 +85,15 @@ class Pipeline:
 
         Args:
             blocks: Permute the storage's blocks, and mix this many at a time. Each compressed
-                block is then decoded once an epoch.
+                block is then decoded once an epoch. By default `init` chooses: a full shuffle,
+                unless the data is compressed and too large to keep.
             lanes: Divide the records, by whole blocks or files where there are enough, among this
                 many lanes, each of which gives an equal run of a batch's rows. A shard then reads
                 only its own lanes. With a data-dependent stage, a stream or a mix, the pipeline
                 is endless, and hosts' states are joined by `State.merge`.
         """
         blocks = optional_integer("shuffle's blocks", blocks)
-        other = self._then(Shuffle(blocks, integer("shuffle's lanes", lanes), name=name))
-        if blocks is None:
-            warn_of_repeated_decoding(other._node, by_shuffle=True)
-        return other
+        return self._then(Shuffle(blocks, integer("shuffle's lanes", lanes), name=name))
 
     def __getitem__(self, index: slice | Sequence[int] | Any) -> "Pipeline":
         """A fixed subset, by a slice, a list of indices or a mask.
@@ -401,7 +399,7 @@ class Pipeline:
                 a mix a dict of those by part. A host then reads only the documents in its own rows.
             spare: The most tokens that the maps upstream add to a length in `lengths`. Room that a
                 document does not use becomes padding.
-            window: Documents packed together. By default four times `length`, from 1,024 to 8,192.
+            window: Documents packed together. By default `init` chooses, by their lengths.
         """
         one_of("pack's too_long", too_long, "error", "truncate", "skip")
         if isinstance(length, Mapping) and length:
@@ -602,7 +600,7 @@ class Pipeline:
         """
         seed = checked_seed(seed)
         self._program.batches.check_not_empty()
-        warn_of_repeated_decoding(self._node, by_shuffle=False)
+        warn_of_repeated_decoding(self._program.with_choices(self._choices).node)
         return self._program.first_state(seed, self._choices)
 
     @cached_property

@@ -12,7 +12,6 @@ from functional_loader.pipeline.node import every_node
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.site import Choices, as_entries, branch_below
 from functional_loader.pipeline.stages.mix import Mix
-from functional_loader.pipeline.stages.shuffle import warn_of_repeated_decoding
 from functional_loader.pipeline.stages.sources import FromStream
 from functional_loader.pipeline.streams import BY_SIZE, EQUAL_PARTS, StreamFeed
 from functional_loader.pipeline.windows.window_node import WindowNode
@@ -33,9 +32,7 @@ def choose(program: Program) -> Carry:
     another host might not meet it, and would then choose otherwise.
     """
     chosen = _of_streams(program) | _of_mixes(program)
-    entries = as_entries(chosen | choose_blocks(program) | choose_windows(program))
-    warn_of_repeated_decoding(program.with_choices(entries).node)
-    return entries
+    return as_entries(chosen | choose_blocks(program) | choose_windows(program))
 
 
 def choose_without_reading(program: Program) -> Carry:

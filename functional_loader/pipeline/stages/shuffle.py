@@ -236,12 +236,11 @@ class _Shuffling(WindowStep):
             yield from map(good.__getitem__, order.tolist())
 
 
-def warn_of_repeated_decoding(node: Node, by_shuffle: bool | None = None) -> None:
+def warn_of_repeated_decoding(node: Node) -> None:
     """Warns once if an order decodes or fetches a block for each record that it reads.
 
     That remains where `init` may not choose another order: for the user's own indices, for
-    `sample`, and for files at a URL, which must come in the order that they have on a disk. With
-    `by_shuffle` it looks at such files, and otherwise at compressed data.
+    `sample`, and for files at a URL, which must come in the order that they have on a disk.
     """
     for upstream in every_node(node):
         if not isinstance(upstream, IndexedNode) or not upstream.order.scatters:
@@ -251,8 +250,6 @@ def warn_of_repeated_decoding(node: Node, by_shuffle: bool | None = None) -> Non
             if not isinstance(reader, SourceReader) or not reader.has_tasks or reader.is_kept:
                 continue
             is_fetched = not any(leaf.is_compressed for leaf in reader.offers.leaves)
-            if by_shuffle != (is_full_shuffle if is_fetched else None):
-                continue
             count = reader.blocks.count if reader.blocks else 0
             if 1 < count <= min(reader.size, upstream.length) / 2:
                 advice = "shuffle(blocks=32)" if is_fetched or is_full_shuffle else "shuffle()"
