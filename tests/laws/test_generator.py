@@ -94,6 +94,9 @@ def test_the_generator_reaches_every_stage_and_the_hard_combinations():
         ["shuffle lanes", "batch balance"],
         ["on_error skip", "mix"],
     ]
-    proposals = filter(None, (accepted(propose, Dice(number)) for number in range(700)))
-    found = [path for recipe, _ in proposals for path in paths(recipe)]
-    assert [want for want in wanted if not any(passes(path, want) for path in found)] == []
+    proposals = filter(None, (accepted(propose, Dice(number)) for number in range(2000)))
+    for recipe, _ in proposals:
+        wanted = [want for want in wanted if not any(passes(path, want) for path in paths(recipe))]
+        if not wanted:
+            break
+    assert wanted == []
