@@ -78,7 +78,7 @@ class Node:
     """The maps directly downstream of it, which run on its items as they are loaded."""
 
     grown = ""
-    """For a node that holds records: the entry that it has while its data has grown."""
+    """For a node that holds records: the name of the carry's entry that lists added records."""
 
     what: ClassVar[str]
     """Completes the error "... cannot follow ", with advice on what to do instead."""
@@ -109,7 +109,7 @@ class Node:
 
     @property
     def runs(self) -> tuple[int, ...]:
-        """Which of the `shard.count` equal runs of each batch's rows are this host's."""
+        """A batch is cut into `shard.count` equal *runs* of rows. These are this host's."""
         return (0,)
 
     @property
@@ -118,7 +118,7 @@ class Node:
         return None
 
     def members(self) -> Iterator[Member]:
-        """The readers and the window nodes from its sources down to itself."""
+        """All the readers and the window nodes upstream of it, and itself if it is one."""
         for node in self.inputs():
             yield from node.members()
 
@@ -161,7 +161,7 @@ class SampleNode(Node):
     def entries(self) -> list[str]:
         """The names that its entries in the carry may have, with those of all upstream nodes."""
         carry: Entries = {}
-        self.admit(carry, 0, adopt=True)
+        self.admit(carry, 0, adopt=True)  # Adopting an empty carry makes every entry.
         return [*carry, *(node.grown for node in every_node(self) if node.grown)]
 
     def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
@@ -197,7 +197,7 @@ class SampleNode(Node):
         """Readies the carry for a new epoch."""
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
-        """Checks the cursor and its entries of a state, or with `adopt` makes them fit.
+        """Checks a state's cursor and this node's entries, or with `adopt` makes them fit.
 
         Returns the cursor to go on from.
         """

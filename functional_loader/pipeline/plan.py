@@ -30,7 +30,7 @@ PORTIONS = "portions"
 
 
 def entry(carry: Entries, name: str, first: tuple[int, ...], adopt: bool) -> tuple[int, ...]:
-    """The carry's entry `name`. With `adopt`, one that is missing or corrupt becomes `first`."""
+    """The carry's entry `name`. With `adopt`, it becomes `first` unless it has that length."""
     if len(carry.get(name, ())) != len(first):
         if not adopt:
             raise damaged(f"its carry lacks the {len(first)} integers of the entry {name!r}")
@@ -53,7 +53,7 @@ class Task(Generic[Own]):
     pinned: bool = False
     """Whether the track's tasks go in order to one worker, which keeps a reader open for them."""
     kept_with: tuple[Any, ...] | None = None
-    """The key of a task that is needed with this one, and for whose life its result is kept."""
+    """The key of a task that is needed with this one. This result is kept as long as that one."""
     choices: Carry = ()
     """Those of the state that it was planned from. `ResultCache` fills them in."""
     reuses: tuple[Any, ...] | None = None
@@ -82,6 +82,7 @@ class Task(Generic[Own]):
 
 
 Planning: TypeAlias = Generator[list[Task], None, T]
+"""A plan: it yields the tasks that it waits for, and then returns its result."""
 
 
 class Group(NamedTuple):
@@ -98,11 +99,11 @@ class Measures(NamedTuple):
     """The lengths or measures of the samples in each output of a window."""
 
     values: Array | list[Any]
-    """For each segment or sample, row after row of the layout."""
+    """One for each segment or sample, row after row, as the rows were before any shuffle."""
     edges: Array
     """Where each row's values begin, and then their total."""
     order: Array | None
-    """Where the rows are shuffled: the one that each output is."""
+    """If the rows are shuffled, the row of each output."""
 
     def of(self, offset: int) -> list[Any]:
         """Those of one output. An output that is a failure has none."""
@@ -150,7 +151,7 @@ class Summary(NamedTuple):
     cut: Array | None = None
     """With `lengths=`, for each row: the documents that cross its start and its end, or -1."""
     refusal: str = ""
-    """Why no run may begin with this window. A run that has begun goes on regardless."""
+    """An error to raise if this is the first window after `init`. A resume ignores it."""
     origins: Origins | None = None
     """Only in a pipeline whose plan needs them."""
     measures: Measures | None = None
@@ -214,7 +215,7 @@ class Results:
     """What a plan may ask of its driver. This base serves plans that wait for nothing."""
 
     further_epochs: float = 0
-    """How many epochs after the present one the caller may go on to."""
+    """How many epochs after the present one the caller may go on to. It may be infinite."""
 
     def summary(self, task: Task) -> Summary | None:
         """What the task told the planner, or `None` if it has not run."""

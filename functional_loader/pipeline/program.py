@@ -134,7 +134,7 @@ class Program:
         self.stages = stages
         self.branch = branch
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
-        self._fresh_choices: dict[str, Carry] = {}  # A cache, which its copies share.
+        self._fresh_choices: dict[str, Carry] = {}  # Caches one value for all its copies.
         self.draws = Watch(self.stages_by_id)
         self.observer = observer or (Observer if self.find(Profile) else None)
         self._use(node or build(stages, branch), ())
@@ -181,6 +181,7 @@ class Program:
         return [self, *self._copies.values()]
 
     def __copy__(self) -> Self:
+        # The default copy would go through `__reduce__`, and build all the nodes again.
         other = object.__new__(type(self))
         vars(other).update(vars(self), _data_checks=self._data_checks)
         vars(other).pop("fingerprint", None)
@@ -205,10 +206,15 @@ class Program:
     def _for_new_parts(self, state: State, choices: Carry) -> Carry:
         """What `init` would choose for the parts that join a mix in a run that has choices."""
         mixes = self.find(Mix)
-        if not mixes or not choices or len(choices) == len(state.carry):
+        has_only_choices = len(choices) == len(state.carry)  # `init` is still making this state.
+        if not mixes or not choices or has_only_choices:
             return ()
-        known = {name[name.find("/") :] for name, _ in state.carry}  # Whatever their lanes.
-        parts = (part for at, mix in mixes.items() for part in mix.parts(at.rpartition(":")[0]))
+        # A part's entry is named by its branch, such as "/web". Cut off any lane in front of that.
+        known = {name[name.find("/") :] for name, _ in state.carry}
+        parts: list[str] = []
+        for stage_id, mix in mixes.items():
+            branch = stage_id.rpartition(":")[0]
+            parts += mix.parts(branch)
         new = [part for part in parts if part[part.find("/") :] not in known]
         choose = next(iter(mixes.values())).choose
         if not new or choose is None:
@@ -284,7 +290,8 @@ class Program:
                 continue
             branch = branch_of(name)  # A part's own entry is named by its branch.
             is_of_lost_lane = branch.startswith("@") and not self.has_own_state
-            if not branch or branch in own or is_of_lost_lane:
+            is_of_lost_stage = not branch or branch in own  # The trunk or its part is still here.
+            if is_of_lost_stage or is_of_lost_lane:
                 del carry[name]
         carry |= self._data_checks.notes()
         return self.state(int(state.seed), int(state.epoch), cursor, carry)
@@ -346,7 +353,7 @@ class Program:
         context, epoch, cursor = self._start(state, results)
         spans, epoch, cursor = yield from self.batches.plan(context, epoch, cursor)
         seed = context.seed
-        batches, own = self.batches.resolve(spans)
+        batches, own = self.batches.resolve(spans)  # In a mix of batches, these are a part's.
         needs = batches.batch_needs(seed, own, results)
         after = self.state(seed, epoch, cursor, context.carry)
         work = Work(seed, spans, (), self.choices)
@@ -366,7 +373,7 @@ class Program:
             return (yield from other.count_steps(state, results))
         context, epoch, cursor = self._start(state, results)
         if self.batches.arithmetic:
-            return self.batches.arithmetic.steps_until(cursor, 1)
+            return self.batches.arithmetic.steps_until(cursor, epochs=1)
         if self.batches.samples.endless:
             raise PipelineError("This pipeline is endless, so its epoch has no last step.")
         steps, now = 0, epoch
@@ -402,7 +409,7 @@ class Program:
 
     @property
     def can_divide_steps(self) -> bool:
-        """Whether `portions` may be used."""
+        """Whether several workers may each load a *portion* of one step. See `portions`."""
         return self.strict and not self.observer and can_divide(self.batches)
 
     def portions(self, work: Work, sizes: Sequence[int]) -> list[Task]:
@@ -461,6 +468,7 @@ class Program:
                 load.observer.finished(None)
 
     def _batch(self, spans: list[Span], load: LoadContext) -> Any:
+        """The collated batch. The program that only checks records overrides this."""
         return self.batches.value(spans, load)
 
     def compute(

@@ -211,7 +211,7 @@ class ResultCache(Results):
         if not self._ahead:
             return []
         known = self.expected.get(track)
-        window = self._entries.get(current)
+        window = self._entries.get(current)  # For blocks, `current` is no task's key.
         if known and known.current == current:
             if not any(entry.done for entry in known.awaited):
                 return [entry.task for entry in known.awaited]  # Nothing new can be named yet.

@@ -61,15 +61,15 @@ class Pending:
         self.windows = windows_among(inputs) if inputs else inputs
 
     def share(self, portions: list[Task]) -> None:
-        """Has these tasks load its samples. It must need no others."""
+        """Has these tasks load its samples, or none if the list is empty. It needs no others."""
         self.inputs = [Entry(portion, []) for portion in portions]
         self.task = self.task._replace(portions=tuple(portion.key for portion in portions))
 
     def finish(self, result: Any, summary: Any, error: BaseException | None = None) -> None:
         """Takes the worker's answer."""
-        is_unsent = isinstance(error, SampleError) and error.stage is None
-        if is_unsent and self.task and self.task.portions and not self.started:
-            # A sample cannot be pickled, which it need not be in a step that is loaded whole.
+        is_outside_stages = isinstance(error, SampleError) and error.stage is None
+        if is_outside_stages and self.task and self.task.portions and not self.started:
+            # A portion most likely could not pickle a sample. A whole step pickles none.
             self.share([])
             return
         self.result, self.error, self.inputs, self.done = result, error, [], True
@@ -77,6 +77,7 @@ class Pending:
 
 _NO_HORIZON = Horizon()
 _LOSSES_IN_A_STEP = 5
+"""How often one step is planned again because a machine was lost with its inputs."""
 
 
 class Scheduler:
@@ -89,18 +90,25 @@ class Scheduler:
     def __init__(self, program: Program, executor: Executor) -> None:
         self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
         self._cache = ResultCache(self._pace.tasks_ahead)
+        # Whether a step has raised since the cache was made, which may then hold the failure.
         self._failed = False
         self._queue: deque[Pending] = deque()
+        # The queued steps that no worker has been sent yet.
         self._unsent: list[Pending] = []
+        # The state to plan next, its plan if that has begun, and the tasks that it waits for.
         self._next: State | None = None
         self._plan: Planning[Step] | None = None
         self._awaited: list[Entry] = []
+        # An ordered set of the tasks that hold up some step or task.
         self._missing: dict[Entry, None] = {}
-        self._last_epoch: int | None = None
+        # The caller's horizon: the first epoch that it does not want, and its remaining steps.
+        self._end_epoch: int | None = None
         self._steps_left: int | None = None
+        # The state that the caller was given last. See `_expect_steering`.
         self._handed: State | None = None
         self._since_steered = self._steered_every = 0
         self._divides_steps = program.can_divide_steps
+        # For each of the next steps to plan, the sizes of its portions. See `Pace.opening`.
         self._opening: list[list[int]] = []
         # The adapters take steps before their caller does, and may have to take them again.
         self._recent: deque[list[Entry]] = deque(maxlen=DEPTH)
@@ -108,10 +116,10 @@ class Scheduler:
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         """The batch and the plan for `state`. It waits only if they are not prefetched."""
         if not isinstance(state, State):
-            self._program.check(state)
+            self._program.check(state)  # Raises, with advice.
         self.consistent = False
         queue = self._queue
-        self._last_epoch, self._steps_left = horizon or _NO_HORIZON
+        self._end_epoch, self._steps_left = horizon or _NO_HORIZON
         self._expect_steering(state)
         if not queue or queue[0].state is not state:
             self._seek(state)
@@ -158,7 +166,8 @@ class Scheduler:
         last = self._handed
         if last is not state and last and state.cursor == last.cursor and state != last:
             self._since_steered, self._steered_every = 0, self._since_steered
-        if (left := self._steered_every - self._since_steered) > 0:
+        left = self._steered_every - self._since_steered
+        if left > 0:
             self._steps_left = min(self._steps_left or left, left)
         self._since_steered += 1
 
@@ -222,7 +231,8 @@ class Scheduler:
             if queue and queue[0].done:
                 return
             self._run_on(pace.deep if monotonic() - started < PATIENCE else pace.deepest)
-            self.consistent = waited = True
+            waited = True
+            self.consistent = True  # An interrupt during the sleep leaves the queues intact.
             self.executor.wait(PATIENCE)
             if self.closed:
                 raise LoaderError("The loader was closed while it waited for a batch.")
@@ -242,8 +252,9 @@ class Scheduler:
 
         if blocked and not queue and self._divides_steps:
             self._opening = pace.opening()
+        # Plan whole jobs of `run` steps. A step that the caller waits for is not a prefetched one.
         run = pace.runs[STEPS]
-        room = pace.depth + blocked - len(queue)
+        room = pace.depth + int(blocked) - len(queue)
         self._plan_more(room - room % run if queue else room, needed=blocked and not queue)
         self._send()
 
@@ -257,15 +268,22 @@ class Scheduler:
             self._send()
 
     def _plan_more(self, count: int, needed: bool = False) -> bool:
-        """Plans up to `count` steps, as far as the tasks done so far allow. True if it did any."""
-        queue, left, last = self._queue, self._steps_left, self._last_epoch
+        """Plans up to `count` steps, as far as the tasks done so far allow. True if it did any.
+
+        With `needed`, the caller is waiting, so one step is planned even past the horizon.
+        """
+        queue, left, end_epoch = self._queue, self._steps_left, self._end_epoch
         before = len(queue)
-        stop = before + count if left is None else max(min(before + count, left), needed)
+        stop = before + count
+        if left is not None:
+            stop = max(min(stop, left), 1 if needed else 0)
         while len(queue) < stop and (state := self._next) is not None:
             if self._plan is None:
-                if last is not None and state.epoch >= last and (queue or not needed):
+                is_past_end = end_epoch is not None and state.epoch >= end_epoch
+                if is_past_end and (queue or not needed):
                     break
-                self._cache.further_epochs = inf if last is None else last - state.epoch - 1
+                further = inf if end_epoch is None else end_epoch - state.epoch - 1
+                self._cache.further_epochs = further
                 self._plan = self._program.plan(state, self._cache)
             elif not any(entry.done for entry in self._awaited):
                 break
@@ -293,12 +311,12 @@ class Scheduler:
             self._send_to_idle_workers()
         if self._unsent and not self._has_portions():
             runnable: list[Pending] = []
-            inputs, met = None, False
+            inputs, can_start = None, False
             for pending in self._unsent:  # Steps in a row mostly share their inputs.
                 if pending.inputs is not inputs or pending.done:
-                    met = self._can_start(pending)
+                    can_start = self._can_start(pending)
                     inputs = None if pending.done else pending.inputs
-                if met:
+                if can_start:
                     runnable.append(pending)
             self._submit(STEPS, runnable, self._pace.runs[STEPS], pinned=False)
             self._unsent = [p for p in self._unsent if not (p.started or p.done)]
@@ -309,6 +327,7 @@ class Scheduler:
             self._send_expected()
 
     def _has_portions(self) -> bool:
+        """Whether an unsent step is in portions. Steps that can be divided have no other inputs."""
         return self._divides_steps and any(pending.inputs for pending in self._unsent)
 
     def _send_to_idle_workers(self) -> None:

@@ -118,6 +118,7 @@ class Router(SampleNode):
         return self.node_of(0).runs
 
     def origin(self, span: Span) -> tuple[SampleNode, list[Span]]:
+        # The span is one batch, so it comes from one part.
         ((part, spans),) = self.spans_by_part(span).items()
         return self.node_of(part).origin(spans[0])
 
@@ -144,7 +145,7 @@ class PartPlace(NamedTuple):
     epoch: int
     cursor: int
     share: int
-    """Its weight, out of `mixture.TICKETS`, in the latest window that was cut from its mix."""
+    """Its weight, out of `mixture.TICKETS`, when the latest window downstream of the mix opened."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -160,6 +161,7 @@ class CyclingPart:
     in_lane: bool = False
 
     def empty(self) -> PipelineError:
+        """The error for a part that gives nothing. Only a mix's part has a slash in its branch."""
         what = f"The mix's part {self.name!r}" if "/" in self.key else self.name.capitalize()
         advice = " Use fewer lanes." if self.in_lane else ""
         return PipelineError(f"{what} is empty: {self.node.why_empty()}.{advice}")
@@ -186,6 +188,7 @@ class CyclingPart:
 
     @cached_property
     def _indexed_length(self) -> int:
+        """The part's length, or 0 if it is not indexed, which turns `take_at_once` off."""
         return self.node.length if isinstance(self.node, IndexedNode) else 0
 
     def take_at_once(self, carry: Entries, count: int) -> list[Span] | None:
@@ -206,7 +209,7 @@ class CyclingPart:
             spans += found
             cursor += self.node.passed(found)
             count -= total(found)
-            if count or cursor == self.node.length:
+            if count or cursor == self.node.length:  # The part's epoch has ended.
                 empty_epochs = 0 if cursor else empty_epochs + 1
                 if empty_epochs > (_EMPTY_LANE_EPOCHS if self.in_lane else 0):
                     raise self.empty()

@@ -104,10 +104,11 @@ class Taken(NamedTuple):
 
 
 Peers: TypeAlias = Callable[[int, LoadContext], Iterator[Sample]]
-"""Gives the window's samples that have a group's key, counting round from the place it is told."""
+"""Gives the window's samples that have a group's key, from the given one on, wrapping around."""
 
 
 FILLER = bytes([False])
+"""The `valid` of a single sample that is only filler."""
 
 
 class GroupOp(Op):
@@ -131,7 +132,7 @@ class WindowNode(SampleNode, Member):
     steps: tuple[tuple[tuple[Op, ...], WindowStep], ...] = ()
     """Each stage's work, with the maps that stand just upstream of it."""
     own: Shard = WHOLE
-    """Which of each window's samples are kept, where `partition` stands directly on the feed."""
+    """This host's share of each window's samples, if `partition` directly follows the feed."""
     chosen: int | None = None
     """The size that `init` chose. A `window=` on any of the stages comes first."""
 
@@ -203,7 +204,10 @@ class WindowNode(SampleNode, Member):
         return Note(*found) if len(found) == len(Note._fields) else None
 
     def _spec(self, carry: Entries) -> WindowSpec:
-        """A window that was open when `adopt` changed the row length keeps its size."""
+        """A window that was open when `adopt` changed the row length keeps its size.
+
+        The entry `resized` holds that size, and then the pairs that `_earlier_rows` reads.
+        """
         resized = carry.get(self.resized)
         return self.spec._replace(size=resized[0]) if resized and resized[0] else self.spec
 
@@ -222,10 +226,12 @@ class WindowNode(SampleNode, Member):
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         entry(carry, self.id, (0,), adopt)
-        if not self.feed.admit(carry, cursor, self._spec(carry), self.has_begun(carry), adopt):
+        is_intact = self.feed.admit(carry, cursor, self._spec(carry), self.has_begun(carry), adopt)
+        if not is_intact:
             self._close(carry)
         if adopt:
-            note = self.note(carry) or Note(0, 0, 0, cursor, 0)
+            fresh = Note(digest=0, window=0, row_length=0, outputs=cursor, tokens=0)
+            note = self.note(carry) or fresh
             window = self._spec(carry).size
             note = note._replace(digest=0, window=window, row_length=self.row_length)
             carry[self._note] = tuple(note)
@@ -399,6 +405,7 @@ class WindowNode(SampleNode, Member):
         return run_each(self.ops, self._outputs(span.detail, rows, load, whole=True), load)
 
     def _peers(self, taken: Taken, first: int, load: LoadContext) -> Iterator[Sample]:
+        """See `Peers`. It looks through all the window's groups with this key that did not fail."""
         assert taken.group
         stored = load.inputs[taken.task.key]
         offsets: list[int] = []
@@ -448,7 +455,7 @@ class WindowNode(SampleNode, Member):
         yield from make(self._stored(taken.task, offsets, load), offsets, load)
 
     def _stored(self, task: Task, offsets: list[int], load: LoadContext) -> Outputs:
-        """The window's result, with all that the outputs at these offsets are made of."""
+        """The window's result, for the outputs at these offsets. A subclass may complete it."""
         stored: Outputs = load.take(task.key, len(offsets))
         return stored
 
@@ -474,7 +481,7 @@ class WindowNode(SampleNode, Member):
     def _made_of(self, taken: Taken, row: int, load: LoadContext) -> list[Sample]:
         """The samples that make an output. Only their records and places may be used."""
         stored = load.inputs[taken.task.key]
-        return [stored.store[piece[0]] for piece in stored.pieces(taken.offset + row)]
+        return [stored.store[number] for number, *_ in stored.pieces(taken.offset + row)]
 
 
 def ops_in_group(ops: tuple[Op, ...], peers: Peers) -> tuple[Op, ...]:
