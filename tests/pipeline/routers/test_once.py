@@ -4,7 +4,7 @@ import pytest
 
 import functional_loader as fl
 from tests.laws.compare import through_json
-from tests.pipeline.running import flat, numbers, odd
+from tests.pipeline.running import flat, numbers, odd, take
 
 SMALL, LARGE = numbers(7).shuffle(), numbers(60)[10:].shuffle()
 LINES = fl.stream([100, 200], lambda at: range(at, at + 20)).shuffle()
@@ -70,3 +70,12 @@ def test_a_part_that_could_never_be_passed_is_refused():
         fl.mix({"a": SMALL, "b": LARGE}, {"a": 1, "b": 0}, "once")
     with pytest.raises(fl.PipelineError, match="'a' is endless"):
         once(a=fl.mix({"c": SMALL}, {"c": 1}))
+
+
+def test_each_lane_makes_its_own_pass():
+    pipeline = once(a=numbers(8).filter(bool), b=LARGE.filter(bool)).shuffle(lanes=2)
+    pipeline = pipeline.batch(2, "wrap")
+    batches, state = take(pipeline, 20)
+    assert len(set(flat(batches))) == 40
+    halves = [take(pipeline.shard(host, 2), 20)[1] for host in range(2)]
+    assert fl.State.merge(halves) == state
