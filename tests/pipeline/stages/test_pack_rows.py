@@ -163,3 +163,9 @@ def test_spare_leaves_room_for_the_tokens_that_a_map_may_add(split):
 def test_options_that_do_not_go_together_are_refused(length, options, message):
     with pytest.raises(fl.PipelineError, match=message):
         DOCUMENTS.pack(length, **options)
+
+
+def test_init_can_measure_a_sharded_pack_in_lanes_with_spare():
+    documents = numbers(300).shuffle(lanes=2).map(document)
+    host = documents.pack(16, lengths=LENGTHS, spare=1).batch(4).shard(1, 2)
+    assert first(host)["tokens"].shape == (2, 16)
