@@ -65,7 +65,7 @@ from functional_loader.pipeline.stages.exclude import (
 from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
-from functional_loader.pipeline.stages.ordering import First
+from functional_loader.pipeline.stages.ordering import First, refuse_slices_that_repeat
 from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.pipeline.windows.origins import origins_of
 from functional_loader.pipeline.windows.outputs import Outputs
@@ -351,6 +351,8 @@ class Program:
         if (other := self.for_state(state)) is not self:
             return (yield from other.plan(state, results))
         context, epoch, cursor = self._start(state, results)
+        if not epoch and not cursor:
+            refuse_slices_that_repeat(self.batches)
         spans, epoch, cursor = yield from self.batches.plan(context, epoch, cursor)
         seed = context.seed
         batches, own = self.batches.resolve(spans)  # In a mix of batches, these are a part's.

@@ -299,11 +299,18 @@ class Case:
         return reference.state(), [reference.step() for _ in range(steps)]
 
 
-def _runs(pipeline):
+def _runs(recipe, pipeline):
+    """Whether the package lets a run begin. It refuses some slices of a mix at the first step."""
     try:
-        return pipeline.init()
+        state = pipeline.init()
     except fl.PipelineError:
-        return None
+        return False
+    if {"mix", "subset"} <= {call.verb for call in every_call(recipe)}:
+        try:
+            pipeline.explain(state)
+        except fl.LoaderError as error:  # Any other is for the laws to judge.
+            return "would end each epoch within a window" not in str(error)
+    return True
 
 
 def _branches(recipe, branch=""):
@@ -335,7 +342,7 @@ def generate(number, threads=False):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* decompresses")
         while True:
-            if (found := accepted(propose, d)) and _runs(found[1]):
+            if (found := accepted(propose, d)) and _runs(*found):
                 other = Dice(number)
                 choices = other((), _choices(found[0], other))
                 case = Case(found[0], d(0, 1, d.getrandbits(64)), choices)

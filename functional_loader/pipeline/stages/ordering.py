@@ -23,9 +23,11 @@ from functional_loader.order.weighted import Weighted, thresholds
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.node import Node, SampleNode, every_node
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.concat import SequenceNode
+from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.routers.once import OnceNode
 from functional_loader.pipeline.sample import Sample, kept
 from functional_loader.pipeline.site import Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage, Stages, every_stage
@@ -39,6 +41,7 @@ from functional_loader.pipeline.stages.compose import (
 from functional_loader.pipeline.stages.filters import WindowStage
 from functional_loader.pipeline.stages.on_error import Substitute, substituting_among
 from functional_loader.pipeline.stages.shuffle import in_chosen_blocks
+from functional_loader.pipeline.windows.window_node import WindowNode
 
 _MOST_CHECKED = 2**23
 """About how many positions `split` searches for copies of a record."""
@@ -119,6 +122,31 @@ class First(Stage):
 
     def ordering(self) -> Any:
         return ["first", self.count]
+
+
+def refuse_slices_that_repeat(node: Node) -> None:
+    """Refuses a `[:n]` that can end an epoch within a window that is cut from a mix.
+
+    A mix's parts run on from epoch to epoch, but they move only when a window closes. So the next
+    epoch would draw that window's samples again, and a short slice would never get past them.
+    Stored states depend on that order, so this is called only for a run's first step.
+    """
+    for each in every_node(node):
+        if isinstance(each, SequenceNode) and each.limit is not None and _rewinds_a_mix(each):
+            raise PipelineError(
+                f"[:{each.limit}] would end each epoch within a window of a mix's samples, and the "
+                "next epoch would give that window's samples again. Leave the slice out, and "
+                "shorten the epoch with the mix's length= or stop with iterate(steps=). Or slice "
+                "directly after the mix, or move the data-dependent stages into its parts."
+            )
+
+
+def _rewinds_a_mix(node: Node, in_window: bool = False) -> bool:
+    """Whether `node.restart` can drop a window of samples that a mix would then draw again."""
+    if isinstance(node, MixNode) and not isinstance(node, OnceNode):
+        return in_window  # Its parts are not restarted, so their own windows stay open.
+    in_window |= isinstance(node, WindowNode)
+    return any(_rewinds_a_mix(upstream, in_window) for upstream in node.inputs())
 
 
 def subset(index: Any, upstream: Node, info: StageInfo) -> Stage:

@@ -131,6 +131,46 @@ def test_the_first_samples_are_the_same_in_each_epoch():
     assert epoch(fl.concat([R[:3], S.filter(odd)[:2], numbers(1)])) == [0, 1, 2, 1, 3, 0]
 
 
+def finite_mix(length=40, each=lambda part: part):
+    parts = {"a": each(fl.source(range(500))), "b": each(fl.source(range(500, 1000)))}
+    return fl.mix(parts, {"a": 1, "b": 1}, length)
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        finite_mix().filter(odd)[:4],
+        finite_mix().filter(odd).batch(2)[:2],
+        finite_mix().filter(odd, window=1).batch(2).batch(1, "drop", list)[:2],
+        finite_mix()[:30].filter(odd)[:4],
+        fl.mix({"c": finite_mix().filter(odd)}, {"c": 1}, "once")[:4],
+        fl.mix({"c": finite_mix().filter(odd)[:4]}, {"c": 1}),
+    ],
+)
+def test_no_run_begins_with_a_slice_whose_epochs_would_repeat_a_mixs_samples(pipeline):
+    with pytest.raises(fl.PipelineError, match="would give that window's samples again"):
+        pipeline.step(pipeline.init())
+
+
+def test_a_run_that_has_begun_with_such_a_slice_goes_on():
+    pipeline = finite_mix().filter(odd)[:4]
+    later = [sample for sample, _ in pipeline.iterate(pipeline.skip(pipeline.init(), 4), steps=8)]
+    assert later[:4] == later[4:]
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        finite_mix(8).filter(odd),
+        finite_mix()[:8].filter(odd),
+        finite_mix(each=lambda part: part.filter(odd))[:4],
+    ],
+)
+def test_the_advised_ways_to_shorten_a_mixs_epoch_repeat_no_sample(pipeline):
+    samples = [sample for sample, _ in pipeline.iterate(pipeline.init(), epochs=5)]
+    assert len(set(samples)) == len(samples) > 10
+
+
 def test_a_slice_after_a_shuffle_is_the_start_of_each_epoch():
     shuffled = numbers(20).shuffle()
     starts = [epoch(shuffled[:5], number=number) for number in range(2)]
