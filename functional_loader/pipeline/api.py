@@ -695,8 +695,9 @@ class Pipeline:
     def reweigh(self, state: State, weights: Mapping[str, float] | None) -> State:
         """`state`, with these weights for the pipeline's mix from now on, in place of its own.
 
-        The same loader goes on, and a checkpoint remembers them. Where windows are cut from the
-        mix, they apply from the next one. `None` goes back to the mix's own weights.
+        The same loader goes on, and a checkpoint remembers them. They act within a few steps,
+        unless a stage that rearranges a whole window, such as a `pack` without `split`, is
+        downstream of the mix: that finishes its window. `None` goes back to the mix's own weights.
         """
         return self._program.reweigh(state, weights)
 

@@ -48,7 +48,7 @@ class HuggingFace:
         columns: The names of the columns to read. By default, all of them.
         config: The configuration's name, if there are several and none is the default.
         data_files: A glob or a list of globs, relative to `path`, in place of the split's files.
-        stored_types: Whether single numbers keep their column's type, such as float32.
+        stored_types: Whether single integers keep their column's type, such as int16.
         fill: For some columns, the value that replaces a null.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
