@@ -29,7 +29,8 @@ def choose(program: Program) -> Carry:
     """The entries for a first state. A setting whose fixed default will do gets none.
 
     A record that fails is left out of the measurements. A timeout or an outage is raised, since
-    another host might not meet it, and would then choose otherwise.
+    another host might not meet it, and would then choose otherwise. One that an `on_error` names
+    counts as the record's failure.
     """
     chosen = _of_streams(program) | _of_mixes(program)
     return as_entries(chosen | choose_blocks(program) | choose_windows(program))

@@ -2,15 +2,18 @@
 
 Data that is small enough is decoded whole and kept, which changes no order. Otherwise a bare
 `shuffle()` mixes as many blocks as a fixed budget holds, and so does a `split` that nothing
-reorders. The decoded size is estimated from one block of each source.
+reorders. The decoded size is estimated from one block of each source. A block that a subset leaves
+out of a shuffle is neither measured nor kept, since the user may have left it out for crashing.
 """
 
 import pickle
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from functional_loader.errors import LoaderError, SampleError
 from functional_loader.pipeline.failures import FAILURES, verdict
 from functional_loader.pipeline.generators import global_generators
 from functional_loader.pipeline.indexed import IndexedNode
@@ -34,6 +37,8 @@ _USUAL_BLOCKS, _MOST_BLOCKS, _ROWS_PER_BLOCK = 32, 256, 8
 """A batch is gathered block by block, which gets slow when each gives only a few rows."""
 _MOST_MEASURED = 4
 """Sources of one concat or zip whose blocks are decoded to estimate the size of all."""
+_MOST_LOCATED = 64
+"""Records of a subset that are located, to find blocks that it uses."""
 
 
 class _Questions(Choices):
@@ -55,11 +60,13 @@ def choose_blocks(program: Program) -> dict[str, int]:
     for records, questions in scattered:
         lanes = max((question.lanes for question in questions.values()), default=1)
         readers = _readers(records, lanes)
-        bytes_each = _bytes_per_record(readers)
+        subset = _shuffled_subset(program, questions)
+        bytes_each = _bytes_per_record(program, _records_to_measure(readers, subset))
         if bytes_each is None:
             continue
         size = bytes_each * sum(reader.size for reader in readers)
-        if lanes == 1 and size * len(scattered) <= _BUDGET:
+        is_small = lanes == 1 and size * len(scattered) <= _BUDGET
+        if is_small and (subset is None or _uses_every_block(subset)):
             chosen |= {Choices.name(reader.info.branch, "keep"): 1 for reader in readers}
             continue
         stored = records.leaves
@@ -74,6 +81,35 @@ def choose_blocks(program: Program) -> dict[str, int]:
 def single_blocks(program: Program) -> dict[str, int]:
     """The choices that read one block at a time, which is the least that gives a few records."""
     return {name: 1 for _, questions in _scattered(program) for name in questions}
+
+
+def stops_choosing(program: Program, error: BaseException) -> bool:
+    """Whether `error` is an outage that no `on_error` names, so that a step would raise it too."""
+    return verdict(error).outage and not program.can_skip(error)
+
+
+def _shuffled_subset(program: Program, questions: dict[str, BlockQuestion]) -> IndexedNode | None:
+    """The records upstream of the shuffle, if the user picked them, and alike for all hosts."""
+    has_picks = any(not pick.is_split for pick in program.find(Pick).values())
+    shuffled = [q.records for name, q in questions.items() if name.endswith("blocks")]
+    if not shuffled or not (has_picks or program.find(Slice)):
+        return None
+    records = shuffled[0]
+    is_fixed = not records.order.seeded and records.partition.count == 1
+    return records if is_fixed and 0 < records.length < records.firsts[-1] else None
+
+
+def _uses_every_block(subset: IndexedNode) -> bool:
+    """It lists the subset's records, so it is for small data only."""
+    records = np.sort(subset.locate(0, 0, np.arange(subset.length)))
+    by_leaf = np.split(records, np.searchsorted(records, subset.firsts[1:-1]))
+    for leaf, first, own in zip(subset.leaves, subset.firsts, by_leaf, strict=False):
+        blocks = leaf.reader.blocks
+        if blocks and leaf.reader.has_tasks:
+            used = np.unique(blocks.containing(own - first))
+            if len(used) < blocks.count:
+                return False
+    return True
 
 
 def _most_blocks(program: Program, lanes: int) -> int:
@@ -141,30 +177,57 @@ def _by_blocks(reader: SourceReader, lanes: int) -> list[Description]:
     return [leaf for leaf, blocks in pairs if blocks and 1 < blocks.count <= reader.size / 2]
 
 
-def _bytes_per_record(readers: list[SourceReader]) -> float | None:
+def _records_to_measure(
+    readers: list[SourceReader], subset: IndexedNode | None
+) -> list[tuple[SourceReader, list[int]]]:
+    """Some of the readers, each with up to three records whose blocks the pipeline reads."""
+    if subset is None:
+        found = [(r, [r.size * quarter // 4 for quarter in (2, 1, 3)]) for r in readers]
+    else:
+        positions = np.arange(0, subset.length, -(-subset.length // _MOST_LOCATED))
+        indices = defaultdict(list)
+        for record in subset.locate(0, 0, positions).tolist():
+            for reader_id, index in subset.addresses(record):
+                indices[reader_id].append(index)
+        used = [(reader, indices[reader.id]) for reader in readers if reader.id in indices]
+        found = [(reader, own[:: -(-len(own) // 3)]) for reader, own in used]
+    return found[:: max(-(-len(found) // _MOST_MEASURED), 1)]
+
+
+def _bytes_per_record(
+    program: Program, measured: list[tuple[SourceReader, list[int]]]
+) -> float | None:
     """The mean decoded size of the readers' records, or None if no block can be decoded."""
-    measured = readers[:: -(-len(readers) // _MOST_MEASURED)]
     sizes, records = 0.0, 0
-    for reader in measured:
-        found = [_bytes_of_leaf(leaf) for leaf in _by_blocks(reader, lanes=2)]
+    for reader, indices in measured:
+        leaves = _by_blocks(reader, lanes=2)
+        found = [_bytes_of_leaf(program, reader, leaf, indices) for leaf in leaves]
         if None not in found:
             sizes += sum(filter(None, found)) * reader.size
             records += reader.size
     return max(sizes / records, 1.0) if records else None
 
 
-def _bytes_of_leaf(leaf: Description) -> float | None:
-    """The bytes for each record in the first of three blocks that can be decoded."""
+def _bytes_of_leaf(
+    program: Program, reader: SourceReader, leaf: Description, indices: list[int]
+) -> float | None:
+    """The bytes for each record in the first of these records' blocks that can be decoded."""
     blocks = blocks_of(leaf)
     assert blocks is not None
-    for record in np.array([2, 1, 3]) * blocks.length // 4:
-        ((start, stop),) = blocks.covering(record, record + 1)
+    for index in indices:
+        ((start, stop),) = blocks.covering(index, index + 1)
         try:
             with seeded(global_generators(), bytes(32)):  # The caller's numbers must not change.
                 return _bytes_in_block(leaf, start, stop) / (stop - start)
         except FAILURES as error:
-            if verdict(error).outage:
+            if not stops_choosing(program, error):
+                continue
+            if isinstance(error, LoaderError):
                 raise
+            raise SampleError(
+                f"stage {reader.info.label!r} failed on the block of {stop - start} records that "
+                f"begins with record {start}: {error!r}"
+            ) from error
     return None
 
 

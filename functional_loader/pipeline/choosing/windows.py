@@ -16,8 +16,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from functional_loader.errors import LoaderError
-from functional_loader.pipeline.choosing.blocks import single_blocks
-from functional_loader.pipeline.failures import verdict
+from functional_loader.pipeline.choosing.blocks import single_blocks, stops_choosing
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.node import every_node, has_other_data
@@ -27,7 +26,7 @@ from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import Choices, as_entries, branch_of
 from functional_loader.pipeline.stages.base import Stage, Stages
-from functional_loader.pipeline.stages.batch import ShardRows
+from functional_loader.pipeline.stages.batch import Batch, ShardRows
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, in_one_lane
 from functional_loader.pipeline.stages.sources import FromStream
@@ -193,11 +192,20 @@ def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int) -> in
 def _probe(program: Program) -> Program:
     """The pipeline, set to read as little as it can for a few samples."""
     stages = _for_probing(in_one_lane(program.stages))
+    if any(shuffle.lanes > 1 for shuffle in program.find(Shuffle).values()):
+        stages = tuple(map(_never_short, stages))
     plain = Program(stages, branch=program.branch)
     choices = single_blocks(plain) | dict.fromkeys(_windows(plain), _PROBE_WINDOW)
     for at in plain.find(FromStream):
         choices[Choices.name(at.rpartition(":")[0], "interleave")] = _PROBE_WINDOW
     return plain.with_choices(as_entries(choices))
+
+
+def _never_short(stage: Stage) -> Stage:
+    """Lanes have no last batch. One lane has, and `shard` or microbatches would refuse it."""
+    if isinstance(stage, Batch) and stage.size and stage.remainder == "keep":
+        return replace(stage, remainder="wrap")
+    return stage
 
 
 def _for_probing(stages: Stages) -> Stages:
@@ -247,10 +255,10 @@ def _first_windows(probe: Program, node: WindowNode) -> Iterator[tuple[Summary, 
     inline.cache.plan_with(probe.choices)
     context = PlanContext(0, carry, inline.cache, strict=False)
     allowed = iter(range(_PROBE_TASKS))
-    with _only_outages_raised():
+    with _only_outages_raised(probe):
         while found := inline.drive(_limited(_next_window(node, context), allowed)):
             for error in found[0].failures.values():
-                if verdict(error).outage:
+                if stops_choosing(probe, error):
                     raise error
             yield found
             inline.cache.forget()
@@ -288,12 +296,12 @@ def _limited(
 
 
 @contextmanager
-def _only_outages_raised() -> Iterator[None]:
+def _only_outages_raised(probe: Program) -> Iterator[None]:
     """Any other error is left for the step that meets it."""
     try:
         yield
     except LoaderError as error:
-        if verdict(error).outage:
+        if stops_choosing(probe, error):
             raise
 
 

@@ -121,6 +121,44 @@ def test_one_corrupt_block_changes_no_choice(small_budget):
     assert chosen(fl.source(Chunks(corrupt=[10_000])).shuffle()) == {"blocks": 16}
 
 
+@pytest.mark.parametrize("length", [2000, 20_000], ids=["small", "large"])
+@pytest.mark.parametrize(
+    "subset",
+    [
+        lambda records, n: records[np.arange(n) // 100 != n // 200],
+        lambda records, n: records[: n // 2],
+        lambda records, n: fl.concat([records[: n // 2], records[n // 2 + 100 :]]),
+    ],
+)
+def test_a_block_that_a_subset_leaves_out_is_never_decoded(small_budget, subset, length):
+    chunks = Chunks(length)
+    pipeline = subset(fl.source(chunks), length).shuffle().batch(500)
+    pipeline.init()
+    assert length // 2 not in chunks.decoded
+    records, decodes = one_epoch(pipeline, chunks)
+    assert length // 2 not in chunks.decoded and decodes == 1
+    assert sorted(records) == flat(
+        take(subset(fl.source(range(length)), length).batch(length), 1)[0]
+    )
+
+
+def test_a_subset_that_uses_every_block_is_kept():
+    assert chosen(fl.source(Chunks())[::2].shuffle()) == {"keep": 1}
+
+
+def test_a_timeout_in_a_block_is_raised_with_its_place_unless_on_error_names_it():
+    class Slow(Chunks):
+        def read_block(self, start, stop):
+            if start == 10_000:
+                raise TimeoutError
+            return super().read_block(start, stop)
+
+    shuffled = fl.source(Slow()).shuffle()
+    with pytest.raises(fl.SampleError, match="begins with record 10000: TimeoutError"):
+        shuffled.init()
+    assert chosen(shuffled.on_error("replace", errors=TimeoutError)) == {"keep": 1}
+
+
 def test_a_kept_table_gives_the_rows_of_its_row_groups(tmp_path):
     ids = np.arange(3000)
     columns = {"id": ids, "wide": ids**5, "signed": 1500 - ids, "x": ids.astype(np.float32)}

@@ -96,6 +96,18 @@ def test_lengths_shards_and_the_seed_change_no_choice():
     assert np.array_equal(take(rows, 20)[0][-1]["tokens"], take(stated, 20)[0][-1]["tokens"])
 
 
+@pytest.mark.parametrize(
+    "batched",
+    [
+        lambda frames: frames.batch(4).shard(1, 2),
+        lambda frames: frames.batch(4, microbatches=2),
+    ],
+)
+def test_lanes_are_measured_where_a_short_batch_would_be_refused(batched):
+    frames = numbers(1000).shuffle(lanes=2).map(frame).filter(np.any)
+    assert chosen(batched(frames)) == {"window": 2}
+
+
 def test_each_part_of_a_mix_gets_its_own_window():
     parts = {"web": documents(1000), "books": documents(20_000)}
     packed = {name: part.pack(2048, split=True) for name, part in parts.items()}
