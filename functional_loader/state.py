@@ -85,7 +85,7 @@ class State:
     def merge(cls, states: Iterable["State"]) -> "State":
         """The state that any number of hosts can resume from, given every host's after one step.
 
-        Hosts' states differ only where lanes stand above a data-dependent stage or a mix: each
+        Hosts' states differ only where lanes are upstream of a data-dependent stage or a mix: each
         then holds its own lanes. Equal states merge to themselves.
 
         Raises:

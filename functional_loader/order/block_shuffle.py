@@ -109,8 +109,8 @@ class BlockShuffled(Reorder):
 
     shuffled, scatters = True, False
 
-    def __init__(self, above: Order, salt: int, stored: Blocks, group: int, lanes: int) -> None:
-        super().__init__(above, above.length, seeded=True)
+    def __init__(self, upstream: Order, salt: int, stored: Blocks, group: int, lanes: int) -> None:
+        super().__init__(upstream, upstream.length, seeded=True)
         self._salt, self._stored, self._size, self.lanes = split(salt), stored, group, lanes
         self._line = lru_cache(2)(lambda key: _Line(fold(key, *self._salt), stored))
         self._group = lru_cache(4 * lanes)(self._make_group)
@@ -144,11 +144,11 @@ class BlockShuffled(Reorder):
         if block_start == start:
             return []
         ((first, last),) = _Group(key, line, self._stored, start, start + 1).ranges
-        return self.above.neighbourhood(key, first, last, None)
+        return self.upstream.neighbourhood(key, first, last, None)
 
     def _find_stored_ranges(self, key: Key, group: _Group) -> Ranges:
         """The group's ranges of upstream positions, as ranges of records."""
-        return [r for span in group.ranges for r in self.above.neighbourhood(key, *span, None)]
+        return [r for span in group.ranges for r in self.upstream.neighbourhood(key, *span, None)]
 
     def _group_at(self, key: Key, lane: int, offset: int) -> _Group:
         """The lane's group that holds `offset`. Groups are counted from the lane's first slot."""
@@ -190,7 +190,7 @@ class BlockShuffled(Reorder):
         return ranges
 
     def every_epoch(self) -> Array | None:
-        return self.above.every_epoch()
+        return self.upstream.every_epoch()
 
     def layouts(self) -> list[int]:
         return [self._stored.digest()]

@@ -99,7 +99,7 @@ def _check_table(count: int) -> None:
     if count > _MANY_UNEQUAL:
         why = (
             f"{count:,} blocks of unequal sizes need tables of about {count * 64 / 1e9:,.0f} GB in "
-            "each process. Put partition below shuffle(blocks=), slice by a step that divides the "
+            "each process. Put partition after shuffle(blocks=), slice by a step that divides the "
             "blocks' size, and mix or shuffle separately the parts whose blocks differ."
         )
         if count > _MOST_UNEQUAL:

@@ -86,12 +86,12 @@ def sizes_in(epoch: int, deliveries: Deliveries, present: int) -> tuple[Deliveri
 def unshuffled_size(order: Order) -> int | None:
     """The length upstream of all shuffles, or None if the order cannot take a delivery."""
     if isinstance(order, OneLane):
-        order = order.above
+        order = order.upstream
     while order.seeded:
         if isinstance(order, Regrouped):
             order = order._subset
         elif isinstance(order, Shuffled | BlockShuffled | Repeated):
-            order = order.above
+            order = order.upstream
         else:
             return None
     return order.length
@@ -110,10 +110,10 @@ def _grown(order: Order, lanes: int, cursors: list[int], sizes: list[int]) -> Or
         return Sliced(order, range(sizes[-1]))
     if isinstance(order, OneLane):
         positions = [cursor * lanes + order._lane for cursor in cursors]
-        return OneLane(_grown(order.above, lanes, positions, sizes), order._lane, lanes)
+        return OneLane(_grown(order.upstream, lanes, positions, sizes), order._lane, lanes)
     if isinstance(order, Repeated):  # A record whose copies have begun gives them all first.
         positions = [-(-cursor // order._times) for cursor in cursors]
-        return Repeated(_grown(order.above, lanes, positions, sizes), order._times)
+        return Repeated(_grown(order.upstream, lanes, positions, sizes), order._times)
     parts = [_restricted(order, range(start, stop)) for start, stop in pairwise([0, *sizes])]
     return Grown(parts, cursors, lanes) if cursors else parts[0]
 
@@ -125,7 +125,7 @@ def _restricted(order: Order, records: range) -> Order:
     if isinstance(order, Regrouped):
         return Regrouped(_restricted(order._subset, records), order._stored, *order._settings)
     assert isinstance(order, Shuffled | BlockShuffled | Repeated)
-    upstream = _restricted(order.above, records)
+    upstream = _restricted(order.upstream, records)
     if isinstance(order, Repeated):
         return Repeated(upstream, order._times)
     low, high = order._salt

@@ -28,7 +28,7 @@ def positions_of(order: Order, key: Key, records: Array) -> Array:
         return order.positions_of(key, records, positions_of)
     if not isinstance(order, Shuffled | BlockShuffled | Dealt | Sliced | Repeated):
         return _search(order, key, records)
-    picked = positions_of(order.above, key, records)
+    picked = positions_of(order.upstream, key, records)
     if isinstance(order, Shuffled):
         return np.asarray(unpermute(fold(key, *order._salt), order.length, picked))
     if isinstance(order, BlockShuffled):
@@ -36,7 +36,7 @@ def positions_of(order: Order, key: Key, records: Array) -> Array:
     if isinstance(order, Repeated):
         return np.ravel(picked[:, None] * order._times + np.arange(order._times))
     if isinstance(order, Dealt):
-        positions = unpermute(order._key, order.above.length, picked) - order._start
+        positions = unpermute(order._key, order.upstream.length, picked) - order._start
     else:
         steps, between = np.divmod(picked - order._picked.start, order._picked.step)
         positions = steps[between == 0]

@@ -89,20 +89,20 @@ class InPlace(Order):
 
 
 class Reorder(Order):
-    """An order that picks positions of the upstream order, `above`."""
+    """An order that picks positions of the upstream order, `upstream`."""
 
-    def __init__(self, above: Order, length: int, *, seeded: bool = False) -> None:
-        self.above, self.length, self.seeded = above, length, seeded or above.seeded
+    def __init__(self, upstream: Order, length: int, *, seeded: bool = False) -> None:
+        self.upstream, self.length, self.seeded = upstream, length, seeded or upstream.seeded
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         """The upstream position for each of these positions."""
         raise NotImplementedError
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
-        return self.above.locate(key, self.pick(key, positions, on), on)
+        return self.upstream.locate(key, self.pick(key, positions, on), on)
 
     def layouts(self) -> list[int]:
-        return self.above.layouts()
+        return self.upstream.layouts()
 
 
 class Shuffled(Reorder):
@@ -110,35 +110,35 @@ class Shuffled(Reorder):
 
     shuffled = True
 
-    def __init__(self, above: Order, salt: int) -> None:
-        super().__init__(above, above.length, seeded=True)
+    def __init__(self, upstream: Order, salt: int) -> None:
+        super().__init__(upstream, upstream.length, seeded=True)
         self._salt = split(salt)
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return permute(fold(key, *on.words(self._salt)), self.length, positions, on)
 
     def every_epoch(self) -> Array | None:
-        return self.above.every_epoch()
+        return self.upstream.every_epoch()
 
 
 class Dealt(Reorder):
     """A part of a `split`: a slice of a permutation that is the same for every seed and epoch."""
 
-    def __init__(self, above: Order, salt: int, start: int, stop: int) -> None:
-        super().__init__(above, stop - start)
+    def __init__(self, upstream: Order, salt: int, start: int, stop: int) -> None:
+        super().__init__(upstream, stop - start)
         self._key, self._start = key_of(*split(salt)), start
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         first, second = on.words(self._key)
-        return permute((first, second), self.above.length, positions + self._start, on)
+        return permute((first, second), self.upstream.length, positions + self._start, on)
 
 
 class Sliced(Reorder):
     """The upstream positions in the range `picked`, which may run backwards."""
 
-    def __init__(self, above: Order, picked: range) -> None:
-        super().__init__(above, len(picked))
-        self.shuffled, self.scatters = above.shuffled, above.scatters
+    def __init__(self, upstream: Order, picked: range) -> None:
+        super().__init__(upstream, len(picked))
+        self.shuffled, self.scatters = upstream.shuffled, upstream.scatters
         # A slice of one position may have a step that overflows the arrays, so drop its step.
         self._picked = picked if len(picked) != 1 else range(picked.start, picked.start + 1)
 
@@ -147,45 +147,45 @@ class Sliced(Reorder):
 
     @cached_property
     def blocks(self) -> Blocks | None:
-        blocks = self.above.blocks
+        blocks = self.upstream.blocks
         return None if blocks is None or self._picked.step < 0 else blocks.sliced(self._picked)
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
-        if abs(self._picked.step) > self.above.reach:  # Most of the blocks between are not read.
+        if abs(self._picked.step) > self.upstream.reach:  # Most of the blocks between are not read.
             return []
         first, last = sorted((self._picked[start], self._picked[stop - 1]))
-        return self.above.neighbourhood(key, first, last + 1, lanes)
+        return self.upstream.neighbourhood(key, first, last + 1, lanes)
 
     @property
     def reach(self) -> int:
-        return self.above.reach // abs(self._picked.step)
+        return self.upstream.reach // abs(self._picked.step)
 
 
 class OneLane(Sliced):
     """Every `lanes`-th upstream position, from `lane` on. It needs only that lane's blocks."""
 
-    def __init__(self, above: Order, lane: int, lanes: int) -> None:
-        super().__init__(above, range(lane, above.length, lanes))
+    def __init__(self, upstream: Order, lane: int, lanes: int) -> None:
+        super().__init__(upstream, range(lane, upstream.length, lanes))
         self._lane = lane
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         first, last = self._picked[start], self._picked[stop - 1]
-        return self.above.neighbourhood(key, first, last + 1, (self._lane,))
+        return self.upstream.neighbourhood(key, first, last + 1, (self._lane,))
 
 
 class Listed(Reorder):
     """The upstream positions in the array `picked`. Blocks are shared only if they ascend."""
 
-    def __init__(self, above: Order, picked: Array) -> None:
-        super().__init__(above, len(picked))
+    def __init__(self, upstream: Order, picked: Array) -> None:
+        super().__init__(upstream, len(picked))
         self._picked = picked
-        self.scatters = above.scatters or above.seeded or _ever_descends(picked)
+        self.scatters = upstream.scatters or upstream.seeded or _ever_descends(picked)
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return on.table(self._picked)[positions]
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
-        stored = None if self.scatters else self.above.blocks
+        stored = None if self.scatters else self.upstream.blocks
         if stored is None:
             return []
         ranges, picked = [], self._picked
@@ -194,12 +194,12 @@ class Listed(Reorder):
             _, block_stop = stored.covering(first, first + 1)[0]
             start = int(picked.searchsorted(block_stop))
             last = int(picked[min(start, stop) - 1])
-            ranges += self.above.neighbourhood(key, first, last + 1, lanes)
+            ranges += self.upstream.neighbourhood(key, first, last + 1, lanes)
         return ranges
 
     @property
     def reach(self) -> int:
-        return 0 if self.scatters else -(-self.above.reach * self.length // self.above.length)
+        return 0 if self.scatters else -(-self.upstream.reach * self.length // self.upstream.length)
 
 
 def _ever_descends(numbers: Array) -> bool:
@@ -209,28 +209,30 @@ def _ever_descends(numbers: Array) -> bool:
 class Repeated(Reorder):
     """Each upstream position `times` times in a row."""
 
-    def __init__(self, above: Order, times: int) -> None:
-        super().__init__(above, above.length * times)
-        self._times, self.scatters = times, above.scatters
+    def __init__(self, upstream: Order, times: int) -> None:
+        super().__init__(upstream, upstream.length * times)
+        self._times, self.scatters = times, upstream.scatters
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return positions // self._times
 
     def every_epoch(self) -> Array | None:
-        records = self.above.every_epoch()
+        records = self.upstream.every_epoch()
         return None if records is None else records.repeat(self._times)
 
     @cached_property
     def blocks(self) -> Blocks | None:
-        blocks = self.above.blocks
+        blocks = self.upstream.blocks
         return blocks and Blocks(blocks.starts * self._times, blocks.sizes * self._times)
 
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
-        return self.above.neighbourhood(key, start // self._times, -(-stop // self._times), lanes)
+        return self.upstream.neighbourhood(
+            key, start // self._times, -(-stop // self._times), lanes
+        )
 
     @property
     def reach(self) -> int:
-        return self.above.reach * self._times
+        return self.upstream.reach * self._times
 
 
 class Joined(Order):

@@ -20,8 +20,8 @@ def thresholds(weights: Array) -> Array:
 class Weighted(Reorder):
     shuffled = True
 
-    def __init__(self, above: Order, salt: int, ends: Array, length: int) -> None:
-        super().__init__(above, length, seeded=True)
+    def __init__(self, upstream: Order, salt: int, ends: Array, length: int) -> None:
+        super().__init__(upstream, length, seeded=True)
         self._salt, self._ends = split(salt), ends
 
     def pick(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
@@ -31,8 +31,8 @@ class Weighted(Reorder):
         high = high >> 64 - _BITS
         # A binary search of our own, because a device may have no 64-bit integers to search in.
         passed = xp.zeros_like(positions)
-        for bit in reversed(range(self.above.length.bit_length())):
-            probe = xp.minimum(passed + ((1 << bit) - 1), self.above.length - 1)
+        for bit in reversed(range(self.upstream.length.bit_length())):
+            probe = xp.minimum(passed + ((1 << bit) - 1), self.upstream.length - 1)
             end_high, end_low = ends[0, probe], ends[1, probe]
             beyond = (end_high < high) | ((end_high == high) & (end_low <= low))
             passed = xp.where(beyond, probe + 1, passed)

@@ -55,7 +55,7 @@ REFUSALS = [
     *[(lambda w=w: P.sample([w] * 10, 5), "finite numbers") for w in (0, -1, np.nan, np.inf, "a")],
     (lambda: P.repeat_each(2**62), "limit is 2"),
     (lambda: BLOCKS.shuffle(2, 2).batch(3), "among 2 lanes"),
-    (lambda: fl.source(Stored(10**12, 0, 1000))[::3].shuffle(2), "Put partition below"),
+    (lambda: fl.source(Stored(10**12, 0, 1000))[::3].shuffle(2), "Put partition after"),
     (lambda: P.map(str, field=["a", "b"]), "must be one key.*a map for each"),
     (lambda: P.on_error("skip", errors="OSError"), "exception classes"),
     (lambda: P.batch(), "needs a size"),

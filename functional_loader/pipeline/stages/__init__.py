@@ -1,1 +1,1 @@
-"""The frozen descriptions that a pipeline is made of. Each builds a node from the node above it."""
+"""The frozen descriptions that a pipeline is made of. Each builds a node on its upstream node."""

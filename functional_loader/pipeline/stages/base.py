@@ -36,7 +36,7 @@ class Stage(_Frozen):
     traceable: ClassVar[bool] = False
     """Whether it is arithmetic on positions alone, which `jax.traceable` can run on a device."""
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         """The node that this stage makes of the one upstream. A first stage gets None."""
         raise NotImplementedError
 
@@ -79,17 +79,17 @@ class Stage(_Frozen):
 
 
 def info_of(
-    above: Stages,
+    upstream: Stages,
     stage: Stage,
     node: Node | None,
     branch: str,
     lane: Lane | None = None,
     choices: Choices = NO_CHOICES,
 ) -> StageInfo:
-    """Where `stage` stands after the stages `above`, which have built `node`."""
+    """Where `stage` stands after the stages `upstream`, which have built `node`."""
     if stage.name is not None and not isinstance(stage.name, str):
         raise PipelineError(f"A stage's name must be a string, not {stage.name!r}.")
-    ordinal = sum(other.kind == stage.kind for other in above)
+    ordinal = sum(other.kind == stage.kind for other in upstream)
     partition = node.partition if node else WHOLE
     apart: tuple[int, ...] = partition if partition.count > 1 else ()
     # Each lane gets its own salt, with two exceptions: all lanes must agree on a shuffle, and an
@@ -98,7 +98,7 @@ def info_of(
         apart += () if isinstance(node, IndexedNode) else (lane.own.index,)
     salt = digest(branch, stage.kind, ordinal, *apart)
     label = stage.name or stage.label
-    return StageInfo(branch, len(above), label, salt, partition, lane, above, choices)
+    return StageInfo(branch, len(upstream), label, salt, partition, lane, upstream, choices)
 
 
 def build(

@@ -164,8 +164,10 @@ def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
 
 def _packed(feed: RangeFeed) -> RangeFeed:
     """Tells a mix that a `pack` counts the tokens for its schedule."""
-    mix = feed.above
-    return replace(feed, above=replace(mix, is_packed=True)) if isinstance(mix, MixNode) else feed
+    mix = feed.upstream
+    return (
+        replace(feed, upstream=replace(mix, is_packed=True)) if isinstance(mix, MixNode) else feed
+    )
 
 
 def through(upstream: Node, step: WindowStep) -> WindowNode:
@@ -196,5 +198,5 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
         raise cannot_state(step, "on samples that have no index")
     if not step.measures_lengths:
         check_no_substitutes(step)
-    measured = replace(feed, above=with_stated(feed.above, step, step.stated))
+    measured = replace(feed, upstream=with_stated(feed.upstream, step, step.stated))
     return ByLengthsNode(windows.id, measured, steps, windows.own, windows.chosen)

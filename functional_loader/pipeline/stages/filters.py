@@ -37,8 +37,8 @@ class WindowStage(Stage):
         """One window's outputs. It must hand failures on, and copy each value that it holds."""
         raise NotImplementedError
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        return through(above, _Applied(self, info, getattr(self, "window", None)))
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        return through(upstream, _Applied(self, info, getattr(self, "window", None)))
 
     def ordering(self) -> Any:
         return [self.kind]

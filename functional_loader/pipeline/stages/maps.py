@@ -66,8 +66,8 @@ class Map(FieldStage):
         # Stored runs count the maps with seed_globals apart, so their salts depend on this.
         return "seeded map" if self.seed_globals and self.verb == "map" else self.verb
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        return above.each(_Call(self, info, above.shard))
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        return upstream.each(_Call(self, info, upstream.shard))
 
     def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
         return self.fn(value)
@@ -281,8 +281,8 @@ class Profile(Stage):
     iters_per_measurement: int = 1
     verb = "profile"
 
-    def build(self, above: Node, info: StageInfo) -> Node:
-        return above.each(_Timing(info))
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        return upstream.each(_Timing(info))
 
 
 class _Timing(Op):

@@ -116,7 +116,7 @@ class Shuffle(Stage):
         if isinstance(feed, StreamFeed):
             feed = self._of_stream(feed, info, direct=direct and not upstream.steps)
         elif isinstance(feed, RangeFeed) and not _shuffles_a_slice(upstream):
-            feed = replace(feed, above=self._of_samples(feed.above, info))
+            feed = replace(feed, upstream=self._of_samples(feed.upstream, info))
         windows = replace(upstream, feed=feed)
         if isinstance(windows.last, Grouping):
             # Its rows are assembled only when they are loaded, so it permutes their layout instead.

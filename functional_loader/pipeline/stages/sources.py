@@ -48,7 +48,7 @@ class FromSource(Stage):
     verb = "source"
     traceable = True
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         title = self.name or info.branch.lstrip("/")
         reader = SourceReader(describe(self.source), info, title)
         return IndexedNode.of(info, reader)
@@ -83,7 +83,7 @@ class FromStream(Stage):
     """The parts as a `FileSet`, where they are known to be files."""
     verb = "stream"
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         read, dealing = yielding_failures(self.read), info.chosen("dealing")
         parts = StreamParts(info, self.inputs, read, self.name_of, lambda: self.part_sizes, dealing)
         title = self.name or info.branch.lstrip("/")
@@ -174,7 +174,7 @@ class Concat(_Combination):
 
     verb = "concat"
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         nodes = self._built(info, without_lanes)
         if not all(isinstance(node, IndexedNode) for node in nodes):
             return SequenceNode(info, tuple(nodes))
@@ -190,7 +190,7 @@ class Zip(_Combination):
     keys: tuple[Any, ...]
     verb = "zip"
 
-    def build(self, above: Node, info: StageInfo) -> Node:
+    def build(self, upstream: Node, info: StageInfo) -> Node:
         parts = [unseeded(part, info) for part in self._built(info, as_indexed)]
         lengths = {key: part.length for key, part in zip(self.keys, parts, strict=True)}
         if len(set(lengths.values())) > 1:

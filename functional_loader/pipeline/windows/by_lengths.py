@@ -39,7 +39,7 @@ class ByLengthsNode(WindowNode):
     def __post_init__(self) -> None:
         super().__post_init__()
         assert isinstance(self.last, Grouping)
-        self.upstream, self.grouping = self.feed.above, self.last
+        self.upstream, self.grouping = self.feed.upstream, self.last
 
     def _task(
         self, seed: int, window: WindowInput[list[Span]], earlier: EarlierRows = ()

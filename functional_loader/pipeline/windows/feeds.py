@@ -114,7 +114,7 @@ class RangeFeed:
     """
 
     name: str
-    above: SampleNode
+    upstream: SampleNode
 
     window: int | None = field(default=None, init=False)
     default_window = 0
@@ -122,32 +122,32 @@ class RangeFeed:
     shuffles = False
 
     def __post_init__(self) -> None:
-        self.endless, self.partition = self.above.endless, self.above.partition
-        self.lanes = self.above.lanes
+        self.endless, self.partition = self.upstream.endless, self.upstream.partition
+        self.lanes = self.upstream.lanes
         self.limit = f"{self.name}:limit"
         """The entry that holds the most positions in a window, or 0. `mixed.py` writes it."""
-        self._weighs = self.above if isinstance(self.above, Weighs) else None
+        self._weighs = self.upstream if isinstance(self.upstream, Weighs) else None
         self._weights: tuple[int, ...] | None = None
         self._planned = lru_cache(256)(lambda *where: list[Range | None]())
 
     def inputs(self) -> Sequence[SampleNode]:
-        return [self.above]
+        return [self.upstream]
 
     def members(self) -> Iterator[Member]:
-        return self.above.members()
+        return self.upstream.members()
 
     def layouts(self) -> list[int]:
-        return self.above.layouts()
+        return self.upstream.layouts()
 
     def admit(
         self, carry: Entries, cursor: int, spec: WindowSpec, begun: bool, adopt: bool
     ) -> bool:
         start, stop = entry(carry, self.name, (cursor, cursor), adopt)
-        start = self.above.admit(carry, start, adopt)
+        start = self.upstream.admit(carry, start, adopt)
         if self.limit in carry:
             entry(carry, self.limit, (0,), adopt)
         least = 1 if begun else 0
-        fits = least <= stop - start <= spec.size and stop <= (self.above.length or stop)
+        fits = least <= stop - start <= spec.size and stop <= (self.upstream.length or stop)
         lacks_a_part = begun and self._weighs is not None and not self._weighs.honours_pins(carry)
         if fits and not lacks_a_part:
             return True
@@ -164,12 +164,12 @@ class RangeFeed:
 
     def restart(self, carry: Entries) -> None:
         carry[self.name] = 0, 0
-        self.above.restart(carry)
+        self.upstream.restart(carry)
 
     def open(
         self, context: PlanContext, epoch: int, spec: WindowSpec, begun: bool
     ) -> Planning[Range | None]:
-        carry, length = context.carry, self.above.length
+        carry, length = context.carry, self.upstream.length
         start, stop = carry[self.name]
         if not begun:
             if length is not None and start >= length:
@@ -180,7 +180,7 @@ class RangeFeed:
             (limit,) = carry.get(self.limit, (0,))
             stop = min(stop, length or stop, start + limit if limit else stop)
             carry[self.name] = start, stop
-        place = tuple(map(carry.get, self.above.entries))
+        place = tuple(map(carry.get, self.upstream.entries))
         # Each step asks for the open window again, and planning it may have waited for tasks.
         known = self._planned(context.seed, epoch, start, stop, place, spec)
         if not known:
@@ -191,13 +191,15 @@ class RangeFeed:
         """Takes the open window's positions from the upstream node, on a copy of its entries."""
         seed = context.seed
         start, stop = context.carry[self.name]
-        carry = {name: context.carry[name] for name in self.above.entries if name in context.carry}
+        carry = {
+            name: context.carry[name] for name in self.upstream.entries if name in context.carry
+        }
         key = seed, epoch, start, stop, digest([carry[n] for n in carry if not is_note(n)])
         own = replace(context, carry=carry, feeds_window=True)
-        spans = yield from self.above.take(own, epoch, start, stop - start)
+        spans = yield from self.upstream.take(own, epoch, start, stop - start)
         if not spans:
             return None
-        needs = self.above.needs(seed, spans, spec.rows(start, total(spans)), Results())
+        needs = self.upstream.needs(seed, spans, spec.rows(start, total(spans)), Results())
         return WindowInput(key, spans, needs, {**carry, self.name: (stop, stop)})
 
     def close(self, carry: Entries, window: Range, summary: Summary) -> None:
@@ -235,4 +237,4 @@ class RangeFeed:
         self, args: list[Span], spec: WindowSpec, load: LoadContext
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
         rows = spec.rows(args[0].start, total(args))
-        return self.above.load(args, rows, load) if rows else iter(()), ()
+        return self.upstream.load(args, rows, load) if rows else iter(()), ()

@@ -149,9 +149,9 @@ class WindowNode(SampleNode, Member):
         self._note, self.resized = f"~{self.id}", f"{self.id}:resized"
         self.lanes, self.grown = self.feed.lanes, self.feed.grown
         self.mixed: MixedWindows | None = None
-        if isinstance(self.feed, RangeFeed) and isinstance(self.feed.above, MixNode):
+        if isinstance(self.feed, RangeFeed) and isinstance(self.feed.upstream, MixNode):
             steps = [step for _, step in self.steps]
-            self.mixed = MixedWindows(self.feed, self.feed.above, steps, self.row_length)
+            self.mixed = MixedWindows(self.feed, self.feed.upstream, steps, self.row_length)
         self.last = self.steps[-1][1] if self.steps else WindowStep()
         sharing: list[Feed | WindowStep] = [self.feed, *(step for _, step in self.steps)]
         asked = sorted({each.window for each in sharing if each.window})
