@@ -11,7 +11,6 @@ from tests.media.films import encode, film, from_the_start, remuxed, scenes
 from tests.media.sounds import noise, written
 from tests.sources.checks import is_outage, mutations
 from tests.sources.http_server import serve
-from tests.storage.test_lfs_pointers import POINTER
 
 
 def overwritten(kind):
@@ -111,7 +110,8 @@ def test_a_failure_of_the_store_is_not_taken_for_damage_or_remembered(kind, tmp_
 
 @pytest.mark.parametrize("decode", [video.decode, lambda data: audio.decode(data, 16000)])
 def test_a_git_lfs_pointer_is_named(tmp_path, decode):
-    (tmp_path / "a.mp4").write_bytes(POINTER)
-    for data in (POINTER, tmp_path / "a.mp4"):
+    pointer = b"version https://git-lfs.github.com/spec/v1\noid sha256:%b\nsize 9\n" % (b"a" * 64)
+    (tmp_path / "a.mp4").write_bytes(pointer)
+    for data in (pointer, tmp_path / "a.mp4"):
         with pytest.raises((OSError, fl.SourceError), match="is a Git LFS pointer"):
             decode(data)
