@@ -191,7 +191,7 @@ def through(upstream: Node, step: WindowStep) -> WindowNode:
         raise cannot_state(
             step,
             f"after {windows.last.info.label}: the plan cannot tell which samples reach it, as "
-            "it could after a subset",
+            "it could if you selected the records with a subset",
         )
     feed = windows.feed
     if not isinstance(feed, RangeFeed):

@@ -58,7 +58,9 @@ class Exclude(Stage):
         is_array = hasattr(records, "dtype") and getattr(records, "ndim", 0) == 1
         if is_array and to_numpy(records).dtype.kind != "O":
             return Exclude(_from_array(records, sources.only()), skip, name=name)
-        listed = list(records) if isinstance(records, Iterable) else [records]
+        if not isinstance(records, Iterable):
+            raise PipelineError(f"{_TAKES}, not {records!r:.60}.")
+        listed = list(records)
         if listed and isinstance(listed[0], int | np.integer | np.bool_):
             return Exclude(_from_array(listed, sources.only()), skip, name=name)
         return Exclude(_from_pairs(listed, sources), skip, name=name)

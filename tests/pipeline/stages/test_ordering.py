@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader.pipeline.choosing import blocks
 from tests.laws.material import Compressed, Stored
 from tests.pipeline.running import epoch, flat, numbers, odd
 
@@ -85,14 +86,18 @@ def test_a_block_shuffle_mixes_that_many_blocks_at_a_time():
     assert 0.15 < np.mean(np.diff(groups) == 0) < 0.35
 
 
-def test_only_a_full_shuffle_of_compressed_blocks_warns_and_only_once():
+def test_only_an_order_that_init_cannot_mend_warns_of_compressed_blocks_and_only_once(monkeypatch):
+    monkeypatch.setattr(blocks, "_BUDGET", 1)  # No data is small enough to keep.
     source = fl.source(Compressed(40, 0, 10))
-    with pytest.warns(UserWarning, match=r"shuffle\(blocks=32\)") as caught:
-        mix = fl.mix({"a": fl.concat([source, source]).shuffle().map(len)}, {"a": 1}, length=9)
-        assert len(epoch(mix.batch(4))) == 3
+    sampled = fl.concat([source, source]).sample([1] * 80, 80)
+    batches = fl.mix({"a": sampled.map(len)}, {"a": 1}, length=9).batch(4)
+    with pytest.warns(UserWarning, match=r"With shuffle\(\) after it") as caught:
+        assert len(list(batches.iterate(batches.init(), epochs=1))) == 3
     assert [warning.filename for warning in caught] == [__file__]
-    source.shuffle(blocks=2)
-    fl.source(Stored(40, 0, 10)).shuffle()
+    sampled.shuffle().init()
+    source.shuffle().init()
+    source.shuffle(blocks=2).init()
+    fl.source(Stored(40, 0, 10)).sample([1] * 40, 40).init()
 
 
 def test_partitions_share_draws_above_and_not_below():
