@@ -86,6 +86,7 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
         PipelineError: A stage cannot be traced, or a field does not fit JAX's types.
 
     Examples:
+        >>> import numpy as np
         >>> import functional_loader as fl
         >>> pipeline = fl.source(np.arange(6)).batch(2)
         >>> @jax.jit

@@ -1,5 +1,5 @@
-import doctest
-import importlib
+import subprocess
+import sys
 
 import pytest
 
@@ -10,6 +10,11 @@ WITH_DOCTESTS = [
     for path in sorted((ROOT / "functional_loader").rglob("*.py"))
     if ">>> " in path.read_text()
 ]
+DOCTEST = """
+import doctest, importlib, sys
+failed, attempted = doctest.testmod(importlib.import_module(sys.argv[1]))
+assert attempted and not failed
+"""
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if any(python_blocks(p))], ids=lambda p: p.name)
@@ -18,7 +23,8 @@ def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
 
 
 @pytest.mark.parametrize("name", WITH_DOCTESTS)
-def test_the_examples_in_docstrings_give_what_they_show(name, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    failed, attempted = doctest.testmod(importlib.import_module(name))
-    assert attempted and not failed
+def test_the_examples_in_docstrings_give_what_they_show(name, tmp_path):
+    # In a process of its own, since a dataset's DataLoader forks, which is unsafe once JAX has run.
+    command = [sys.executable, "-W", "error", "-c", DOCTEST, name]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
