@@ -26,7 +26,7 @@ from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import Choices, as_entries, branch_of
 from functional_loader.pipeline.stages.base import Stage, Stages
-from functional_loader.pipeline.stages.batch import Batch, ShardRows
+from functional_loader.pipeline.stages.batch import Batch
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, in_one_lane
 from functional_loader.pipeline.stages.sources import FromStream
@@ -216,8 +216,6 @@ def _for_probing(stages: Stages) -> Stages:
         cleared = {name: None for name in names if getattr(stage, name, None) is not None}
         if isinstance(stage, Shuffle) and stage.blocks:
             return replace(stage, blocks=1)
-        if isinstance(stage, ShardRows):  # Without its lanes, an epoch may end in a short batch.
-            return replace(stage, own=(0,), count=1)
         if isinstance(stage, Pack):
             stage = replace(stage, spare=0)
         return replace(stage, **cleared) if cleared else stage
