@@ -233,7 +233,7 @@ class Mix(Stream):
         return left and -(-left // self._each(shares))
 
     def draw(self, carry, epoch, cursor):
-        if cursor == self.length:
+        if self.length is not None and cursor >= self.length:  # A window may stop past the end.
             return None
         branch, part = self._owner(carry, self._shares(carry))
         self._count(carry)
