@@ -6,6 +6,7 @@ shows that the combinations that matter are still reached.
 
 import warnings
 from dataclasses import dataclass
+from functools import cached_property
 from random import Random
 
 import functional_loader as fl
@@ -293,10 +294,18 @@ class Case:
         """The first state of `pipeline`, with this case's choices in place of those of `init`."""
         return pipeline.adopt(fl.State(self.seed, carry=self.choices))
 
+    @cached_property
+    def _reference(self):
+        """The reference's run, its first state and its steps so far. It is slow, so it is kept."""
+        reference = run(self.recipe, self.seed, self.choices)
+        return reference, reference.state(), []
+
     def expected(self, steps=STEPS):
         """The reference's first state, and its steps."""
-        reference = run(self.recipe, self.seed, self.choices)
-        return reference.state(), [reference.step() for _ in range(steps)]
+        reference, first, taken = self._reference
+        while len(taken) < steps:
+            taken.append(reference.step())
+        return first, taken[:steps]
 
 
 def _runs(recipe, pipeline):
