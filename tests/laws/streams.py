@@ -266,7 +266,9 @@ class Once(Mix):
             if item := part.draw(trial := dict(carry), own_epoch, own_cursor):
                 carry.update({**trial, branch: [digest, own_epoch, own_cursor + 1, share]})
                 self._count(carry)
-                return self.mapped(Item(item.value, item.records, epoch, cursor))
+                return self.mapped(
+                    replace(item, epoch=epoch, position=cursor, path=(), bucket=None)
+                )
             carry[f"{branch}:spent"] = [1]
         return None
 
