@@ -308,18 +308,21 @@ class Case:
         return first, taken[:steps]
 
 
-def _runs(recipe, pipeline):
-    """Whether the package lets a run begin. It refuses some slices of a mix at the first step."""
+def _runs(pipeline):
     try:
-        state = pipeline.init()
+        return pipeline.init()
     except fl.PipelineError:
-        return False
+        return None
+
+
+def _has_refused_slice(recipe, pipeline):
+    """Whether it has one of the slices of a mix that the package refuses at a run's first step."""
     if {"mix", "subset"} <= {call.verb for call in every_call(recipe)}:
         try:
-            pipeline.explain(state)
+            pipeline.explain(pipeline.init())
         except fl.LoaderError as error:  # Any other is for the laws to judge.
-            return "would end each epoch within a window" not in str(error)
-    return True
+            return "would end each epoch within a window" in str(error)
+    return False
 
 
 def _branches(recipe, branch=""):
@@ -351,7 +354,7 @@ def generate(number, threads=False):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".* decompresses")
         while True:
-            if (found := accepted(propose, d)) and _runs(*found):
+            if (found := accepted(propose, d)) and _runs(found[1]):
                 other = Dice(number)
                 choices = other((), _choices(found[0], other))
                 case = Case(found[0], d(0, 1, d.getrandbits(64)), choices)
@@ -359,4 +362,6 @@ def generate(number, threads=False):
                     case.expected(STEPS + 1)
                 except Barren:
                     continue
-                return case
+                # Only now, since the package takes millions of samples to give up on a barren one.
+                if not _has_refused_slice(*found):
+                    return case
