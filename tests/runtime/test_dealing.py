@@ -48,7 +48,7 @@ def failures(finished):
 def puppets(count=1, timeout=None):
     loader = fl.Loader(numbers(abs), 0, timeout=timeout)
     loader._settings.workers = count
-    executor = Puppets(loader._program, loader._settings, loader._meter, None)
+    executor = Puppets(loader._program, loader._settings, loader._meter, loader._shipper)
     executor.start()
     return executor
 
