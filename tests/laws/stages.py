@@ -152,17 +152,18 @@ def _shuffled_records(above, site, blocks, lanes):
         )
         return replace(stream, shuffled=True, scatters=True, lanes=lanes)
 
-    def pick(epoch, index):
+    @cache  # Or nested shuffles would take exponential time.
+    def order(epoch):
         places, edges = range(above.length), above.edges
         if not edges:
             places = sorted(places, key=lambda place: above.record(epoch, place))
             records = [above.record(epoch, place) for place in places]
             edges = tuple(sorted({sum(r < edge for r in records) for edge in above.storage}))
-        return places[ar.block_shuffle(site.key(epoch), edges, blocks, lanes)[index]]
+        return [places[n] for n in ar.block_shuffle(site.key(epoch), edges, blocks, lanes)]
 
     layouts = (ar.layout(above.edges or above.storage),)
     return replace(
-        above.reordered(above.length, pick),
+        above.reordered(above.length, lambda epoch, index: order(epoch)[index]),
         lanes=lanes,
         layouts=layouts,
         shuffled=True,
