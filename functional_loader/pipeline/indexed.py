@@ -340,7 +340,12 @@ class IndexedNode(SampleNode):
         """A sample with no value, which names all that loading `record` there would read."""
         leaf = bisect_right(self.firsts, record) - 1
         reader, ops = self.leaves[leaf]
-        sample = Sample(None, reader.addresses(record - self.firsts[leaf]), epoch, position)
+        index = record - self.firsts[leaf]
+        if isinstance(reader, Zipped):
+            records = reader.surveyed(index, epoch, position, load)
+        else:
+            records = reader.addresses(index)
+        sample = Sample(None, records, epoch, position)
         for op in ops:
             op.survey(sample, load)
         return sample
@@ -369,6 +374,16 @@ class Zipped:
     def addresses(self, index: int) -> tuple[Address, ...]:
         at = np.array([index])
         return sum((part.addresses(part.locate(0, 0, at).item()) for part in self.parts), ())
+
+    def surveyed(
+        self, index: int, epoch: int, position: int, load: LoadContext
+    ) -> tuple[Address, ...]:
+        """As `addresses`, with the records that stages within the parts attach at this place."""
+        records: tuple[Address, ...] = ()
+        for part in self.parts:
+            record = part.locate(0, 0, np.array([index])).item()
+            records += part.surveyed(record, epoch, position, load).records
+        return records
 
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
         found = (part.block_tasks((0, 0), start, stop, None, track) for part in self._compressed)

@@ -141,3 +141,11 @@ def test_stated_measures_still_hold_where_only_the_noise_is_replaced():
 def test_a_cache_refuses_its_draws(tmp_path):
     with pytest.raises(fl.PipelineError, match=r"attach.*would depend on the seed"):
         fl.cache(fl.source({"id": range(4)}).attach("noise", NOISE), tmp_path, version="1")
+
+
+def test_explain_lists_what_is_attached_within_a_side_of_a_zip():
+    side = fl.source([{"id": n} for n in range(4)]).attach("extra", fl.source(range(50)))
+    pipeline = fl.zip({"left": side, "right": fl.source(range(4))})
+    state = pipeline.skip(pipeline.init(), 2)
+    pair, _ = pipeline.step(state)
+    assert [placed.index for placed in pipeline.explain(state)] == [2, pair["left"]["extra"], 2]
