@@ -52,13 +52,19 @@ def test_a_ramp_tokenises_no_document_twice(tmp_path, source, options):
         documents = samples.shuffle(lanes=4).map(lambda number: tokenize(log, number))
         return documents.pack(length, split=True, window=40).batch(size)
 
+    # The inline steps come first. They seed the global generators for a moment, and a worker
+    # thread that saw those move would do its job again.
     inline = partial(rows, log=tmp_path / "inline")
-    state = inline(32, 4).init()
+    state = after = inline(32, 4).init()
+    expected = {}
+    for sizes in (32, 4), (32, 8), (48, 8), (24, 4), (64, 12):
+        start = inline(*sizes).adopt(through_json(after))
+        expected[sizes] = list(inline(*sizes).iterate(start, steps=7))
+        _, after = expected[sizes][-1]
     with fl.Loader(rows(32, 4), **options) as loader:
-        for sizes in (32, 4), (32, 8), (48, 8), (24, 4), (64, 12):
-            expected = inline(*sizes).adopt(through_json(state))
+        for sizes, steps in expected.items():
             state = loader.switch(rows(*sizes), state)
-            for reference, after in inline(*sizes).iterate(expected, steps=7):
+            for reference, after in steps:
                 batch, state = loader.step(state)
                 assert same(batch, reference) and state == after
         assert loader.stats()["restarts"] == 0
