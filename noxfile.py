@@ -112,7 +112,7 @@ def tensorstore(session):
 @nox.session
 def trainers(session):
     """Lightning, the Hugging Face Trainer and Accelerate."""
-    session.install("-e", ".[torch,images]", *TORCH, *TRAINERS, *PYTEST)
+    session.install("-e", ".[torch,images,tfrecord]", *TORCH, *TRAINERS, *PYTEST)
     pytest(session, "tests/trainers", parallel=False)
 
 
@@ -290,7 +290,7 @@ def docs(session):
 @nox.session
 def released(session):
     """The states, indexes, ranges, manifests and caches of earlier releases. Needs git."""
-    session.install("-e", ".[cache,remote,tfrecord]", *PYTEST)
+    session.install("-e", ".[arrow,cache,remote,tfrecord]", *PYTEST)
     pytest(session, "tests/released", parallel=False)
 
 
