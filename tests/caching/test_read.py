@@ -89,3 +89,15 @@ def test_pack_gets_the_lengths_of_the_field_that_it_packs(too_long, tmp_path):
         return typed(samples(pipeline.pack(16, fields=["tokens"], too_long=too_long, **options)))
 
     assert rows(inline(documents, tmp_path), lengths=True) == rows(documents)
+
+
+@pytest.mark.parametrize("field", ["tokens", ["tokens", "labels"]])
+def test_bucket_gets_the_lengths_of_the_fields_that_it_pads(field, tmp_path):
+    def document(n):
+        return {"tokens": np.full(n % 7 + 1, n), "labels": np.ones(5), "embedding": np.zeros(32)}
+
+    def batches(pipeline, **options):
+        return typed(samples(pipeline.bucket({5: 3, 8: 2}, field=field, **options)))
+
+    documents = fl.source(range(1, 60)).map(document)
+    assert batches(inline(documents, tmp_path), lengths=True) == batches(documents)

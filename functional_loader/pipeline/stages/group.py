@@ -191,6 +191,7 @@ class _ByLength(Sorting):
         self._stage, self.info, self.window, self.stated = stage, info, stage.window, stage.lengths
         self.size, self.remainder = stage.table, stage.remainder
         self.drop_rare = stage.drop_rare
+        self.measured_fields = stage.field or ()
         self.leftovers = self._boundaries = list(stage.table)
         # Each bucket ends a window with half a batch of filler on average.
         self.default_window = max(32 * sum(self.sizes), 1024)

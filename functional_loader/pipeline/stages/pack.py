@@ -292,7 +292,7 @@ class _PackingInStep(_Packing):
 
     def __init__(self, stage: Pack, writer: RowWriter, info: StageInfo) -> None:
         super().__init__(stage, writer, info)
-        self.measured_field = stage.fields[0] if stage.fields else None
+        self.measured_fields = tuple(stage.fields or ())[:1]  # They are equally long.
         self._takes_bare_arrays = stage.fields is None and not stage.keep
 
     def measure(self, document: Sample) -> int:

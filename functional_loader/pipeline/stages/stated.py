@@ -6,7 +6,7 @@ to the indexed nodes, whose `survey` then gives each sample's measure without re
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -85,17 +85,18 @@ def columns_for(records: IndexedNode, step: Grouping, stated: Any) -> Array | di
     if fields and not (isinstance(stated, Mapping) and set(stated) == set(fields)):
         raise step.info.refuse(f"needs lengths= to be True, or a dict for {list(fields)}.")
     if isinstance(stated, Mapping) and (fields or not step.measures_lengths):
-        return {field: _column(records, step, own, field) for field, own in stated.items()}
-    return _column(records, step, stated, step.measured_field)
+        return {field: _column(records, step, own, (field,)) for field, own in stated.items()}
+    return _column(records, step, stated, step.measured_fields)
 
 
-def _column(records: IndexedNode, step: Grouping, stated: Any, field: Any) -> Array:
+def _column(records: IndexedNode, step: Grouping, stated: Any, fields: tuple[Any, ...]) -> Array:
     if stated is True:
-        stated = records.offered_lengths(field)
-        if stated is None:
+        offered = [records.offered_lengths(field) for field in fields or [None]]
+        if any(lengths is None for lengths in offered):
             raise step.info.refuse(
                 "has lengths=True, but a source offers no `lengths`. Give an array of them."
             )
+        stated = reduce(np.maximum, offered)
     column = np.asarray(None if isinstance(stated, Mapping) else stated)
     count = records.firsts[-1]
     if step.measures_lengths:

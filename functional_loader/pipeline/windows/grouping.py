@@ -45,8 +45,8 @@ class Grouping(WindowStep):
     """The records' measures, where the user stated them so that the plan alone can decide."""
     measures_lengths = False
     """Whether measures are lengths, which are stated by `lengths=` and checked against the data."""
-    measured_field: Any = None
-    """The one field whose length counts, where the user has named it."""
+    measured_fields: tuple[Any, ...] = ()
+    """The fields whose greatest length counts, where the user has named them."""
     separate_fields: tuple[Any, ...] = ()
     """The fields, where each has a length of its own. A measure is then a dict."""
     spare = 0
