@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import tiktoken
 import transformers
-from tokenizers import processors
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 import functional_loader as fl
 from tests.pipeline.running import epoch, first, lists, take
@@ -126,3 +126,31 @@ def test_a_cache_is_reused_with_its_tokenizer_and_refuses_another(gpt2, smollm, 
         assert cached(gigatoken.Tokenizer(gpt2)) == lists(fl.tokenize(gpt2)(TEXTS))
     with pytest.raises(fl.PipelineError, match="does not fit"):
         cached(smollm)
+
+
+def begins_with_token_0(model):
+    tokenizer = Tokenizer(model)
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        models.WordLevel({"<s>": 0, "</s>": 1, "x": 2}, unk_token="<s>"),
+        models.BPE({"<s>": 0, "</s>": 1, "x": 2}, []),
+    ],
+    ids=["unknown text is the first token", "unknown text is dropped"],
+)
+def test_the_first_token_is_not_taken_for_the_end(model):
+    tokenizer = begins_with_token_0(model)
+    assert lists(fl.tokenize(tokenizer, end="</s>")(["x x"])) == [[0, 2, 2, 1]]
+    with pytest.raises(fl.PipelineError, match="which token ends a document"):
+        fl.tokenize(tokenizer)
+
+
+def test_a_tokenizer_whose_added_tokens_cannot_be_placed_is_refused():
+    tokenizer = begins_with_token_0(models.WordLevel({"<s>": 0}, unk_token="<s>"))
+    with pytest.raises(fl.PipelineError, match="before a text and which after"):
+        fl.tokenize(tokenizer, end=0)

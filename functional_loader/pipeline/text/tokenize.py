@@ -21,7 +21,7 @@ from functional_loader.pipeline.stages.maps import BatchedFunction, field_of
 
 Ids: TypeAlias = Sequence[int] | Array
 
-_PROBE = "a"
+_PROBES = "a", "0", "A", "."
 _BARE = str, bytes, type(None)
 
 
@@ -77,10 +77,7 @@ class Tokenize(BatchedFunction):
 
 def _frame(encoder: "_Encoder", end: int | str | None) -> tuple[Array, Array]:
     """The tokens that go before each text, and those that go after it."""
-    (plain,) = encoder.encode([_PROBE])
-    plain, framed = list(plain), encoder.framed(_PROBE)
-    start = next(at for at in range(len(framed) + 1) if framed[at : at + len(plain)] == plain)
-    before, after = framed[:start], framed[start + len(plain) :]
+    before, after = _added_tokens(encoder)
     if end is not None:
         end_id = _end_id(encoder, end)
         if end_id not in after:
@@ -93,6 +90,24 @@ def _frame(encoder: "_Encoder", end: int | str | None) -> tuple[Array, Array]:
             )
         after.append(encoder.end)
     return np.array(before, np.int32), np.array(after, np.int32)
+
+
+def _added_tokens(encoder: "_Encoder") -> tuple[list[int], list[int]]:
+    """The tokens that the tokenizer itself puts before and after a text.
+
+    A text may encode to nothing, or to an id that is also added, as where the unknown token is the
+    first one too. Such a text fits at several places among the added tokens, so the next is tried.
+    """
+    for probe in encoder.probes():
+        (encoded,) = encoder.encode([probe])
+        plain, framed = list(encoded), encoder.framed(probe)
+        starts = [at for at in range(len(framed) + 1) if framed[at : at + len(plain)] == plain]
+        if len(starts) == 1:
+            return framed[: starts[0]], framed[starts[0] + len(plain) :]
+    raise PipelineError(
+        "tokenize cannot tell which tokens this tokenizer puts before a text and which after it. "
+        "Call the tokenizer in a map of your own, and append the end token there."
+    )
 
 
 def _end_id(encoder: "_Encoder", end: int | str) -> int:
@@ -148,6 +163,10 @@ class _Encoder:
         """A text's tokens, with the special tokens that the tokenizer adds."""
         return list(self._tokenizer.encode(text, add_special_tokens=True).ids)
 
+    def probes(self) -> Iterable[str]:
+        """Texts that are likely to encode to ordinary tokens."""
+        return _PROBES
+
     def id_of(self, token: str) -> int | None:
         found: int | None = self._tokenizer.token_to_id(token)
         return found
@@ -168,6 +187,10 @@ class _Tokenizers(_Encoder):
             self._tokenizer.encode_special_tokens = True
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=False)
         return (encoding.ids for encoding in encodings)
+
+    def probes(self) -> Iterable[str]:
+        yield from _PROBES
+        yield from sorted(self._tokenizer.get_vocab(with_added_tokens=False))
 
 
 class _Transformers(_Encoder):
