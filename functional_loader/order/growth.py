@@ -31,6 +31,14 @@ GROWN = "grown"
 """The entry of the carry that holds the deliveries to an indexed node or a stream."""
 
 
+def lacked_note(grown: str) -> str:
+    """The name of the note that goes with an indexed node's entry `grown`.
+
+    It counts the samples that the epochs before the latest delivery's lack of the present length.
+    """
+    return f"~{grown.removesuffix(GROWN)}lacked"
+
+
 class Delivery(NamedTuple):
     """When some records, or a stream's parts, were added."""
 

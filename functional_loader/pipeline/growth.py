@@ -19,6 +19,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.order.growth import (
     Delivery,
     deliveries_in,
+    lacked_note,
     unshuffled_size,
     write_deliveries,
 )
@@ -174,12 +175,23 @@ def _deliver(old: Program, state: State, nodes: dict[str, Node], carry: Entries)
         places = starts[source] + ends[source] or [trunk]
         if isinstance(old_node, WindowNode):
             _add_slots(nodes[name], carry)
+        else:
+            _note_lacked(old_node, nodes[name], epoch, carry)
         if all(place[1:] == (epoch, 0) for place in places):
             continue  # Its epoch has not begun, so the new order will do as it is.
         if name not in frontiers:
             raise _NotExact(_UNFIT_ORDER)
         delivery = _delivery(frontiers[name], nodes[name], epoch, state.seed, inline)
         write_deliveries(carry, name, (*deliveries_in(carry, name), delivery))
+
+
+def _note_lacked(old: Node, new: Node, epoch: int, carry: Entries) -> None:
+    """Notes for `progress` that the epochs before `epoch` lack the new records."""
+    if isinstance(old, IndexedNode) and isinstance(new, IndexedNode):
+        lacked = epoch * (new.length - old.length)
+        if lacked > 0:
+            name = lacked_note(new.grown)
+            carry[name] = (sum(carry.get(name, ())) + lacked,)
 
 
 def _is_unchanged(old: Node, new: Node) -> bool:

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple, Self, TypeVar, cast
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, StateError, StateMismatch
+from functional_loader.order.growth import lacked_note
 from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.data_checks import DataChecks
@@ -281,6 +282,7 @@ class Program:
         cursor, carry = self._admit(state, adopt=True)
         own = set(self.batches.samples.entries)
         own.update(node.resized for node in every_node(self.node) if isinstance(node, WindowNode))
+        own.update(map(lacked_note, self._growth_entries))
         if isinstance(self.stages[0], Mix):
             own.update((WEIGHTS, PROMPTLY))
         # A part that has left the mix keeps its entries, so that it can come back. Those of a

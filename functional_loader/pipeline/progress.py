@@ -6,12 +6,15 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from functional_loader._util.text import table
+from functional_loader.order.growth import deliveries_in, lacked_note
 from functional_loader.pipeline.batches.batch_node import BatchNode
+from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import SampleNode, every_node
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
+from functional_loader.pipeline.routers.once import OnceNode
 from functional_loader.pipeline.routers.router import CyclingPart
 from functional_loader.pipeline.skipping import SkippingNode
 from functional_loader.pipeline.windows.mixed import Given, given_by
@@ -89,8 +92,8 @@ def _parts(
     samples: int | None = None
     tokens, epochs = None, float(epoch)
     if node.length:
-        samples = epoch * node.length + cursor
-        epochs += cursor / node.length
+        samples = _samples_before(node, epoch, carry) + cursor
+        epochs = _epochs(node, epoch, cursor, carry)
     elif not epoch:
         samples = cursor
     if node.counts_groups:
@@ -111,6 +114,36 @@ def _parts(
         tokens = _total(tuple(found[0][1].tokens for found in parts))
     yield name, PartProgress(samples, epochs, tokens)
     yield from chain(*parts)
+
+
+def _shorter_epochs(node: SampleNode, epoch: int, carry: Entries) -> list[int]:
+    """The length of each epoch from `epoch` on that lacks records which a later one will have."""
+    if not isinstance(node, IndexedNode):
+        return []
+    deliveries = deliveries_in(carry, node.grown, epoch)
+    latest = max((delivery.epoch for delivery in deliveries), default=epoch)
+    return [node.in_epoch(each, deliveries).length for each in range(epoch, latest)]
+
+
+def _samples_before(node: SampleNode, epoch: int, carry: Entries) -> int:
+    """The samples in the epochs before `epoch`, which were shorter if the data has grown since."""
+    assert node.length
+    if isinstance(node, OnceNode):
+        return sum(_samples_before(part.node, epoch, carry) for part in node.parts)
+    lacked = sum(carry.get(lacked_note(node.grown), ())) if node.grown else 0
+    # The note also counts epochs that have not ended yet.
+    lacked -= sum(node.length - length for length in _shorter_epochs(node, epoch, carry))
+    return epoch * node.length - max(lacked, 0)
+
+
+def _epochs(node: SampleNode, epoch: int, cursor: int, carry: Entries) -> float:
+    """The place in epochs. With an open window's samples, `cursor` may lie past its epoch's end."""
+    assert node.length
+    for length in _shorter_epochs(node, epoch, carry):
+        if cursor < length:
+            return epoch + cursor / length
+        epoch, cursor = epoch + 1, cursor - length
+    return epoch + cursor / node.length
 
 
 def _joined(lanes: list[PartProgress]) -> PartProgress:

@@ -376,3 +376,35 @@ def test_a_split_of_an_appended_cache_keeps_its_sides_by_itself(tmp_path):
     seen += [n for batch, _ in pipeline.iterate(state, epochs=1) for n in batch]
     assert members(sides(360)[1])[:40] == held_out
     assert sorted(seen + members(sides(360)[1])) == list(range(360))
+
+
+def beside_others(records, **options):
+    others = fl.source(range(10**6, 10**6 + 12))
+    return fl.mix({"web": records, "other": others}, {"web": 3, "other": 1}, **options)
+
+
+COUNTED = {
+    "shuffled": lambda n: indexed(n).shuffle(),
+    "in lanes": lambda n: indexed(n).shuffle(lanes=2),
+    "repeated": lambda n: indexed(n).shuffle().repeat_each(2),
+    "a part": lambda n: mixed(indexed(n)),
+    "a part in lanes": lambda n: mixed(indexed(n), lanes=2),
+    "a part of one pass": lambda n: beside_others(indexed(n), length="once"),
+    "in a window of several epochs": lambda n: mixed(indexed(n)).filter(np.isfinite, window=90),
+}
+
+
+@pytest.mark.parametrize("first_steps", [2, 10, 13])
+@pytest.mark.parametrize("name", COUNTED)
+def test_progress_is_true_at_every_step_while_data_grows(name, first_steps):
+    state, rows, own = batched(COUNTED[name](20)).init(1), 0, 0
+    for count, steps in (20, first_steps), (28, 1), (32, 25), (40, 50):
+        pipeline = batched(COUNTED[name](count))
+        state = pipeline.adopt(through_json(state))
+        for _ in range(steps):
+            batch, state = pipeline.step(state)
+            rows, own = rows + len(batch), own + len(numbers_in(batch))
+            counts = pipeline.progress(state)
+            assert counts[""].samples == rows
+            assert counts.get("web", counts[""]).samples == own
+    assert {len(numbers) for name, numbers in state.carry if "lacked" in name} == {1}
