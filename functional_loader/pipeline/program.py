@@ -22,7 +22,7 @@ from functional_loader.errors import PipelineError, StateError, StateMismatch
 from functional_loader.order.growth import lacked_note
 from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.data_checks import DataChecks
+from functional_loader.pipeline.data_checks import SIZES, DataChecks
 from functional_loader.pipeline.failures import is_about_the_record
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, Workspace
@@ -52,7 +52,7 @@ from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
-from functional_loader.pipeline.site import Choices, branch_of, is_chosen_for
+from functional_loader.pipeline.site import Choices, as_entries, branch_of, is_chosen_for
 from functional_loader.pipeline.skipping import Kept
 from functional_loader.pipeline.stages.attach import every_member
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
@@ -71,7 +71,7 @@ from functional_loader.pipeline.stages.sources import FromSource
 from functional_loader.pipeline.windows.origins import origins_of
 from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
-from functional_loader.sources.adapters.description import describe
+from functional_loader.sources.adapters.description import describe, unchunked
 from functional_loader.state import Carry, State, choices_in, damaged, is_choice
 
 T = TypeVar("T")
@@ -202,7 +202,32 @@ class Program:
             )
         checked = State.from_dict(state.to_dict())  # Raises if a field has the wrong type or range.
         choices = choices_in(checked.carry)
+        if not choices and self._fits_only_unchunked(checked):
+            return self.with_choices(self._unchunked)
         return self.with_choices(tuple(sorted(choices + self._for_new_parts(checked, choices))))
+
+    @cached_property
+    def _unchunked(self) -> Carry:
+        """The choice `unchunked`, for each source whose blocks it changes."""
+        names = [
+            Choices.name(at.rpartition(":")[0], "unchunked")
+            for at, stage in self.find(FromSource).items()
+            if unchunked(stage.source) is not stage.source
+        ]
+        return as_entries(dict.fromkeys(names, 1))
+
+    def _fits_only_unchunked(self, state: State) -> bool:
+        """Whether the state's order is that of release 0.2, which saw no blocks in netCDF4."""
+        if not self._unchunked:
+            return False
+        return not self._fits(state, ()) and self._fits(state, self._unchunked)
+
+    def _fits(self, state: State, choices: Carry) -> bool:
+        try:
+            self.with_choices(choices)._admit(state)
+        except (StateError, PipelineError):  # The stages may not even build with these choices.
+            return False
+        return True
 
     def _for_new_parts(self, state: State, choices: Carry) -> Carry:
         """What `init` would choose for the parts that join a mix in a run that has choices."""
@@ -314,10 +339,10 @@ class Program:
         """The state's cursor and carry, checked against this pipeline, which has its choices."""
         # The choices for a mix's new parts may change the fingerprint, so they are left out.
         fingerprint = self.with_choices(choices_in(state.carry)).fingerprint
-        if state.fingerprint not in (fingerprint, 0) and not adopt:
+        if state.fingerprint not in (fingerprint, self.fingerprint, 0) and not adopt:
             raise StateMismatch(
                 f"The state comes from {difference(state.fingerprint, fingerprint)}. "
-                f"{growth_advice(state.fingerprint, self.fingerprint)}{self._resume_advice()}"
+                f"{growth_advice(state.fingerprint, self.fingerprint)}{self._resume_advice(state)}"
                 "To go on from its place all the same, use pipeline.adopt(state, inexact=True)."
             )
         adopt = adopt or state == State(state.seed)  # A bare seed begins any pipeline.
@@ -326,16 +351,19 @@ class Program:
             raise damaged("it has counted past 2**62")
         saved = dict(carry)
         carry.update(self.choices)
-        cursor = self.batches.samples.admit(carry, int(state.cursor), adopt)
+        try:
+            cursor = self.batches.samples.admit(carry, int(state.cursor), adopt)
+        except StateMismatch as error:  # A mix's part has a fingerprint of its own.
+            raise StateMismatch(f"{error} {self._resume_advice(state)}".rstrip()) from None
         carry |= self._data_checks.notes() if adopt else self._data_checks.check(saved)
         return cursor, carry
 
-    def _resume_advice(self) -> str:
+    def _resume_advice(self, state: State) -> str:
         """What the sources say of arguments that give the records of an earlier release."""
-        stages = [stage for stage in self.stages_by_id.values() if isinstance(stage, FromSource)]
-        leaves = [leaf for stage in stages for leaf in describe(stage.source).leaves]
-        advice = [getattr(leaf.source, "_resume_advice", None) for leaf in leaves]
-        return "".join(f"{text} " for text in advice if isinstance(text, str))
+        if SIZES in dict(state.carry):  # No release that read files otherwise wrote this note.
+            return ""
+        advice = [text for source in self.sources for text in describe(source).resume_advice()]
+        return "".join(f"{text} " for text in dict.fromkeys(advice))
 
     def _start(self, state: State, results: Results) -> tuple[PlanContext, int, int]:
         """The context for a plan from `state`, and the epoch and the cursor that it starts at."""

@@ -21,7 +21,7 @@ from functional_loader._util.text import progress_bar
 from functional_loader.errors import PipelineError
 from functional_loader.sources.adapters.adapt import as_source
 from functional_loader.sources.adapters.chunked import XarrayRows, derives_from, without_labels
-from functional_loader.sources.adapters.description import describe
+from functional_loader.sources.adapters.description import describe, unchunked
 from functional_loader.sources.protocol import Source
 from functional_loader.sources.window_axis import (
     Spacing,
@@ -116,6 +116,10 @@ class TimeWindows:
                 f'window of {span} rows. Pass short="drop" to leave them out, or pad them: '
                 'edge="pad", or edge=("pad", "drop") for the past alone.'
             )
+        self._offer_read_block()
+
+    def _offer_read_block(self) -> None:
+        """Sets `read_block` if the source decodes blocks, and its other columns are small."""
         columns = describe(self._source).leaves
         others = [column.source for column in columns if not column.read_block]
         if len(others) < len(columns) and all(map(_has_small_rows, others)):
@@ -215,6 +219,16 @@ class TimeWindows:
 
     def _windows(self, rows: Any, places: Array) -> "WindowRows":
         return WindowRows(rows, self._offsets, self._edge != "drop", places)
+
+    def _unchunked(self) -> "TimeWindows":
+        source = unchunked(self._source)
+        if source is self._source:
+            return self
+        other = copy.copy(self)
+        other._source = source
+        vars(other).pop("read_block", None)
+        other._offer_read_block()
+        return other
 
     def _read_block(self, start: int, stop: int) -> "WindowRows":
         """These windows, over a decoded copy of just the rows that they reach."""

@@ -67,6 +67,21 @@ class ZipMembers(FileSet):
         chosen = np.array(members, np.int64)
         return ZipMembers(self._archives, self._owners[chosen], self._rows[chosen], names)
 
+    @property
+    def _resume_advice(self) -> str | None:
+        """How to resume a state from before members were named by their Unicode path field."""
+        try:
+            raw = _index(self._archives, raw_names=True)
+            unicode = _index(self._archives, raw_names=False)
+        except SourceError:  # A manifest holds only the index that it was written with.
+            return None
+        if np.array_equal(raw.notes, unicode.notes):
+            return None
+        return (
+            f"Release 0.2 ignored the Unicode names in {self.root}. To resume its state, pass "
+            "sources.allow(path, 'raw names') in place of the path."
+        )
+
     def shown(self, member: int) -> str:
         return f"{self._archives.shown(self._owners[member])}/{self.name(member)}"
 

@@ -213,3 +213,56 @@ def test_a_file_written_during_the_run_is_an_error(tmp_path, library):
         file.write(b"more")
     with pytest.raises(fl.SourceError, match="has changed since"):
         source[1]
+
+
+def in_lanes(source):
+    return fl.source(source).shuffle(lanes=2)
+
+
+def mixed_in_blocks(source):
+    parts = dict.fromkeys("ab", fl.source(source))
+    return fl.mix(parts, {"a": 1, "b": 1}, length=200).shuffle(blocks=2)
+
+
+def windows_in_lanes(source):
+    windows = in_lanes(sources.TimeWindows({"a": source}, {"a": [-1, 0, 1]}))
+    return windows.map(lambda window: window["a"][0])
+
+
+PART = [2931636860271738, 0, 6, 0]
+
+
+@pytest.mark.parametrize(
+    ("make", "carry", "fingerprint", "following"),
+    [
+        (in_lanes, {}, 2931636873916319, [30, 136, 394, 2]),
+        (windows_in_lanes, {}, 1972028437098399, [30, 136, 394, 2]),
+        (
+            mixed_in_blocks,
+            {"/a": PART, "/b": PART, "mix": [12]},
+            4248962712530421,
+            [158, 372, 246, 96],
+        ),
+    ],
+)
+def test_a_state_from_before_netcdf_had_blocks_goes_on(
+    make, carry, fingerprint, following, tmp_path
+):
+    """Release 0.2 wrote these states, and gave these records after them. Never change one."""
+    place = {"format": 1, "seed": 1, "epoch": 0, "cursor": 12}
+    state = fl.State.from_dict({**place, "carry": carry, "fingerprint": fingerprint})
+    with netCDF4.Dataset(tmp_path / "a.nc", "w") as data:
+        data.createDimension("t", 240)
+        data.createDimension("x", 2)
+        variable = data.createVariable("a", "f4", ("t", "x"), zlib=True, chunksizes=(10, 2))
+        variable[:] = np.arange(480).reshape(240, 2)
+    with netCDF4.Dataset(tmp_path / "a.nc") as data:
+        pipeline = make(data["a"]).batch(4, "drop")
+        for start in state, pipeline.adopt(state):
+            batch, after = pipeline.step(start)
+            assert batch[:, 0].tolist() == following
+            assert "unchunked" in repr(after)
+        assert "unchunked" not in repr(pipeline.init(1))
+        with fl.Loader(pipeline, 1) as loader:
+            found = [batch.tolist() for batch, _ in loader.iterate(state, steps=8)]
+        assert found == [batch.tolist() for batch, _ in pipeline.iterate(state, steps=8)]

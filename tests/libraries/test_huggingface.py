@@ -12,7 +12,7 @@ from PIL import Image
 
 import functional_loader as fl
 from functional_loader import images, sources
-from tests.sources.checks import assert_every_way_reads, records_of
+from tests.sources.checks import assert_every_way_reads, records_of, without_notes
 from tests.sources.writers import write
 
 URL = "hf://datasets/owner/pets"
@@ -379,3 +379,15 @@ def test_data_files_gives_the_identity_of_a_split_that_entered_subfolders(tmp_pa
         sources.HuggingFace(tmp_path, data_files="data/**").identity
         == "f49f182463bc3727699fea535ef24780"
     )
+
+
+def test_a_state_over_other_files_or_settings_is_told_how_to_resume(tmp_path):
+    files = {"data/a.csv": "1\n2\n3\n", "data/held/b.csv": "4\n5\n"}
+    write_set(tmp_path, files, {"data_files": "data/*", "header": None, "names": ["x"]})
+    before = fl.source(
+        sources.HuggingFace(sources.allow(tmp_path, "settings"), data_files="data/**")
+    )
+    state = without_notes(before.init())
+    with pytest.raises(fl.StateMismatch, match=r"data_files=.*allow\(path, 'settings'\)"):
+        fl.source(sources.HuggingFace(tmp_path)).step(state)
+    before.step(state)

@@ -13,7 +13,7 @@ from functional_loader.sources import LeRobot, Parquet, allow
 from tests.docs.blocks import ROOT
 from tests.media.films import encode, from_the_start, scenes
 from tests.media.robots import ACTIONS, FPS, records, write
-from tests.sources.checks import assert_every_way_reads, plain, records_of
+from tests.sources.checks import assert_every_way_reads, plain, records_of, without_notes
 
 VERSIONS = ["v2.0", "v2.1", "v3.0"]
 WINDOWS = {"action": range(-1, 3), "cam": [-2, 0]}
@@ -225,3 +225,18 @@ def test_the_example_says_that_it_needs_stored_statistics(tmp_path):
     (root / "meta/stats.json").unlink()
     done = subprocess.run([sys.executable, example, root], capture_output=True, text=True)
     assert "has no stored statistics of 'action'" in done.stderr
+
+
+def test_a_state_over_main_is_told_how_to_resume_beside_a_version_tag(hub, tmp_path):
+    url = "hf://datasets/someone/robot"
+    write(tmp_path, "v2.1")
+    hub.push("someone/robot", tmp_path, "v2.1")
+    episodes = tmp_path / "meta/episodes.jsonl"
+    episodes.write_text(episodes.read_text().splitlines()[0])
+    edit_info(tmp_path, lambda info: info.update(total_episodes=1, total_frames=5))
+    hub.push("someone/robot", tmp_path)
+    before = fl.source(LeRobot(f"{url}@main"))
+    state = without_notes(before.init())
+    with pytest.raises(fl.StateMismatch, match=r"tag v2\.1.*write @main"):
+        fl.source(LeRobot(url)).step(state)
+    before.step(state)

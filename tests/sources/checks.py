@@ -5,6 +5,7 @@ import pickle
 import subprocess
 import sys
 import traceback
+from dataclasses import replace
 
 import cloudpickle
 import numpy as np
@@ -91,3 +92,8 @@ def mutations(data, count, seed=0):
         size = rng.integers(1, 5)
         changed[at : at + size] = rng.bytes(size) if rng.random() < 0.7 else b"\xff" * size
         yield bytes(changed)
+
+
+def without_notes(state):
+    """The state without the notes that release 0.2 did not write."""
+    return replace(state, carry=tuple(entry for entry in state.carry if entry[0][0] != "~"))

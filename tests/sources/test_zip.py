@@ -6,7 +6,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from tests.sources.checks import assert_every_way_reads, mutations, records_of
+from tests.sources.checks import assert_every_way_reads, mutations, records_of, without_notes
 from tests.sources.http_server import serve
 from tests.sources.writers import write
 
@@ -161,3 +161,24 @@ def test_offsets_that_wrapped_at_4_gib_are_repaired(tmp_path):
     holes = [(b"hole%d" % number, b"", 1500 * 2**20) for number in range(3)]
     path = stored_archive(tmp_path / "a.zip", [(b"a", b"", b"first"), *holes, (b"z", b"", b"last")])
     assert [record["data"] for record in sources.Zip(path, ["a", "z"])] == [b"first", b"last"]
+
+
+@pytest.mark.parametrize("is_mixed", [False, True])
+@pytest.mark.parametrize("reader", [sources.Zip, sources.ImageFolder])
+def test_a_state_from_before_unicode_names_is_told_how_to_resume(tmp_path, reader, is_mixed):
+    def pipeline(path):
+        records = fl.source(reader(path))
+        return fl.mix({"a": records}, {"a": 1}) if is_mixed else records
+
+    names = {"花/一.jpg": "花/一.jpg".encode("gbk"), "cat/a.jpg": b"cat/a.jpg"}
+    members = [(stored, unicode_path(stored, name), b"1") for name, stored in names.items()]
+    path = stored_archive(tmp_path / "a.zip", members)
+    before = pipeline(sources.allow(path, "raw names"))
+    state = without_notes(before.init())
+    with pytest.raises(fl.StateMismatch, match=r"sources\.allow\(path, 'raw names'\)"):
+        pipeline(path).step(state)
+    before.step(state)
+    other = stored_archive(tmp_path / "b.zip", [(b"a/a.jpg", b"", b"1"), (b"b/a.jpg", b"", b"1")])
+    with pytest.raises(fl.StateMismatch) as raised:
+        pipeline(other).step(state)
+    assert "raw names" not in str(raised.value)

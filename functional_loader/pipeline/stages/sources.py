@@ -35,7 +35,7 @@ from functional_loader.pipeline.stages.compose import (
 from functional_loader.pipeline.stages.ordering import unseeded
 from functional_loader.pipeline.streams import StreamFeed, StreamParts
 from functional_loader.pipeline.windows.window_node import WindowNode
-from functional_loader.sources.adapters.description import describe, yielding_failures
+from functional_loader.sources.adapters.description import describe, unchunked, yielding_failures
 
 N = TypeVar("N", bound=SampleNode)
 
@@ -50,7 +50,8 @@ class FromSource(Stage):
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
         title = self.name or info.branch.lstrip("/")
-        reader = SourceReader(describe(self.source), info, title)
+        source = unchunked(self.source) if info.chosen("unchunked") else self.source
+        reader = SourceReader(describe(source), info, title)
         return IndexedNode.of(info, reader)
 
     def identity(self) -> Any:

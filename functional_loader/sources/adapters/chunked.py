@@ -5,6 +5,7 @@ state over one stays valid for the same values held in any other way. Each also 
 several axes, for `Patches`.
 """
 
+import copy
 import os
 import threading
 from collections.abc import Sequence
@@ -291,6 +292,13 @@ class ChunkedArray:
     def record_name(self, index: int) -> str:
         """The array's name, and the record's index in it."""
         return f"{self._backend.name}[{index}]"
+
+    def _unchunked(self) -> "ChunkedArray":
+        if not isinstance(self._backend, _NetCdf) or not self.layout.chunks:
+            return self
+        other = copy.copy(self)
+        del other.blocks, other.read_block
+        return other
 
     def _checksums(self) -> list[checksums.Checksum]:
         return [checksums.of_records(self)]

@@ -111,6 +111,15 @@ class Description:
         known = _method(self.source, "_earlier_identities")
         return dict(known()) if known else {}
 
+    def resume_advice(self) -> list[str]:
+        """What the readers and their files say of arguments that give an earlier release's records.
+
+        Finding out may read the files, so it is asked only for an error's message.
+        """
+        askable = [*self._own_readers(), *self.file_sets()]
+        advice = (getattr(each, "_resume_advice", None) for each in askable)
+        return [text for text in advice if text]
+
     def _own_readers(self) -> Iterator[Any]:
         """The package's own sources among the leaves. A wrapper keeps its source in `_source`."""
         for leaf in self.leaves:
@@ -178,6 +187,19 @@ def describe(source: Any) -> Description:
         is_array=is_array,
         read_columns=read_columns,
     )
+
+
+def unchunked(source: Any) -> Any:
+    """The source with no blocks from netCDF4 variables, as the choice `unchunked` reads it.
+
+    A source that holds no chunked netCDF4 variable is returned itself.
+    """
+    if isinstance(source, Columns):
+        columns = list(map(unchunked, source.columns))
+        is_same = all(new is old for new, old in zip(columns, source.columns, strict=True))
+        return source if is_same else Columns(trees.with_leaves(source.tree, columns))
+    convert = _method(source, "_unchunked")
+    return convert() if convert else source
 
 
 def _rows_as_columns(getitems: Any, indices: Array) -> Any:

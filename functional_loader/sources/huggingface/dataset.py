@@ -115,6 +115,8 @@ class HuggingFace:
             self._rows = _READERS[kind](paths, **options)
         self._files = self._rows._files  # Checks for changed data look for a reader's files here.
         refuse(self._size_doubts(stated.sizes), path)
+        has_settings = bool(from_card) and "settings" not in allowed
+        self._resume_advice = self._advice(data_files is None, has_settings)
 
         self._conversions = self._needed_conversions(features, path)
         self._records = self._converted(self._rows)
@@ -176,6 +178,24 @@ class HuggingFace:
 
     def _converted(self, rows: Any) -> Any:
         return Converted(rows, self._conversions, self._where) if self._conversions else rows
+
+    def _advice(self, chose_files: bool, has_settings: bool) -> str:
+        """The arguments that give the records of release 0.2, where those may have been others."""
+        advice = []
+        if chose_files:
+            advice.append(
+                f"Release 0.2 may have read other files of {self._where}: its * entered "
+                "subfolders, and it took hidden and __old__ paths but no metadata.* tables. To "
+                "resume its state, name those files with data_files=, as in 'data/**' for 'data/*'."
+            )
+        if has_settings:
+            advice.append(
+                f"Release 0.2 ignored most settings in the card of {self._where}. To resume its "
+                "state, pass sources.allow(path, 'settings') in place of the path."
+            )
+        if hasattr(self._rows, "_resume_advice"):
+            advice.append(self._rows._resume_advice)
+        return " ".join(advice)
 
     def _checked_split(self, split: str | None) -> str:
         if split is None and len(self.splits) == 1:

@@ -40,6 +40,7 @@ class Snapshot:
 
     Attributes:
         commit: The commit that the revision named on opening. Later downloads keep to it.
+        tag: The one of `preferred` that is read, or None.
         names: The relative paths of the files under the URL, sorted.
         folder: The local folder in which `download` puts them, under those paths.
     """
@@ -53,6 +54,7 @@ class Snapshot:
                 "and add @<branch, tag or commit> for another revision than main."
             )
         self._repo = parts["repo"]
+        self.tag: str | None = None
         self._prefix = f"{parts['folder']}/" if parts["folder"] else ""
         client = _client()
         with self._explained():
@@ -99,7 +101,9 @@ class Snapshot:
         is_unreachable = False
         for revision in revisions:
             try:
-                return self._open(revision, local_files_only=is_unreachable)
+                folder = self._open(revision, local_files_only=is_unreachable)
+                self.tag = revision
+                return folder
             except errors.RevisionNotFoundError:
                 continue
             except errors.LocalEntryNotFoundError:
@@ -129,6 +133,7 @@ class DatasetFolder:
         shown: What messages call the folder.
         names: The relative names of all its files: a set that iterates in sorted order.
         commit: The hub's commit that is read, or None for any other folder.
+        tag: The one of `preferred` that is read, or None.
         remote: Whether reading its files waits on a network.
     """
 
@@ -150,6 +155,7 @@ class DatasetFolder:
             self.shown, names = shown(location), [path[len(self._root) :] for path in locations]
         self.names = dict.fromkeys(names).keys()
         self.commit = self._snapshot.commit if self._snapshot else None
+        self.tag = self._snapshot.tag if self._snapshot else None
         self.remote = is_url(self._root)
 
     def locations(self, names: Sequence[str]) -> list[str]:

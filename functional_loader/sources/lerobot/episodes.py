@@ -84,6 +84,11 @@ class LeRobot:
         self._size = as_resize("LeRobot", size)
         self._files: list[FileSet] = []  # A resume and a cache check their contents.
         folder = Folder(root, RangeCache.optional(cache, cache_limit))
+        if folder.tag:
+            self._resume_advice = (
+                f"Release 0.2 read {folder.shown} at main, and not at its tag {folder.tag}. To "
+                "resume its state, write @main after the data set's name in the URL."
+            )
         meta = read_metadata(folder)
         names = chosen_features(meta, features, self._offsets)
         chosen = chosen_episodes(meta, episodes)
