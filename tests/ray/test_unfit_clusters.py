@@ -76,8 +76,9 @@ READERS = {
 def test_a_path_that_a_node_cannot_see_is_never_skipped(cluster, tmp_path, reader):
     np.arange(8, dtype="<u2").tofile(path := tmp_path / "tokens.bin")
     pipeline = READERS[reader](path).on_error("skip").batch(2)
+    state = pipeline.init()  # The trainer sees the file, and the node does not.
     path.unlink()
     with fl.Loader(pipeline, 1, "ray", ray_options=ON_SECOND) as loader:
         with pytest.raises(fl.LoaderError, match=r"(?s)tokens\.bin.*Ray node.*at the same path"):
-            loader.step(pipeline.init())
+            loader.step(state)
         assert loader.stats()["skipped"] == 0
