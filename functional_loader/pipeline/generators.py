@@ -281,6 +281,7 @@ class _Searcher(pickle.Pickler):
         self._sampled, self._long = sampled, long
         self.found: dict[int, Generator] = {}
         self.long_containers: dict[int, Any] = {}
+        self._dicts: dict[int, Any] = {}
         self.has_outside_code = False
         try:
             self.dump(holder)
@@ -288,15 +289,22 @@ class _Searcher(pickle.Pickler):
             self.has_outside_code = True
 
     def persistent_id(self, value: Any) -> list[Any] | None:
-        """Puts a sample of a long container's items in its place."""
+        """Puts a sample of a long container's items in its place, and a copy of a dict's."""
         is_long = type(value) in (list, tuple, dict) and len(value) > self._long
         if self._sampled is None or not is_long:
-            return None
+            return self._copied(value) if type(value) is dict else None
         if not self._sampled or id(value) in self.long_containers:
             return []
         self.long_containers[id(value)] = value
         items = value.values() if type(value) is dict else value
         return list(islice(items, 0, None, len(value) // self._sampled))
+
+    def _copied(self, mapping: dict[Any, Any]) -> list[Any]:
+        """A dict's values, taken at once: a worker thread may add to it while they are searched."""
+        if id(mapping) in self._dicts:
+            return []
+        self._dicts[id(mapping)] = mapping
+        return list(mapping.values())
 
     def reducer_override(self, value: Any) -> Any:
         if value is tuple:

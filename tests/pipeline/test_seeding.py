@@ -342,3 +342,20 @@ def test_a_torch_that_is_first_imported_during_a_call_is_seeded(tmp_path):
     """
     printed = subprocess.check_output([sys.executable, "-c", program, tmp_path], text=True)
     assert printed.split() == ["True"]
+
+
+def test_a_dict_may_grow_while_it_is_searched_for_generators():
+    class Grows:
+        """Stands in for a worker thread that fills a cache. Only a library's objects are run."""
+
+        __module__ = "json"
+
+        def __reduce_ex__(self, protocol):
+            cache[len(cache)] = None
+            return list, ()
+
+    cache = {"first": Grows(), "rng": random.Random(), "last": None}
+    cache["itself"] = cache
+    pipeline = fl.source(range(4)).map(lambda _: cache["rng"].random()).batch(4)
+    first, again = (pipeline.step(pipeline.init())[0].tolist() for _ in range(2))
+    assert first == again and len(cache) > 4
