@@ -93,9 +93,18 @@ def find(paths: Paths, suffixes: Sequence[str] = ()) -> Found:
         stats.update(found.stats)
     if not locations:
         raise SourceError("paths is an empty list. Name at least one file.")
-    # Not os.path.commonpath, which would mangle a URL.
-    common = os.path.commonprefix(list(roots))  # noqa: RUF071
-    return Found(common[: common.rfind("/") + 1], locations, stats)
+    return Found(_common_folder(roots), locations, stats)
+
+
+def _common_folder(roots: set[str]) -> str:
+    """The longest start that all `roots` share, up to a slash.
+
+    `os.path.commonpath` would mangle a URL, and Python 3.15 deprecates `commonprefix`.
+    """
+    first, last = min(roots), max(roots)  # What these two share, all between them share.
+    while not last.startswith(first):
+        first = first[:-1]
+    return first[: first.rfind("/") + 1]
 
 
 def entries_of(paths: Paths) -> Iterator[Entry]:

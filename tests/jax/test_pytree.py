@@ -72,7 +72,7 @@ def test_reading_a_field_under_jit_says_what_to_do():
         (lambda leaf: leaf.astype(np.float32), "is float32"),
         (lambda leaf: np.stack([leaf, leaf]), r"is uint32\[2, "),
         (lambda leaf: leaf[:5], r"is uint32\[5\]"),
-        (lambda leaf: leaf[:-1], "cut off"),
+        (lambda leaf: leaf[:-1], "truncated"),
         (lambda leaf: np.pad(leaf, (0, 4)), "padded with zeros"),
         (np.zeros_like, "no format 0"),
         (lambda leaf: leaf + 1, "newer format 2"),
