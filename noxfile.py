@@ -129,6 +129,8 @@ def text(session):
     session.install("-e", ".[cache]", *TOKENIZERS, "jinja2", *PYTEST)
     session.install("--no-deps", "trl")  # Only its copies of the models' templates are read.
     pytest(session, "tests/text", parallel=False)
+    session.install("tokenizers>=1")  # It has another API, and transformers holds it back.
+    pytest(session, "--noconftest", "tests/text/test_tokenizers_versions.py", parallel=False)
 
 
 @nox.session(python="3.12")
@@ -143,7 +145,9 @@ def maxtext(session):
 @nox.session(python="3.12")
 def torchtitan(session):
     """Trains a tiny torchtitan model on the CPU, and resumes it on fewer ranks. Needs Linux."""
-    session.install("-e", ".[torch]", "torchtitan==0.4.0", "torch==2.15.0", *PYTEST)
+    # This torchtitan allows tokenizers 1, but calls methods that it lacks.
+    pinned = ["torchtitan==0.4.0", "torch==2.15.0", "tokenizers<1"]
+    session.install("-e", ".[torch]", *pinned, *PYTEST)
     pytest(session, "tests/frameworks/test_torchtitan.py", parallel=False, within=loopback_only())
 
 

@@ -7,7 +7,7 @@ Blank lines separate the documents of a text file. From a folder that has this f
 
 A run resumes with the same rows in each optimiser step on any data-parallel degree that divides
 them. torchtitan makes up for fewer ranks by accumulating more microbatches.
-This is written for torchtitan 0.4.0.
+This is written for torchtitan 0.4.0, which needs `tokenizers<1`.
 """
 
 import math

@@ -121,9 +121,13 @@ def _end_id(encoder: "_Encoder", end: int | str) -> int:
 
 def _encoder_for(tokenizer: Any) -> "_Encoder":
     def is_a(module: str, name: str) -> bool:
-        return module in sys.modules and isinstance(tokenizer, getattr(sys.modules[module], name))
+        return isinstance(tokenizer, getattr(sys.modules.get(module), name, ()))
 
+    if is_a("tokenizers", "CompiledTokenizer"):
+        return _CompiledTokenizers(tokenizer)
     if is_a("tokenizers", "Tokenizer"):
+        if hasattr(tokenizer, "compile"):
+            return _CompiledTokenizers(tokenizer.compile())
         return _Tokenizers(tokenizer)
     if is_a("gigatoken", "Tokenizer"):
         return _Gigatoken(tokenizer)
@@ -191,6 +195,19 @@ class _Tokenizers(_Encoder):
     def probes(self) -> Iterable[str]:
         yield from _PROBES
         yield from sorted(self._tokenizer.get_vocab(with_added_tokens=False))
+
+
+class _CompiledTokenizers(_Encoder):
+    """From version 1 of `tokenizers` on, only a compiled tokenizer encodes."""
+
+    def encode(self, texts: list[str]) -> Iterable[Ids]:
+        encodings = self._tokenizer.encode_batch(
+            texts, add_special_tokens=False, padding=None, truncation=None
+        )
+        return (encoding.ids for encoding in encodings)
+
+    def framed(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, padding=None, truncation=None).ids)
 
 
 class _Transformers(_Encoder):
