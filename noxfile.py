@@ -78,7 +78,8 @@ def newest(session):
         "tests/storage/test_local.py",
         "tests/storage/test_checksums.py",
     )
-    pytest(session, *QUICK, *(f"--ignore={path}" for path in needing_it))
+    ignored = [f"--ignore={path}" for path in needing_it]
+    pytest(session, *QUICK, *ignored, "-k", "not a.array_record")
 
 
 @nox.session(python=PYTHONS)
