@@ -15,7 +15,7 @@ from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType
+from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -323,7 +323,9 @@ class _Searcher(pickle.Pickler):
         is_definition = issubclass(kind, type | FunctionType)
         module = str(value.__module__ if is_definition else kind.__module__)
         is_ours = module.partition(".")[0] == "functional_loader"
-        if not is_ours and (callable(value) or module not in _CONTAINER_MODULES):
+        # A bound method is judged by its object, which the search comes to next.
+        is_code = callable(value) and kind is not MethodType
+        if not is_ours and (is_code or module not in _CONTAINER_MODULES):
             self.has_outside_code = True
         is_users = not is_ours and _is_users_module(module)
         if generator := as_generator(value):
