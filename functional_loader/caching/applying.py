@@ -94,7 +94,7 @@ def apply_and_store(
     present = Present([*program.stages_by_id.values(), _Apply(fn)], streams)
     folder = open_folder(path, private=not present.is_public())
     recipe = _agree_on_recipe(folder, pipeline, seed, request)
-    present.check(folder, request.accept)
+    present.check(folder, request.allow_change)
     if is_finished(folder, recipe.digest):
         return folder
     first = program.first_state(seed or 0, State.from_dict(recipe.cuts["choices"]).carry)

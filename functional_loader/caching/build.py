@@ -35,7 +35,7 @@ def cache(
     path: PathLike,
     *,
     version: str,
-    accept: str | bool = False,
+    allow_change: str | bool = False,
     append: bool = False,
     apply: Callable[[Any], Any] | None = None,
     seed: int | None = None,
@@ -51,9 +51,9 @@ def cache(
         pipeline: One that does not depend on the seed, and has no `batch`, except with `apply`.
         path: A folder of its own: local, or in a bucket.
         version: A name for what is stored. A cache of another version is an error.
-        accept: The key that an error gives for a change that leaves the samples as they are, such
-            as a new Python. It accepts that change alone. `True` accepts every edit of code, and
-            every edit of a file that keeps its size.
+        allow_change: The key that an error gives for a change that leaves the samples as they are,
+            such as a new Python. It allows that change alone. `True` allows every edit of code,
+            and every edit of a file that keeps its size.
         append: Where files or records have been added at the end, compute those alone. The old
             records keep their numbers.
         apply: For offline inference. Workers make the pipeline's batches, and this process calls
@@ -74,11 +74,13 @@ def cache(
     """
     if not isinstance(version, str):
         raise PipelineError(f'version must be a string, such as "gpt2", not {version!r}.')
-    if not isinstance(accept, str | bool):
-        raise PipelineError(f"accept must be the key that an error gave, or True, not {accept!r}.")
+    if not isinstance(allow_change, str | bool):
+        raise PipelineError(
+            f"allow_change must be the key that an error gave, or True, not {allow_change!r}."
+        )
     # A finished cache needs no Loader, and a misspelt option must be an error then too.
     inspect.signature(Loader).bind(pipeline, **loader_options)
-    request = Request(version, accept, switch("fl.cache's append", append), loader_options)
+    request = Request(version, allow_change, switch("fl.cache's append", append), loader_options)
     if apply is not None:
         folder = apply_and_store(pipeline, path, apply, seed, request)
     elif seed is None:

@@ -2,8 +2,8 @@
 
 The recipe holds what is the same on every machine. `origin.json` holds what may differ for a
 harmless reason too: bytecode changes with Python's version, and a file's time with a copy. So a
-difference here is an error that gives a key, and `fl.cache(..., accept=key)` accepts exactly that
-difference. A cache without the file is checked by its recipe alone.
+difference here is an error that gives a key, and `fl.cache(..., allow_change=key)` allows exactly
+that difference. A cache without the file is checked by its recipe alone.
 """
 
 import hashlib
@@ -97,16 +97,16 @@ class Present:
         origin = Origin(_PYTHON, dict(sorted(code.items())), dict(sorted(files.items())))
         return to_json(origin._asdict())
 
-    def check(self, folder: Folder, accept: str | bool, origin: str = ORIGIN) -> None:
-        """Raises `PipelineError` if anything differs from the origin, unless `accept` covers it."""
-        if accept is True or not folder.exists(origin):
+    def check(self, folder: Folder, allow_change: str | bool, origin: str = ORIGIN) -> None:
+        """Raises `PipelineError` for a difference from the origin that is not allowed."""
+        if allow_change is True or not folder.exists(origin):
             return
         advice = "Delete it. Edits of code and of contents are then no longer noticed."
         where = folder.shown(origin)
         stored = Origin(**from_json(folder.read(origin), Origin._fields, where, advice))
         differences = dict([*self._other_files(stored), *self._other_code(stored)])
         key = f"{digest(sorted(differences.items())):016x}"[:10]
-        if not differences or accept == key:
+        if not differences or allow_change == key:
             return
         named = list(differences)[:_MOST_NAMED]
         if len(differences) > _MOST_NAMED:
@@ -116,7 +116,7 @@ class Present:
         raise PipelineError(
             f"The cache at {folder.shown()} may be stale: {'; '.join(named)}. If the samples would "
             "differ, give fl.cache another path, or delete that folder. If they would be the same, "
-            f'accept the cache:\n\n    fl.cache(..., accept="{key}")'
+            f'accept the cache:\n\n    fl.cache(..., allow_change="{key}")'
         )
 
     def _other_code(self, stored: Origin) -> Iterator[tuple[str, str]]:

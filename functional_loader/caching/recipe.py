@@ -71,7 +71,7 @@ class Request(NamedTuple):
     """The arguments of `fl.cache` that decide whether a stored cache will do."""
 
     version: str
-    accept: str | bool
+    allow_change: str | bool
     append: bool
     options: Mapping[str, Any]
 
@@ -92,12 +92,12 @@ def agree_on_recipes(
     origin = delivery_folder(starts[-1]) + ORIGIN
     if stop == inputs.length:
         _check_probes(folder, deliveries[-1], inputs, request.options)
-        present.check(folder, request.accept, origin)
+        present.check(folder, request.allow_change, origin)
         return deliveries
     earlier_stages = [earlier_stage(stages[0], stop), *stages[1:]]
     earlier = Present(earlier_stages, inputs.files() if inputs.stream else (), has_grown=True)
     _check_probes(folder, deliveries[-1], inputs, request.options)
-    earlier.check(folder, request.accept, origin)
+    earlier.check(folder, request.allow_change, origin)
     begun = _begin_delivery(folder, stop, inputs, present, request)
     if begun:
         return [*deliveries, begun]

@@ -111,7 +111,7 @@ class Pipeline:
         key: int = 0,
         *,
         stratify: Any = None,
-        overlap: bool = False,
+        allow_overlap: bool = False,
         grown_from: int | None = None,
         name: str | None = None,
     ) -> dict[str, "Pipeline"]: ...
@@ -123,7 +123,7 @@ class Pipeline:
         key: int = 0,
         *,
         stratify: Any = None,
-        overlap: bool = False,
+        allow_overlap: bool = False,
         grown_from: int | None = None,
         name: str | None = None,
     ) -> tuple["Pipeline", ...]: ...
@@ -134,7 +134,7 @@ class Pipeline:
         key: int = 0,
         *,
         stratify: Any = None,
-        overlap: bool = False,
+        allow_overlap: bool = False,
         grown_from: int | None = None,
         name: str | None = None,
     ) -> Any:
@@ -143,7 +143,7 @@ class Pipeline:
         A list of fractions gives a tuple of pipelines, and a dict gives a dict. `stratify` is a
         label for each record, and gives every subset the same shares of the labels. If a record
         comes more than once upstream, its copies could fall in different subsets. That is an
-        error, unless you accept it with `overlap`. So is a source whose windows overlap.
+        error without `allow_overlap`. So is a source whose windows overlap.
 
         More records would change every subset. For data that has grown, `grown_from` is how many
         records there were at first. Those stay on their sides, and so does each later one. A cache
@@ -152,7 +152,12 @@ class Pipeline:
         if isinstance(fractions, Mapping):
             shares = list(fractions.values())
             parts = self.split(
-                shares, key, stratify=stratify, overlap=overlap, grown_from=grown_from, name=name
+                shares,
+                key,
+                stratify=stratify,
+                allow_overlap=allow_overlap,
+                grown_from=grown_from,
+                name=name,
             )
             return dict(zip(fractions, parts, strict=True))
         key = integer("split's key", key, 0)
@@ -160,7 +165,7 @@ class Pipeline:
         records = ordering.unseeded(self._node, info)
         size = first_size(records, grown_from, info)
         edges = ordering.split_edges(fractions, size)
-        if not switch("split's overlap", overlap):
+        if not switch("split's allow_overlap", allow_overlap):
             ordering.check_no_copies(records, self._stages, info)
         stages: list[Stage]
         if stratify is None:

@@ -54,7 +54,7 @@ class TimeWindows:
             episode's first or last row, and marks the repeats in `<field>_is_pad`. A pair gives
             the past's and the future's, as in `("pad", "drop")`.
         stride: The distance from one window's own row to the next one's.
-        short: What becomes of an episode that is too short for any window: "error" or "drop".
+        too_short: What becomes of an episode that is too short for any window: "error" or "skip".
         gaps: What becomes of a gap in the rows' times: "error", "split" to treat it as the end of
             an episode, or "ignore".
 
@@ -72,13 +72,13 @@ class TimeWindows:
         edge: Edge | tuple[Edge, Edge] = "drop",
         *,
         stride: int = 1,
-        short: Literal["error", "drop"] = "error",
+        too_short: Literal["error", "skip"] = "error",
         gaps: Literal["error", "split", "ignore"] = "error",
     ) -> None:
         sides = edge if arguments.is_pair(edge) else (edge, edge)
         past, future = (arguments.one_of("edge", side, "drop", "pad") for side in sides)
         self._edge = past if past == future else (past, future)
-        self._short = arguments.one_of("short", short, "error", "drop")
+        self._too_short = arguments.one_of("too_short", too_short, "error", "skip")
         labelled = as_source(source)
         self._source, self._offsets = without_labels(labelled), checked_offsets(offsets)
         fields = check_fields(self._source, list(offsets))
@@ -110,10 +110,10 @@ class TimeWindows:
                 f"No window fits: the offsets span {span} rows, and the longest episode has "
                 f'{longest}. Use nearer offsets, or edge="pad".'
             )
-        if self._short == "error" and axis.count_short():
+        if self._too_short == "error" and axis.count_short():
             raise PipelineError(
                 f"{axis.count_short():,} of the {len(axis.firsts):,} episodes are too short for a "
-                f'window of {span} rows. Pass short="drop" to leave them out, or pad them: '
+                f'window of {span} rows. Pass too_short="skip" to leave them out, or pad them: '
                 'edge="pad", or edge=("pad", "drop") for the past alone.'
             )
         self._offer_read_block()

@@ -106,7 +106,9 @@ def _parser() -> argparse.ArgumentParser:
         "path", nargs="?", help="where to store it (default: the pipeline calls fl.cache itself)"
     )
     cache.add_argument("--version", help="as in fl.cache: needed with a path")
-    cache.add_argument("--accept", metavar="KEY", help="as in fl.cache: the key that an error gave")
+    cache.add_argument(
+        "--allow-change", metavar="KEY", help="as in fl.cache: the key that an error gave"
+    )
     cache.add_argument(
         "--append", action="store_true", default=None, help="compute only the files that are new"
     )

@@ -69,7 +69,7 @@ def check(arguments: Namespace) -> Answer:
 
 
 def cache(arguments: Namespace) -> Answer:
-    names = "version", "accept", "append", "workers", "executor"
+    names = "version", "allow_change", "append", "workers", "executor"
     given = {name: vars(arguments)[name] for name in names}
     options = {name: value for name, value in given.items() if value is not None}
     if bool(options) if arguments.path is None else "version" not in options:

@@ -33,7 +33,9 @@ def accepted(pipeline, path, why, **options):
     """Follows the advice of the error that says `why` the cache may be stale."""
     with pytest.raises(fl.PipelineError, match=f"may be stale: .*{why}") as caught:
         inline(pipeline, path, **options)
-    return inline(pipeline, path, accept=re.search(r'accept="(\w+)"', str(caught.value))[1])
+    return inline(
+        pipeline, path, allow_change=re.search(r'allow_change="(\w+)"', str(caught.value))[1]
+    )
 
 
 def contents(path):

@@ -103,7 +103,7 @@ def test_two_hosts_whose_results_differ_agree_on_one_cache(tmp_path, records):
                 others.append(samples(host(1)))
             return [(int(n), number) for n in batch]
 
-        return inline(records.batch(8), tmp_path, apply=model, accept=True)
+        return inline(records.batch(8), tmp_path, apply=model, allow_change=True)
 
     others = []
     found = samples(host(0))

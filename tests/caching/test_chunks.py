@@ -199,7 +199,7 @@ def test_a_file_that_is_cut_off_is_named_and_its_advice_mends_it(name, data, who
     with pytest.raises(fl.SourceError, match=f"{name} is corrupt.* Delete it, and"):
         inline(texts(data), path)
     (path / name).unlink()
-    stored = inline(texts(data, logging_calls(log)), path, accept=True)
+    stored = inline(texts(data, logging_calls(log)), path, allow_change=True)
     assert contents(path) == whole and typed(samples(stored)) == typed(samples(texts(data)))
     assert not calls(log).keys() & range(16, 50)
 

@@ -47,5 +47,5 @@ def test_it_takes_the_key_that_accepts_an_edit(tmp_path):
     words = "data.py:plain", "out", "--version=1", "--workers=0"
     command(tmp_path, DATA, *words)
     edited = DATA.replace("2 * n", "(n + n)")
-    key = re.search(r'accept="(\w+)"', command(tmp_path, edited, *words).stderr)[1]
-    assert "holds 7 samples" in command(tmp_path, edited, *words, f"--accept={key}").stdout
+    key = re.search(r'allow_change="(\w+)"', command(tmp_path, edited, *words).stderr)[1]
+    assert "holds 7 samples" in command(tmp_path, edited, *words, f"--allow-change={key}").stdout

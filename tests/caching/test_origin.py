@@ -47,9 +47,9 @@ def test_an_edited_filter_is_named_and_its_key_accepts_that_edit_alone(what, scr
     with pytest.raises(fl.PipelineError, match=f"{what}.* has changed") as caught:
         inline(filtered(script.format(300)), tmp_path)
     key = str(caught.value).split('"')[-2]
-    assert 200 not in samples(inline(filtered(script.format(300)), tmp_path, accept=key))
+    assert 200 not in samples(inline(filtered(script.format(300)), tmp_path, allow_change=key))
     with pytest.raises(fl.PipelineError, match="may be stale"):
-        inline(filtered(script.format(400)), tmp_path, accept=key)
+        inline(filtered(script.format(400)), tmp_path, allow_change=key)
 
 
 def test_what_cannot_change_a_sample_is_no_edit(tmp_path):

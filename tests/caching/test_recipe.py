@@ -80,7 +80,7 @@ def test_a_chunk_is_not_repaired_with_other_samples(tmp_path):
     inline(fl.source(range(300)).map(abs), tmp_path)
     (tmp_path / "chunks/000001-000000.msgpack").unlink()
     with pytest.raises(fl.PipelineError, match="built again has other samples"):
-        inline(fl.source(range(300)).map(lambda n: n + (n == 60)), tmp_path, accept=True)
+        inline(fl.source(range(300)).map(lambda n: n + (n == 60)), tmp_path, allow_change=True)
 
 
 def test_json_that_a_tool_has_reformatted_still_opens_but_edited_json_does_not(tmp_path):

@@ -75,7 +75,7 @@ def build(recipe):
         elif verb == "attach":
             pipeline = pipeline.attach(args[0], build(args[1]), *args[2:])
         elif verb == "split":
-            pipeline = pipeline.split(*args, overlap=True)[options["which"]]
+            pipeline = pipeline.split(*args, allow_overlap=True)[options["which"]]
         else:
             pipeline = getattr(pipeline, verb)(*args, **options)
     return pipeline

@@ -54,7 +54,9 @@ def test_hosts_share_the_work_and_pass_a_dead_hosts_claim(url, bucket):
     assert folder.create(claim) and not folder.create(claim)
     with ThreadPoolExecutor(2) as hosts:
         pipeline = fl.source(range(600)).map(noting)
-        for stored in hosts.map(lambda _: inline(pipeline, f"{url}/cache", accept=True), range(2)):
+        for stored in hosts.map(
+            lambda _: inline(pipeline, f"{url}/cache", allow_change=True), range(2)
+        ):
             assert samples(stored.batch(600))[0].tolist() == list(range(600))
     assert len(seen) < 2 * 12 and not list(bucket.rglob("*.claim"))
 

@@ -161,9 +161,9 @@ def test_a_volume_is_loaded_once_for_all_the_patches_drawn_from_it():
 
 def test_a_volume_that_is_too_small_is_refused_until_an_argument_settles_it():
     volumes = [numbered(4, 4), numbered(1, 4), numbered(2, 4)]
-    with pytest.raises(fl.PipelineError, match=r'1 of the 3 volumes.*short="drop".*edge="pad"'):
+    with pytest.raises(fl.PipelineError, match=r'1 of the 3 volumes.*too_short="skip".*edge="pad"'):
         Patches(volumes, (2, 4))
-    assert [patch["volume"] for patch in Patches(volumes, (2, 4), short="drop")] == [0, 0, 2]
+    assert [patch["volume"] for patch in Patches(volumes, (2, 4), too_short="skip")] == [0, 0, 2]
     assert [patch["volume"] for patch in Patches(volumes, (2, 4), edge="pad")] == [0, 0, 1, 2]
 
 

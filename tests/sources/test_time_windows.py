@@ -60,7 +60,7 @@ def test_windows_are_those_of_a_plain_loop(seed):
     sources = [columns, rows, chunked, Chunked(rows, np.array([1, count - 4, 3]))]
     for edge, (number, source) in itertools.product(["drop", "pad"], enumerate(sources)):
         episodes = ["id", ids, lengths][(seed + number) % 3]
-        windows = TimeWindows(source, offsets, episodes, edge, short="drop")
+        windows = TimeWindows(source, offsets, episodes, edge, too_short="skip")
         checks.assert_every_way_reads(
             windows, reference(checks.plain(rows), offsets, lengths, edge)
         )
@@ -157,9 +157,9 @@ def test_a_stride_and_a_padded_past_with_a_required_future():
 
 def test_series_that_are_too_short_are_refused_until_an_argument_settles_it():
     given = {"x": np.arange(8)}, {"x": [0, 2]}, [2, 5, 1]
-    with pytest.raises(PipelineError, match=r'2 of the 3 episodes are too short.*short="drop"'):
+    with pytest.raises(PipelineError, match=r'2 of the 3 episodes are too short.*too_short="skip"'):
         TimeWindows(*given)
-    windows = TimeWindows(*given, short="drop")
+    windows = TimeWindows(*given, too_short="skip")
     assert len(windows) == 3 and "dropped=2" in repr(windows)
 
 
@@ -196,10 +196,10 @@ def test_a_pipeline_refuses_to_split_overlapping_windows_unless_told_to():
         return fl.source(TimeWindows({"x": np.arange(9)}, {"x": [0, 1]}, stride=stride))
 
     for pipeline in (windows(1), fl.concat([windows(1).map(dict), windows(2)])):
-        with pytest.raises(PipelineError, match=r"source's own split.*overlap=True"):
+        with pytest.raises(PipelineError, match=r"source's own split.*allow_overlap=True"):
             pipeline.split([0.5, 0.5])
     numbers, _ = fl.source(range(8)).split([0.5, 0.5])
-    allowed, _ = windows(1).split([0.5, 0.5], overlap=True)
+    allowed, _ = windows(1).split([0.5, 0.5], allow_overlap=True)
     assert batch_of(allowed.batch(4))["x"][:, 0].tolist() == batch_of(numbers.batch(4)).tolist()
     assert len(windows(2).split([0.5, 0.5])) == 2
 

@@ -32,7 +32,7 @@ def causal_lm(
     *,
     shift: bool = False,
     cu_seqlens: bool = False,
-    allow_unlabelled: bool = False,
+    allow_no_labels: bool = False,
 ) -> Any:
     """A map for packed batches. It gives a causal language model's inputs and what to predict.
 
@@ -47,7 +47,7 @@ def causal_lm(
             Leave it off for Hugging Face models, which shift their labels themselves.
         cu_seqlens: Add the documents' edges in the rows laid end to end, which flash attention
             needs: `cu_seq_lens_q`, `cu_seq_lens_k`, `max_length_q` and `max_length_k`.
-        allow_unlabelled: Accept a batch whose labels and masks leave no token to learn. Its mean
+        allow_no_labels: Accept a batch whose labels and masks leave no token to learn. Its mean
             loss is 0 or NaN, so by default it is an error.
 
     Returns:
@@ -72,13 +72,13 @@ def causal_lm(
     """
     if batch is _LEFT_OUT:
         return partial(
-            causal_lm, shift=shift, cu_seqlens=cu_seqlens, allow_unlabelled=allow_unlabelled
+            causal_lm, shift=shift, cu_seqlens=cu_seqlens, allow_no_labels=allow_no_labels
         )
     is_padded = isinstance(batch, Padded)
     rows, others = _packed_rows(batch.data if is_padded else batch)
     # Filler repeats one row of the global batch, which need not have labels.
     only_filler = is_padded and not batch.valid.any()
-    learnt = _learnt(rows, allow_unlabelled or only_filler)
+    learnt = _learnt(rows, allow_no_labels or only_filler)
     if is_padded:
         learnt[~batch.valid] = False
 
@@ -110,7 +110,7 @@ def causal_lm(
     return Padded(inputs, batch.valid) if is_padded else inputs
 
 
-def _learnt(rows: dict[str, Array], allow_unlabelled: bool) -> Array:
+def _learnt(rows: dict[str, Array], allow_no_labels: bool) -> Array:
     """For each token, whether the model is to predict it from the tokens before it."""
     segments = rows["segment_ids"]
     # Nothing precedes a document's first token, so there is nothing to predict it from.
@@ -119,7 +119,7 @@ def _learnt(rows: dict[str, Array], allow_unlabelled: bool) -> Array:
         if not np.isin(rows[name][predicted], (0, 1)).all():
             raise PipelineError(f"causal_lm cannot weigh tokens: {name!r} must hold only 0 and 1.")
     learnt: Array = predicted & learnt_tokens(rows, segments.shape)
-    if not allow_unlabelled and not learnt.any():
+    if not allow_no_labels and not learnt.any():
         _refuse_unlabelled(rows, predicted)
     return learnt
 
@@ -144,7 +144,7 @@ def _refuse_unlabelled(rows: dict[str, Array], predicted: Array) -> None:
             f"causal_lm finds no token to learn in this batch: all are left out by {names}. Check "
             "how that is made; a chat template with no {% generation %} marks gives a mask of "
             "zeros. If only a few documents have no labels, filter them out, or pass "
-            "allow_unlabelled=True."
+            "allow_no_labels=True."
         )
 
 

@@ -219,7 +219,7 @@ def check_no_copies(records: IndexedNode, stages: Stages, info: StageInfo) -> No
         raise info.refuse(
             "would put the same rows in different subsets, since the source's windows or patches "
             "overlap. Use the source's own split, as in windows.split([0.8, 0.2]), whose parts "
-            "share none. To accept shared rows, give overlap=True."
+            "share none. To accept shared rows, give allow_overlap=True."
         )
     # Leaves that read one source, as in a concat of a data set and its augmented copy.
     first_of: dict[int, int] = {}
@@ -240,7 +240,7 @@ def check_no_copies(records: IndexedNode, stages: Stages, info: StageInfo) -> No
         raise info.refuse(
             "would put copies of one record in different subsets, since records come more than "
             "once upstream of it. Split first, and then repeat or concat. To accept such copies, "
-            "give overlap=True."
+            "give allow_overlap=True."
         )
 
 

@@ -38,7 +38,7 @@ class Patches:
         stride: The distance from one patch to the next, in the same form. By default, `size`.
         edge: "drop" leaves out a patch that would reach past the end of an axis. "pad" adds the
             patches that cover the rest. They repeat the last values, and `"is_pad"` marks those.
-        short: What becomes of a volume that is too small for any patch: "error" or "drop".
+        too_short: What becomes of a volume that is too small for any patch: "error" or "skip".
         gaps: What becomes of a gap in a time coordinate: "error", "split" to treat it as an end of
             the axis, or "ignore".
 
@@ -55,13 +55,13 @@ class Patches:
         *,
         stride: Lengths | None = None,
         edge: Literal["drop", "pad"] = "drop",
-        short: Literal["error", "drop"] = "error",
+        too_short: Literal["error", "skip"] = "error",
         gaps: Literal["error", "split", "ignore"] = "error",
     ) -> None:
         self._size = _lengths("size", size)
         self._stride = _strides(stride, self._size)
         self._edge = arguments.one_of("edge", edge, "drop", "pad")
-        self._short = arguments.one_of("short", short, "error", "drop")
+        self._too_short = arguments.one_of("too_short", too_short, "error", "skip")
         arguments.one_of("gaps", gaps, "error", "split", "ignore")
         by_position = not isinstance(size, Mapping)
         if not isinstance(data, list | tuple):
@@ -100,14 +100,14 @@ class Patches:
     def _place(self, grids: list[Grid]) -> None:
         """Makes these the patches, unless that would lose whole volumes unasked."""
         empty = [grid for grid in grids if not len(grid)]
-        if len(empty) == len(grids) or (empty and self._short == "error"):
+        if len(empty) == len(grids) or (empty and self._too_short == "error"):
             lengths = [int(np.diff(axis.segments()).max(initial=0)) for axis in empty[0].axes]
             what = (
                 f"{len(empty):,} of the {len(grids):,} volumes are" if grids[1:] else "The data is"
             )
             advice = 'Use a smaller size, or edge="pad".'
             if len(empty) < len(grids):
-                advice = 'Pass short="drop" to leave them out, or edge="pad".'
+                advice = 'Pass too_short="skip" to leave them out, or edge="pad".'
             raise PipelineError(
                 f"{what} too small for a patch: {empty[0].whole.size} does not fit in {lengths}. "
                 f"{advice}"

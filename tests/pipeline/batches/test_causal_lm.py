@@ -84,9 +84,9 @@ def test_it_says_where_it_belongs():
 @pytest.mark.parametrize("fields", [{"labels": [NO] * 3}, {"assistant_masks": [1, 0, 0]}])
 def test_a_batch_with_nothing_to_learn_is_refused_unless_it_is_allowed(fields):
     rows = fl.source([{"input_ids": [5, 6, 7], **fields}] * 2).pack(6).batch(1)
-    with pytest.raises(fl.SampleError, match=f"no token to learn.*{min(fields)}.*allow_unlabelled"):
+    with pytest.raises(fl.SampleError, match=f"no token to learn.*{min(fields)}.*allow_no_labels"):
         first(rows.map(fl.causal_lm))
-    batch = first(rows.map(fl.causal_lm(allow_unlabelled=True)))
+    batch = first(rows.map(fl.causal_lm(allow_no_labels=True)))
     assert batch["labels"].tolist() == [[NO] * 6]
 
 

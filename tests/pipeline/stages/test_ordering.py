@@ -200,9 +200,11 @@ TEN = numbers(10)
     ],
 )
 def test_a_split_refuses_copies_of_a_record_unless_they_are_accepted(copies):
-    with pytest.raises(fl.PipelineError, match=r"copies of one record.*Split first.*overlap=True"):
+    with pytest.raises(
+        fl.PipelineError, match=r"copies of one record.*Split first.*allow_overlap=True"
+    ):
         copies.split({"train": 0.5, "test": 0.5})
-    parts = copies.split({"train": 0.5, "test": 0.5}, overlap=True)
+    parts = copies.split({"train": 0.5, "test": 0.5}, allow_overlap=True)
     assert sorted(epoch(parts["train"]) + epoch(parts["test"])) == sorted(epoch(copies))
 
 
