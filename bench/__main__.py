@@ -9,12 +9,13 @@ from pathlib import Path
 
 from bench import data, defaults, media_data, report
 from bench.race import race
-from bench.workloads import images_cached, patches, text, volumes
+from bench.workloads import bucket, images_cached, patches, text, volumes
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
 RACES += ["recipe", "table", "patches", "volumes"]
 RACES += ["photos", "images_cached"]
 RACES += ["text", "text_hf"]
+RACES += ["bucket", "bucket_crop"]
 OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
 OTHERS += ["cache_building", "cache_reading", "cache_memory"]
 OTHERS += ["time_windows", "hosts", "waves", "evaluation", "defaults"]
@@ -24,7 +25,7 @@ OTHERS += ["steering"]
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
-ON_IMAGES |= {"evaluation"}
+ON_IMAGES |= {"evaluation", "bucket", "bucket_crop"}
 
 
 def arguments() -> argparse.Namespace:
@@ -62,6 +63,9 @@ def files_for(options: argparse.Namespace, folder: Path) -> dict[str, str]:
         files["shrunk"] = images_cached.build(files["images"], folder / "shrunk")
     if "variants" in names:
         files["archives"] = data.archives(files["images"], folder / "archives")
+    if names & {"bucket", "bucket_crop"}:
+        files["bucket"] = bucket.write(files["images"], folder / "bucket")
+        files["bucket_originals"] = files["bucket"] / "originals"
     if "tokens" in names:
         files["tokens"] = data.token_file(folder / "tokens.bin")
     if "table" in names:

@@ -23,6 +23,7 @@ def table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 def race_table(results: list[Any], unit: str) -> str:
     ours, padded = results[0]["rate"][0], any(each["padding"][0] for each in results)
     head = ["", f"{unit}/s", "range", "first row ÷ this", "first batch, s", "memory, MB"]
+    counted = [figure for figure in results[0] if figure.endswith(" each")]
     rows = []
     for each in results:
         rate, least, most = each["rate"]
@@ -34,12 +35,13 @@ def race_table(results: list[Any], unit: str) -> str:
         ]
         costs = [f"{each['first'][0]:.2f}", f"{each['memory'][0] / 1e6:,.0f}"]
         row += ["", ""] if each["role"] == "limit" else costs
+        row += [number(each[figure][0]) for figure in counted]
         rows.append(row + [f"{each['padding'][0]:.2%}"] * padded)
     stolen = max(each["stolen"][0] for each in results)
     warning = f"\n\nThe host took up to {stolen:.0%} of the cores during these runs." * (
         stolen > 0.05
     )
-    return table(head + ["padding"] * padded, rows) + warning
+    return table(head + counted + ["padding"] * padded, rows) + warning
 
 
 def figures_table(figures: dict[str, Any]) -> str:

@@ -61,8 +61,13 @@ def with_torch(data, batch=BATCH):
 def opencv_crop(path, rng):
     import cv2
 
+    return {"image": random_crop(cv2.imread(path, cv2.IMREAD_COLOR_RGB), rng), "label": 0}
+
+
+def random_crop(image, rng):
+    import cv2
+
     cv2.setNumThreads(0)
-    image = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
     height, width = image.shape[:2]
     for _ in range(10):
         area = height * width * rng.uniform(0.08, 1)
@@ -75,7 +80,7 @@ def opencv_crop(path, rng):
     # INTER_AREA is OpenCV's antialiasing. An enlargement needs none.
     how = cv2.INTER_AREA if max(image.shape[:2]) > SIZE else cv2.INTER_LINEAR
     image = cv2.resize(image, (SIZE, SIZE), interpolation=how)
-    return {"image": cv2.flip(image, 1) if rng.random() < 0.5 else image, "label": 0}
+    return cv2.flip(image, 1) if rng.random() < 0.5 else image
 
 
 def with_grain(data, how, batch=BATCH):

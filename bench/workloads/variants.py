@@ -1,11 +1,10 @@
 """The images workload in our other ways, each beside the plain one."""
 
 import os
-import subprocess
-import sys
 import tempfile
 from functools import partial
 
+from bench import slow_server
 from bench.contenders import CORES, Contender, ours, touch
 from bench.workloads.images import BATCH, cropped, from_folder
 
@@ -24,9 +23,7 @@ def from_tar(paths):
 
 
 def from_slow_server(data):
-    command = [sys.executable, "-m", "bench.slow_server", data["archives"]]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
-        address = f"http://127.0.0.1:{int(server.stdout.readline())}"
+    with slow_server.serving(data["archives"]) as address:
         yield from from_tar([f"{address}/{name}" for name in sorted(os.listdir(data["archives"]))])
 
 
