@@ -295,7 +295,7 @@ def docs(session):
 @nox.session
 def released(session):
     """The states, indexes, ranges, manifests and caches of earlier releases. Needs git."""
-    session.install("-e", ".[arrow,cache,remote,tfrecord]", *PYTEST)
+    session.install("-e", ".[array-record,arrow,cache,remote,tensorstore,tfrecord,video]", *PYTEST)
     pytest(session, "tests/released", parallel=False)
 
 
