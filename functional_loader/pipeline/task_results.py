@@ -19,6 +19,7 @@ from functional_loader.pipeline.readers import Block
 from functional_loader.state import Carry
 
 _serials = count()
+_FEW_OUTPUTS, _LARGE_BYTES = 8, 2**20
 
 
 class Entry:
@@ -46,8 +47,22 @@ class Entry:
 
 
 def windows_among(entries: Iterable[Entry]) -> list[Entry]:
-    """The entries that are worth holding in case of a jump. Blocks take too much memory."""
-    return [e for e in entries if not (e.task.is_portion or isinstance(e.task.args, Block))]
+    """The entries that are worth holding in case of a jump."""
+    return [entry for entry in entries if _is_worth_holding(entry)]
+
+
+def _is_worth_holding(entry: Entry) -> bool:
+    """Blocks take too much memory. So does a window of a few large samples from an index.
+
+    Such a window is used up by a step or two, so holding it would double the memory of each
+    prefetched batch, and computing it again costs no more than that batch does.
+    """
+    task, summary = entry.task, entry.summary
+    if task.is_portion or isinstance(task.args, Block):
+        return False
+    if summary is None or task.pinned or task.needs:
+        return True
+    return summary.size > _FEW_OUTPUTS or summary.bytes < _LARGE_BYTES
 
 
 class Expected(NamedTuple):

@@ -140,3 +140,13 @@ def test_closing_gives_back_all_but_the_callers_batches():
     assert batch[:, -1].tolist() == [0, 1, 2, 3]
     del batch
     assert f" {inode} " not in Path("/proc/self/maps").read_text()
+
+
+def test_windows_of_a_few_large_samples_are_not_held_for_batches_that_are_ready():
+    frames = fl.source(range(400)).map(lambda n: np.full(1 << 20, n % 251, np.uint8))
+    pipeline = frames.filter(lambda _: True, window=2).batch(4)
+    with fl.Loader(pipeline, 2, prefetch=8) as loader:
+        for number, (batch, _) in enumerate(loader.iterate(pipeline.init(), epochs=1)):
+            assert batch[0, 0] == 4 * number % 251
+        # Eleven batches of 4 MB. Holding the windows of each would take as much again.
+        assert loader.stats()["buffer_bytes"] < 2 * 11 * 4 << 20

@@ -24,8 +24,8 @@ class Slot:
     """One buffer: a stretch of the shared file, of which `size` bytes are allocated."""
 
     number: int
-    worker: int = 0
-    """A slot stays with one worker, which then has its pages mapped and cached."""
+    owner: int = 0
+    """The number of its list of free slots. See `Arena.take`."""
     size: int = 0
     lease: "weakref.ref[Array] | None" = None
 
@@ -51,16 +51,21 @@ class Arena:
         self.size = self._free_size = self._lent_size = 0
         self._slots: list[Slot] = []
         self._bare: list[Slot] = []
-        self._free: list[list[Slot]] = [[] for _ in range(workers)]
+        self._free: list[list[Slot]] = [[] for _ in range(2 * workers)]
         self._leased: dict[int, Slot] = {}
         self._lent: set[Slot] = set()
         # A view may die in any thread, or within the garbage collector: it only adds to this.
         self._returned: deque[weakref.ref[Array]] = deque()
 
-    def take(self, worker: int) -> Slot:
-        """A slot for this worker's next job, if possible one that it has used before."""
+    def take(self, worker: int, for_steps: bool) -> Slot:
+        """A slot for this worker's next job, if possible one that it has used for such a job.
+
+        The worker then has the pages mapped and cached. Batches and tasks' results keep to slots
+        of their own, or every slot would grow to the size of the larger.
+        """
         self._reclaim()
-        free = self._free[worker]
+        owner = 2 * worker + for_steps
+        free = self._free[owner]
         if not free:
             most = max(self._free, key=len)
             free = most if len(most) > _SPARE_SLOTS or self.size > self._limit / 2 else free
@@ -71,7 +76,7 @@ class Arena:
             slot = self._bare.pop()
         else:
             self._slots.append(slot := Slot(len(self._slots)))
-        slot.worker = worker
+        slot.owner = owner
         if self._free_size and (self.size > self._limit or self._free_size > _SPARE_BYTES):
             self._trim(slot.size)
         return slot
@@ -116,12 +121,12 @@ class Arena:
             if slot in self._lent:
                 self._lent.remove(slot)
                 self._lent_size -= slot.size
-            self._free[slot.worker].append(slot)
+            self._free[slot.owner].append(slot)
             self._free_size += slot.size
 
     def _trim(self, usual: int) -> None:
         """Empties free slots while over the limit, or while far more is free than jobs need."""
-        spare = max(_SPARE_BYTES, 2 * len(self._free) * usual)
+        spare = max(_SPARE_BYTES, len(self._free) * usual)
         while self._free_size and (self.size > self._limit or self._free_size > spare):
             slot = max(self._free, key=len).pop(0)
             self._free_size -= slot.size

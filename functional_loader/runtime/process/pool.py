@@ -24,7 +24,7 @@ from typing import Any
 from functional_loader._util.tensors import Array
 from functional_loader.runtime import environment, results, shared_memory
 from functional_loader.runtime.executor import Executor, Worker
-from functional_loader.runtime.jobs import Job, Progress, Report, progress_of
+from functional_loader.runtime.jobs import STEPS, Job, Progress, Report, progress_of
 from functional_loader.runtime.process import channel, signals
 from functional_loader.runtime.process.arena import Arena, Held, Slot
 from functional_loader.runtime.process.launcher import Launch, Launcher
@@ -66,7 +66,7 @@ class Child(Worker):
         self._their_end.close()  # No sooner: macOS may drop a socket that only a message holds.
 
     def send(self, job: Job) -> None:
-        self.slots.append(slot := self._arena.take(self.number))
+        self.slots.append(slot := self._arena.take(self.number, job.track == STEPS))
         inputs = {key: (held.serial, held.placed) for key, held in job.inputs.items()}
         careful = bool(job.accidents)
         update = self.unsent_update()
