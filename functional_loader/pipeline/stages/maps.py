@@ -22,6 +22,8 @@ from functional_loader.pipeline.stages.base import Stage
 
 _MOST_IN_A_CALL = 256
 """Samples for one call of a batched map. It bounds memory, and changes no result."""
+_PREPARED_TOGETHER = 64
+"""Samples whose generators are made in one loop."""
 
 
 class UserStage(Stage):
@@ -56,7 +58,7 @@ class FieldStage(UserStage):
 
 
 class Map(FieldStage):
-    """`map`. The other maps differ only in `call`."""
+    """`map`. The other maps differ only in `arguments` or `call`."""
 
     seed_globals: bool = False
     verb = "map"
@@ -69,23 +71,33 @@ class Map(FieldStage):
     def build(self, upstream: Node, info: StageInfo) -> Node:
         return upstream.each(_Call(self, info, upstream.shard))
 
-    def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
-        return self.fn(value)
+    def arguments(self, op: "_Call", sample: Sample, seed: int) -> tuple[Any, ...]:
+        """What the function gets after the value."""
+        return ()
+
+    @property
+    def call(self) -> Callable[..., Any]:
+        """What is called for one sample."""
+        return self.fn
 
 
 class RandomMap(Map):
     verb = "random_map"
 
-    def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
-        return self.fn(value, generator(op.draw(sample, seed, op.spawn)))
+    def build(self, upstream: Node, info: StageInfo) -> Node:
+        kind = _Call if upstream.gives_batches else _PreparedCall
+        return upstream.each(kind(self, info, upstream.shard))
+
+    def arguments(self, op: "_Call", sample: Sample, seed: int) -> tuple[Any, ...]:
+        return (generator(op.draw(sample, seed, op.spawn)),)
 
 
 class MapWithContext(Map):
     verb = "map_with_context"
 
-    def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
+    def arguments(self, op: "_Call", sample: Sample, seed: int) -> tuple[Any, ...]:
         draws = op.draw(sample, seed, ()), op.draw(sample, seed, op.spawn)
-        return self.fn(value, Context(sample.epoch, sample.position, op.shard, *draws))
+        return (Context(sample.epoch, sample.position, op.shard, *draws),)
 
 
 class BatchedFunction:
@@ -108,7 +120,11 @@ class BatchedMap(Map):
             )
         return upstream.each(_BatchedCall(self, info, upstream.shard))
 
-    def call(self, value: Any, op: "_Call", sample: Sample, seed: int) -> Any:
+    @property
+    def call(self) -> Callable[..., Any]:
+        return self._call_alone
+
+    def _call_alone(self, value: Any) -> Any:
         return results_of(self.fn, [value])[0]
 
 
@@ -116,7 +132,7 @@ class _Call(Op):
     """Calls a map's function on a sample, or on one field of it."""
 
     def __init__(self, stage: Map, info: StageInfo, shard: Shard | None) -> None:
-        self._stage, self.info = stage, info
+        self._stage, self.info, self._call = stage, info, stage.call
         self.shard = shard or info.partition
         # After `shard`, each host has other rows, and so needs other draws.
         self.spawn = tuple(shard) if shard and shard.count > 1 else ()
@@ -127,32 +143,62 @@ class _Call(Op):
         )
 
     def apply(self, sample: Sample, load: LoadContext) -> None:
-        field, value = self._stage.field, sample.value
-        if field is None:
-            sample.value = self._call(value, sample, load)
-        elif type(value) is Padded and field not in Padded._fields:
-            sample.value = Padded(self._on_field(value.data, sample, load), value.valid)
-        else:
-            sample.value = self._on_field(value, sample, load)
-        sample.owned = False  # The function may have returned something that it keeps.
+        self._apply(sample, load, self._stage.arguments(self, sample, load.seed))
 
-    def _on_field(self, value: Any, sample: Sample, load: LoadContext) -> Any:
-        field = self._stage.field
-        return with_field(value, field, self._call(field_of(value, field), sample, load))
-
-    def _call(self, value: Any, sample: Sample, load: LoadContext) -> Any:
+    def _apply(self, sample: Sample, load: LoadContext, arguments: tuple[Any, ...]) -> None:
+        field, whole = self._stage.field, sample.value
+        is_in_data = type(whole) is Padded and field is not None and field not in Padded._fields
+        holder = whole.data if is_in_data else whole
+        value = holder if field is None else field_of(holder, field)
         if not sample.owned:
             value = trees.fresh(value)
-        call = self._stage.call
         try:
-            if not load.seeding.stages:  # The usual case, which need not work out the place.
-                return call(value, self, sample, load.seed)
-            place = sample.epoch, sample.position, *sample.draw_path, *self.spawn, 0
-            return load.call_user(self.info, place, call, value, self, sample, load.seed)
+            if load.seeding.stages:
+                place = sample.epoch, sample.position, *sample.draw_path, *self.spawn, 0
+                result = load.call_user(self.info, place, self._call, value, *arguments)
+            else:  # The usual case, which need not work out the place.
+                result = self._call(value, *arguments)
         except (TypeError, AttributeError) as error:
             if advice := _advice_for(self._stage.fn, self._stage.verb, value):
                 error.add_note(advice)
             raise
+        if field is not None:
+            result = with_field(holder, field, result)
+        sample.value = Padded(result, whole.valid) if is_in_data else result
+        sample.owned = False  # The function may have returned something that it keeps.
+
+
+class _PreparedCall(_Call):
+    """Makes the generators of many samples in one loop, and then calls the function on each.
+
+    Taking turns thrashes the processor's caches, which on small samples costs a third of the time.
+    """
+
+    batched = True
+
+    def over(self, samples: Iterator[Sample], load: LoadContext) -> Iterator[Sample]:
+        prepare, seed = self._stage.arguments, load.seed
+        while held := _next_that_can_wait(samples, 1 if load.one_by_one else _PREPARED_TOGETHER):
+            prepared = [prepare(self, sample, seed) for sample in held]
+            for sample, arguments in zip(held, prepared, strict=True):
+                if len(held) > 1:
+                    load.marked(sample)
+                if sample.error is None:
+                    try:
+                        self._apply(sample, load, arguments)
+                    except FAILURES as cause:
+                        sample.error = load.failure(self.info, sample, cause)
+                yield sample
+
+
+def _next_that_can_wait(samples: Iterator[Sample], most: int) -> list[Sample]:
+    """The next samples, up to the first whose memory a stage upstream may use again."""
+    held: list[Sample] = []
+    for sample in islice(samples, most):
+        if not sample.owned:
+            return [*held, kept(sample) if held else sample]
+        held.append(sample)
+    return held
 
 
 class _BatchedCall(_Call):

@@ -242,3 +242,16 @@ def test_check_pipeline_finds_a_batched_map_whose_results_depend_on_their_compan
     fl.tools.check_pipeline(numbers(64).map(np.square, batched=True).batch(8), workers=0)
     with pytest.raises(fl.PipelineError, match=r"less_the_least.*batched map"):
         fl.tools.check_pipeline(numbers(64).map(less_the_least, batched=True).batch(8), workers=0)
+
+
+def test_rows_that_were_read_together_draw_and_fail_as_rows_read_alone_do():
+    def noisy(n, rng):
+        return 1 / (int(n) - 70) + rng.random()
+
+    together, alone = (
+        fl.source(data).random_map(noisy).on_error("replace").batch(200)
+        for data in (np.arange(200), range(200))
+    )
+    assert first(together).tolist() == first(alone).tolist()
+    with pytest.raises(fl.SampleError, match="record 70"):
+        first(fl.source(np.arange(200)).random_map(noisy).batch(200))
