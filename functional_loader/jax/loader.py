@@ -71,7 +71,7 @@ class Merging:
 
 def merging_for(program: Program) -> Merging | None:
     """`None` if all processes hold the same state, or the other shards belong to other jobs."""
-    shard, runs = program.batches.shard, len(program.batches.runs)
+    shard, runs = program.batches.shard, len(program.batches.own_shards)
     if not program.has_own_state or not shard or not runs < shard.count:
         return None
     return Merging(program) if jax.process_count() * runs >= shard.count else None

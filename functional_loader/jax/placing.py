@@ -160,7 +160,7 @@ def _sharded(program: Program, share: Share) -> Pipeline:
     batches = program.batches
     if not batches.shard:
         return Pipeline(with_shard(program, share.own, share.count))
-    given = share._replace(own=batches.runs, count=batches.shard.count)
+    given = share._replace(own=batches.own_shards, count=batches.shard.count)
     if given != share:
         raise PipelineError(
             f"The pipeline has {given}, but the devices of process {jax.process_index()} hold the "

@@ -35,9 +35,9 @@ class _Line:
         # blocks fill the remaining slots.
         self._outer = [0, self.count - 1][: self.count]
         self._outer_slots = permute(fold(key, 0), self.count, np.arange(len(self._outer)))
-        longest_run = np.diff(blocks.numbers).argmax()
-        self._usual = int(blocks.sizes[longest_run])
-        odd = blocks.in_runs(blocks.sizes != self._usual)
+        longest = np.diff(blocks.numbers).argmax()
+        self._usual = int(blocks.sizes[longest])
+        odd = blocks.in_series(blocks.sizes != self._usual)
         slots = self._slot_of(odd)
         by_slot = slots.argsort()
         odd, self._odd_slots = odd[by_slot], np.append(slots[by_slot], self.count)

@@ -1,4 +1,4 @@
-"""How storage groups records. A run of equal blocks costs no memory, however long it is."""
+"""How storage groups records. A series of equal blocks costs no memory, however long it is."""
 
 import itertools
 import warnings
@@ -17,12 +17,12 @@ _MANY_UNEQUAL, _MOST_UNEQUAL = 2**24, 2**28
 
 
 class Blocks:
-    """Cuts `range(length)` into runs, and each run into blocks of one size.
+    """Cuts `range(length)` into series, and each series into blocks of one size.
 
     Attributes:
-        starts: Each run's first record, and then the length.
-        numbers: Each run's first block, and then the count.
-        sizes: The size of each run's blocks.
+        starts: Each series' first record, and then the length.
+        numbers: Each series' first block, and then the count.
+        sizes: The size of each series' blocks.
     """
 
     def __init__(self, starts: Array, sizes: Array) -> None:
@@ -48,26 +48,26 @@ class Blocks:
         return Blocks(edges, np.diff(edges))
 
     def containing(self, records: Integers) -> Integers:
-        run = self.starts.searchsorted(records, "right") - 1
-        return self.numbers[run] + (records - self.starts[run]) // self._steps[run]
+        series = self.starts.searchsorted(records, "right") - 1
+        return self.numbers[series] + (records - self.starts[series]) // self._steps[series]
 
     def start(self, blocks: Integers) -> Integers:
         """Each block's first record. The block after the last starts at `length`."""
-        run = self.numbers.searchsorted(blocks, "right") - 1
-        return self.starts[run] + (blocks - self.numbers[run]) * self._steps[run]
+        series = self.numbers.searchsorted(blocks, "right") - 1
+        return self.starts[series] + (blocks - self.numbers[series]) * self._steps[series]
 
-    def in_runs(self, chosen: Array) -> Array:
-        """The numbers of all blocks in the runs that this mask marks."""
+    def in_series(self, chosen: Array) -> Array:
+        """The numbers of all blocks in the series that this mask marks."""
         counts = np.diff(self.numbers)[chosen]
         _check_table(int(counts.sum()))
         shifts = self.numbers[:-1][chosen] - (counts.cumsum() - counts)
         return np.asarray(np.arange(counts.sum()) + shifts.repeat(counts))
 
     def all_edges(self) -> Array:
-        return np.append(self.start(self.in_runs(self.sizes > 0)), self.length)
+        return np.append(self.start(self.in_series(self.sizes > 0)), self.length)
 
     def digest(self) -> int:
-        """Stands for the sizes: each run, as its first block's number and its blocks' size."""
+        """Stands for the sizes: each series, as its first block's number and its blocks' size."""
         return digest_bytes(np.stack([self.numbers[:-1], self.sizes], 1).astype("<i8").tobytes())
 
     def _sizes_between(self, cuts: Array) -> Array:
@@ -84,7 +84,7 @@ class Blocks:
         whole = Blocks(cuts - start, self._sizes_between(cuts))
         # Where the step does not divide the size, the blocks keep unequal numbers of records.
         uneven = (whole.sizes > step) & (whole.sizes % step > 0)
-        cuts = np.union1d(whole.starts, whole.start(whole.in_runs(uneven)))
+        cuts = np.union1d(whole.starts, whole.start(whole.in_series(uneven)))
         sizes, kept = whole._sizes_between(cuts), -(-cuts // step)
         is_one_block = sizes == np.diff(cuts)
         return Blocks(kept, np.where(is_one_block, np.diff(kept), np.maximum(sizes // step, 1)))

@@ -88,7 +88,7 @@ class Pipeline:
                 block is then decoded once an epoch. By default `init` chooses: a full shuffle,
                 unless the data is compressed and too large to keep.
             lanes: Divide the records, by whole blocks or files where there are enough, among this
-                many lanes, each of which gives an equal run of a batch's rows. A shard then reads
+                many lanes, each of which gives an equal share of a batch's rows. A shard then reads
                 only its own lanes. With a data-dependent stage, a stream or a mix, the pipeline
                 is endless, and hosts' states are joined by `State.merge`.
         """
@@ -558,7 +558,7 @@ class Pipeline:
         return self._then(stage)
 
     def shard(self, index: int, count: int, *, name: str | None = None) -> "Pipeline":
-        """This host's run of each batch's rows. All hosts keep the same state."""
+        """This host's share of each batch's rows. All hosts keep the same state."""
         index, count = checked_shard("shard", index, count)
         return self._then(ShardRows((index,), count, name=name))
 

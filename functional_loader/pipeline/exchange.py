@@ -28,7 +28,7 @@ PATIENCE_SECONDS = 300.0
 
 
 @dataclass(eq=False)
-class _Run:
+class _Posts:
     """The steps that one loader has posted since it was made or last jumped."""
 
     last_stage: "weakref.ref[Any]"
@@ -38,15 +38,17 @@ class _Run:
     turns: dict[int, int] = field(default_factory=dict)
     """The turn of each recent step, by its cursor."""
 
-    def precedes(self, other: "_Run", cursor: int) -> bool:
-        """Whether this run has taken a turn at `cursor` that `other` must not reuse."""
+    def precedes(self, other: "_Posts", cursor: int) -> bool:
+        """Whether these posts have taken a turn at `cursor` that `other` must not reuse."""
         # One batch of the very same pipeline was a look, and `other` will post the same state.
         is_look = self.first == self.last and self.last_stage() is other.last_stage()
         return self is not other and not is_look and self.first <= cursor <= self.last
 
 
-_runs: dict[tuple[str, tuple[int, ...]], deque[_Run]] = defaultdict(lambda: deque(maxlen=KEPT))
-"""This process's recent runs, by their folder in the store and their shards."""
+_recent_posts: dict[tuple[str, tuple[int, ...]], deque[_Posts]] = defaultdict(
+    lambda: deque(maxlen=KEPT)
+)
+"""This process's recent posts, by their folder in the store and their shards."""
 
 
 class Exchange:
@@ -66,31 +68,31 @@ class Exchange:
     ) -> None:
         batches = program.batches
         self._put, self._get = put, get
-        self._own_shards, self._batch_size = batches.runs, batches.size
+        self._own_shards, self._batch_size = batches.own_shards, batches.size
         count = batches.shard.count if batches.shard else 1
         self._other_shards = [shard for shard in range(count) if shard not in self._own_shards]
         self._prefix = f"functional_loader/{program.fingerprint}/{count}/{batches.size}"
         self._last_stage = program.stages[batches.info.number - 1]
-        self._run: _Run | None = None
+        self._posts: _Posts | None = None
 
     def restart(self) -> None:
         """Call it when the loader jumps, so that steps taken again get posts of their own."""
-        self._run = None
+        self._posts = None
 
     def _turn(self, state: State) -> int:
         """This loader's turn at a step. The first call for a step takes that turn."""
         cursor = state.cursor
-        runs = _runs[f"{self._prefix}/{state.seed}", self._own_shards]
-        if self._run is None:
-            self._run = _Run(weakref.ref(self._last_stage), cursor, cursor)
-            runs.append(self._run)
-        run = self._run
-        if cursor not in run.turns:
-            run.turns[cursor] = sum(earlier.precedes(run, cursor) for earlier in runs)
-            run.first, run.last = min(run.first, cursor), max(run.last, cursor)
-            if len(run.turns) > KEPT:
-                del run.turns[next(iter(run.turns))]
-        return run.turns[cursor]
+        recent = _recent_posts[f"{self._prefix}/{state.seed}", self._own_shards]
+        if self._posts is None:
+            self._posts = _Posts(weakref.ref(self._last_stage), cursor, cursor)
+            recent.append(self._posts)
+        posts = self._posts
+        if cursor not in posts.turns:
+            posts.turns[cursor] = sum(earlier.precedes(posts, cursor) for earlier in recent)
+            posts.first, posts.last = min(posts.first, cursor), max(posts.last, cursor)
+            if len(posts.turns) > KEPT:
+                del posts.turns[next(iter(posts.turns))]
+        return posts.turns[cursor]
 
     def post(self, state: State) -> Callable[[], State]:
         """Publishes this host's lanes after a step.

@@ -24,7 +24,7 @@ from functional_loader.order.blocks import side_by_side
 from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
 from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.load import LoadContext, Op, columns_in, join_parts, run, run_each
-from functional_loader.pipeline.node import Member, Rows, SampleNode, interleave
+from functional_loader.pipeline.node import Member, Node, Rows, interleave
 from functional_loader.pipeline.plan import (
     Ahead,
     Entries,
@@ -62,7 +62,7 @@ class Leaf(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class IndexedNode(SampleNode):
+class IndexedNode(Node):
     """An order over the records of its leaves, which are numbered one leaf after another."""
 
     info: StageInfo

@@ -130,9 +130,9 @@ def _of_stream(stream: FromStream, downstream: Stages, name: str) -> float:
 
 
 def _spread(count: int) -> list[int]:
-    """The numbers of up to 32 parts: one at random from each of as many equal runs."""
-    runs = min(count, _MOST_PARTS)
-    edges = [run * count // runs for run in range(runs + 1)]
+    """The numbers of up to 32 parts: one at random from each of as many equal ranges."""
+    ranges = min(count, _MOST_PARTS)
+    edges = [number * count // ranges for number in range(ranges + 1)]
     return [start + digest(start) % (stop - start) for start, stop in pairwise(edges)]
 
 

@@ -1,4 +1,4 @@
-"""The base classes of nodes, which are what stages build, and the fingerprint of a built pipeline.
+"""The base class of nodes, which are what stages build, and the fingerprint of a built pipeline.
 
 A node gives items, epoch after epoch: samples, or batches of them. Its work has two halves. `take`
 plans, on integers alone, and returns spans. `load` turns some rows of those spans into samples,
@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, ClassVar, Protocol, Self, TypeAlias, runtime_checkable
+from typing import Any, ClassVar, Protocol, Self, TypeAlias, cast, runtime_checkable
 
 import numpy as np
 
@@ -72,11 +72,24 @@ class Member:
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Node:
-    """What every stage may ask of the node upstream of it."""
+    """Gives items, and answers what a stage may ask of the node upstream of it.
+
+    A subclass provides `take`, and `_needs`, `_load` and `_survey` for a single span.
+    """
 
     ops: tuple[Op, ...] = ()
     """The maps directly downstream of it, which run on its items as they are loaded."""
 
+    length = cast(int | None, None)  # With an annotation, it would be a field of every node.
+    """The items in an epoch, or `None` if only the data can tell, or there are no epochs."""
+    endless = False
+    """Whether its first epoch never ends."""
+    uneven = False
+    """Whether another host's epoch may have another length."""
+    lanes = 1
+    """How many lanes a `shuffle` has asked for. The next `batch` divides its rows among them."""
+    counts_groups = False
+    """Whether its cursor and `length` count groups. Each span then has one group's samples."""
     grown = ""
     """For a node that holds records: the name of the carry's entry that lists added records."""
 
@@ -108,8 +121,8 @@ class Node:
         return None
 
     @property
-    def runs(self) -> tuple[int, ...]:
-        """A batch is cut into `shard.count` equal *runs* of rows. These are this host's."""
+    def own_shards(self) -> tuple[int, ...]:
+        """Which of a batch's `shard.count` shards are this host's. JAX may ask for several."""
         return (0,)
 
     @property
@@ -129,24 +142,6 @@ class Node:
         """
         return []
 
-
-class SampleNode(Node):
-    """A node that can be planned and loaded.
-
-    A subclass provides `take`, and `_needs`, `_load` and `_survey` for a single span.
-    """
-
-    length: int | None = None
-    """The items in an epoch, or `None` if only the data can tell, or there are no epochs."""
-    endless = False
-    """Whether its first epoch never ends."""
-    uneven = False
-    """Whether another host's epoch may have another length."""
-    lanes = 1
-    """How many lanes a `shuffle` has asked for. The next `batch` divides its rows among them."""
-    counts_groups = False
-    """Whether its cursor and `length` count groups. Each span then has one group's samples."""
-
     @cached_property
     def has_columns(self) -> bool:
         """Whether nothing acts on single samples, and all the sources can be read as columns."""
@@ -164,20 +159,20 @@ class SampleNode(Node):
         self.admit(carry, 0, adopt=True)  # Adopting an empty carry makes every entry.
         return [*carry, *(node.grown for node in every_node(self) if node.grown)]
 
-    def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
-        """This node, for a host that gets these of the `count` runs of each batch's rows."""
+    def for_shard(self, own_shards: tuple[int, ...], count: int) -> Self:
+        """This node, for a host that gets these of the `count` shards of each batch."""
         return self
 
     # Only for a node that gives batches
 
-    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
-        """This node, giving only these of the `count` equal runs of each batch's rows."""
+    def sharded(self, info: StageInfo, own_shards: tuple[int, ...], count: int) -> Self:
+        """This node, giving only these of the `count` shards of each batch."""
         raise misplaced_shard(info)
 
     def check_divides(self, count: int, called: str) -> None:
         """Raises, with a message that starts with `called`, unless all its batches split evenly."""
 
-    def origin(self, span: Span) -> tuple["SampleNode", list[Span]]:
+    def origin(self, span: Span) -> tuple["Node", list[Span]]:
         """For a span of one batch: the node that collates it, and the spans that it collates."""
         raise NotImplementedError
 
@@ -265,6 +260,9 @@ class SampleNode(Node):
         raise NotImplementedError
 
 
+SampleNode = Node
+
+
 @runtime_checkable
 class Jumps(Protocol):
     """A node that can pass over items without planning each of them."""
@@ -277,13 +275,13 @@ class Jumps(Protocol):
 class Weighs(Protocol):
     """A node whose samples depend on weights, which the user may change at a resume.
 
-    A window must be the same whenever it is computed, so its weights are pinned in the carry.
+    A window must be the same whenever it is computed, so the carry holds its weights.
     """
 
-    def pin(self, carry: Entries) -> int | None:
+    def open_window(self, carry: Entries) -> int | None:
         """Writes a new window's weights to the carry. Returns for how many items they hold."""
 
-    def honours_pins(self, carry: Entries) -> bool:
+    def has_parts_of_window(self, carry: Entries) -> bool:
         """Whether the node still has every part that the open window draws on."""
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from functional_loader.order.growth import deliveries_in, write_deliveries
 from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.node import SampleNode
+from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
@@ -22,7 +22,7 @@ from functional_loader.pipeline.windows.window_node import WindowNode
 class NodePlace(NamedTuple):
     """The epoch that a node is in, and how many items it has given in that epoch."""
 
-    node: SampleNode
+    node: Node
     epoch: int
     cursor: int
 
@@ -52,7 +52,7 @@ def upstream_places(place: NodePlace, carry: Entries) -> list[NodePlace]:
         return [NodePlace(node.inputs()[0], epoch, carry[node.feed.name][0])]
     # Any other node with one input shares that input's cursor, unless it counts groups.
     inputs = node.inputs()
-    if len(inputs) == 1 and isinstance(inputs[0], SampleNode) and not node.counts_groups:
+    if len(inputs) == 1 and not node.counts_groups:
         return [NodePlace(inputs[0], epoch, cursor)]
     return []
 

@@ -193,14 +193,14 @@ class Barren(NamedTuple):
     """Consecutive windows that gave no output.
 
     A filter that keeps few samples has too many of these to hold each one's result, so a later plan
-    passes over the whole run by this record of it.
+    passes over them all by this record of them.
     """
 
     first: tuple[Any, ...]
     """The key of the first one's task."""
     windows: int
     after: Entries
-    """The entries of the carry once the run has been passed."""
+    """The entries of the carry once they have been passed."""
 
 
 class Ahead(NamedTuple):
@@ -222,10 +222,10 @@ class Results:
         raise NotImplementedError
 
     def passed(self, task: Task, barren: Barren) -> None:
-        """Records that the task's window ends the run `barren`, so that its result can be freed."""
+        """Notes that the task's window is the last of `barren`, so that its result can be freed."""
 
     def barren(self, task: Task) -> Barren | None:
-        """The run of empty windows that begins with this task's, if a recent plan has passed it."""
+        """The empty windows that begin with this task's, if a recent plan has passed them."""
 
     def plan_with(self, choices: Carry) -> None:
         """Names the choices of the plans from now on. Results under other choices are void."""

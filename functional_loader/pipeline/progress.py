@@ -9,7 +9,7 @@ from functional_loader._util.text import table
 from functional_loader.order.growth import deliveries_in, lacked_note
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import SampleNode, every_node
+from functional_loader.pipeline.node import Node, every_node
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
@@ -63,7 +63,7 @@ def progress(program: Program, state: State) -> Progress:
     return Progress({name: _joined(lanes) for name, lanes in found.items()})
 
 
-def _start(part: CyclingPart, carry: Entries) -> tuple[SampleNode, int, int]:
+def _start(part: CyclingPart, carry: Entries) -> tuple[Node, int, int]:
     """The node that gives a part's samples, with its epoch and cursor."""
     _, epoch, cursor, _ = carry.get(part.key, (0, 0, 0, 0))
     return part.node, epoch, cursor
@@ -71,7 +71,7 @@ def _start(part: CyclingPart, carry: Entries) -> tuple[SampleNode, int, int]:
 
 def _parts(
     name: str,
-    node: SampleNode,
+    node: Node,
     epoch: int,
     cursor: int,
     carry: Entries,
@@ -116,7 +116,7 @@ def _parts(
     yield from chain(*parts)
 
 
-def _shorter_epochs(node: SampleNode, epoch: int, carry: Entries) -> list[int]:
+def _shorter_epochs(node: Node, epoch: int, carry: Entries) -> list[int]:
     """The length of each epoch from `epoch` on that lacks records which a later one will have."""
     if not isinstance(node, IndexedNode):
         return []
@@ -125,7 +125,7 @@ def _shorter_epochs(node: SampleNode, epoch: int, carry: Entries) -> list[int]:
     return [node.in_epoch(each, deliveries).length for each in range(epoch, latest)]
 
 
-def _samples_before(node: SampleNode, epoch: int, carry: Entries) -> int:
+def _samples_before(node: Node, epoch: int, carry: Entries) -> int:
     """The samples in the epochs before `epoch`, which were shorter if the data has grown since."""
     assert node.length
     if isinstance(node, OnceNode):
@@ -136,7 +136,7 @@ def _samples_before(node: SampleNode, epoch: int, carry: Entries) -> int:
     return epoch * node.length - max(lacked, 0)
 
 
-def _epochs(node: SampleNode, epoch: int, cursor: int, carry: Entries) -> float:
+def _epochs(node: Node, epoch: int, cursor: int, carry: Entries) -> float:
     """The place in epochs. With an open window's samples, `cursor` may lie past its epoch's end."""
     assert node.length
     for length in _shorter_epochs(node, epoch, carry):

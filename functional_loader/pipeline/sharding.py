@@ -26,13 +26,13 @@ from functional_loader.pipeline.stages.compose import as_batches, unsliced
 from functional_loader.pipeline.stages.maps import Map
 
 
-def with_shard(program: Program, runs: tuple[int, ...], count: int) -> Stages:
+def with_shard(program: Program, own_shards: tuple[int, ...], count: int) -> Stages:
     """The program's stages, with a `shard` directly after its batch unless it has one already."""
     if program.batches.shard:
         return program.stages
     after_batch = program.batches.info.number + 1
     stages = program.stages
-    return *stages[:after_batch], ShardRows(runs, count), *stages[after_batch:]
+    return *stages[:after_batch], ShardRows(own_shards, count), *stages[after_batch:]
 
 
 def sharded(pipeline: Pipeline, rank: int, count: int) -> Pipeline:

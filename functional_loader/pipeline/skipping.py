@@ -17,7 +17,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.order.orders import Repeated
 from functional_loader.pipeline.indexed import IndexedNode, Zipped
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import Rows, SampleNode
+from functional_loader.pipeline.node import Node, Rows
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
@@ -49,10 +49,10 @@ class Kept(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class SkippingNode(SampleNode):
+class SkippingNode(Node):
     """The samples of `upstream` that hold no excluded record, in their order."""
 
-    upstream: SampleNode
+    upstream: Node
     excluded: Excluded
 
     def __post_init__(self) -> None:
@@ -60,7 +60,7 @@ class SkippingNode(SampleNode):
         # Looking further than needed would compute windows, and raise their errors too early.
         self._looks_ahead = not any(isinstance(each, WindowNode) for each in self.members())
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return [self.upstream]
 
     @cached_property
@@ -121,12 +121,12 @@ class SkippingNode(SampleNode):
                 "records, or give the other parts of the mix more weight."
             )
 
-    def _is_excluded(self, node: SampleNode, seed: int, spans: list[Span]) -> Array:
+    def _is_excluded(self, node: Node, seed: int, spans: list[Span]) -> Array:
         """For each row of these spans of `node`, whether it holds an excluded record."""
         found = [self._in_span(node, seed, span) for span in spans]
         return np.concatenate(found) if found else np.zeros(0, bool)
 
-    def _in_span(self, node: SampleNode, seed: int, span: Span) -> Array:
+    def _in_span(self, node: Node, seed: int, span: Span) -> Array:
         if isinstance(node, IndexedNode):
             return self._in_indexed(node, seed, span)
         if isinstance(node, SkippingNode):

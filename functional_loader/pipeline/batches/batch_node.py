@@ -28,7 +28,7 @@ from functional_loader.pipeline.batches.microbatches import in_microbatches
 from functional_loader.pipeline.batches.rows import OwnRows, items_at, own_slots, with_filler
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext, run_each
-from functional_loader.pipeline.node import Jumps, Node, Rows, SampleNode, misplaced_shard
+from functional_loader.pipeline.node import Jumps, Node, Rows, misplaced_shard
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
@@ -55,21 +55,20 @@ class Balanced(list[Span]):
 
 
 @dataclass(eq=False, repr=False)
-class BatchNode(SampleNode):
+class BatchNode(Node):
     """Batches of the items of `samples`.
 
     Methods that take `spans` describe one batch by the spans of `samples` that make it.
     """
 
-    samples: SampleNode
+    samples: Node
     size: int
     remainder: str
     info: StageInfo
     collate: Collate | None = None
     seed_globals: bool = False
     shard: Shard | None = None
-    runs: tuple[int, ...] = (0,)
-    """Which of the `shard.count` equal runs of rows are this host's. JAX may ask for several."""
+    own_shards: tuple[int, ...] = (0,)
     group_sizes: Sequence[int] = ()
     """Where a window sorts samples into batches: the sizes that a full one can have. `size` is
     then 1, since the window gives a whole group whenever it is asked for a sample."""
@@ -83,8 +82,8 @@ class BatchNode(SampleNode):
     """Whether a slice or another `batch` counts its batches, epoch by epoch."""
     microbatches: int | None = None
     """The size of a first axis that the batch's rows are divided along, if it has one."""
-    lane_runs: int = 1
-    """How many lanes each give an equal run of a batch's rows."""
+    lane_count: int = 1
+    """How many lanes each give an equal share of a batch's rows."""
     balance: Callable[["BatchNode", int, list[Span], Rows, int], Rows] | None = None
     """Says which slots' items move into this host's slots. See `stages/balance.py`."""
 
@@ -99,7 +98,7 @@ class BatchNode(SampleNode):
         if self.arithmetic and self.arithmetic.regular and not self.cycles:
             self.length = self.steps_per_epoch
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return [self.samples]
 
     @property
@@ -306,7 +305,7 @@ class BatchNode(SampleNode):
         for _ in rows:
             yield Sample(None, tuple(records), span.epoch, span.start)
 
-    def origin(self, span: BatchSpan) -> tuple[SampleNode, list[Span]]:
+    def origin(self, span: BatchSpan) -> tuple[Node, list[Span]]:
         return self.resolve(span.detail)
 
     def resolve(self, spans: list[Span]) -> tuple["BatchNode", list[Span]]:
@@ -319,20 +318,22 @@ class BatchNode(SampleNode):
 
     # This host's rows
 
-    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
+    def sharded(self, info: StageInfo, own_shards: tuple[int, ...], count: int) -> Self:
         if self.shard or not all(op.passive for op in self.ops):
             raise misplaced_shard(info)
         if self.collates:
-            called = f"shard({runs[0]}, {count}) cannot split"
+            called = f"shard({own_shards[0]}, {count}) cannot split"
             if self.partition.count > 1 and count > 1:
                 raise PipelineError(
                     f"{called} a partition, which is one host's already. Use one of the two."
                 )
             self.check_divides(count, called)
-            samples = self.samples.for_shard(runs, count)
+            samples = self.samples.for_shard(own_shards, count)
         else:
-            samples = self.samples.sharded(info, runs, count)
-        return replace(self, samples=samples, shard=Shard(runs[0], count), runs=runs)
+            samples = self.samples.sharded(info, own_shards, count)
+        return replace(
+            self, samples=samples, shard=Shard(own_shards[0], count), own_shards=own_shards
+        )
 
     def check_divides(self, count: int, called: str) -> None:
         if not self.collates:
@@ -373,7 +374,7 @@ class BatchNode(SampleNode):
     def count_rows(self, spans: list[Span]) -> int:
         """How many rows this host's batch has, filler included."""
         rows = self._global_rows(spans)
-        return rows // self.shard.count * len(self.runs) if self.shard else rows
+        return rows // self.shard.count * len(self.own_shards) if self.shard else rows
 
     def own_rows(self, spans: list[Span]) -> OwnRows:
         """This host's rows, microbatch after microbatch. `rows.py` explains their order."""
@@ -386,7 +387,7 @@ class BatchNode(SampleNode):
         if not self.shard and not self.microbatches:
             return range(size)
         shards = self.shard.count if self.shard else 1
-        return own_slots(size, self.microbatches or 1, self.lane_runs, self.runs, shards)
+        return own_slots(size, self.microbatches or 1, self.lane_count, self.own_shards, shards)
 
     def batch_needs(self, seed: int, spans: list[Span], results: Results) -> tuple[Task, ...]:
         """The tasks whose results this host's rows are loaded from."""

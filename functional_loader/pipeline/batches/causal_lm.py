@@ -189,7 +189,7 @@ def _packed_rows(batch: Any) -> tuple[dict[str, Array], dict[str, Any]]:
 def _edges(segments: Array) -> dict[str, Any]:
     """Where documents begin in the rows laid end to end, as flash attention's arguments.
 
-    A run of padding counts as a document, so that the edges cover every token.
+    A row's padding counts as a document, so that the edges cover every token.
     """
     begins = np.ones(segments.shape, bool)
     begins[:, 1:] = segments[:, 1:] != segments[:, :-1]

@@ -7,7 +7,7 @@ from functional_loader.errors import PipelineError
 
 
 def in_microbatches(batch: Any, rows: int, count: int, path: str = "") -> Any:
-    """`batch`, with each field's `rows` rows cut into `count` equal runs. Scalars stay."""
+    """`batch`, with each field's `rows` rows cut into `count` equal shares. Scalars stay."""
     branches = trees.children(batch)
     if branches is not None:
         cut = {

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from functional_loader.pipeline.node import Rows, SampleNode
+from functional_loader.pipeline.node import Node, Rows
 from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Span, entry, total
 from functional_loader.pipeline.routers.router import Route, Router
 from functional_loader.pipeline.site import StageInfo
@@ -23,7 +23,7 @@ class SequenceNode(Router):
     """
 
     info: StageInfo
-    parts: tuple[SampleNode, ...]
+    parts: tuple[Node, ...]
     limit: int | None = None
 
     what = "a concat or a slice of samples that have no index. Move it upstream."
@@ -37,13 +37,13 @@ class SequenceNode(Router):
             self.length = min(self.limit, available)
             self.uneven = self.parts[0].uneven
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return self.parts
 
-    def node_of(self, part: int) -> SampleNode:
+    def node_of(self, part: int) -> Node:
         return self.parts[part]
 
-    def with_inputs(self, change: Callable[[SampleNode], SampleNode]) -> Self:
+    def with_inputs(self, change: Callable[[Node], Node]) -> Self:
         return replace(self, parts=tuple(map(change, self.parts)))
 
     def layouts(self) -> list[int]:

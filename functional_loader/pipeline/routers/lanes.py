@@ -1,7 +1,7 @@
 """The router for lanes upstream of a data-dependent stage, a stream or a mix.
 
 Each lane is a copy of the pipeline with its own records, windows and entries in the carry. It
-gives a fixed, equal run of each batch's rows. So a host builds and plans only the lanes that its
+gives a fixed, equal share of each batch's rows. So a host builds and plans only the lanes that its
 own rows come from.
 """
 
@@ -12,7 +12,7 @@ from functools import cached_property
 from typing import Self
 
 from functional_loader.errors import StateError
-from functional_loader.pipeline.node import Rows, SampleNode
+from functional_loader.pipeline.node import Node, Rows
 from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Span, together
 from functional_loader.pipeline.routers.router import CyclingPart, Route, Router
 from functional_loader.pipeline.site import WHOLE, Shard
@@ -25,7 +25,7 @@ class LanesNode(Router):
     """An endless node whose spans are whole batches' rows, lane after lane."""
 
     count: int
-    build: Callable[[int], SampleNode]
+    build: Callable[[int], Node]
     """Builds the lane with this number."""
     own: Sequence[int]
     """The lanes that this host's rows come from."""
@@ -42,18 +42,18 @@ class LanesNode(Router):
             for lane in self.own
         }
 
-    def for_shard(self, runs: tuple[int, ...], count: int) -> Self:
+    def for_shard(self, own_shards: tuple[int, ...], count: int) -> Self:
         own: set[int] = set()
-        for run in runs:
-            first = run * self.count // count
-            stop = -(-(run + 1) * self.count // count)  # Rounded up: two runs may share a lane.
+        for shard in own_shards:
+            first = shard * self.count // count
+            stop = -(-(shard + 1) * self.count // count)  # Two shards may share a lane.
             own.update(range(first, stop))
         return replace(self, own=sorted(own))
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return [part.node for part in self.parts.values()]
 
-    def node_of(self, part: int) -> SampleNode:
+    def node_of(self, part: int) -> Node:
         return self.parts[part].node
 
     @property

@@ -20,7 +20,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import StateMismatch
 from functional_loader.order import mixture
 from functional_loader.pipeline.load import LoadContext, join_parts, run_each
-from functional_loader.pipeline.node import WEIGHTS, Rows, SampleNode
+from functional_loader.pipeline.node import WEIGHTS, Node, Rows
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
@@ -61,7 +61,7 @@ class MixNode(Router):
     parts: tuple[CyclingPart, ...]
     schedule: Schedule
     length: int | None = None
-    pinned: bool = False
+    by_window: bool = False
     """Whether windows are cut from it. It then draws by the shares that the carry holds, so that
     new weights cannot change a window that is already open."""
     shuffled: bool = False
@@ -85,16 +85,16 @@ class MixNode(Router):
         self._phase_starts = [start for start, _ in self.schedule]
         # A cache: the seed, the number of the first item, and the tickets from there on.
         self._tickets: tuple[int, int, Array] = -1, 0, np.empty(0, np.uint32)
-        self._pinned_mixes = {
+        self._inner_by_window = {
             part.key: part.node
             for part in self.parts
-            if isinstance(part.node, MixNode) and part.node.pinned
+            if isinstance(part.node, MixNode) and part.node.by_window
         }
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return [part.node for part in self.parts]
 
-    def node_of(self, part: int) -> SampleNode:
+    def node_of(self, part: int) -> Node:
         return self.parts[part].node
 
     def spans_by_part(self, span: Span[Drawn]) -> Mapping[int, list[Span]]:
@@ -103,17 +103,17 @@ class MixNode(Router):
     def layouts(self) -> list[int]:
         return [n for part in self.parts for n in part.node.layouts()] if self.shuffled else []
 
-    def with_parts(self, change: Callable[[CyclingPart], SampleNode]) -> Self:
+    def with_parts(self, change: Callable[[CyclingPart], Node]) -> Self:
         """This mix, with `change(part)` as each part's node."""
         return replace(self, parts=tuple(replace(part, node=change(part)) for part in self.parts))
 
-    def with_inputs(self, change: Callable[[SampleNode], SampleNode]) -> Self:
+    def with_inputs(self, change: Callable[[Node], Node]) -> Self:
         return self.with_parts(lambda part: change(part.node))
 
-    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
+    def sharded(self, info: StageInfo, own_shards: tuple[int, ...], count: int) -> Self:
         if any(not op.passive for node in self.inputs() for op in node.ops):
             raise info.refuse("cannot follow the maps after a part's batch. Shard in each part.")
-        return super().sharded(info, runs, count)
+        return super().sharded(info, own_shards, count)
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         (drawn,) = entry(carry, self._entry, (0,), adopt)
@@ -149,31 +149,31 @@ class MixNode(Router):
         names = [part.name for part in self.parts]
         return weights[0] == names_digest(names) and sum(weights[1:]) == mixture.TICKETS
 
-    def pin(self, carry: Entries) -> int | None:
+    def open_window(self, carry: Entries) -> int | None:
         shares, lasting = self._scheduled(carry)
         for part, share in zip(self.parts, shares, strict=True):
             carry[part.key] = (*carry[part.key][:3], share)
-        for mix in self._pinned_mixes.values():
-            mix.pin(carry)
+        for mix in self._inner_by_window.values():
+            mix.open_window(carry)
         return lasting
 
-    def honours_pins(self, carry: Entries) -> bool:
+    def has_parts_of_window(self, carry: Entries) -> bool:
         shares = {part.key: part.place(carry).share for part in self.parts}
         if sum(shares.values()) != mixture.TICKETS:
             return False
-        drawn_from = [mix for key, mix in self._pinned_mixes.items() if shares[key]]
-        return all(mix.honours_pins(carry) for mix in drawn_from)
+        drawn_from = [mix for key, mix in self._inner_by_window.items() if shares[key]]
+        return all(mix.has_parts_of_window(carry) for mix in drawn_from)
 
     def has_new_weights(self, carry: Entries) -> bool:
         """Whether a window that opened now would get other shares than the open one has."""
-        return self._pins(carry) != self._scheduled(carry)[0]
+        return self._window_shares(carry) != self._scheduled(carry)[0]
 
-    def _pins(self, carry: Entries) -> Shares:
+    def _window_shares(self, carry: Entries) -> Shares:
         return tuple(part.place(carry).share for part in self.parts)
 
     def _phase(self, carry: Entries) -> tuple[Shares, int | None]:
         """The shares that the next item is drawn by, and for how many items they hold."""
-        return (self._pins(carry), None) if self.pinned else self._scheduled(carry)
+        return (self._window_shares(carry), None) if self.by_window else self._scheduled(carry)
 
     def _scheduled(self, carry: Entries) -> tuple[Shares, int | None]:
         """The shares for the next item, and for how many items they hold (`None` for ever)."""
@@ -218,9 +218,9 @@ class MixNode(Router):
             carry[self.tokens] = (carry[self.tokens][0] + size * self._tokens_each(shares),)
 
     def _stretches(self, carry: Entries, count: int) -> Iterator[tuple[int, int, Shares]]:
-        """Counts `count` more items as drawn, and yields them in runs of constant shares.
+        """Counts `count` more items as drawn, and yields them in stretches of constant shares.
 
-        Each run is the number of its first item, its size and its shares.
+        Each stretch is the number of its first item, its size and its shares.
         """
         while count > 0:
             (drawn,) = carry[self._entry]
@@ -286,9 +286,9 @@ class MixNode(Router):
     def route(self, seed: int, span: Span[Drawn], rows: Rows) -> Route:
         drawn, shares, taken = span.detail
         if span.size > self._most_listed:
-            runs = np.split(np.asarray(rows), np.flatnonzero(np.diff(rows) != 1) + 1)
-            if rows and len(runs) * self._most_listed + 8 * len(rows) < span.size:
-                return self._route_runs(seed, drawn, shares, runs)
+            ranges = np.split(np.asarray(rows), np.flatnonzero(np.diff(rows) != 1) + 1)
+            if rows and len(ranges) * self._most_listed + 8 * len(rows) < span.size:
+                return self._route_ranges(seed, drawn, shares, ranges)
         owners = self._owners(seed, drawn, span.size, shares)
         if rows == range(span.size):
             every_row = {part: range(total(spans)) for part, spans in taken.items()}
@@ -305,15 +305,15 @@ class MixNode(Router):
             rows_by_part.setdefault(part, []).append(rank)
         return Route(chosen_owners, rows_by_part)
 
-    def _route_runs(self, seed: int, drawn: int, shares: Shares, runs: list[Array]) -> Route:
-        """The route of a few runs of rows in a long span, at a cost that ignores its length."""
+    def _route_ranges(self, seed: int, drawn: int, shares: Shares, ranges: list[Array]) -> Route:
+        """The route of a few ranges of rows in a long span, at a cost that ignores its length."""
         key = self._key(seed)
         owners: list[int] = []
         rows_by_part: dict[int, list[int]] = {}
-        for run in runs:
-            first = drawn + int(run[0])
+        for rows in ranges:
+            first = drawn + int(rows[0])
             given = mixture.counts(key, shares, drawn, first)
-            tickets = mixture.tickets(key, first, first + len(run))
+            tickets = mixture.tickets(key, first, first + len(rows))
             for part in mixture.owners(_ends(shares), tickets).tolist():
                 owners.append(part)
                 rows_by_part.setdefault(part, []).append(given[part])

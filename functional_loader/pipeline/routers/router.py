@@ -15,8 +15,8 @@ from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, run_each, survey_each
 from functional_loader.pipeline.node import (
     Jumps,
+    Node,
     Rows,
-    SampleNode,
     difference,
     growth_advice,
     interleave,
@@ -45,16 +45,16 @@ class Route(NamedTuple):
     """For each of those parts, its rows within the spans that were taken from it."""
 
 
-class Router(SampleNode):
+class Router(Node):
     """A node whose items are those of its parts. They may be samples or batches."""
 
     renumbers = True
     """Whether downstream stages draw by an item's position here, rather than in its part."""
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         raise NotImplementedError
 
-    def node_of(self, part: int) -> SampleNode:
+    def node_of(self, part: int) -> Node:
         raise NotImplementedError
 
     def route(self, seed: int, span: Span, rows: Rows) -> Route:
@@ -65,7 +65,7 @@ class Router(SampleNode):
         by_part: Mapping[int, list[Span]] = span.detail
         return by_part
 
-    def with_inputs(self, change: Callable[[SampleNode], SampleNode]) -> Self:
+    def with_inputs(self, change: Callable[[Node], Node]) -> Self:
         """This router, with `change` applied to each part's node."""
         raise NotImplementedError
 
@@ -114,10 +114,10 @@ class Router(SampleNode):
         return self.node_of(0).shard if self.gives_batches else None
 
     @property
-    def runs(self) -> tuple[int, ...]:
-        return self.node_of(0).runs
+    def own_shards(self) -> tuple[int, ...]:
+        return self.node_of(0).own_shards
 
-    def origin(self, span: Span) -> tuple[SampleNode, list[Span]]:
+    def origin(self, span: Span) -> tuple[Node, list[Span]]:
         # The span is one batch, so it comes from one part.
         ((part, spans),) = self.spans_by_part(span).items()
         return self.node_of(part).origin(spans[0])
@@ -126,10 +126,10 @@ class Router(SampleNode):
         for node in self.inputs():
             node.check_divides(count, called)
 
-    def sharded(self, info: StageInfo, runs: tuple[int, ...], count: int) -> Self:
+    def sharded(self, info: StageInfo, own_shards: tuple[int, ...], count: int) -> Self:
         if self.shard or not all(op.passive for op in self.ops):
             raise misplaced_shard(info)
-        return self.with_inputs(lambda node: node.sharded(info, runs, count))
+        return self.with_inputs(lambda node: node.sharded(info, own_shards, count))
 
 
 _JUMP_STRIDE = 8192
@@ -155,7 +155,7 @@ class CyclingPart:
     name: str
     key: str
     """Its branch, which is also the name of its entry in the carry."""
-    node: SampleNode
+    node: Node
     fingerprint: Callable[[], int]
     """Computed on demand, since workers build the part too and never need it."""
     in_lane: bool = False

@@ -18,7 +18,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.rows import items_at
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import Rows, SampleNode
+from functional_loader.pipeline.node import Node, Rows
 from functional_loader.pipeline.plan import Span, total
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.router import Router
@@ -31,12 +31,12 @@ from functional_loader.pipeline.windows.window_node import WindowNode
 class Balance:
     """Moves the rows of planned batches. It is refused unless the plan can measure `rows`."""
 
-    def __init__(self, cost: Callable[[Any], Any], rows: SampleNode, info: StageInfo) -> None:
+    def __init__(self, cost: Callable[[Any], Any], rows: Node, info: StageInfo) -> None:
         self._cost, self._info = cost, info
         self._lengths: dict[str, Array] = {}  # Of each indexed node's records, by the node's id.
         self._check(rows)
 
-    def _check(self, node: SampleNode) -> None:
+    def _check(self, node: Node) -> None:
         if isinstance(node, Router) and not node.gives_batches:
             for part in node.inputs():
                 self._check(part)
@@ -58,7 +58,7 @@ class Balance:
     ) -> Rows:
         """The slots whose items move into these `slots` of a batch of `size` rows."""
         measures = self._by_item(batches.samples, seed, spans)
-        width = size // math.gcd(size, batches.lane_runs)
+        width = size // math.gcd(size, batches.lane_count)
         moved: dict[int, int] = {}
         for first in sorted({slot - slot % width for slot in slots}):
             lane = range(first, first + width)
@@ -68,7 +68,7 @@ class Balance:
             moved.update(zip(lane, order.tolist(), strict=True))
         return [moved[slot] for slot in slots]
 
-    def _by_item(self, node: SampleNode, seed: int, spans: list[Span]) -> dict[int, list[Any]]:
+    def _by_item(self, node: Node, seed: int, spans: list[Span]) -> dict[int, list[Any]]:
         """The measures of each of a batch's items that this host has planned."""
         if not isinstance(node, LanesNode):
             return dict(enumerate(self._measures(node, seed, spans)))
@@ -79,7 +79,7 @@ class Balance:
             )
         return by_item
 
-    def _measures(self, node: SampleNode, seed: int, spans: list[Span]) -> Iterator[list[Any]]:
+    def _measures(self, node: Node, seed: int, spans: list[Span]) -> Iterator[list[Any]]:
         """For each item of the spans, the measures of the samples that it is made of."""
         for span in spans:
             rows = range(span.size)

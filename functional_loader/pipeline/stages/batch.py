@@ -7,7 +7,7 @@ from typing import Any
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.batches.collator import Collate
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import Node, SampleNode, misplaced_shard
+from functional_loader.pipeline.node import Node, misplaced_shard
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import Lane, Shard, StageInfo
 from functional_loader.pipeline.stages.balance import Balance
@@ -34,7 +34,6 @@ class Batch(Stage):
     def build(self, upstream: Node, info: StageInfo) -> Node:
         sorting = sorting_of(upstream)
         if sorting:
-            assert isinstance(upstream, SampleNode)
             return self._of_groups(upstream, sorting, info)
         items = as_items(upstream, info)
         if self.size is None:
@@ -56,7 +55,7 @@ class Batch(Stage):
             self.collate,
             self.seed_globals,
             microbatches=self.microbatches,
-            lane_runs=lanes,
+            lane_count=lanes,
             balance=balance,
         )
         node.check_not_empty()
@@ -64,7 +63,7 @@ class Batch(Stage):
         _check_microbatches(node)
         return node
 
-    def _of_groups(self, groups: SampleNode, sorting: Sorting, info: StageInfo) -> BatchNode:
+    def _of_groups(self, groups: Node, sorting: Sorting, info: StageInfo) -> BatchNode:
         if self.size is not None or self.remainder != "keep":
             raise info.refuse("takes its size and remainder from group. Write .batch().")
         if self.balance:
@@ -84,7 +83,7 @@ class Batch(Stage):
             group_sizes=sorting.sizes,
         )
 
-    def _check_batches(self, batches: SampleNode, info: StageInfo) -> None:
+    def _check_batches(self, batches: Node, info: StageInfo) -> None:
         """Refuses now what would otherwise fail only at the end of an epoch, or on many hosts."""
         if batches.shard:
             raise info.refuse("cannot follow shard. Put shard after the last batch.")
@@ -116,7 +115,7 @@ def _check_size(batches: BatchNode) -> None:
 
 def _check_microbatches(batches: BatchNode) -> None:
     """Refuses a batch whose rows the microbatches, and the lanes in each, cannot share equally."""
-    count, lanes = batches.microbatches or 1, batches.lane_runs
+    count, lanes = batches.microbatches or 1, batches.lane_count
     if count == 1:
         return
     multiple = count * lanes
@@ -135,7 +134,7 @@ def _check_microbatches(batches: BatchNode) -> None:
         )
 
 
-def _build_lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int) -> SampleNode:
+def _build_lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int) -> Node:
     """The stages upstream of `batch`, built again for one lane."""
     lane = Lane(Shard(index, count), shared)
     return as_samples(build(info.upstream, info.branch, lane, info.choices), info)
@@ -150,9 +149,9 @@ def without_outer_batches(stages: Stages) -> Stages:
 
 
 class ShardRows(Stage):
-    """Keeps, of `count` equal runs of each batch's rows, those numbered `own`.
+    """Keeps, of the `count` shards of each batch, those numbered `own`.
 
-    `Pipeline.shard` keeps one run. The devices of a JAX process may hold several.
+    `Pipeline.shard` keeps one. The devices of a JAX process may hold several.
     """
 
     own: tuple[int, ...]
@@ -161,7 +160,6 @@ class ShardRows(Stage):
     traceable = True
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
-        assert isinstance(upstream, SampleNode)
         if not upstream.gives_batches:
             raise misplaced_shard(info)
         return upstream.sharded(info, self.own, self.count)

@@ -13,7 +13,7 @@ from functional_loader.order.orders import OneLane, Order
 from functional_loader.order.permutation import MAX_LENGTH
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
@@ -38,9 +38,9 @@ def cannot_follow(upstream: Node, info: StageInfo) -> PipelineError:
     return info.refuse(f"cannot follow {maker.what}")
 
 
-def as_samples(upstream: Node, info: StageInfo) -> SampleNode:
+def as_samples(upstream: Node, info: StageInfo) -> Node:
     """`upstream`, for a stage that acts on single samples."""
-    if not isinstance(upstream, SampleNode) or upstream.gives_batches:
+    if upstream.gives_batches:
         raise cannot_follow(upstream, info)
     if sorting_of(upstream):
         raise info.refuse("cannot follow group: only maps may, and then batch(). Put it upstream.")
@@ -61,7 +61,7 @@ def as_indexed(upstream: Node, info: StageInfo) -> IndexedNode:
     return upstream
 
 
-def in_lane(upstream: Node, info: StageInfo) -> SampleNode:
+def in_lane(upstream: Node, info: StageInfo) -> Node:
     """`upstream`, with only its own lane's records if it is being built for a lane."""
     samples = as_samples(upstream, info)
     if not isinstance(samples, IndexedNode) or samples.lanes == 1:
@@ -84,7 +84,7 @@ def in_lane(upstream: Node, info: StageInfo) -> SampleNode:
     )
 
 
-def without_lanes(upstream: Node, info: StageInfo) -> SampleNode:
+def without_lanes(upstream: Node, info: StageInfo) -> Node:
     """`upstream`, for a stage that must see all the samples in their order."""
     samples = as_samples(upstream, info)
     if samples.lanes > 1:
@@ -95,9 +95,9 @@ def without_lanes(upstream: Node, info: StageInfo) -> SampleNode:
     return samples
 
 
-def as_items(upstream: Node, info: StageInfo) -> SampleNode:
+def as_items(upstream: Node, info: StageInfo) -> Node:
     """`upstream`, for a slice or a `batch`, which count batches as they count samples."""
-    if not isinstance(upstream, SampleNode) or not upstream.gives_batches:
+    if not upstream.gives_batches:
         return as_samples(upstream, info)
     if not isinstance(upstream, BatchNode):
         return upstream
@@ -116,7 +116,6 @@ def as_batches(node: Node) -> BatchNode:
     """
     if isinstance(node, BatchNode):
         return node
-    assert isinstance(node, SampleNode)
     if sorting_of(node):
         raise PipelineError("group needs .batch() downstream of it, which collates each group.")
     if node.lanes > 1 and not isinstance(node, IndexedNode):
@@ -125,7 +124,9 @@ def as_batches(node: Node) -> BatchNode:
     maker = unsliced(node)
     if isinstance(maker, BatchNode | MixNode) and maker.gives_batches:
         info = maker.info  # So that `with_shard` finds the stage whose rows are to be divided.
-    return BatchNode(node, 1, "keep", info, shard=node.shard, runs=node.runs, collates=False)
+    return BatchNode(
+        node, 1, "keep", info, shard=node.shard, own_shards=node.own_shards, collates=False
+    )
 
 
 def unsliced(node: Node) -> Node:
@@ -150,16 +151,16 @@ def as_windows(upstream: Node, info: StageInfo, mark: str = "") -> WindowNode:
     # Windows on both sides of a slice are in one branch, so their entries need different names.
     while isinstance(samples, SequenceNode) and info.entry(f"offset{mark}") in samples.entries:
         mark += "+"
-    feed = RangeFeed(info.entry(f"window{mark}"), _pinned(samples))
+    feed = RangeFeed(info.entry(f"window{mark}"), _weighted_by_window(samples))
     return WindowNode(info.entry(f"offset{mark}"), feed, chosen=info.chosen(f"window{mark}"))
 
 
-def _pinned(node: SampleNode, outermost: bool = True) -> SampleNode:
+def _weighted_by_window(node: Node, outermost: bool = True) -> Node:
     """Makes a mix's weights hold for a whole window, unless it is an inner one with a schedule."""
     if not isinstance(node, MixNode) or (len(node.schedule) > 1 and not outermost):
         return node
-    mix = node.with_inputs(partial(_pinned, outermost=False))
-    return replace(mix, pinned=True)
+    mix = node.with_inputs(partial(_weighted_by_window, outermost=False))
+    return replace(mix, by_window=True)
 
 
 def _packed(feed: RangeFeed) -> RangeFeed:

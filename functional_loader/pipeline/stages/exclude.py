@@ -17,7 +17,7 @@ from functional_loader._util.arguments import integer
 from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.node import Member, Node, SampleNode, every_node
+from functional_loader.pipeline.node import Member, Node, every_node
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.record_sets import Excluded, RecordSet
 from functional_loader.pipeline.routers.lanes import LanesNode
@@ -160,7 +160,7 @@ def excluded_by(stages: Mapping[str, Exclude], members: Iterable[Member]) -> Exc
     return Excluded((id, own) for id, branch in branches.items() for own in by_branch[branch])
 
 
-def with_skips(node: SampleNode, stages: Mapping[str, Exclude]) -> SampleNode:
+def with_skips(node: Node, stages: Mapping[str, Exclude]) -> Node:
     """`node`, passing over the records of these stages, which are given by their ids.
 
     A stage acts where the samples of its branch are next taken for a batch, or by a mix that feeds
@@ -192,7 +192,7 @@ def _in(scope: str, stages: Mapping[str, Exclude]) -> dict[str, Exclude]:
     return {at: stage for at, stage in stages.items() if is_within(at, first_stage)}
 
 
-def _skipping(node: SampleNode, stages: Mapping[str, Exclude]) -> SampleNode:
+def _skipping(node: Node, stages: Mapping[str, Exclude]) -> Node:
     for upstream in every_node(node):
         steps = [step for _, step in upstream.steps] if isinstance(upstream, WindowNode) else []
         laid_out = [step.info.label for step in steps if isinstance(step, Grouping)]

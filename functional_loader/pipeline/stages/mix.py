@@ -14,7 +14,7 @@ from functional_loader._util.arguments import integer
 from functional_loader.errors import PipelineError
 from functional_loader.order import mixture
 from functional_loader.pipeline.batches.batch_node import BatchNode
-from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import (
     MixNode,
@@ -108,7 +108,10 @@ class Mix(Stage):
                 )
         if len({part.node.gives_batches for part in parts}) > 1:
             raise info.refuse("has parts with batch and parts without. Batch all or none.")
-        if node.gives_batches and len({(part.node.shard, part.node.runs) for part in parts}) > 1:
+        if (
+            node.gives_batches
+            and len({(part.node.shard, part.node.own_shards) for part in parts}) > 1
+        ):
             raise info.refuse("has parts that are sharded differently. Shard after the mix.")
         return node
 
@@ -163,7 +166,7 @@ def _build_part(name: str, stages: Stages, info: StageInfo, cycles: bool) -> Cyc
     try:
         built = build(stages, branch, info.lane, info.choices)
         if built.gives_batches:
-            node: SampleNode = replace(as_batches(built), cycles=cycles)
+            node: Node = replace(as_batches(built), cycles=cycles)
         else:
             node = in_lane(built, info)
     except PipelineError as error:

@@ -23,7 +23,7 @@ from functional_loader.order.weighted import Weighted, thresholds
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import Node, SampleNode, every_node
+from functional_loader.pipeline.node import Node, every_node
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.mix_node import MixNode
@@ -151,7 +151,7 @@ def _rewinds_a_mix(node: Node, in_window: bool = False) -> bool:
 
 def subset(index: Any, upstream: Node, info: StageInfo) -> Stage:
     """The stage for `pipeline[index]`."""
-    if isinstance(upstream, SampleNode) and not isinstance(upstream, IndexedNode):
+    if not isinstance(upstream, IndexedNode):
         if not isinstance(index, slice) or index.start or index.step not in (None, 1):
             raise info.refuse(
                 "can take only the first items, as in [:1000], of those that have no index. Take "

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from functional_loader._util.tensors import Array
 from functional_loader.pipeline.load import LoadContext, Workspace
-from functional_loader.pipeline.node import Member, Node, Rows, SampleNode
+from functional_loader.pipeline.node import Member, Node, Rows
 from functional_loader.pipeline.plan import Span, Work
 from functional_loader.pipeline.sample import Record, Sample
 from functional_loader.pipeline.site import StageInfo
@@ -54,7 +54,7 @@ class FromRequests(Stage):
 
 
 @dataclass(eq=False, repr=False)
-class _RequestNode(SampleNode, Member):
+class _RequestNode(Node, Member):
     info: StageInfo
     answer: Callable[[Any, Lent], Any]
 

@@ -16,7 +16,7 @@ from functional_loader.order.block_shuffle import BlockShuffled, Regrouped, Unse
 from functional_loader.order.orders import InPlace, Joined, Order, Shuffled
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import Node, SampleNode, every_node
+from functional_loader.pipeline.node import Node, every_node
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.mix_node import MixNode
@@ -63,9 +63,7 @@ class Shuffle(Stage):
     def ordering(self) -> Any:
         return ["shuffle", self.blocks, self.lanes]
 
-    def _of_samples(
-        self, upstream: SampleNode, info: StageInfo, direct: bool = False
-    ) -> SampleNode:
+    def _of_samples(self, upstream: Node, info: StageInfo, direct: bool = False) -> Node:
         """Shuffles a node on the way from this stage to the sources.
 
         `direct` says that it is the node directly upstream of this stage.
@@ -82,7 +80,7 @@ class Shuffle(Stage):
         assert isinstance(upstream, SequenceNode)
         return self._of_slice(upstream, info, direct)
 
-    def _of_feeding_records(self, upstream: IndexedNode, info: StageInfo) -> SampleNode:
+    def _of_feeding_records(self, upstream: IndexedNode, info: StageInfo) -> Node:
         """Shuffles the records that feed a mix or a window, unless they are shuffled already."""
         blocks = self.blocks if _has_blocks(upstream) else None
         # `blocks=` is still worth applying to a shuffled order that scatters its reads.

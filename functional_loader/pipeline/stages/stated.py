@@ -15,7 +15,7 @@ from functional_loader._util.arguments import refusal
 from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import SampleNode
+from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.stages.base import Stages
 from functional_loader.pipeline.windows.grouping import Grouping
@@ -61,7 +61,7 @@ def _has_on_error(stages: Stages) -> bool:
     return any(stage.verb == "on_error" for stage in own) or any(map(_has_on_error, parts))
 
 
-def with_stated(upstream: SampleNode, step: Grouping, stated: Any) -> SampleNode:
+def with_stated(upstream: Node, step: Grouping, stated: Any) -> Node:
     """`upstream`, with `survey` giving the measures that the user stated."""
     if isinstance(upstream, MixNode):
         names = [part.name for part in upstream.parts]

@@ -19,7 +19,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.order.packing import EpochBatches, batches_by_key
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, run_each, survey_each
-from functional_loader.pipeline.node import Rows, SampleNode
+from functional_loader.pipeline.node import Node, Rows
 from functional_loader.pipeline.plan import (
     Entries,
     Group,
@@ -54,7 +54,7 @@ class Members(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class EpochGroupsNode(SampleNode):
+class EpochGroupsNode(Node):
     """Gives one batch's samples whenever it is asked for an item."""
 
     upstream: IndexedNode
@@ -76,7 +76,7 @@ class EpochGroupsNode(SampleNode):
             self.length = int(full.sum()) + (0 if self._drops else int(np.count_nonzero(over)))
         self._batches = lru_cache(2)(self._lay_out)  # Prefetching reaches into the next epoch.
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return [self.upstream]
 
     def layouts(self) -> list[int]:

@@ -12,7 +12,7 @@ from typing import Generic, NamedTuple, Protocol, TypeAlias
 from functional_loader._util.hashing import digest
 from functional_loader.errors import LoaderError, StateMismatch
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import WEIGHTS, Member, SampleNode, Weighs
+from functional_loader.pipeline.node import WEIGHTS, Member, Node, Weighs
 from functional_loader.pipeline.plan import (
     Entries,
     Own,
@@ -95,7 +95,7 @@ class Feed(Protocol[Own]):
     ) -> tuple[Iterator[Sample], tuple[int, ...]]:
         """A window's samples, and the place that `close` will find in its summary."""
 
-    def inputs(self) -> Sequence[SampleNode]: ...
+    def inputs(self) -> Sequence[Node]: ...
 
     def members(self) -> Iterator[Member]: ...
 
@@ -114,7 +114,7 @@ class RangeFeed:
     """
 
     name: str
-    upstream: SampleNode
+    upstream: Node
 
     window: int | None = field(default=None, init=False)
     default_window = 0
@@ -130,7 +130,7 @@ class RangeFeed:
         self._weights: tuple[int, ...] | None = None
         self._planned = lru_cache(256)(lambda *where: list[Range | None]())
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return [self.upstream]
 
     def members(self) -> Iterator[Member]:
@@ -148,7 +148,9 @@ class RangeFeed:
             entry(carry, self.limit, (0,), adopt)
         least = 1 if begun else 0
         fits = least <= stop - start <= spec.size and stop <= (self.upstream.length or stop)
-        lacks_a_part = begun and self._weighs is not None and not self._weighs.honours_pins(carry)
+        lacks_a_part = (
+            begun and self._weighs is not None and not self._weighs.has_parts_of_window(carry)
+        )
         if fits and not lacks_a_part:
             return True
         if adopt:
@@ -175,7 +177,7 @@ class RangeFeed:
             if length is not None and start >= length:
                 return None
             # A window also ends where a schedule moves on, so that it has one set of weights.
-            lasting = self._weighs.pin(carry) if self._weighs else None
+            lasting = self._weighs.open_window(carry) if self._weighs else None
             stop = start + min(spec.size - start % spec.size, lasting or spec.size)
             (limit,) = carry.get(self.limit, (0,))
             stop = min(stop, length or stop, start + limit if limit else stop)

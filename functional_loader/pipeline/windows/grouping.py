@@ -38,7 +38,7 @@ class Grouping(WindowStep):
     """The base of the steps that lay a window's samples out in rows or batches.
 
     Here an input sample is called a document. An output is made of one or more `Piece`s, each a
-    run of one document's tokens.
+    range of one document's tokens.
     """
 
     stated: Any = None

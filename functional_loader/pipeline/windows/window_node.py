@@ -18,7 +18,7 @@ from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext, Op, run_each
-from functional_loader.pipeline.node import Member, Rows, SampleNode
+from functional_loader.pipeline.node import Member, Node, Rows
 from functional_loader.pipeline.plan import (
     Ahead,
     Barren,
@@ -123,7 +123,7 @@ class GroupOp(Op):
 
 
 @dataclass(eq=False, repr=False)
-class WindowNode(SampleNode, Member):
+class WindowNode(Node, Member):
     """Consecutive data-dependent stages and the maps between them, which share one window."""
 
     id: str
@@ -185,7 +185,7 @@ class WindowNode(SampleNode, Member):
     def window(self) -> int:
         return self.spec.size
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return self.feed.inputs()
 
     def members(self) -> Iterator[Member]:
@@ -308,23 +308,23 @@ class WindowNode(SampleNode, Member):
                 barren = self._pass_barren(context, task, barren)
         return spans
 
-    def _pass_barren(self, context: PlanContext, task: Task, run: Barren | None) -> Barren:
-        """Adds a window with no outputs to the `run` of such, so that later plans can jump it."""
-        first, windows, _ = run or Barren(task.key, 0, {})
+    def _pass_barren(self, context: PlanContext, task: Task, barren: Barren | None) -> Barren:
+        """Adds a window with no outputs to those in `barren`, so that later plans jump them."""
+        first, windows, _ = barren or Barren(task.key, 0, {})
         carry = context.carry
         names = (
             [*self.entries, self.feed.limit] if isinstance(self.feed, RangeFeed) else self.entries
         )
         after = {name: carry[name] for name in names if name in carry and name != self._note}
-        run = Barren(first, windows + 1, after)
-        context.results.passed(task, run)
-        self._check_barren(run)
-        return run
+        barren = Barren(first, windows + 1, after)
+        context.results.passed(task, barren)
+        self._check_barren(barren)
+        return barren
 
-    def _check_barren(self, run: Barren) -> None:
-        if run.windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
+    def _check_barren(self, barren: Barren) -> None:
+        if barren.windows >= max(_BARREN_SAMPLES // self.window, _BARREN_WINDOWS):
             raise PipelineError(
-                f"Giving up after {run.windows * self.window:,} samples in a row: "
+                f"Giving up after {barren.windows * self.window:,} samples in a row: "
                 f"{self.why_empty()}. If that is as it should be, leave those records out with a "
                 "subset."
             )
