@@ -12,7 +12,7 @@ from bench.race import race
 from bench.workloads import bucket, images_cached, patches, text, volumes
 
 RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
-RACES += ["recipe", "table", "patches", "volumes"]
+RACES += ["recipe", "recipe_v1", "table", "patches", "volumes"]
 RACES += ["photos", "images_cached"]
 RACES += ["text", "text_hf"]
 RACES += ["bucket", "bucket_crop"]

@@ -50,7 +50,9 @@ def use_own_pyav() -> None:
     sys.path.insert(0, os.path.join(sys.prefix, "own_pyav"))
 
 
-def torch_loader(dataset: Any, size: int, workers: int, **options: Any) -> Iterable[Any]:
+def torch_loader(
+    dataset: Any, size: int, workers: int, kind: Any = None, **options: Any
+) -> Iterable[Any]:
     """One endless epoch, so that torch never pays for starting another."""
     import torch
     from torch.utils.data import DataLoader, RandomSampler
@@ -58,7 +60,7 @@ def torch_loader(dataset: Any, size: int, workers: int, **options: Any) -> Itera
     if workers:
         torch.set_num_threads(1)
     sampler = RandomSampler(dataset, num_samples=len(dataset) * 10**6)
-    return DataLoader(dataset, size, sampler=sampler, num_workers=workers, **options)
+    return (kind or DataLoader)(dataset, size, sampler=sampler, num_workers=workers, **options)
 
 
 def grain_loader(source: Any, size: int, how: str, transform: Any = None) -> Iterable[Any]:
