@@ -35,46 +35,25 @@ plugins:
             docstring_options: { warn_missing_types: false }
 
 nav:
-  - A tour: index.md
-  - The basics:
-      - Pipelines: pipelines.md
-      - The loader: loader.md
-      - Checkpoints: checkpoints.md
-      - What shares a row: combining.md
-  - Train on images:
-      - An ImageNet recipe: imagenet.md
-      - Images: images.md
-  - Pretrain a language model:
-      - Language models: language-models.md
-      - Caching: caching.md
-      - Steering a run: steering.md
-  - Fine-tune:
-      - Recipes: fine-tuning.md
-      - Trainers: trainers.md
-  - Train on other data:
-      - Tables and arrays: tables-and-arrays.md
-      - Patches: patches.md
-      - Other formats: other-formats.md
-      - Video: video.md
-      - Audio: audio.md
-      - Robot data: robots.md
-  - Feed your framework:
-      - JAX: jax.md
+  - Guide:
+      - A tour: index.md
       - PyTorch: torch.md
-      - Migrating: migrating.md
-  - Read and scale:
-      - Files: sources.md
-      - Object stores: object-stores.md
-      - Scaling: scaling.md
-  - Find a fault:
-      - Inspecting: inspecting.md
-      - Troubleshooting: troubleshooting.md
+      - JAX: jax.md
+      - Images: images.md
+      - Pretraining: pretraining.md
+      - Fine-tuning: fine-tuning.md
+      - Video, sound and robots: media.md
+      - Tables, arrays and patches: tables.md
+      - Long runs on many hosts: long-runs.md
   - Reference:
+      - Readers: readers.md
       - API: api.md
+      - Tuning: tuning.md
+      - Finding faults: troubleshooting.md
+  - Specifications:
       - Laws: laws.md
       - Limits: limits.md
       - Performance: performance.md
-      - Tuning: tuning.md
       - State and order: formats.md
       - Stored files: stored-files.md
       - Architecture: architecture.md

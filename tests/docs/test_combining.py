@@ -1,4 +1,4 @@
-"""The recipes of docs/combining.md, killed on two ranks and resumed on four."""
+"""The recipes of docs/examples/recipes/combining.py, killed on two ranks and resumed on four."""
 
 import json
 import pickle
@@ -13,7 +13,8 @@ import pytest
 
 import functional_loader as fl
 from functional_loader._util import trees
-from tests.docs.blocks import ROOT, python_blocks
+from tests.docs import blocks
+from tests.docs.blocks import ROOT
 
 RECIPES = ["graphs", "contrastive", "pictures", "vision_language", "t5", "code"]
 SAVED, STEPS = 3, 6
@@ -37,10 +38,11 @@ os.kill(os.getpid(), signal.SIGKILL)
 
 
 def recipes_of(rank, world):
-    """The page's variables on one rank. It writes its data to the working folder."""
+    """The script's variables on one rank. It writes its data to the working folder."""
     variables = {"__name__": "__main__"}
-    for code in python_blocks(ROOT / "docs" / "combining.md"):
-        exec(code.replace("rank, world = 0, 2", f"rank, world = {rank}, {world}"), variables)
+    code = (blocks.RECIPES / "combining.py").read_text()
+    assert "rank, world = 0, 2" in code
+    exec(code.replace("rank, world = 0, 2", f"rank, world = {rank}, {world}"), variables)
     return variables
 
 

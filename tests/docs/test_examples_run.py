@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from tests.docs.blocks import PAGES, ROOT, python_blocks, run_page
+from tests.docs.blocks import PAGES, RECIPES, ROOT, SAMPLE_DATA, python_blocks, run_page, run_script
 
 WITH_DOCTESTS = [
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
@@ -20,6 +20,16 @@ assert attempted and not failed
 @pytest.mark.parametrize("page", [p for p in PAGES if any(python_blocks(p))], ids=lambda p: p.name)
 def test_the_blocks_of_a_page_run_in_order(page, tmp_path):
     run_page(page, tmp_path)
+
+
+# tests/libraries runs the one that needs Lance, litData and Delta.
+@pytest.mark.parametrize(
+    "name", sorted({path.stem for path in RECIPES.glob("*.py")} - {"other_libraries"})
+)
+def test_a_recipe_runs(name, tmp_path):
+    if name == "video_evaluation":
+        run_script(SAMPLE_DATA, "media", folder=tmp_path)
+    run_script(RECIPES / f"{name}.py", folder=tmp_path)
 
 
 @pytest.mark.parametrize("name", WITH_DOCTESTS)

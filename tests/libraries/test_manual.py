@@ -11,12 +11,12 @@ import pytest
 from litdata.streaming import Cache
 from PIL import Image
 
-from tests.docs.blocks import ROOT, RUN
+from tests.docs.blocks import RECIPES, ROOT, RUN, run_script
 
 
 @pytest.fixture
 def data(hub, tmp_path):
-    """What the page takes for granted, each written by its own library."""
+    """What the manual takes for granted, each written by its own library."""
     features = {"image": datasets.Image(), "label": datasets.ClassLabel(names=["cat", "dog"])}
     pets = {"image": [Image.new("RGB", (8, 8))] * 2, "label": [0, 1]}
     made = datasets.Dataset.from_dict(pets, datasets.Features(features))
@@ -36,8 +36,13 @@ def data(hub, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_the_blocks_that_need_other_libraries_run_with_the_rest_of_their_page(data, tmp_path):
-    page = ROOT / "docs/other-formats.md"
+    page = ROOT / "docs/readers.md"
     blocks = json.dumps(re.findall(r"(?ms)^```python\n(.*?)^```$", page.read_text()))
     command = [sys.executable, "-c", RUN, str(page)]
     done = subprocess.run(command, input=blocks, cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_recipe_reads_lance_litdata_and_delta(data, tmp_path):
+    run_script(RECIPES / "other_libraries.py", folder=tmp_path)

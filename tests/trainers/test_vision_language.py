@@ -1,4 +1,4 @@
-"""The recipe for text with images in docs/combining.md, on a small Qwen2-VL."""
+"""The recipe for text with images in docs/examples/recipes/combining.py, on a small Qwen2-VL."""
 
 import io
 import json
@@ -11,7 +11,7 @@ from PIL import Image
 
 import functional_loader as fl
 from functional_loader import images, sources
-from tests.docs.blocks import ROOT, python_blocks
+from tests.docs.blocks import RECIPES
 from tests.sources.writers import tar_bytes
 
 START, IMAGE = 98, 99
@@ -64,10 +64,10 @@ def test_the_packed_loss_is_the_loss_one_by_one(tmp_path, monkeypatch):
         alone.append(text["weight"] * losses(logits, ids).sum().item())
     (tmp_path / "conversations.tar").write_bytes(tar_bytes(members))
 
-    page = python_blocks(ROOT / "docs" / "combining.md")
+    sections = (RECIPES / "combining.py").read_text().split("# ---")
     recipe = {"fl": fl, "np": np, "json": json, "images": images, "sources": sources}
     recipe |= {"rank": 0, "world": 1, "first_batch": lambda p: p.step(p.init())[0]}
-    exec(next(code for code in page if "def for_the_model" in code), recipe)
+    exec("#" + next(code for code in sections if "def for_the_model" in code), recipe)
     pipeline = recipe["vision_language"]
     state = pipeline.init(seed=0)
     batch, _ = pipeline.step(state)

@@ -1,11 +1,20 @@
-# What shares a row
+"""Recipes that decide which samples share a row or a batch.
 
-`combine` decides which samples go together: by a budget, or by a rule of your own. `pack`, `bucket` and `group` are built on the
-same mechanism. All keep every [law](laws.md), so each recipe here resumes exactly on another number of hosts.
+They cover graphs, contrastive pairs, aspect buckets, text with images, encoder-decoder packing,
+fill in the middle, and a loss for each domain. Each resumes exactly on another number of hosts. The
+script writes its toy data into the working folder.
+"""
 
-```python
+import io
+import json
+import tarfile
+
+import jraph
 import numpy as np
+from PIL import Image
+
 import functional_loader as fl
+from functional_loader import images, sources
 
 rank, world = 0, 2
 rng = np.random.default_rng(0)
@@ -13,29 +22,12 @@ rng = np.random.default_rng(0)
 
 def first_batch(pipeline):
     return pipeline.step(pipeline.init(seed=0))[0]
-```
 
-## A budget
 
-Each output of `combine(measure, budget)` is a list of whole samples whose measures add up to at most `budget`. Maps downstream get
-the list, and run on this host's rows only. So measure something cheap, and decode downstream.
-
-```python
-words = fl.source(["one", "three", "a", "seven"]).combine(len, 8)
-
-assert first_batch(words) == ["one", "three"]
-```
-
-A sample that is over the budget by itself is an error. [`exclude`](steering.md) takes one sample out of its list, whereas
-`on_error("skip")` downstream drops the whole list.
-
-### Graphs
-
-A measure and a budget may be dicts. Here each row is one device's graphs, padded by jraph to one shape. Its padding
-needs a node and a graph of its own, so the budget has one fewer of each.
-
-```python
-import jraph
+# --- Graphs
+#
+# A measure and a budget may be dicts. Each row is one device's graphs, which jraph pads to one
+# shape. Its padding needs a node and a graph of its own, so the budget has one fewer of each.
 
 
 def random_graph(nodes, edges):
@@ -60,20 +52,16 @@ graphs = (
 )
 
 assert first_batch(graphs).nodes.shape == (8 // world, 256, 4)
-```
 
-## A rule of your own
 
-This is the way to write a stage. `arrange(measures, rng)` gets the measures of a [window](tuning.md#windows) of samples, and
-gives lists of indices into them. A measure is then any small value. The rule may leave samples out, and may not repeat one. It never
-sees a sample or a failure, and needs no state.
+# --- Contrastive pairs, by a rule of your own
+#
+# A text that comes twice in a batch is its own negative. This rule puts each pair into the first
+# open batch that has neither of its texts, and leaves out batches that it cannot fill. Each list is
+# one pair, and 64 in a row are a batch, so the rule holds across all hosts. If each device has its
+# own negatives, give a list for each device and collate it in the map.
 
-### Contrastive pairs
 
-A text that comes twice in a batch is its own negative. This rule puts each pair into the first open batch that has neither of its texts,
-and leaves out the batches that a window does not fill.
-
-```python
 def no_text_twice(measures, rng, size=64):
     waiting = []
     for index, texts in enumerate(measures):
@@ -99,39 +87,9 @@ contrastive = (
 )
 
 assert len(set(first_batch(contrastive)["passage"])) == 64 // world
-```
 
-Each list here is one pair, and 64 in a row are a batch, so the rule holds across all hosts. If each device has its own negatives,
-give a list for each device, and collate it in the map.
 
-## Measures from an array
-
-With a function, every host reads every sample to measure it, unless it has [lanes](scaling.md#lanes). In place of `combine`'s measure or
-`group`'s key, give an array, and a host reads only its own rows.
-
-| | |
-|---|---|
-| the array | has an entry for each record of the sources, in stored order, whatever subset or shuffle follows. It is not checked against the data |
-| a dict of arrays | gives dict measures, or tuple keys. Downstream of a mix, give a dict by part |
-| upstream | no stream, data-dependent stage or `on_error` |
-| downstream of `combine` | no data-dependent stage. Leave a bad record out with `exclude`, which then does not read it |
-
-`group` then sorts the whole epoch, unless it follows a mix or has a `window`. Each key has at most one short batch, and `steps_per_epoch`
-and `len(loader)` are known if every epoch has the same records, as it does not after `sample`. The process that plans holds 8 bytes for each
-sample of an epoch, for up to two epochs. Of compressed data, a record with a rare key may be decoded apart from its block.
-
-### Aspect buckets from tars
-
-`Tar(fields=)` reads the small members alone, which makes the keys cheap. Save them with `np.save` to spare later runs even that.
-
-```python
-import io
-import json
-import tarfile
-
-from PIL import Image
-
-from functional_loader import images, sources
+# --- Aspect buckets from tar archives
 
 
 def png(height, width):
@@ -152,9 +110,8 @@ def write_tar(path, samples):
 
 shapes = rng.integers(32, 96, (200, 2)).tolist()
 write_tar("pictures.tar", [{"png": png(*s), "json": json.dumps(s).encode()} for s in shapes])
-```
 
-```python
+
 buckets = np.array([(48, 24), (32, 32), (24, 48)])
 
 
@@ -180,16 +137,11 @@ pictures = (
 
 assert pictures.steps_per_epoch == sum(np.bincount(keys) // 8)
 assert first_batch(pictures).shape[1:3] in [(48, 24), (32, 32), (24, 48)]
-```
 
-## More than tokens in a packed row
 
-### Text with images
+# --- Toy conversations for the next recipe
 
-The fields in `keep` travel with their document. A row has a list of each, whose entry `n` is that of segment `n + 1`, and a batch has a list of
-those lists. `fl.causal_lm` lets them through. Images stay encoded until their row is known, so a host decodes only its own.
 
-```python
 def conversation(count):
     tokens = rng.integers(1, 1000, 20 + 16 * count).tolist()  # With 16 placeholders for each image.
     text = {"input_ids": tokens, "weight": 1 / (1 + count), "rope": [list(range(len(tokens)))] * 3}
@@ -197,9 +149,14 @@ def conversation(count):
 
 
 write_tar("conversations.tar", map(conversation, rng.integers(0, 4, 300).tolist()))
-```
 
-```python
+
+# --- Text with images
+#
+# The fields in `keep` travel with their document. A row has a list of each, whose entry n belongs
+# to segment n + 1. Images stay encoded until their row is known, so a host decodes only its own.
+
+
 def as_document(sample):
     names = [f"{n}.png" for n in range(len(sample)) if f"{n}.png" in sample]
     return json.loads(sample["json"]) | {"images": [sample[name] for name in names]}
@@ -208,7 +165,7 @@ def as_document(sample):
 def for_the_model(batch):
     rope = np.zeros((3, *batch["input_ids"].shape), np.int64)
     weights = np.zeros(batch["input_ids"].shape, np.float32)
-    for row, (ropes, weight) in enumerate(zip(batch.pop("rope"), batch.pop("weight"))):
+    for row, (ropes, weight) in enumerate(zip(batch.pop("rope"), batch.pop("weight"), strict=True)):
         lengths = [len(each[0]) for each in ropes]
         rope[:, row, : sum(lengths)] = np.concatenate(ropes, axis=1)
         weights[row, : sum(lengths)] = np.repeat(weight, lengths)
@@ -232,14 +189,15 @@ vision_language = (
 )
 
 assert first_batch(vision_language)["position_ids"].shape == (4, 4 // world, 256)
-```
 
-### A length for each field
 
-An encoder-decoder such as T5 packs inputs and targets apart. A pair has the same segment number in both, so a target may attend to the
-inputs whose `inputs_segment_ids` equal its own `targets_segment_ids`. `max_segments` serves kernels that take a limited number.
+# --- A length for each field
+#
+# An encoder-decoder such as T5 packs inputs and targets apart. A pair has the same segment number
+# in both, so a target may attend to the inputs whose `inputs_segment_ids` equal its own
+# `targets_segment_ids`.
 
-```python
+
 translations = [
     {"inputs": rng.integers(1, 1000, n), "targets": rng.integers(1, 1000, n // 4)}
     for n in rng.integers(8, 200, 1000)
@@ -256,14 +214,14 @@ t5 = (
 batch = first_batch(t5)
 assert batch["targets_positions"].shape == (8 // world, 128)
 assert (batch["inputs_segment_ids"].max(1) == batch["targets_segment_ids"].max(1)).all()
-```
 
-### Fill in the middle
 
-With [stated lengths](scaling.md#stated-lengths), rows are laid out before any map runs. `spare` leaves room in each document for the tokens
-that a map may add, and what it does not use becomes padding at the end of the row.
+# --- Fill in the middle
+#
+# With `lengths`, rows are laid out before any map runs. `spare` leaves room in each document for
+# the tokens that a map may add.
 
-```python
+
 PREFIX, SUFFIX, MIDDLE = 1000, 1001, 1002
 
 
@@ -287,17 +245,15 @@ code = (
 )
 
 assert first_batch(code)["tokens"].shape == (8 // world, 1024)
-```
 
-### A loss for each domain
 
-`part_ids` lists the parts of a mix, and adds a field with each token's place in that list, or -1 for padding. The pack may stand
-downstream of the mix, or in each of its parts.
+# --- A loss for each domain
+#
+# `part_ids` adds each token's part of the mix, or -1 for padding.
 
-```python
+
 parts = {"web": fl.source([[1] * 30] * 9), "code": fl.source([[2] * 50] * 9)}
 mixed = fl.mix(parts, {"web": 2, "code": 1}).pack(128, split=True, part_ids=["web", "code"])
 
 batch = first_batch(mixed.batch(4).map(fl.causal_lm(shift=True)))
 assert (batch["part_ids"] == batch["input_ids"] - 1).all()
-```

@@ -1,31 +1,39 @@
-# An ImageNet recipe
+"""The usual ImageNet recipe in JAX and in PyTorch, with MixUp, CutMix and validation.
 
-The usual training recipe, for JAX and for torch: a random resized crop, a flip and RandAugment for each image, then MixUp or CutMix
-for each batch, and a validation that counts every image once. Images stay `uint8` until they reach the device. Every draw follows
-from the loader's state, so a resumed run sees the same batches.
+Images stay uint8 until they reach the device. Every draw follows from the loader's state, so a
+resumed run sees the same batches. A few generated files and a linear model stand in for the real
+ones. ImageNet's validation images come in one folder: move them into a folder for each class first.
+For a pretrained model, use the `resize` and `interpolation` that its makers give.
+"""
 
-A few generated files and a linear model stand in here, so that the page runs as it is.
-
-```python
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import optax
+import torch
+import torch.distributed as dist
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from PIL import Image
+from torchvision.transforms import v2
+
+import functional_loader as fl
+from functional_loader.images import CenterCrop, RandAugment, RandomResizedCrop
+from functional_loader.jax import Loader
+from functional_loader.sources import ImageFolder
+from functional_loader.torch import DataLoader
 
 for number in range(20):
     path = Path("imagenet", "train" if number < 15 else "val", f"n{number % 5}", f"{number}.JPEG")
     path.parent.mkdir(parents=True, exist_ok=True)
     Image.effect_noise((500, 375), 50).save(path)
-```
 
-## The pipelines
 
-They are the same for both frameworks, and their workers import neither.
+# --- The pipelines, for both frameworks
+#
+# `exif=False` reads the files as torchvision does.
 
-```python
-import functional_loader as fl
-from functional_loader.images import CenterCrop, RandAugment, RandomResizedCrop
-from functional_loader.sources import ImageFolder
 
 BATCH = 4  # Over all hosts.
 MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
@@ -43,27 +51,11 @@ train = (
 )
 centre = CenterCrop(224, resize=256, exif=False)
 validation = fl.source(val_files).map(centre, field="image").batch(BATCH, remainder="pad")
-```
 
-ImageNet's validation images come in one folder: move them into a folder for each class first, as for torchvision.
-`exif=False` reads the files as torchvision does. For a pretrained model, use the `resize` and `interpolation` that its makers give.
-To hold out part of the training set, with the same share of each class:
 
-```python
-kept, held_out = fl.source(train_files).split([2 / 3, 1 / 3], stratify=train_files.labels)
-```
-
-## JAX
-
-Mixing runs under `jit`. Half of the batches get MixUp and half CutMix, each image with its neighbour in the batch, as in torchvision.
-
-```python
-import jax
-import jax.numpy as jnp
-import optax
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
-
-from functional_loader.jax import Loader
+# --- JAX
+#
+# Half of the batches get MixUp and half CutMix, each image with its neighbour in the batch.
 
 
 def normalise(images):
@@ -118,27 +110,20 @@ with Loader(validation, sharding=sharding) as loader:
     batches = loader.iterate(validation.init(), epochs=1)
     right, seen = sum(count(weights, *batch) for batch, _ in batches)
 assert seen == len(val_files)
-```
 
-The same code runs on [several processes](jax.md#several-processes). A label's shares are those of the pixels:
 
-```python
+# A label's shares are those of the pixels.
 black_and_white = jnp.stack([jnp.zeros((16, 24, 3)), jnp.ones((16, 24, 3))])
 for seed in range(8):
     images, labels = mix(jax.random.key(seed), black_and_white, jnp.arange(2))
     np.testing.assert_allclose(images.mean((1, 2, 3)), labels[:, 1], atol=1e-4)
-```
 
-## torch
 
-torchvision mixes the batch on the device. It draws from torch's own generator, which is seeded from the state for the occasion.
+# --- PyTorch
+#
+# torchvision mixes the batch with torch's own generator, which is seeded from the state. Under
+# torchrun, call `dist.init_process_group` first and wrap the network in `DistributedDataParallel`.
 
-```python
-import torch
-import torch.distributed as dist
-from torchvision.transforms import v2
-
-from functional_loader.torch import DataLoader
 
 rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 device = "cuda" if torch.cuda.is_available() else "cpu"
@@ -151,48 +136,30 @@ def prepare(images):
     return scale(images.permute(0, 3, 1, 2))  # A view, in the channels-last format.
 
 
-def mix(batch, state):
+def mix_on_device(batch, state):
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(hash((state.seed, state.epoch, state.cursor, rank)))
         return v2.RandomChoice(mixers)(prepare(batch["image"]), batch["label"])
 
 
 layers = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(3, classes)
-model = torch.nn.Sequential(*layers).to(device)
-optimizer = torch.optim.SGD(model.parameters(), 0.1)
+network = torch.nn.Sequential(*layers).to(device)
+optimizer = torch.optim.SGD(network.parameters(), 0.1)
 
 with DataLoader(train.shard(rank, world), seed=0, device=device) as loader:
     for batch in loader:
-        images, labels = mix(batch, loader.state)
+        images, labels = mix_on_device(batch, loader.state)
         optimizer.zero_grad()
-        torch.nn.functional.cross_entropy(model(images), labels, label_smoothing=0.1).backward()
+        torch.nn.functional.cross_entropy(network(images), labels, label_smoothing=0.1).backward()
         optimizer.step()
-    assert torch.equal(mix(batch, loader.state)[0], images)
+    assert torch.equal(mix_on_device(batch, loader.state)[0], images)
 
-model.eval()
+network.eval()
 totals = torch.zeros(2, dtype=torch.int64, device=device)
 with DataLoader(validation.shard(rank, world), device=device) as loader, torch.no_grad():
     for batch, valid in loader:
-        right = model(prepare(batch["image"])).argmax(1) == batch["label"]
+        right = network(prepare(batch["image"])).argmax(1) == batch["label"]
         totals += torch.stack([(right & valid).sum(), valid.sum()])
 if dist.is_initialized():
     dist.all_reduce(totals)
 assert totals[1] == len(val_files)
-```
-
-Under `torchrun`, call `dist.init_process_group` first and wrap the model in `DistributedDataParallel`. To resume, save the loader's
-[`state_dict`](torch.md#saving-and-resuming) with the model. For other augmentations, see [other libraries' transforms](images.md#other-libraries-transforms).
-
-## The evaluation path, checked
-
-timm's pretrained `resnet18.a1_in1k` classified 334 ImageNet images, one of each of 334 classes, after `CenterCrop(224, resize=256)`
-with the compiled module, and after torchvision's `Resize(256)` and `CenterCrop(224)` on Pillow.
-
-| interpolation | the same prediction | right, ours | right, torchvision's | grey levels apart, on average |
-|---|--:|--:|--:|--:|
-| bilinear | 331 | 271 | 273 | 0.16 |
-| bicubic | 333 | 275 | 274 | 0.17 |
-
-```sh
-.venv/bin/nox -s bench -- evaluation --images imagenet/  # Downloads the model.
-```
