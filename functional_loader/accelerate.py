@@ -57,6 +57,16 @@ def prepare_loader(
         check_packing: Refuse packed rows under context or sequence parallelism, where their
             documents would see each other.
         **options: Those of `PipelineLoader`, such as `seed` and `workers`.
+
+    - After `load_state`, loop over `range(loader.epoch, epochs)`. A restored loader does not skip
+      again under `skip_first_batches`.
+    - `len` counts global steps. A prepared scheduler takes one step for each process, so multiply
+      its length by `num_processes`.
+    - `Padded` batches reach your loop as `(data, valid)`. `gather_for_metrics` drops filler from
+      values that have an item for each row, so gather by row and sum afterwards.
+    - Model parallelism needs what it does under `functional_loader.transformers.Trainer`. For
+      DeepSpeed's sequence parallelism, also wrap the loader with
+      `accelerator.deepspeed_ulysses_dl_adapter`, and save only after a whole global batch.
     """
     if evaluation:
         check_each_record_once(pipeline)

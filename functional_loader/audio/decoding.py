@@ -103,6 +103,11 @@ def decode(
     Raises:
         OSError: The file is empty, truncated, corrupt or no sound, or the result is over 4 GiB.
         ValueError: The sound ends before `start`.
+
+    Resampling is soxr's high quality, and may overshoot full scale a little. An encoder's delay is
+    left out where the file states it, and AAC keeps up to 1,023 samples of padding at its end. Only
+    WAV, AIFF, FLAC and the like decode or fetch a segment alone. A file that changes its rate or
+    channels midway is refused, and so are MP3 files that were joined with their tags.
     """
     rate = arguments.count("audio.decode's rate", rate)
     first = round(arguments.amount("audio.decode's start", start, zero=True) * rate)

@@ -65,6 +65,41 @@ def cache(
         PipelineError: The pipeline cannot be stored, or is not the one that `path` holds.
         SourceError: A file cannot be read or written, or is corrupt.
 
+    **What can be stored.** A sample is a tree of dicts, lists and tuples around arrays, tensors,
+    numbers, text, bytes and None. Return arrays rather than lists of integers, which are slow to
+    read. Without `apply`, a stage that shuffles, draws or batches is refused, and so are `mix`,
+    `partition`, `exclude`, `on_error("replace")` and a `pack` of a stream or with `keep`. Put those
+    downstream of the cache.
+
+    **Changes.** A cache is never rebuilt unasked. Another `version`, other names or sizes of files,
+    another ordering, or other results for 16 of the inputs need another path. Those results must
+    agree bit for bit, so where another machine rounds differently, open `sources.Cache(path)`
+    instead. These changes may be harmless, so their error gives a key that allows them:
+
+    - the bytecode of your functions and of those that they call, but not of installed libraries;
+    - the globals, closures, defaults and attributes that they read, and data in memory;
+    - the contents of the source files, smallest first, up to 256 MiB in all, and the modification
+      times or ETags of the rest.
+
+    A file that your own code opens is not compared, and of an array store only a few records are.
+    Change `version` when you edit those.
+
+    **Building.** A chunk of samples appears whole or not at all. After a failed record, add
+    `on_error("skip")` and call again. After a corrupt chunk, delete its file and call again. In a
+    bucket, the keys must allow listing, reading and writing, and each worker needs room for one
+    chunk in the temporary folder. On Ray, all nodes must see `path`. `timeout` covers 64 samples, a
+    window or an upload. For hundreds of hosts, build the cache beforehand. A local cache can be
+    read by its owner only, unless every user may read all its source files.
+
+    **With `append`,** the pipeline must begin with one stream or source, and new files must be
+    listed after the old ones. Readers that are open keep the records that they had.
+
+    **With `apply`,** the pipeline ends in `batch` and has no `shard`, and every rank makes the same
+    call. The function returns a list, an array or a tensor, or a dict or tuple of those, with one
+    row for each of the batch's. Filler rows are not stored. Two ranks may compute the same chunk,
+    and the first to finish counts. Downstream of a stream or a data-dependent stage, each rank's
+    workers make all the batches. A local folder must allow hard links, and `append` does not apply.
+
     Examples:
         >>> import functional_loader as fl
         >>> odd = fl.source(range(10)).filter(lambda n: n % 2)

@@ -73,6 +73,11 @@ class RandomResizedCrop:
         background: The colour on which transparent pixels are blended, as in `decode`.
         interpolation: "bilinear", "bicubic" or "nearest". The first two are antialiased.
 
+    Results are within one grey level of Pillow's on average. A JPEG of 2**20 pixels or more is
+    scaled down within the decoder, as far as the box stays four times as wide and high as the
+    result. Small print can then differ by slightly more, which `map(decode)` upstream avoids. A
+    truncated file is refused even if the box lies in the part that is left.
+
     Examples:
         >>> crop = RandomResizedCrop(32, flip=True)
         >>> crop(np.zeros((60, 80), np.uint8), np.random.default_rng(0)).shape

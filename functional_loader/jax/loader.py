@@ -91,6 +91,18 @@ class Loader(HostLoader):
         PipelineError: The sharding cannot divide the batches, or several processes would load
             the same rows or rows of different shapes.
 
+    - A field with fewer axes than the spec takes the spec's first entries. For a `Padded` batch,
+      describe `data` alone, and `valid` follows the rows.
+    - Unless `jax_enable_x64` is on, 64-bit fields become 32-bit, and a value that does not fit is a
+      `SampleError`.
+    - It holds two batches on the devices beyond its `prefetch`. You may keep or donate an array.
+    - On several processes, every field needs one row for each sample, and the same shape in each
+      process. The first eight batches are compared. After `.shard(0, 1)` every process loads every
+      row, so any collator and any field will do.
+    - A `SampleError` is raised only in the processes that load the bad record.
+    - With lanes, a state fetches the other processes' lanes when it is first saved, compared or
+      passed to `jit`. That must be within 256 steps, and one process may do it alone.
+
     Examples:
         >>> import functional_loader as fl
         >>> pipeline = fl.source(range(8)).batch(4)

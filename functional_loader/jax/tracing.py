@@ -85,6 +85,14 @@ def traceable(pipeline: Pipeline) -> TraceableStep:
     Raises:
         PipelineError: A stage cannot be traced, or a field does not fit JAX's types.
 
+    It takes up to 2**30 records, no `collate`, and no short last batch. A subset copies its whole
+    source. Make the step once, since each new one compiles again. `jax.device_put` replicates its
+    data over a mesh.
+
+    Traced code cannot raise. Given a state that does not fit, the step gives meaningless batches,
+    and states that raise a `StateError` when you read them. To know beforehand, call it once
+    outside `jit`. It refuses the rest of an epoch in which the data has grown.
+
     Examples:
         >>> import numpy as np
         >>> import functional_loader as fl

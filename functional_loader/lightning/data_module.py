@@ -27,6 +27,18 @@ class DataModule(LightningDataModule):
         predict: Likewise, for `predict`.
         steps_per_epoch: As in `PipelineLoader`, for `train` alone.
         **options: Those of `PipelineLoader`, such as `seed` and `workers`, for every loader.
+
+    - `Padded` batches reach your step as `(data, valid)`. On several ranks, training needs a
+      `remainder` other than "keep". In evaluation, a rank that gets no row of a short last batch
+      takes one step fewer, so use "pad" if every step needs all ranks, as under FSDP.
+    - With `limit_train_batches`, each epoch takes the first batches of a new order.
+    - Where epochs differ in length, it sets `reload_dataloaders_every_n_epochs=1`, and
+      `estimated_stepping_batches` may be a few steps out.
+    - Lightning rounds the ranks' mean number of rows down when `self.log` averages. For an exact
+      figure, log sums with `reduce_fx="sum"`, or use TorchMetrics.
+    - Lightning also takes a `PipelineLoader` that you have sharded. From an epoch's end it then
+      restores only the epoch's number, so give the same `seed` again, and under `max_steps` it ends
+      the next epoch early. This class has neither fault.
     """
 
     def __init__(

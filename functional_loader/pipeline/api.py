@@ -57,6 +57,10 @@ class Pipeline:
     Begin one with `fl.source`, `fl.stream`, `fl.concat`, `fl.zip` or `fl.mix`. Each method that
     adds a stage returns a new pipeline, and takes a `name` for errors and profiles.
 
+    `pipeline[a:b]`, `pipeline[indices]` and `pipeline[mask]` are fixed subsets, and go before
+    `shuffle`. `pipeline[:n]` may also follow a shuffle, a filter or a `batch`, and then gives the
+    first `n` items of each epoch. Without `batch`, a step is one sample.
+
     Examples:
         >>> import functional_loader as fl
         >>> pipeline = fl.source(range(5)).map(lambda n: n * n).batch(3)
@@ -148,6 +152,10 @@ class Pipeline:
         More records would change every subset. For data that has grown, `grown_from` is how many
         records there were at first. Those stay on their sides, and so does each later one. A cache
         that has been appended to needs no such argument.
+
+        The check for repeated records covers up to 2**23 positions, and may not see that two calls
+        of `fl.source` hold the same data. Give `grown_from` wherever the data is split, as in a
+        script for evaluation. Added records are not stratified, and take 8 bytes each.
         """
         if isinstance(fractions, Mapping):
             shares = list(fractions.values())
@@ -192,6 +200,10 @@ class Pipeline:
         """Every `count`-th sample from `index`: a stream, and a state, of this host's own.
 
         It spares each host the others' data-dependent work, but ties states to `count`.
+
+        The batch size is then each host's own, and each host must save its own state. Hosts' epochs
+        may differ in length, so iterate by steps. Every host still reads all of a stream, and
+        decodes nearly every compressed block.
         """
         return self._then(ordering.Partition(*checked_shard("partition", index, count), name=name))
 
@@ -215,6 +227,12 @@ class Pipeline:
                 between hosts and workers, so each result must depend on its own sample alone.
             seed_globals: Seed the global generators for every call, and not only once `fn` has been
                 seen to draw. Draws are exact without it.
+
+        After `shard`, `fn` gets this host's rows. Of a `Padded` batch, `field` reaches into the
+        data, and without `field` the function gets the `Padded` and must return one.
+
+        A batched `fn` gets up to 256 samples. If a call fails, or `fn` draws random numbers, each
+        sample gets a call of its own, so that errors and draws belong to one record.
         """
         if switch("batched", batched) or isinstance(fn, maps.BatchedFunction):
             return self._then(maps.BatchedMap(fn, field, seed_globals, batched=True, name=name))
@@ -228,7 +246,12 @@ class Pipeline:
         seed_globals: bool = False,
         name: str | None = None,
     ) -> "Pipeline":
-        """As `map`, with `fn(sample, rng)`: each sample has a NumPy generator of its own."""
+        """As `map`, with `fn(sample, rng)`: each sample has a NumPy generator of its own.
+
+        A draw depends on the seed, the epoch, the sample's position and the number of `random_map`
+        stages upstream. So adding a plain map changes no draw. It is faster than drawing from a
+        global generator, and also runs on threads.
+        """
         return self._then(maps.RandomMap(fn, field, seed_globals, name=name))
 
     def map_with_context(
@@ -252,6 +275,9 @@ class Pipeline:
             name: The new field, and what errors, `explain` and `exclude` call `other`'s source.
             other: A pipeline with an index. Its maps draw anew for each use of a record.
             count: Add a list of this many samples instead.
+
+        The records of `other` are read one at a time, at random. If they are compressed in blocks,
+        as in Parquet, read a small set into a list first.
         """
         if not isinstance(name, str) or not name:
             raise PipelineError(f"attach's name must be a field's name, not {name!r:.60}.")
@@ -279,6 +305,11 @@ class Pipeline:
                 window (by default, any number).
             errors: Classes of such failures to pass over all the same, such as
                 `FileNotFoundError`. A resume is exact only if the same records fail each time.
+
+        With `"replace"`, each host still loads only its own rows. It must stand upstream of any
+        mix, filter or pack, or between `group` and `batch`. `"skip"` may stand anywhere upstream of
+        `batch`. A failure in a stream's `read` is always raised, since skipping it would lose the
+        rest of the part. Only `read_tar` goes on after a bad sample.
         """
         one_of("on_error's action", action, "replace", "skip")
         kinds: Any = tuple(errors) if isinstance(errors, list | tuple) else (errors,)
@@ -358,6 +389,13 @@ class Pipeline:
                 gives lists of indices into them. It may leave samples out, and may not repeat one.
             window: Samples arranged together.
 
+        A sample that is over the budget by itself is an error. `exclude` takes one sample out of
+        its list, whereas `on_error("skip")` downstream drops the whole list.
+
+        An array of measures is in the sources' stored order, whatever subset or shuffle follows,
+        and is not checked against the data. It allows no stream or `on_error` upstream, and no
+        other data-dependent stage on either side.
+
         Examples:
             >>> import functional_loader as fl
             >>> words = fl.source(["one", "three", "a", "seven"]).combine(len, 8)
@@ -405,6 +443,10 @@ class Pipeline:
             spare: The most tokens that the maps upstream add to a length in `lengths`. Room that a
                 document does not use becomes padding.
             window: Documents packed together. By default `init` chooses, by their lengths.
+
+        Segments count from 1 in each row, and positions restart in each segment. A model must be
+        told of them: see `causal_lm`. A wrong entry in `lengths` is an error that names the record,
+        and no other data-dependent stage may stand beside a pack that has them.
         """
         one_of("pack's too_long", too_long, "error", "truncate", "skip")
         if isinstance(length, Mapping) and length:
@@ -507,6 +549,9 @@ class Pipeline:
                 given. By default, such a key in a run's first window is an error.
             window: Samples sorted together. By default 32 times the sum of the sizes, or 256
                 times the one size, and at least 1,024.
+
+        When the whole epoch is sorted, each key has at most one short batch, and planning holds 8
+        bytes for each sample of up to two epochs.
         """
         key = function_or_arrays("group's key", key)
         one_of("group's remainder", remainder, "pad", "drop", "keep")
@@ -546,6 +591,15 @@ class Pipeline:
                 count of shards that is a power of two gets nearly equal costs. It runs in every
                 host's planner, and must depend on its argument alone.
             seed_globals: As for `map`, for the calls of `collate`.
+
+        By default, dicts, tuples, named tuples and dataclasses keep their structure. Arrays,
+        tensors and NumPy scalars are stacked into a NumPy array of the same dtype. Python numbers
+        and lists of them become int64, or float64 if any is a float. Anything else becomes a list.
+        Shapes or dtypes that differ, or a number beside `None`, are an error.
+
+        `microbatches` is refused after `group`, with `causal_lm(cu_seqlens=True)`, and where a
+        trainer would have to drop filler rows. `balance` needs rows from `pack` or `combine`, or
+        the records of sources that have `lengths`.
         """
         one_of("batch's remainder", remainder, "keep", "drop", "wrap", "pad")
         if collate is not None:
@@ -572,6 +626,17 @@ class Pipeline:
             skip: Pass over the records, so that the others close up in the same order. Otherwise
                 nothing else moves: they become padding in a packed row, and leave a combined one.
                 Elsewhere another record takes the row, which a `Padded` batch marks invalid.
+
+        - The list is part of the pipeline and not of the state. All sources of one name lose the
+          record, and a source with no name that stands in two parts must be listed for each.
+        - A substitute is seen once more in that epoch. All copies under `repeat_each` get the same
+          one. Downstream of a data-dependent stage it comes from the record's own window or group,
+          and the step raises if that holds nothing else.
+        - Windows are computed as before, so a record that fails upstream of a data-dependent stage
+          still needs `on_error`.
+        - With `skip`, `steps_per_epoch` is None. In a mix's part it leaves the weights as they are,
+          and downstream of the mix it thins out that part. It is refused for attached records, and
+          for those that go through `pack`, `combine`, `bucket` or `group`.
         """
         members = every_member(self._stages, self._node)
         return self._then(Exclude.of(records, switch("exclude's skip", skip), members, name))
@@ -666,6 +731,9 @@ class Pipeline:
             records: As for `exclude`, or their numbers if there is only one source.
             state: Gives step 0.
             steps: How many steps to search.
+
+        Rows are this host's, so leave out `shard` to search them all. Filler rows and substitutes
+        are not listed.
         """
         steps = integer("find's steps", steps, 0)
         with self._inline() as inline:
@@ -686,6 +754,23 @@ class Pipeline:
         Raises:
             StateMismatch: Records may be repeated or lost, and `inexact` is false. The message
                 says how many.
+
+        For data that has grown:
+
+        - New files must be listed after the old ones, or be a new last part of a `concat`. The
+          first records of an array or a list are taken to be the old ones.
+        - All hosts must see the same files and adopt at the same step. With lanes, adopt the merged
+          state. If a lane or an open window has reached the next epoch already, the new records
+          join that one.
+        - In mid-epoch it raises for a `sample`, a `concat` of shuffled parts, a slice or a
+          `partition` of a shuffle, a `group` by an array, a file that has grown, and an open window
+          in which a part of a mix with `length="once"` ran out.
+        - A state that release 0.2 or earlier saved must first pass through the old pipeline's
+          `adopt`, which notes the data's sizes.
+        - Lightning and the Hugging Face Trainer restore states themselves, and cannot adopt one.
+
+        Another row length cannot be exact if a data-dependent stage is downstream of the pack, or
+        if the pack has a length for each field.
         """
         with self._inline() as inline:
             adopted, costs = adopt(self._program, inline, state)
@@ -703,6 +788,9 @@ class Pipeline:
         The same loader goes on, and a checkpoint remembers them. They act within a few steps,
         unless a stage that rearranges a whole window, such as a `pack` without `split`, is
         downstream of the mix: that finishes its window. `None` goes back to the mix's own weights.
+
+        Call it on every host with the same weights at the same step. If a pack with `split` is
+        downstream of the mix, its rows are padded where the weights change.
         """
         return self._program.reweigh(state, weights)
 
@@ -710,6 +798,9 @@ class Pipeline:
         """For each part by name, its `samples`, `epochs` and packed `tokens` since `init`.
 
         The whole pipeline has the name `""`. The result prints as a table.
+
+        It loads nothing. The tokens are exactly those in the batches so far, and samples that were
+        dropped or passed over count as seen.
         """
         return progress(self._program, state)
 

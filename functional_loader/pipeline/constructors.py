@@ -138,6 +138,10 @@ def mix(
             length, whether the pack is in the parts or after the mix. By default samples, but
             with `by="tokens"` it must be given.
         name: What errors call this stage.
+
+    A part of weight 0 waits where it is, and a new part starts at its beginning. With
+    `by="tokens"`, the length of a dict is that of its longest sequence of numbers, so drop a long
+    vector of fixed size, such as an embedding, in each part.
     """
     _stages_of("mix", parts)
     if not parts or not all(isinstance(key, str) and key for key in parts):

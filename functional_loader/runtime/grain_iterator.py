@@ -25,6 +25,9 @@ class GrainIterator:
         epochs: End after this many epochs from `state`. `set_state` does not move that end. By
             default there is none.
 
+    Grain's handler restores only on as many processes as saved. Orbax's v1 API restores on any
+    number.
+
     Examples:
         >>> import functional_loader as fl
         >>> pipeline = fl.source(range(6)).batch(2)

@@ -45,6 +45,9 @@ class ArrayRecord(FileSource[bytes]):
 
     A block is a group of records that were compressed together, or a whole file if all files were
     written with `group_size:1`.
+
+    A process keeps up to 1,024 files open, or a sixteenth of its limit on descriptors. For more
+    files than that, raise `ulimit -n` or use `shuffle(blocks=)`.
     """
 
     _SUFFIXES = (".array_record", ".arrayrecord", ".array-record")

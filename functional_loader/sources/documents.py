@@ -45,6 +45,8 @@ class Documents(FileSource[Array]):
             such paths, a folder, or a list of any of these.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    fairseq marks no documents, so there a record is a sentence. A folder's URL must end with `/`.
     """
 
     def __init__(

@@ -48,13 +48,16 @@ _SPAN = struct.Struct("<II")
 class MDS(FileSource[dict[str, Any]]):
     """The samples that Mosaic's `MDSWriter` wrote, as dicts. JPEG and PNG columns stay encoded.
 
-    A block is a shard. Shuffle compressed shards with `blocks=`, or each sample costs a whole one.
+    A block is a shard.
 
     Args:
         root: The folder that holds `index.json`, as a path or a URL.
         columns: The names of the columns to read. By default, all. Pickled ones are refused.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    It does not need Mosaic's package, and does not verify the shards' optional hashes. All
+    compressions but bzip2 need the `arrow` extra.
     """
 
     def __init__(

@@ -30,7 +30,10 @@ class Parquet(TableFiles):
 
     Folders named `key=value` inside `paths` add the column `key`.
 
-    A block is a row group. Shuffle with `blocks=`, or each row costs the decoding of its group.
+    A block is a row group.
+
+    A column from folders holds integers if every value is one, unless that would drop the zeros of
+    a code such as `zip=01234`, or merge two folders.
     """
 
     _BLOCK = "row group"

@@ -71,6 +71,10 @@ class Tokens(FileSource[Array]):
         stride: The distance between the starts of windows; `length` by default.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    It reads `.bin`, `.npy` and `.ds` files. The headers of NumPy, llm.c and lit-gpt state the type,
+    and so do the indexes of Megatron, fairseq and datatrove. For next-token targets, make `length`
+    one more than `stride`.
     """
 
     _SUFFIXES = (".bin", ".npy", ".ds")

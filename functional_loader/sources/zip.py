@@ -229,6 +229,11 @@ class Zip(WholeFiles):
             leave out leading folders, if only one member ends that way.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    It reads stored, deflate, bzip2 and LZMA members, and verifies their checksums. Encryption,
+    Deflate64 and symbolic links are refused. Names come from the Unicode path field, unless you
+    pass `allow(path, "raw names")`, or else are UTF-8 or code page 437. If a name occurs twice, the
+    later member counts.
     """
 
     _files: ZipMembers

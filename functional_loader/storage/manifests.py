@@ -33,6 +33,11 @@ def with_manifest(path: PathLike, make: Callable[[], T], *, write: bool = False)
         make: Opens the sources, as in `lambda: Tar("s3://bucket/train/*.tar")`. What it returns,
             such as a source or a pipeline, is returned.
         write: List and index the data itself, and store the manifest in place of any other.
+
+    Local files, and a bucket's folder of up to 10,000 objects, are listed again, and a change is an
+    error on opening for readers with an index. Otherwise a changed file is an error when it is
+    read, and added files are left out. A manifest does not cover `TensorStore`, or files whose
+    server gives neither an ETag nor a time.
     """
     if not callable(make):
         raise PipelineError(

@@ -53,6 +53,21 @@ class PipelineLoader:
         device: Yield tensors on this device. A GPU's are copied ahead, through pinned memory.
         **options: Further arguments of `fl.Loader`, such as `prefetch` and `timeout`.
 
+    - Arrays of numbers become tensors on the same memory, and other values stay as they are. After
+      an error, `next` tries the same batch again.
+    - `len` counts the steps of a whole epoch. It raises `TypeError` if the pipeline is endless, or
+      if only the data can tell.
+    - If only some ranks leave a loop early, call `set_epoch` on all, or it is an error. A rank that
+      takes exactly one batch while the others finish goes unnoticed.
+    - `.shard(0, 1)` says that a rank should get everything. With `partition`, save each rank's
+      state under a key of its own.
+    - With lanes, each rank posts its integers to the process group's store after each step. A rank
+      that is over 256 steps ahead of one that saves is an error.
+    - The check for edits between epochs skips lists of records, and samples arrays of over 64 MB. A
+      dataset that changes its length is an error.
+    - `device` copies a batch early only if the workers have it already. An object with its own `to`
+      method is moved as you take it, and so is everything on a device without streams.
+
     Examples:
         >>> import functional_loader as fl
         >>> loader = PipelineLoader(fl.source(range(5)).batch(3), workers=0)

@@ -45,6 +45,21 @@ class Trainer(CheckedBatches, OwnEpochs, UnevenRanks):
         check_packing: Refuse packed rows unless the model keeps their documents apart. See
             `functional_loader.torch.check_packing`.
         **kwargs: Those of `transformers.Trainer`.
+
+    - The pipeline decides the batch, so give the model only the fields that it takes.
+      `remove_unused_columns` and TRL's `max_length` do not apply. `data_collator`, TRL's ways of
+      preparing a dataset, `partition` and the loader's `switch` are refused.
+    - The state is saved in `trainer_state.json`. `ignore_data_skip=True` leaves it unused.
+    - A short batch has the same loss and gradient on any number of ranks. For one shape under
+      `torch.compile`, use `remainder="drop"`.
+    - An evaluation's pipeline may not be endless, or have a remainder that "drop" or "wrap" would
+      change. `eval_loss` is the mean of the batches' losses, weighted by their rows.
+    - A run is refused if its first 32 batches, or its whole first epoch, have nothing to learn.
+    - Under tensor or context parallelism, add `shard` with the data-parallel rank and size. Under
+      DeepSpeed's sequence parallelism, leave it out, and make `gradient_accumulation_steps` a
+      multiple of `sp_size`.
+    - Context and sequence parallelism refuse packed rows. With sequence parallelism they are safe
+      if the model uses flash attention throughout: pass `check_packing=False`.
     """
 
     def __init__(

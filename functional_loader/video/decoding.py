@@ -61,6 +61,17 @@ def decode(
     Raises:
         OSError: The file is empty, truncated, corrupt or no video, or the result is over 4 GiB.
         IndexError: The video has no such frame.
+
+    Frames equal those of a decode from the start, whatever the edit lists, rates or headers. The
+    stream is the one that a player chooses. Colour follows the file's matrix and range, or else
+    BT.601. HDR is not tone-mapped, interlacing is not removed, and pixels that are not square stay
+    as stored. Alpha is blended on white, except that the separate alpha of VP8 and VP9 is not read.
+    A size that changes midway is scaled to the first frame's.
+
+    The first use of a file lists its packets, and a read then decodes from the nearest key frame.
+    For H.264, HEVC, AV1 and VP9 in MP4 or MOV, listing reads only the index. Other containers are
+    read whole, and AVI, older codecs and interlaced video are decoded whole. For speed, store MP4
+    with a key frame every second or two, at about the size that you train on.
     """
     view = View(as_resize("video.decode", size))
     video = open_video(as_encoded(data))

@@ -60,6 +60,9 @@ def causal_lm(
             `part_ids` and the fields that `pack` has kept come through as they are.
             A `Padded` batch stays one, and its filler rows have nothing to learn.
 
+    Any other field is an error, so that no mask goes unheeded. Leave such fields out with
+    `pack(fields=)`.
+
     Examples:
         >>> import functional_loader as fl
         >>> packed = fl.source([[5, 6, 7], [8, 9]]).pack(6).batch(1)

@@ -47,6 +47,9 @@ class PadToLongest:
         axis: The axis that `multiple_of` rounds up: 0 for `(T, 80)` features, and -1 for `(80, T)`.
             Arrays of several axes need it.
 
+    Labels are the integer fields `label`, `labels` and `label_ids`, also with a prefix as in
+    `chosen_labels`. Unsigned ones are widened to hold -100. `token_type_ids` count as a mask.
+
     Examples:
         >>> PadToLongest(-1)([{"tokens": [7, 8, 9]}, {"tokens": [5]}])["tokens"].tolist()
         [[7, 8, 9], [5, -1, -1]]

@@ -37,6 +37,11 @@ def tokenize(tokenizer: Any, field: Any = "text", *, end: int | str | None = Non
         field: Where a sample has its text. A sample may also be the text itself.
         end: The end token or its id, for a tokenizer that names none, or to use another.
 
+    `end` is needed for a `tokenizers.Tokenizer`, for fastokens, and for a gigatoken tokenizer that
+    was loaded from a file or a name. For fastokens, give a function that makes the tokenizer. Under
+    tiktoken, a special token's name within a text stays ordinary text, where the others give that
+    token.
+
     Examples:
         >>> import transformers
         >>> import functional_loader as fl

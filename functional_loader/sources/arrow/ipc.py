@@ -39,6 +39,10 @@ class Arrow(TableFiles):
 
     It reads Feather 2 files too, and the folder of a Hugging Face data set's `save_to_disk`.
     A block is a record batch.
+
+    Uncompressed local files are memory-mapped. A stream must end with the mark that closing its
+    writer adds, since a truncated one would otherwise pass for a short one. Hugging Face's features
+    are not decoded.
     """
 
     _BLOCK = "record batch"

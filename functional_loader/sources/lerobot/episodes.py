@@ -66,6 +66,14 @@ class LeRobot:
         features: For each feature that is read, its entry in `meta/info.json`.
         episodes: For each episode that is read, its number of frames.
         remote: Whether reads wait on a network.
+
+    Everything but the cameras is loaded on opening. From the hub, the files of the chosen episodes
+    and cameras are downloaded whole. A missing file, column or row is an error that names the
+    episodes, and depth cameras are refused.
+
+    A row's picture is the video's frame `round(from_timestamp * fps) + round(timestamp * fps)`. If
+    the video has just one frame for each row, or under `allow(root, "timestamps")`, row k has the
+    episode's frame k.
     """
 
     def __init__(

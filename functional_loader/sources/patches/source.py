@@ -42,6 +42,11 @@ class Patches:
         gaps: What becomes of a gap in a time coordinate: "error", "split" to treat it as an end of
             the axis, or "ignore".
 
+    Named dimensions are matched by name. Without names, count the axes from the last, as in
+    `{-2: 16, -1: 16}`. For packed values, pass a `TensorStore` or a `ChunkedArray` with
+    `unpack=True`. The order of the patches depends on the chunks, so a state does not fit a
+    rechunked copy.
+
     Examples:
         >>> patches = Patches(np.arange(12).reshape(3, 4), (2, 2), stride=(1, 2))
         >>> len(patches), patches[3]["data"].tolist(), patches[3]["start"].tolist()

@@ -37,6 +37,27 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
         snapshot_every_n_steps: After how many of its batches a worker calls the `state_dict` of an
             `IterableDataset`. A resume replays the batches since. 0 replays them all.
 
+    The first iterator that is used takes up a loaded state, so look at a batch before you load one.
+    An `IterableDataset` resumes only with the same `num_workers`: by its own `state_dict`, as under
+    torchdata, or else by replay.
+
+    Where a library has a subclass of torch's loader, as MONAI and PyTorch Geometric do, derive from
+    both, as in `class Loader(monai.data.DataLoader, DataLoader): pass`. Call timm's `create_loader`
+    within `unittest.mock.patch("torch.utils.data.DataLoader", DataLoader)`.
+
+    It differs from torch's loader in these ways:
+
+    - Draws in a map-style dataset or its collator follow from torch's seed and the batch. A seed
+      from `worker_init_fn`, or in a generator that the dataset holds, has no effect on them.
+    - Later epochs of a shuffle do not depend on what the model has drawn meanwhile. Seeding again
+      takes effect at the next `iter`.
+    - A tensor from a worker is contiguous, and batches come in order whatever `in_order` says.
+    - `iter` raises an error from `worker_init_fn`.
+    - With a start method other than "fork", your script is not run again. Shared tensors are
+      copied, and the locks and queues of `multiprocessing` are refused.
+    - DataPipes, and workers on Windows, run on torch's own iterator and do not resume.
+    - torchdata's saved states cannot be read, and a map-style dataset's `state_dict` is not called.
+
     Examples:
         >>> loader = DataLoader(range(6), batch_size=2)
         >>> next(iter(loader))
