@@ -11,7 +11,6 @@ import os
 import pickle
 import socket
 import sys
-import warnings
 import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,6 +22,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 import numpy as np
 
+from functional_loader._util.callers import warn
 from functional_loader._util.pickling import SharedList, is_swapped_array, reduce_swapped
 from functional_loader._util.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 from functional_loader.errors import PipelineError, SourceError
@@ -246,19 +246,10 @@ def _dump_each(pickler: "_Pickler", file: io.BytesIO, named: list[tuple[str, Any
                 'opens its own. Or leave them out in __getstate__, or use executor="thread".'
             ) from error
         if (size := file.tell() - before) > _HUGE:
-            warnings.warn(
+            warn(
                 f"{name} pickles to {size / 1e6:,.0f} MB, of which each worker holds a copy. Keep "
-                "its data in NumPy arrays, or give a list to fl.source: workers share those.",
-                stacklevel=_callers_level(),
+                "its data in NumPy arrays, or give a list to fl.source: workers share those."
             )
-
-
-def _callers_level() -> int:
-    """The `stacklevel` of the first frame outside this package."""
-    frame, level = sys._getframe(1), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("functional_loader."):
-        frame, level = frame.f_back, level + 1
-    return level
 
 
 def unpack(pickled: Any, buffers: Iterable[Any]) -> tuple[Program, Any, list[Any]]:

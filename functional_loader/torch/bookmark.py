@@ -11,20 +11,18 @@ because Lightning makes iterators that it never uses, and calls `set_epoch` afte
 
 An endless pipeline goes on from its place. There, only the first pass after a jump can be a look.
 Taking an epoch's only batch is a whole pass. So is taking the last batch of a resumed epoch in a
-loop: a look and a counted loop make the same calls there, and only the caller's code differs.
+loop, which `call_sites.py` tells from a look.
 Unless `set_epoch` says where passes begin, all ranks must leave a pass after as many batches.
 """
 
-import dis
-import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import CodeType
-from typing import Any, NamedTuple
+from typing import Any
 
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline import Exchange, Step
 from functional_loader.state import State, damaged
+from functional_loader.torch.call_sites import CallSite, call_site, is_in_no_loop
 from functional_loader.torch.epochs import Epochs, Place
 from functional_loader.torch.ranks import Agreement, exchange_for
 
@@ -50,7 +48,7 @@ class Pass:
     """Whether the iterator has raised `StopIteration`."""
     dropped: bool = False
     """Whether the iterator has been garbage-collected."""
-    calls: "tuple[_Call, _Call] | None" = None
+    calls: tuple[CallSite, CallSite] | None = None
     """Where the program made the iterator, and where it asked for the first batch."""
     repeat: bool = False
     """Whether `set_epoch` has asked for this pass's epoch again."""
@@ -210,7 +208,7 @@ class Bookmark:
             return False
         if self.epochs.number(last.place) == last.epoch:
             return True
-        return self._resumed and last.calls is not None and _is_in_no_loop(*last.calls)
+        return self._resumed and last.calls is not None and is_in_no_loop(*last.calls)
 
     def _name_of(self, current: Pass) -> str | None:
         """What all ranks call a pass that begins where this one did, if they must agree on it."""
@@ -301,7 +299,7 @@ class EpochIterator:
         """`managed` says that an integration keeps the trainer's counts right by itself."""
         self._bookmark, self._step = bookmark, step
         self._pass: Pass | None = None
-        self._made_at = _Call.into_package()
+        self._made_at = call_site()
         self._jumps = bookmark.jumps
         self._awaits_first_epoch = not bookmark.epochs_set and not managed
 
@@ -323,7 +321,7 @@ class EpochIterator:
             if current is not None:
                 current.dropped = True
             current = self._pass = bookmark.open(skipped)
-            current.calls = self._made_at, _Call.into_package()
+            current.calls = self._made_at, call_site()
             self._jumps = bookmark.jumps
         try:
             return self._next_batch(current)
@@ -365,32 +363,6 @@ class EpochIterator:
     def __del__(self) -> None:
         if self._pass is not None:
             self._pass.dropped = True
-
-
-class _Call(NamedTuple):
-    """A place in the program's code."""
-
-    code: CodeType
-    offset: int
-
-    @staticmethod
-    def into_package() -> "_Call":
-        """Where the program has called this package."""
-        frame = sys._getframe()
-        while frame.f_back and frame.f_globals.get("__name__", "").startswith("functional_loader."):
-            frame = frame.f_back
-        return _Call(frame.f_code, frame.f_lasti)
-
-
-def _is_in_no_loop(of_iter: _Call, of_next: _Call) -> bool:
-    """Whether this call of `next` can run only once for each run of that call of `iter`."""
-    if of_iter.code is not of_next.code:
-        return False
-    for jump in dis.get_instructions(of_next.code):
-        is_back = "JUMP_BACKWARD" in jump.opname and jump.offset >= of_next.offset
-        if is_back and of_iter.offset < jump.argval <= of_next.offset:
-            return False
-    return True
 
 
 def _needs_data_module(what: str) -> PipelineError:

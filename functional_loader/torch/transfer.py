@@ -6,7 +6,6 @@ safe to use on the stream that is current when it is handed over.
 """
 
 import copy
-import warnings
 from collections.abc import Callable, Mapping, MutableMapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, partial
@@ -16,6 +15,7 @@ import numpy as np
 import torch
 
 from functional_loader._util import trees
+from functional_loader._util.callers import warn
 from functional_loader._util.tensors import to_tensor
 from functional_loader.pipeline import Horizon, Step
 from functional_loader.runtime.loader import Loader
@@ -185,6 +185,5 @@ def transfer_for(pin_memory: bool, device: Any) -> Transfer:
         backend = pinning_backend()
         if device is None and backend:
             return Overlapped(None, backend)
-        message = "pin_memory=True has no effect: there is no accelerator to pin memory for."
-        warnings.warn(message, stacklevel=3)
+        warn("pin_memory=True has no effect: there is no accelerator to pin memory for.")
     return Transfer(device)

@@ -19,8 +19,9 @@ READY = fl.Loader._ready
 def test_without_an_accelerator_pin_memory_warns_and_gives_what_torch_gives():
     with warnings.catch_warnings(action="ignore"):  # Old releases of torch say nothing.
         theirs = list(torch.utils.data.DataLoader(range(8), 2, pin_memory=True))
-    with pytest.warns(UserWarning, match="pin_memory.*no accelerator"):
+    with pytest.warns(UserWarning, match="pin_memory.*no accelerator") as caught:
         ours = list(DataLoader(PIPELINE, workers=0, pin_memory=True))
+    assert caught[0].filename == __file__
     torch.testing.assert_close(ours, theirs)
     assert not any(batch.is_pinned() for batch in ours)
 
