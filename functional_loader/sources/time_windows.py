@@ -81,7 +81,7 @@ class TimeWindows:
         self._too_short = arguments.one_of("too_short", too_short, "error", "skip")
         labelled = as_source(source)
         self._source, self._offsets = without_labels(labelled), checked_offsets(offsets)
-        fields = check_fields(self._source, list(offsets))
+        fields = _checked_fields(self._source, list(offsets))
         taken = [f"{name}_is_pad" for name in offsets if f"{name}_is_pad" in fields]
         if taken and self._edge != "drop":
             raise PipelineError(f'edge="pad" would replace the field {taken[0]}. Rename it.')
@@ -92,7 +92,7 @@ class TimeWindows:
             after=int(self._reach.max()) if future == "drop" else 0,
             stride=arguments.integer("stride", stride),
         )
-        bounds = episode_bounds(self._source, episodes)
+        bounds = _episode_bounds(self._source, episodes)
         bounds = np.unique(bounds) if len(self._source) else np.zeros(2, np.int64)
         # A window of one row crosses no gap.
         needs_times = gaps == "split" or (gaps == "error" and self._reach.any())
@@ -476,7 +476,7 @@ def _digest(rows: Array) -> int:
     return hashing.digest_bytes(rows.astype("<i8").tobytes())
 
 
-def episode_bounds(source: Source | Columns, episodes: Any) -> Array:
+def _episode_bounds(source: Source | Columns, episodes: Any) -> Array:
     """Each episode's first row, and then the number of rows."""
     rows = len(source)
     if episodes is None:
@@ -495,7 +495,7 @@ def episode_bounds(source: Source | Columns, episodes: Any) -> Array:
     )
 
 
-def check_fields(source: Source | Columns, names: list[Any]) -> list[Any]:
+def _checked_fields(source: Source | Columns, names: list[Any]) -> list[Any]:
     """The fields of the source's records, which must include `names`."""
     if not isinstance(source, Columns) and not len(source):
         return names
@@ -513,7 +513,7 @@ def check_fields(source: Source | Columns, names: list[Any]) -> list[Any]:
 
 def _field(source: Source | Columns, name: str) -> Iterator[Any]:
     """A field's value in every row, in batches."""
-    check_fields(source, [name])
+    _checked_fields(source, [name])
     step = _IDS_AT_ONCE if isinstance(source, Columns) else _RECORDS_AT_ONCE
     with progress_bar("Finding episodes", len(source), "row") as bar:
         for start in range(0, len(source), step):

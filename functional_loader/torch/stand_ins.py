@@ -1,8 +1,8 @@
 """What other code expects to find as a loader's `.dataset`, `.sampler` and `.batch_sampler`.
 
 Accelerate's `skip_first_batches`, by which the Hugging Face `Trainer` resumes, builds a loader of
-torch's own from these and drops the batch sampler's first items. Our items are tickets, and a
-batch is loaded only when the dataset is indexed with its ticket. So skipped batches are never read.
+torch's own from these and drops the batch sampler's first items. Our items are keys, and a
+batch is loaded only when the dataset is indexed with its key. So skipped batches are never read.
 """
 
 import itertools
@@ -15,7 +15,7 @@ from functional_loader.torch.bookmark import EpochIterator
 from functional_loader.torch.epochs import Epochs
 
 
-class Ticket(NamedTuple):
+class BatchKey(NamedTuple):
     """Stands for the batch with this number in an epoch."""
 
     batches: EpochIterator
@@ -23,7 +23,7 @@ class Ticket(NamedTuple):
 
 
 class Dataset:
-    """Has the length of an epoch, and loads the batch that a ticket stands for."""
+    """Has the length of an epoch, and loads the batch that a key stands for."""
 
     def __init__(self, samples: int | None) -> None:
         self._samples = samples
@@ -33,12 +33,12 @@ class Dataset:
             raise TypeError("The number of samples in this loader's epochs is not known.")
         return self._samples
 
-    def __getitem__(self, ticket: Ticket) -> Any:
-        if not isinstance(ticket, Ticket):
+    def __getitem__(self, key: BatchKey) -> Any:
+        if not isinstance(key, BatchKey):
             raise TypeError(
                 "A DataLoader's dataset has only a length. Index what you gave to fl.source."
             )
-        return ticket.batches.take(ticket.number)
+        return key.batches.take(key.number)
 
 
 @dataclass(eq=False)
@@ -50,7 +50,7 @@ class Sampler:
 
 @dataclass(eq=False)
 class BatchSampler(Sampler):
-    """Yields a ticket for each batch of an epoch."""
+    """Yields a key for each batch of an epoch."""
 
     _loader: Any
     _epochs: Epochs
@@ -67,7 +67,7 @@ class BatchSampler(Sampler):
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[list[Ticket]]:
+    def __iter__(self) -> Iterator[list[BatchKey]]:
         epochs = self._epochs
         is_sized = epochs.regular or (self._has_lengths and not epochs.endless)
         if not is_sized and not epochs.endless:
@@ -77,4 +77,4 @@ class BatchSampler(Sampler):
             )
         batches = iter(self._loader)
         for number in range(len(self)) if is_sized else itertools.count():
-            yield [Ticket(batches, number)]
+            yield [BatchKey(batches, number)]

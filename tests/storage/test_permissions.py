@@ -9,7 +9,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
-from functional_loader.sources.huggingface.unpacking import unpacked
+from functional_loader.sources.huggingface.copies import decompressed_copies
 from functional_loader.storage.listing import list_files
 from tests.sources.http_server import serve
 from tests.sources.writers import write
@@ -58,5 +58,5 @@ def test_what_a_signed_url_gives_is_private(folder, index_folder):
 def test_an_unpacked_copy_and_its_name_are_private(folder):
     path = write(folder / "a.jsonl.gz", gzip.compress(b"1\n"))
     path.chmod(0o600)
-    (copy,) = map(Path, unpacked(list_files(path)))
+    (copy,) = map(Path, decompressed_copies(list_files(path)))
     assert copy.stat().st_mode & 0o077 == copy.parent.stat().st_mode & 0o077 == 0

@@ -82,7 +82,7 @@ def _chunked(data: Any) -> Source | Columns | None:
     if derives_from(data, "xarray", "DataArray", "Variable"):
         return chunked.XarrayRows(data)
     if derives_from(data, "xarray", "Dataset"):
-        return _columns(chunked.variables_of(data))
+        return _columns(chunked.record_variables(data))
     return None
 
 

@@ -366,7 +366,7 @@ def without_labels(source: Any) -> Any:
     return source.plain if isinstance(source, XarrayRows) else source
 
 
-def variables_of(dataset: Any) -> dict[Any, Any]:
+def record_variables(dataset: Any) -> dict[Any, Any]:
     """An xarray data set's variables, each with the dimension that counts records first."""
     variables = dict(dataset.data_vars)
     most_dims = max((data.dims for data in variables.values()), key=len, default=())

@@ -17,6 +17,7 @@ from functional_loader.sources.arrow.ipc import Arrow
 from functional_loader.sources.arrow.table_files import TableFiles
 from functional_loader.sources.csv.reader import Csv
 from functional_loader.sources.huggingface import card, splits
+from functional_loader.sources.huggingface.copies import decompressed_copies
 from functional_loader.sources.huggingface.features import (
     Converted,
     Feature,
@@ -24,7 +25,6 @@ from functional_loader.sources.huggingface.features import (
     parse_features,
 )
 from functional_loader.sources.huggingface.hub import DatasetFolder
-from functional_loader.sources.huggingface.unpacking import unpacked
 from functional_loader.sources.json_lines import JsonLines
 from functional_loader.sources.parquet import Parquet
 from functional_loader.storage.doubts import Doubt, allowed_for, refuse
@@ -106,7 +106,7 @@ class HuggingFace:
             features = {name: features[name] for name in features if name in options["columns"]}
         paths = folder.locations(names)
         if kind == "JsonLines" and not all(map(_UNCOMPRESSED_JSON.search, names)):
-            paths = unpacked(list_files(paths))
+            paths = decompressed_copies(list_files(paths))
         options |= {"cache": cache, "cache_limit": cache_limit}
         self._rows: Any
         if kind == "Csv" and features:

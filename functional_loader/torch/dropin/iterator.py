@@ -24,7 +24,7 @@ from functional_loader.runtime.read_ahead import DEPTH
 from functional_loader.runtime.requests import Ticket, Workers
 from functional_loader.torch.dropin.fetching import OPEN, Answer, Fetcher, Request, Server
 from functional_loader.torch.dropin.reading import Grouping, Mark, Reader
-from functional_loader.torch.dropin.sampling import Order, Samplers, check_replay
+from functional_loader.torch.dropin.sampling import SamplerPass, Samplers, check_replay
 from functional_loader.torch.dropin.seeding import draw_seed, restore
 from functional_loader.torch.dropin.state import History, Place, Saved
 from functional_loader.torch.ranks import own_rank
@@ -108,9 +108,9 @@ class DatasetIterator:
 
         if self._is_iterable:
             return self._start(streams.run(first_place), ())
-        self._order = Order(self._samplers, streams)
-        streams.run(partial(self._order.begin, first_place))
-        return self._start(self._order.place, ())
+        self._sampling = SamplerPass(self._samplers, streams)
+        streams.run(partial(self._sampling.begin, first_place))
+        return self._start(self._sampling.place, ())
 
     def _resume(self, saved: Saved) -> Place:
         samplers, streams, place = self._samplers, self._history.streams, saved.place
@@ -123,8 +123,8 @@ class DatasetIterator:
             restore(held, saved.generators)
             if self._is_iterable:
                 return self._start(place, place.marks)
-            self._order = Order(samplers, streams)
-            replay = partial(self._order.resume, place, partial(draw_seed, self._generator))
+            self._sampling = SamplerPass(samplers, streams)
+            replay = partial(self._sampling.resume, place, partial(draw_seed, self._generator))
             check_replay(place, streams.run(replay), saved.rank, own_rank())
             return self._start(place, ())
         streams.resume(own, saved.parted)
@@ -141,8 +141,8 @@ class DatasetIterator:
             self._start(place, place.marks)
         elif not self._is_iterable and place.marks[0].own is not None:
             epochs = self._samplers.epochs()
-            order = Order(self._samplers, self._history.streams)
-            self._history.streams.run(partial(order.resume, place, lambda: None))
+            sampling = SamplerPass(self._samplers, self._history.streams)
+            self._history.streams.run(partial(sampling.resume, place, lambda: None))
             self._samplers.set_epochs(epochs, all_kinds=True)
 
     def _start(self, place: Place, marks: tuple[Mark, ...]) -> Place:
@@ -195,7 +195,7 @@ class DatasetIterator:
 
     def _ask_next_indices(self) -> None:
         try:
-            indices, place = self._order.next()
+            indices, place = self._sampling.next()
         except StopIteration:
             return
         asked = self._ask((place.batches - 1) % self._count, 0, indices, _draw_of(place))
@@ -265,9 +265,9 @@ class DatasetIterator:
 
     def _fetch_inline(self) -> Any:
         try:
-            indices, place = self._order.next()
+            indices, place = self._sampling.next()
         except StopIteration:
-            self._finish(self._order.place)
+            self._finish(self._sampling.place)
         self._move_to(place)
         return self._fetcher.fetch(indices, _draw_of(place))
 
@@ -282,7 +282,7 @@ class DatasetIterator:
 
     def _take_fetched(self) -> Answer:
         if not self._asked:
-            self._finish(self._order.place)
+            self._finish(self._sampling.place)
         answer = self._answer_to(self._asked[0])
         place = self._asked.popleft().place
         assert place is not None

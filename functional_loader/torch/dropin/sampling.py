@@ -83,7 +83,7 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     return iter(getattr(value, "__dict__", {}).items())
 
 
-class Order:
+class SamplerPass:
     """One pass over a loader's sampler.
 
     Attributes:

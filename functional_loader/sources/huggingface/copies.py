@@ -12,7 +12,7 @@ from functional_loader.storage.locations import unsigned
 from functional_loader.storage.writing import open_folder
 
 
-def unpacked(files: FileSet) -> list[str]:
+def decompressed_copies(files: FileSet) -> list[str]:
     """The copies' paths. They keep the files' names, and are made again if any file changes."""
     every = range(len(files))
     key = digest_of([(unsigned(files.location(file)), *files.stat(file)) for file in every])
