@@ -7,8 +7,6 @@ would differ from those of the training folder beside it.
 import os
 import posixpath
 import re
-import socket
-import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -17,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from functional_loader.errors import PipelineError, SourceError
+from functional_loader.sources.changes import ChangeCheck
 from functional_loader.sources.files import WholeFiles
 from functional_loader.sources.zip import ZipMembers, zipped_folder
 from functional_loader.storage import checksums, local, recording, selection
@@ -45,7 +44,6 @@ _OTHER_IMAGES = (
 _HELD_OUT_WORD = re.compile(
     r"(?<![a-z])(test(ing)?|val(id|idation)?|dev|eval(uation)?)(?![a-z])", re.I
 )
-_CLOCK_TICK = 0.011  # Seconds. A file's times come from a clock that ticks at 100 Hz or faster.
 
 
 class ImageFolder(WholeFiles):
@@ -124,19 +122,15 @@ class ImageFolder(WholeFiles):
 
 
 class _LocalImages(FileSet):
-    """Local files that must not change after this moment.
-
-    Asking for a million files' sizes and times would slow the start. So each read compares the
-    file's times with the time of opening.
-    """
+    """Local files that must not change after this moment."""
 
     def __init__(self, root: str, locations: Sequence[str]) -> None:
-        self._opened, self._opened_on = time.time_ns(), socket.gethostname()
+        self._changes = ChangeCheck()
         super().__init__(root, locations, None, None)
-        time.sleep(_CLOCK_TICK)  # From now on, an edit gets a later time than `_opened`.
+        self._changes.wait_for_tick()
 
     def read_whole(self, files: Sequence[int]) -> list[bytes]:
-        if socket.gethostname() != self._opened_on:  # Another machine may have a newer copy.
+        if not self._changes.applies():
             return super().read_whole(files)
         contents = [self._read_unchanged(self.location(file)) for file in files]
         for file, data in zip(files, contents, strict=True):
@@ -148,12 +142,7 @@ class _LocalImages(FileSet):
             with open(path, "rb", buffering=0) as file:
                 data = file.readall()
                 found = os.fstat(file.fileno())
-            # The change time cannot be set, but a chmod moves it too. An older file that is moved
-            # into place keeps its modification time, and moves that of its folder.
-            if found.st_ctime_ns > self._opened:
-                folder = os.stat(os.path.dirname(path))
-                if max(found.st_mtime_ns, folder.st_mtime_ns) > self._opened:
-                    raise local.changed(path, "it was edited or replaced")
+            self._changes.check_file(path, found, "it was edited or replaced")
         except OSError as error:
             raise local.unreadable(path, error) from error
         return data

@@ -1,4 +1,5 @@
 import io
+import os
 
 import h5py
 import hdf5plugin
@@ -266,3 +267,14 @@ def test_a_state_from_before_netcdf_had_blocks_goes_on(
         with fl.Loader(pipeline, 1) as loader:
             found = [batch.tolist() for batch, _ in loader.iterate(state, steps=8)]
         assert found == [batch.tolist() for batch, _ in pipeline.iterate(state, steps=8)]
+
+
+def test_another_machine_may_have_its_own_copy_of_an_hdf5_file(tmp_path, monkeypatch):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file["x"] = [4, 5]
+    source = sources.ChunkedArray(h5py.File(tmp_path / "a.h5")["x"])
+    os.utime(tmp_path / "a.h5", (2000, 2000))
+    with pytest.raises(fl.SourceError, match="has changed since"):
+        source[1]
+    monkeypatch.setattr("socket.gethostname", lambda: "another node")
+    assert source[1] == 5

@@ -335,6 +335,24 @@ def test_a_chunk_deleted_during_the_run_is_an_error_and_a_chmod_is_none(tmp_path
         source[4]
 
 
+def test_an_older_chunk_that_is_moved_into_place_is_an_error(tmp_path):
+    write(tmp_path)
+    source = TensorStore(tmp_path)
+    source[0]
+    (tmp_path / "c" / "1" / "0").replace(tmp_path / "c" / "0" / "0")
+    with pytest.raises(SourceError, match="has changed since"):
+        source[0]
+
+
+def test_another_machine_may_have_a_newer_copy_of_the_chunks(tmp_path, monkeypatch):
+    write(tmp_path)
+    source = TensorStore(tmp_path)
+    source[0]
+    (tmp_path / "c" / "0" / "0").touch()
+    monkeypatch.setattr("socket.gethostname", lambda: "another node")
+    assert checks.shipped(source)[0].tolist() == DATA[0].tolist()
+
+
 @pytest.mark.parametrize("dtype", ["|S3", "|V3"])
 def test_byte_strings_are_refused_and_never_empty(tmp_path, dtype):
     kvstore, metadata = {"driver": "file", "path": str(tmp_path)}, {"dtype": dtype, "shape": [2]}

@@ -17,7 +17,6 @@ from functional_loader._util import trees
 from functional_loader._util.arrays import ArrayRows, Columns, stacks
 from functional_loader._util.tensors import Array, to_numpy
 from functional_loader.errors import PipelineError
-from functional_loader.sources.adapters.changes import ChangeCheck, indices_of
 from functional_loader.sources.adapters.hdf5 import Portable
 from functional_loader.sources.adapters.unpacking import (
     Unpacking,
@@ -25,6 +24,7 @@ from functional_loader.sources.adapters.unpacking import (
     unpacking_for,
     with_version_2_fill,
 )
+from functional_loader.sources.changes import ChangeCheck, indices_of
 from functional_loader.storage import checksums, local
 from functional_loader.storage.block_reads import blaming, check_range
 from functional_loader.storage.file_source import checked_index, checked_indices
@@ -82,6 +82,7 @@ class _Backend:
         names = tuple(dim or "" for dim in dims or [""] * len(shape))
         self.layout = ArrayLayout(shape, itemsize, names, sizes)
         self._file: tuple[str, Any] | None = None
+        self._changes = ChangeCheck()
 
     def read(self, selection: Selection) -> Any:
         values = _native(to_numpy(self.array[selection]))
@@ -93,7 +94,8 @@ class _Backend:
             self._file = os.path.abspath(path), local.stat(path)
 
     def check_unchanged(self, selection: Selection) -> None:
-        if self._file and os.path.exists(self._file[0]):  # An open file outlives its name.
+        # An open file outlives its name.
+        if self._file and self._changes.applies() and os.path.exists(self._file[0]):
             local.check_unchanged(*self._file, os.stat(self._file[0]))
 
 
@@ -156,7 +158,6 @@ class _Zarr(_Backend):
         self.unpacking = unpacking_for(attributes, array.dtype, unpack, self.name, _CALL)
         store = type(array.store).__name__
         self.remote = store in ("FsspecStore", "ObjectStore")
-        self._changes = ChangeCheck()
         self._folder = None
         if store == "LocalStore":
             self._folder = os.path.abspath(array.store.root / array.path)

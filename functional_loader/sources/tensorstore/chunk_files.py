@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from functional_loader._util.tensors import Array
-from functional_loader.sources.adapters.changes import ChangeCheck
+from functional_loader.sources.changes import ChangeCheck
 from functional_loader.sources.tensorstore import specs
 
 

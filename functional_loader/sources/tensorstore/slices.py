@@ -15,9 +15,9 @@ import numpy as np
 from functional_loader._util import hashing
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.sources.adapters.changes import ChangeCheck, indices_of
 from functional_loader.sources.adapters.chunked import ArrayLayout, Selection, whole_selection
 from functional_loader.sources.adapters.unpacking import unpacking_for, with_version_2_fill
+from functional_loader.sources.changes import ChangeCheck, indices_of
 from functional_loader.sources.tensorstore import specs
 from functional_loader.sources.tensorstore.chunk_files import check_chunk_files, local_spec
 from functional_loader.sources.tensorstore.specs import MARKERS, attempt, read_key, spec_objects
