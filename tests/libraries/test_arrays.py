@@ -278,3 +278,19 @@ def test_another_machine_may_have_its_own_copy_of_an_hdf5_file(tmp_path, monkeyp
         source[1]
     monkeypatch.setattr("socket.gethostname", lambda: "another node")
     assert source[1] == 5
+
+
+@pytest.mark.parametrize(
+    ("stored", "attributes", "values"),
+    [
+        (np.uint8([241, 3]), {"missing_value": -9999}, [241, 3]),
+        (np.uint8([0, 255]), {"missing_value": [1e20, 0.5, 255]}, [0, np.nan]),
+        (np.int8([-1, -128]), {"missing_value": [255, -128], "_Unsigned": "true"}, [np.nan] * 2),
+        (np.int8([-1, 3]), {"missing_value": 255}, [-1, 3]),
+    ],
+)
+def test_a_mark_that_the_integers_cannot_hold_hides_no_value(tmp_path, stored, attributes, values):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        array = file.create_dataset("x", data=stored)
+        array.attrs.update(attributes)
+        np.testing.assert_array_equal(list(sources.ChunkedArray(array, unpack=True)), values)

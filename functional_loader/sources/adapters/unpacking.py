@@ -92,10 +92,18 @@ def unpacking_for(
         dtype = float_type(stored)
     else:
         dtype = np.dtype(f"u{stored.itemsize}")
-    # Compared in the stored type, since few decimals are exact in float32.
-    with np.errstate(invalid="ignore", over="ignore"):
-        marks = np.array(fill + missing).astype(stored.name)
-    return Unpacking(marks, unsigned, scale, offset, dtype)
+    return Unpacking(_as_stored(fill + missing, stored, unsigned), unsigned, scale, offset, dtype)
+
+
+def _as_stored(marks: list[Any], stored: np.dtype[Any], unsigned: bool) -> Array:
+    """The marks of missing values in the stored type, since few decimals are exact in float32."""
+    if stored.kind != "f":
+        # A mark that these integers cannot hold would wrap around, and hide a real value.
+        limits = np.iinfo(stored)
+        highest = 2**limits.bits - 1 if unsigned else limits.max
+        marks = [int(mark) for mark in marks if mark % 1 == 0 and limits.min <= mark <= highest]
+    with np.errstate(over="ignore"):
+        return np.array(marks).astype(stored.name)
 
 
 def with_version_2_fill(attributes: Mapping[str, Any], fill_value: Any) -> dict[str, Any]:
