@@ -58,6 +58,7 @@ from functional_loader.pipeline import (
 )
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State, choices_in
+from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.listing import PathLike
 from functional_loader.storage.writing import Folder, open_folder
 
@@ -93,7 +94,7 @@ def apply_and_store(
     ]
     present = Present([*program.stages_by_id.values(), _Apply(fn)], streams)
     folder = open_folder(path, private=not present.is_public())
-    recipe = _agree_on_recipe(folder, pipeline, seed, request)
+    recipe = _agree_on_recipe(folder, pipeline, source_files(program) + streams, seed, request)
     present.check(folder, request.allow_change)
     if is_finished(folder, recipe.digest):
         return folder
@@ -138,12 +139,10 @@ def _check_unseeded(pipeline: Pipeline) -> None:
 
 
 def _agree_on_recipe(
-    folder: Folder, pipeline: Pipeline, seed: int | None, request: Request
+    folder: Folder, pipeline: Pipeline, file_sets: list[FileSet], seed: int | None, request: Request
 ) -> Recipe:
     """The folder's recipe, if the pipeline fits it. One with no result yet gets the pipeline's."""
     program = program_of(pipeline, "fl.cache")
-    streams = program.find(FromStream).values()
-    file_sets = source_files(program) + [files for each in streams for files in stream_files(each)]
     sizes, settings = file_sizes(file_sets), {"batch": program.batches.size, "seed": seed}
     if not is_unused(folder):
         stored = read_recipe(folder)

@@ -14,7 +14,7 @@ import hashlib
 import importlib.util
 import os
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import fields
@@ -52,7 +52,9 @@ class Dependencies:
     def __init__(self, stages: Iterable[Stage]) -> None:
         self.files: list[FileSet] = []
         self._hashes: dict[str, Any] = defaultdict(hashlib.sha256)
-        self._seen: dict[int, Any] = {}  # The values are kept, so that no id is used again.
+        # Each object, kept so that no id is used again, and where it was first met.
+        self._seen: dict[int, tuple[Any, str, int]] = {}
+        self._counts = Counter[str]()
         for stage in stages:
             self._add_stage(stage)
         self.digests = {name: found.hexdigest()[:16] for name, found in self._hashes.items()}
@@ -75,16 +77,20 @@ class Dependencies:
         """Adds `value` to the digest called `name`."""
         kind = type(value)
         if kind is bytes:
+            self._write(name, len(value))
             self._hashes[name].update(value)
         elif kind in _PLAIN:
             self._write(name, value)
         elif kind is tuple:
             self._add_items(value, name)
         elif id(value) not in self._seen:
-            self._seen[id(value)] = value
+            self._counts[name] += 1
+            self._seen[id(value)] = value, name, self._counts[name]
             self._add_object(value, name)
-        elif kind is FunctionType:
+        elif kind is FunctionType or issubclass(kind, type):
             self._write(name, value.__name__)
+        else:  # Its content is in a digest already, but which object it is must count here.
+            self._write(name, *self._seen[id(value)][1:])
 
     def _add_items(self, items: Any, name: str) -> None:
         if set(map(type, items)) <= _PLAIN - {bytes}:

@@ -202,7 +202,8 @@ def _is_file(part: Any, stream: FromStream) -> bool:
     """
     if not isinstance(part, str | os.PathLike):
         return False
-    is_ours = str(getattr(stream.read, "__module__", "")).startswith("functional_loader.")
+    read = stream.read.func if isinstance(stream.read, partial) else stream.read
+    is_ours = str(getattr(read, "__module__", "")).startswith("functional_loader.")
     return os.path.isfile(part) or (is_url(str(part)) and (is_ours or bool(stream.names)))
 
 

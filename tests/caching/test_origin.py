@@ -52,6 +52,23 @@ def test_an_edited_filter_is_named_and_its_key_accepts_that_edit_alone(what, scr
         inline(filtered(script.format(400)), tmp_path, allow_change=key)
 
 
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("[np.int32, np.int64, np.int32]", "[np.int32, np.int64, np.int64]"),
+        ("[np.sin, np.cos, np.sin]", "[np.sin, np.cos, np.cos]"),
+        ("[a := [1], b := [2], a]", "[a := [1], b := [2], b]"),
+        ("[b'ab', b'c']", "[b'a', b'bc']"),
+    ],
+)
+def test_an_edit_that_only_rearranges_known_values_is_noticed(before, after, tmp_path):
+    script = "USED = {}\ndef keep(n): return bool(USED)"
+    for _ in range(2):
+        inline(filtered(script.format(before)), tmp_path)
+    with pytest.raises(fl.PipelineError, match="USED, which keep uses has changed"):
+        inline(filtered(script.format(after)), tmp_path)
+
+
 def test_what_cannot_change_a_sample_is_no_edit(tmp_path):
     script = """
 args, memo = argparse.Namespace(bad=200, rate={rate}), {memo}
@@ -147,3 +164,13 @@ def test_an_edited_image_of_the_same_size_is_noticed(tmp_path):
     write(tmp_path / "pets/cat/30.jpg", b"y")
     accepted(fl.source(ImageFolder(tmp_path / "pets")), tmp_path / "cache", r"cat/30\.jpg")
     assert Cache(tmp_path / "cache")[30]["image"] == b"x"
+
+
+def test_an_edit_is_noticed_at_a_url_that_a_partial_of_our_reader_reads(tmp_path):
+    read = functools.partial(read_json_lines, document_is_record=True)
+    labels(tmp_path / "data", 1)
+    with serve(tmp_path / "data") as server:
+        inline(fl.stream([f"{server.url}/a.jsonl"], read), tmp_path / "cache")
+        labels(tmp_path / "data", 22)
+        with pytest.raises(fl.PipelineError, match=r"a\.jsonl had 13000 bytes"):
+            inline(fl.stream([f"{server.url}/a.jsonl"], read), tmp_path / "cache")
