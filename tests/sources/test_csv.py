@@ -209,6 +209,10 @@ def test_a_file_with_two_readings_is_refused_and_each_advice_works(tmp_path, tex
         "ham,see you\nspam,win now\nham,thanks\n",
         "2020-01-02,rain\n2020-01-03,sun\n",
         "Go.\tVa !\nHi.\tSalut !\n",
+        "apple,red\nbanana,yellow\nplum,blue\n",
+        "Alice,New York\nBob,Paris\nCarol,Rome\n",
+        "apple\nbanana\ncherry\n",
+        "what is your name\twie heisst du\ngood night\tgute Nacht\nthank you\tdanke\n",
     ],
 )
 def test_a_first_row_that_is_like_the_others_is_not_taken_for_a_header(tmp_path, text):
@@ -217,6 +221,23 @@ def test_a_first_row_that_is_like_the_others_is_not_taken_for_a_header(tmp_path,
     numbered = read(tmp_path, text, header=False)
     assert len(numbered) == text.count("\n") == len(read(tmp_path, text, header=True)) + 1
     assert rows_of(read(tmp_path, text, names=[f"c{n}" for n in numbered[0]])) == rows_of(numbered)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "name,home\nalice,paris\nbob,rome\n",
+        "givenNames\nalice\nbob\n",
+        "en,de\ncat,katze\ndog,hund\n",
+        "fruit,hue\nApple,Red\nPlum,Blue\n",
+        "fruit_sort\napple\nplum\n",
+        "fruit,hue\napple,red\ncherry,red\n",
+        "satz\nguten morgen\ngute nacht\n",
+    ],
+)
+def test_a_header_over_words_needs_no_argument_if_anything_sets_it_apart(tmp_path, text):
+    source = read(tmp_path, text)
+    assert (list(source[0]), len(source)) == (text.split("\n")[0].split(","), 2)
 
 
 def test_names_do_not_turn_a_header_into_a_record(tmp_path):

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from functional_loader.errors import SourceError
 from functional_loader.sources.csv.types import MISSING
+from functional_loader.sources.csv.words import is_column_name
 
 # The separator of a file with one column. Text does not contain this control character.
 NO_SEPARATOR = "\x1e"
@@ -206,7 +207,10 @@ def _precedes_header(layout: Layout) -> bool:
 
 
 def _is_like_data(layout: Layout) -> bool:
-    """Whether a cell of the first row recurs in its column, or has the form of most cells there."""
+    """Whether a cell of the first row recurs in its column, or has the form of most cells there.
+
+    So is a row of words in which nothing looks like a column's name.
+    """
     if _names_numbers(layout) or _has_index(layout) or _is_numbered(layout):
         return False
     for name, *cells in layout.columns():
@@ -216,7 +220,9 @@ def _is_like_data(layout: Layout) -> bool:
         alike = sum(_form(cell) == form for cell in cells)
         if form is not None and 2 * alike >= len(cells):
             return True
-    return False
+    if len(layout.even_rows) < 3:  # A single row shows nothing of what values look like.
+        return False
+    return not any(is_column_name(name, cells) for name, *cells in layout.columns())
 
 
 def _form(cell: str) -> str | None:
