@@ -1,7 +1,7 @@
 """Notices that local files were written after their source was opened.
 
 An image folder or a chunked array may have millions of files, so their times are not collected at
-the start. Instead each read compares the times of the files that it touched with the time of opening.
+the start. Each read compares the times of the files that it touched with the time of opening.
 """
 
 import itertools
@@ -36,7 +36,7 @@ class ChangeCheck:
             time.sleep(min(early, _FILE_CLOCK_TICK) / 1e9)
 
     def check_file(self, path: str, found: os.stat_result, how: str) -> None:
-        """Raises if the file, of which `found` is the status, has changed. `how` words the error."""
+        """Raises if the file, whose status is `found`, has changed. `how` words the error."""
         # The change time cannot be set, but a chmod moves it too. An older file that is moved into
         # place keeps its modification time, and moves that of its folder.
         if found.st_ctime_ns <= self._opened:

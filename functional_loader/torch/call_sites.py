@@ -2,8 +2,8 @@
 
 A run that resumes with one batch left in its epoch makes the same calls in both cases: `iter`, one
 `next`, and no more. Taking a look for a loop would lose that batch, and taking a loop for a look
-would train on it twice. Only the caller's code differs, so this module reads its jumps. Nothing else
-in the loader depends on the caller's code.
+would train on it twice. Only the caller's code differs, so this module reads its jumps. Nothing
+else in the loader depends on the caller's code.
 """
 
 import dis

@@ -167,7 +167,7 @@ def check_header(layout: Layout, dialect: Dialect, where: str) -> None:
             f"skip_lines={layout.first.last_line}. If it is the header, pass header=True. "
             f"If the next row holds units, pass skip_lines={both_rows} and names=."
         )
-    elif _is_like_data(layout):
+    elif _is_like_data(layout, dialect):
         raise SourceError(
             f"{line} looks like the rows after it, and not like a header: {_text(layout)}. If the "
             "file has no header, name its columns in names=. If this is one, pass header=True."
@@ -206,11 +206,8 @@ def _precedes_header(layout: Layout) -> bool:
     return len(first) > 1 and _names_numbers(layout._replace(rows=layout.even_rows[1:]))
 
 
-def _is_like_data(layout: Layout) -> bool:
-    """Whether a cell of the first row recurs in its column, or has the form of most cells there.
-
-    So is a row of words in which nothing looks like a column's name.
-    """
+def _is_like_data(layout: Layout, dialect: Dialect) -> bool:
+    """Whether a cell of the first row recurs in its column or has its form, or none is a name."""
     if _names_numbers(layout) or _has_index(layout) or _is_numbered(layout):
         return False
     for name, *cells in layout.columns():
@@ -220,7 +217,13 @@ def _is_like_data(layout: Layout) -> bool:
         alike = sum(_form(cell) == form for cell in cells)
         if form is not None and 2 * alike >= len(cells):
             return True
-    if len(layout.even_rows) < 3:  # A single row shows nothing of what values look like.
+    return _lacks_names(layout, dialect)
+
+
+def _lacks_names(layout: Layout, dialect: Dialect) -> bool:
+    """Whether the first row is words of which none looks like a column's name."""
+    # `skip_lines` has pointed at the header. One row shows nothing of what values look like.
+    if dialect.skip_lines or len(layout.even_rows) < 3:
         return False
     return not any(is_column_name(name, cells) for name, *cells in layout.columns())
 
