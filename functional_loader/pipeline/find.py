@@ -92,12 +92,14 @@ class _Search:
 
     @property
     def can_bisect(self) -> bool:
-        """Whether `skip` is arithmetic, and each indexed node's records are those of sources."""
+        """Whether `skip` is arithmetic, and the wanted records stand in indexed nodes' orders."""
         nodes = list(every_node(self._program.batches.samples))
         leaves = [leaf for node in nodes if isinstance(node, IndexedNode) for leaf in node.leaves]
-        are_sources = all(isinstance(leaf.reader, SourceReader) for leaf in leaves)
+        # The records of a zip's sides, and those that `attach` draws, have no place in any of them.
+        placed = {leaf.reader.id for leaf in leaves if isinstance(leaf.reader, SourceReader)}
+        are_placed = all(source in placed for source, _ in self._wanted)
         known = IndexedNode | MixNode | BatchNode
-        return are_sources and all(isinstance(n, known) and isinstance(n, Jumps) for n in nodes)
+        return are_placed and all(isinstance(n, known) and isinstance(n, Jumps) for n in nodes)
 
     def skip(self, state: State, steps: int) -> State:
         return self._inline.drive(self._program.skip(state, steps, self._inline.cache))

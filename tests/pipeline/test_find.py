@@ -76,3 +76,12 @@ def test_an_excluded_record_is_not_found_and_results_can_be_excluded():
 def test_an_unknown_record_is_an_error(records, why):
     with pytest.raises(fl.PipelineError, match=f"find .*{why}"):
         SHUFFLED.find(records, SHUFFLED.init(), 1)
+
+
+def test_records_that_attach_draws_are_found():
+    speech = fl.source({"speech": np.arange(12)}).shuffle()
+    pipeline = speech.attach("noise", fl.source(np.arange(4))).batch(3)
+    batches = [batch for batch, _ in pipeline.iterate(pipeline.init(), steps=4)]
+    expected = np.argwhere(np.array([batch["noise"] for batch in batches]) == 2).tolist()
+    found = pipeline.find([("noise", 2)], pipeline.init(), 4)
+    assert [[each.step, each.row] for each in found] == expected and len(expected) == 3
