@@ -93,15 +93,16 @@ def check_each_record_once(pipeline: Pipeline) -> None:
             "This pipeline is endless, so an evaluation of it would never finish. Evaluate each "
             "part of a mix by itself or give the mix a length=, and leave out shuffle's lanes=."
         )
-    node: Node = _last_batch(program)
-    while isinstance(node, BatchNode):
+    for node in every_node(program.batches):
+        if not isinstance(node, BatchNode) or node.cycles:
+            continue
         length = node.samples.length
-        if node.remainder in ("drop", "wrap") and (length is None or length % node.size):
+        may_have_remainder = node.group_sizes or length is None or length % node.size
+        if node.remainder in ("drop", "wrap") and may_have_remainder:
             raise PipelineError(
                 f'With remainder="{node.remainder}", an evaluation would not count each record '
                 'once. Use remainder="pad".'
             )
-        node = unsliced(node.samples)
 
 
 def _trainable(pipeline: Pipeline) -> Program:

@@ -35,3 +35,16 @@ def test_filler_inside_a_row_is_refused():
 def test_an_evaluation_that_drops_records_in_an_inner_batch_is_refused():
     with pytest.raises(fl.PipelineError, match="each record once"):
         check_each_record_once(numbers(7).batch(2, "drop").batch(3))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda remainder: numbers(7).group(np.arange(7) % 2, 2, remainder=remainder).batch(),
+        lambda remainder: even_mix(numbers(7).batch(2, remainder), length="once"),
+    ],
+)
+def test_an_evaluation_may_drop_no_records_in_a_group_or_a_part(make):
+    with pytest.raises(fl.PipelineError, match=r'each record once\. Use remainder="pad"'):
+        check_each_record_once(make("drop"))
+    check_each_record_once(make("pad"))

@@ -110,6 +110,12 @@ class BatchNode(Node):
         """Whether each batch is simply the next `size` items, collated."""
         return self.collates and not self.group_sizes
 
+    def may_end_short(self, multiple: int) -> bool:
+        """Whether the rows of an epoch's last batch may not be a multiple of `multiple`."""
+        if self.remainder != "keep" or self.samples.endless:
+            return False
+        return self.samples.length is None or self.samples.length % multiple > 0
+
     def makers(self) -> list["BatchNode"]:
         """The nodes that collate its batches: itself or, in a mix of batches, the parts."""
         return _makers(self)
@@ -339,8 +345,7 @@ class BatchNode(Node):
         if not self.collates:
             self.samples.check_divides(count, called)
             return
-        keeps_short = self.remainder == "keep" and count > 1
-        if keeps_short and self.group_sizes:
+        if count > 1 and self.remainder == "keep" and self.group_sizes:
             raise PipelineError(
                 f'{called} a group\'s short batches. Use remainder="pad" or "drop".'
             )
@@ -358,8 +363,7 @@ class BatchNode(Node):
                     f"{called} batch({size}{of_microbatches}): {size} is not a multiple of "
                     f"{multiple}. Use a batch size of {' or '.join(nearest)}."
                 )
-        length = self.samples.length
-        if keeps_short and not self.samples.endless and (length is None or length % multiple):
+        if count > 1 and self.may_end_short(multiple):
             raise PipelineError(
                 f"{called} an epoch's last batch, whose size may not be a multiple of {multiple}. "
                 'Use remainder="drop", "wrap" or "pad".'

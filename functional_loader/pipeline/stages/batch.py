@@ -87,11 +87,10 @@ class Batch(Stage):
         """Refuses now what would otherwise fail only at the end of an epoch, or on many hosts."""
         if batches.shard:
             raise info.refuse("cannot follow shard. Put shard after the last batch.")
-        if not isinstance(batches, BatchNode) or batches.remainder != "keep" or self.size == 1:
+        if not isinstance(batches, BatchNode) or self.size == 1:
             return
-        length = batches.samples.length
-        may_end_short = not batches.endless and (length is None or length % batches.size > 0)
-        if may_end_short and not (self.collate or batches.collate or batches.ops):
+        is_stacked = not (self.collate or batches.collate or batches.ops)
+        if is_stacked and batches.may_end_short(batches.size):
             raise info.refuse(
                 "cannot stack batches of which the last may be short. Give the first batch "
                 'remainder="drop", "wrap" or "pad", or this one collate=list.'
@@ -125,9 +124,7 @@ def _check_microbatches(batches: BatchNode) -> None:
             f"cannot divide {batches.size} rows into {described}. Use a size that is a multiple of "
             f"{multiple}."
         )
-    length = batches.samples.length
-    may_end_short = batches.remainder == "keep" and not batches.samples.endless
-    if may_end_short and (length is None or length % multiple):
+    if batches.may_end_short(multiple):
         raise batches.info.refuse(
             f"may be unable to divide an epoch's last batch into {described}. Use "
             'remainder="drop", "wrap" or "pad".'
