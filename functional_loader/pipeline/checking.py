@@ -27,7 +27,9 @@ from functional_loader.pipeline.plan import Span, total
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Record, Sample, kept
 from functional_loader.pipeline.site import StageInfo, branch_below
-from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.base import Stage, Stages
+from functional_loader.pipeline.stages.exclude import Exclude
+from functional_loader.pipeline.stages.group import Bucket, GroupBy
 from functional_loader.pipeline.stages.batch import Batch, ShardRows, without_outer_batches
 from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
@@ -67,6 +69,9 @@ class Checker(Program):
             if isinstance(stage, Batch) and stage.remainder in ("drop", "wrap"):
                 whole[number] = replace(stage, remainder="keep", microbatches=None)
                 self._fills, self._microbatches = True, stage.microbatches
+            elif isinstance(stage, GroupBy | Bucket) and stage.remainder == "drop":
+                whole[number] = replace(stage, remainder="keep")
+                self._fills = True
         super().__init__(tuple(whole), _Faults, branch)
         self._given = stages
         self._hosts = next((stage.count for stage in stages if isinstance(stage, ShardRows)), 1)
@@ -95,7 +100,7 @@ class Checker(Program):
         load.workspace.mark(None)  # A crash from here on is not the fault of any one record.
         if not batches.collates or not good or None in load.workspace.fatal:
             return
-        rows = batches.size if self._fills else batches.count_rows(spans)
+        rows = batches.full_size(spans) if self._fills else batches.count_rows(spans)
         size = max(rows // self._hosts, 1)
         trial = _Collating(batches, spans, load)
         for start in range(0, len(good), size):
@@ -214,11 +219,20 @@ def _finite_parts(stages: Stages, branch: str = "") -> Iterator[tuple[Stages, st
         return
     for number, (name, part) in enumerate(mix.pipelines.items()):
         if any(shares[number] for _, shares in mix.schedule):
-            own = [_for_part(stage, name) for stage in downstream]
+            own = [_for_part(stage, mix, name) for stage in downstream]
             yield from _finite_parts((*part, *own), branch_below(branch, name))
 
 
-def _for_part(stage: Any, name: str) -> Any:
-    """A stage that followed a mix, for use directly after the part `name`."""
-    lengths = getattr(stage, "lengths", None)
-    return replace(stage, lengths=lengths[name]) if isinstance(lengths, Mapping) else stage
+def _for_part(stage: Stage, mix: Mix, name: str) -> Stage:
+    """A stage that followed the endless `mix`, for use directly after its part `name`."""
+    if isinstance(stage, Batch) and stage.size and stage.remainder == "keep":
+        return replace(stage, remainder="wrap")  # After the mix, no batch was short.
+    if isinstance(stage, Exclude):
+        return stage.within(branch_below("", name), mix.parts(""))
+    # Stated lengths, measures and keys are dicts by part.
+    by_part: dict[str, Any] = {}
+    for argument in "lengths", "measure", "key":
+        stated = getattr(stage, argument, None)
+        if isinstance(stated, Mapping):
+            by_part[argument] = stated[name]
+    return replace(stage, **by_part)

@@ -199,3 +199,32 @@ def test_an_interrupted_check_tells_what_it_found():
 def test_a_missing_extra_is_no_fault_of_the_records():
     with pytest.raises(MissingExtra):
         check(numbers().map(lambda n: require("absent_library", "images", "It")).batch(4), 0, 0)
+
+
+KEYS = np.arange(200) % 7
+ENDLESS = fl.mix({"a": numbers(), "b": numbers()[:100]}, {"a": 1, "b": 1})
+
+
+@pytest.mark.parametrize(
+    "pipeline",
+    [
+        frail(ENDLESS).combine({"a": KEYS, "b": KEYS}, 8, window=32).batch(2, collate=list),
+        frail(ENDLESS).group({"a": KEYS, "b": KEYS}, 2, window=32).batch(),
+        frail(ENDLESS).batch(48, microbatches=16),
+    ],
+)
+def test_each_part_is_checked_under_the_stages_that_follow_its_mix(pipeline):
+    found = set(listed(check(pipeline, 0, 0)))
+    assert found == {("a", n) for n in BAD} | {("b", n) for n in BAD[:4]}
+
+
+def test_the_records_that_a_group_would_drop_are_checked():
+    grouped = frail(numbers().group(KEYS, 16, remainder="drop")).batch()
+    pipeline = grouped.map(lambda batch: batch.reshape(4, 4))
+    assert [index for _, index in listed(check(pipeline, 0, 0))] == BAD
+
+
+@pytest.mark.parametrize("skip", [False, True])
+def test_records_that_are_excluded_downstream_of_a_mix_are_not_listed_again(skip):
+    pipeline = frail(ENDLESS).batch(16).exclude({"a": BAD[1:], "b": BAD[:3]}, skip=skip)
+    assert listed(check(pipeline, 0, 0)) == [("a", 0), ("b", 50)]

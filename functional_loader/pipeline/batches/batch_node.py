@@ -371,8 +371,10 @@ class BatchNode(Node):
 
     def _global_rows(self, spans: list[Span]) -> int:
         """The batch's rows over all hosts, filler included."""
-        if self.remainder != "pad":
-            return total(spans)
+        return self.full_size(spans) if self.remainder == "pad" else total(spans)
+
+    def full_size(self, spans: list[Span]) -> int:
+        """The rows that the batch would have over all hosts, if it were not short."""
         return int(spans[0].detail.group.size) if self.group_sizes else self.size
 
     def count_rows(self, spans: list[Span]) -> int:

@@ -68,6 +68,16 @@ class Exclude(Stage):
     def build(self, upstream: Node, info: StageInfo) -> Node:
         return upstream
 
+    def within(self, part: str, parts: Iterable[str]) -> "Exclude":
+        """This stage, moved from downstream of a mix into one of the branches `parts`."""
+        records = {}
+        for branch, own in self.records.items():
+            if is_within(f"{branch}:0", f"{part}:0"):
+                records[branch.removeprefix(part)] = own
+            elif not any(is_within(f"{branch}:0", f"{other}:0") for other in parts):
+                records[branch] = own  # They are attached downstream of the mix.
+        return replace(self, records=records)
+
     def __repr__(self) -> str:
         count = sum(map(len, self.records.values()))
         return f"exclude({count:,} records{', skip=True' if self.skip else ''})"
