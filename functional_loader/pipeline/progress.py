@@ -9,7 +9,7 @@ from functional_loader._util.text import table
 from functional_loader.order.growth import deliveries_in, lacked_note
 from functional_loader.pipeline.batches.batch_node import BatchNode
 from functional_loader.pipeline.indexed import IndexedNode
-from functional_loader.pipeline.node import Node, every_node
+from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.plan import Entries
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
@@ -104,16 +104,23 @@ def _parts(
         tokens = note.tokens if node.last.row_length else None
     if given and is_packed:
         tokens = given.tokens
-    mix = next((each for each in every_node(node) if isinstance(each, MixNode)), None)
-    is_packed = is_packed or bool(mix and mix.is_packed)
     parts = []
-    for part in mix.parts if mix else ():
-        title, own = f"{name}/{part.name}" if name else part.name, given_by(part, carry)
-        parts.append(list(_parts(title, *_start(part, carry), carry, own, is_packed)))
-    if tokens is None and mix is node:
+    for mix in _nearest_mixes(node):
+        for part in mix.parts:
+            title = f"{name}/{part.name}" if name else part.name
+            own, in_rows = given_by(part, carry), is_packed or mix.is_packed
+            parts.append(list(_parts(title, *_start(part, carry), carry, own, in_rows)))
+    if tokens is None and isinstance(node, MixNode):
         tokens = _total(tuple(found[0][1].tokens for found in parts))
     yield name, PartProgress(samples, epochs, tokens)
     yield from chain(*parts)
+
+
+def _nearest_mixes(node: Node) -> list[MixNode]:
+    """`node` or else the first mix on each way upstream from it. A concat may have several."""
+    if isinstance(node, MixNode):
+        return [node]
+    return [mix for upstream in node.inputs() for mix in _nearest_mixes(upstream)]
 
 
 def _shorter_epochs(node: Node, epoch: int, carry: Entries) -> list[int]:

@@ -39,3 +39,10 @@ def test_progress_counts_each_parts_samples_epochs_and_tokens(lanes):
 def test_count_steps_is_what_a_loop_over_the_epoch_takes(pipeline):
     for state in pipeline.init(), pipeline.skip(pipeline.init(), 3):
         assert pipeline.count_steps(state) == len(list(pipeline.iterate(state, epochs=1)))
+
+
+def test_progress_counts_the_parts_of_every_mix_in_a_concat():
+    phases = [fl.mix({name: numbers(4)}, {name: 1}, 6) for name in ("early", "late")]
+    pipeline = fl.concat(phases).batch(2)
+    found = pipeline.progress(take(pipeline, 4)[1])
+    assert {name: own.samples for name, own in found.items()} == {"": 8, "early": 6, "late": 2}
