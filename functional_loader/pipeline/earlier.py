@@ -64,7 +64,7 @@ class Earlier:
         for stage in stages:
             if isinstance(stage, FromSource | FromStream):
                 stage = self._of_source(stage, branch)
-            elif stage.parts(branch):
+            elif not earlier:  # An attached pipeline is a part too, but decides no order.
                 stage = self._of_parts(stage, branch)
             elif len(self.grown) > grown_before:
                 stage = self._of_subset(stage, earlier, branch)

@@ -408,3 +408,12 @@ def test_progress_is_true_at_every_step_while_data_grows(name, first_steps):
             assert counts[""].samples == rows
             assert counts.get("web", counts[""]).samples == own
     assert {len(numbers) for name, numbers in state.carry if "lacked" in name} == {1}
+
+
+def test_more_attached_records_leave_a_split_as_it_was():
+    def training(noises):
+        noisy = fl.source({"speech": np.arange(20)}).attach("noise", indexed(noises))
+        return noisy.split([0.8, 0.2])[0].shuffle().batch(2)
+
+    state = training(5).skip(training(5).init(), 3)
+    assert training(9).adopt(state) == state
