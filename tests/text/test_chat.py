@@ -220,3 +220,19 @@ def test_packed_chats_resume_on_other_ranks_with_only_answers_as_labels(smollm):
     np.testing.assert_array_equal(np.concatenate(halves), labels)
     answers = smollm.decode(labels[labels >= 0]).split("<|im_end|>")
     assert len(answers) == 9 and all(answer.isdigit() for answer in answers[:-1])
+
+
+def test_a_header_that_follows_a_tools_result_is_not_learnt(with_template):
+    call, answer = learnt(with_template("diffusion_gemma"), USING_TOOLS, TOOLS)
+    assert call.startswith("<|tool_call>") and answer == "2<turn|>"
+
+
+def test_a_tools_result_inside_the_assistants_turn_is_refused(with_template):
+    messages = [user("1+1?"), assistant("Wait.", tool_calls=[CALL])]
+    messages += [{"role": "tool", "content": "two"}, assistant("2")]
+    gemma = with_template("gemma4")
+    with pytest.raises(fl.SampleError, match=r"reorders this chat.*generation"):
+        learnt(gemma, messages, TOOLS)
+    marked = (TEMPLATES / "gemma4_training.jinja").read_text()
+    turns = "".join(learnt(gemma, messages, TOOLS, chat_template=marked))
+    assert "Wait." in turns and "two" not in turns

@@ -11,6 +11,7 @@ a turn begins where the generation prompt ends, and ends where it would end as a
 
 import json
 import re
+from bisect import bisect_left
 from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
@@ -178,6 +179,12 @@ class _Template:
         """What it writes after a user's message that ends a chat."""
         return self.render([_QUESTION]).rpartition(_QUESTION["content"])[2]
 
+    @cached_property
+    def header(self) -> str:
+        """The generation prompt that it adds after a user's message."""
+        prompt = self.render([_QUESTION], add_generation_prompt=True)
+        return prompt.removeprefix(self.render([_QUESTION]))
+
     def through_end_token(self, closing: str) -> str:
         """What it writes after a chat's last answer, without what follows that turn's end."""
         if self._end_token and self._end_token in closing:
@@ -316,6 +323,10 @@ class _MarkedChat:
         text = self._template.render(self._plain)
         if _MARKER.sub("", self._text) != text or edges != sorted(edges):
             raise _cannot_follow()
+        for marker, end in self._ends.items():
+            is_in_a_turn = bisect_left(edges, end) % 2
+            if is_in_a_turn and self._plain[self._owners[marker].message]["role"] != "assistant":
+                raise _cannot_follow()  # As where a tool's result comes before the caller's text.
         plain_edges, at, plain_at = [], 0, 0
         for edge in edges:
             plain_at += len(_MARKER.sub("", self._text[at:edge]))
@@ -331,12 +342,15 @@ class _MarkedChat:
         if before[0]["role"] == "assistant":
             before.insert(0, _QUESTION)
         at, prompt = self._tail(self._template.render(before, add_generation_prompt=True))
-        return at + self._shared(at, prompt)
+        at += self._shared(at, prompt)
+        # After a tool's result, some templates write a header although they prompt with none.
+        if before[-1]["role"] != "user" and self._text.startswith(self._template.header, at):
+            at += len(self._template.header)
+        return at
 
     def _start_of_first(self) -> int:
         """Where the turn begins in a chat that the assistant opens, with no message before it."""
-        prompt = self._template.render([_QUESTION], add_generation_prompt=True)
-        header = prompt.removeprefix(self._template.render([_QUESTION]))
+        header = self._template.header
         at = self._text.rfind(header, 0, min(self._ends.values(), default=0))
         if not header or at < 0:
             raise _cannot_follow()
