@@ -28,9 +28,9 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Record, Sample, kept
 from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage, Stages
+from functional_loader.pipeline.stages.batch import Batch, ShardRows, without_outer_batches
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.group import Bucket, GroupBy
-from functional_loader.pipeline.stages.batch import Batch, ShardRows, without_outer_batches
 from functional_loader.pipeline.stages.maps import Profile
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip

@@ -4,6 +4,7 @@ A stage is tried wherever it falls, and left out where the package refuses it. `
 shows that the combinations that matter are still reached.
 """
 
+import re
 import warnings
 from dataclasses import dataclass
 from functools import cached_property
@@ -309,10 +310,14 @@ class Case:
 
 
 def _runs(pipeline):
+    """False for the two kinds of pipeline that `init` must refuse. Any other error is a fault."""
     try:
-        return pipeline.init()
-    except fl.PipelineError:
-        return None
+        pipeline.init()
+    except fl.PipelineError as error:
+        if not re.match("Lanes are shares of a batch|The pipeline's epoch is empty", str(error)):
+            raise
+        return False
+    return True
 
 
 def _has_refused_slice(recipe, pipeline):
