@@ -13,7 +13,7 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from types import FunctionType, ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -21,15 +21,22 @@ from functional_loader._util.tensors import Array, is_plain_tensor, is_tensor
 
 _STANDARD_LIBRARY = os.path.join(os.path.dirname(os.__file__), "")
 
+_SHORT = 1 << 12
 _LARGE = 1 << 16
 """Bytes from which an array, or an object that several items refer to, travels beside the items."""
 
+Allocate: TypeAlias = Callable[[tuple[int, ...], Any], Array]
+
 
 class SharedList:
-    """Holds `items` as they are. Its pickled copy unpickles one item each time it is asked."""
+    """Holds `items` as they are. Its pickled copy unpickles one item each time it is asked.
 
-    def __init__(self, items: Sequence[Any]) -> None:
-        self._items = items
+    `empty` allocates the memory for the items' pickles. If that is where they are sent from, long
+    `bytes` are copied only once.
+    """
+
+    def __init__(self, items: Sequence[Any], empty: Allocate = np.empty) -> None:
+        self._items, self._empty = items, empty
 
     def __len__(self) -> int:
         return len(self._items)
@@ -49,20 +56,47 @@ class SharedList:
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_plain:
             return SharedList, (self._items,)  # Indexing it runs user code, which workers must do.
-        data = io.BytesIO()
+        data = _Written()
         pickler = _ItemPickler(data)
         ends, met = array("q", [0]), pickler.met
         for item in self._items:
             pickler.dump(item)
             pickler.clear_memo()
-            ends.append(data.tell())
+            ends.append(data.size)
             if met:
                 # If a later item holds one of these objects too, it is sent only once more.
                 if ends[-1] - ends[-2] >= _LARGE:
                     pickler.in_large_items.update((id(value), value) for value in met)
                 met.clear()
-        arrays = np.frombuffer(data.getbuffer(), np.uint8), np.frombuffer(ends, np.int64)
+        arrays = data.joined(self._empty), np.frombuffer(ends, np.int64)
         return PickledItems, (*arrays, pickler.definitions)
+
+
+class _Written:
+    """A pickler's file that keeps what it is given, and copies it once the total size is known."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._short = bytearray()  # Short writes in a row share one part.
+        self._parts: list[bytes | bytearray] = [self._short]
+
+    def write(self, data: Any) -> None:
+        if type(data) is not bytes:
+            data = pickle.PickleBuffer(data).raw()
+        self.size += len(data)
+        if type(data) is bytes and len(data) >= _SHORT:
+            self._short = bytearray()
+            self._parts += data, self._short
+        else:
+            self._short += data
+
+    def joined(self, empty: Allocate) -> Array:
+        whole = empty((self.size,), np.uint8)
+        view, start = whole.data, 0
+        for part in self._parts:
+            view[start : start + len(part)] = part
+            start += len(part)
+        return whole
 
 
 class PickledItems:
@@ -99,7 +133,7 @@ class _ItemPickler(pickle.Pickler):
         in_large_items: By id, the objects of earlier items that pickled large.
     """
 
-    def __init__(self, file: io.BytesIO) -> None:
+    def __init__(self, file: _Written) -> None:
         super().__init__(file, protocol=5)
         self.definitions: list[Any] = []
         self.met: list[Any] = []

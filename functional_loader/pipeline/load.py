@@ -44,6 +44,8 @@ class Workspace:
     """Whether each batch is copied out of this process before the next is loaded."""
     shares_generators = False
     """Whether this is a worker thread, which must not seed the trainer's random generators."""
+    memory_limit = 2**62
+    """The loader's, if there is a loader."""
     fatal: tuple[Address | None, ...] = ()
     """The records that have killed workers, which `check` passes over so that it can list them.
 
@@ -83,6 +85,8 @@ class LoadContext:
     """Which calls of user code need their random generators seeded."""
     attempts: tuple[int, ...] = ()
     """While substitutes are loaded: which try each is, so that `attach` draws anew for it."""
+    streams: int = 1
+    """In a task: how many streams this host may be reading at once, which share its memory."""
 
     def call_user(
         self, info: StageInfo, place: tuple[int, ...], fn: Callable[..., T], *arguments: Any

@@ -48,6 +48,7 @@ from functional_loader.pipeline.plan import (
 )
 from functional_loader.pipeline.portions import can_divide, divide, load_portion
 from functional_loader.pipeline.record_sets import NOTHING
+from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
@@ -68,6 +69,7 @@ from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.on_error import Replace, Skip
 from functional_loader.pipeline.stages.ordering import First, refuse_slices_that_repeat
 from functional_loader.pipeline.stages.sources import FromSource
+from functional_loader.pipeline.streams import StreamFeed
 from functional_loader.pipeline.windows.origins import origins_of
 from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
@@ -107,6 +109,14 @@ def _window_outputs(spans: list[Span]) -> Counter[Any]:
         elif isinstance(detail, list):  # A batch's spans.
             taken += _window_outputs(detail)
     return taken
+
+
+def _streams_at_once(node: Node) -> int:
+    """How many streams the node may have open. A concat reads its parts one after another."""
+    if isinstance(node, WindowNode) and isinstance(node.feed, StreamFeed):
+        return 1
+    counts = map(_streams_at_once, node.inputs())
+    return max(counts) if isinstance(node, SequenceNode) else sum(counts)
 
 
 class Program:
@@ -159,6 +169,7 @@ class Program:
         windows = (each for each in every_node(node) if isinstance(each, WindowNode))
         self.needs_origins = bool(skips) or any(each.mixed for each in windows)
         """Whether the plan must know which records each output of a window is made of."""
+        self._streams = _streams_at_once(node) or 1
         self._growth_entries = {each.grown for each in every_node(node)}
         self._copies: dict[Carry, Self] = {}
         self.trusted: State | None = None
@@ -512,7 +523,7 @@ class Program:
     def _compute(self, task: Task, load: LoadContext) -> tuple[Any, Summary]:
         if task.is_portion:
             return load_portion(self.batches, task.args, load), Summary(len(task.args.rows), {})
-        member = self.members[task.key[0]]
+        member, load.streams = self.members[task.key[0]], self._streams
         result, summary = member.compute(task, load)
         if self.needs_origins and isinstance(result, Outputs):
             samples = (
@@ -534,6 +545,13 @@ class Program:
         flags = [True] * len(rows) if valid is None else valid.tolist()
         for sample, is_valid in zip(samples, flags, strict=True):
             yield sample, is_valid and self.excluded.isdisjoint(sample.records)
+
+    def pause_streams(self) -> None:
+        """Drops what streams have prefetched in this process, since nobody will read on soon."""
+        for variant in self.variants():
+            for member in variant.members.values():
+                if isinstance(member, StreamFeed):
+                    member.pause()
 
     def can_skip(self, error: BaseException) -> bool:
         """Whether any `on_error` of the pipeline might pass over this failure."""

@@ -3,16 +3,17 @@
 One `StreamReader` turns a stream's parts into windows of samples, on one worker, and all workers
 share those windows. The state holds the reader's `Place` at the start of the open window. An open
 reader is only a cache: one that is lost is made again from that place, by reading its open parts
-from their start.
+from their start. A reader of URLs tells a `Prefetcher` which parts it will open next.
 """
 
 import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from itertools import compress, islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -40,6 +41,13 @@ from functional_loader.pipeline.site import WHOLE, Choices, Shard, StageInfo
 from functional_loader.pipeline.windows.feeds import WindowInput, WindowSpec
 from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.state import damaged
+
+if TYPE_CHECKING:
+    from functional_loader.storage.locations import Stat
+    from functional_loader.storage.streaming import Prefetcher
+
+_PREFETCH_BYTES, _PREFETCH_SHARE = 2**29, 8
+"""All streams together prefetch at most so many bytes, and an eighth of the `memory_limit`."""
 
 _END = object()
 _UNOPENED: Iterator[Any] = iter(())
@@ -79,6 +87,8 @@ class StreamParts:
     name_of: Callable[[int], str]
     sizes: Callable[[], Array | None]
     """Gives the parts' bytes, where they are files. That may ask a store, so workers never do."""
+    listed: "Callable[[int], Stat | None] | None"
+    """Where any part is a URL: gives a part's size and version, if a listing has told them."""
     dealing: int | None = None
     salts: tuple[int, ...] = ()
     """One for each `shuffle` downstream of the stream."""
@@ -145,6 +155,13 @@ class StreamReader:
         self.number, self._turn, self._opened = place.window, place.turn, place.opened
         self._ordinals, self._given = list(place.ordinals), list(place.given)
         self._open: dict[int, _OpenPart] = {}
+        self.prefetcher: Prefetcher | None = None
+        if parts.listed:
+            from functional_loader.storage import streaming
+
+            self.prefetcher = streaming.Prefetcher(slots=max(*course.slots, 1))
+        # By ordinal: the URL and the listing of the parts that the prefetcher expects.
+        self._expected: dict[int, tuple[str, Stat | None]] = {}
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -197,11 +214,37 @@ class StreamReader:
 
     def _part(self, slot: int, given: int, load: LoadContext) -> _OpenPart:
         """The part that a slot holds, with nothing read yet."""
-        run, ordinal, takes = self._course.part(self._ordinals[slot] - 1)
-        key = epoch_key(load.seed, self._epoch)
-        (number,) = self._parts.numbers_at(key, run, np.array([ordinal]))
+        if self.prefetcher:
+            self._announce(self.prefetcher, slot, load.seed)
+        number, takes = self._find(self._ordinals[slot], load.seed)
         places = islice(compress(itertools.count(), takes), given, None)
-        return _OpenPart(int(number), _UNOPENED, places)
+        return _OpenPart(number, _UNOPENED, places)
+
+    def _find(self, ordinal: int, seed: int) -> tuple[int, Iterator[bool]]:
+        """The part with one of a `Place`'s ordinals, and which of its samples the lane takes."""
+        run, in_run, takes = self._course.part(ordinal - 1)
+        (number,) = self._parts.numbers_at(epoch_key(seed, self._epoch), run, np.array([in_run]))
+        return int(number), takes
+
+    def _announce(self, prefetcher: "Prefetcher", slot: int, seed: int) -> None:
+        """Names the part that `slot` is about to open, and those that will be opened after it."""
+        parts, _ = self._course.at_window(self.number)
+        slots = [*range(slot, len(self._ordinals)), *range(slot)]
+        # After a resume, the other slots hold parts that have yet to be opened again.
+        ordinals = [self._ordinals[n] for n in slots if self._ordinals[n] and n not in self._open]
+        ordinals += range(self._opened + 1, min(self._opened + prefetcher.horizon, parts) + 1)
+        known = self._expected
+        self._expected = {
+            ordinal: known.get(ordinal) or self._url_of(ordinal, seed)
+            for ordinal in ordinals[: prefetcher.horizon + 1]
+        }
+        prefetcher.expect(self._expected.values())
+
+    def _url_of(self, ordinal: int, seed: int) -> "tuple[str, Stat | None]":
+        assert self._parts.listed
+        number, _ = self._find(ordinal, seed)
+        part = self._parts.inputs[number]
+        return (part, self._parts.listed(number)) if isinstance(part, str) else ("", None)
 
     def _reopen(self, slot: int, part: int, given: int, load: LoadContext) -> Iterator[Any]:
         """Opens a part, and reads past the samples that it has `given` already."""
@@ -371,6 +414,14 @@ class StreamFeed(Member):
         """Goes on with the open readers of the same stream in another pipeline."""
         self._readers, self._origin = other._readers, other._origin
 
+    def pause(self) -> None:
+        """Drops what this process's idle readers have prefetched. They keep their places."""
+        for key in list(self._readers):
+            if key[0] == os.getpid() and (reader := self._readers.pop(key, None)):
+                if reader.prefetcher:
+                    reader.prefetcher.pause()
+                self._readers[key] = reader
+
     def restart(self, carry: Entries) -> None:
         carry[self.entry_name] = self.first_place
 
@@ -432,7 +483,7 @@ class StreamFeed(Member):
             sample.position = number * size + offset
             if isinstance(sample.value, SourceError):  # Yielded by a reader that can go on.
                 sample.error = load.failure(self.parts.info, sample, sample.value)
-        outputs = replace(Outputs.of(samples), place=place)
+        outputs = replace(Outputs.of(samples, load.workspace.empty), place=place)
         return outputs, outputs.summary()
 
     def _read(self, stretch: Stretch, load: LoadContext) -> tuple[list[Sample], tuple[int, ...]]:
@@ -442,12 +493,20 @@ class StreamFeed(Member):
         # makes a forked child open its own.
         run = os.getpid(), load.seed, epoch, size, origin
         reader = self._readers.pop((*run, number), None)
+        self.pause()  # Any other reader was left behind by a jump to another state.
         reader = reader or StreamReader(self.parts, epoch, course, Place.of(place))
-        samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
+        prefetcher = reader.prefetcher
+        if prefetcher:
+            in_all = min(_PREFETCH_BYTES, load.workspace.memory_limit // _PREFETCH_SHARE)
+            prefetcher.set_limit(in_all // load.streams)
+        with prefetcher.in_use() if prefetcher else nullcontext():
+            samples = list(load.until_fatal(self._up_to(reader, number, size, load)))
         if reader.number > number:  # Otherwise a failure has ended it, and it is dropped.
             for stale in list(self._readers)[:-1]:
                 self._readers.pop(stale, None)
             self._readers[*run, number + 1] = reader
+        elif prefetcher:
+            prefetcher.pause()
         return samples, reader.place
 
     def _up_to(

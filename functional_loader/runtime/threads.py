@@ -132,6 +132,7 @@ class _Thread(Worker):
         self._executor, self._workspace, self.stopped = executor, jobs.WorkerWorkspace(), False
         self._inbox: SimpleQueue[tuple[Job, Program] | None] = SimpleQueue()
         self._workspace.shares_generators = True
+        self._workspace.memory_limit = executor.settings.memory_limit
         self.resume: SimpleQueue[int | None] = SimpleQueue()
         """Ends a pause: with the executor's `steps_left`, or None if the worker is stopped."""
         name = f"functional_loader worker {number}"

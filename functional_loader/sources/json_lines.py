@@ -24,8 +24,9 @@ from functional_loader.storage.compression import decompressed, refuse_compresse
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
-from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.listing import PathLike, Paths
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
+from functional_loader.storage.streaming import files_of_part
 
 _DEPTH_LIMIT = 100
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
@@ -89,7 +90,7 @@ def read_json_lines(path: PathLike, *, document_is_record: bool = False) -> Iter
     The file may be compressed with gzip, bzip2 or xz, or with zstd or lz4 if pyarrow is installed.
     `document_is_record` is as for `JsonLines`; pass it with `functools.partial`.
     """
-    files = list_files(path, suffixes=JsonLines._SUFFIXES)
+    files = files_of_part(path, JsonLines._SUFFIXES)
     for file in range(len(files)):
         yield from parsed_lines(files, file, document_is_record)
 

@@ -19,8 +19,9 @@ from functional_loader.storage.compression import decompressed, refuse_compresse
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
-from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.listing import PathLike, Paths
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
+from functional_loader.storage.streaming import files_of_part
 
 
 def _text(data: bytes, where: Callable[[], str], number: int) -> str:
@@ -80,7 +81,7 @@ def read_text_lines(path: PathLike, *, paragraphs: bool = False) -> Iterator[str
     The file may be compressed, as for `read_json_lines`. `paragraphs` is as for `TextLines`; pass
     it with `functools.partial`.
     """
-    files = list_files(path, suffixes=TextLines._SUFFIXES)
+    files = files_of_part(path, TextLines._SUFFIXES)
     for file in range(len(files)):
         where = partial(files.shown, file)
         with decompressed(files, file) as stream:

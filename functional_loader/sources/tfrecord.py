@@ -8,19 +8,18 @@ import io
 import struct
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from typing import IO
 
 from functional_loader._util.extras import require
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.sources.adapters.description import stream_reader
-from functional_loader.storage.compression import buffered, compression_of, decompressed
+from functional_loader.storage.compression import compression_of, decompressed
 from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
-from functional_loader.storage.listing import PathLike, list_files
+from functional_loader.storage.listing import PathLike
+from functional_loader.storage.streaming import files_of_part
 
 _RECORD_LIMIT = 2**31
 _HEADER = struct.Struct("<Q4s")
@@ -74,10 +73,10 @@ def read_tfrecord(path: PathLike) -> Iterator[bytes]:
 
     The file may be compressed with gzip, as TFX writes it, or in the other ways of `read_tar`.
     """
-    files, checksum = list_files(path, TFRecord._SUFFIXES), _checksummer()
+    files, checksum = files_of_part(path, TFRecord._SUFFIXES), _checksummer()
     for file in range(len(files)):
         where, start = files.shown(file), 0
-        with _content(files, file) as stream:
+        with decompressed(files, file, _compression_of) as stream:
             while header := stream.read(_HEADER.size):
                 length = _length(header, where, start, checksum)
                 _check_limit(length, where, start)
@@ -89,15 +88,10 @@ def read_tfrecord(path: PathLike) -> Iterator[bytes]:
                 start += _HEADER.size + length + 4
 
 
-def _content(files: FileSet, file: int) -> AbstractContextManager[IO[bytes]]:
-    """A file's bytes, decompressed if need be.
-
-    The first record's length can look like a compression's magic number, so its checksum decides.
-    """
-    head = files.open(file).read(_HEADER.size)
-    if _checksummer()(head[:8]) == head[8:]:
-        return buffered(files.open(file), files.remote)
-    return decompressed(files, file)
+def _compression_of(head: bytes) -> str | None:
+    """The first record's length can look like a magic number, so its checksum decides."""
+    is_plain = _checksummer()(head[:8]) == head[8 : _HEADER.size]
+    return None if is_plain else compression_of(head)
 
 
 def _scan(stream: io.BufferedReader, where: str, size: int) -> Index:

@@ -12,6 +12,7 @@ from typing import IO, Any
 from functional_loader._util.extras import require
 from functional_loader.errors import SourceError
 from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.streaming import open_in_order
 
 _MAGIC = re.compile(
     rb"(?P<gzip>\x1f\x8b\x08)|(?P<bzip2>BZh[1-9](1AY&SY|\x17rE8P))|(?P<xz>\xfd7zXZ\x00)"
@@ -47,13 +48,24 @@ def buffered(raw: io.RawIOBase, remote: bool) -> io.BufferedReader:
 
 
 @contextlib.contextmanager
-def decompressed(files: FileSet, file: int) -> Iterator[IO[bytes]]:
-    """The file's content, decompressed if need be. A truncated or corrupt stream is an error."""
-    raw, where = buffered(files.open(file), files.remote), files.shown(file)
-    kind = compression_of(raw.peek(16))
-    if kind is None:
-        yield raw
-        return
+def decompressed(
+    files: FileSet, file: int, kind_of: Callable[[bytes], str | None] = compression_of
+) -> Iterator[IO[bytes]]:
+    """The file's content, decompressed if need be. A truncated or corrupt stream is an error.
+
+    `kind_of` names the compression from the file's first bytes.
+    """
+    with open_in_order(files, file) as raw:
+        kind = kind_of(raw.peek(16))
+        if kind is None:
+            yield raw
+        else:
+            with _decompressing(kind, raw, files.shown(file)) as stream:
+                yield stream
+
+
+@contextlib.contextmanager
+def _decompressing(kind: str, raw: IO[bytes], where: str) -> Iterator[IO[bytes]]:
     stream, own_errors = _decompressor(kind, raw, where)
     errors: tuple[type[Exception], ...] = (EOFError, OSError, *own_errors)
     with stream:

@@ -5,10 +5,11 @@ A reply that breaks off is thrown away and asked for again, never resumed.
 
 import errno
 import functools
+from concurrent.futures import Future
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 from functional_loader.errors import SourceError
-from functional_loader.storage import buckets, http, local, retry
+from functional_loader.storage import buckets, http, io_threads, local, retry
 from functional_loader.storage.buckets import NO_RANGE
 from functional_loader.storage.locations import Stat, has_odd_key, is_http, unsigned, versions_of
 from functional_loader.storage.retry import Failure
@@ -44,9 +45,19 @@ def stat_of(meta: "ObjectMeta") -> Stat:
     return Stat.of(meta["size"], _versions(meta))
 
 
-def fetch(request: Request) -> memoryview:
-    """The request's bytes. Transient failures are retried."""
-    return retry.outlast(request.url, functools.partial(_fetch_once, request), listed=True)
+def fetch(request: Request, prefetched: Future[memoryview] | None = None) -> memoryview:
+    """The request's bytes. Transient failures are retried. `prefetched` is the first attempt."""
+    first = [prefetched] if prefetched else []
+
+    def attempt() -> memoryview:
+        return first.pop().result() if first else _fetch_once(request)
+
+    return retry.outlast(request.url, attempt, listed=True)
+
+
+def prefetch(request: Request) -> Future[memoryview]:
+    """Starts one attempt in the background. Pass it to `fetch` when the bytes are needed."""
+    return io_threads.start(functools.partial(_fetch_once, request))
 
 
 def download(url: str, listed: Stat, file: IO[bytes]) -> None:

@@ -220,6 +220,10 @@ class FileSet:
         locations, stats = list(map(self.location, chosen)), list(map(self.stat, chosen))
         return FileSet(self.root, locations, stats, self._cache)
 
+    @property
+    def is_cached(self) -> bool:
+        return self._cache is not None
+
     def uncached(self) -> "FileSet":
         """The same files, read without the range cache."""
         other = copy.copy(self)

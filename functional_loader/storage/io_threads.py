@@ -20,6 +20,8 @@ R = TypeVar("R")
 
 CONCURRENCY = 64
 _thread = threading.local()  # On a thread of the pool, `abandoned` is set once the caller has left.
+_NOBODY_WAITS = threading.Event()
+_NOBODY_WAITS.set()
 
 
 def concurrently(function: Callable[[T], R], items: Sequence[T]) -> list[R]:
@@ -35,6 +37,11 @@ def interruptibly(action: Callable[[], R]) -> R:
     if threading.current_thread() is not threading.main_thread():
         return action()
     return _pool(os.getpid()).run([action])[0]
+
+
+def start(action: Callable[[], R]) -> Future[R]:
+    """Runs `action` in the background, unless it is cancelled first. It is never retried."""
+    return _pool(os.getpid()).start(action)
 
 
 def pause(seconds: float) -> None:
@@ -63,6 +70,15 @@ class _Job(Generic[R]):
                 self.futures[row].set_exception(error)
 
 
+def _perform_once(future: Future[R], action: Callable[[], R]) -> None:
+    _thread.abandoned = _NOBODY_WAITS
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(action())
+        except BaseException as error:
+            future.set_exception(error)
+
+
 class _Pool:
     """Up to `CONCURRENCY` daemon threads, started as they are needed."""
 
@@ -80,6 +96,12 @@ class _Pool:
             return [future.result() for future in job.futures]
         finally:
             job.abandoned.set()
+
+    def start(self, action: Callable[[], R]) -> Future[R]:
+        future: Future[R] = Future()
+        self._tasks.put(functools.partial(_perform_once, future, action))
+        self._grow()
+        return future
 
     def _grow(self) -> None:
         with self._lock:

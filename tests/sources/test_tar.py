@@ -269,3 +269,20 @@ def test_a_field_that_no_sample_has_is_refused(path):
     write(path, tar_bytes(MEMBERS))
     with pytest.raises(SourceError, match=r"names 'a', which no sample has.*\['jpg', 'cls'\]"):
         Tar(path, fields=["jpg", "a"])
+
+
+@pytest.mark.parametrize("format", [tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT])
+@pytest.mark.parametrize("name", ["a.jpg", "é.jpg", "a/" * 60 + "b.jpg", "~" * 96 + ".jpg"])
+def test_headers_are_parsed_and_refused_as_by_tarfile(format, name):
+    def outcome(parse, header):
+        try:
+            info = parse(header)
+        except tarfile.HeaderError:
+            return None
+        return info.name, info.size, info.type
+
+    header = tar_bytes([(name, b"data")], format)[:512]
+    flipped = [header[:at] + bytes([header[at] ^ 1]) + header[at + 1 :] for at in range(512)]
+    for each in header, *flipped:
+        expected = outcome(lambda h: tarfile.TarInfo.frombuf(h, "utf-8", "surrogateescape"), each)
+        assert outcome(tar_members._parsed, each) == expected

@@ -86,10 +86,21 @@ class FromStream(Stage):
 
     def build(self, upstream: Node, info: StageInfo) -> Node:
         read, dealing = yielding_failures(self.read), info.chosen("dealing")
-        parts = StreamParts(info, self.inputs, read, self.name_of, lambda: self.part_sizes, dealing)
+        listed = self._listed if self._has_urls else None
+        parts = StreamParts(
+            info, self.inputs, read, self.name_of, lambda: self.part_sizes, listed, dealing
+        )
         title = self.name or info.branch.lstrip("/")
         feed = StreamFeed(parts, self.interleave, self.window, title, self.sizes)
         return WindowNode(info.entry("offset"), feed, chosen=info.chosen("window"))
+
+    @cached_property
+    def _has_urls(self) -> bool:
+        return any(isinstance(part, str) and "://" in part for part in self.inputs)
+
+    def _listed(self, number: int) -> Any:
+        """A part's size and version, if the stream was given a folder or a glob."""
+        return None if self.files is None else self.files.stat(number)
 
     def with_first_parts(self, count: int) -> "FromStream":
         """The stream as it was before its later parts were added."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, Protocol, Self, TypeAlias
 import numpy as np
 
 from functional_loader._util.hashing import digest_bytes, epoch_key, fold, split
-from functional_loader._util.pickling import SharedList
+from functional_loader._util.pickling import Allocate, SharedList
 from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError
 from functional_loader.order.packing import Arrangement, Piece
@@ -38,9 +38,9 @@ class Store(Protocol):
 class PickledSamples:
     """A `Store` from which each worker unpickles only the samples that it is asked for."""
 
-    def __init__(self, samples: Iterable[Sample]) -> None:
+    def __init__(self, samples: Iterable[Sample], empty: Allocate = np.empty) -> None:
         fields = [(s.value, s.records, s.epoch, s.position, s.draw_path) for s in samples]
-        self._items = SharedList(fields)
+        self._items = SharedList(fields, empty)
 
     def __getitem__(self, number: int) -> Sample:
         return Sample(*self._items[number])
@@ -78,15 +78,15 @@ class Outputs:
     measures: Measures | None = None
 
     @staticmethod
-    def of(samples: Iterable[Sample]) -> "Outputs":
-        """Stores each sample as one output."""
+    def of(samples: Iterable[Sample], empty: Allocate = np.empty) -> "Outputs":
+        """Stores each sample as one output. `empty` is as for `SharedList`."""
         listed = list(samples)
         failures = {offset: sample.error for offset, sample in enumerate(listed) if sample.error}
         for offset in failures:
             listed[offset].value = None
         return Outputs(
             len(listed),
-            PickledSamples(listed),
+            PickledSamples(listed, empty),
             failures,
             bytes=estimated_bytes(listed),
             digest=digest_of(listed),
@@ -166,7 +166,7 @@ class WindowStep:
 
     def collect(self, samples: Iterator[Sample], load: LoadContext) -> Outputs:
         """The outputs in the form that is stored. Only a window's last step is asked."""
-        return Outputs.of(load.until_fatal(self.apply(samples, load)))
+        return Outputs.of(load.until_fatal(self.apply(samples, load)), load.workspace.empty)
 
     def collect_again(self, stored: Outputs, load: LoadContext) -> Outputs:
         """As `collect`, from the same window in rows of another length. Only `pack` can."""

@@ -235,7 +235,7 @@ class Processes(Executor):
             raise shared_memory.refusal(f"a process for worker {number}", error) from None
         others = [other for other in self._children.values() if other.number != number]
         self._children = {each.descriptor: each for each in (*others, child)}
-        child.tell((self.settings.info(number), *self._greeting))
+        child.tell((self.settings.info(number), self.settings.memory_limit, *self._greeting))
         return child
 
     def wait(self, seconds: float) -> None:

@@ -78,7 +78,7 @@ class ProcessServer(Server):
 
         if (greeting := next(self._messages, None)) is None:
             os._exit(0)
-        info, levels, stride, places = greeting
+        info, workspace.memory_limit, levels, stride, places = greeting
         logging.root.handlers.clear()  # A library may have added one in the template.
         environment.forward_logs(levels, self._log)
         self._maps = SlotMaps(arena, stride)

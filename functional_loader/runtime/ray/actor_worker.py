@@ -98,12 +98,13 @@ class RayServer(Server):
         self._node, self._logs, self._loss = node, logs, ""
         self._references: dict[int, Any] = {}
         self._opened: dict[int, Any] = {}
-        serial, info, levels, timeout = pickle.loads(greeting)
+        serial, info, levels, timeout, memory_limit = pickle.loads(greeting)
         environment.forward_logs(levels, logs.append)
         snapshot, parts = shipment
         pickle.loads(snapshot).install()
         parts = [aligned_copy(p) if len(p) <= _LARGEST_PRIVATE else p for p in parts]
         super().__init__(parts, info, ReportingWorkspace(serial, progress))
+        self._workspace.memory_limit = memory_limit
         if timeout is not None:
             self._workspace.keep_telling(timeout)
 

@@ -179,7 +179,8 @@ class Actors(Executor):
 
     def _greet(self, actor: Actor) -> None:
         timeout = self.settings.timeout
-        greeting = self.settings.info(actor.number), self._levels, timeout
+        info = self.settings.info(actor.number)
+        greeting = info, self._levels, timeout, self.settings.memory_limit
         actor.greet(self._shipment, greeting, self._progress.handle() if timeout else None)
 
     def wait(self, seconds: float) -> None:

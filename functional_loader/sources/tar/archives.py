@@ -26,9 +26,10 @@ from functional_loader.storage.file_set import FileSet
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
-from functional_loader.storage.listing import PathLike, Paths, list_files
+from functional_loader.storage.listing import PathLike, Paths
 from functional_loader.storage.locations import is_url
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
+from functional_loader.storage.streaming import files_of_part
 
 _MOST_PADDING = 21 * BLOCK  # tar ends with two empty blocks, and then fills a record of twenty.
 
@@ -165,7 +166,7 @@ class Tar(FileSource[dict[str, Any]]):
 
 def _with_failures(path: PathLike) -> Iterator[dict[str, Any] | SourceError]:
     """What `fl.stream` calls for `read_tar`, since a generator that has raised cannot go on."""
-    files = list_files(path, suffixes=Tar._SUFFIXES)
+    files = files_of_part(path, Tar._SUFFIXES)
     for file in range(len(files)):
         with decompressed(files, file) as stream:
             yield from stream_samples(Archive(stream, files.shown(file)), files.shown(file))

@@ -1,7 +1,7 @@
 """Walks a tar archive's members, and accepts only a whole archive.
 
-`tarfile` parses each header, but does not do the walking: it takes a damaged or missing header for
-the archive's end, and allocates whatever a long name's header claims.
+`tarfile` parses any unusual header, but does not do the walking: it takes a damaged or missing
+header for the archive's end, and allocates whatever a long name's header claims.
 """
 
 import posixpath
@@ -22,6 +22,12 @@ _EMPTY_LIMIT = 2**18
 _GNU_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
 _METADATA = (*_GNU_FIELDS, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE, tarfile.XGLTYPE)
 _PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=\n]+)=")
+# The header of a file or of pax fields, with no prefix to its name and only octal numbers.
+_USUAL_HEADER = re.compile(
+    rb"(?P<name>.{100})(?:[0-7]{6}[0-7 ]\0){3}(?P<size>[0-7]{11})[\0 ][0-7]{11}[\0 ]"
+    rb"(?P<checksum>[0-7]{6})\0 (?P<type>[0x]).{172}(?:\0{16}|(?:[0-7]{6}[0-7 ]\0){2})\0",
+    re.DOTALL,
+)
 
 
 class Member(NamedTuple):
@@ -56,7 +62,7 @@ class Archive:
         while header := self._next_header():
             start = self._position
             try:
-                info = tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")
+                info = _parsed(header)
                 size = info.size if info.type in _METADATA else int(fields.get("size", info.size))
             except (tarfile.HeaderError, ValueError) as error:
                 raise self._damaged(start, str(error)) from None
@@ -86,7 +92,7 @@ class Archive:
             target = posixpath.join(folder, fields.get("linkpath", info.linkname))
             return Member(name, self._position, 0, 0, _clean(target), self._start)
         problem = ""
-        if info.type == tarfile.GNUTYPE_SPARSE or any("sparse" in key for key in fields):
+        if info.type == tarfile.GNUTYPE_SPARSE or (fields and any("sparse" in k for k in fields)):
             problem = f"{name} is sparse. Pack it without --sparse."
         elif size > _MEMBER_LIMIT:
             problem = f"{name} claims {size:,} bytes, and the limit is {_MEMBER_LIMIT:,}."
@@ -130,7 +136,7 @@ class Archive:
     def _next_header(self) -> bytes | None:
         self._count_header()
         header, zeros = self._read(BLOCK, "a header or the archive's end marker"), 0
-        while not header.strip(b"\0"):
+        while not header.lstrip(b"\0"):
             zeros += len(header)
             header = self._stream.read(BLOCK)
             self._position += len(header)
@@ -184,6 +190,21 @@ class Archive:
         return SourceError(
             f"{self._where} is {kind}: bad header at offset {data_start - BLOCK} ({problem})."
         )
+
+
+def _parsed(header: bytes) -> tarfile.TarInfo:
+    """A header's name, size and type. For the usual ones, `tarfile` takes ten times as long."""
+    usual = _USUAL_HEADER.match(header) if header.isascii() else None
+    if usual:
+        name, size, checksum, kind = usual.groups()
+        # The low half of Adler-32 is 1 plus the sum of the bytes, which ASCII keeps from wrapping.
+        total = (zlib.adler32(header) & 0xFFFF) - 1
+        # The checksum counts its own six digits and the zero after them as spaces.
+        if total - sum(checksum) + 7 * ord(" ") == int(checksum, 8):
+            info = tarfile.TarInfo(name.partition(b"\0")[0].decode())
+            info.size, info.type = int(size, 8), kind
+            return info
+    return tarfile.TarInfo.frombuf(header, "utf-8", "surrogateescape")
 
 
 def _clean(name: str) -> str:
