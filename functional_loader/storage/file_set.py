@@ -50,7 +50,8 @@ class FileSet:
         self.remote = any(map(is_url, locations))
         self.sizes = np.array([stat.size for stat in stats or ()], np.int64)
         self._versions = Strings.of(stat.version for stat in stats or ())
-        self._cache, self._machine = cache, socket.gethostname()
+        self._cache = cache.of_dataset(root, int(self.sizes.sum())) if cache else None
+        self._machine = socket.gethostname()
         self.checksums: dict[int, tuple[int, int, int]] = {}
         # Files with no folder in common are named by their base names, never by their full paths.
         has_root = root.strip("/") and not root.endswith("://")

@@ -4,10 +4,12 @@ import signal
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 
+import functional_loader as fl
 from functional_loader.errors import PipelineError
-from functional_loader.sources import Files
+from functional_loader.sources import Files, Tokens
 from functional_loader.storage.range_cache import RangeCache
 from tests.sources import formats
 from tests.sources.formats import plain
@@ -63,32 +65,116 @@ def test_a_damaged_entry_is_fetched_again(server, tmp_path, edit):
     write(tmp_path / "a", b"data")
     source = Files(f"{server.url}/a", cache=tmp_path / "cache")
     source[0]
-    (entry,) = tmp_path.glob("cache/ranges-v1/*/*")
+    (entry,) = tmp_path.glob("cache/ranges-v1/*/*/*")
     write(entry, edit(entry.read_bytes()))
     assert source[0]["data"] == b"data"
 
 
-def test_the_least_recently_used_entries_make_room(tmp_path):
-    cache = RangeCache.optional(tmp_path, 100_000)
+RECORD = bytes(4092)  # With its checksum it fills one page.
+ROOM = 100
+
+
+def open_cache(folder, root, records, room=ROOM):
+    return RangeCache.optional(folder, (room + 1) * 4096).of_dataset(root, records * len(RECORD))
+
+
+def hits(cache, keys):
+    """The share of the keys that the cache has, while each miss is offered to it."""
+    found = 0
+    for key in keys:
+        if cache.get(f"{cache.dataset}{key}"):
+            found += 1
+        else:
+            cache.put(f"{cache.dataset}{key}", RECORD)
+    return found / len(keys)
+
+
+def shuffled(records, epoch, block=1):
+    blocks = np.random.default_rng(epoch).permutation(records // block)
+    return [number * block + place for number in blocks for place in range(block)]
+
+
+@pytest.mark.parametrize("block", [1, 20, 200])
+def test_a_cache_for_half_the_data_hits_half_the_time(tmp_path, block):
+    rates = [hits(open_cache(tmp_path, "a", 200), shuffled(200, n, block)) for n in range(8)]
+    assert rates == [0] + [0.5] * 7
+    assert size_of(tmp_path) <= (ROOM + 1) * 4096
+
+
+def test_a_source_under_a_shuffle_requests_only_what_has_no_room(server, tmp_path):
+    write(tmp_path / "a", np.random.default_rng(0).bytes(64 * 32764))
+    tokens = Tokens(f"{server.url}/a", 32764, "u1", cache=tmp_path / "c", cache_limit=2**20 + 8192)
+    pipeline = fl.source(tokens).shuffle().batch(1)
+    state, requests = pipeline.init(), []
+    for _ in range(3):
+        server.requests.clear()
+        *_, (_, state) = pipeline.iterate(state, epochs=1)
+        requests.append(len(server.requests))
+    assert requests == [64, 32, 32]
+
+
+def test_data_sets_that_are_read_together_keep_their_entries(tmp_path):
+    caches = [open_cache(tmp_path, root, 100) for root in "ab"]
+    for epoch in range(5):
+        rates = [hits(cache, [key]) for key in shuffled(100, epoch) for cache in caches]
+        assert sum(rates) == (100 if epoch else 0)
+
+
+def test_a_data_set_that_is_no_longer_read_makes_room_at_once(tmp_path):
     mine = write(tmp_path / "ranges-v1/notes.txt", b"not an entry")
-    for number in range(40):
-        for entry in tmp_path.glob("*/*/*"):  # A file system's clock is too coarse for this loop.
-            os.utime(entry, (0, entry.stat().st_mtime - 1))
-        cache.get("0")
-        cache.put(str(number), bytes(8000))
-        assert size_of(tmp_path) <= 100_000
-    cache.put("too large", bytes(100_000))
-    kept = [key for key in ("0", "1", "20", "38", "39", "too large") if cache.get(key)]
-    assert kept == ["0", "38", "39"]
+    hits(open_cache(tmp_path, "old", 10**9), range(200))
+    age(tmp_path)
+    new = open_cache(tmp_path, "new", 80)
+    rates = [hits(new, shuffled(80, epoch)) for epoch in range(3)]
+    assert rates[1] > 0.9 and rates[2] == 1
     assert mine.exists()
+
+
+@pytest.mark.parametrize(("records", "epochs"), [(160, 5), (10**9, 22)])
+def test_ranges_that_a_data_set_no_longer_reads_make_room_in_time(tmp_path, records, epochs):
+    cache = open_cache(tmp_path, "a", records)
+    hits(cache, range(ROOM))
+    age(tmp_path)
+    rates = [hits(cache, range(ROOM, ROOM + 80)) for _ in range(epochs + 1)]
+    assert rates[-1] == 1
+
+
+def age(folder):
+    """Sets all times back, since a file system's clock is too coarse for these loops."""
+    for path in folder.rglob("*"):
+        os.utime(path, (0, path.stat().st_mtime - 10))
+
+
+def test_entries_of_no_data_set_are_taken_over_or_evicted(tmp_path):
+    earlier, cache = RangeCache.optional(tmp_path, 2**20), open_cache(tmp_path, "a", 1000)
+    for key in range(ROOM):
+        earlier.put(f"{cache.dataset}{key}", RECORD)
+    assert hits(cache, range(30)) == 1
+    hits(cache, range(200, 270))
+    assert hits(cache, [*range(30), *range(200, 270)]) == 1
+
+
+def test_a_lower_limit_is_kept_and_a_larger_entry_is_left_out(tmp_path):
+    hits(open_cache(tmp_path, "a", 200), range(ROOM))
+    cache = open_cache(tmp_path, "a", 200, room=10)
+    cache.put("other", RECORD)
+    cache.put("too large", RECORD * 11)
+    assert size_of(tmp_path) <= 11 * 4096 and cache.get("too large") is None
+
+
+def test_a_cache_whose_entries_were_deleted_fills_again(tmp_path):
+    cache = open_cache(tmp_path, "a", 200)
+    hits(cache, range(ROOM))
+    shutil.rmtree(tmp_path / "ranges-v1" / cache.dataset)
+    assert [hits(cache, range(200)) for _ in range(3)][-1] == 0.5
 
 
 def test_processes_share_the_limit_and_survive_a_kill_mid_write(tmp_path):
     script = """
 import os, signal, sys
 from functional_loader.storage.range_cache import RangeCache
-cache = RangeCache.optional(".", 200_000)
-for number in range(300):
+cache = RangeCache.optional(".", 200_000).of_dataset("a", 10**5)
+for number in range(300 if sys.argv[1] == "-1" else 10**6):
     if number == int(sys.argv[1]):
         os.replace = lambda *paths: os.kill(os.getpid(), signal.SIGKILL)
     cache.put(str(number % 50), bytes([number % 50]) * 9000)
@@ -98,7 +184,9 @@ for number in range(300):
     ranks = [subprocess.Popen([*command, str(kill)], cwd=tmp_path) for kill in (20, 200, -1)]
     assert [rank.wait() for rank in ranks] == [-signal.SIGKILL, -signal.SIGKILL, 0]
     assert size_of(tmp_path) <= 200_000
-    cache = RangeCache.optional(tmp_path, 200_000)
+    age(tmp_path)
+    cache = RangeCache.optional(tmp_path, 200_000).of_dataset("after", 4)
+    cache.put("after", b"data")
     cache.put("after", b"data")
     assert cache.get("after") == b"data"
 
