@@ -1,6 +1,7 @@
 """`prepare_loader`, which does for a pipeline what Accelerate's `prepare` does for a loader."""
 
 # ruff: noqa: E402
+from functional_loader._util.columns import select
 from functional_loader._util.extras import require
 
 require("accelerate", "accelerate", "functional_loader.accelerate")
@@ -18,7 +19,6 @@ from functional_loader.pipeline import (
     check_each_record_once,
     flagged,
     program_of,
-    select,
 )
 from functional_loader.state import State
 from functional_loader.torch.bookmark import EpochIterator

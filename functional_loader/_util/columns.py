@@ -95,6 +95,11 @@ def values_of(column: Any) -> list[Any]:
     return column.rows() if isinstance(column, Ragged) else list(column)
 
 
+def select(column: Any, rows: list[int]) -> Any:
+    """These rows of a list, an array or a tensor."""
+    return [column[row] for row in rows] if isinstance(column, list) else column[rows]
+
+
 def _fieldwise(parts: Sequence[Any], join: Callable[[Sequence[Any]], Any]) -> Any:
     """The tree that all parts have, with `join` of their leaves. None if their trees differ."""
     if all(type(part) is np.ndarray for part in parts):

@@ -44,7 +44,6 @@ if TYPE_CHECKING:
         check_each_record_once,
         flagged,
         is_padded,
-        select,
         sharded,
         with_shard,
     )
@@ -117,7 +116,6 @@ __all__ = [
     "reduce_global",
     "seed_all",
     "seeded",
-    "select",
     "sharded",
     "source",
     "state_from_json",
@@ -164,7 +162,6 @@ _NAMES_BY_MODULE = {
         "check_each_record_once",
         "flagged",
         "is_padded",
-        "select",
         "sharded",
         "with_shard",
     ],

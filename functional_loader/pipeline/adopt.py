@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from functional_loader.errors import LoaderError, PipelineError, StateMismatch
 from functional_loader.pipeline.choosing import with_new_windows
-from functional_loader.pipeline.data_checks import differ, is_data_note
+from functional_loader.pipeline.data_checks import differ, is_data_note, is_file_sizes_note
 from functional_loader.pipeline.growth import take_in_new_data
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.node import every_node, has_other_data
@@ -114,7 +114,7 @@ def _file_costs(state: State, fitted: State) -> list[str]:
     costs = []
     for name, note in fitted.carry:
         saved = stored.get(name, note)
-        is_resized = name.startswith("~") and name.endswith("files") and saved != note
+        is_resized = is_file_sizes_note(name) and saved != note
         if is_resized or (is_data_note(name) and differ(saved, note)):
             scope = branch_of(name)
             cursor = PartPlace(*stored[scope]).cursor if scope in stored else state.cursor

@@ -14,10 +14,11 @@ from typing import NamedTuple
 from functional_loader._util.hashing import digest
 from functional_loader.errors import StateMismatch
 from functional_loader.pipeline.plan import Entries
-from functional_loader.pipeline.site import part_scope
+from functional_loader.pipeline.site import branch_of_stage, part_scope
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.sources import FromSource, FromStream
 from functional_loader.sources.adapters.description import describe
+from functional_loader.state import is_note
 
 _CHECKSUM_SIZE = 3  # The number of files, and digests of their names and of their contents.
 
@@ -57,7 +58,7 @@ class DataChecks:
 
     def __init__(self, stages_by_id: Mapping[str, Stage]) -> None:
         self._sources = [
-            SourceNotes(at.rpartition(":")[0], stage)
+            SourceNotes(branch_of_stage(at), stage)
             for at, stage in stages_by_id.items()
             if isinstance(stage, FromSource | FromStream)
         ]
@@ -129,7 +130,12 @@ def _stream_checksum(stream: FromStream) -> tuple[int, ...]:
 
 
 def is_data_note(name: str) -> bool:
-    return name == "~data" or (name.startswith("~") and name.endswith(":data"))
+    return name == "~data" or (is_note(name) and name.endswith(":data"))
+
+
+def is_file_sizes_note(name: str) -> bool:
+    """Whether it is a stream's note of the sizes of its files."""
+    return is_note(name) and name.endswith("files")
 
 
 def differ(saved: tuple[int, ...], present: tuple[int, ...]) -> bool:

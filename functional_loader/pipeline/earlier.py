@@ -14,7 +14,7 @@ from functional_loader.pipeline.data_checks import Size, SourceNotes, differ, si
 from functional_loader.pipeline.indexed import IndexedNode, Leaf
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.plan import Entries
-from functional_loader.pipeline.site import StageInfo, part_scope
+from functional_loader.pipeline.site import StageInfo, branch_of_stage, part_scope
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage
 from functional_loader.pipeline.stages.grown_split import GrownSplit
 from functional_loader.pipeline.stages.ordering import Slice
@@ -93,7 +93,7 @@ class Earlier:
         """A concat without the parts at its end that the state does not know."""
         known = 0
         for number, (own, stages) in enumerate(concat.parts(branch).items(), 1):
-            branches = (at.rpartition(":")[0] for at, _ in every_stage(stages, own))
+            branches = (branch_of_stage(at) for at, _ in every_stage(stages, own))
             if any(Size.key(each) in self._sizes for each in branches):
                 known = number
         if known in (0, len(concat.pipelines)):

@@ -23,7 +23,7 @@ from functional_loader.order.growth import (
     unshuffled_size,
     write_deliveries,
 )
-from functional_loader.pipeline.data_checks import SIZES, is_data_note
+from functional_loader.pipeline.data_checks import SIZES, is_data_note, is_file_sizes_note
 from functional_loader.pipeline.earlier import Earlier
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.inline import Inline
@@ -33,7 +33,7 @@ from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Resu
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import part_scope, without_lane
-from functional_loader.pipeline.stages.base import Stages
+from functional_loader.pipeline.stages.base import without
 from functional_loader.pipeline.stages.batch import ShardRows
 from functional_loader.pipeline.streams import StreamFeed
 from functional_loader.pipeline.windows.feeds import RangeFeed, WindowInput
@@ -85,7 +85,7 @@ def take_in_new_data(program: Program, state: State) -> TakenIn:
     if not scopes:
         return unchanged
     try:
-        old = Program(_unsharded(earlier.stages)).with_choices(program.choices)
+        old = Program(without(earlier.stages, ShardRows)).with_choices(program.choices)
     except PipelineError:
         return unchanged  # A stage, such as `sample`, has an argument for each record.
     try:
@@ -109,7 +109,7 @@ def _grow(program: Program, old: Program, state: State, scopes: set[str]) -> Sta
     for name in fitting - {""}:
         carry[name] = new_carry[name][0], *carry[name][1:]
     for name, note in new_carry.items():
-        is_about_files = is_data_note(name) or (name.startswith("~") and name.endswith("files"))
+        is_about_files = is_data_note(name) or is_file_sizes_note(name)
         if is_about_files and _scope_of(name) in scopes:
             carry[name] = note
     nodes = {n.grown: n for n in every_node(program.node) if _scope_of(n.grown) in scopes}
@@ -134,10 +134,6 @@ def _scope_of(entry: str) -> str:
     """The trunk or the mix's part that an entry of the carry belongs to, in whichever lane."""
     branch = entry.removeprefix("~").rpartition(":")[0]
     return part_scope(without_lane(branch))
-
-
-def _unsharded(stages: Stages) -> Stages:
-    return tuple(s.with_parts(_unsharded) for s in stages if not isinstance(s, ShardRows))
 
 
 def _check_all_lanes(old: Program, state: State) -> None:
@@ -220,7 +216,7 @@ def _open_window(
     node: WindowNode, carry: Entries, seed: int, epoch: int, inline: Inline
 ) -> WindowInput | None:
     context = PlanContext(seed, dict(carry), inline.cache, strict=False)
-    return inline.drive(node.feed.open(context, epoch, node._spec(carry), True))
+    return inline.drive(node.feed.open(context, epoch, node.open_spec(carry), True))
 
 
 def _frontiers(place: NodePlace, carry: Entries, seed: int, inline: Inline) -> Iterator[_Frontier]:

@@ -20,7 +20,7 @@ import numpy as np
 from functional_loader._util.pickling import SharedList
 from functional_loader.pipeline.node import Member
 from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.site import is_within
+from functional_loader.pipeline.site import leads_to, without_lane
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.mix import Mix
@@ -131,14 +131,15 @@ class Lineage:
 
     def _view(self, branch: str, last: float, own_pack: str) -> list[Any]:
         """All that decides the tasks that run the stages of `branch` up to number `last`."""
-        program, first = self._program, f"{branch}:0"
+        program = self._program
         # A window's key holds the weights of the outermost mix, unless a slice is between the two.
         weights_count = any(isinstance(stage, First) for stage in program.stages)
         view: list[Any] = [program.needs_origins, program.observer]
         for at, stage in program.stages_by_id.items():
             own_branch, _, number = at.rpartition(":")
-            is_upstream = is_within(at, first) and (own_branch != branch or int(number) <= last)
-            reaches_upstream = is_within(first, at) and stage.verb not in _LOCAL
+            is_later = own_branch == branch and int(number) > last
+            is_upstream = leads_to(own_branch, branch) and not is_later
+            reaches_upstream = leads_to(branch, own_branch) and stage.verb not in _LOCAL
             if isinstance(stage, Exclude):
                 continue
             if is_upstream or reaches_upstream or stage.verb in _GLOBAL:
@@ -166,7 +167,7 @@ def _extent(member: Member, program: Program) -> tuple[str, float, str]:
     """A member's branch, the last stage there that its tasks run, and its id if that is a pack."""
     if not isinstance(member, WindowNode):
         return member.info.branch, 0, ""  # type: ignore[attr-defined]
-    branch = member.id.rpartition(":")[0].lstrip("@0123456789")  # Without its lane.
+    branch = without_lane(member.id.rpartition(":")[0])
     if not member.steps or member.last.info.branch != branch:
         is_bare_stream = isinstance(member.feed, StreamFeed) and not member.steps
         return branch, 0 if is_bare_stream else inf, ""

@@ -25,7 +25,7 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.sample import bytes_in
 from functional_loader.pipeline.sequences import length_of, shapes_in
-from functional_loader.pipeline.stages.base import Stages, build
+from functional_loader.pipeline.stages.base import Stages, build, without
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.ordering import First, Partition
 from functional_loader.pipeline.stages.pack import Pack
@@ -155,7 +155,7 @@ def _readers(node: Node) -> Iterator[SourceReader]:
 
 def _whole(stages: Stages) -> Stages:
     """The stages without `partition` and `exclude`, neither of which may change the mean."""
-    return tuple(s.with_parts(_whole) for s in stages if not isinstance(s, Partition | Exclude))
+    return without(stages, Partition, Exclude)
 
 
 def _stated(node: Node) -> Array | None:

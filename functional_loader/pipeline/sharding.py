@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from functional_loader._util import trees
+from functional_loader._util.columns import select
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.api import Pipeline, program_of
 from functional_loader.pipeline.batches.batch_node import BatchNode
@@ -209,11 +210,6 @@ class Collator:
         if isinstance(batch, Padded):
             return Padded(self.collate(batch.data), batch.valid)
         return self.collate(batch)
-
-
-def select(column: Any, rows: list[int]) -> Any:
-    """These rows of a list, an array or a tensor."""
-    return [column[row] for row in rows] if isinstance(column, list) else column[rows]
 
 
 def _rows_of(column: Any, rows: list[int], count: int) -> Any:

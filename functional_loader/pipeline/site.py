@@ -36,7 +36,7 @@ class Lane(NamedTuple):
 
 
 class Choices:
-    """The settings that `init` chose, as a state holds them. `choosing.py` makes them.
+    """The settings that `init` chose, as a state holds them. `choosing/` makes them.
 
     Each is one positive integer, named by its branch and its kind, and all lanes share it. Where
     a state has none, a stage must use the fixed default that docs/formats.md gives.
@@ -54,7 +54,7 @@ class Choices:
         return f"={branch}:{kind}" if branch else f"={kind}"
 
     def get(self, name: str, subject: Any = None) -> int | None:
-        """The choice, if there is one. `subject` tells `choosing.py` what it would apply to."""
+        """The choice, if there is one. `subject` tells `choosing/` what it would apply to."""
         found = self._values.get(name)
         return int(found[0]) if found else None
 
@@ -122,11 +122,18 @@ def branch_below(branch: str, name: str) -> str:
     return f"{branch}/{name}"
 
 
+def branch_of_stage(stage_id: str) -> str:
+    return stage_id.rpartition(":")[0]
+
+
+def leads_to(branch: str, other: str) -> bool:
+    """Whether a branch is the other one, or that of a part which feeds it."""
+    return branch == other or branch.startswith((f"{other}/", f"{other}#"))
+
+
 def is_within(stage_id: str, other_id: str) -> bool:
     """Whether a stage stands in the other's branch, or in one of the parts that feed it."""
-    branch = stage_id.rpartition(":")[0]
-    other = other_id.rpartition(":")[0]
-    return branch == other or branch.startswith((f"{other}/", f"{other}#"))
+    return leads_to(branch_of_stage(stage_id), branch_of_stage(other_id))
 
 
 def is_chosen_for(name: str, branch: str) -> bool:
@@ -136,7 +143,7 @@ def is_chosen_for(name: str, branch: str) -> bool:
 
 def part_of(stage_id: str) -> str:
     """The part that a stage stands in, as users see it. It is empty in the trunk."""
-    return stage_id.rpartition(":")[0].lstrip("/")
+    return branch_of_stage(stage_id).lstrip("/")
 
 
 def branch_of(entry: str) -> str:

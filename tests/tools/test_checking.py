@@ -202,14 +202,14 @@ def test_a_missing_extra_is_no_fault_of_the_records():
 
 
 KEYS = np.arange(200) % 7
-ENDLESS = fl.mix({"a": numbers(), "b": numbers()[:100]}, {"a": 1, "b": 1})
+ENDLESS = fl.mix({"a": numbers(), "b": numbers(100)}, {"a": 1, "b": 1})
 
 
 @pytest.mark.parametrize(
     "pipeline",
     [
-        frail(ENDLESS).combine({"a": KEYS, "b": KEYS}, 8, window=32).batch(2, collate=list),
-        frail(ENDLESS).group({"a": KEYS, "b": KEYS}, 2, window=32).batch(),
+        frail(ENDLESS).combine({"a": KEYS, "b": KEYS[:100]}, 8, window=32).batch(2, collate=list),
+        frail(ENDLESS).group({"a": KEYS, "b": KEYS[:100]}, 2, window=32).batch(),
         frail(ENDLESS).batch(48, microbatches=16),
     ],
 )

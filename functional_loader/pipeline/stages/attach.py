@@ -22,7 +22,7 @@ from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, Op
 from functional_loader.pipeline.node import Member, Node
 from functional_loader.pipeline.sample import Sample
-from functional_loader.pipeline.site import WHOLE, StageInfo, branch_below
+from functional_loader.pipeline.site import WHOLE, StageInfo, branch_below, branch_of_stage
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage
 
 _AT_ONCE = 256
@@ -79,7 +79,7 @@ def every_member(stages: Stages, node: Node, branch: str = "") -> Iterator[Membe
     yield from node.members()
     for at, stage in every_stage(stages, branch):
         if isinstance(stage, Attach):
-            own_branch = branch_below(at.rpartition(":")[0], stage.key)
+            own_branch = branch_below(branch_of_stage(at), stage.key)
             yield from build(stage.other, own_branch).members()
 
 

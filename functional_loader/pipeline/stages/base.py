@@ -123,6 +123,12 @@ def every_stage(stages: Stages, branch: str = "") -> Iterator[tuple[str, Stage]]
         yield f"{branch}:{number}", stage
 
 
+def without(stages: Stages, *kinds: type[Stage]) -> Stages:
+    """The stages without those of these kinds, in the parts too."""
+    left = (stage for stage in stages if not isinstance(stage, kinds))
+    return tuple(stage.with_parts(lambda part: without(part, *kinds)) for stage in left)
+
+
 def identities(stages: Stages) -> list[Any]:
     return [found for stage in stages if (found := stage.identity()) is not None]
 

@@ -23,7 +23,13 @@ from functional_loader.pipeline.record_sets import Excluded, RecordSet
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import MixNode
 from functional_loader.pipeline.routers.router import Router
-from functional_loader.pipeline.site import StageInfo, is_within
+from functional_loader.pipeline.site import (
+    StageInfo,
+    branch_of_stage,
+    is_within,
+    leads_to,
+    without_lane,
+)
 from functional_loader.pipeline.skipping import SkippingNode
 from functional_loader.pipeline.stages.base import Stage
 from functional_loader.pipeline.streams import StreamFeed
@@ -72,9 +78,9 @@ class Exclude(Stage):
         """This stage, moved from downstream of a mix into one of the branches `parts`."""
         records = {}
         for branch, own in self.records.items():
-            if is_within(f"{branch}:0", f"{part}:0"):
+            if leads_to(branch, part):
                 records[branch.removeprefix(part)] = own
-            elif not any(is_within(f"{branch}:0", f"{other}:0") for other in parts):
+            elif not any(leads_to(branch, other) for other in parts):
                 records[branch] = own  # They are attached downstream of the mix.
         return replace(self, records=records)
 
@@ -165,7 +171,7 @@ def excluded_by(stages: Mapping[str, Exclude], members: Iterable[Member]) -> Exc
     by_branch = defaultdict(list)
     for at, stage in stages.items():
         for branch, records in stage.records.items():
-            by_branch[at.rpartition(":")[0] + branch].append(records)
+            by_branch[branch_of_stage(at) + branch].append(records)
     branches = {each.id: each.info.branch for each in members if isinstance(each, _Source)}
     return Excluded((id, own) for id, branch in branches.items() for own in by_branch[branch])
 
@@ -198,15 +204,15 @@ def with_skips(node: Node, stages: Mapping[str, Exclude]) -> Node:
 
 def _in(scope: str, stages: Mapping[str, Exclude]) -> dict[str, Exclude]:
     """Those of the stages that stand in a mix's part. Its scope may begin with a lane."""
-    first_stage = f"{scope.lstrip('@0123456789')}:0"
-    return {at: stage for at, stage in stages.items() if is_within(at, first_stage)}
+    part = without_lane(scope)
+    return {at: stage for at, stage in stages.items() if leads_to(branch_of_stage(at), part)}
 
 
 def _skipping(node: Node, stages: Mapping[str, Exclude]) -> Node:
     for upstream in every_node(node):
         steps = [step for _, step in upstream.steps] if isinstance(upstream, WindowNode) else []
         laid_out = [step.info.label for step in steps if isinstance(step, Grouping)]
-        if getattr(upstream, "counts_groups", False):
+        if upstream.counts_groups:
             laid_out = ["group"]
         if laid_out and (upstream is node or excluded_by(stages, upstream.members())):
             raise PipelineError(

@@ -324,9 +324,7 @@ class RepeatEach(WindowStage):
         # An order would deal a sample's repeats to different lanes. A window keeps them together.
         if not isinstance(upstream, IndexedNode) or upstream.lanes > 1:
             return super().build(upstream, info)
-        return reordered(
-            as_indexed(upstream, info), info, orders.Repeated(upstream.order, self.count)
-        )
+        return reordered(upstream, info, orders.Repeated(upstream.order, self.count))
 
     def apply(
         self, samples: Iterator[Sample], info: StageInfo, load: LoadContext

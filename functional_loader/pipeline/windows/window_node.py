@@ -203,7 +203,7 @@ class WindowNode(Node, Member):
         found = carry.get(self._note, ())
         return Note(*found) if len(found) == len(Note._fields) else None
 
-    def _spec(self, carry: Entries) -> WindowSpec:
+    def open_spec(self, carry: Entries) -> WindowSpec:
         """A window that was open when `adopt` changed the row length keeps its size.
 
         The entry `resized` holds that size, and then the pairs that `_earlier_rows` reads.
@@ -226,13 +226,15 @@ class WindowNode(Node, Member):
 
     def admit(self, carry: Entries, cursor: int, adopt: bool) -> int:
         entry(carry, self.id, (0,), adopt)
-        is_intact = self.feed.admit(carry, cursor, self._spec(carry), self.has_begun(carry), adopt)
+        is_intact = self.feed.admit(
+            carry, cursor, self.open_spec(carry), self.has_begun(carry), adopt
+        )
         if not is_intact:
             self._close(carry)
         if adopt:
             fresh = Note(digest=0, window=0, row_length=0, outputs=cursor, tokens=0)
             note = self.note(carry) or fresh
-            window = self._spec(carry).size
+            window = self.open_spec(carry).size
             note = note._replace(digest=0, window=window, row_length=self.row_length)
             carry[self._note] = tuple(note)
         if self.mixed:
@@ -274,7 +276,7 @@ class WindowNode(Node, Member):
         while count > 0:
             (offset,) = carry[self.id]
             begun, earlier = self.has_begun(carry), self._earlier_rows(carry)
-            window = yield from self.feed.open(context, epoch, self._spec(carry), begun)
+            window = yield from self.feed.open(context, epoch, self.open_spec(carry), begun)
             if window is None:
                 break
             task = self._task(context.seed, window, earlier)
