@@ -55,7 +55,7 @@ def decode_one(native, rng):
 
 
 def resize_one(native, rng):
-    height, width, *size = rng.choice([1, 2, 3, 7, 33, 150], 4).tolist()
+    height, width, *size = rng.choice([1, 2, 3, 5, 6, 7, 8, 9, 33, 150], 4).tolist()
     box = rng.choice([0, 1, *rng.random(3)], 4) * [width, height, width, height]
     pixels = np.full((height, width, 3), 255, np.uint8)[:: rng.choice([1, -1])]
     resized = compiled.resize(native, pixels, box.tolist(), size, bool(rng.integers(2)))

@@ -54,7 +54,10 @@ static int read_window(j_decompress_ptr jpeg, int shrink, unsigned left, unsigne
         decode_only_columns(jpeg, start / mcu, (start + columns - 1) / mcu);
     }
 
-    JSAMPARRAY row = jpeg->mem->alloc_sarray((j_common_ptr)jpeg, JPOOL_IMAGE, 3 * columns, 1);
+    /* libjpeg-turbo writes an aligned row past the processor's cache, and the copy would then have
+       to fetch it from memory. So the row begins at an odd address. */
+    JSAMPARRAY row = jpeg->mem->alloc_sarray((j_common_ptr)jpeg, JPOOL_IMAGE, 3 * columns + 1, 1);
+    row[0]++;
     if (top && jpeg_skip_scanlines(jpeg, top) != top) return 1;
     for (size_t y = 0; y < height; y++) {
         if (jpeg_read_scanlines(jpeg, row, 1) != 1) return 1;
