@@ -67,8 +67,9 @@ class Upright:
 
     def __init__(self, image: Any, exif: bool, background: Colour | None = WHITE) -> None:
         self._stored = stored = open_image(image, background)
-        self._orientation = read_orientation(stored.exif, stored.xmp) if exif else UPRIGHT
-        self.size = self._orientation.turn_size(self._stored.size)
+        has_metadata = exif and (stored.exif or stored.xmp)
+        self._orientation = read_orientation(stored.exif, stored.xmp) if has_metadata else UPRIGHT
+        self.size = self._orientation.turn_size(stored.size)
 
     def whole(self) -> Rgb:
         """All the pixels, as a new array."""
@@ -83,23 +84,27 @@ class Upright:
     def cut(self, cuts: Sequence[Cut]) -> list[Rgb]:
         """Makes all the cuts from one decode, of no more of the image than they need."""
         stored, turn = self._stored, self._orientation
-        if any(cut.interpolation == "nearest" for cut in cuts):
-            return self._cut_from_whole(cuts)
-        cuts_as_stored = [
-            cut._replace(box=turn.stored_box(cut.box, stored.size), size=turn.turn_size(cut.size))
-            for cut in cuts
-        ]
+        as_stored = []
+        for cut in cuts:
+            if cut.interpolation == "nearest":
+                return self._cut_from_whole(cuts)
+            as_stored.append(cut if turn is UPRIGHT else self._as_stored(cut))
         shrink = min(cut.shrink for cut in cuts) if stored.can_shrink else 1
-        window = window_of(cuts_as_stored, stored.size, shrink)
+        window = window_of(as_stored, stored.size, shrink)
         pixels = stored.window(window, shrink)
         (x, y), results = window[:2], []
-        for cut, as_stored in zip(cuts, cuts_as_stored, strict=True):
-            left, top, right, bottom = (edge / shrink for edge in as_stored.box)
-            box = left - x, top - y, right - x, bottom - y
+        for cut, stored_cut in zip(cuts, as_stored, strict=True):
+            left, top, right, bottom = stored_cut.box
+            box = left / shrink - x, top / shrink - y, right / shrink - x, bottom / shrink - y
             is_cubic = cut.interpolation == "bicubic"
             finish = turn.flipped() if cut.flip else turn
-            results.append(cut.framed(resize(pixels, box, as_stored.size, is_cubic, finish)))
+            results.append(cut.framed(resize(pixels, box, stored_cut.size, is_cubic, finish)))
         return results
+
+    def _as_stored(self, cut: Cut) -> Cut:
+        turn = self._orientation
+        box = turn.stored_box(cut.box, self._stored.size)
+        return cut._replace(box=box, size=turn.turn_size(cut.size))
 
     def _cut_from_whole(self, cuts: Sequence[Cut]) -> list[Rgb]:
         """Nearest pixels are picked from a full decode, so that they match a mask's exactly."""

@@ -106,15 +106,20 @@ def fitted(box: Box, frame: Size, fit: str, pixel_aspect: float = 1.0) -> Cut:
 
 def window_of(cuts: Sequence[Cut], size: Size, shrink: int) -> Window:
     """The pixels that the cuts' filters reach, in an image of `size` that is decoded smaller."""
-    starts, stops = [], []
-    for axis in 0, 1:
-        edges = []
-        for cut in cuts:
-            reach = max(cut.steps[axis], shrink) * (2 if cut.interpolation == "bicubic" else 1)
-            edges += [cut.box[axis] - reach, cut.box[axis + 2] + reach]
-        starts.append(math.floor(max(0, min(edges)) / shrink))
-        stops.append(math.ceil(min(size[axis], max(edges)) / shrink))
-    return starts[0], starts[1], stops[0], stops[1]
+    left = top = math.inf
+    right = bottom = -math.inf
+    for cut in cuts:
+        radius = 2 if cut.interpolation == "bicubic" else 1
+        box, (across, down) = cut.box, cut.steps
+        x, y = max(across, shrink) * radius, max(down, shrink) * radius
+        left, right = min(left, box[0] - x), max(right, box[2] + x)
+        top, bottom = min(top, box[1] - y), max(bottom, box[3] + y)
+    return (
+        math.floor(max(0, left) / shrink),
+        math.floor(max(0, top) / shrink),
+        math.ceil(min(size[0], right) / shrink),
+        math.ceil(min(size[1], bottom) / shrink),
+    )
 
 
 def draw_box(

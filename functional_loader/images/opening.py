@@ -60,7 +60,9 @@ def open_image(image: Any, background: Colour | None) -> StoredImage:
     Transparent pixels are blended on `background`. With None, their alpha is dropped.
     """
     pillow()  # The extra is needed alike with and without the compiled module.
-    image = unwrapped(image)
+    kind = type(image)
+    is_plain = kind is bytes or (kind is np.ndarray and image.ndim > 1)
+    image = image if is_plain else unwrapped(image)
     if isinstance(image, bytes):
         return open_jpeg(image) or _from_pillow(load_file(image), background)
     if isinstance(image, np.ndarray):
