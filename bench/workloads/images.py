@@ -1,12 +1,7 @@
 """JPEGs through a random resized crop to 224 with antialiasing and a flip, as uint8, 64 a batch."""
 
-import io
-import itertools
 import math
 from functools import partial
-from pathlib import Path
-
-import numpy as np
 
 from bench.contenders import CORES, Contender, grain_loader, ours, torch_loader, touch
 from bench.data import image_paths
@@ -103,23 +98,28 @@ def with_dali(data, batch=BATCH):
         yield pipeline.run()[0].as_array()
 
 
-def decoding_alone(data, library):
-    if library == "Pillow":
-        from PIL import Image
+def with_tf_data(data, antialias, batch=BATCH):
+    """TensorFlow's recipe for ImageNet, in which only the box is decoded."""
+    import tensorflow as tf
 
-        def decode(content):
-            Image.open(io.BytesIO(content)).load()
-    else:
-        import cv2
+    def crop(path):
+        content = tf.io.read_file(path)
+        corner, extent, _ = tf.image.sample_distorted_bounding_box(
+            tf.io.extract_jpeg_shape(content),
+            tf.zeros([1, 0, 4]),
+            min_object_covered=0,
+            aspect_ratio_range=(3 / 4, 4 / 3),
+            area_range=(0.08, 1),
+            max_attempts=10,
+            use_image_if_no_bounding_boxes=True,
+        )
+        box = tf.io.decode_and_crop_jpeg(content, tf.concat([corner[:2], extent[:2]], 0), 3)
+        resized = tf.image.resize(box, [SIZE, SIZE], antialias=antialias)
+        return {"image": tf.image.random_flip_left_right(tf.cast(resized, tf.uint8)), "label": 0}
 
-        cv2.setNumThreads(0)
-
-        def decode(content):
-            cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
-
-    for content in itertools.cycle(Path(path).read_bytes() for path in image_paths(data["images"])):
-        decode(content)
-        yield np.zeros(1)
+    paths = image_paths(data["images"])
+    shuffled = tf.data.Dataset.from_tensor_slices(paths).shuffle(len(paths), seed=0).repeat()
+    return shuffled.map(crop, tf.data.AUTOTUNE).batch(batch).prefetch(tf.data.AUTOTUNE)
 
 
 CONTENDERS = [
@@ -129,6 +129,8 @@ CONTENDERS = [
     Contender("Grain, processes", "peer", partial(with_grain, how="processes")),
     Contender("Grain, threads", "peer", partial(with_grain, how="threads")),
     Contender("DALI", "peer", with_dali),
-    Contender("decoding alone, Pillow", "limit", partial(decoding_alone, library="Pillow"), CORES),
-    Contender("decoding alone, OpenCV", "limit", partial(decoding_alone, library="OpenCV"), CORES),
+    Contender("tf.data", "peer", partial(with_tf_data, antialias=True)),
+    Contender(
+        "tf.data (less work: no antialiasing)", "peer", partial(with_tf_data, antialias=False)
+    ),
 ]

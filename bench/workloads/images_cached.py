@@ -1,4 +1,4 @@
-"""The images workload from a cache of 256-pixel images. The peers decode the originals."""
+"""The images workload from a cache of 256-pixel images. No peer reads such a cache."""
 
 from functools import partial
 
@@ -30,5 +30,5 @@ def from_cache(data, form):
 
 CONTENDERS = [
     *(Contender(f"functional_loader, {x}", "ours", partial(from_cache, form=x)) for x in QUALITIES),
-    *(each for each in images.CONTENDERS if each.role == "peer"),
+    Contender("functional_loader, from the originals", "ours", images.from_folder),
 ]

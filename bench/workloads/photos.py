@@ -17,5 +17,5 @@ def on_photos(batches, data):
 CONTENDERS = [
     each._replace(batches=partial(on_photos, each.batches))
     for each in images.CONTENDERS
-    if each.role != "limit"
+    if not each.name.startswith("tf.data")
 ]
