@@ -10,7 +10,6 @@ why those of a killed builder need not expire.
 
 import contextlib
 import hashlib
-import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from itertools import chain, count, islice
@@ -19,7 +18,7 @@ from typing import TypeVar
 import numpy as np
 
 from functional_loader._util.tensors import Array
-from functional_loader.caching.format import CHUNKS, ROW
+from functional_loader.caching.format import CHUNKS, ROW, crc32
 from functional_loader.caching.inputs import Encoded, Inputs
 from functional_loader.caching.recipe import RECIPE, Delivery
 from functional_loader.errors import SourceError
@@ -55,7 +54,7 @@ class ChunkFiles:
                 stop = 0
                 for data, length in samples:
                     stop += file.write(data)
-                    yield stop, zlib.crc32(data), length
+                    yield stop, crc32()(data), length
 
             self._write_note(rows_note(name), np.fromiter(written(), ROW).tobytes())
 

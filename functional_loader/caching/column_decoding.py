@@ -15,19 +15,19 @@ from functional_loader._util.strings import bounds_of
 from functional_loader._util.tensors import Array
 from functional_loader.caching.format import decode, encode
 
-# A MessagePack value is a tag, a big-endian number of `_WIDTH[tag]` bytes, and then a body. The
-# body has `_BODY[tag]` bytes, and as many more as that number if the tag is `_COUNTED`.
-_WIDTH, _BODY = np.zeros((2, 256), np.int64)
-_WIDTH[0xC4:0xD4] = 1, 2, 4, 1, 2, 4, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8
-_WIDTH[0xD9:0xDC] = 1, 2, 4
-_BODY[0xA0:0xC0], _BODY[0xC7:0xCA], _BODY[0xD4:0xD9] = range(32), 1, (2, 3, 5, 9, 17)
-_COUNTED, _EXTENSION, _NESTED, _INTEGER, _SIGNED = np.zeros((5, 256), bool)
-_COUNTED[0xC4:0xCA] = _COUNTED[0xD9:0xDC] = True
+# A MessagePack value is a tag, a big-endian number of `WIDTH[tag]` bytes, and then a body. The
+# body has `BODY[tag]` bytes, and as many more as that number if the tag is `COUNTED`.
+WIDTH, BODY = np.zeros((2, 256), np.int64)
+WIDTH[0xC4:0xD4] = 1, 2, 4, 1, 2, 4, 4, 8, 1, 2, 4, 8, 1, 2, 4, 8
+WIDTH[0xD9:0xDC] = 1, 2, 4
+BODY[0xA0:0xC0], BODY[0xC7:0xCA], BODY[0xD4:0xD9] = range(32), 1, (2, 3, 5, 9, 17)
+COUNTED, _EXTENSION, NESTED, _INTEGER, _SIGNED = np.zeros((5, 256), bool)
+COUNTED[0xC4:0xCA] = COUNTED[0xD9:0xDC] = True
 _EXTENSION[0xC7:0xCA] = _EXTENSION[0xD4:0xD9] = True
-_NESTED[0x80:0xA0] = _NESTED[0xDC:0xE0] = True
+NESTED[0x80:0xA0] = NESTED[0xDC:0xE0] = True
 _INTEGER[:0x80] = _INTEGER[0xCC:0xD4] = _INTEGER[0xE0:] = True
 _SIGNED[0xD0:0xD4] = _SIGNED[0xE0:] = True
-_SHIFT = 64 - 8 * np.maximum(_WIDTH, 1)
+_SHIFT = 64 - 8 * np.maximum(WIDTH, 1)
 _FALSE, _TRUE = 0xC2, 0xC3
 _LEAST_SAMPLES = 24  # With fewer, NumPy's cost for each field outweighs the gain.
 
@@ -111,9 +111,9 @@ def _ragged(data: Array, at: Array, dtype: np.dtype[Any]) -> Found:
 def _one_by_one(data: Array, at: Array) -> Found:
     """Text, and any other value whose size can be read from its first bytes."""
     tags, numbers, ends = _heads(data, at)
-    if _NESTED.take(tags).any():
+    if NESTED.take(tags).any():
         raise _OtherForm
-    ends += _BODY.take(tags) + numbers * _COUNTED.take(tags)
+    ends += BODY.take(tags) + numbers * COUNTED.take(tags)
     column = from_records(map(decode, _slices(data, at, ends)))
     if column is None:
         raise _OtherForm
@@ -123,7 +123,7 @@ def _one_by_one(data: Array, at: Array) -> Found:
 def _heads(data: Array, at: Array) -> tuple[Array, Array, Array]:
     """The values' tags, their numbers, and where their bodies begin. A small integer is its tag."""
     tags = data.take(at).astype(np.intp)
-    widths, shifts = _WIDTH.take(tags), _SHIFT.take(tags)
+    widths, shifts = WIDTH.take(tags), _SHIFT.take(tags)
     words = _gather(data, at + (widths > 0), ">u8").astype(np.uint64)
     unsigned = (words >> shifts.view(np.uint64)).view(np.int64)
     numbers = np.where(_SIGNED.take(tags), words.view(np.int64) >> shifts, unsigned)

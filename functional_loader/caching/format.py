@@ -7,7 +7,7 @@ could not read must raise `FORMAT`.
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
@@ -28,8 +28,8 @@ MANIFEST, INDEX, CHUNKS, ADDED = "manifest.json", "index.bin", "chunks/", "added
 ROW = np.dtype([("stop", "<i8"), ("checksum", "<u4"), ("length", "<i4")])
 """A record in the index. `stop` counts the bytes of all chunks, end to end, up to its end."""
 
-_ARRAY, _SCALAR, _TENSOR, _TUPLE, _INTEGER, _COMPLEX = range(1, 7)
-_TEXT_ERRORS = "surrogatepass"  # JSON from the web holds halves of surrogate pairs.
+ARRAY, _SCALAR, _TENSOR, _TUPLE, _INTEGER, _COMPLEX = range(1, 7)
+TEXT_ERRORS = "surrogatepass"  # JSON from the web holds halves of surrogate pairs.
 _NUMBERS = int, float, np.number, np.bool_
 _DEEPEST = 32  # How far into a sample an error looks for the field to name.
 
@@ -125,6 +125,12 @@ def library() -> Any:
     return require("msgpack", "cache", "A cache")
 
 
+@cache
+def crc32() -> Callable[[bytes | memoryview], int]:
+    """The function that gives a record's checksum. It is zlib's CRC-32, four times as fast."""
+    return require("zlib_ng.zlib_ng", "cache", "A cache").crc32  # type: ignore[no-any-return]
+
+
 def encode(sample: Any) -> bytes:
     """The sample as MessagePack. Raises `Unstorable`, which names the field."""
     try:
@@ -137,7 +143,7 @@ def encode(sample: Any) -> bytes:
 
 def decode(data: bytes | memoryview) -> Any:
     return library().unpackb(
-        data, ext_hook=_from_extension, strict_map_key=False, unicode_errors=_TEXT_ERRORS
+        data, ext_hook=_from_extension, strict_map_key=False, unicode_errors=TEXT_ERRORS
     )
 
 
@@ -161,7 +167,7 @@ def _holds_numbers(value: Any) -> bool:
 def _pack(value: Any) -> bytes:
     # A packer cannot be shared: `_extension` calls this recursively, and so may several threads.
     packer = library().Packer(
-        default=_extension, strict_types=True, unicode_errors=_TEXT_ERRORS, buf_size=4096
+        default=_extension, strict_types=True, unicode_errors=TEXT_ERRORS, buf_size=4096
     )
     return packer.pack(value)  # type: ignore[no-any-return]
 
@@ -170,7 +176,7 @@ def _extension(value: Any) -> Any:
     """What stands for a value that MessagePack has no type for."""
     kind = type(value)
     if kind is np.ndarray or kind is np.memmap:
-        return _array_extension(_ARRAY, value)
+        return _array_extension(ARRAY, value)
     if isinstance(value, np.generic):
         return _array_extension(_SCALAR, np.asarray(value))
     if is_tensor(value):
@@ -198,6 +204,11 @@ def _described(dtype: np.dtype[Any]) -> Any:
     return dtype.name if dtype.type.__module__ == "ml_dtypes" else dtype_to_descr(dtype)
 
 
+def dtype_of(described: Any) -> np.dtype[Any]:
+    """The dtype that a stored array states."""
+    return _named_dtype(described) if type(described) is str else descr_to_dtype(described)
+
+
 @lru_cache(256)
 def _named_dtype(name: str) -> np.dtype[Any]:
     if name[0] in "<>|":
@@ -213,11 +224,10 @@ def _from_extension(code: int, data: bytes) -> Any:
     if code == _COMPLEX:
         return complex(*decode(data))
     described, shape, raw = library().unpackb(data, ext_hook=_from_extension)
-    dtype = _named_dtype(described) if type(described) is str else descr_to_dtype(described)
-    array = np.frombuffer(bytearray(raw), dtype)
+    array = np.frombuffer(bytearray(raw), dtype_of(described))
     if len(shape) != 1:
         array = array.reshape(shape)
-    if code == _ARRAY:
+    if code == ARRAY:
         return array
     return array[()] if code == _SCALAR else to_tensor(array)
 

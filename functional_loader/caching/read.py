@@ -1,9 +1,13 @@
-"""Reads a finished cache. A record is one range of one file, and is checked at each read."""
+"""Reads a finished cache. A record is one range of one file, and is checked at each read.
+
+Chunks are read, and not mapped. A record is then checked in memory that is its own, so nothing that
+happens to its file afterwards can change it or kill the process.
+"""
 
 import contextlib
 import hashlib
 import io
-import zlib
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,22 +24,30 @@ from functional_loader.caching.format import (
     MANIFEST,
     ROW,
     Manifest,
+    crc32,
     decode,
     delivery_folder,
     length_of,
     library,
 )
+from functional_loader.caching.in_place_decoding import decode_in_place
 from functional_loader.errors import SourceError
 from functional_loader.storage import local, memory_maps
 from functional_loader.storage.block_reads import check_range
 from functional_loader.storage.file_set import FileSet
-from functional_loader.storage.file_source import FileSource, RecordLayout, checked_indices
+from functional_loader.storage.file_source import (
+    FileSource,
+    RecordLayout,
+    checked_index,
+    checked_indices,
+)
 from functional_loader.storage.indexes import derived
 from functional_loader.storage.listing import PathLike, location_of, one_file
 from functional_loader.storage.locations import Stat, is_url, shown
 from functional_loader.storage.range_cache import DEFAULT_LIMIT, RangeCache
 
 _WORTH_MAPPING = 2**20
+_LARGE_RECORD = 2**16
 _PROBED = 64
 _REBUILD = "Delete it, and call fl.cache again: that builds this file alone."
 
@@ -55,6 +67,7 @@ class Cache(FileSource[Any]):
         self, path: PathLike, *, cache: PathLike | None = None, cache_limit: int = DEFAULT_LIMIT
     ) -> None:
         library()
+        crc32()
         root = location_of(path).rstrip("/") + "/"
         range_cache = RangeCache.optional(cache, cache_limit)
         manifest = _read_manifest(root)
@@ -70,6 +83,7 @@ class Cache(FileSource[Any]):
         is_direct = memory_maps.IS_POSSIBLE and not self.remote
         self._scattered = memory_maps.ScatteredReads(paths) if is_direct else None
         self._layout, self._firsts = RecordLayout(counts), bounds_of(self._files.sizes)
+        self._reads_alone = is_direct and sum(sizes) >= _LARGE_RECORD * sum(counts)
         starts, records, digests = zip(*manifest.deliveries, strict=True)
         paths = [root + delivery_folder(start) + INDEX for start in starts]
         stats = [Stat(count * ROW.itemsize, version) for count in records]
@@ -82,6 +96,11 @@ class Cache(FileSource[Any]):
             _check_sizes(index)
         rows = [_read_index(index, file, expected) for file, expected in enumerate(digests)]
         self._index = np.concatenate(rows) if manifest.added else rows[0]
+
+    def __getitem__(self, index: int) -> Any:
+        index = checked_index(index, len(self._index))
+        data = self._read_alone(index) if self._reads_alone else None
+        return self.__getitems__([index])[0] if data is None else decode_in_place(data)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Any]:
         return list(map(decode, self._read(checked_indices(indices, len(self)))))
@@ -137,6 +156,20 @@ class Cache(FileSource[Any]):
         """None is needed, since `identity` covers every record."""
         return []
 
+    def _read_alone(self, index: int) -> memoryview | None:
+        """A checked record in new memory. On None, `_read` tries again and names the cause."""
+        assert self._scattered is not None
+        start = self._index.item(index - 1)[0] if index else 0
+        stop, expected, _ = self._index.item(index)
+        firsts = self._firsts.data  # For one number, NumPy's search is the slower.
+        chunk = bisect_right(firsts, start) - 1
+        data = np.empty(stop - start, np.uint8).data
+        try:
+            size = self._scattered.read_into(data, chunk, start - firsts[chunk])
+        except OSError:
+            return None
+        return data if size == len(data) and crc32()(data) == expected else None
+
     def _read(self, chosen: Array) -> list[bytes]:
         """The stored bytes of these records, each compared with its checksum."""
         chunks = self._layout.bounds.searchsorted(chosen, "right") - 1
@@ -146,11 +179,11 @@ class Cache(FileSource[Any]):
         if self._scattered:
             with contextlib.suppress(OSError):  # The ordinary read that follows names the cause.
                 records = self._scattered.read(*ranges)
-                if list(map(zlib.crc32, records)) == expected:
+                if list(map(crc32(), records)) == expected:
                     return records
         records = self._files.read_ranges(*ranges)
         for index, data, checksum in zip(chosen.tolist(), records, expected, strict=True):
-            if zlib.crc32(data) != checksum:
+            if crc32()(data) != checksum:
                 chunk, place = self._layout.locate(index)
                 where = self._files.shown(chunk)
                 raise SourceError(f"{where} is corrupt at record {place}. {_REBUILD}")

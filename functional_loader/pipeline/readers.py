@@ -177,8 +177,11 @@ class SourceReader(Member):
             value = self.offers.join(iter(columns))
             yield Sample(value, (), epoch, positions[0], owned=True, rows=len(indices))
             return
-        # Bulk reads give copies. A record that is read alone, or from a shared block, is not one.
-        owned = not self.has_tasks and all(records is not None for records in fetched)
+        # Bulk reads give copies. A record from a shared block is not one, and a record that is read
+        # alone is one only if its leaf says so.
+        leaves = zip(self._leaves, fetched, strict=True)
+        are_copies = all(leaf.reads_alone or records is not None for leaf, records in leaves)
+        owned = are_copies and not self.has_tasks
         for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
             yield self.sample(index, epoch, position, load, fetched, row, owned)
 
@@ -247,6 +250,8 @@ class SourceReader(Member):
     def _rows(self, number: int, indices: Array, load: LoadContext, is_seeded: bool) -> Any:
         """A leaf's records from one read, or None if each must be read, and may fail, alone."""
         leaf = self._leaves[number]
+        if leaf.reads_alone:
+            return None
         try:
             if leaf.is_array:
                 return leaf.read_rows(indices)

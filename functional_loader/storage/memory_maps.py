@@ -8,16 +8,18 @@ import mmap
 import os
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import IO, Any
+from collections.abc import Callable, Sequence
+from typing import IO, Any, TypeVar
 
 from functional_loader._util.tensors import Array
 from functional_loader.storage import local
 from functional_loader.storage.locations import Stat
 
+T = TypeVar("T")
+
 _map_budget = threading.Semaphore(32)
 
-IS_POSSIBLE = hasattr(os, "pread")
+IS_POSSIBLE = hasattr(os, "preadv")
 
 # A share of the process's limit, and far below the 1,024 at which other code's `select` fails.
 _descriptor_budget = threading.Semaphore(
@@ -77,14 +79,20 @@ class ScatteredReads:
         return [
             pread(kept[file], size, start)
             if file in kept
-            else self._open_and_read(file, size, start)
+            else self._open_and_read(file, pread, size, start)
             for file, size, start in ranges
         ]
 
-    def _open_and_read(self, file: int, size: int, start: int) -> bytes:
+    def read_into(self, memory: memoryview, file: int, start: int) -> int:
+        """Fills `memory` from the offset `start`, and returns the number of bytes read."""
+        if file in self._open:
+            return os.preadv(self._open[file], [memory], start)
+        return self._open_and_read(file, os.preadv, [memory], start)
+
+    def _open_and_read(self, file: int, read: Callable[..., T], into: Any, start: int) -> T:
         descriptor = os.open(self._paths[file], os.O_RDONLY)
         try:
-            return os.pread(descriptor, size, start)
+            return read(descriptor, into, start)
         finally:
             if not _descriptor_budget.acquire(blocking=False):
                 os.close(descriptor)

@@ -1,4 +1,5 @@
 import gc
+import os
 import threading
 
 import numpy as np
@@ -101,3 +102,97 @@ def test_bucket_gets_the_lengths_of_the_fields_that_it_pads(field, tmp_path):
 
     documents = fl.source(range(1, 60)).map(document)
     assert batches(inline(documents, tmp_path), lengths=True) == batches(documents)
+
+
+def picture(n):
+    return {"image": np.full((150 + n, 160, 3), n, np.uint8), "label": n}
+
+
+def pictures(folder):
+    return inline(fl.stream([3, 0, 1, 2], range).map(picture), folder)
+
+
+PICTURES = [picture(n) for n in (0, 1, 2, 0, 0, 1)]
+
+
+def test_large_records_are_the_same_alone_and_in_bulk(tmp_path):
+    pictures(tmp_path)
+    source = Cache(tmp_path)
+    assert typed(list(source)) == typed(source.__getitems__(range(6))) == typed(PICTURES)
+    assert typed(source[-1]) == typed(PICTURES[-1])
+
+
+def test_a_large_record_is_read_just_before_its_map_into_the_memory_that_the_map_gets(
+    tmp_path, monkeypatch
+):
+    stored, reads, read_into = pictures(tmp_path), [], memory_maps.ScatteredReads.read_into
+
+    def noted(self, memory, *place):
+        reads.append(memory)
+        return read_into(self, memory, *place)
+
+    def erase(image):
+        is_the_last_read, corner = np.shares_memory(image, reads[-1]), int(image[0, 0, 0])
+        image[:] = 255
+        return np.array([is_the_last_read, corner])
+
+    monkeypatch.setattr(memory_maps.ScatteredReads, "read_into", noted)
+    pipeline = stored.map(erase, field="image").batch(6)
+    for _ in range(2):
+        batch, _ = pipeline.step(pipeline.init())
+        assert batch["image"].tolist() == [[1, sample["label"]] for sample in PICTURES]
+
+
+def test_a_subclass_that_keeps_its_large_records_is_not_edited(tmp_path):
+    class Keeping(Cache):
+        def __getitem__(self, index):
+            return kept[index]
+
+    pictures(tmp_path)
+    kept = Cache(tmp_path).__getitems__(range(6))
+    samples(fl.source(Keeping(tmp_path)).map(lambda image: image.fill(255), field="image"))
+    assert typed(kept) == typed(PICTURES)
+
+
+def flip_a_bit(chunk):
+    data = bytearray(chunk.read_bytes())
+    data[-1000] ^= 1
+    chunk.write_bytes(data)
+
+
+def replace_with_zeros(chunk):
+    chunk.with_suffix(".new").write_bytes(bytes(chunk.stat().st_size))
+    chunk.with_suffix(".new").replace(chunk)
+
+
+@pytest.mark.parametrize(
+    ("damage", "is_open"),
+    [
+        (flip_a_bit, True),
+        (lambda chunk: os.truncate(chunk, 100), True),
+        (replace_with_zeros, False),
+        (os.unlink, False),
+    ],
+)
+def test_damage_to_a_large_record_names_the_chunk(tmp_path, damage, is_open):
+    pipeline = pictures(tmp_path).map(lambda sample: sample["label"])
+    chunk = tmp_path / "chunks/000002-000000.msgpack"
+    if is_open:
+        samples(pipeline)
+    damage(chunk)
+    with pytest.raises(fl.SourceError, match=chunk.name):
+        samples(pipeline)
+    assert samples(pipeline[:3]) == [0, 1, 2]
+
+
+def test_a_corrupt_large_record_fails_in_its_own_place(tmp_path):
+    pipeline = pictures(tmp_path).map(lambda sample: sample["label"])
+    flip_a_bit(tmp_path / "chunks/000002-000000.msgpack")
+    assert samples(pipeline.on_error("skip")) == [0, 1, 2, 0, 1]
+
+
+def test_a_large_record_outlives_its_chunk(tmp_path):
+    pictures(tmp_path)
+    record = Cache(tmp_path)[0]
+    os.truncate(tmp_path / "chunks/000000-000000.msgpack", 0)
+    assert typed(record) == typed(PICTURES[0])

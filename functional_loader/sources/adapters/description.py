@@ -37,6 +37,9 @@ class Description:
     """Whether a bulk read runs no user code, and gives a new array that nothing else refers to."""
     read_columns: Callable[[Array], Any] | None = None
     """Gives records as in `_util/columns.py`. An array has it too: its rows are a column."""
+    reads_alone: bool = False
+    """Whether `__getitem__` gives a large record that nothing else refers to. Read just before its
+    use, such a record needs no copy, and is still in the processor's cache."""
 
     @property
     def leaves(self) -> list["Description"]:
@@ -186,6 +189,7 @@ def describe(source: Any) -> Description:
         remote=getattr(source, "remote", False) is True,
         is_array=is_array,
         read_columns=read_columns,
+        reads_alone=_reads_alone(source),
     )
 
 
@@ -229,6 +233,12 @@ def _is_array(source: Any) -> bool:
     """Whether the class whose `__getitems__` is in use promises what `is_array` means."""
     is_same_class = _depth(source, "_is_array") == _depth(source, "__getitems__")
     return is_same_class and source._is_array is True
+
+
+def _reads_alone(source: Any) -> bool:
+    """Whether the source promises what `reads_alone` means. A subclass may read otherwise."""
+    is_own = type(source).__module__.startswith("functional_loader.")
+    return is_own and getattr(source, "__dict__", {}).get("_reads_alone") is True
 
 
 def _blocks(source: Any, required: bool) -> int | Array | None:
