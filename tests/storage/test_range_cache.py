@@ -103,7 +103,8 @@ def test_a_cache_for_half_the_data_hits_half_the_time(tmp_path, block):
 
 def test_a_source_under_a_shuffle_requests_only_what_has_no_room(server, tmp_path):
     write(tmp_path / "a", np.random.default_rng(0).bytes(64 * 32764))
-    tokens = Tokens(f"{server.url}/a", 32764, "u1", cache=tmp_path / "c", cache_limit=2**20 + 8192)
+    limit = 2**20 + 3 * 4096  # The ledger and the head of the file take three pages.
+    tokens = Tokens(f"{server.url}/a", 32764, "u1", cache=tmp_path / "c", cache_limit=limit)
     pipeline = fl.source(tokens).shuffle().batch(1)
     state, requests = pipeline.init(), []
     for _ in range(3):
