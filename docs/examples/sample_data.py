@@ -56,7 +56,7 @@ def shards():
 
 def corpus():
     names = [f"corpus/{part}/2031-01-{n:02}" for part in ("web", "code") for n in range(4)]
-    for name in [*names, "incoming/2031-02-00"]:
+    for name in [*names, "corpus/held-out/0", "incoming/2031-02-00"]:
         pages = [{"text": f"Page {n} of {name}. " * (1 + n % 9)} for n in range(200)]
         new_file(f"{name}.jsonl.gz").write_bytes(gzip.compress(json_lines(pages)))
 
