@@ -16,10 +16,11 @@ Unless `set_epoch` says where passes begin, all ranks must leave a pass after as
 """
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from functional_loader.errors import PipelineError
+from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline import Exchange, Step
 from functional_loader.state import State, damaged
 from functional_loader.torch.call_sites import CallSite, call_site, is_in_no_loop
@@ -154,8 +155,10 @@ class Bookmark:
         """
         last = self._last_pass()
         if last and (last.taken < 2 or self.epochs.is_start(last.start)):
-            # A look or `set_epoch` may go back there.
-            last.start = last.start._replace(state=change(last.start.state))
+            # A look or `set_epoch` may go back there. One rank's lanes cannot take in added data,
+            # so such a start stays as it is, and a step from it raises.
+            with suppress(StateMismatch):
+                last.start = last.start._replace(state=change(last.start.state))
         place = self.place._replace(state=state)
         if last:
             last.place = place

@@ -9,6 +9,7 @@ from typing import Any, Literal, Self
 import torch
 
 from functional_loader._util.arguments import integer, optional_integer
+from functional_loader.errors import StateMismatch
 from functional_loader.pipeline import Pipeline, Step, program_of
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State
@@ -160,7 +161,15 @@ class PipelineLoader:
         check_sharded(program_of(pipeline, "switch"))
         epochs = self._bookmark.epochs.of(pipeline)
         self._transfer.discard()
-        state = self._loader.switch(pipeline, self._bookmark.place.state)
+        own = self._bookmark.place.state
+        try:
+            state = self._loader.switch(pipeline, own)
+        except StateMismatch:
+            # Added data needs the lanes of every rank. No other switch waits for them.
+            merged = self.state
+            if merged == own:
+                raise
+            state = self._loader.switch(pipeline, merged)
         self._bookmark.steer(state, pipeline.adopt, epochs)
 
     def reweigh(self, weights: Mapping[str, float] | None) -> None:

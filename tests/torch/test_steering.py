@@ -62,6 +62,30 @@ def test_a_run_that_two_ranks_have_steered_resumes_on_one(tmp_path):
     assert found + list(train(loader, range(SAVED_AFTER, 12), 0, 1)) == expected
 
 
+def growing(records):
+    return fl.source(np.arange(records)).shuffle(lanes=4).filter(lambda n: n % 7, window=4).batch(8)
+
+
+def take_a_delivery(rank, count, folder):
+    with DataLoader(growing(100).shard(rank, count), workers=0, steps_per_epoch=2) as loader:
+        found = [batch.tolist() for batch in loader]
+        for batch in loader:
+            found.append(batch.tolist())
+            if len(found) == 3:
+                loader.switch(growing(200).shard(rank, count))
+        return found + [batch.tolist() for _ in range(4) for batch in loader]
+
+
+def test_ranks_that_have_lanes_switch_to_data_that_has_grown(tmp_path):
+    before = list(growing(100).iterate(growing(100).init(), steps=3))
+    after = growing(200).iterate(growing(200).adopt(before[-1][1]), steps=9)
+    expected = [batch.tolist() for batch, _ in [*before, *after]]
+
+    halves = on_ranks("tests.torch.test_steering", "take_a_delivery", tmp_path)
+    assert [left + right for left, right in zip(*halves, strict=True)] == expected
+    assert max(map(max, expected)) >= 100
+
+
 def test_a_switch_at_every_step_keeps_the_epochs():
     pool, solved, epochs = fl.source(range(12)).batch(2), np.zeros(12, bool), []
     loader = DataLoader(pool, workers=0)
