@@ -48,11 +48,6 @@ class Csv(FileSource[dict[str, Any]]):
         encoding: The files' text encoding.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
-
-    Cells with a leading zero, such as `007`, make a column text, and dates stay text. A first row
-    of plain words that do not recur in their columns is taken for the header. A repeated name `a`
-    becomes `a.1`. The first column with no name is `""`, and others are such as `Unnamed: 3`. A row
-    of another width, or a quote that is not closed, is an error.
     """
 
     _SUFFIXES = (".csv", ".tsv")
