@@ -50,6 +50,12 @@ def decode(
     Raises:
         OSError: The file is empty, truncated, corrupt, no image, or over 2**27 pixels.
 
+    It reads whatever Pillow does except PostScript, by the file's content, and of several frames
+    the first. Colour profiles and corrupt EXIF data are ignored, and Pillow always turns a TIFF
+    upright. A flat uint8 array counts as encoded bytes. Floating-point and 32-bit pixels cannot be
+    converted, since their range is unknown, and `convert=False` refuses colour of 16 bits. The
+    crops take the same inputs.
+
     Examples:
         >>> decode(b"P5 2 1 255 \\x00\\xff").tolist()  # A grey PGM file of two pixels.
         [[[0, 0, 0], [255, 255, 255]]]

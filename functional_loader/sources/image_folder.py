@@ -60,6 +60,10 @@ class ImageFolder(WholeFiles):
             has other labels.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    The extensions are jpg, jpeg, jpe, jfif, png, webp, avif, gif, bmp, tif, tiff, ppm, pgm, pbm,
+    pnm and jp2. An image directly under `root` is an error. Read images without labels with
+    `Files`.
     """
 
     def __init__(

@@ -52,6 +52,9 @@ class JsonLines(LineSource[Any]):
             of records.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    Byte order marks, CRLF and blank lines are accepted. A folder gives its `.jsonl`, `.ndjson` and
+    `.jsonlines` files, so name `.json` files with a glob.
     """
 
     _SUFFIXES = (".jsonl", ".ndjson", ".jsonlines")

@@ -58,6 +58,11 @@ class TimeWindows:
         gaps: What becomes of a gap in the rows' times: "error", "split" to treat it as the end of
             an episode, or "ignore".
 
+    A gap is a step backwards, or one of over 1.5 times the median step. The times are an xarray
+    time coordinate, a data frame's `DatetimeIndex`, or a table's only column of dates. With times
+    in any other form, mark the gaps with `episodes`. For long windows over an array in short
+    chunks, `Patches` decodes far less.
+
     Examples:
         >>> windows = TimeWindows({"x": np.arange(5), "y": np.arange(5) * 10}, {"x": [-1, 0]})
         >>> len(windows), windows[0]["x"].tolist(), int(windows[0]["y"])

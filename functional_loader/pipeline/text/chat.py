@@ -50,6 +50,14 @@ def chat(tokenizer: Any, *, drop_reasoning: bool = False, **template_arguments: 
             before the user's last.
         **template_arguments: For `apply_chat_template`, such as `enable_thinking` or
             `chat_template`. A sample's `chat_template_kwargs` are added to them.
+
+    If the template drops anything but reasoning, as SmolLM2's drops tool calls, give another
+    `chat_template` or change the messages. Gemma 4's moves a message's text behind the result of a
+    tool that it calls, so such a chat needs a template with generation marks. Fields that are None
+    are left out, and JSON text is parsed where the template needs a list or a dict.
+
+    A template that writes the date gets the day on which `chat` was called. So that a later resume
+    gives the same tokens, state it, as with `date_string` for Llama 3.2.
     """
     return Chat(tokenizer, drop_reasoning, template_arguments)
 

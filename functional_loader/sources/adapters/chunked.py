@@ -251,6 +251,10 @@ class ChunkedArray:
             with NaN for `_FillValue` and `missing_value`. False gives the stored numbers (from
             netCDF4, what it gives, without the mask). By default, missing floats become NaN and
             an array that needs more than that is refused.
+
+    Workers open a file of h5py or netCDF4 again by its path, and import `hdf5plugin` if your
+    program has. A file that is open for writing is flushed first, and must not change afterwards.
+    Both libraries read on one thread at a time, so use process workers.
     """
 
     def __init__(self, array: Any, *, unpack: bool | None = None) -> None:

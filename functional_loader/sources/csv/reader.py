@@ -48,6 +48,12 @@ class Csv(FileSource[dict[str, Any]]):
         encoding: The files' text encoding.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    Cells with a leading zero, such as `007`, make a column text, and dates stay text. A file of
+    words alone is refused if nothing sets its first row apart as a header, unless it has just one
+    other row or begins with a cell of one or two letters. A repeated name `a` becomes `a.1`. The
+    first column with no name is `""`, and others are such as `Unnamed: 3`. A row of another width,
+    or a quote that is not closed, is an error.
     """
 
     _SUFFIXES = (".csv", ".tsv")

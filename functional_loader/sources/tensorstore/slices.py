@@ -109,8 +109,7 @@ _CALL = "sources.TensorStore(store"
 class TensorStore:
     """A zarr v2, zarr v3 or N5 array. A record is a slice along `axis`, as a NumPy array.
 
-    A block is the records of one chunk (in a sharded array, of one inner chunk). Shuffle with
-    `blocks=`, or each record costs the decoding of its chunk.
+    A block is the records of one chunk (in a sharded array, of one inner chunk).
 
     Args:
         store: The array's folder or URL, a TensorStore spec, or an open store or a view of one.
@@ -118,6 +117,17 @@ class TensorStore:
         axis: The number or the label of the dimension that counts records.
         unpack: As in `ChunkedArray`: True gives the values that packed numbers stand for, and
             False the stored numbers.
+
+    - For a group, pass a dict of its arrays. Text, dates, objects and zarr v2's filters are
+      refused, and so is a structured type unless a spec names one "field". Open those with zarr or
+      xarray.
+    - An absent chunk reads as the fill value. To make it an error, pass a spec with
+      `"fill_missing_data_reads": False`.
+    - N5's axes come in the reverse of zarr's order, so pass `axis=-1` or `store.T`.
+    - TensorStore makes its own requests, without the `remote` extra. It follows `AWS_ENDPOINT_URL`,
+      `AWS_REGION` and `AWS_SKIP_SIGNATURE`, but not a profile's endpoint. For Azure, use the
+      array's `https://` URL. The package sets `TENSORSTORE_CURL_LOW_SPEED_TIME_SECONDS` to 60
+      unless you have set it.
     """
 
     def __init__(self, store: Any, axis: int | str = 0, *, unpack: bool | None = None) -> None:
