@@ -1,8 +1,8 @@
 /* Huffman decoding that passes quickly over what a crop does not need.
 
    Entropy decoding is most of a crop's cost, and libjpeg decodes every coefficient above the
-   box's last row. Here a block outside the box is only measured, two symbols at a time, and a
-   restart interval outside it is not read at all. The coefficients are those of libjpeg. */
+   box's last row. Here a block outside the box is only measured, and a restart interval outside
+   it is not read at all. One look-up gives up to two symbols. The coefficients are libjpeg's. */
 
 #include "huffman.h"
 #include "native.h"
@@ -20,7 +20,11 @@
 /* `bits` counts a code and its value together, and is 0 for a code longer than PEEK. `advance`
    is how far it moves through the block's 64 coefficients. */
 typedef struct { uint8_t bits, advance; uint16_t value_mask; } Symbol;
-typedef struct { uint8_t bits, advance, second_bits, second_advance; } Pair;
+/* One or two symbols. `bits` and `advance` count both, and a missing second one is all zeros. */
+typedef struct {
+    uint8_t bits, advance, second_bits, second_advance;
+    uint16_t first_mask, second_mask;
+} Pair;
 typedef struct { Symbol one[1 << PEEK]; Pair two[1 << PEEK]; const JHUFF_TBL *codes; } Table;
 
 typedef struct {
@@ -42,11 +46,11 @@ typedef struct {
 
 /* From a place in zigzag order, plus one, to the place in the block. As in libjpeg, all that
    lies past the end is the last place. An end-of-block symbol so writes a zero over a zero. */
-static const uint8_t NATURAL[128] = {
+static const uint8_t NATURAL[144] = {
     0,  0,  1,  8,  16, 9,  2,  3,  10, 17, 24, 32, 25, 18, 11, 4,  5,  12, 19, 26, 33, 40,
     48, 41, 34, 27, 20, 13, 6,  7,  14, 21, 28, 35, 42, 49, 56, 57, 50, 43, 36, 29, 22, 15,
     23, 30, 37, 44, 51, 58, 59, 52, 45, 38, 31, 39, 46, 53, 60, 61, 54, 47, 55, 62,
-    [64 ... 127] = 63};
+    [64 ... 143] = 63};
 
 static Symbol symbol(int length, int byte) {
     int run = byte >> 4, size = byte & 15, ends_block = !size && run != 15;
@@ -71,7 +75,8 @@ static void fill_pairs(Table *table) {
         /* The second code must lie among the bits seen. Its value need not. */
         if (a.advance == 64 || a.bits + b.bits > PEEK + __builtin_ctz(b.value_mask + 1))
             b = (Symbol){0};
-        table->two[at] = (Pair){a.bits + b.bits, a.advance + b.advance, b.bits, b.advance};
+        table->two[at] = (Pair){
+            a.bits + b.bits, a.advance + b.advance, b.bits, b.advance, a.value_mask, b.value_mask};
     }
 }
 
@@ -94,27 +99,40 @@ INLINE uint64_t peek(const uint8_t *bytes, size_t bit) {
     return word << (bit & 7);
 }
 
-INLINE Symbol look_up(j_decompress_ptr jpeg, const Table *table, uint64_t ahead, uint64_t window) {
-    Symbol found = table->one[ahead >> (64 - PEEK)];
+INLINE Symbol look_up(j_decompress_ptr jpeg, const Table *table, uint64_t window) {
+    Symbol found = table->one[window >> (64 - PEEK)];
     return __builtin_expect(found.bits, 1) ? found : long_symbol(jpeg, table, window);
 }
 
-INLINE int value(Symbol found, uint64_t window) {
-    int raw = (window >> (64 - found.bits)) & found.value_mask;
-    return raw - (found.value_mask & -(2 * raw < found.value_mask));
+/* The signed value that ends `bits` into the window. One whose first bit is 0 is negative. */
+INLINE int value(uint64_t window, size_t bits, int mask) {
+    int raw = (window >> (-bits & 63)) & mask;
+    return raw - (mask & ((2 * raw - mask) >> 31));
 }
 
 /* Both loops index the table by `ahead`, what was left of the last window, so that a look-up
-   need not wait for the next window's load. Each returns the bit after the block. */
+   need not wait for the next window's load. Each returns the bit after the block. If the first of
+   a pair fills the block, the second was no symbol of it. */
 INLINE size_t read_ac(j_decompress_ptr jpeg, const Table *table, const uint8_t *bytes, size_t bit,
                       uint64_t ahead, JCOEF *block) {
-    for (size_t place = 1; place < 64;) {
+    for (size_t place = 1;;) {
         uint64_t window = peek(bytes, bit);
-        Symbol found = look_up(jpeg, table, ahead, window);
-        ahead = window << found.bits, bit += found.bits, place += found.advance;
-        block[NATURAL[place]] = value(found, window);
+        const Pair *pair = &table->two[ahead >> (64 - PEEK)];
+        size_t bits = pair->bits;
+        if (__builtin_expect(!bits, 0)) {
+            Symbol found = long_symbol(jpeg, table, window);
+            ahead = window << found.bits, bit += found.bits, place += found.advance;
+            block[NATURAL[place]] = value(window, found.bits, found.value_mask);
+            if (place >= 64) return bit;
+            continue;
+        }
+        ahead = window << bits, bit += bits, place += pair->advance;
+        size_t between = place - pair->second_advance, second_bits = pair->second_bits;
+        /* A second that is missing, or no symbol of the block, lands where the first then goes. */
+        block[NATURAL[place]] = value(window, bits, pair->second_mask);
+        block[NATURAL[between]] = value(window, bits - second_bits, pair->first_mask);
+        if (place >= 64) return bit - (second_bits & -(between >= 64));
     }
-    return bit;
 }
 
 INLINE size_t skip_ac(j_decompress_ptr jpeg, const Table *table, const uint8_t *bytes, size_t bit,
@@ -128,7 +146,6 @@ INLINE size_t skip_ac(j_decompress_ptr jpeg, const Table *table, const uint8_t *
             bits = found.bits, advance = found.advance;
         }
         ahead = window << bits, bit += bits, place += advance;
-        /* If the first of the pair filled the block, the second was no symbol of it. */
         if (place >= 64) return bit - (pair->second_bits & -(place - pair->second_advance >= 64));
     }
 }
@@ -142,8 +159,8 @@ INLINE void read_mcu(j_decompress_ptr jpeg, Scan *scan, JBLOCKROW *blocks) {
         const jpeg_component_info *component = jpeg->cur_comp_info[member];
         const Table *ac = &scan->ac[component->ac_tbl_no];
         uint64_t window = peek(bytes, bit);
-        Symbol dc = look_up(jpeg, &scan->dc[component->dc_tbl_no], window, window);
-        scan->last_dc[member] += value(dc, window);
+        Symbol dc = look_up(jpeg, &scan->dc[component->dc_tbl_no], window);
+        scan->last_dc[member] += value(window, dc.bits, dc.value_mask);
         window <<= dc.bits, bit += dc.bits;
         if (blocks) blocks[number][0][0] = (JCOEF)scan->last_dc[member];
         bit = blocks && component->DCT_scaled_size > 1

@@ -151,31 +151,35 @@ AVX2 INLINE void add_twin_rows(Rows rows, int lead, int taps, Twin *restrict out
     blend_group(rows, lead, taps, 3 * last - 4, 4, out + last);
 }
 
+/* The finished group of pixels from the column `at` on: for each row, 12 bytes and 4 spare ones. */
+AVX2 INLINE __m256i finish_group(const Twin *in, Axis x, size_t taps, size_t at) {
+    __m256i levels[GROUP];
+    for (size_t i = 0; i < GROUP; i++) {
+        const Twin *pixels = in + x.starts[at + i];
+        const float *weights = x.weights + (at + i) * taps;
+        Twin sum = weights[0] * pixels[0];
+        for (size_t tap = 1; tap < taps; tap++) sum += weights[tap] * pixels[tap];
+        levels[i] = _mm256_cvttps_epi32(sum + 0.5f);
+    }
+    __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
+                                        _mm256_packs_epi32(levels[2], levels[3]));
+    __m128i colours = _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1);
+    return _mm256_shuffle_epi8(bytes, _mm256_broadcastsi128_si256(colours));
+}
+
 AVX2 INLINE void add_twin_columns(const Twin *in, Axis x, size_t taps, uint8_t *upper,
                                   uint8_t *lower, size_t width) {
-    const __m256i without_zeros = _mm256_broadcastsi128_si256(
-        _mm_setr_epi8(0, 1, 2, 4, 5, 6, 8, 9, 10, 12, 13, 14, -1, -1, -1, -1));
-    for (size_t next = 0; next < width; next += GROUP) {
+    size_t next = 0;
+    for (; next + LEAST_WIDTH <= width; next += GROUP) { /* Later groups cover the spare bytes. */
+        __m256i bytes = finish_group(in, x, taps, next);
+        _mm_storeu_si128((__m128i *)(upper + 3 * next), _mm256_castsi256_si128(bytes));
+        _mm_storeu_si128((__m128i *)(lower + 3 * next), _mm256_extracti128_si256(bytes, 1));
+    }
+    for (; next < width; next += GROUP) {
         size_t at = next < width - GROUP ? next : width - GROUP;
-        __m256i levels[GROUP];
-        for (size_t i = 0; i < GROUP; i++) {
-            const Twin *pixels = in + x.starts[at + i];
-            const float *weights = x.weights + (at + i) * taps;
-            Twin sum = weights[0] * pixels[0];
-            for (size_t tap = 1; tap < taps; tap++) sum += weights[tap] * pixels[tap];
-            levels[i] = _mm256_cvttps_epi32(sum + 0.5f);
-        }
-        __m256i bytes = _mm256_packus_epi16(_mm256_packs_epi32(levels[0], levels[1]),
-                                            _mm256_packs_epi32(levels[2], levels[3]));
-        bytes = _mm256_shuffle_epi8(bytes, without_zeros);
-        __m128i halves[2] = {_mm256_castsi256_si128(bytes), _mm256_extracti128_si256(bytes, 1)};
-        if (at + LEAST_WIDTH <= width) { /* The next group overwrites the 4 spare bytes. */
-            _mm_storeu_si128((__m128i *)(upper + 3 * at), halves[0]);
-            _mm_storeu_si128((__m128i *)(lower + 3 * at), halves[1]);
-        } else {
-            memcpy(upper + 3 * at, &halves[0], 3 * GROUP);
-            memcpy(lower + 3 * at, &halves[1], 3 * GROUP);
-        }
+        __m256i bytes = finish_group(in, x, taps, at);
+        memcpy(upper + 3 * at, &bytes, 3 * GROUP);
+        memcpy(lower + 3 * at, (uint8_t *)&bytes + 16, 3 * GROUP);
     }
 }
 
