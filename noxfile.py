@@ -319,6 +319,7 @@ def bench(session):
     peers = [*TORCH, "grain", "opencv-python-headless", "datasets", "tokenizers<1", "zephon==0.2.0"]
     peers += ["xarray", "zarr", "xbatcher", "torchio<2", "nibabel"]
     peers += ["gigatoken"]
+    peers += ["webdataset", "litdata==0.2.78"]
     peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
     peers += AROUND_TORCH * ("dropin" in session.posargs)
     peers += ["timm"] * ("evaluation" in session.posargs)

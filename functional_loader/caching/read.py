@@ -8,7 +8,7 @@ import contextlib
 import hashlib
 import io
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,7 +34,7 @@ from functional_loader.caching.in_place_decoding import decode_in_place
 from functional_loader.errors import SourceError
 from functional_loader.storage import local, memory_maps
 from functional_loader.storage.block_reads import check_range
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import (
     FileSource,
     RecordLayout,
@@ -170,11 +170,22 @@ class Cache(FileSource[Any]):
             return None
         return data if size == len(data) and crc32()(data) == expected else None
 
-    def _read(self, chosen: Array) -> list[bytes]:
-        """The stored bytes of these records, each compared with its checksum."""
+    def _ranges(self, chosen: Array) -> tuple[Array, Array, Array]:
+        """Each record's chunk, its first byte there, and the byte after its last."""
         chunks = self._layout.bounds.searchsorted(chosen, "right") - 1
         stops, firsts = self._index["stop"], self._firsts[chunks]
-        ranges = chunks, stops[chosen - 1] * (chosen > 0) - firsts, stops[chosen] - firsts
+        return chunks, stops[chosen - 1] * (chosen > 0) - firsts, stops[chosen] - firsts
+
+    def _stored_ranges(self, indices: Array) -> Iterator[StoredRanges]:
+        yield StoredRanges(self._files, *self._ranges(indices))
+
+    def _stored_bytes(self, start: int, stop: int) -> int:
+        stops = self._index["stop"]
+        return int(stops[stop - 1]) - (int(stops[start - 1]) if start else 0)
+
+    def _read(self, chosen: Array) -> list[bytes]:
+        """The stored bytes of these records, each compared with its checksum."""
+        ranges = self._ranges(chosen)
         expected = self._index["checksum"][chosen].tolist()
         if self._scattered:
             with contextlib.suppress(OSError):  # The ordinary read that follows names the cause.

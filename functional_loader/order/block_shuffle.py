@@ -250,6 +250,10 @@ class Regrouped(Order):
         _, group, lanes = self._settings
         return -(-self.length // self._blocks.count) * group * lanes
 
+    @property
+    def density(self) -> float:
+        return min(self.length / self._stored.length, 1)
+
 
 class Unseeded(Order):
     """Freezes an order as it is under the key (0, 0), for a `split` that is read by blocks."""
@@ -271,3 +275,7 @@ class Unseeded(Order):
     @property
     def reach(self) -> int:
         return self._order.reach
+
+    @property
+    def density(self) -> float:
+        return self._order.density

@@ -54,6 +54,11 @@ class Order:
         """How far to prefetch: about how many consecutive positions need the same blocks."""
         return 0
 
+    @property
+    def density(self) -> float:
+        """About what fraction of the records in its neighbourhoods the order gives."""
+        return 1.0
+
     def layouts(self) -> list[int]:
         """For the fingerprint: a digest of the blocks of each block shuffle in this order."""
         return []
@@ -100,6 +105,10 @@ class Reorder(Order):
 
     def locate(self, key: Key, positions: Integers, on: Arithmetic) -> Integers:
         return self.upstream.locate(key, self.pick(key, positions, on), on)
+
+    @property
+    def density(self) -> float:
+        return self.upstream.density
 
     def layouts(self) -> list[int]:
         return self.upstream.layouts()
@@ -160,6 +169,10 @@ class Sliced(Reorder):
     def reach(self) -> int:
         return self.upstream.reach // abs(self._picked.step)
 
+    @property
+    def density(self) -> float:
+        return self.upstream.density / abs(self._picked.step)
+
 
 class OneLane(Sliced):
     """Every `lanes`-th upstream position, from `lane` on. It needs only that lane's blocks."""
@@ -171,6 +184,10 @@ class OneLane(Sliced):
     def neighbourhood(self, key: Key, start: int, stop: int, lanes: Lanes) -> Ranges:
         first, last = self._picked[start], self._picked[stop - 1]
         return self.upstream.neighbourhood(key, first, last + 1, (self._lane,))
+
+    @property
+    def density(self) -> float:
+        return self.upstream.density
 
 
 class Listed(Reorder):
@@ -200,6 +217,13 @@ class Listed(Reorder):
     @property
     def reach(self) -> int:
         return 0 if self.scatters else -(-self.upstream.reach * self.length // self.upstream.length)
+
+    @property
+    def density(self) -> float:
+        if self.scatters or not self.length:
+            return 0.0
+        spanned = int(self._picked[-1] - self._picked[0]) + 1
+        return self.upstream.density * min(self.length / spanned, 1)
 
 
 def _ever_descends(numbers: Array) -> bool:
@@ -294,6 +318,10 @@ class Joined(Order):
     @cached_property
     def reach(self) -> int:
         return max((part.reach for part, _, _ in self._parts), default=0)
+
+    @cached_property
+    def density(self) -> float:
+        return min((part.density for part, _, _ in self._parts), default=1.0)
 
     def layouts(self) -> list[int]:
         return [layout for part, _, _ in self._parts for layout in part.layouts()]

@@ -27,7 +27,7 @@ from functional_loader.pipeline.display import as_html, outline
 from functional_loader.pipeline.draws import Context
 from functional_loader.pipeline.explain import Explanation, explain
 from functional_loader.pipeline.find import Findings, find
-from functional_loader.pipeline.inline import Inline, iterate
+from functional_loader.pipeline.inline import FETCH_ROOM, Inline, iterate
 from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.progress import Progress, progress
@@ -660,7 +660,7 @@ class Pipeline:
         try:
             return self._idle.pop()
         except IndexError:
-            return Inline(self._program)
+            return Inline(self._program, FETCH_ROOM)
 
     def init(self, seed: int = 0) -> State:
         """The state before the first batch.
@@ -697,7 +697,7 @@ class Pipeline:
         It ends after `steps` steps or where epoch `state.epoch + epochs` begins, whichever comes
         first. With neither, it never ends.
         """
-        inline = Inline(self._program)
+        inline = Inline(self._program, FETCH_ROOM)
         return iterate(self._program, inline.step, state, epochs, steps)
 
     def skip(self, state: State, steps: int) -> State:

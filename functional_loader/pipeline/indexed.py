@@ -23,8 +23,9 @@ from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.blocks import side_by_side
 from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
 from functional_loader.pipeline.draws import entropy
+from functional_loader.pipeline.fetches import FetchPlanner
 from functional_loader.pipeline.load import LoadContext, Op, columns_in, join_parts, run, run_each
-from functional_loader.pipeline.node import Member, Node, Rows, interleave
+from functional_loader.pipeline.node import Member, Node, Read, Rows, interleave
 from functional_loader.pipeline.plan import (
     Ahead,
     Entries,
@@ -34,7 +35,7 @@ from functional_loader.pipeline.plan import (
     Span,
     Task,
 )
-from functional_loader.pipeline.readers import Reader, SourceReader
+from functional_loader.pipeline.readers import Reader, Run, SourceReader, fetch_together
 from functional_loader.pipeline.sample import Address, Sample, addresses, kept
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
 from functional_loader.sources.adapters.description import Description
@@ -110,6 +111,40 @@ class IndexedNode(Node):
         are_passive = all(op.passive for leaf in self.leaves for op in leaf.ops)
         return are_passive and all(leaf.reader.has_columns for leaf in self.leaves)
 
+    @cached_property
+    def has_block_tasks(self) -> bool:
+        """Whether a reader has `has_tasks`. Orders depend on this, and never on fetches."""
+        return any(leaf.reader.has_tasks for leaf in self.leaves)
+
+    @cached_property
+    def has_tasks(self) -> bool:
+        return self.has_block_tasks or self._fetches is not None
+
+    @cached_property
+    def reads_ranges(self) -> bool:
+        return any(member.names_ranges for member in self.members())
+
+    @cached_property
+    def _fetches(self) -> FetchPlanner | None:
+        """What plans its fetches, unless the order or the sources leave nothing to gain."""
+        if not self.reads_ranges or self.order.scatters:
+            return None
+        readers = [member for member in self.members() if isinstance(member, SourceReader)]
+        stored = sum(reader.stored_bytes(0, reader.size) for reader in readers)
+        if not stored:
+            return None
+        records = self.firsts[-1]
+        blocks = sum(reader.blocks.count if reader.blocks else 1 for reader, _ in self.leaves)
+        track = self.info.entry("fetches")
+        planner = FetchPlanner(self.order, self.runs_in, stored / records, records / blocks, track)
+        return planner if planner.pays(share=1) else None
+
+    def runs_in(self, start: int, stop: int) -> Iterator[Run]:
+        """The sources' records that a range from `Order.neighbourhood` stands for."""
+        leaf = bisect_right(self.firsts, start) - 1
+        first = self.firsts[leaf]
+        return self.leaves[leaf].reader.runs_in(start - first, stop - first)
+
     @property
     def arrays(self) -> Description | None:
         """The source, if the samples are simply the rows of its arrays."""
@@ -175,7 +210,20 @@ class IndexedNode(Node):
         lanes = None
         if self.lanes > 1 and len(set(rows)) < span.size:  # This host reads only some lanes.
             lanes = tuple(sorted({(span.start + row) % self.lanes for row in rows}))
-        tasks = self.block_tasks(key, span.start, stop, lanes, self._track)
+        tasks: tuple[Task, ...] = ()
+        if self.has_block_tasks:
+            tasks = self._blocks_needed(key, span.start, stop, lanes, results)
+        of_own_lanes = len(rows) / span.size * (self.lanes / len(lanes) if lanes else 1)
+        if self._fetches and self._fetches.pays(min(results.share, of_own_lanes)):
+            next_key = _epoch_key(seed, span.epoch + 1)
+            tasks += self._fetches.needs(key, next_key, span.start, stop, lanes, results)
+        return tasks
+
+    def _blocks_needed(
+        self, key: Key, start: int, stop: int, lanes: Lanes, results: Results
+    ) -> tuple[Task, ...]:
+        """The tasks of these positions' blocks. It asks `results` to prefetch the next ones."""
+        tasks = self.block_tasks(key, start, stop, lanes, self._track)
 
         def following(_: int) -> Ahead:
             end = min(stop + self.order.reach, self.length)
@@ -284,7 +332,27 @@ class IndexedNode(Node):
             records = np.array(
                 [self.substitute(n, span.epoch, load) for n in records.tolist()], int
             )
+        if self._reads_several_sources:
+            fetch_together(self.reads_of(records), load)
         return self.samples(records, span.epoch, self._positions(span, rows), load, whole)
+
+    def _reads(self, seed: int, span: Span, rows: Rows) -> Iterator[Read]:
+        return self.reads_of(self.records(seed, span, rows))
+
+    def reads_of(self, records: Array) -> Iterator[Read]:
+        """What reading these records takes from each source."""
+        if len(self.leaves) == 1:
+            yield from self.leaves[0].reader.reads_of(records)
+            return
+        owners = np.searchsorted(self.firsts, records, "right") - 1
+        for owner in set(owners.tolist()):
+            own = records[owners == owner] - self.firsts[owner]
+            yield from self.leaves[owner].reader.reads_of(own)
+
+    @cached_property
+    def _reads_several_sources(self) -> bool:
+        readers = (member for member in self.members() if isinstance(member, SourceReader))
+        return self.reads_ranges and sum(len(reader.offers.leaves) for reader in readers) > 1
 
     def substitute(self, record: int, epoch: int, load: LoadContext) -> int:
         """The record or, if it is excluded, another: the same for all its repeats in an epoch."""
@@ -360,7 +428,7 @@ class Zipped:
     def __init__(self, parts: dict[Any, IndexedNode]) -> None:
         self.keys, self.parts = list(parts), list(parts.values())
         self.size = self.parts[0].length
-        self._compressed = [part for part in self.parts if part.has_tasks]
+        self._compressed = [part for part in self.parts if part.has_block_tasks]
         self.has_columns = all(part.has_columns for part in self.parts)
         self.has_tasks = bool(self._compressed)
         readers = [leaf.reader for part in self._compressed for leaf in part.leaves]
@@ -388,6 +456,16 @@ class Zipped:
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
         found = (part.block_tasks((0, 0), start, stop, None, track) for part in self._compressed)
         return [task for tasks in found for task in tasks]
+
+    def runs_in(self, start: int, stop: int) -> Iterator[Run]:
+        for part in self.parts:
+            if part.order.density == 1:
+                for records in part.order.neighbourhood((0, 0), start, stop, None):
+                    yield from part.runs_in(*records)
+
+    def reads_of(self, indices: Array) -> Iterator[Read]:
+        for part in self.parts:
+            yield from part.reads_of(part.locate(0, 0, indices))
 
     def samples(
         self, indices: Array, epoch: int, positions: Sequence[int], load: LoadContext, whole: bool

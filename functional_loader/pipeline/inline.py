@@ -20,6 +20,9 @@ from functional_loader.state import State, is_note
 
 T = TypeVar("T")
 
+FETCH_ROOM = 2**30
+"""What a pipeline that steps without a loader may hold of runs of remote records."""
+
 
 class Horizon(NamedTuple):
     """How far the caller will go, so that nothing beyond is computed ahead."""
@@ -84,11 +87,14 @@ class Inline:
     """Runs one caller's steps, and keeps the windows and blocks that they share.
 
     It is not thread-safe. An error empties its cache, so that a retry computes everything again.
+
+    Args:
+        room: The bytes for runs of remote records. A caller that takes few steps fetches none.
     """
 
-    def __init__(self, program: Program) -> None:
-        self._program = program
-        self.cache = ResultCache()
+    def __init__(self, program: Program, room: int = 0) -> None:
+        self._program, self._room = program, room
+        self.cache = ResultCache(room=room)
         self.workspace = Workspace()
         self._gathers = Gathers.of(program)
 
@@ -108,7 +114,7 @@ class Inline:
         except StopIteration as end:
             return end.value  # type: ignore[no-any-return]
         except BaseException:
-            self.cache = ResultCache()
+            self.cache = ResultCache(room=self._room)
             raise
 
     def _complete(self, entry: Entry) -> Any:
@@ -131,7 +137,7 @@ class Inline:
             inputs = self._inputs(self.cache.claim(step.needs)) if step.needs else {}
             return self._program.load(step.work, inputs, self.workspace), step
         except BaseException:
-            self.cache = ResultCache()
+            self.cache = ResultCache(room=self._room)
             raise
 
 

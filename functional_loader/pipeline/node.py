@@ -14,7 +14,17 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
-from typing import Any, ClassVar, Protocol, Self, TypeAlias, cast, runtime_checkable
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    NamedTuple,
+    Protocol,
+    Self,
+    TypeAlias,
+    cast,
+    runtime_checkable,
+)
 
 import numpy as np
 
@@ -35,6 +45,9 @@ from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
 from functional_loader.state import damaged
 
+if TYPE_CHECKING:
+    from functional_loader.storage.file_set import StoredRanges
+
 Rows: TypeAlias = Sequence[int]
 """Which items of some spans are wanted, counted from the first span's start."""
 
@@ -47,6 +60,13 @@ _HALF = 26
 """The bits in each half of a fingerprint. Both together fit the integers of any JSON reader."""
 
 
+class Read(NamedTuple):
+    """What one leaf of a source will read from remote files. See `storage/prefetching.py`."""
+
+    info: StageInfo
+    ranges: Iterator["StoredRanges"]
+
+
 class Member:
     """A reader or a window node: something that tasks and addresses refer to by its `id`."""
 
@@ -54,6 +74,8 @@ class Member:
     has_tasks = True
     remote = False
     """Whether its reads go over the network."""
+    names_ranges = False
+    """Whether it can name the remote ranges that it reads, so that they can be fetched early."""
     title: str | None = None
     """What errors and `explain` call it, if it is a source of records."""
 
@@ -150,7 +172,14 @@ class Node:
     @cached_property
     def has_tasks(self) -> bool:
         """Whether loading its items may need the results of tasks."""
-        return any(member.has_tasks for member in self.members())
+        upstream = (node for node in self.inputs() if isinstance(node, SampleNode))
+        has_own = any(member.has_tasks for member in self.members())
+        return has_own or any(node.has_tasks for node in upstream)
+
+    @cached_property
+    def reads_ranges(self) -> bool:
+        """Whether loading its items reads remote ranges, which `reads` then names."""
+        return False
 
     @cached_property
     def entries(self) -> list[str]:
@@ -245,12 +274,21 @@ class Node:
         """
         return _across(self._survey, spans, rows, load)
 
+    def reads(self, seed: int, spans: list[Span], rows: Rows) -> Iterator[Read]:
+        """The records that `load` will read from remote ranges, to be fetched at once."""
+        rows_by_span = {0: rows} if len(spans) == 1 else _divide(spans, rows)[1]
+        for number, own in rows_by_span.items():
+            yield from self._reads(seed, spans[number], own)
+
     # The same for one span, which is what a subclass provides
 
     def _needs(self, seed: int, span: Span, rows: Rows, results: Results) -> tuple[Task, ...]:
         raise NotImplementedError
 
     def _load(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
+        raise NotImplementedError
+
+    def _reads(self, seed: int, span: Span, rows: Rows) -> Iterator[Read]:
         raise NotImplementedError
 
     def _gather(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:

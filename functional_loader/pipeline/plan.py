@@ -5,7 +5,9 @@ So a plan is a generator. It yields the tasks that it waits for. Its driver runs
 workers, and resumes it. The plan then reads their summaries, and never their results.
 """
 
-from collections.abc import Callable, Generator, Hashable, Sequence
+import math
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
@@ -79,6 +81,17 @@ class Task(Generic[Own]):
             self.choices,
             self.reuses,
         )
+
+
+class Fetch(NamedTuple):
+    """The arguments of a task that fetches records' stored bytes. See `fetches.py`."""
+
+    ranges: tuple[tuple[int, int], ...]
+    """The first record of each run, and the one after its last."""
+    size: int
+    """About how many bytes they take."""
+    is_last: bool = False
+    """Whether the epoch ends with the positions that need it. Its track may never move on."""
 
 
 Planning: TypeAlias = Generator[list[Task], None, T]
@@ -216,6 +229,21 @@ class Results:
 
     further_epochs: float = 0
     """How many epochs after the present one the caller may go on to. It may be infinite."""
+    share: float = 1.0
+    """While a node names its needs: the fraction of its positions that this host loads."""
+
+    def room_on(self, track: str) -> float:
+        """The bytes that this track's fetches may take."""
+        return math.inf
+
+    @contextmanager
+    def loading(self, share: float) -> Iterator[None]:
+        """Sets `share` within the block."""
+        outer, self.share = self.share, share
+        try:
+            yield
+        finally:
+            self.share = outer
 
     def summary(self, task: Task) -> Summary | None:
         """What the task told the planner, or `None` if it has not run."""
@@ -241,6 +269,16 @@ class Results:
         Returns the tasks that must finish before another call could name more.
         """
         return []
+
+
+class WithoutPrefetch(Results):
+    """For naming what a task needs. The task is prefetched as a whole, with its needs."""
+
+    def __init__(self, results: Results, share: float = 1.0) -> None:
+        self._results, self.share = results, share
+
+    def room_on(self, track: str) -> float:
+        return self._results.room_on(track)
 
 
 @dataclass(slots=True)

@@ -75,6 +75,7 @@ from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 from functional_loader.sources.adapters.description import describe, unchunked
 from functional_loader.state import Carry, State, choices_in, damaged, is_choice
+from functional_loader.storage.held_bytes import fetched_among, holding
 
 T = TypeVar("T")
 S = TypeVar("S", bound=Stage)
@@ -155,6 +156,7 @@ class Program:
         self.node, self.choices = node, choices
         self.members = {each.id: each for each in every_member(self.stages, node, self.branch)}
         members, excludes = self.members.values(), self.find(Exclude)
+        self._reads_ranges = any(member.names_ranges for member in members)
         skips = {at: stage for at, stage in excludes.items() if stage.skip}
         self.skipped = excluded_by(skips, members)
         self.excluded = excluded_by({at: excludes[at] for at in excludes.keys() - skips}, members)
@@ -495,7 +497,10 @@ class Program:
         def attempt(seeding: Seeding) -> T:
             load = self._context(unit, inputs, workspace)
             load.seeding = seeding
-            return do(unit, load)
+            if not self._reads_ranges:
+                return do(unit, load)
+            with holding(fetched_among(load.inputs.values())):
+                return do(unit, load)
 
         if workspace.shares_generators:
             return self.draws.run_unseeded(attempt)

@@ -3,12 +3,13 @@
 A source is made of one or more *leaves*: a dict or tuple of sources has one for each entry. A leaf
 is read in bulk in one of two forms: as columns, if no stage needs single samples, or else as rows.
 If a bulk read fails, each record is read alone, so that only the bad ones fail, under their own
-names. A leaf that is stored in compressed blocks is decoded by tasks, which steps share.
+names. A leaf that is stored in compressed blocks is decoded by tasks, which steps share. One of
+uncompressed records at a URL is read as on a disk, from bytes that may have been fetched ahead.
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple, Protocol
 
@@ -21,13 +22,15 @@ from functional_loader.errors import PipelineError, SourceError
 from functional_loader.order.blocks import Blocks, side_by_side
 from functional_loader.pipeline.failures import FAILURES, Fatal, verdict
 from functional_loader.pipeline.load import LoadContext, are_collated, log
-from functional_loader.pipeline.node import Member
-from functional_loader.pipeline.plan import Summary, Task
+from functional_loader.pipeline.node import Member, Read
+from functional_loader.pipeline.plan import Fetch, Summary, Task
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.sources.adapters.description import Description
 from functional_loader.sources.arrow.packed_rows import PackedRows
 from functional_loader.sources.arrow.rows import ArrowRows
+
+_SPARE_BYTES = 2**16
 
 
 class Reader(Protocol):
@@ -36,7 +39,7 @@ class Reader(Protocol):
     size: int
     blocks: Blocks | None
     has_tasks: bool
-    """Whether tasks decode any of its blocks."""
+    """Whether any of its leaves has `read_block`, so that tasks decode or fetch its blocks."""
     is_kept: bool
     """Whether one task decodes all of it, as `init` chooses for small data read at random."""
     has_columns: bool
@@ -53,7 +56,21 @@ class Reader(Protocol):
     def block_tasks(self, start: int, stop: int, track: str) -> list[Task]:
         """The tasks that decode the records from `start` to `stop`."""
 
+    def runs_in(self, start: int, stop: int) -> Iterator["Run"]:
+        """The records from `start` to `stop`, in each source that can fetch them as a run."""
+
+    def reads_of(self, indices: Array) -> Iterator[Read]:
+        """These records, in each source that reads remote ranges."""
+
     def members(self) -> Iterator[Member]: ...
+
+
+class Run(NamedTuple):
+    """Consecutive records of one source."""
+
+    reader: "SourceReader"
+    start: int
+    stop: int
 
 
 class Block(NamedTuple):
@@ -78,12 +95,19 @@ class SourceReader(Member):
         self.blocks, self._leaves = blocks_of(offers), offers.leaves
         self.is_kept = bool(info.chosen("keep"))
         self._compressed: dict[int, CompressedLeaf] = {}
+        self._ranged: list[Description] = []
+        self.has_tasks = False
         for number, leaf in enumerate(self._leaves):
             blocks = blocks_of(leaf) if leaf.read_block else None
             if blocks:
+                self.has_tasks = True
                 blocks = Blocks.of(self.size, self.size) if self.is_kept else blocks
+            # A single block serves any order, even one that fetches do not.
+            if blocks and (blocks.count == 1 or not leaf.stored_ranges):
                 self._compressed[number] = CompressedLeaf(self.id, number, leaf, blocks)
-        self.has_tasks = bool(self._compressed)
+            elif leaf.stored_ranges:
+                self._ranged.append(leaf)
+        self.names_ranges = bool(self._ranged)
         self.has_columns = all(leaf.read_columns for leaf in self._leaves)
         # A decoded block may turn out to be an array, whose rows are a column too.
         self._may_have_columns = all(leaf.read_columns or leaf.read_block for leaf in self._leaves)
@@ -110,8 +134,24 @@ class SourceReader(Member):
         leaves = self._compressed.values()
         return [task for leaf in leaves for task in leaf.tasks(start, stop, track)]
 
-    def compute(self, task: Task[Block], load: LoadContext) -> tuple[Any, Summary]:
-        """Decodes a block. If that fails the result is None, and steps read the source instead."""
+    def runs_in(self, start: int, stop: int) -> Iterator[Run]:
+        if self._ranged:
+            yield Run(self, start, stop)
+
+    def reads_of(self, indices: Array) -> Iterator[Read]:
+        for leaf in self._ranged:
+            assert leaf.stored_ranges is not None
+            yield Read(self.info, leaf.stored_ranges(indices))
+
+    def stored_bytes(self, start: int, stop: int) -> int:
+        """About how many bytes a fetch of these records takes."""
+        leaves = self._ranged if start < stop else ()
+        return sum(leaf.source._stored_bytes(start, stop) for leaf in leaves)
+
+    def compute(self, task: Task[Block | Fetch], load: LoadContext) -> tuple[Any, Summary]:
+        """A fetch or a block. If it fails the result is None, and steps read the source instead."""
+        if isinstance(task.args, Fetch):
+            return self._fetch(task.args, load)
         leaf, start, stop = task.args
         decode = self._decode_all if self.is_kept else self._decode
         try:
@@ -129,6 +169,21 @@ class SourceReader(Member):
                 *(start, stop, self.info.label, error),
             )
         return block, Summary(stop - start, {})
+
+    def _fetch(self, fetch: Fetch, load: LoadContext) -> tuple[Any, Summary]:
+        from functional_loader.storage.prefetching import fetch_runs
+
+        workspace = load.workspace
+        indices = np.concatenate([np.arange(*records) for records in fetch.ranges])
+        # Where sizes vary within a file the estimate may be low, but not without limit.
+        limit = 2 * fetch.size + _SPARE_BYTES
+        allocate, progress = partial(workspace.empty, dtype=np.uint8), partial(workspace.mark, None)
+        leaves = [read.ranges for read in self.reads_of(indices)]
+        work = partial(fetch_runs, leaves, limit, allocate, progress)
+        fetched = None
+        with _leaving_failures_to_reads(load):
+            fetched = load.call(self.info, work, gives=False)
+        return fetched, Summary(len(indices), {})
 
     def _decode(self, leaf: int, start: int, stop: int, load: LoadContext) -> Any:
         read_block = self._leaves[leaf].read_block
@@ -262,6 +317,29 @@ class SourceReader(Member):
         except FAILURES as error:
             _raise_if_outage(error, load)
             return None
+
+
+def fetch_together(reads: Iterable[Read], load: LoadContext) -> None:
+    """Fetches the records of several sources concurrently, and holds them until `load` ends."""
+    from functional_loader.storage.prefetching import fetch_scattered
+
+    if load.one_by_one:
+        return
+    found = list(reads)
+    if found:
+        leaves = [read.ranges for read in found]
+        load.workspace.mark(None)
+        with _leaving_failures_to_reads(load):
+            load.call(found[0].info, partial(fetch_scattered, leaves), gives=False)
+
+
+@contextmanager
+def _leaving_failures_to_reads(load: LoadContext) -> Iterator[None]:
+    """For fetching ahead. Each record's own read will meet the failure again, and name it."""
+    try:
+        yield
+    except FAILURES as error:
+        _raise_if_outage(error, load)
 
 
 def _raise_if_outage(error: BaseException, load: LoadContext) -> None:

@@ -17,7 +17,7 @@ from functional_loader.errors import PipelineError
 from functional_loader.order.orders import Repeated
 from functional_loader.pipeline.indexed import IndexedNode, Zipped
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import Node, Rows
+from functional_loader.pipeline.node import Node, Read, Rows
 from functional_loader.pipeline.plan import (
     Entries,
     PlanContext,
@@ -176,6 +176,13 @@ class SkippingNode(Node):
 
     def _needs(self, seed: int, span: Span[Kept], rows: Rows, results: Results) -> tuple[Task, ...]:
         return self.upstream.needs(seed, *_upstream_rows(span, rows), results)
+
+    @cached_property
+    def reads_ranges(self) -> bool:
+        return self.upstream.reads_ranges
+
+    def _reads(self, seed: int, span: Span[Kept], rows: Rows) -> Iterator[Read]:
+        return self.upstream.reads(seed, *_upstream_rows(span, rows))
 
     def _load(self, span: Span[Kept], rows: Rows, load: LoadContext) -> Iterator[Sample]:
         return self.upstream.load(*_upstream_rows(span, rows), load)

@@ -4,17 +4,21 @@ A result lives exactly as long as something refers to its entry. That is a step 
 it, or its track, which holds what it used last and what it expects next. So memory is bounded by
 the number of tracks, and no task runs twice while the pipeline moves forward. When prefetched steps
 are dropped, as after new weights or a switch, each track holds its results until it is past.
+
+Fetches are optional, and can be large. One gets an entry only if all that are alive then fit in the
+cache's room.
 """
 
 from collections import defaultdict
 from collections.abc import Callable, Container, Hashable, Iterable
 from dataclasses import replace
 from itertools import chain, count
+from math import inf
 from operator import attrgetter
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
-from functional_loader.pipeline.plan import Ahead, Barren, Results, Summary, Task
+from functional_loader.pipeline.plan import Ahead, Barren, Fetch, Results, Summary, Task
 from functional_loader.pipeline.readers import Block
 from functional_loader.state import Carry
 
@@ -52,13 +56,13 @@ def windows_among(entries: Iterable[Entry]) -> list[Entry]:
 
 
 def _is_worth_holding(entry: Entry) -> bool:
-    """Blocks take too much memory. So does a window of a few large samples from an index.
+    """Blocks and fetches take too much memory. So does a window of a few large, indexed samples.
 
     Such a window is used up by a step or two, so holding it would double the memory of each
     prefetched batch, and computing it again costs no more than that batch does.
     """
     task, summary = entry.task, entry.summary
-    if task.is_portion or isinstance(task.args, Block):
+    if task.is_portion or isinstance(task.args, Block | Fetch):
         return False
     if summary is None or task.pinned or task.needs:
         return True
@@ -80,10 +84,12 @@ class ResultCache(Results):
 
     Args:
         ahead: How many tasks to prefetch on each track.
+        room: The bytes that the results of fetches may take in all.
     """
 
-    def __init__(self, ahead: int = 0) -> None:
-        self._ahead = ahead
+    def __init__(self, ahead: int = 0, room: int = 0) -> None:
+        self._ahead, self._room = ahead, room
+        self._fetches: WeakSet[Entry] = WeakSet()
         self._begin(())
 
     def _begin(self, choices: Carry) -> None:
@@ -102,6 +108,7 @@ class ResultCache(Results):
         self._replaced: list[Entry] = []
         # By track: the entries that were alive at the last jump, and that it has yet to pass.
         self._spare: dict[str, list[Entry]] = {}
+        self._fetch_tracks: set[str] = set()
         self._newest: dict[str, int] = {}  # By track: the highest serial so far.
         # By their documents: the spare windows whose rows have the length from before a switch.
         self._to_repack: WeakValueDictionary[Hashable, Entry] = WeakValueDictionary()
@@ -180,6 +187,8 @@ class ResultCache(Results):
             if self._choices:
                 task = replace(task, choices=self._choices)
             entry = self._entries[task.key] = self._new_entry(task)
+            if type(task.args) is Fetch:
+                self._fetches.add(entry)
             if task.kept_with:
                 self._entries[task.kept_with].kept.append(entry)
         return entry
@@ -197,14 +206,19 @@ class ResultCache(Results):
         return entry
 
     def claim(self, tasks: tuple[Task, ...]) -> list[Entry]:
-        """The entries of `tasks`, which their tracks then hold in place of the previous ones."""
+        """The entries of `tasks`, which their tracks then hold in place of the previous ones.
+
+        Fetches that do not fit are left out.
+        """
         if not tasks:
             return []
         if tasks is not self._latest[0]:
-            entries = [self.entry(task) for task in tasks]
+            entries = self._admitted(tasks)
             used: dict[str, list[Entry]] = {}
             for entry in entries:
                 used.setdefault(entry.task.track, []).append(entry)
+            if self._fetches:
+                self._release_fetches(tasks, used)
             self._used.update(used)
             for track in used.keys() & self._spare.keys():
                 latest = max(entry.serial for entry in used[track])
@@ -213,6 +227,47 @@ class ResultCache(Results):
                     del self._spare[track]
             self._latest = tasks, entries
         return self._latest[1]
+
+    def room_on(self, track: str) -> float:
+        if not self._room:
+            return inf  # No fetch will be admitted, and plans may be shared with other callers.
+        self._fetch_tracks.add(track)
+        return self._room / len(self._fetch_tracks)
+
+    def _admitted(self, tasks: Iterable[Task], track: str | None = None) -> list[Entry]:
+        """The tasks' entries, without new fetches that do not fit.
+
+        To prefetch for a `track`, they must fit in its own part of the room too.
+        """
+        entries, free = [], None
+        for task in tasks:
+            if type(task.args) is Fetch and task.key not in self._entries:
+                free = self._free_room(track) if free is None else free
+                if task.args.size >= free:
+                    continue
+                free -= task.args.size
+            entries.append(self.entry(task))
+        return entries
+
+    def _free_room(self, track: str | None) -> float:
+        alive = [entry.task for entry in self._fetches]
+        free: float = self._room - sum(task.args.size for task in alive)
+        if track is not None:
+            own = sum(task.args.size for task in alive if task.track == track)
+            free = min(free, self.room_on(track) - own)
+        return free
+
+    def _release_fetches(self, tasks: tuple[Task, ...], used: dict[str, list[Entry]]) -> None:
+        """Lets go of the earlier fetches on these tasks' tracks, even if no new one was admitted.
+
+        A track holds nothing after its epoch's end, since a concat may never return to it.
+        """
+        for task in tasks:
+            if type(task.args) is Fetch:
+                self._used.pop(task.track, None)
+                self._spare.pop(task.track, None)
+                if task.args.is_last:
+                    used.pop(task.track, None)
 
     def summary(self, task: Task) -> Summary | None:
         entry = self._seen[task.track][task.key] = self.entry(task)
@@ -235,8 +290,9 @@ class ResultCache(Results):
         if window:
             window.looked_past = True
         tasks, awaited = following(self._ahead)
-        entries = [self.entry(task) for task in (*tasks, *awaited)]
+        entries = self._admitted(tasks, track)
+        waited_for = [self.entry(task) for task in awaited]
         if known:
             self._replaced += known.entries
-        self.expected[track] = Expected(current, entries, entries[len(tasks) :])
+        self.expected[track] = Expected(current, entries + waited_for, waited_for)
         return list(awaited)

@@ -117,7 +117,7 @@ class Loader:
     def _begin_in_this_process(self) -> None:
         """Sets up what a forked child must not share with its parent."""
         self._pid, self._lock = os.getpid(), threading.RLock()
-        self._inline = Inline(self._program)
+        self._inline = Inline(self._program, self._settings.memory_limit // 4)
         self._inline.workspace.memory_limit = self._settings.memory_limit
         self._scheduler: Scheduler | None = None
         self._running: weakref.finalize[Any, Any] | None = None

@@ -89,7 +89,7 @@ class Scheduler:
 
     def __init__(self, program: Program, executor: Executor) -> None:
         self._program, self.executor, self._pace = program, executor, Pace(executor.settings)
-        self._cache = ResultCache(self._pace.tasks_ahead)
+        self._cache = self._new_cache()
         # Whether a step has raised since the cache was made, which may then hold the failure.
         self._failed = False
         self._queue: deque[Pending] = deque()
@@ -112,6 +112,9 @@ class Scheduler:
         self._opening: list[list[int]] = []
         # The adapters take steps before their caller does, and may have to take them again.
         self._recent: deque[list[Entry]] = deque(maxlen=DEPTH)
+
+    def _new_cache(self) -> ResultCache:
+        return ResultCache(self._pace.tasks_ahead, self.executor.settings.fetch_room)
 
     def step(self, state: State, horizon: Horizon | None = None) -> tuple[Any, Step]:
         """The batch and the plan for `state`. It waits only if they are not prefetched."""
@@ -196,7 +199,7 @@ class Scheduler:
             return
         self._cache.jump(dropped)
         if self._failed:  # A retry may succeed, so it must not find the failure in the cache.
-            self._cache, self._failed = ResultCache(self._pace.tasks_ahead), False
+            self._cache, self._failed = self._new_cache(), False
             self._recent.clear()
         self._next, self._plan, self._awaited = state, None, []
         self.executor.turn_away()

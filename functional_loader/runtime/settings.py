@@ -69,6 +69,8 @@ class Settings:
         limit = optional_limit("memory_limit", memory_limit, "bytes")
         self.ranks = capacity.ranks()
         self.memory_limit = int(min(limit or capacity.memory() // 4, 2**62))
+        # On Ray, every machine would be sent every run of remote records, and use a part of it.
+        self.fetch_room = 0 if executor == "ray" else self.memory_limit // 4
         self.stated_limit = limit is not None
         self.prefetch = optional_integer("prefetch", prefetch, 0)
         self.timeout = optional_limit("timeout", timeout, "seconds")

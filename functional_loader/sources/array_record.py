@@ -23,7 +23,7 @@ from functional_loader._util.pickling import SharedList
 from functional_loader._util.tensors import Array
 from functional_loader.storage import local, memory_maps, recording
 from functional_loader.storage.block_reads import as_blocks, blaming, gather, overlaps, survey
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import FileSource
 from functional_loader.storage.io_threads import concurrently
 from functional_loader.storage.locations import is_url
@@ -63,6 +63,18 @@ class ArrayRecord(FileSource[bytes]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
         return gather(self._layout, indices, self._read, concurrently if self.remote else map)
+
+    def _stored_ranges(self, indices: Array) -> Iterator[StoredRanges]:
+        """The records' chunks. Only for ungrouped files, in which each record is a chunk."""
+        files, places = self._layout.locate_all(indices)
+        starts, stops = np.zeros_like(places), np.zeros_like(places)
+        distinct = np.unique(files).tolist()
+        readers = concurrently(partial(_reader, self._files), distinct)
+        for file, reader in zip(distinct, readers, strict=True):
+            if isinstance(reader, Mirror):
+                own = files == file
+                starts[own], stops[own] = reader.ranges_of(places[own])
+        yield StoredRanges(self._files, files, starts, stops)
 
     @property
     def blocks(self) -> Array | int:
@@ -169,11 +181,14 @@ class Mirror:
         self._bounds = np.array([*chunk_starts, footer], np.int64)
         self.group = _field(entries[0], _COUNT) if entries else 1
 
+    def ranges_of(self, chunks: Array) -> tuple[Array, Array]:
+        """The first byte of each of these chunks, and the byte after its last."""
+        return self._bounds[chunks], self._bounds[chunks + 1]
+
     @contextlib.contextmanager
     def holding(self, files: FileSet, file: int, chunks: Sequence[int]) -> Iterator[None]:
         """Lets `reader` read these chunks, and keeps other threads from it."""
-        numbers = np.array(chunks)
-        starts, stops = self._bounds[numbers].tolist(), self._bounds[numbers + 1].tolist()
+        starts, stops = (each.tolist() for each in self.ranges_of(np.array(chunks)))
         fetched = files.read_ranges([file] * len(starts), starts, stops)
         with self._lock:
             try:

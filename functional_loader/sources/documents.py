@@ -8,7 +8,7 @@ nor the last table. As the source opens, each index is checked against itself an
 
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.storage import listing
 from functional_loader.storage.doubts import AllowedPath, allowed_for
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.globs import is_glob
 from functional_loader.storage.io_threads import concurrently
@@ -74,13 +74,16 @@ class Documents(FileSource[Array]):
         return [count for some in bounds for count in (len(some) - 1, 0)]
 
     def __getitems__(self, indices: Sequence[int] | Array) -> list[Array]:
+        (ranges,) = self._stored_ranges(indices)
+        return [np.frombuffer(data, self._stored).copy() for data in ranges.read()]
+
+    def _stored_ranges(self, indices: Sequence[int] | Array) -> Iterator[StoredRanges]:
         chosen, width = checked_indices(indices, len(self)), self._stored.itemsize
         files, _ = self._layout.locate_all(chosen)
         first_of_pair = self._firsts[files // 2]
         starts = (self._bounds[chosen] - first_of_pair) * width
         stops = (self._bounds[chosen + 1] - first_of_pair) * width
-        stored = self._files.read_ranges(files, starts, stops)
-        return [np.frombuffer(data, self._stored).copy() for data in stored]
+        yield StoredRanges(self._files, files, starts, stops)
 
     @property
     def lengths(self) -> Array:

@@ -1,12 +1,13 @@
 """Readers whose records are whole files: `Files`, and the base of `ImageFolder` and `Zip`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from functional_loader._util.tensors import Array
 from functional_loader.storage import checksums
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import checked_index, checked_indices, repr_of
 from functional_loader.storage.listing import PathLike, Paths, list_files
 from functional_loader.storage.range_cache import DEFAULT_LIMIT
@@ -28,6 +29,12 @@ class WholeFiles:
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         files = checked_indices(indices, len(self)).tolist()
         return list(map(self._record, files, self._files.read_whole(files)))
+
+    def _stored_ranges(self, indices: Array) -> Iterator[StoredRanges]:
+        yield self._files.whole_ranges(indices)
+
+    def _stored_bytes(self, start: int, stop: int) -> int:
+        return self._files.bytes_in_runs(start, stop)
 
     def __repr__(self) -> str:
         return repr_of(self, self._files, len(self))

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import IO, TypeAlias
 
+import numpy as np
+
 from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.storage import local
+from functional_loader.storage.file_set import StoredRanges
 from functional_loader.storage.file_source import FileSource, Record, checked_indices
 
 LINE_LIMIT = 2**27
@@ -35,10 +38,9 @@ class LineSource(FileSource[Record]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[Record]:
         chosen = checked_indices(indices, len(self))
-        files, _ = self._layout.locate_all(chosen)
-        starts, stops, numbers = self._rows[chosen].T.tolist()
-        # Read the byte before each line too: unless it is a line feed, the file was rewritten.
-        stored = self._files.read_ranges(files, [max(start - 1, 0) for start in starts], stops)
+        (ranges,) = self._stored_ranges(chosen)
+        files, stops, numbers = ranges.files, ranges.stops.tolist(), self._rows[chosen, 2].tolist()
+        stored = ranges.read()
         # Each line's bytes are freed once it is parsed, so that the next record reuses the memory.
         stored.reverse()
         records = []
@@ -49,6 +51,12 @@ class LineSource(FileSource[Record]):
                 raise local.changed(self._files.shown(file), f"line {number} has moved")
             records.append(self._parse(line, partial(self._files.shown, file), number))
         return records
+
+    def _stored_ranges(self, indices: Array) -> Iterator[StoredRanges]:
+        files, _ = self._layout.locate_all(indices)
+        starts, stops, _ = self._rows[indices].T
+        # Read the byte before each line too: unless it is a line feed, the file was rewritten.
+        yield StoredRanges(self._files, files, np.maximum(starts - 1, 0), stops)
 
     def record_name(self, index: int) -> str:
         """The record's file and line."""

@@ -9,7 +9,7 @@ import bz2
 import json
 import os
 import struct
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from decimal import Decimal
 from functools import cache, partial
 from itertools import accumulate, pairwise
@@ -23,7 +23,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.sources.arrow.options import checked_columns
 from functional_loader.storage.block_reads import JoinedBlocks, blaming, gather, overlaps
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import FileSource
 from functional_loader.storage.listing import PathLike, location_of, one_file
 from functional_loader.storage.locations import shown
@@ -90,14 +90,20 @@ class MDS(FileSource[dict[str, Any]]):
         if self._compressed:
             return gather(self._layout, indices, self._from_unpacked)
         files, places = self._layout.locate_all(indices)
-        # A shard's offsets follow its count. Two neighbouring ones bound a sample.
-        spans = self._files.read_ranges(files, 4 + 4 * places, 4 + 4 * places + _SPAN.size)
-        starts, stops = np.frombuffer(b"".join(spans), "<u4").reshape(-1, 2).T
-        stored = self._files.read_ranges(files, starts, stops)
+        _, samples = self._stored_ranges(indices)
+        stored = samples.read()
         return [
             self._shards[file].record(data, place)
             for file, data, place in zip(files, stored, places, strict=True)
         ]
+
+    def _stored_ranges(self, indices: Sequence[int] | Array) -> Iterator[StoredRanges]:
+        files, places = self._layout.locate_all(indices)
+        # A shard's offsets follow its count. Two neighbouring ones bound a sample.
+        spans = StoredRanges(self._files, files, 4 + 4 * places, 4 + 4 * places + _SPAN.size)
+        yield spans
+        bounds = np.frombuffer(b"".join(spans.read()), "<u4").astype(np.int64)
+        yield StoredRanges(self._files, files, bounds[::2], bounds[1::2])
 
     @property
     def identity(self) -> str:

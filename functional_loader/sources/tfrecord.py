@@ -14,7 +14,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import SourceError
 from functional_loader.sources.adapters.description import stream_reader
 from functional_loader.storage.compression import compression_of, decompressed
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
@@ -41,18 +41,22 @@ class TFRecord(FileSource[bytes]):
 
     def __getitems__(self, indices: Sequence[int]) -> list[bytes]:
         chosen, checksum = checked_indices(indices, len(self)), _checksummer()
-        files, places = self._layout.locate_all(chosen)
-        starts, stops = self._rows[chosen].T
+        (ranges,) = self._stored_ranges(chosen)
         records = []
-        for row, stored in enumerate(self._files.read_ranges(files, starts, stops)):
+        for row, stored in enumerate(ranges.read()):
             data = stored[_HEADER.size : -4]
             if checksum(data) != stored[-4:] or checksum(stored[:8]) != stored[8:12]:
+                file, place = self._layout.locate(chosen[row])
                 raise SourceError(
-                    f"{self._files.shown(files[row])} is corrupt: record {places[row]}, at offset "
-                    f"{starts[row]}, does not match its checksum."
+                    f"{self._files.shown(file)} is corrupt: record {place}, at offset "
+                    f"{ranges.starts[row]}, does not match its checksum."
                 )
             records.append(data)
         return records
+
+    def _stored_ranges(self, indices: Array) -> Iterator[StoredRanges]:
+        files, _ = self._layout.locate_all(indices)
+        yield StoredRanges(self._files, files, *self._rows[indices].T)
 
 
 def _checksummer() -> Callable[[bytes], bytes]:

@@ -9,7 +9,7 @@ import re
 import struct
 import warnings
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -22,7 +22,7 @@ from functional_loader.sources.documents import TYPES, stated_type
 from functional_loader.storage import memory_maps
 from functional_loader.storage.block_reads import survey
 from functional_loader.storage.compression import compression_of
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.listing import PathLike, Paths, find_beside
 from functional_loader.storage.locations import Stat
@@ -168,10 +168,16 @@ class Tokens(FileSource[Array]):
         return self._mapped.setdefault(file, (path, listed, windows))
 
     def _read(self, files: Array, places: Array) -> Array:
+        rows = self._ranges_at(files, places).read()
+        return np.frombuffer(bytearray().join(rows), self._stored).reshape(-1, self._length)
+
+    def _stored_ranges(self, indices: Array) -> Iterator[StoredRanges]:
+        yield self._ranges_at(*self._layout.locate_all(indices))
+
+    def _ranges_at(self, files: Array, places: Array) -> StoredRanges:
         width = self._stored.itemsize
         starts = self._starts[files] + places * self._stride * width
-        rows = self._files.read_ranges(files, starts, starts + self._length * width)
-        return np.frombuffer(bytearray().join(rows), self._stored).reshape(-1, self._length)
+        return StoredRanges(self._files, files, starts, starts + self._length * width)
 
 
 def _integer_type(dtype: Any) -> np.dtype[Any]:

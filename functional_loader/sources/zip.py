@@ -24,7 +24,7 @@ from functional_loader.sources.files import WholeFiles
 from functional_loader.storage import recording, remote
 from functional_loader.storage.block_reads import blaming
 from functional_loader.storage.doubts import allowed_for, refuse
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
 from functional_loader.storage.listing import PathLike, Paths, list_files
@@ -96,10 +96,15 @@ class ZipMembers(FileSet):
         return self._archives
 
     def read_whole(self, members: Sequence[int]) -> list[bytes]:
-        chosen = np.array(members, np.int64)
-        owners, rows = self._owners[chosen], self._rows[chosen]
-        stored = self._archives.read_ranges(owners, rows[:, 0], rows[:, 1])
+        stored = self.whole_ranges(np.array(members, np.int64)).read()
         return list(map(self._unpack, members, stored))
+
+    def whole_ranges(self, members: Array) -> StoredRanges:
+        rows = self._rows[members]
+        return StoredRanges(self._archives, self._owners[members], rows[:, 0], rows[:, 1])
+
+    def bytes_in_runs(self, start: int, stop: int) -> int:
+        return int((self._rows[start:stop, 1] - self._rows[start:stop, 0]).sum())
 
     def _unpack(self, member: int, stored: bytes) -> bytes:
         info = zipfile.ZipInfo(self.name(member))

@@ -5,8 +5,9 @@ A reply that breaks off is thrown away and asked for again, never resumed.
 
 import errno
 import functools
+from collections.abc import Callable
 from concurrent.futures import Future
-from typing import IO, TYPE_CHECKING, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 
 from functional_loader.errors import SourceError
 from functional_loader.storage import buckets, http, io_threads, local, retry
@@ -15,7 +16,10 @@ from functional_loader.storage.locations import Stat, has_odd_key, is_http, unsi
 from functional_loader.storage.retry import Failure
 
 if TYPE_CHECKING:
-    from obstore import GetOptions, ObjectMeta
+    from obstore import GetOptions, GetResult, ObjectMeta
+
+_Receive: TypeAlias = Callable[["GetResult"], memoryview]
+_LEAST_CHUNK = 2**17
 
 
 class Request(NamedTuple):
@@ -60,6 +64,36 @@ def prefetch(request: Request) -> Future[memoryview]:
     return io_threads.start(functools.partial(_fetch_once, request))
 
 
+def fetch_into(request: Request, place: memoryview, report_progress: Callable[[], None]) -> None:
+    """As `fetch`, but the bytes go to `place`. A bucket's reply is written there as it arrives."""
+
+    def attempt() -> None:
+        data = _fetch_once(request, functools.partial(_stream_into, place, report_progress))
+        if data is not place:
+            place[:] = data
+        report_progress()
+
+    retry.outlast(request.url, attempt, listed=True)
+
+
+def _stream_into(
+    place: memoryview, report_progress: Callable[[], None], reply: "GetResult"
+) -> memoryview:
+    filled = 0
+    for chunk in reply.stream(_LEAST_CHUNK):
+        data = memoryview(chunk)
+        if filled + len(data) <= len(place):
+            place[filled : filled + len(data)] = data
+        filled += len(data)
+        report_progress()
+    _check_length(filled, len(place))
+    return place
+
+
+def _whole_body(reply: "GetResult") -> memoryview:
+    return memoryview(reply.bytes())
+
+
 def download(url: str, listed: Stat, file: IO[bytes]) -> None:
     """Writes a whole file from a web server to `file`, with little memory and no range request."""
 
@@ -79,9 +113,9 @@ def lacks_ranges(error: SourceError) -> bool:
     return isinstance(error.__cause__, OSError) and error.__cause__.errno == NO_RANGE
 
 
-def _fetch_once(request: Request) -> memoryview:
+def _fetch_once(request: Request, receive: _Receive = _whole_body) -> memoryview:
     try:
-        data = _from_web(request) if _is_on_web(request.url) else _from_bucket(request)
+        data = _from_web(request) if _is_on_web(request.url) else _from_bucket(request, receive)
     except Failure as failure:
         if failure.code == errno.ERANGE:
             raise local.changed(request.url, f"it now ends before byte {request.start}") from None
@@ -101,9 +135,9 @@ def _from_web(request: Request) -> memoryview:
     raise Failure(retry.WRONG_REPLY, "the server sent other bytes than those asked for")
 
 
-def _from_bucket(request: Request) -> memoryview:
+def _from_bucket(request: Request, receive: _Receive) -> memoryview:
     try:
-        return buckets.attempt(request.url, functools.partial(_get, request))
+        return buckets.attempt(request.url, functools.partial(_get, request, receive))
     except Failure as failure:
         if failure.code != NO_RANGE:
             raise
@@ -113,12 +147,13 @@ def _from_bucket(request: Request) -> memoryview:
     return buckets.attempt(request.url, functools.partial(_get_by_header, request), headers=header)
 
 
-def _get(request: Request, store: buckets.Store, key: str) -> memoryview:
+def _get(request: Request, receive: _Receive, store: buckets.Store, key: str) -> memoryview:
     """obstore checks that the reply's range is the one asked for."""
     options: GetOptions = {} if request.is_whole() else {"range": (request.start, request.stop)}
     reply = store.get(key, options=options)
-    _check_file(request.url, request.stat, reply.meta["size"], _versions(reply.meta))
-    return memoryview(reply.bytes())
+    meta = reply.meta
+    _check_file(request.url, request.stat, meta["size"], _versions(meta))
+    return receive(reply)
 
 
 def _get_by_header(request: Request, store: buckets.Store, key: str) -> memoryview:

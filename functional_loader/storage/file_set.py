@@ -13,7 +13,7 @@ import socket
 import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,18 @@ from functional_loader.storage.locations import Stat, is_http, is_url, plain, sh
 from functional_loader.storage.range_cache import RangeCache
 
 _POINTERS_SOUGHT = 64
+
+
+class StoredRanges(NamedTuple):
+    """Byte ranges in some of a set's files. Each array has an entry for each range."""
+
+    file_set: "FileSet"
+    files: Array
+    starts: Array
+    stops: Array
+
+    def read(self) -> list[bytes]:
+        return self.file_set.read_ranges(self.files, self.starts, self.stops)
 
 
 class FileSet:
@@ -195,6 +207,14 @@ class FileSet:
             self._refuse_lfs_pointer(file, data)
         return contents
 
+    def whole_ranges(self, files: Array) -> StoredRanges:
+        """Where the contents of these files are stored."""
+        return StoredRanges(self, files, np.zeros_like(files), self.sizes[files])
+
+    def bytes_in_runs(self, start: int, stop: int) -> int:
+        """The bytes of these files that could share requests. Separate objects never can."""
+        return 0
+
     def _refuse_lfs_pointer(self, file: int, head: bytes) -> None:
         if lfs.is_pointer(head):
             raise SourceError(f"{self.shown(file)} {lfs.ADVICE}")
@@ -222,8 +242,8 @@ class FileSet:
         return FileSet(self.root, locations, stats, self._cache)
 
     @property
-    def is_cached(self) -> bool:
-        return self._cache is not None
+    def cache(self) -> RangeCache | None:
+        return self._cache
 
     def uncached(self) -> "FileSet":
         """The same files, read without the range cache."""

@@ -76,7 +76,8 @@ class FileSource(Generic[Record]):
     """The base of a reader whose files each hold some records.
 
     A reader adds `_open` and `__getitems__`. One with arguments of its own stores them before it
-    calls this constructor.
+    calls this constructor. One of uncompressed records adds `_stored_ranges`, so that remote ones
+    can be fetched ahead: see `prefetching.py`.
     """
 
     _SUFFIXES: Sequence[str] = ()  # The format's extensions, which choose among a folder's files.
@@ -130,6 +131,17 @@ class FileSource(Generic[Record]):
     def remote(self) -> bool:
         """Whether reads wait on a network."""
         return self._files.remote
+
+    def _stored_bytes(self, start: int, stop: int) -> int:
+        """About how many bytes these records take, if those of each file are equally large."""
+        (first, last), (skipped, place) = self._layout.locate_all([start, stop - 1])
+        sizes, counts = self._files.sizes, self._layout.counts
+        whole = sizes[first:last][counts[first:last] > 0].sum()
+        in_last, before = (
+            sizes[last] / counts[last] * (place + 1),
+            sizes[first] / counts[first] * skipped,
+        )
+        return max(int(whole + in_last - before), 1)
 
     def _earlier_checksum(self, files: int, records: int) -> checksums.Checksum:
         """The checksum of the first `files` files. It fits no state unless they hold `records`."""

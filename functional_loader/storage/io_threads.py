@@ -56,18 +56,35 @@ class _Job(Generic[R]):
     """One caller's actions. It gets all their results, or the first error in their order."""
 
     def __init__(self, count: int) -> None:
-        self.futures: list[Future[R]] = [Future() for _ in range(count)]
         self.abandoned = threading.Event()
+        self._results: dict[int, R] = {}
+        self._error: BaseException | None = None
         self._failed = count  # The first action that has failed. Later ones are not needed.
+        self._pending = 0  # The first action that has not succeeded.
+        self._lock, self._decided = threading.Lock(), threading.Event()
 
     def perform(self, row: int, action: Callable[[], R]) -> None:
         _thread.abandoned = self.abandoned
-        if row < self._failed and not self.abandoned.is_set():
-            try:
-                self.futures[row].set_result(action())
-            except BaseException as error:
-                self._failed = min(self._failed, row)
-                self.futures[row].set_exception(error)
+        if row > self._failed or self.abandoned.is_set():
+            return
+        try:
+            self._results[row] = action()
+        except BaseException as error:
+            with self._lock:
+                if row < self._failed:
+                    self._failed, self._error = row, error
+        with self._lock:
+            while self._pending in self._results:
+                self._pending += 1
+            if self._pending == self._failed:
+                self._decided.set()
+
+    def results(self) -> list[R]:
+        """Waits for the outcome. The caller is woken once, which costs less than for each."""
+        self._decided.wait()
+        if self._error is not None:
+            raise self._error
+        return [self._results[row] for row in range(self._pending)]
 
 
 def _perform_once(future: Future[R], action: Callable[[], R]) -> None:
@@ -83,29 +100,31 @@ class _Pool:
     """Up to `CONCURRENCY` daemon threads, started as they are needed."""
 
     def __init__(self) -> None:
-        self._tasks: queue.Queue[Callable[[], None]] = queue.Queue()
-        self._threads, self._lock = 0, threading.Lock()
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._threads, self._unfinished, self._lock = 0, 0, threading.Lock()
 
     def run(self, actions: Sequence[Callable[[], R]]) -> list[R]:
         job: _Job[R] = _Job(len(actions))
         try:
+            self._grow(len(actions))
             for row, action in enumerate(actions):
                 context = contextvars.copy_context()  # It holds the manifest that is in use.
                 self._tasks.put(functools.partial(context.run, job.perform, row, action))
-            self._grow()
-            return [future.result() for future in job.futures]
+            return job.results()
         finally:
             job.abandoned.set()
 
     def start(self, action: Callable[[], R]) -> Future[R]:
         future: Future[R] = Future()
+        self._grow(1)
         self._tasks.put(functools.partial(_perform_once, future, action))
-        self._grow()
         return future
 
-    def _grow(self) -> None:
+    def _grow(self, added: int) -> None:
+        """Counts the tasks that are about to be queued, and starts threads for them."""
         with self._lock:
-            while self._threads < min(self._tasks.unfinished_tasks, CONCURRENCY):
+            self._unfinished += added
+            while self._threads < min(self._unfinished, CONCURRENCY):
                 name = "functional_loader.read"
                 threading.Thread(target=self._serve, name=name, daemon=True).start()
                 self._threads += 1
@@ -113,7 +132,8 @@ class _Pool:
     def _serve(self) -> None:
         while True:
             self._tasks.get()()
-            self._tasks.task_done()
+            with self._lock:
+                self._unfinished -= 1
 
 
 @functools.cache

@@ -10,7 +10,7 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import IO, TYPE_CHECKING
 
 from functional_loader.errors import SourceError
@@ -18,6 +18,7 @@ from functional_loader.storage import buckets, fetching, recording
 from functional_loader.storage.buckets import ODD_KEY
 from functional_loader.storage.fetching import Request, download, fetch, lacks_ranges, stat_of
 from functional_loader.storage.globs import Glob
+from functional_loader.storage.held_bytes import held_bytes
 from functional_loader.storage.io_threads import concurrently
 from functional_loader.storage.locations import Stat, has_odd_key, is_http, shown, unsigned
 from functional_loader.storage.range_cache import RangeCache
@@ -27,7 +28,7 @@ if TYPE_CHECKING:
 
 
 LONGEST_REQUEST = 2**23
-_GAP = 2**14  # Ranges that lie closer than this share a request.
+GAP = 2**14  # Ranges that lie closer than this share a request.
 # Up to this many objects take ten requests, which is a small price for a listing that is fresh.
 _ALWAYS_LISTED = 10_000
 
@@ -148,21 +149,35 @@ def read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[b
 
 
 def _read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[bytes]:
-    results = {request: b"" for request in requests if request.start == request.stop}
-    wanted = sorted(set(requests) - set(results))
+    """Takes what is held, and gets the rest."""
+    held = held_bytes()
+    found = list(map(held.find, requests)) if held else [None] * len(requests)
+    pairs = list(zip(requests, found, strict=True))
+    missing = {request: cache for request, data in pairs if data is None}
+    rest = cached_or_fetched(missing) if missing else {}
+    return [rest[request] if data is None else bytes(data) for request, data in pairs]
+
+
+def cached_or_fetched(caches: Mapping[Request, RangeCache | None]) -> dict[Request, bytes]:
+    """The bytes of each request, which comes with the cache that may hold them."""
+    results = {request: b"" for request in caches if request.start == request.stop}
+    wanted = sorted(caches.keys() - results.keys())
     # Without a version, nothing would tell a cached range from that of a changed file.
-    keys = {request: request.key() for request in wanted if cache and request.stat.version}
-    for request, key in keys.items():
-        cached = cache.get(key) if cache else None
+    caches = {request: caches[request] for request in wanted if request.stat.version}
+    for request, cache in caches.items():
+        cached = cache.get(request.key()) if cache else None
         if cached and len(cached) == request.stop - request.start:
             results[request] = cached
     spans = _spans([request for request in wanted if request not in results])
-    for (span, members), data in zip(spans, _fetch([span for span, _ in spans]), strict=True):
+    with buckets.fixed_settings():
+        replies = list(_fetch([span for span, _ in spans]))
+    for (span, members), data in zip(spans, replies, strict=True):
         for request in members:
             results[request] = bytes(data[request.start - span.start : request.stop - span.start])
-            if cache and request in keys:
-                cache.put(keys[request], results[request])
-    return [results[request] for request in requests]
+            cache = caches.get(request)
+            if cache:
+                cache.put(request.key(), results[request])
+    return results
 
 
 def downloaded(url: str, listed: Stat) -> IO[bytes]:
@@ -191,18 +206,22 @@ def _fetch(spans: list[Request]) -> Iterator[memoryview]:
 
 def _spans(requests: list[Request]) -> list[tuple[Request, list[Request]]]:
     """Joins sorted requests that nearly touch. Gives each joint request with its members."""
-    spans: list[tuple[Request, list[Request]]] = []
+    groups: list[list[Request]] = []
+    stops: list[int] = []
     for request in requests:
-        last = spans[-1][0] if spans else None
-        if last and last[:2] == request[:2] and request.start <= last.stop + _GAP:
-            spans[-1] = last._replace(stop=max(last.stop, request.stop)), spans[-1][1]
+        if groups and groups[-1][0][:2] == request[:2] and request.start <= stops[-1] + GAP:
+            groups[-1].append(request)
+            stops[-1] = max(stops[-1], request.stop)
         else:
-            spans.append((request, []))
-        spans[-1][1].append(request)
-    return spans
+            groups.append([request])
+            stops.append(request.stop)
+    pairs = zip(groups, stops, strict=True)
+    return [(Request(*members[0][:3], stop), members) for members, stop in pairs]
 
 
 def _split(span: Request) -> list[Request]:
+    if span.stop - span.start <= LONGEST_REQUEST:
+        return [span]
     starts = range(span.start, span.stop, LONGEST_REQUEST)
     return [
         span._replace(start=start, stop=min(start + LONGEST_REQUEST, span.stop)) for start in starts

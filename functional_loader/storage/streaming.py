@@ -49,7 +49,7 @@ def open_in_order(files: FileSet, file: int) -> io.BufferedReader:
     url = files.location(file)
     if not is_url(url):
         return io.BufferedReader(files.open(file), 2**16)
-    if files.is_cached or recording.being_read() or recording.being_written():
+    if files.cache or recording.being_read() or recording.being_written():
         # These store each range, so the ranges must not depend on a limit or on other files.
         return io.BufferedReader(files.open(file), remote.LONGEST_REQUEST)
     prefetcher = _current.get() or Prefetcher(slots=1)

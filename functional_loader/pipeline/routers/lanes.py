@@ -50,6 +50,9 @@ class LanesNode(Router):
             own.update(range(first, stop))
         return replace(self, own=sorted(own))
 
+    def share_of_parts(self, share: float) -> float:
+        return min(share * self.count / len(self.own), 1)
+
     def inputs(self) -> Sequence[Node]:
         return [part.node for part in self.parts.values()]
 

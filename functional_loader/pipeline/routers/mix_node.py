@@ -334,6 +334,7 @@ class MixNode(Router):
         self, span: Span[Drawn], rows: Rows, load: LoadContext
     ) -> Iterator[Sample]:
         route = self.route(load.seed, span, rows)
+        self.fetch_parts(span, route, load)
 
         def gather(part: int, _: object) -> Iterator[Sample]:
             return self.node_of(part).gather(span.detail.spans[part], route.rows[part], load)

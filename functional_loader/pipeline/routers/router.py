@@ -16,6 +16,7 @@ from functional_loader.pipeline.load import LoadContext, run_each, survey_each
 from functional_loader.pipeline.node import (
     Jumps,
     Node,
+    Read,
     Rows,
     difference,
     growth_advice,
@@ -32,6 +33,7 @@ from functional_loader.pipeline.plan import (
     entry,
     total,
 )
+from functional_loader.pipeline.readers import fetch_together
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.site import Shard, StageInfo
 
@@ -74,12 +76,37 @@ class Router(Node):
             return ()
         spans = self.spans_by_part(span)
         tasks: list[Task] = []
-        for part, own in self.route(seed, span, rows).rows.items():
-            tasks += self.node_of(part).needs(seed, spans[part], own, results)
+        with results.loading(self.share_of_parts(min(results.share, len(rows) / span.size))):
+            for part, own in self.route(seed, span, rows).rows.items():
+                tasks += self.node_of(part).needs(seed, spans[part], own, results)
         return tuple(tasks)
+
+    def share_of_parts(self, share: float) -> float:
+        """The fraction of a part's items that a host loads, if it loads `share` of the router's."""
+        return share
+
+    @cached_property
+    def reads_ranges(self) -> bool:
+        return any(node.reads_ranges for node in self.inputs())
+
+    def _reads(self, seed: int, span: Span, rows: Rows) -> Iterator[Read]:
+        return self._reads_of(seed, span, self.route(seed, span, rows))
+
+    def _reads_of(self, seed: int, span: Span, route: Route) -> Iterator[Read]:
+        spans = self.spans_by_part(span)
+        for part, own in route.rows.items():
+            node = self.node_of(part)
+            if node.reads_ranges:
+                yield from node.reads(seed, spans[part], own)
+
+    def fetch_parts(self, span: Span, route: Route, load: LoadContext) -> None:
+        """Fetches the parts' remote records at once. Each part alone would wait for its own."""
+        if self.reads_ranges and len(route.rows) > 1:
+            fetch_together(self._reads_of(load.seed, span, route), load)
 
     def _load(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         route = self.route(load.seed, span, rows)
+        self.fetch_parts(span, route, load)
         return run_each(self.ops, self._from_parts(span, rows, route, load), load)
 
     def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:

@@ -138,7 +138,7 @@ class Shuffle(Stage):
     ) -> IndexedNode:
         if blocks is None and _has_blocks(upstream):
             blocks = chosen_blocks(upstream, "blocks", self.lanes)
-        if self.lanes > 1 and upstream.has_tasks and _has_blocks(upstream):
+        if self.lanes > 1 and upstream.has_block_tasks and _has_blocks(upstream):
             blocks = blocks or 1  # Lanes then get whole blocks, and each decodes only its own.
         order = info.once(partial(self._order, upstream, info, blocks), info.salt)
         return replace(upstream, order=order, lanes=self.lanes)

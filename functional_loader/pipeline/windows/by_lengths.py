@@ -13,7 +13,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.pipeline.failures import Unfit
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Rows
-from functional_loader.pipeline.plan import Results, Span, Summary, Task, total
+from functional_loader.pipeline.plan import Results, Span, Summary, Task, WithoutPrefetch, total
 from functional_loader.pipeline.record_sets import NOTHING
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.windows.feeds import RangeFeed, WindowInput
@@ -89,7 +89,8 @@ class ByLengthsNode(WindowNode):
         spans = task.args.spans
         blocks: tuple[Task, ...] = ()
         if self.upstream.has_tasks and self._rows(spans):
-            blocks = self.upstream.needs(seed, spans, self._rows(spans), Results())
+            own = WithoutPrefetch(results, min(results.share, len(rows) / span.size))
+            blocks = self.upstream.needs(seed, spans, self._rows(spans), own)
         # Shuffled rows may need a document at any time in the window, so it is kept that long.
         kept_with = task.key if self.grouping.salts else None
         track = f"{self.id}:cut"

@@ -136,7 +136,8 @@ class EpochGroupsNode(Node):
         stop = int(span.detail.positions[-1]) + 1
         size = min(max(self.upstream.order.reach, 1), stop)
         recent = Span(span.epoch, stop - size, size, None)
-        return self.upstream.needs(seed, [recent], range(size), results)
+        with results.loading(min(results.share, len(rows) / span.size)):
+            return self.upstream.needs(seed, [recent], range(size), results)
 
     def _planned(self, span: Span[Members], positions: Rows, load: LoadContext) -> Iterator[Sample]:
         return self.upstream.survey(self._whole_epoch(span), positions, load)

@@ -18,10 +18,10 @@ from functional_loader.pipeline.plan import (
     Own,
     PlanContext,
     Planning,
-    Results,
     Span,
     Summary,
     Task,
+    WithoutPrefetch,
     entry,
     total,
 )
@@ -201,7 +201,8 @@ class RangeFeed:
         spans = yield from self.upstream.take(own, epoch, start, stop - start)
         if not spans:
             return None
-        needs = self.upstream.needs(seed, spans, spec.rows(start, total(spans)), Results())
+        rows = spec.rows(start, total(spans))
+        needs = self.upstream.needs(seed, spans, rows, WithoutPrefetch(context.results))
         return WindowInput(key, spans, needs, {**carry, self.name: (stop, stop)})
 
     def close(self, carry: Entries, window: Range, summary: Summary) -> None:

@@ -41,6 +41,9 @@ class Description:
     """Whether `__getitem__` gives a large record that nothing else refers to. Read just before its
     use, such a record needs no copy, and is still in the processor's cache."""
 
+    stored_ranges: Callable[[Array], Iterator[Any]] | None = None
+    """For our own readers of uncompressed records at a URL: see `storage/prefetching.py`."""
+
     @property
     def leaves(self) -> list["Description"]:
         """The sources that are read: this one, or all its columns, however they are nested."""
@@ -189,6 +192,7 @@ def describe(source: Any) -> Description:
         remote=getattr(source, "remote", False) is True,
         is_array=is_array,
         read_columns=read_columns,
+        stored_ranges=_stored_ranges(source),
         reads_alone=_reads_alone(source),
     )
 
@@ -239,6 +243,14 @@ def _reads_alone(source: Any) -> bool:
     """Whether the source promises what `reads_alone` means. A subclass may read otherwise."""
     is_own = type(source).__module__.startswith("functional_loader.")
     return is_own and getattr(source, "__dict__", {}).get("_reads_alone") is True
+
+
+def _stored_ranges(source: Any) -> Callable[..., Any] | None:
+    """The method of that name, if the source is remote and its records need no block decoded."""
+    if getattr(source, "remote", False) is not True:
+        return None
+    is_compressed = hasattr(source, "read_block") and not getattr(source, "_fetches_blocks", False)
+    return None if is_compressed else _reader(source, "_stored_ranges")
 
 
 def _blocks(source: Any, required: bool) -> int | Array | None:

@@ -123,6 +123,9 @@ class HuggingFace:
         self._fetches_blocks = getattr(self._rows, "_fetches_blocks", False)
         if hasattr(self._rows, "read_block"):
             self.read_block = self._read_block
+        if hasattr(self._rows, "_stored_ranges"):
+            self._stored_ranges = self._rows._stored_ranges
+            self._stored_bytes = self._rows._stored_bytes
         if hasattr(self._rows, "read_columns") and not self._conversions:
             self.read_columns = self._rows.read_columns
         labelled = stated.features or self._stored_features()

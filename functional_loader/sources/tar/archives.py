@@ -22,7 +22,7 @@ from functional_loader.sources.tar.samples import COMPLETE, KEY, index_samples, 
 from functional_loader.storage import local, recording
 from functional_loader.storage.compression import decompressed, refuse_compressed
 from functional_loader.storage.doubts import Doubt, allowed_for, refuse
-from functional_loader.storage.file_set import FileSet
+from functional_loader.storage.file_set import FileSet, StoredRanges
 from functional_loader.storage.file_source import FileSource, checked_indices
 from functional_loader.storage.index_format import Index
 from functional_loader.storage.indexes import index_of
@@ -130,25 +130,39 @@ class Tar(FileSource[dict[str, Any]]):
         return is_url(self._files.location(file)) or not any(self._files.read(file, end, size))
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        samples: list[dict[str, Any]] = []
-        fields, ranges = [], []
-        for file, key, members in self._described(indices):
+        described = self._described(indices)
+        for file, _, members in described:
             if isinstance(members, str):
                 raise SourceError(f"{self._files.shown(file)}: {members}")
-            samples.append({KEY: key})
-            for extension, (start, size, checksum) in members.items():
-                if self._wanted is not None and extension not in self._wanted:
-                    continue
-                fields.append((file, samples[-1], extension, checksum))
-                # The header reveals a rewritten archive. Its own range avoids copying the data.
-                ranges += [(file, start - BLOCK, start), (file, start, start + size)]
-        stored = iter(self._files.read_ranges(*np.array(ranges, np.int64).reshape(-1, 3).T))
-        for file, sample, extension, checksum in fields:
+        samples: list[dict[str, Any]] = [{KEY: key} for _, key, _ in described]
+        fields, ranges = self._wanted_members(described)
+        stored = iter(ranges.read())
+        for row, extension, checksum in fields:
             if zlib.crc32(next(stored)) != checksum:
-                how = f"the header of {sample[KEY]}.{extension} differs"
+                file, key, _ = described[row]
+                how = f"the header of {key}.{extension} differs"
                 raise local.changed(self._files.location(file), how)
-            sample[extension] = next(stored)
+            samples[row][extension] = next(stored)
         return samples
+
+    def _stored_ranges(self, indices: Sequence[int]) -> Iterator[StoredRanges]:
+        sound = [each for each in self._described(indices) if not isinstance(each[2], str)]
+        _, ranges = self._wanted_members(sound)
+        yield ranges
+
+    def _wanted_members(
+        self, described: list[tuple[int, str, Any]]
+    ) -> tuple[list[tuple[int, str, int]], StoredRanges]:
+        """Each member's sample, extension and checksum; and the ranges of its header and data."""
+        fields = []
+        ranges: list[int] = []
+        for row, (file, _, members) in enumerate(described):
+            for extension, (start, size, checksum) in members.items():
+                if self._wanted is None or extension in self._wanted:
+                    fields.append((row, extension, checksum))
+                    # The header reveals a rewritten archive. Its own range avoids copying the data.
+                    ranges += file, start - BLOCK, start, file, start, start + size
+        return fields, StoredRanges(self._files, *np.array(ranges, np.int64).reshape(-1, 3).T)
 
     def record_name(self, index: int) -> str:
         """The sample's archive and key."""
