@@ -7,7 +7,12 @@ the documents, and `tokenizer_path` is a Hugging Face name or folder:
         tokenizer_path=meta-llama/Llama-3.1-8B grain_train_files='web/*.txt,3;books/*.txt,1'
 
 A run resumes with the same batches on any number of processes, if the global batch size stays.
-This is written for MaxText 0.2.7.
+Evaluation keeps MaxText's own loader.
+
+This is written for MaxText 0.2.7. Outside Google's cloud, set DECOUPLE_GCLOUD=TRUE. MaxText reports
+an error of any loader as "Training stopped" and exits as if it had finished, so read the log. As it
+ends, it may kill other programs' orphaned `multiprocessing` processes, so on a shared machine run
+it in a container.
 """
 
 import math
