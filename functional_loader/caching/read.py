@@ -61,6 +61,9 @@ class Cache(FileSource[Any]):
         path: The cache's folder: a path or a URL.
         cache: A local folder that keeps what is read from an object store.
         cache_limit: The most bytes that `cache` holds.
+
+    From an object store, use `shuffle(blocks=32)`, which fetches each block once an epoch. A full
+    shuffle makes a request for each record. The index takes 16 bytes a record.
     """
 
     def __init__(

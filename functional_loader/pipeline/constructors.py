@@ -30,6 +30,10 @@ def source(data: Any, *, seed_globals: bool = False, name: str | None = None) ->
         seed_globals: Seed the global generators for every record, and not only once the source
             has been seen to draw. Draws are exact without it.
         name: What errors and `explain` call this source.
+
+    The records of an xarray data set lie along the first dimension of the variable that has the
+    most, and all variables must have that dimension. Use `transpose` for another. An
+    `IterableDataset` has no index and is refused: give its reading code to `stream`.
     """
     if isinstance(data, Pipeline):
         raise PipelineError("This is a pipeline already, and needs no fl.source around it.")

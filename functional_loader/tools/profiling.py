@@ -258,6 +258,10 @@ def profile(
         `seconds_per_sample`, `share`, `bytes_per_sample` and `calls_per_record`. It also has
         `bottleneck` (one of those), `seconds_per_step`, `workers_for(step_time)` and `to_dict()`.
 
+    `calls_per_record` above 1 means that work is repeated, as by `repeat_each`, or by decoding a
+    whole block for a few of its records. A stage that only orders has no time of its own. The count
+    of workers assumes a free core for each, and storage that keeps up.
+
     Examples:
         >>> import time
         >>> import functional_loader as fl

@@ -131,6 +131,10 @@ class PipelineLoader:
         """The place after the last batch handed out, as plain JSON data.
 
         It includes the lanes of every rank. It is not a collective: one rank may call it alone.
+
+        Prefer the trainers' integrations to this loader inside a trainer. The Hugging Face Trainer
+        resumes it by skipping batches, and does not notice other data. Accelerate does not see its
+        epochs end, and `gather_for_metrics` keeps its filler rows.
         """
         return self._bookmark.save(self._bookmark.trained())
 

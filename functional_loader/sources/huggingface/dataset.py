@@ -58,6 +58,16 @@ class HuggingFace:
         commit: The commit that is read, or None for a folder.
         splits: The names of the configuration's splits.
         classes: For each column of class labels, the names in label order.
+
+    It reads Parquet, Arrow, CSV and JSON Lines, and a folder from `save_to_disk`. JSON Lines takes
+    no `columns`, `fill` or `stored_types`. If it is compressed, it is unpacked once into
+    `unpacked/` in the package's cache folder, where it stays until you delete it. Workers on other
+    machines must see that folder and the hub client's cache at the same paths.
+
+    A split is refused if it lacks a file, has another size than its card states, or seems to be
+    images or archives. The error names the `allow` that reads it all the same.
+    `allow(path, "settings")` ignores the card's features, and all its settings but the separator
+    and the columns' names.
     """
 
     def __init__(

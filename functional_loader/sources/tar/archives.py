@@ -41,6 +41,10 @@ class Tar(FileSource[dict[str, Any]]):
     extension. A sample's members may lie anywhere in its archive, and have up to 2 GiB each. The
     first use scans the archives, and caches what it finds. Compressed archives cannot be read by
     offset: use `fl.stream(paths, sources.read_tar)`.
+
+    Members with no dot, hidden files and tools' folders such as `__MACOSX` are left out. Links to
+    other members are followed. A sparse member, a link that leaves the archive, and two members for
+    one field fail their sample alone. Archives that were joined by `cat` are read as one.
     """
 
     _SUFFIXES = (".tar", ".tgz", ".tbz2", ".txz")

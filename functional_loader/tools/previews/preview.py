@@ -50,6 +50,11 @@ def preview(
         pipeline: What to load.
         path: Ends in `.html`, or in `.png`, which needs the `images` extra.
         state: The batch to show. By default that of `pipeline.init(seed=0)`.
+
+    A field is drawn if its rows are encoded images, Pillow images, or arrays of at least 8 x 8 with
+    no channels or with 1, 3 or 4, first or last. Values that are neither bytes nor from 0 to 1 are
+    stretched over the field's range, and NaN and infinity are magenta. A sound is a field of over
+    4,096 floats from -4 to 4, in one or two channels.
     """
     samples: list[Any] = []
     program = Program(_recording(program_of(pipeline, "preview").stages, samples), _Failures)
