@@ -34,8 +34,8 @@ ARRAYS = ["h5py", "zarr", "xarray", "netCDF4", "dask", "hdf5plugin", "xbatcher"]
 WRITERS = ["datasets", "protobuf", "pylance", "deltalake", "litdata"]
 WRITERS += ["brotli", "python-snappy", "zstd", "xxhash"]  # For Mosaic's.
 FORMATS = "images,tensorstore,arrow,parquet,array-record,tfrecord,cache,remote"
-MANUAL = ["-e", f".[{FORMATS},video,audio,jax,torch]", *TORCH, *TRAINERS, *JAX_TOOLS]
-MANUAL += ["grain", "jraph", "pandas"]
+MANUAL = ["-e", f".[{FORMATS},video,audio,lerobot,jax,torch]", *TORCH, *TRAINERS, *JAX_TOOLS]
+MANUAL += ["jraph", "pandas", "xarray", "zarr"]
 
 QUICK = [
     *map(str, Path("tests").glob("test_*.py")),
