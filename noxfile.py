@@ -320,7 +320,7 @@ def bench(session):
     peers += ["xarray", "zarr", "xbatcher", "torchio<2", "nibabel"]
     peers += ["gigatoken"]
     peers += ["webdataset", "litdata==0.2.78"]
-    peers += ["nvidia-dali-cuda120"] * (sys.platform == "linux")
+    peers += ["nvidia-dali-cuda120", "tensorflow-cpu"] * (sys.platform == "linux")
     peers += AROUND_TORCH * ("dropin" in session.posargs)
     peers += ["timm"] * ("evaluation" in session.posargs)
     peers += [JAX_CUDA] * ("gpu_big" in session.posargs)
