@@ -14,7 +14,7 @@ from functional_loader.order.dealing import Share
 from functional_loader.order.growth import Deliveries, Spread, unspread
 
 
-class PartRun(NamedTuple):
+class Arrival(NamedTuple):
     """The parts from `start` to `stop`, which came together. The first ones are delivery 0."""
 
     delivery: int
@@ -25,7 +25,7 @@ class PartRun(NamedTuple):
 class Course(NamedTuple):
     """One lane's epoch. The first three have an item for the old parts and for each delivery."""
 
-    runs: Sequence[PartRun]
+    arrivals: Sequence[Arrival]
     shares: Sequence[Share]
     slots: Sequence[int]
     """How many parts are open at once, from that delivery on."""
@@ -38,8 +38,8 @@ class Course(NamedTuple):
         parts = sum(len(share.ordinals) for share in self.shares[: arrived + 1])
         return parts, self.slots[arrived]
 
-    def part(self, number: int) -> tuple[PartRun, int, Iterator[bool]]:
-        """For the `number`-th part opened: its run, its ordinal there, and `Share.takes` of it."""
+    def part(self, number: int) -> tuple[Arrival, int, Iterator[bool]]:
+        """For the `number`-th part opened: its arrival, its ordinal there, and `Share.takes` of it."""
         ends = list(accumulate(len(share.ordinals) for share in self.shares))
         number %= ends[-1]  # After an inexact `adopt`, the lane may have fewer parts than before.
         if self.is_shuffled and self.deliveries:
@@ -49,4 +49,4 @@ class Course(NamedTuple):
         delivery = sum(end <= number for end in ends)
         share = self.shares[delivery]
         ordinal = share.ordinals[number - ends[delivery]]  # Counted from its end.
-        return self.runs[delivery], ordinal, share.takes(ordinal)
+        return self.arrivals[delivery], ordinal, share.takes(ordinal)

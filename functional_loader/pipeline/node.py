@@ -172,7 +172,7 @@ class Node:
     @cached_property
     def has_tasks(self) -> bool:
         """Whether loading its items may need the results of tasks."""
-        upstream = (node for node in self.inputs() if isinstance(node, SampleNode))
+        upstream = (node for node in self.inputs() if isinstance(node, Node))
         has_own = any(member.has_tasks for member in self.members())
         return has_own or any(node.has_tasks for node in upstream)
 
@@ -296,9 +296,6 @@ class Node:
 
     def _survey(self, span: Span, rows: Rows, load: LoadContext) -> Iterator[Sample]:
         raise NotImplementedError
-
-
-SampleNode = Node
 
 
 @runtime_checkable

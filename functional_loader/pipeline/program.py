@@ -53,7 +53,13 @@ from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.routers.mix_node import Drawn
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.seeding import Seeding, Watch
-from functional_loader.pipeline.site import Choices, as_entries, branch_of, is_chosen_for
+from functional_loader.pipeline.site import (
+    Choices,
+    as_entries,
+    branch_of,
+    branch_of_stage,
+    is_chosen_for,
+)
 from functional_loader.pipeline.skipping import Kept
 from functional_loader.pipeline.stages.attach import every_member
 from functional_loader.pipeline.stages.base import Stage, Stages, build, every_stage, fingerprint_of
@@ -223,7 +229,7 @@ class Program:
     def _unchunked(self) -> Carry:
         """The choice `unchunked`, for each source whose blocks it changes."""
         names = [
-            Choices.name(at.rpartition(":")[0], "unchunked")
+            Choices.name(branch_of_stage(at), "unchunked")
             for at, stage in self.find(FromSource).items()
             if unchunked(stage.source) is not stage.source
         ]
@@ -252,8 +258,7 @@ class Program:
         known = {name[name.find("/") :] for name, _ in state.carry}
         parts: list[str] = []
         for stage_id, mix in mixes.items():
-            branch = stage_id.rpartition(":")[0]
-            parts += mix.parts(branch)
+            parts += mix.parts(branch_of_stage(stage_id))
         new = [part for part in parts if part[part.find("/") :] not in known]
         choose = next(iter(mixes.values())).choose
         if not new or choose is None:

@@ -21,7 +21,7 @@ from functional_loader._util import trees
 from functional_loader._util.hashing import Key, digest, epoch_key, fold, split
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SourceError, StateMismatch
-from functional_loader.order.course import Course, PartRun
+from functional_loader.order.course import Arrival, Course
 from functional_loader.order.dealing import by_size, in_turn
 from functional_loader.order.growth import (
     GROWN,
@@ -34,7 +34,7 @@ from functional_loader.order.growth import (
 from functional_loader.order.permutation import permute
 from functional_loader.pipeline.failures import FAILURES, final
 from functional_loader.pipeline.load import LoadContext
-from functional_loader.pipeline.node import Member, SampleNode
+from functional_loader.pipeline.node import Member, Node
 from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Summary, Task, entry
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import WHOLE, Choices, Shard, StageInfo
@@ -113,14 +113,16 @@ class StreamParts:
         name = self.name_of(number)
         return name if len(self.numbers[name]) == 1 else f"{name} (part {number})"
 
-    def numbers_at(self, key: Key, run: PartRun, ordinals: Array) -> Array:
+    def numbers_at(self, key: Key, arrival: Arrival, ordinals: Array) -> Array:
         """The parts that stand at these places in an epoch's order of `run`."""
-        own = key_of_delivery(key, run.delivery)
-        return np.asarray(run.start + self.shuffled(own, run.stop - run.start, ordinals))
+        own = key_of_delivery(key, arrival.delivery)
+        return np.asarray(
+            arrival.start + self.shuffled(own, arrival.stop - arrival.start, ordinals)
+        )
 
-    def edges(self, seed: int, epoch: int, run: PartRun) -> Sequence[int]:
+    def edges(self, seed: int, epoch: int, arrival: Arrival) -> Sequence[int]:
         """The running sum of the parts' sizes in the epoch's order, for dealing them to lanes."""
-        parts = run.stop - run.start
+        parts = arrival.stop - arrival.start
         if self.dealing == EQUAL_PARTS:
             return range(parts + 1)
         sizes = self.sizes()
@@ -129,7 +131,7 @@ class StreamParts:
                 "The state deals the stream's files to lanes by their sizes, and these parts are "
                 "not known to be files. Give fl.stream their folder or a glob."
             )
-        order = self.numbers_at(epoch_key(seed, epoch), run, np.arange(parts))
+        order = self.numbers_at(epoch_key(seed, epoch), arrival, np.arange(parts))
         return [0, *np.maximum(sizes, 1)[order].cumsum().tolist()]
 
     def shuffled(self, key: Key, length: int, positions: Array, *words: int) -> Array:
@@ -222,8 +224,10 @@ class StreamReader:
 
     def _find(self, ordinal: int, seed: int) -> tuple[int, Iterator[bool]]:
         """The part with one of a `Place`'s ordinals, and which of its samples the lane takes."""
-        run, in_run, takes = self._course.part(ordinal - 1)
-        (number,) = self._parts.numbers_at(epoch_key(seed, self._epoch), run, np.array([in_run]))
+        arrival, in_run, takes = self._course.part(ordinal - 1)
+        (number,) = self._parts.numbers_at(
+            epoch_key(seed, self._epoch), arrival, np.array([in_run])
+        )
         return int(number), takes
 
     def _announce(self, prefetcher: "Prefetcher", slot: int, seed: int) -> None:
@@ -325,7 +329,7 @@ class StreamFeed(Member):
     def shuffles(self) -> bool:
         return bool(self.parts.salts)
 
-    def inputs(self) -> Sequence[SampleNode]:
+    def inputs(self) -> Sequence[Node]:
         return ()
 
     def members(self) -> Iterator[Member]:
@@ -403,12 +407,16 @@ class StreamFeed(Member):
 
     def _find_course(self, seed: int, epoch: int, deliveries: Deliveries) -> Course:
         own, sizes = sizes_in(epoch, deliveries, len(self.parts.inputs))
-        runs = [PartRun(n, *edges) for n, edges in enumerate(itertools.pairwise([0, *sizes]))]
+        arrivals = [Arrival(n, *edges) for n, edges in enumerate(itertools.pairwise([0, *sizes]))]
         if self._is_dealt:
-            shares = [by_size(self._edges(seed, epoch, run), *self.parts.lane) for run in runs]
+            shares = [
+                by_size(self._edges(seed, epoch, arrival), *self.parts.lane) for arrival in arrivals
+            ]
         else:
-            shares = [in_turn(run.stop - run.start, *self.parts.lane) for run in runs]
-        return Course(runs, shares, list(map(self._slots, sizes)), own, self.shuffles)
+            shares = [
+                in_turn(arrival.stop - arrival.start, *self.parts.lane) for arrival in arrivals
+            ]
+        return Course(arrivals, shares, list(map(self._slots, sizes)), own, self.shuffles)
 
     def take_over(self, other: "StreamFeed") -> None:
         """Goes on with the open readers of the same stream in another pipeline."""
@@ -491,8 +499,8 @@ class StreamFeed(Member):
         epoch, number, size, place, origin, course = stretch
         # A reader is taken out while in use, so that threads never share one. The process id
         # makes a forked child open its own.
-        run = os.getpid(), load.seed, epoch, size, origin
-        reader = self._readers.pop((*run, number), None)
+        arrival = os.getpid(), load.seed, epoch, size, origin
+        reader = self._readers.pop((*arrival, number), None)
         self.pause()  # Any other reader was left behind by a jump to another state.
         reader = reader or StreamReader(self.parts, epoch, course, Place.of(place))
         prefetcher = reader.prefetcher
@@ -504,7 +512,7 @@ class StreamFeed(Member):
         if reader.number > number:  # Otherwise a failure has ended it, and it is dropped.
             for stale in list(self._readers)[:-1]:
                 self._readers.pop(stale, None)
-            self._readers[*run, number + 1] = reader
+            self._readers[*arrival, number + 1] = reader
         elif prefetcher:
             prefetcher.pause()
         return samples, reader.place

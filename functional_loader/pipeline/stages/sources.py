@@ -16,7 +16,7 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
 from functional_loader.order.orders import Joined
 from functional_loader.pipeline.indexed import IndexedNode, Zipped
-from functional_loader.pipeline.node import Node, SampleNode
+from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.readers import SourceReader
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.site import StageInfo
@@ -37,7 +37,7 @@ from functional_loader.pipeline.streams import StreamFeed, StreamParts
 from functional_loader.pipeline.windows.window_node import WindowNode
 from functional_loader.sources.adapters.description import describe, unchunked, yielding_failures
 
-N = TypeVar("N", bound=SampleNode)
+N = TypeVar("N", bound=Node)
 
 
 class FromSource(Stage):
