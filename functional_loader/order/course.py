@@ -39,7 +39,7 @@ class Course(NamedTuple):
         return parts, self.slots[arrived]
 
     def part(self, number: int) -> tuple[Arrival, int, Iterator[bool]]:
-        """For the `number`-th part opened: its arrival, its ordinal there, and `Share.takes` of it."""
+        """For the `number`-th part opened: its arrival, its ordinal there, and `Share.takes`."""
         ends = list(accumulate(len(share.ordinals) for share in self.shares))
         number %= ends[-1]  # After an inexact `adopt`, the lane may have fewer parts than before.
         if self.is_shuffled and self.deliveries:

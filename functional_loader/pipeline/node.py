@@ -172,7 +172,7 @@ class Node:
     @cached_property
     def has_tasks(self) -> bool:
         """Whether loading its items may need the results of tasks."""
-        upstream = (node for node in self.inputs() if isinstance(node, Node))
+        upstream = self.inputs()
         has_own = any(member.has_tasks for member in self.members())
         return has_own or any(node.has_tasks for node in upstream)
 

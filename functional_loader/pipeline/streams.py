@@ -114,7 +114,7 @@ class StreamParts:
         return name if len(self.numbers[name]) == 1 else f"{name} (part {number})"
 
     def numbers_at(self, key: Key, arrival: Arrival, ordinals: Array) -> Array:
-        """The parts that stand at these places in an epoch's order of `run`."""
+        """The parts that stand at these places in an epoch's order of `arrival`."""
         own = key_of_delivery(key, arrival.delivery)
         return np.asarray(
             arrival.start + self.shuffled(own, arrival.stop - arrival.start, ordinals)
@@ -224,9 +224,9 @@ class StreamReader:
 
     def _find(self, ordinal: int, seed: int) -> tuple[int, Iterator[bool]]:
         """The part with one of a `Place`'s ordinals, and which of its samples the lane takes."""
-        arrival, in_run, takes = self._course.part(ordinal - 1)
+        arrival, in_arrival, takes = self._course.part(ordinal - 1)
         (number,) = self._parts.numbers_at(
-            epoch_key(seed, self._epoch), arrival, np.array([in_run])
+            epoch_key(seed, self._epoch), arrival, np.array([in_arrival])
         )
         return int(number), takes
 
@@ -499,8 +499,8 @@ class StreamFeed(Member):
         epoch, number, size, place, origin, course = stretch
         # A reader is taken out while in use, so that threads never share one. The process id
         # makes a forked child open its own.
-        arrival = os.getpid(), load.seed, epoch, size, origin
-        reader = self._readers.pop((*arrival, number), None)
+        reading = os.getpid(), load.seed, epoch, size, origin
+        reader = self._readers.pop((*reading, number), None)
         self.pause()  # Any other reader was left behind by a jump to another state.
         reader = reader or StreamReader(self.parts, epoch, course, Place.of(place))
         prefetcher = reader.prefetcher
@@ -512,7 +512,7 @@ class StreamFeed(Member):
         if reader.number > number:  # Otherwise a failure has ended it, and it is dropped.
             for stale in list(self._readers)[:-1]:
                 self._readers.pop(stale, None)
-            self._readers[*arrival, number + 1] = reader
+            self._readers[*reading, number + 1] = reader
         elif prefetcher:
             prefetcher.pause()
         return samples, reader.place
