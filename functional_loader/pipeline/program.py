@@ -451,11 +451,20 @@ class Program:
             carry[PROMPTLY] = (1,)
         return replace(state, carry=tuple(sorted(carry.items())))
 
-    def next_epoch(self, state: State) -> State:
-        """The next epoch's first state, for one that has no batch left in its own."""
-        program, carry = self.for_state(state), dict(state.carry)
-        program.batches.samples.restart(carry)
-        return program.state(state.seed, state.epoch + 1, 0, carry)
+    def next_epoch(self, state: State, results: Results) -> Planning[State]:
+        """Plans the next epoch's first state.
+
+        It passes over the batches that are left, and the samples that are dropped after them, as
+        steps would. So the parts of a mix move on too.
+        """
+        if (other := self.for_state(state)) is not self:
+            return (yield from other.next_epoch(state, results))
+        context, epoch, cursor = self._start(state, results)
+        while epoch == state.epoch:
+            results.forget()
+            planning = self.batches.plan(context, epoch, cursor, this_epoch_only=True)
+            _, epoch, cursor = yield from planning
+        return self.state(context.seed, epoch, cursor, context.carry)
 
     @property
     def can_divide_steps(self) -> bool:

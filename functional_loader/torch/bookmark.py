@@ -339,7 +339,7 @@ class EpochIterator:
         batch, step = self._step(current.place.state)
         if step.epoch > current.epoch and not epochs.counted:
             # A new batch size, or `adopt`, has left this epoch without a batch.
-            bookmark.advance(current, Place(epochs.program.next_epoch(current.place.state)))
+            bookmark.advance(current, Place(epochs.next_epoch(current.place.state)))
             raise StopIteration
         bookmark.advance(current, Place(step.after, current.place.steps + 1))
         return batch

@@ -57,6 +57,11 @@ class Epochs:
         """The first state of the run that `state` is of. `init` might choose otherwise by now."""
         return self.program.first_state(state.seed, choices_in(state.carry))
 
+    def next_epoch(self, state: State) -> State:
+        """The next epoch's first state. It plans whatever is left of this one."""
+        with self.pipeline._inline() as inline:
+            return inline.drive(self.program.next_epoch(state, inline.cache))
+
     def start(self, epoch: int, near: Place) -> Place:
         """The place where `epoch` begins, reached from `near` if that lies before it."""
         first = self._first(near.state)
@@ -64,12 +69,12 @@ class Epochs:
         if self._arithmetic is not None:
             steps = self._arithmetic.steps_until(state.cursor, epoch - state.epoch)
             state = self.pipeline.skip(state, steps)
-            return Place(state if state.epoch >= epoch else self.program.next_epoch(state))
+            return Place(state if state.epoch >= epoch else self.next_epoch(state))
         if not self.program.has("mix"):
             return Place(replace(first, epoch=epoch))
         # The parts of a mix go on across epochs, and their cursors depend on the data.
         while state.epoch < epoch:
-            state = self.pipeline.skip(state, 1)
+            state = self.next_epoch(state)
         return Place(state)
 
 

@@ -262,6 +262,20 @@ def test_a_larger_batch_may_leave_the_resumed_epoch_empty(samples, set_epoch):
     assert [take(loader), take(loader)] == epochs(large, 3)[1:]
 
 
+@pytest.mark.parametrize("set_epoch", [False, True])
+def test_an_epoch_that_is_left_empty_does_not_rewind_its_mix(set_epoch):
+    samples = mixed(11).filter(lambda n: True, window=16)
+    small, large = samples.batch(3, "drop"), samples.batch(6, "drop")
+    state = small.skip(small.init(5), 2)
+    loader = load(large)
+    loader.load_state_dict(state)
+    if set_epoch:
+        loader.set_epoch(1)
+    else:
+        assert take(loader) == []
+    assert take(loader) == [large.step(state)[0].tolist()]
+
+
 def test_a_partition_with_unequal_epochs_needs_steps_per_epoch():
     pipeline = numbers().partition(0, 2).batch(2)
     with pytest.raises(fl.PipelineError, match="steps_per_epoch="):
