@@ -10,7 +10,7 @@ from bench.contenders import CORES, Contender
 from bench.workloads import text
 
 UNIT, consume = text.UNIT, text.consume
-SECONDS = 120  # A window takes many seconds to tokenise, and then gives its rows all at once.
+SECONDS = 15  # A window takes half a second to tokenise, and then gives its rows all at once.
 
 
 def tokenizer_alone(data):
@@ -24,5 +24,6 @@ def tokenizer_alone(data):
         yield {"segment_ids": np.ones(sum(map(len, encodings)), bool)}
 
 
-CONTENDERS = text.contenders("tokenizers")
+# The tokenizer takes nearly all the time, so Grain on one core cannot be the best peer.
+CONTENDERS = [each for each in text.contenders("tokenizers") if each.name != "Grain, inline"]
 CONTENDERS += [Contender("the tokenizer alone", "limit", tokenizer_alone, CORES)]

@@ -43,12 +43,18 @@ class Arrangement(NamedTuple):
         pieces: list[Piece] = self.pieces[self.edges[number] : self.edges[number + 1]].tolist()
         return pieces
 
+    def rows(self, numbers: Array) -> list[list[Piece]]:
+        """`row` of each number."""
+        starts, stops = self.edges[numbers].tolist(), self.edges[numbers + 1].tolist()
+        return [self.pieces[start:stop].tolist() for start, stop in zip(starts, stops, strict=True)]
+
 
 def cut_rows(lengths: Sequence[int], width: int, most: int | None = None) -> Arrangement:
     """Documents end to end, cut wherever a row is full or has `most` documents."""
     edges = np.cumsum([0, *lengths])
     row_starts = _row_starts(edges, width, most) if most else np.arange(0, edges[-1], width)
-    cuts = np.union1d(edges, row_starts)
+    cuts = np.sort(np.concatenate([edges, row_starts]))
+    cuts = cuts[np.append(True, cuts[1:] > cuts[:-1])]  # Several times as fast as `np.unique`.
     documents = edges.searchsorted(cuts[:-1], "right") - 1
     pieces = np.stack([documents, cuts[:-1] - edges[documents], cuts[1:] - edges[documents]], 1)
     return Arrangement(pieces, np.append(cuts.searchsorted(row_starts), len(pieces)))

@@ -31,7 +31,7 @@ from functional_loader.pipeline.stages.maps import no_field
 from functional_loader.pipeline.stages.pack_rows import RowWriter, token_count
 from functional_loader.pipeline.streams import StreamFeed
 from functional_loader.pipeline.windows.grouping import SKIPPED, Grouping
-from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs, PickledSamples, Store
+from functional_loader.pipeline.windows.outputs import EarlierRows, Outputs, Store
 
 
 class Pack(Stage):
@@ -231,8 +231,15 @@ class _Packing(Grouping):
 
     def _batch(self, stored: Outputs, offsets: list[int], load: LoadContext) -> Iterator[Sample]:
         """Yields one sample with the rows' columns, or nothing if a row has an error to raise."""
-        rows = [stored.pieces(offset) for offset in offsets]
-        documents = [stored.store[piece[0]] for pieces in rows for piece in pieces]
+        assert stored.arrangement is not None
+        numbers = np.array(offsets) if stored.order is None else stored.order[offsets]
+        rows = stored.arrangement.rows(numbers)
+        in_order = [piece[0] for pieces in rows for piece in pieces]
+        if isinstance(stored.store, _Flat) and not load.excluded and self._writer.parts is None:
+            # These documents differ only in their records, which nothing will ask for.
+            documents = [stored.store[number] for number in in_order[:1]] * len(in_order)
+        else:
+            documents = [stored.store[number] for number in in_order]
         if not stored.failures.keys().isdisjoint(offsets) or any(d.error for d in documents):
             return
         load.workspace.mark(None)
@@ -372,18 +379,23 @@ class _PackingInStep(_Packing):
                 left += [_Run(run.document, start, stop) for start, stop in gaps if start < stop]
         return left
 
-    def store(self, documents: list[Sample], pieces: Array) -> Store:
-        lengths = [token_count(document.value) for document in documents]
-        filled = [document.value for document in compress(documents, lengths)]
+    def store(self, documents: list[Sample], pieces: Array, load: LoadContext) -> Store:
+        values = [document.value for document in documents]
+        lengths = list(map(token_count, values))
+        filled = list(compress(values, lengths))
         if self._stage.too_long == "truncate" and len(filled) > 1:
             self._check_labels_survive(filled)
-        form_of = self._writer.form
-        form = form_of(filled[0]) if filled else None
-        if form is None or self._stage.keep or any(form_of(sample) != form for sample in filled):
-            return PickledSamples(documents)  # A row in which two forms meet will raise the error.
+        by_field = None if self._stage.keep else _by_field(filled)
+        if by_field is None:  # A row in which two forms meet will raise the error.
+            return super().store(documents, pieces, load)
         starts = np.cumsum([0, *lengths])
         pieces[:, 1:] += starts[pieces[:, :1]]
-        arrays = {field: np.concatenate([sample[field] for sample in filled]) for field in form}
+        arrays = {}
+        for field, parts in by_field.items():
+            # A worker's result is then in shared memory already.
+            shape = int(starts[-1]), *parts[0].shape[1:]
+            joined = load.workspace.empty(shape, np.result_type(parts[0].dtype))
+            arrays[field] = np.concatenate(parts, out=joined)
         return _Flat(documents, arrays, starts)
 
     def documents_in(self, store: Store, count: int) -> Iterable[Sample]:
@@ -402,6 +414,17 @@ class _PackingInStep(_Packing):
             f"would leave no token to learn: in all {len(documents):,} documents of a window, "
             f'too_long="truncate" cuts off every label. Use rows longer than {width}.'
         )
+
+
+def _by_field(documents: list[dict[Any, Array]]) -> dict[Any, list[Array]] | None:
+    """Each field's arrays. None if there is no document, or if the documents' forms differ."""
+    if not documents or any(document.keys() != documents[0].keys() for document in documents):
+        return None
+    by_field = {field: [document[field] for document in documents] for field in documents[0]}
+    for arrays in by_field.values():
+        if len({(array.dtype, array.shape[1:]) for array in arrays}) > 1:
+            return None
+    return by_field
 
 
 def _check_loss_is_kept(sample: Mapping[Any, Any], packed: dict[Any, Array], length: int) -> None:

@@ -104,17 +104,19 @@ class RowWriter:
             for field, column in columns.items():
                 column[row, start:stop] = pads[field]
 
+        excludes = load.excludes if load.excluded else None
+        counting = self._positions
         for row, segments in enumerate(rows):
             at = 0
             for segment, (document, start, stop) in enumerate(segments, 1):
                 until = at + stop - start
-                if load.excluded and load.excludes(document.records):
+                if excludes and excludes(document.records):
                     pad(row, at, until)
                 else:
                     for field in form:
                         columns[field][row, at:until] = document.value[field][start:stop]
                     segment_ids[row, at:until] = segment
-                    positions[row, at:until] = self._positions[: until - at]
+                    positions[row, at:until] = counting[: until - at]
                     if part_ids is not None:
                         part_ids[row, at:until] = self._part_of(document)
                 at = until

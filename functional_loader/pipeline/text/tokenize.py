@@ -9,6 +9,7 @@ import copy
 import sys
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -61,17 +62,27 @@ class Tokenize(BatchedFunction):
     def __init__(self, tokenizer: Any, field: Any, end: int | str | None) -> None:
         self._field = field
         self._encoder = _encoder_for(tokenizer)
-        self._before, self._after = _frame(self._encoder, end)
+        self._before, after = _frame(self._encoder, end)
+        self._between = np.concatenate([after, self._before])
 
     def __call__(self, samples: list[Any]) -> list[Array]:
         if not isinstance(samples, list):
             raise final(Unfit("tokenize takes a list of samples. Write .map(fl.tokenize(...))."))
         encoded = self._encoder.encode(list(map(self._text_of, samples)))
-        # NumPy converts a list faster when it is told the type, and a view spares a cast.
-        arrays = (np.asarray(ids, np.uint32).view(np.int32) for ids in encoded)
-        return [np.concatenate((self._before, array, self._after)) for array in arrays]
+        # NumPy converts a list faster when it is told the type.
+        arrays = [np.asarray(ids, np.uint32) for ids in encoded]
+        # One copy for all texts is much faster than one for each. The results are its slices.
+        parts = [self._before]
+        for array in arrays:
+            parts += array, self._between
+        tokens = np.concatenate(parts).view(np.int32)
+        added = len(self._between)
+        edges = accumulate((len(array) + added for array in arrays), initial=0)
+        return [tokens[start:stop] for start, stop in pairwise(edges)]
 
     def _text_of(self, sample: Any) -> str:
+        if type(sample) is dict and type(text := sample.get(self._field)) is str:
+            return text  # The usual case needs no more.
         text = sample if isinstance(sample, _BARE) else field_of(sample, self._field)
         if isinstance(text, str):
             return text
@@ -94,7 +105,7 @@ def _frame(encoder: "_Encoder", end: int | str | None) -> tuple[Array, Array]:
                 'none. Give the token or its id, as in end="<|endoftext|>".'
             )
         after.append(encoder.end)
-    return np.array(before, np.int32), np.array(after, np.int32)
+    return np.array(before, np.uint32), np.array(after, np.uint32)
 
 
 def _added_tokens(encoder: "_Encoder") -> tuple[list[int], list[int]]:

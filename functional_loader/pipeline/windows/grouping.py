@@ -103,12 +103,12 @@ class Grouping(WindowStep):
         """The output that is row `offset` of the layout. `documents` has one for each piece."""
         raise NotImplementedError
 
-    def store(self, documents: list[Sample], pieces: Array) -> Store:
+    def store(self, documents: list[Sample], pieces: Array, load: LoadContext) -> Store:
         """Keeps the documents until their outputs are assembled.
 
         A store that joins the documents' arrays shifts the starts and stops in `pieces` to match.
         """
-        return PickledSamples(documents)
+        return PickledSamples(documents, load.workspace.empty)
 
     def measured(
         self, documents: Iterator[Sample], load: LoadContext
@@ -122,8 +122,12 @@ class Grouping(WindowStep):
         def measure(document: Sample) -> Sample:
             lengths.append(0)
             try:
-                if not document.error:
+                if document.error:
+                    return document
+                if load.seeding.stages:
                     lengths[-1] = load.call_user(self.info, document.place, self.measure, document)
+                else:  # The same, without working out the place.
+                    lengths[-1] = self.measure(document)
             except FAILURES as cause:
                 self._fail(document, cause, load)
             return document
@@ -228,7 +232,8 @@ class Grouping(WindowStep):
             outputs.documents = Documents(lengths, numbers, others)
         outputs.bytes = estimated_bytes(documents)
         assert outputs.arrangement is not None
-        store = partial(self.store, [documents[n] for n in numbers], outputs.arrangement.pieces)
+        used = [documents[number] for number in numbers]
+        store = partial(self.store, used, outputs.arrangement.pieces, load)
         outputs.store = load.call(self.info, store)
         return outputs
 
