@@ -56,7 +56,7 @@ class SharedList:
     def __reduce__(self) -> tuple[Any, ...]:
         if not self.is_plain:
             return SharedList, (self._items,)  # Indexing it runs user code, which workers must do.
-        data = _Written()
+        data = Written()
         pickler = _ItemPickler(data)
         ends, met = array("q", [0]), pickler.met
         for item in self._items:
@@ -68,11 +68,12 @@ class SharedList:
                 if ends[-1] - ends[-2] >= _LARGE:
                     pickler.in_large_items.update((id(value), value) for value in met)
                 met.clear()
-        arrays = data.joined(self._empty), np.frombuffer(ends, np.int64)
-        return PickledItems, (*arrays, pickler.definitions)
+        memory = self._empty((data.size,), np.uint8)
+        data.copy_to(memory)
+        return PickledItems, (memory, np.frombuffer(ends, np.int64), pickler.definitions)
 
 
-class _Written:
+class Written:
     """A pickler's file that keeps what it is given, and copies it once the total size is known."""
 
     def __init__(self) -> None:
@@ -90,13 +91,12 @@ class _Written:
         else:
             self._short += data
 
-    def joined(self, empty: Allocate) -> Array:
-        whole = empty((self.size,), np.uint8)
-        view, start = whole.data, 0
+    def copy_to(self, memory: Array) -> None:
+        """Fills an array of `size` bytes."""
+        view, start = memory.data, 0
         for part in self._parts:
             view[start : start + len(part)] = part
             start += len(part)
-        return whole
 
 
 class PickledItems:
@@ -133,7 +133,7 @@ class _ItemPickler(pickle.Pickler):
         in_large_items: By id, the objects of earlier items that pickled large.
     """
 
-    def __init__(self, file: _Written) -> None:
+    def __init__(self, file: Written) -> None:
         super().__init__(file, protocol=5)
         self.definitions: list[Any] = []
         self.met: list[Any] = []

@@ -66,13 +66,20 @@ class Packer:
 
     def pack(self, value: Any, least_apart: float = inf) -> Parcel:
         file = io.BytesIO()
+        buffers, refers = self.dump(value, file, least_apart)
+        return Parcel(np.frombuffer(file.getvalue(), np.uint8), buffers, refers)
+
+    def dump(
+        self, value: Any, file: io.BytesIO | pickling.Written, least_apart: float
+    ) -> tuple[list[Array], bool]:
+        """Writes a `Parcel`'s data to `file`, and returns its other fields."""
         buffers: list[Array] = []
         pickler = _Pickler(file, self, set_aside(buffers, least_apart))
         try:
             pickler.dump(value)
         except Exception as cause:
             raise _unfit("A result cannot be sent back from its worker", cause) from cause
-        return Parcel(np.frombuffer(file.getvalue(), np.uint8), buffers, pickler.refers)
+        return buffers, pickler.refers
 
 
 def unpack(data: Any, definitions: Sequence[Any], buffers: Sequence[Any] = ()) -> Any:
@@ -88,7 +95,7 @@ def _unfit(what: str, cause: Exception) -> SampleError:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: io.BytesIO, packer: Packer, in_band: Any) -> None:
+    def __init__(self, file: io.BytesIO | pickling.Written, packer: Packer, in_band: Any) -> None:
         super().__init__(file, 5, in_band)
         self._packer, self.refers = packer, False
 

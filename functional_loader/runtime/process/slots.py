@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from functional_loader._util.pickling import Written
 from functional_loader._util.tensors import Array
 from functional_loader.runtime import shared_memory
-from functional_loader.runtime.results import Parcel
 
 GRAIN, _ALIGNMENT = 1 << 16, 64
 
@@ -94,11 +94,12 @@ class Writer:
             raise shared_memory.refusal(f"a buffer of {size:,} bytes", error) from None
         self.reserved = size
 
-    def place(self, parcel: Parcel) -> Placed:
-        """Puts a pickled result in the slot, and says where it lies."""
-        buffers = list(map(self._place, parcel.buffers))
+    def place(self, data: Written, buffers: list[Array], refers: bool) -> Placed:
+        """Puts the fields of a `Parcel` in the slot, and says where they lie."""
+        places = list(map(self._place, buffers))
+        data.copy_to(self.empty(data.size))
         self._given.clear()  # If the next result refers to this one's memory, it gets a copy.
-        return Placed(self._slot, self._place(parcel.data), buffers, parcel.refers)
+        return Placed(self._slot, slice(self.used - data.size, self.used), places, refers)
 
     def _place(self, raw: Array) -> slice:
         """Where `raw` lies in the slot. It is copied there unless it came from `empty`."""

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from functional_loader._util.pickling import Written
 from functional_loader._util.tensors import Array
 from functional_loader.errors import WorkerError
 from functional_loader.runtime import environment, results, shared_memory
@@ -125,7 +126,9 @@ class ProcessServer(Server):
 
     def _keep(self, result: Any) -> Placed:
         self._workspace.mark(None)
-        return self._workspace.writer.place(self._packer.pack(result, _LEAST_SHARED))
+        data = Written()
+        buffers, refers = self._packer.dump(result, data, _LEAST_SHARED)
+        return self._workspace.writer.place(data, buffers, refers)
 
 
 def start(own: WorkerFiles, shipment: int, arena: int) -> ProcessServer:

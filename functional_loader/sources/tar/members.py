@@ -19,8 +19,12 @@ _MEMBER_LIMIT = 2**31
 _METADATA_LIMIT = 2**20
 _PADDING_LIMIT = 2**22
 _EMPTY_LIMIT = 2**18
+_LONGEST_READ = 2**22
 _GNU_FIELDS = {tarfile.GNUTYPE_LONGNAME: "path", tarfile.GNUTYPE_LONGLINK: "linkpath"}
-_METADATA = (*_GNU_FIELDS, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE, tarfile.XGLTYPE)
+_METADATA = {*_GNU_FIELDS, tarfile.XHDTYPE, tarfile.SOLARIS_XHDTYPE, tarfile.XGLTYPE}
+_LINKS = {tarfile.LNKTYPE, tarfile.SYMTYPE}
+_MEMBERS = {*_LINKS, *tarfile.REGULAR_TYPES}
+_WITHOUT_DATA = {*_LINKS, tarfile.DIRTYPE, tarfile.CHRTYPE, tarfile.BLKTYPE, tarfile.FIFOTYPE}
 _PAX_RECORD = re.compile(rb"(\d{1,8}) ([^=\n]+)=")
 # The header of a file or of pax fields, with no prefix to its name and only octal numbers.
 _USUAL_HEADER = re.compile(
@@ -74,10 +78,10 @@ class Archive:
             if info.type in _METADATA:
                 fields |= self._metadata(info)
             else:
-                if info.islnk() or info.issym() or info.isreg():
+                if info.type in _MEMBERS:
                     yield self._member(info, fields, size, zlib.crc32(header))
                 fields = {}
-            if not (info.islnk() or info.issym() or info.isdir() or info.isdev()):
+            if info.type not in _WITHOUT_DATA:
                 self._skip_to(start + size + -size % BLOCK, f"the member {info.name}")
 
     def data(self, member: Member) -> bytes:
@@ -87,7 +91,7 @@ class Archive:
 
     def _member(self, info: tarfile.TarInfo, fields: dict[str, str], size: int, crc: int) -> Member:
         name = _clean(fields.get("GNU.sparse.name") or fields.get("path", info.name))
-        if info.islnk() or info.issym():
+        if info.type in _LINKS:
             folder = posixpath.dirname(name) if info.issym() else ""
             target = posixpath.join(folder, fields.get("linkpath", info.linkname))
             return Member(name, self._position, 0, 0, _clean(target), self._start)
@@ -115,9 +119,13 @@ class Archive:
 
     def _read(self, size: int, what: str) -> bytes:
         """The next bytes, read a little at a time so that a false size allocates nothing."""
-        chunks = []
+        data = self._stream.read(min(size, _LONGEST_READ))
+        self._position += len(data)
+        if len(data) == size:
+            return data
+        chunks, size = [data], size - len(data)
         while size > 0:
-            chunks.append(self._stream.read(min(size, 2**22)))
+            chunks.append(self._stream.read(min(size, _LONGEST_READ)))
             if not chunks[-1]:
                 raise self._cut_off(self._position, what)
             size -= len(chunks[-1])
@@ -127,7 +135,7 @@ class Archive:
     def _skip_to(self, position: int, what: str) -> None:
         if self._size is None:
             while self._position < position:
-                self._read(min(position - self._position, 2**22), what)
+                self._read(min(position - self._position, _LONGEST_READ), what)
         elif position > self._size:
             raise self._cut_off(self._size, what)
         else:

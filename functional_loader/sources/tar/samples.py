@@ -20,11 +20,12 @@ COMPLETE = b"\n"
 _MOST_LINKS = 16
 _ANY_ARCHIVE = -1
 # What operating systems and tools leave in a folder. Fewer names than in a listing: an archive's
-# paths often begin in a folder such as `.cache`, and a field may have any name.
+# paths often begin in a folder such as `.cache`, and a field may have any name. It is given a name
+# with a slash before it, since a pattern that begins with a literal is searched much faster.
 _CLUTTER = re.compile(
-    r"(^|/)(\.[^/]*|(?i:thumbs\.db|desktop\.ini))$"
-    r"|(^|/)(__MACOSX|__pycache__|_temporary|\.(git|hg|svn|ipynb_checkpoints|AppleDouble|fseventsd"
-    r"|Trash[^/]*|Spotlight[^/]*))/"
+    r"/(?:(\.[^/]*|(?i:thumbs\.db|desktop\.ini))$"
+    r"|(__MACOSX|__pycache__|_temporary|\.(git|hg|svn|ipynb_checkpoints|AppleDouble|fseventsd"
+    r"|Trash[^/]*|Spotlight[^/]*))/)"
 )
 
 
@@ -114,7 +115,7 @@ def _fields(members: Iterable[Member]) -> Iterator[tuple[Member, str, str]]:
     """Each member that belongs to a sample, with its key and its extension."""
     for member in members:
         _, dot, extension = member.name.rpartition("/")[2].partition(".")
-        if dot and not _CLUTTER.search(member.name):
+        if dot and not _CLUTTER.search("/" + member.name):
             yield member, member.name[: -len(extension) - 1], extension.lower()
 
 
