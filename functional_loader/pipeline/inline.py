@@ -104,6 +104,10 @@ class Inline:
         self.cache.jump(())
         self.cache.switch(kept, repacked)
 
+    def pause_streams(self) -> None:
+        """See `Program.pause_streams`. It is that of the program since the last switch."""
+        self._program.pause_streams()
+
     def drive(self, plan: Planning[T]) -> T:
         """Runs a plan to its end, computing the tasks that it waits for."""
         try:

@@ -119,6 +119,8 @@ class Loader:
         self._pid, self._lock = os.getpid(), threading.RLock()
         self._inline = Inline(self._program, self._settings.memory_limit // 4)
         self._inline.workspace.memory_limit = self._settings.memory_limit
+        # Without worker processes, open streams belong to the pipeline and outlive the loader.
+        self._pause_streams = weakref.finalize(self, self._inline.pause_streams)
         self._scheduler: Scheduler | None = None
         self._running: weakref.finalize[Any, Any] | None = None
         self._busy, self._caller = False, 0
@@ -154,7 +156,7 @@ class Loader:
             self._running.detach()
         if self._closed:
             self._shipper.clear()
-            self._program.pause_streams()
+            self._pause_streams()
 
     def step(self, state: State) -> tuple[Any, State]:
         """The batch that `state` stands for, and the state after it. Any state will do at any time.
@@ -356,7 +358,7 @@ class Loader:
         """Ends the workers, from any thread or handler. The caller's batches stay as they are."""
         self._closed = True
         if self._running is None or self._pid != os.getpid():
-            self._program.pause_streams()
+            self._pause_streams()
             return
         if scheduler := self._scheduler:
             scheduler.closed = True  # Wakes a step that is waiting.

@@ -15,6 +15,7 @@ from functional_loader import sources
 from functional_loader.errors import SourceError
 from functional_loader.storage import fetching, io_threads, retry, streaming
 from tests.runtime.accidents import until
+from tests.runtime.support import output_of
 from tests.sources.http_server import as_s3, serve
 from tests.sources.writers import COMPRESSORS, is_skippable, tar_bytes, tfrecord_bytes, write
 
@@ -48,7 +49,7 @@ def parts_of(request, server):
 
 def settle():
     """Waits until no request is queued or in flight."""
-    until(lambda: not io_threads._pool(os.getpid())._tasks.unfinished_tasks)
+    until(lambda: not io_threads._pool(os.getpid())._unfinished)
 
 
 def texts(part, count):
@@ -293,3 +294,17 @@ def test_closing_or_rewinding_drops_what_was_prefetched(server, tmp_path, monkey
         assert 0 < len(alive) < before
     settle()
     assert not alive
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_loader_that_is_closed_as_python_ends_says_nothing(tmp_path, workers):
+    code = f"""
+    import functional_loader as fl
+    def batches():
+        pipeline = fl.stream([9], range).batch(2)
+        with fl.Loader(pipeline, {workers}, "thread") as loader:
+            yield from loader.iterate(pipeline.init())
+    fl.kept = batches()
+    print(next(fl.kept)[0])
+    """
+    assert output_of(tmp_path, code) == "[0 1]"
