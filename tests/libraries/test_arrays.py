@@ -294,3 +294,12 @@ def test_a_mark_that_the_integers_cannot_hold_hides_no_value(tmp_path, stored, a
         array = file.create_dataset("x", data=stored)
         array.attrs.update(attributes)
         np.testing.assert_array_equal(list(sources.ChunkedArray(array, unpack=True)), values)
+
+
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_unpacked_values_have_the_type_of_their_factors_as_in_xarray(tmp_path, kind):
+    path = tmp_path / "a.nc"
+    packed_file(path, dtype="i2", scale_factor=kind(0.1), add_offset=kind(9), _FillValue=99)
+    ours = sources.ChunkedArray(h5py.File(path)["x"], unpack=True)[1]
+    with xr.open_dataset(path) as theirs:
+        np.testing.assert_array_equal(ours, theirs["x"][1].values, strict=True)

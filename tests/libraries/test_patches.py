@@ -97,3 +97,21 @@ def test_no_window_or_patch_crosses_a_gap_in_time_unasked(times):
 def test_months_of_unequal_length_have_no_gap():
     months = weather(pd.date_range("2020", periods=14, freq="MS"))
     assert len(sources.TimeWindows(months[["heat"]], {"heat": [0, 1]})) == 13
+
+
+@pytest.mark.parametrize(
+    ("dim", "attributes", "is_time"),
+    [
+        ("time", {}, True),
+        ("step", {"units": "days since 2000-01-01"}, True),
+        ("step", {"axis": "T"}, True),
+        ("level", {"units": "hPa"}, False),
+    ],
+)
+def test_numbers_have_gaps_only_where_they_are_marked_as_times(dim, attributes, is_time):
+    data = xr.Dataset({"x": (dim, np.arange(5))}, {dim: (dim, [0, 1, 2, 9, 10], attributes)})
+    if is_time:
+        with pytest.raises(fl.PipelineError, match="1 gap"):
+            sources.Patches(data, {dim: 2})
+    else:
+        assert len(sources.Patches(data, {dim: 2})) == 2

@@ -364,3 +364,15 @@ def test_fill_replaces_the_empty_cells_of_text_too(tmp_path):
     (tmp_path / "a.csv").write_text("a,b,tag,note\n1,2,,\n3,4,NA,x\n")
     table = sources.Csv(tmp_path / "a.csv", fill={"tag": "none", "note": None})
     assert [(row["tag"], row["note"]) for row in table] == [("none", ""), ("NA", "x")]
+
+
+@pytest.mark.parametrize("rows", ["x,1\nTotal,2\nTotal,3\n", "x,y\nz,w\nTotal,recall\n"])
+def test_a_last_row_called_total_is_a_record_if_that_recurs_or_it_has_no_numbers(tmp_path, rows):
+    assert len(read(tmp_path, "a,b\n" + rows, header=True)) == 3
+
+
+def test_one_mark_for_missing_values_needs_no_list(tmp_path):
+    assert read(tmp_path, "a\n-999\n9\n", missing="-999").__getitems__([0, 1]) == [
+        {"a": None},
+        {"a": 9},
+    ]

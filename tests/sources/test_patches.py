@@ -228,3 +228,10 @@ def test_memory_does_not_grow_with_the_patches():
 def test_a_bad_description_is_refused(change, message):
     with pytest.raises(fl.PipelineError, match=message):
         Patches(**{"data": numbered(4, 4), "size": (2, 2)} | change)
+
+
+def test_a_split_by_record_is_refused_as_soon_as_two_patches_overlap():
+    with pytest.raises(fl.PipelineError, match="source's own split"):
+        fl.source(Patches(np.zeros((3, 4)), (2, 2), stride=(1, 2))).split([0.5, 0.5])
+    halves = fl.source(Patches(np.zeros((2, 4)), (2, 2), stride=(1, 2))).split([0.5, 0.5])
+    assert [half.steps_per_epoch for half in halves] == [1, 1]

@@ -1,6 +1,8 @@
 import json
 import pickle
+import re
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -366,3 +368,23 @@ def test_a_bucket_is_public_by_the_same_words_as_for_other_readers(word, is_publ
     monkeypatch.setenv("AWS_SKIP_SIGNATURE", word)
     spec = specs._kvstore("s3://bucket/array")  # It makes no request.
     assert (spec.get("aws_credentials") == {"type": "anonymous"}) == is_public
+
+
+def test_a_view_of_two_rows_checks_only_the_chunk_of_the_row_that_is_read(tmp_path):
+    store = write(tmp_path)
+    source = TensorStore(store[[0, 9]])
+    source[0]
+    store[9, 5] = 0
+    assert source[0].tolist() == DATA[0].tolist()
+    with pytest.raises(SourceError, match="has changed since"):
+        source[1]
+
+
+def test_a_changed_chunk_of_a_store_with_a_relative_path_is_named_in_full(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    store = write(Path("array"))
+    source = TensorStore(store)
+    source[0]
+    store[0, 0] = 7
+    with pytest.raises(SourceError, match=re.escape(f"{tmp_path}/array/c/0/0 has changed")):
+        source[0]

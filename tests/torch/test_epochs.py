@@ -335,3 +335,15 @@ def test_new_weights_keep_the_place_in_a_counted_epoch():
         if len(seen) == 2:
             loader.load_state_dict(pipeline.reweigh(loader.state, {"a": 0, "b": 1}))
     assert (seen, loader.epoch) == ([0, 1, 10, 11], 1)
+
+
+@pytest.mark.parametrize("notes", [[], [["~/b:offset", [0, 256, 0, 6, 0]]]], ids=["0.1", "0.2"])
+def test_a_state_dict_of_an_earlier_release_goes_on_with_the_same_epochs(notes):
+    """Those releases wrote these dicts, and gave these batches after them. Never change one."""
+    parts = [["/a", [70907140288071, 1, 1, 0]], ["/b", [3073027163649863, 0, 6, 0]]]
+    carry = [*parts, ["/b:offset", [0]], ["/b:window", [7, 7]], ["mix", [18]], *notes]
+    place = {"seed": 5, "epoch": 0, "cursor": 18, "carry": carry, "steps": 6}
+    loader = load(ENDLESS, seed=0, steps_per_epoch=4)
+    loader.load_state_dict({"format": 1, "fingerprint": 4248962729027794, **place})
+    assert take(loader) == [[9, 0, 101], [8, 100, 7]]
+    assert take(loader) == [[10, 2, 5], [1, 3, 6], [6, 104, 102], [106, 10, 3]]

@@ -1,11 +1,14 @@
 """Runs that would learn the wrong thing, or nothing, are refused."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import transformers
 
 import functional_loader as fl
 from functional_loader.torch import DataLoader, check_packing
+from functional_loader.torch.packing import check_flash_attention
 from functional_loader.transformers import Trainer
 from tests.trainers import with_trl
 from tests.trainers.common import PACKED, documents, records
@@ -112,3 +115,20 @@ def test_trls_trainers_refuse_a_run_with_nothing_to_learn(tmp_path):
     pairs = with_trl.pairs(4).map(lambda b: {**b, "completion_mask": 0 * b["completion_mask"]})
     with pytest.raises(fl.PipelineError, match="token to learn"):
         with_trl.dpo(tmp_path, pairs).train()
+
+
+def test_flash_attention_needs_the_edges_of_the_documents_in_a_batch_of_several_rows():
+    model = SimpleNamespace(config=SimpleNamespace(_attn_implementation="flash_attention_2"))
+    batch = {"input_ids": torch.zeros(2, 4), "position_ids": torch.zeros(2, 4)}
+    with pytest.raises(fl.PipelineError, match="cu_seqlens=True"):
+        check_flash_attention(model, batch)
+    check_flash_attention(model, {**batch, "cu_seq_lens_q": torch.tensor([0, 4, 8])})
+
+
+def test_flash_attention_is_checked_for_each_batch_and_not_only_by_the_probe(tmp_path):
+    """The probe runs once, and may have met a batch of one row."""
+    one_in_each_row = records(0, 8).pack(4).batch(4).map(fl.causal_lm)
+    trainer = Trainer(gpt2(), arguments(tmp_path), None, one_in_each_row, loader_options=INLINE)
+    trainer.model.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.raises(fl.PipelineError, match="cu_seqlens=True"):
+        trainer.train()
