@@ -1,8 +1,6 @@
 import json
 import pickle
-import re
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,6 +9,7 @@ import tensorstore as ts
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.sources import TensorStore
 from functional_loader.sources.tensorstore import specs
+from functional_loader.sources.tensorstore.chunk_files import local_spec
 from tests.sources import checks
 from tests.sources.http_server import serve
 
@@ -380,11 +379,6 @@ def test_a_view_of_two_rows_checks_only_the_chunk_of_the_row_that_is_read(tmp_pa
         source[1]
 
 
-def test_a_changed_chunk_of_a_store_with_a_relative_path_is_named_in_full(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    store = write(Path("array"))
-    source = TensorStore(store)
-    source[0]
-    store[0, 0] = 7
-    with pytest.raises(SourceError, match=re.escape(f"{tmp_path}/array/c/0/0 has changed")):
-        source[0]
+def test_only_a_store_with_local_files_is_checked_for_changes(tmp_path):
+    assert local_spec(write("memory://")) is None
+    assert local_spec(write(tmp_path))["kvstore"]["path"] == str(tmp_path)

@@ -169,3 +169,18 @@ def test_ranks_with_one_seed_draw_alike_only_for_the_same_indices():
         return take(DataLoader(Noisy(), batch_sampler=[indices]))[0][1]
 
     assert noise([0, 2]) == noise([0, 2]) != noise([1, 3])
+
+
+def test_a_sampler_that_counts_its_own_epochs_resumes_between_two_of_them():
+    class Counting:
+        def __init__(self):
+            self.epoch = 0
+
+        def __iter__(self):
+            self.epoch += 1
+            return iter([self.epoch, self.epoch + 10])
+
+    loader, resumed = (DataLoader(range(20), 2, sampler=Counting()) for _ in range(2))
+    assert take(loader) + take(loader) == [[1, 11], [2, 12]]
+    resumed.load_state_dict(loader.state_dict())
+    assert take(resumed) == [[3, 13]]
