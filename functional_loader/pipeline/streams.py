@@ -49,6 +49,9 @@ if TYPE_CHECKING:
 _PREFETCH_BYTES, _PREFETCH_SHARE = 2**29, 8
 """All streams together prefetch at most so many bytes, and an eighth of the `memory_limit`."""
 
+_PARTS_AT_ONCE = 32
+"""Finding this many parts in a shuffled order takes hardly longer than finding one."""
+
 _END = object()
 _UNOPENED: Iterator[Any] = iter(())
 
@@ -162,8 +165,7 @@ class StreamReader:
             from functional_loader.storage import streaming
 
             self.prefetcher = streaming.Prefetcher(slots=max(*course.slots, 1))
-        # By ordinal: the URL and the listing of the parts that the prefetcher expects.
-        self._expected: dict[int, tuple[str, Stat | None]] = {}
+        self._coming: dict[int, int] = {}  # By their ordinals: the parts to be opened next.
 
     @property
     def place(self) -> tuple[int, ...]:
@@ -216,39 +218,36 @@ class StreamReader:
 
     def _part(self, slot: int, given: int, load: LoadContext) -> _OpenPart:
         """The part that a slot holds, with nothing read yet."""
-        if self.prefetcher:
-            self._announce(self.prefetcher, slot, load.seed)
-        number, takes = self._find(self._ordinals[slot], load.seed)
-        places = islice(compress(itertools.count(), takes), given, None)
-        return _OpenPart(number, _UNOPENED, places)
-
-    def _find(self, ordinal: int, seed: int) -> tuple[int, Iterator[bool]]:
-        """The part with one of a `Place`'s ordinals, and which of its samples the lane takes."""
-        arrival, in_arrival, takes = self._course.part(ordinal - 1)
-        (number,) = self._parts.numbers_at(
-            epoch_key(seed, self._epoch), arrival, np.array([in_arrival])
-        )
-        return int(number), takes
-
-    def _announce(self, prefetcher: "Prefetcher", slot: int, seed: int) -> None:
-        """Names the part that `slot` is about to open, and those that will be opened after it."""
+        ordinal = self._ordinals[slot]
         parts, _ = self._course.at_window(self.number)
+        horizon = self.prefetcher.horizon if self.prefetcher else 0
+        last_wanted = min(self._opened + horizon, parts)
+        knows_enough = last_wanted == self._opened or last_wanted in self._coming
+        if ordinal not in self._coming or not knows_enough:
+            self._look_ahead(slot, min(last_wanted + _PARTS_AT_ONCE, parts), load.seed)
+        _, _, takes = self._course.part(ordinal - 1)
+        places = islice(compress(itertools.count(), takes), given, None)
+        return _OpenPart(self._coming.pop(ordinal), _UNOPENED, places)
+
+    def _look_ahead(self, slot: int, last: int, seed: int) -> None:
+        """Finds the part that `slot` is about to open, and those up to the ordinal `last`."""
         slots = [*range(slot, len(self._ordinals)), *range(slot)]
         # After a resume, the other slots hold parts that have yet to be opened again.
         ordinals = [self._ordinals[n] for n in slots if self._ordinals[n] and n not in self._open]
-        ordinals += range(self._opened + 1, min(self._opened + prefetcher.horizon, parts) + 1)
-        known = self._expected
-        self._expected = {
-            ordinal: known.get(ordinal) or self._url_of(ordinal, seed)
-            for ordinal in ordinals[: prefetcher.horizon + 1]
-        }
-        prefetcher.expect(self._expected.values())
-
-    def _url_of(self, ordinal: int, seed: int) -> "tuple[str, Stat | None]":
-        assert self._parts.listed
-        number, _ = self._find(ordinal, seed)
-        part = self._parts.inputs[number]
-        return (part, self._parts.listed(number)) if isinstance(part, str) else ("", None)
+        ordinals += range(self._opened + 1, last + 1)
+        by_arrival: dict[Arrival, dict[int, int]] = {}
+        for ordinal in ordinals:
+            if ordinal not in self._coming:
+                arrival, within, _ = self._course.part(ordinal - 1)
+                by_arrival.setdefault(arrival, {})[ordinal] = within
+        parts, key = self._parts, epoch_key(seed, self._epoch)
+        for arrival, found in by_arrival.items():
+            numbers = parts.numbers_at(key, arrival, np.array(list(found.values())))
+            self._coming.update(zip(found, numbers.tolist(), strict=True))
+        if self.prefetcher and parts.listed:
+            coming = [self._coming[ordinal] for ordinal in ordinals]
+            named = [number for number in coming if isinstance(parts.inputs[number], str)]
+            self.prefetcher.expect([parts.inputs[n] for n in named], map(parts.listed, named))
 
     def _reopen(self, slot: int, part: int, given: int, load: LoadContext) -> Iterator[Any]:
         """Opens a part, and reads past the samples that it has `given` already."""

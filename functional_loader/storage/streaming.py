@@ -117,6 +117,7 @@ class Prefetcher:
         self._is_ours = False  # Whether the stream's `read` takes its parts through this module.
         self._has_ranges = True
         self._depth = _FIRST_REQUESTS
+        self._taken = 0  # The chunks that were taken since requests were last sent.
         self.set_limit(_MOST_BYTES)
 
     def set_limit(self, limit: int) -> None:
@@ -139,14 +140,14 @@ class Prefetcher:
         """How many of the next files it can use, beyond the one that is being opened."""
         return max(self._depth, min(self._slots, _MOST_REQUESTS))
 
-    def expect(self, files: Iterable[tuple[str, Stat | None]]) -> None:
+    def expect(self, urls: Iterable[str], stats: Iterable[Stat | None]) -> None:
         """Names the URLs that will be opened next, in order, with what a listing said of each.
 
         Nothing is requested for them until one has been opened here, since a user's `read` may
         take its URLs to another library.
         """
         earlier, self._expected = self._expected, {}
-        for url, stat in files:
+        for url, stat in zip(urls, stats, strict=True):
             if url not in self._expected and is_url(url):
                 self._expected[url] = earlier.pop(url) if url in earlier else _Download(url, stat)
         for download in earlier.values():
@@ -191,8 +192,12 @@ class Prefetcher:
         if request is None:
             return _NOTHING
         download.position, download.in_hand = request.stop, request.stop - request.start
+        self._taken += 1
+        # Looking through all files costs more than reading a tiny one, so those share a look.
+        is_tiny = download.in_hand < self._chunk_size // 8
         try:
-            self._send_requests()
+            if attempt is None or not is_tiny or self._taken > self._depth // 8:
+                self._send_requests()
             data = fetching.fetch(request, attempt)
         except BaseException:
             download.cancel()
@@ -209,6 +214,7 @@ class Prefetcher:
 
     def _send_requests(self) -> None:
         """Gives each file an equal share of the requests: open ones first, then the next ones."""
+        self._taken = 0
         downloads = sorted(self._open, key=lambda download: len(download.chunks))
         if self._is_ours:
             downloads += self._expected.values()

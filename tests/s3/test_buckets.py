@@ -11,6 +11,7 @@ import tensorstore as ts
 import functional_loader as fl
 from functional_loader.errors import SourceError
 from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, Tokens, read_tar
+from functional_loader.storage import streaming
 from functional_loader.storage.listing import find
 from tests.s3.proxy import cutting_proxy
 from tests.sources import formats
@@ -132,3 +133,17 @@ def test_workers_read_a_zarr_array_block_by_block(bucket, s3, monkeypatch):
     rows = np.concatenate(epoch_on_workers(TensorStore(f"{s3}/rows.zarr"), blocks=4))
     assert sorted(rows) == list(range(1000))
     assert len(set(rows[:200] // 50)) == 4
+
+
+def test_a_stream_prefetches_chunks_of_several_parts(bucket, s3, monkeypatch):
+    monkeypatch.setattr(streaming, "_LARGEST_CHUNK", 2**14)
+    random = np.random.default_rng(0)
+    for part, count in enumerate([30, 1, 20, 2]):
+        members = [(f"{part}-{n}.bin", random.bytes(3000)) for n in range(count)]
+        write(bucket / f"{part}.tar", tar_bytes(members))
+
+    def epoch(folder):
+        pipeline = fl.stream(folder, read_tar, 2).shuffle().batch(53, collate=list)
+        return pipeline.step(pipeline.init())[0]
+
+    assert epoch(f"{s3}/") == epoch(bucket)
