@@ -39,7 +39,9 @@ class HuggingFace:
     """A split of a data set on the Hugging Face hub, or of a copy of one. A record is a dict.
 
     The split's files are downloaded on opening, all from one commit, into the hub client's cache.
-    The card's settings and features are applied, and one that cannot be is an error.
+    The card's features apply, and so do its settings: Parquet's `columns`, and CSV's `sep`,
+    `header`, `names`, `skiprows`, `usecols`, `quoting`, `quotechar`, `escapechar`, `decimal`,
+    `thousands` and `encoding`. Any other that changes the rows, such as `filters`, is an error.
 
     Args:
         path: `hf://datasets/<owner>/<name>`, with `@<branch, tag or commit>` for another revision

@@ -47,6 +47,10 @@ class Patches:
     `unpack=True`. The order of the patches depends on the chunks, so a state does not fit a
     rechunked copy.
 
+    In stored order and under a block shuffle, a host decodes a chunk once an epoch, or at most
+    twice for each axis on which patches cross its border. A variable that lacks one of the axes is
+    read once and kept, if it takes at most 64 MiB.
+
     Examples:
         >>> patches = Patches(np.arange(12).reshape(3, 4), (2, 2), stride=(1, 2))
         >>> len(patches), patches[3]["data"].tolist(), patches[3]["start"].tolist()

@@ -122,7 +122,10 @@ class TensorStore:
       refused, and so is a structured type unless a spec names one "field". Open those with zarr or
       xarray.
     - An absent chunk reads as the fill value. To make it an error, pass a spec with
-      `"fill_missing_data_reads": False`.
+      `"fill_missing_data_reads": False`. It is always one if the server answers it with 403.
+    - A local chunk that is written or deleted during a run is an error. In an object store it goes
+      unnoticed.
+    - A store in memory is copied once for all workers. Worker processes refuse a transaction.
     - N5's axes come in the reverse of zarr's order, so pass `axis=-1` or `store.T`.
     - TensorStore makes its own requests, without the `remote` extra. It follows `AWS_ENDPOINT_URL`,
       `AWS_REGION` and `AWS_SKIP_SIGNATURE`, but not a profile's endpoint. For Azure, use the
