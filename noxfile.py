@@ -84,8 +84,9 @@ def newest(session):
 
 @nox.session(python=PYTHONS)
 def numpy(session):
-    """With only the required dependencies."""
+    """With only the required dependencies, and the laws on more pipelines."""
     session.install("-e", ".", *PYTEST)
+    session.env["LAW_EXAMPLES"] = "50"
     pytest(session, "tests/backends", "tests/order", "tests/laws", "tests/stored", backend="numpy")
 
 
