@@ -32,7 +32,8 @@ def upstream_places(place: NodePlace, carry: Entries) -> list[NodePlace]:
     node, epoch, cursor = place
     if isinstance(node, MixNode | LanesNode):
         parts = node.parts.values() if isinstance(node, LanesNode) else node.parts
-        return [NodePlace(part.node, *carry.get(part.key, (0, 0, 0))[1:3]) for part in parts]
+        places = [(part.node, part.place(carry)) for part in parts]
+        return [NodePlace(upstream, own.epoch, own.cursor) for upstream, own in places]
     if isinstance(node, BatchNode):
         own_epoch, own_cursor = carry.get(node.entry_name, (0, 0))
         if own_epoch < epoch and not node.cycles:  # A downstream stage ended the epoch early.

@@ -417,3 +417,51 @@ def test_more_attached_records_leave_a_split_as_it_was():
 
     state = training(5).skip(training(5).init(), 3)
     assert training(9).adopt(state) == state
+
+
+def test_columns_of_files_that_have_grown_together_are_taken_in(tmp_path):
+    def pairs():
+        columns = {side: JsonLines(tmp_path / side) for side in ("left", "right")}
+        return batched(fl.source(columns).shuffle().map(lambda pair: pair["left"]))
+
+    for side in "left", "right":
+        (tmp_path / side).mkdir()
+        write(tmp_path / side, "0.jsonl", range(20))
+    seen, state = run(pairs(), pairs().init(), steps=2)
+    for side in "left", "right":
+        write(tmp_path / side, "1.jsonl", range(20, 30))
+    assert sorted(seen + run(pairs(), pairs().adopt(state), epochs=1)[0]) == list(range(30))
+
+
+def test_of_two_splits_only_the_first_is_named_while_it_would_move():
+    def training(count):
+        return batched(indexed(count).split([0.8, 0.2])[0].split([0.5, 0.5])[0])
+
+    with pytest.raises(fl.StateMismatch) as caught:
+        training(300).adopt(training(200).init())
+    assert re.findall(r"grown_from=(\d+)", str(caught.value)) == ["200"]
+
+
+def test_a_subset_of_an_appended_cache_is_split_by_its_own_length(tmp_path):
+    (tmp_path / "data").mkdir()
+    for number in range(2):
+        write(tmp_path / "data", f"{number}.jsonl", range(40 * number, 40 * number + 40))
+        cached = READERS["cached"](tmp_path / "data")
+    assert [len(members(part)) for part in cached[:10].split([0.8, 0.2])] == [8, 2]
+
+
+def test_a_part_may_join_a_mix_as_another_grows():
+    old = batched(fl.mix({"web": indexed(20).shuffle()}, {"web": 1}))
+    parts = {"web": indexed(30).shuffle(), "new": fl.source([10**6])}
+    new = batched(fl.mix(parts, {"web": 1, "new": 1}))
+    seen, state = run(old, old.init(), steps=2)
+    seen += run(new, new.adopt(state), steps=20)[0]
+    assert sorted(seen[:30]) == list(range(30))
+
+
+def test_a_mix_whose_blocks_are_shuffled_downstream_takes_in_a_block_of_another_size():
+    def web(count):
+        return fl.mix({"web": blocks(count)}, {"web": 1}).shuffle(blocks=2)
+
+    seen, _, _ = deliver(web, [(200, 7), (284, 64)])
+    assert sorted(seen) == list(range(284))

@@ -64,3 +64,23 @@ def test_a_run_keeps_its_means_when_the_estimate_changes(tmp_path):
     state = before.init()
     assert after.explain(state) == before.explain(state) != after.explain(after.init())
     assert after.reweigh(state, {"a": 1, "b": 3}) == before.reweigh(state, {"a": 1, "b": 3})
+
+
+def test_compressed_records_are_measured_a_few_blocks_at_a_time():
+    decoded = []
+
+    class Compressed:
+        blocks = 100
+
+        def __len__(self):
+            return 10**6
+
+        def read_block(self, start, stop):
+            decoded.append(start)
+            return [np.ones(28)] * (stop - start)
+
+        def __getitem__(self, index):
+            return self.read_block(index, index + 1)[0]
+
+    halves(fl.source(Compressed()))
+    assert 0 < len(decoded) <= 64

@@ -46,3 +46,8 @@ def test_progress_counts_the_parts_of_every_mix_in_a_concat():
     pipeline = fl.concat(phases).batch(2)
     found = pipeline.progress(take(pipeline, 4)[1])
     assert {name: own.samples for name, own in found.items()} == {"": 8, "early": 6, "late": 2}
+
+
+def test_the_parts_of_a_filtered_mix_have_no_count_of_tokens():
+    pipeline = fl.mix({"a": numbers(9)}, {"a": 1}).filter(lambda n: True).batch(2)
+    assert pipeline.progress(take(pipeline, 3)[1])["a"] == (6, 6 / 9, None)

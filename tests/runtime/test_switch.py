@@ -83,6 +83,19 @@ def test_longer_rows_get_what_the_shorter_ones_left_out(tmp_path, too_long):
     assert all(map(same, batches, (batch for batch, _ in long.iterate(state, steps=9))))
 
 
+def test_a_mix_with_other_weights_keeps_its_open_window(tmp_path):
+    documents = fl.source(NUMBERS).map(partial(tokenize, tmp_path / "log"))
+
+    def rows(weight):
+        parts = {"a": documents[:9000], "b": documents[9000:]}
+        return fl.mix(parts, {"a": 1, "b": weight}).pack(32, window=60).batch(2)
+
+    with fl.Loader(rows(1), workers=0) as loader:
+        _, state = loader.step(rows(1).init())
+        loader.step(loader.switch(rows(3), state))
+    assert most_often(tmp_path / "log") == 1
+
+
 def with_pid(number):
     return np.array([number, os.getpid()])
 
@@ -113,6 +126,17 @@ def test_windows_of_another_function_are_not_kept(options):
         _, state = loader.step(multiples(2).init())
         loader.switch(multiples(3))
         assert loader.step(state)[0].tolist() == [6, 9]
+
+
+def test_a_partitions_windows_of_another_function_are_not_kept():
+    def multiples(of):
+        mixed = fl.mix({"a": fl.source(NUMBERS)}, {"a": 1})
+        return mixed.map(lambda n: n * of).partition(0, 2).batch(2)
+
+    with fl.Loader(multiples(2), workers=0) as loader:
+        _, state = loader.step(multiples(2).init())
+        loader.switch(multiples(3))
+        assert loader.step(state)[0].tolist() == [12, 18]
 
 
 def test_a_lambda_whose_global_variable_has_changed_is_sent_again():

@@ -141,3 +141,9 @@ def test_a_kept_field_is_never_overwritten():
     pipeline = rows.batch(1).map(fl.causal_lm)
     with pytest.raises(fl.SampleError, match="makes 'position_ids' itself"):
         pipeline.step(pipeline.init())
+
+
+def test_the_edges_of_microbatches_are_refused():
+    rows = fl.source([[1, 2, 3]] * 4).pack(3).batch(4, "drop", microbatches=2)
+    with pytest.raises(fl.SampleError, match="cannot stack cu_seqlens"):
+        first(rows.map(fl.causal_lm(cu_seqlens=True)))

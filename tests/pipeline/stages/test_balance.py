@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader.pipeline.stages.balance import balanced
 from tests.laws.compare import through_json
 from tests.pipeline.running import even_mix, first, numbers, odd, take
 
@@ -123,3 +124,8 @@ def test_rows_that_the_plan_cannot_measure_are_refused_at_once(rows):
 def test_a_bad_cost_is_an_error(balance, message):
     with pytest.raises(fl.PipelineError, match=message):
         first(packed().batch(4, balance=balance))
+
+
+def test_the_cheapest_shard_takes_the_costliest_row_that_is_left():
+    costs = np.array([9.0, 5, 4, 3, 2, 1])
+    assert costs[balanced(costs)].reshape(2, 3).sum(axis=1).tolist() in ([13, 11], [11, 13])

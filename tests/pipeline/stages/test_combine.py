@@ -76,6 +76,7 @@ def test_a_rule_may_leave_samples_out_and_draws_anew_in_each_window():
         ([[0.0]], "indices from 0 to 3, not 0.0"),
         ([0, 1], "lists of indices"),
         ({0: [1]}, "lists of indices"),
+        ([{0: [1]}], "lists of indices"),
         (None, "lists of indices"),
     ],
 )

@@ -186,3 +186,17 @@ def test_what_explain_lists_can_be_excluded_where_a_streams_files_share_a_name()
     assert np.flatnonzero(~first(pipeline.exclude([listed[5]])).valid).tolist() == [5]
     with pytest.raises(fl.PipelineError, match=r"'data\.txt' fits 2"):
         pipeline.exclude([("source", 1, "data.txt")])
+
+
+def test_an_array_of_records_is_taken_whole():
+    class Unlisted(np.ndarray):
+        def __iter__(self):
+            raise AssertionError("Listing a million records would take too long.")
+
+    pipeline = numbers(4).batch(4).exclude(np.array([1, 2]).view(Unlisted), skip=True)
+    assert first(pipeline).tolist() == [0, 3]
+
+
+def test_scores_are_not_taken_for_a_mask():
+    with pytest.raises(fl.PipelineError, match=r"or a mask.*not float64\[4\]"):
+        numbers(4).exclude(np.array([0.0, 1.0, 1.0, 0.0]))

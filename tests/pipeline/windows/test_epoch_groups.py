@@ -134,3 +134,10 @@ def test_the_tools_follow_a_cursor_that_counts_batches():
     assert (found.step, found.row) == (40, 2)
     assert pipeline.progress(state)[""].epochs == 50 / pipeline.steps_per_epoch
     assert "source" in str(profile(pipeline, steps=2))
+
+
+def test_a_substitute_draws_anew_and_the_other_rows_draw_as_before():
+    grouped = numbers(4).group([0] * 4, 4, remainder="drop")
+    pipeline = grouped.random_map(lambda n, rng: rng.random()).batch()
+    before, after = first(pipeline), first(pipeline.exclude([1]))
+    assert (before == after).tolist() == [True, False, True, True] and len(set(after)) == 4

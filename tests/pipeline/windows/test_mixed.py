@@ -1,5 +1,7 @@
 """Windows that are cut from a mix: schedules by tokens, prompt weights and true counts."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -131,3 +133,24 @@ def test_progress_is_true_at_every_step(lanes, options):
             begun = len(set(firsts.searchsorted(own, "right")))
             assert found[name] == (begun, pytest.approx(begun / 4000), len(own))
         assert found[""].tokens == len(given)
+
+
+def test_a_schedule_by_tokens_changes_no_row_before_its_first_key():
+    plain = fl.mix(parts(), ONLY_A)
+    scheduled = fl.mix(parts(), {0: ONLY_A, 10**9: ONLY_B}, schedule_by="tokens")
+    expected, found = (take(m.pack(64, window=50).batch(4), 3)[0] for m in (plain, scheduled))
+    assert tokens(found).tolist() == tokens(expected).tolist()
+
+
+@pytest.mark.parametrize("steps", [1, 9])
+def test_tokens_that_a_state_never_counted_stay_unknown(steps):
+    pipeline = fl.mix(parts(), ONLY_A).pack(64, window=100).batch(4)
+    state = pipeline.skip(pipeline.init(), steps)
+    uncounted = replace(state, carry=tuple(e for e in state.carry if "given" not in e[0]))
+    counts = pipeline.progress(pipeline.step(uncounted)[1])
+    assert (counts["a"].tokens, counts["b"].tokens) == (None, 0)
+
+
+def test_only_a_schedule_by_tokens_puts_their_count_in_the_state():
+    pipeline = fl.mix(parts(), ONLY_A).pack(64, window=50).batch(4)
+    assert "tokens" not in dict(pipeline.step(pipeline.init())[1].carry)
