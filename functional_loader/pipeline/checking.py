@@ -28,7 +28,12 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.sample import Record, Sample, kept
 from functional_loader.pipeline.site import StageInfo, branch_below
 from functional_loader.pipeline.stages.base import Stage, Stages
-from functional_loader.pipeline.stages.batch import Batch, ShardRows, without_outer_batches
+from functional_loader.pipeline.stages.batch import (
+    Batch,
+    ShardRows,
+    never_short,
+    without_outer_batches,
+)
 from functional_loader.pipeline.stages.exclude import Exclude
 from functional_loader.pipeline.stages.group import Bucket, GroupBy
 from functional_loader.pipeline.stages.maps import Profile
@@ -225,8 +230,8 @@ def _finite_parts(stages: Stages, branch: str = "") -> Iterator[tuple[Stages, st
 
 def _for_part(stage: Stage, mix: Mix, name: str) -> Stage:
     """A stage that followed the endless `mix`, for use directly after its part `name`."""
-    if isinstance(stage, Batch) and stage.size and stage.remainder == "keep":
-        return replace(stage, remainder="wrap")  # After the mix, no batch was short.
+    if isinstance(stage, Batch):
+        return never_short(stage)
     if isinstance(stage, Exclude):
         return stage.within(branch_below("", name), mix.parts(""))
     # Stated lengths, measures and keys are dicts by part.

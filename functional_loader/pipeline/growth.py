@@ -29,7 +29,11 @@ from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.node import Node, every_node, has_other_data, has_other_ordering
 from functional_loader.pipeline.places import NodePlace, source_places, upstream_places
-from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Results, Summary, Task
+from functional_loader.pipeline.plan import (
+    Entries,
+    PlanContext,
+    summary_of,
+)
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.lanes import LanesNode
 from functional_loader.pipeline.site import part_scope, without_lane
@@ -244,17 +248,9 @@ def _delivery(frontier: _Frontier, new: Node, epoch: int, seed: int, inline: Inl
     place = carry[feed.entry_name]
     if node.has_begun(carry):
         window = _open_window(node, carry, seed, epoch, inline)
-        place = inline.drive(_summary(window.args, inline.cache)).place if window else place
+        place = inline.drive(summary_of(window.args, inline.cache)).place if window else place
     number, _, opened, *_ = place
     return Delivery(epoch, opened, len(feed.parts.inputs), number)
-
-
-def _summary(task: Task, results: Results) -> Planning[Summary]:
-    if results.summary(task) is None:
-        yield [task]
-    summary = results.summary(task)
-    assert summary is not None
-    return summary
 
 
 def _old_size(old: IndexedNode, new: IndexedNode, seed: int) -> int:

@@ -172,9 +172,8 @@ class Node:
     @cached_property
     def has_tasks(self) -> bool:
         """Whether loading its items may need the results of tasks."""
-        upstream = self.inputs()
         has_own = any(member.has_tasks for member in self.members())
-        return has_own or any(node.has_tasks for node in upstream)
+        return has_own or any(node.has_tasks for node in self.inputs())
 
     @cached_property
     def reads_ranges(self) -> bool:

@@ -296,6 +296,13 @@ class PlanContext:
     """The fraction of the pipeline's samples that come from this node. It scales prefetching."""
 
 
+def summary_of(task: Task, results: Results) -> Planning[Summary]:
+    """Waits for the task, and gives its summary."""
+    while (summary := results.summary(task)) is None:
+        yield [task]
+    return summary
+
+
 def together(plans: dict[int, Planning[T]]) -> Planning[dict[int, T]]:
     """Runs plans side by side, so that their tasks can run side by side too."""
     finished = {}

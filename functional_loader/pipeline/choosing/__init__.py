@@ -10,7 +10,7 @@ from functional_loader.pipeline.choosing.blocks import choose_blocks, single_blo
 from functional_loader.pipeline.choosing.windows import choose_windows, with_new_windows
 from functional_loader.pipeline.node import every_node
 from functional_loader.pipeline.program import Program
-from functional_loader.pipeline.site import Choices, as_entries, branch_below
+from functional_loader.pipeline.site import Choices, as_entries, branch_below, branch_of_stage
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.sources import FromStream
 from functional_loader.pipeline.streams import BY_SIZE, EQUAL_PARTS, StreamFeed
@@ -75,5 +75,5 @@ def _of_mixes(program: Program) -> dict[str, int]:
     chosen = {}
     for at, mix in program.find(Mix).items():
         for part, mean in mix.tokens.chosen.items() if mix.tokens else ():
-            chosen[Choices.name(branch_below(at.rpartition(":")[0], part), "mean")] = mean
+            chosen[Choices.name(branch_below(branch_of_stage(at), part), "mean")] = mean
     return chosen

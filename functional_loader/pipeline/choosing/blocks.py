@@ -22,7 +22,7 @@ from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import SourceReader, blocks_of
 from functional_loader.pipeline.sample import bytes_in
 from functional_loader.pipeline.seeding import seeded
-from functional_loader.pipeline.site import Choices
+from functional_loader.pipeline.site import Choices, branch_of_stage
 from functional_loader.pipeline.stages.base import build
 from functional_loader.pipeline.stages.grown_split import GrownSplit
 from functional_loader.pipeline.stages.ordering import Pick, Slice, Split, WeightedSample
@@ -146,7 +146,7 @@ def _scattered(program: Program) -> Iterator[tuple[IndexedNode, dict[str, BlockQ
 
 def _last_split(program: Program, branch: str) -> str | None:
     """The name of the choice for the branch's last split, unless a stage picks by its positions."""
-    stages = [s for at, s in program.stages_by_id.items() if at.rpartition(":")[0] == branch]
+    stages = [s for at, s in program.stages_by_id.items() if branch_of_stage(at) == branch]
     picking = Pick | Slice | Split | GrownSplit | WeightedSample
     picks = [stage for stage in stages if isinstance(stage, picking)]
     are_splits = [getattr(stage, "is_split", False) for stage in picks]

@@ -6,7 +6,6 @@ samples are measured by running the pipeline itself, inline and with very small 
 """
 
 import logging
-import re
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,13 +19,25 @@ from functional_loader.pipeline.choosing.blocks import single_blocks, stops_choo
 from functional_loader.pipeline.inline import Inline
 from functional_loader.pipeline.load import log
 from functional_loader.pipeline.node import every_node, has_other_data
-from functional_loader.pipeline.plan import Entries, PlanContext, Planning, Summary, Task
+from functional_loader.pipeline.plan import (
+    Entries,
+    PlanContext,
+    Planning,
+    Summary,
+    summary_of,
+)
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.routers.concat import SequenceNode
 from functional_loader.pipeline.routers.lanes import LanesNode
-from functional_loader.pipeline.site import Choices, as_entries, branch_of
+from functional_loader.pipeline.site import (
+    Choices,
+    as_entries,
+    branch_of,
+    branch_of_stage,
+    without_lane,
+)
 from functional_loader.pipeline.stages.base import Stage, Stages
-from functional_loader.pipeline.stages.batch import Batch
+from functional_loader.pipeline.stages.batch import never_short
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, in_one_lane
 from functional_loader.pipeline.stages.sources import FromStream
@@ -55,8 +66,6 @@ _PROBE_WINDOW = 4
 _PROBE_WINDOWS, _PACKED_PROBE_WINDOWS = 4, 16
 _PROBE_BYTES, _PROBE_TASKS = 2**25, 256
 """Measuring ends sooner if samples are large, or if an upstream filter keeps few of them."""
-
-_LANE = re.compile(r"^@\d+:?")
 
 
 class _Size(NamedTuple):
@@ -124,7 +133,7 @@ def with_new_windows(program: Program, before: State, adopted: State) -> State:
 
 def _name(node: Any) -> str:
     """The name of a window node's choice, which all its copies in lanes share."""
-    scope, _, mark = _LANE.sub("", node.id).rpartition("offset")
+    scope, _, mark = without_lane(node.id).rpartition("offset")
     return f"={scope}window{mark}"
 
 
@@ -193,19 +202,12 @@ def _probe(program: Program) -> Program:
     """The pipeline, set to read as little as it can for a few samples."""
     stages = _for_probing(in_one_lane(program.stages))
     if any(shuffle.lanes > 1 for shuffle in program.find(Shuffle).values()):
-        stages = tuple(map(_never_short, stages))
+        stages = tuple(map(never_short, stages))  # Lanes have no last batch, but one lane has.
     plain = Program(stages, branch=program.branch)
     choices = single_blocks(plain) | dict.fromkeys(_windows(plain), _PROBE_WINDOW)
     for at in plain.find(FromStream):
-        choices[Choices.name(at.rpartition(":")[0], "interleave")] = _PROBE_WINDOW
+        choices[Choices.name(branch_of_stage(at), "interleave")] = _PROBE_WINDOW
     return plain.with_choices(as_entries(choices))
-
-
-def _never_short(stage: Stage) -> Stage:
-    """Lanes have no last batch. One lane has, and `shard` or microbatches would refuse it."""
-    if isinstance(stage, Batch) and stage.size and stage.remainder == "keep":
-        return replace(stage, remainder="wrap")
-    return stage
 
 
 def _for_probing(stages: Stages) -> Stages:
@@ -268,16 +270,10 @@ def _next_window(node: WindowNode, context: PlanContext) -> Planning[tuple[Summa
         return None
     read = 0
     if isinstance(node.feed, StreamFeed) and node.steps:
-        read = (yield from _summary(window.args, context)).bytes
-    summary = yield from _summary(node._task(context.seed, window), context)
+        read = (yield from summary_of(window.args, context.results)).bytes
+    summary = yield from summary_of(node._task(context.seed, window), context.results)
     node.feed.close(context.carry, window, summary)
     return summary, read
-
-
-def _summary(task: Task, context: PlanContext) -> Planning[Summary]:
-    while (summary := context.results.summary(task)) is None:
-        yield [task]
-    return summary
 
 
 def _limited(

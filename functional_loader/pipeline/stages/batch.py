@@ -1,6 +1,7 @@
 """The stages that make batches, and that divide their rows among hosts."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -135,6 +136,13 @@ def _build_lane(info: StageInfo, count: int, shared: dict[Any, Any], index: int)
     """The stages upstream of `batch`, built again for one lane."""
     lane = Lane(Shard(index, count), shared)
     return as_samples(build(info.upstream, info.branch, lane, info.choices), info)
+
+
+def never_short(stage: Stage) -> Stage:
+    """A stage that followed something endless, for use where epochs end. Its batches stay full."""
+    if isinstance(stage, Batch) and stage.size and stage.remainder == "keep":
+        return replace(stage, remainder="wrap")
+    return stage
 
 
 def without_outer_batches(stages: Stages) -> Stages:
