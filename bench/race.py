@@ -22,11 +22,12 @@ def race(name: str, data: dict[str, str], rounds: int, seconds: float, only: str
     workload = importlib.import_module(f"bench.workloads.{name}")
     contenders = workload.CONTENDERS
     chosen = [n for n, each in enumerate(contenders) if not n or only in each.name]
+    times = getattr(workload, "WARM_UP", _WARM_UP), seconds
     runs: dict[int, list[dict[str, float]]] = {number: [] for number in chosen}
     for number in tqdm(chosen * rounds, name, leave=False, disable=None):
         for key in getattr(workload, "FILES", ()):
             _bring_into_the_page_cache(data[key])
-        runs[number].append(_run(name, number, contenders[number], data, seconds))
+        runs[number].append(_run(name, number, contenders[number], data, times))
     return [
         {"name": contenders[number].name, "role": contenders[number].role}
         | {figure: spread([run[figure] for run in own]) for figure in own[0]}
@@ -47,8 +48,8 @@ def spread(values: list[float]) -> list[float]:
     return [statistics.median(values), min(values), max(values)]
 
 
-def _run(name: str, number: int, who: Contender, data: Any, seconds: float) -> dict[str, float]:
-    order = json.dumps([name, number, data, time.monotonic(), _WARM_UP, seconds])
+def _run(name: str, number: int, who: Contender, data: Any, times: Any) -> dict[str, float]:
+    order = json.dumps([name, number, data, time.monotonic(), *times])
     command = [*(_LOOPBACK_ONLY if who.isolated else []), sys.executable, "-m", "bench.contend"]
     pipes: Any = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     root = Path(__file__).parents[1]

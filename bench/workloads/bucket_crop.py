@@ -10,7 +10,7 @@ from bench.workloads import bucket, images
 from bench.workloads.bucket import contender
 
 UNIT = "images"
-SECONDS = 8
+SECONDS, WARM_UP = 5, 2
 FILES, counters = bucket.FILES, bucket.counters
 
 

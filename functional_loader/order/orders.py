@@ -171,7 +171,10 @@ class Sliced(Reorder):
 
     @property
     def density(self) -> float:
-        return self.upstream.density / abs(self._picked.step)
+        upstream, step = self.upstream, abs(self._picked.step)
+        # A short slice of a block shuffle still needs a whole group.
+        group = min(upstream.reach, upstream.length) if upstream.layouts() else 0
+        return upstream.density * self.length / max(self.length * step, group, 1)
 
 
 class OneLane(Sliced):

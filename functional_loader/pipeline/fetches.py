@@ -10,10 +10,10 @@ divided among fetches changes no batch.
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cached_property
 
 from functional_loader._util.hashing import Key
 from functional_loader.order.orders import Lanes, Order, Ranges
+from functional_loader.pipeline.load import log
 from functional_loader.pipeline.plan import Ahead, Fetch, Results, Task
 from functional_loader.pipeline.readers import Run
 
@@ -24,6 +24,8 @@ _MOST_RECORDS, _MOST_BLOCKS = 2**14, 2**8
 _FEWEST_RECORDS = 32
 """In an epoch's first stretch, unless memory is short. Later ones double up to the full size."""
 _STRETCHES_AHEAD, _STRETCHES_KEPT = 4, 32
+_LEAST_HELD = 1 / 8
+"""Of a group. With less in memory, fetches save too few requests."""
 _MOST_WASTED = 2**17
 """For each record that is read, the bytes of unread records that cost less than a request."""
 
@@ -52,15 +54,10 @@ class FetchPlanner:
         self._bytes_each, self._block = bytes_each, block
         # The latest stretches that were planned, each with the fetch of each of its runs.
         self._planned: dict[tuple[Key, Lanes, int, range], dict[Run, Task[Fetch]]] = {}
-        self._lock = threading.Lock()
-
-    @cached_property
-    def _density(self) -> float:
-        """The fraction of the fetched records that the order gives."""
-        order = self._order
-        if order.blocks is None:  # A short slice of a block shuffle needs a whole group.
-            return order.density * min(order.length / max(order.reach, 1), 1)
-        return order.density
+        self._lock, self._has_warned = threading.Lock(), False
+        self._density = order.density
+        # How many consecutive positions a block shuffle mixes. Only such an order has layouts.
+        self._group = min(order.reach, order.length) if order.layouts() else 0
 
     def pays(self, share: float) -> bool:
         """Whether fetches beat a request a record, for a host that reads this share of the rows."""
@@ -68,6 +65,22 @@ class FetchPlanner:
             return False
         used = self._density * share
         return self._bytes_each * (1 - used) <= _MOST_WASTED * used
+
+    def fits(self, room: float, of_lanes: float) -> bool:
+        """Whether `room` holds a useful part of a group, for a host with this share of the lanes.
+
+        It warns once if that is not the whole group.
+        """
+        needed = self._group / self._density * of_lanes * self._bytes_each
+        if needed > room and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "A shuffle mixes about %.0f MB of remote records at a time, but only %.0f MB may "
+                "be fetched ahead, so records are requested one by one. That is slower. Use fewer "
+                "blocks=, or a Loader with a memory_limit of at least %.0f MB.",
+                *(needed / 1e6, room / 1e6, 12 * needed / 1e6),
+            )
+        return needed * _LEAST_HELD <= room
 
     def needs(
         self, key: Key, next_key: Key, start: int, stop: int, lanes: Lanes, results: Results
@@ -78,9 +91,8 @@ class FetchPlanner:
         current = self._stretch(stop - 1, size)
 
         def following(_: int) -> Ahead:
-            ahead = _STRETCHES_AHEAD * len(current)
-            if order.blocks is None:  # From the start of one group, this reaches the next.
-                ahead = max(ahead, order.reach - 2 * len(current))
+            # From the start of one group, this reaches into the next, and no further.
+            ahead = max(_STRETCHES_AHEAD * len(current), self._group - 2 * len(current))
             end = current.stop + ahead
             tasks = self._tasks(key, current.stop, end, lanes, size)
             if end > order.length and results.further_epochs:
@@ -95,10 +107,9 @@ class FetchPlanner:
 
     def _stretch(self, position: int, size: int) -> range:
         """The positions around this one that are planned together, for fetches of `size` bytes."""
-        order = self._order
         count = min(size / self._bytes_each * self._density, _MOST_RECORDS)
-        if order.blocks is None:
-            count = max(min(count, _MOST_BLOCKS * self._block), order.reach / 8)
+        if self._group:
+            count = max(min(count, _MOST_BLOCKS * self._block), self._group / 8)
         length = min(_power_of_two(count), _power_of_two(max(position, _FEWEST_RECORDS)))
         start = position - position % length
         return range(start, start + length)

@@ -131,7 +131,7 @@ class IndexedNode(Node):
             return None
         readers = [member for member in self.members() if isinstance(member, SourceReader)]
         stored = sum(reader.stored_bytes(0, reader.size) for reader in readers)
-        if not stored:
+        if not stored or not self.length:
             return None
         records = self.firsts[-1]
         blocks = sum(reader.blocks.count if reader.blocks else 1 for reader, _ in self.leaves)
@@ -213,10 +213,11 @@ class IndexedNode(Node):
         tasks: tuple[Task, ...] = ()
         if self.has_block_tasks:
             tasks = self._blocks_needed(key, span.start, stop, lanes, results)
-        of_own_lanes = len(rows) / span.size * (self.lanes / len(lanes) if lanes else 1)
-        if self._fetches and self._fetches.pays(min(results.share, of_own_lanes)):
+        fetches, of_lanes = self._fetches, len(lanes) / self.lanes if lanes else 1
+        share = min(results.share, len(rows) / span.size / of_lanes)
+        if fetches and fetches.pays(share) and fetches.fits(results.room, of_lanes):
             next_key = _epoch_key(seed, span.epoch + 1)
-            tasks += self._fetches.needs(key, next_key, span.start, stop, lanes, results)
+            tasks += fetches.needs(key, next_key, span.start, stop, lanes, results)
         return tasks
 
     def _blocks_needed(

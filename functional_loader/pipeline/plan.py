@@ -231,9 +231,11 @@ class Results:
     """How many epochs after the present one the caller may go on to. It may be infinite."""
     share: float = 1.0
     """While a node names its needs: the fraction of its positions that this host loads."""
+    room: float = math.inf
+    """The bytes that all fetches together may take."""
 
     def room_on(self, track: str) -> float:
-        """The bytes that this track's fetches may take."""
+        """This track's part of `room`."""
         return math.inf
 
     @contextmanager
@@ -275,7 +277,7 @@ class WithoutPrefetch(Results):
     """For naming what a task needs. The task is prefetched as a whole, with its needs."""
 
     def __init__(self, results: Results, share: float = 1.0) -> None:
-        self._results, self.share = results, share
+        self._results, self.share, self.room = results, share, results.room
 
     def room_on(self, track: str) -> float:
         return self._results.room_on(track)

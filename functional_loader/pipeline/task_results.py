@@ -89,6 +89,8 @@ class ResultCache(Results):
 
     def __init__(self, ahead: int = 0, room: int = 0) -> None:
         self._ahead, self._room = ahead, room
+        # Without room no fetch is admitted, but plans may be shared with callers that have some.
+        self.room = room or inf
         self._fetches: WeakSet[Entry] = WeakSet()
         self._begin(())
 
@@ -229,10 +231,8 @@ class ResultCache(Results):
         return self._latest[1]
 
     def room_on(self, track: str) -> float:
-        if not self._room:
-            return inf  # No fetch will be admitted, and plans may be shared with other callers.
         self._fetch_tracks.add(track)
-        return self._room / len(self._fetch_tracks)
+        return self.room / len(self._fetch_tracks)
 
     def _admitted(self, tasks: Iterable[Task], track: str | None = None) -> list[Entry]:
         """The tasks' entries, without new fetches that do not fit.

@@ -7,14 +7,12 @@ Both libraries' errors quote whole URLs and servers' replies, which may hold a k
 turned into a `Failure` that keeps only a reply's status and error code.
 """
 
-import contextlib
 import errno
 import functools
 import os
 import re
 import threading
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
@@ -58,7 +56,6 @@ _ASK_AGAIN = timedelta(minutes=10)
 _DEFAULT_ENDPOINT = re.compile(r"https://s3(\.[a-z0-9-]+)?\.amazonaws\.com")
 
 _lock = threading.RLock()
-_fixed: ContextVar[str] = ContextVar("cloud settings", default="")
 _first_user: dict[str, int] = {}
 
 
@@ -70,6 +67,11 @@ def call(url: str, action: Callable[[Store, str], T], *, paged: bool = False) ->
     without checking that the rest starts at the right byte.
     """
     return retry.outlast(url, lambda: attempt(url, action, paged=paged))
+
+
+def shared_store(url: str) -> Store:
+    """The client for the bucket of a file that has been listed. Pass its errors to `diagnose`."""
+    return retry.outlast(url, lambda: attempt(url, lambda store, _: store), listed=True)
 
 
 def attempt(
@@ -84,13 +86,11 @@ def attempt(
     require("obstore.store", "remote", f"Reading {bucket.partition(':')[0]}:// URLs")
     refuse_if_forked("obstore", url)
 
-    settings = _fixed.get() or _settings()
-
     def run() -> T:
         if headers:
             return action(_store(bucket, 0, headers), key)
         with _lock:  # Without it, each thread of the first batch would make its own client.
-            store = _shared_store(bucket, _PAGE_RETRIES * paged, settings)
+            store = _shared_store(bucket, _PAGE_RETRIES * paged, *cloud_settings().items())
         return action(store, key)
 
     try:
@@ -101,22 +101,8 @@ def attempt(
         raise diagnose(url, error) from None
 
 
-@contextlib.contextmanager
-def fixed_settings() -> Iterator[None]:
-    """Reads the environment once for all the requests in the block, since that is slow."""
-    token = _fixed.set(_settings())
-    try:
-        yield
-    finally:
-        _fixed.reset(token)
-
-
-def _settings() -> str:
-    return repr(cloud_settings())
-
-
 @functools.lru_cache(maxsize=16)
-def _shared_store(bucket: str, retries: int, settings: str) -> Store:
+def _shared_store(bucket: str, retries: int, *settings: object) -> Store:
     """One client for a bucket, until the environment's settings change."""
     return _store(bucket, retries, {})
 

@@ -5,14 +5,22 @@ A reply that breaks off is thrown away and asked for again, never resumed.
 
 import errno
 import functools
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import IO, TYPE_CHECKING, NamedTuple, TypeAlias
 
-from functional_loader.errors import SourceError
+from functional_loader.errors import LoaderError, SourceError
 from functional_loader.storage import buckets, http, io_threads, local, retry
 from functional_loader.storage.buckets import NO_RANGE
-from functional_loader.storage.locations import Stat, has_odd_key, is_http, unsigned, versions_of
+from functional_loader.storage.locations import (
+    Stat,
+    has_odd_key,
+    is_http,
+    split_bucket,
+    unsigned,
+    versions_of,
+)
 from functional_loader.storage.retry import Failure
 
 if TYPE_CHECKING:
@@ -59,6 +67,47 @@ def fetch(request: Request, prefetched: Future[memoryview] | None = None) -> mem
     return retry.outlast(request.url, attempt, listed=True)
 
 
+def fetch_all(requests: Sequence[Request]) -> list[memoryview]:
+    """`fetch` of each request, concurrently.
+
+    Finding a bucket's client reads the whole environment, and code runs slowly on a thread that has
+    just woken. So all that can be is done beforehand, on the calling thread.
+    """
+    if len(requests) < 2:
+        return list(map(fetch, requests))
+    stores: dict[str, buckets.Store] = {}
+    actions: list[Callable[[], memoryview]] = []
+    for request in requests:
+        if _is_on_web(request.url):
+            actions.append(functools.partial(fetch, request))
+            continue
+        bucket, key = split_bucket(request.url)
+        if bucket not in stores:
+            stores[bucket] = buckets.shared_store(request.url)
+        actions.append(functools.partial(_fetch_from, request, stores[bucket], key))
+    return io_threads.concurrently(operator.call, actions)
+
+
+def _fetch_from(request: Request, store: buckets.Store, key: str) -> memoryview:
+    """`fetch`, whose first attempt uses this client."""
+    try:
+        data = _get(request, _whole_body, store, key)
+        _check_length(len(data), request.stop - request.start)
+        return data
+    except (LoaderError, MemoryError):
+        raise
+    except Exception as error:
+        failure = error if isinstance(error, Failure) else buckets.diagnose(request.url, error)
+    if failure.code == NO_RANGE:
+        attempt = functools.partial(_fetch_once, request, _by_header)
+        return retry.outlast(request.url, attempt, listed=True)
+    if failure.code == errno.ERANGE:
+        raise _ends_early(request)
+    failed: Future[memoryview] = Future()
+    failed.set_exception(failure)
+    return fetch(request, failed)
+
+
 def prefetch(request: Request) -> Future[memoryview]:
     """Starts one attempt in the background. Pass it to `fetch` when the bytes are needed."""
     return io_threads.start(functools.partial(_fetch_once, request))
@@ -67,8 +116,10 @@ def prefetch(request: Request) -> Future[memoryview]:
 def fetch_into(request: Request, place: memoryview, report_progress: Callable[[], None]) -> None:
     """As `fetch`, but the bytes go to `place`. A bucket's reply is written there as it arrives."""
 
+    receive = functools.partial(_stream_into, place, report_progress)
+
     def attempt() -> None:
-        data = _fetch_once(request, functools.partial(_stream_into, place, report_progress))
+        data = _fetch_once(request, functools.partial(_from_bucket, receive=receive))
         if data is not place:
             place[:] = data
         report_progress()
@@ -113,12 +164,32 @@ def lacks_ranges(error: SourceError) -> bool:
     return isinstance(error.__cause__, OSError) and error.__cause__.errno == NO_RANGE
 
 
-def _fetch_once(request: Request, receive: _Receive = _whole_body) -> memoryview:
+def _from_bucket(request: Request, receive: _Receive = _whole_body) -> memoryview:
     try:
-        data = _from_web(request) if _is_on_web(request.url) else _from_bucket(request, receive)
+        return buckets.attempt(request.url, functools.partial(_get, request, receive))
+    except Failure as failure:
+        if failure.code != NO_RANGE:
+            raise
+    return _by_header(request)
+
+
+def _by_header(request: Request) -> memoryview:
+    """For servers, rclone's S3 among them, that send the right bytes with status 200.
+
+    obstore refuses such a reply, unless the client sends the range as a header of its own.
+    """
+    header = {"Range": f"bytes={request.start}-{request.stop - 1}"}
+    return buckets.attempt(request.url, functools.partial(_get_by_header, request), headers=header)
+
+
+def _fetch_once(
+    request: Request, from_bucket: Callable[[Request], memoryview] = _from_bucket
+) -> memoryview:
+    try:
+        data = _from_web(request) if _is_on_web(request.url) else from_bucket(request)
     except Failure as failure:
         if failure.code == errno.ERANGE:
-            raise local.changed(request.url, f"it now ends before byte {request.start}") from None
+            raise _ends_early(request) from None
         raise
     _check_length(len(data), request.stop - request.start)
     return data
@@ -133,18 +204,6 @@ def _from_web(request: Request) -> memoryview:
         if (reply.start, reply.stop or listed.size) == (0, listed.size):
             raise _no_ranges()
     raise Failure(retry.WRONG_REPLY, "the server sent other bytes than those asked for")
-
-
-def _from_bucket(request: Request, receive: _Receive) -> memoryview:
-    try:
-        return buckets.attempt(request.url, functools.partial(_get, request, receive))
-    except Failure as failure:
-        if failure.code != NO_RANGE:
-            raise
-    # Some servers, rclone's S3 among them, send the right bytes with status 200, which obstore
-    # refuses. It accepts them from a client that sends the range as a header of its own.
-    header = {"Range": f"bytes={request.start}-{request.stop - 1}"}
-    return buckets.attempt(request.url, functools.partial(_get_by_header, request), headers=header)
 
 
 def _get(request: Request, receive: _Receive, store: buckets.Store, key: str) -> memoryview:
@@ -178,6 +237,10 @@ def _check_file(url: str, listed: Stat, size: int | None, versions: list[str]) -
 def _check_length(found: int, expected: int) -> None:
     if found != expected:
         raise Failure(retry.WRONG_REPLY, f"the server sent {found} bytes instead of {expected}")
+
+
+def _ends_early(request: Request) -> SourceError:
+    return local.changed(request.url, f"it now ends before byte {request.start}")
 
 
 def _no_ranges() -> Failure:

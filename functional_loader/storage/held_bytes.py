@@ -51,24 +51,36 @@ class HeldBytes:
 
     def __init__(self) -> None:
         self._extents: dict[str, list[tuple[Extents, memoryview]]] = {}
-        self._replies: dict[Request, bytes] = {}
+        self._replies: dict[tuple[str, Stat, int, int], bytes] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._extents or self._replies)
 
     def add_fetched(self, fetched: Fetched) -> None:
         for extents in fetched.files:
             self._extents.setdefault(extents.url, []).append((extents, fetched.data.data))
 
     def add_replies(self, replies: dict["Request", bytes]) -> None:
-        self._replies.update(replies)
+        self._replies.update(replies.items())
 
-    def find(self, request: "Request") -> bytes | memoryview | None:
-        """The request's bytes, uncopied, or None unless all of them are held."""
-        url, stat, start, stop = request
+    def read_all(self, url: str, stat: "Stat", ranges: list[tuple[int, int]]) -> list[bytes] | None:
+        """Copies of these ranges of one file, or None unless all of them are held."""
+        found = []
+        for start, stop in ranges:
+            data = self.find(url, stat, start, stop)
+            if data is None:
+                return None
+            found.append(bytes(data))
+        return found
+
+    def find(self, url: str, stat: "Stat", start: int, stop: int) -> bytes | memoryview | None:
+        """The range's bytes, uncopied, or None unless all of them are held."""
         for (_, own_stat, starts, stops, offsets), data in self._extents.get(url, ()):
             number = bisect_right(starts, start) - 1
             if number >= 0 and stop <= stops[number] and own_stat == stat:
                 shift = offsets[number] - starts[number]
                 return data[start + shift : stop + shift]
-        return self._replies.get(request)
+        return self._replies.get((url, stat, start, stop))
 
 
 _held: ContextVar[HeldBytes | None] = ContextVar("held bytes", default=None)

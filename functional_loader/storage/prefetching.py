@@ -11,7 +11,7 @@ from itertools import pairwise
 import numpy as np
 
 from functional_loader._util.tensors import Array
-from functional_loader.storage import buckets, remote
+from functional_loader.storage import remote
 from functional_loader.storage.fetching import Request, fetch_into
 from functional_loader.storage.file_set import StoredRanges
 from functional_loader.storage.held_bytes import (
@@ -38,7 +38,7 @@ def fetch_scattered(readers: Sequence[Iterator[StoredRanges]]) -> None:
     for found in _rounds(readers):
         caches: dict[Request, RangeCache | None] = {}
         for ranges in found:
-            missing = (request for request in _requests(ranges) if held.find(request) is None)
+            missing = (request for request in _requests(ranges) if held.find(*request) is None)
             caches |= dict.fromkeys(missing, ranges.file_set.cache)
         held.add_replies(remote.cached_or_fetched(caches))
 
@@ -79,9 +79,11 @@ def _rounds(readers: Sequence[Iterator[StoredRanges]]) -> Iterator[list[StoredRa
 
 def _requests(ranges: StoredRanges) -> Iterator[Request]:
     """The requests that the reader would make. A range that it would refuse has none."""
-    file_set, *columns = ranges
-    for file, start, stop in zip(*(column.tolist() for column in columns), strict=True):
-        url, stat = file_set.location(file), file_set.stat(file)
+    file_set = ranges.file_set
+    files, starts, stops = ranges.files.tolist(), ranges.starts.tolist(), ranges.stops.tolist()
+    listed = {file: (file_set.location(file), file_set.stat(file)) for file in set(files)}
+    for file, start, stop in zip(files, starts, stops, strict=True):
+        url, stat = listed[file]
         if is_url(url) and 0 <= start < stop <= stat.size:
             yield Request(url, stat, start, stop)
 
@@ -128,17 +130,16 @@ def _fill(fetched: Fetched, report_progress: Callable[[], None]) -> None:
             for first, last in pairwise(cuts):
                 place = fetched.data.data[offset + first : offset + last]
                 parts.append((Request(url, stat, start + first, start + last), place))
-    with buckets.fixed_settings():
-        concurrently(lambda part: fetch_into(part[0], part[1], report_progress), parts)
+    concurrently(lambda part: fetch_into(part[0], part[1], report_progress), parts)
 
 
 def _fill_through_cache(fetched: Fetched, ranges: StoredRanges) -> None:
     """Reads each record's own range, so that any order finds the same entries in the cache."""
     places = HeldBytes()
     places.add_fetched(fetched)
-    requests = [request for request in _requests(ranges) if places.find(request) is not None]
+    requests = [request for request in _requests(ranges) if places.find(*request) is not None]
     replies = remote.cached_or_fetched(dict.fromkeys(requests, ranges.file_set.cache))
     for request, data in replies.items():
-        place = places.find(request)
+        place = places.find(*request)
         assert isinstance(place, memoryview)
         place[:] = data

@@ -16,7 +16,7 @@ from typing import IO, TYPE_CHECKING
 from functional_loader.errors import SourceError
 from functional_loader.storage import buckets, fetching, recording
 from functional_loader.storage.buckets import ODD_KEY
-from functional_loader.storage.fetching import Request, download, fetch, lacks_ranges, stat_of
+from functional_loader.storage.fetching import Request, download, fetch_all, lacks_ranges, stat_of
 from functional_loader.storage.globs import Glob
 from functional_loader.storage.held_bytes import held_bytes
 from functional_loader.storage.io_threads import concurrently
@@ -151,7 +151,7 @@ def read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[b
 def _read_ranges(requests: Sequence[Request], cache: RangeCache | None) -> list[bytes]:
     """Takes what is held, and gets the rest."""
     held = held_bytes()
-    found = list(map(held.find, requests)) if held else [None] * len(requests)
+    found = [held.find(*request) for request in requests] if held else [None] * len(requests)
     pairs = list(zip(requests, found, strict=True))
     missing = {request: cache for request, data in pairs if data is None}
     rest = cached_or_fetched(missing) if missing else {}
@@ -169,8 +169,7 @@ def cached_or_fetched(caches: Mapping[Request, RangeCache | None]) -> dict[Reque
         if cached and len(cached) == request.stop - request.start:
             results[request] = cached
     spans = _spans([request for request in wanted if request not in results])
-    with buckets.fixed_settings():
-        replies = list(_fetch([span for span, _ in spans]))
+    replies = _fetch([span for span, _ in spans])
     for (span, members), data in zip(spans, replies, strict=True):
         for request in members:
             results[request] = bytes(data[request.start - span.start : request.stop - span.start])
@@ -193,11 +192,11 @@ def _fetch(spans: list[Request]) -> Iterator[memoryview]:
     """The bytes of each span. Whole files come from a server without ranges too."""
     splits = [_split(span) for span in spans]
     try:
-        fetched = iter(concurrently(fetch, [request for split in splits for request in split]))
+        fetched = iter(fetch_all([request for split in splits for request in split]))
     except SourceError as error:
         if not lacks_ranges(error) or not all(span.is_whole() for span in spans):
             raise
-        yield from concurrently(fetch, spans)
+        yield from fetch_all(spans)
         return
     for split in splits:
         parts = [next(fetched) for _ in split]

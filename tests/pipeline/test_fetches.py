@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import re
 import struct
 import threading
 import weakref
@@ -195,13 +196,19 @@ def is_even(record):
     return int(record["__key__"]) % 2 == 0
 
 
-def length_of(record):
+def tokens_of(record):
     return {"tokens": np.frombuffer(record["x"], np.uint8)}
+
+
+def packed(pipeline, **options):
+    return pipeline.map(tokens_of).pack(2 * SIZE, **options).map(lambda row: row["tokens"])
 
 
 PIPELINES = {
     "filter": lambda root: whole(root).shuffle(blocks=2).filter(is_even),
     "split": lambda root: whole(root).split([0.9, 0.1])[0].shuffle(blocks=2),
+    "pack": lambda root: packed(whole(root).shuffle(blocks=2)),
+    "lengths": lambda root: packed(whole(root).shuffle(blocks=2), lengths=[SIZE] * RECORDS),
     "lanes": lambda root: whole(root).shuffle(blocks=1, lanes=2),
     "concat": lambda root: fl.concat([of_file(root, n) for n in range(FILES)]).shuffle(blocks=2),
     "zip": lambda root: fl.zip({"a": whole(root), "b": whole(root)}).shuffle(blocks=2),
@@ -241,6 +248,32 @@ def test_a_host_that_reads_few_of_the_records_fetches_only_those(server, folder,
     }[few]()
     run(pipeline, server, steps=10)
     assert fetched_bytes(server) < 10 * 21_000
+
+
+def test_large_records_are_fetched_if_a_group_could_hold_more_files(server, folder, monkeypatch):
+    monkeypatch.setattr(fetches, "_MOST_WASTED", SIZE)
+    tars(folder)
+    run(batches(whole(URL).shuffle(blocks=64)), server, steps=5)
+    assert len(server.requests) == FILES
+
+
+def test_a_group_far_too_large_warns_and_its_advice_works(server, folder, caplog):
+    tars(folder, size=4000)
+    pipeline = batches(whole(URL).shuffle(blocks=2))
+    run(pipeline, server, steps=2, workers=0, memory_limit=100_000)
+    assert fetched_bytes(server) < 20 * 6000
+    (advised,) = re.findall(r"memory_limit of at least (\d+) MB", caplog.text)
+    run(pipeline, server, workers=0, memory_limit=int(advised) * 10**6)
+    assert len(server.requests) <= 2 * FILES
+
+
+def test_a_resume_and_a_switch_give_the_records_of_a_disk(server, folder):
+    tars(folder)
+    pipeline, expected = in_blocks(sources.Tar(URL)), run(in_blocks(sources.Tar(folder)))
+    with fl.Loader(pipeline, workers=2, executor="thread") as loader:
+        for steps in 50, 3, 70:
+            assert loader.step(pipeline.skip(pipeline.init(3), steps))[0] == expected[steps]
+            loader.switch(pipeline.map(list))
 
 
 def test_a_host_fetches_only_its_own_lanes(server, folder):

@@ -188,7 +188,8 @@ def test_a_window_stops_at_its_first_failure(server, root, monkeypatch, tmp_path
     server.faults, server.requests = [status] * 10**5, []
     with pytest.raises(SourceError, match=str(status)):
         pipeline.step(pipeline.init(seed=0))
-    io_threads._pool(os.getpid())._tasks.join()
+    while io_threads._pool(os.getpid())._unfinished:
+        time.sleep(0.01)
     assert len(server.requests) <= (64 + 1) * tries < len(source)
 
 

@@ -66,6 +66,8 @@ class Arena:
         self._reclaim()
         owner = 2 * worker + for_steps
         free = self._free[owner]
+        if not free and not for_steps:  # All workers read a task's result, so all have it mapped.
+            free = max(self._free[::2], key=len)
         if not free:
             most = max(self._free, key=len)
             free = most if len(most) > _SPARE_SLOTS or self.size > self._limit / 2 else free
@@ -125,8 +127,12 @@ class Arena:
             self._free_size += slot.size
 
     def _trim(self, usual: int) -> None:
-        """Empties free slots while over the limit, or while far more is free than jobs need."""
-        spare = max(_SPARE_BYTES, len(self._free) * usual)
+        """Empties free slots while over the limit, or while far more is free than jobs need.
+
+        The blocks of a group are freed together, and the group after the next needs as much again.
+        """
+        in_use = self.size - self._free_size - self._lent_size
+        spare = max(_SPARE_BYTES, len(self._free) * usual, 2 * in_use)
         while self._free_size and (self.size > self._limit or self._free_size > spare):
             slot = max(self._free, key=len).pop(0)
             self._free_size -= slot.size

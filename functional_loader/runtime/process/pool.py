@@ -21,6 +21,8 @@ from functools import partial
 from time import monotonic, sleep
 from typing import Any
 
+import numpy as np
+
 from functional_loader._util.tensors import Array
 from functional_loader.runtime import environment, results, shared_memory
 from functional_loader.runtime.executor import Executor, Worker
@@ -159,6 +161,7 @@ def _in_child() -> None:
 os.register_at_fork(before=_before, after_in_parent=_taken, after_in_child=_in_child)
 
 
+_LARGEST_COUNTED_BLOCK = 31 << 20
 _GRACE = 0.5
 """Seconds in which a worker may end by itself, and so flush what user code has open."""
 
@@ -173,6 +176,7 @@ class Processes(Executor):
         self._children: dict[int, Child] = {}
         self._launcher: Launcher | None = None
         self._poll = select.poll()
+        self._heap_kept = 0
         self._cleanup = ExitStack()
 
     def start(self) -> None:
@@ -284,7 +288,17 @@ class Processes(Executor):
         buffers = [view[place] for place in places]
         if buffers and not self.arena.lend(slot):
             buffers = [buffer.copy() for buffer in buffers]
+        if data.stop - data.start > self._heap_kept / 4:
+            self._keep_heap(4 * (data.stop - data.start))
         return results.unpack(view[data], self._definitions if refers else (), buffers)
+
+    def _keep_heap(self, size: int) -> None:
+        """Keeps glibc from giving a batch's `bytes` back to the system, to fault in the next's.
+
+        glibc keeps twice the largest block that it has freed, so one is allocated and left unused.
+        """
+        self._heap_kept = 2 * size
+        np.empty(min(size, _LARGEST_COUNTED_BLOCK), np.uint8)
 
     @property
     def buffer_bytes(self) -> int:
