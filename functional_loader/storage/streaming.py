@@ -91,6 +91,12 @@ class _Download:
             found = None if self.asked.exception() else self.asked.result()
             self.stat = found if found and found.size else None
 
+    def repeat_failed(self) -> None:
+        """Prefetches again the chunks whose attempts have failed."""
+        for number, (request, attempt) in enumerate(list(self.chunks)):
+            if attempt.done() and attempt.exception():
+                self.chunks[number] = request, fetching.prefetch(request)
+
     def cancel(self) -> None:
         """Drops the prefetched chunks, and withdraws the requests that have not been sent."""
         chunks, self.chunks = self.chunks, deque()
@@ -204,7 +210,9 @@ class Prefetcher:
             download.position = request.start  # Another read must not pass over these bytes.
             raise
         if attempt and attempt.exception():
-            self.pause()  # After an outage the others have failed too, and would be retried singly.
+            # After an outage the others have failed too, and would be retried one at a time.
+            for each in [*self._open, *self._expected.values()]:
+                each.repeat_failed()
         return data
 
     def do_without_ranges(self) -> None:

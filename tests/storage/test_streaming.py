@@ -159,7 +159,7 @@ def test_a_later_part_may_be_a_folder_or_a_glob(server, tmp_path):
     assert epoch(fl.stream(parts, read)) == names.split()
 
 
-@pytest.mark.parametrize("fault", [503, "drop", "cut", "short"])
+@pytest.mark.parametrize("fault", [503, "drop", "cut"])
 def test_transient_faults_change_nothing(server, tmp_path, parts_of, fault):
     paths = write_parts(tmp_path, [60, 2, 60])
     pipeline = fl.stream(parts_of(paths), sources.read_text_lines, window=16).batch(122)
@@ -167,6 +167,16 @@ def test_transient_faults_change_nothing(server, tmp_path, parts_of, fault):
     server.faults = [None, None, None, fault] * 4
     assert list(pipeline.step(state)[0]) == texts(0, 60) + texts(1, 2) + texts(2, 60)
     assert not server.faults
+
+
+@pytest.mark.parametrize("fault", [503, "short", "shifted"])
+def test_a_failed_request_costs_no_other(server, tmp_path, fault):
+    (path,) = write_parts(tmp_path, [200])
+    pipeline = fl.stream("s3://bucket/", sources.read_text_lines, window=256).batch(200)
+    state = begun(pipeline, server)
+    server.faults = [*[None] * 8, fault]
+    pipeline.step(state)
+    assert len(server.requests) == -(-path.stat().st_size // CHUNK) + 1
 
 
 def test_an_outage_is_outlasted_only_once_the_bytes_are_needed(server, tmp_path, pauses):
