@@ -179,7 +179,7 @@ def libraries(session):
 @nox.session
 def s3(session):
     """Against a real S3 server and Azure's emulator. Needs Linux, rclone and npm."""
-    session.install("-e", f".[{FORMATS}]", "azure-storage-blob", "trustme", *PYTEST)
+    session.install("-e", f".[{FORMATS},huggingface]", "azure-storage-blob", "trustme", *PYTEST)
     folder = Path(session.create_tmp()).absolute()
     quietly = ["--no-audit", "--no-fund", "--ignore-scripts", "--loglevel=error"]
     session.run_install("npm", "install", f"--prefix={folder}", *quietly, AZURITE, external=True)

@@ -10,7 +10,15 @@ import tensorstore as ts
 
 import functional_loader as fl
 from functional_loader.errors import SourceError
-from functional_loader.sources import Files, ImageFolder, JsonLines, TensorStore, Tokens, read_tar
+from functional_loader.sources import (
+    Files,
+    HuggingFace,
+    ImageFolder,
+    JsonLines,
+    TensorStore,
+    Tokens,
+    read_tar,
+)
 from functional_loader.storage import streaming
 from functional_loader.storage.listing import find
 from tests.s3.proxy import cutting_proxy
@@ -147,3 +155,13 @@ def test_a_stream_prefetches_chunks_of_several_parts(bucket, s3, monkeypatch):
         return pipeline.step(pipeline.init())[0]
 
     assert epoch(f"{s3}/") == epoch(bucket)
+
+
+def test_a_data_sets_hidden_card_applies_in_a_bucket_as_on_a_disk(s3, bucket):
+    (bucket / "pets").mkdir()
+    (bucket / "pets/a.jsonl").write_text('{"name": "cat"}\n')
+    (bucket / "pets/b.jsonl").write_text('{"name": "dog"}\n')
+    card = "configs: [{config_name: default, data_files: [{split: train, path: b.jsonl}]}]"
+    (bucket / "pets/.huggingface.yaml").write_text(card)
+    for root in bucket, s3:
+        assert list(HuggingFace(f"{root}/pets")) == [{"name": "dog"}]

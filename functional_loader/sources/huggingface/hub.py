@@ -15,10 +15,10 @@ from urllib.parse import unquote
 
 from functional_loader._util.extras import require
 from functional_loader.errors import SourceError
-from functional_loader.storage import local
+from functional_loader.storage import local, remote
 from functional_loader.storage.file_set import FileSet
-from functional_loader.storage.listing import PathLike, find_below, location_of
-from functional_loader.storage.locations import Stat, is_http, is_url, shown
+from functional_loader.storage.listing import PathLike, find_below, location_of, one_file
+from functional_loader.storage.locations import Stat, is_hidden, is_http, is_url, shown
 from functional_loader.storage.range_cache import RangeCache
 
 _URL = re.compile(
@@ -166,10 +166,15 @@ class DatasetFolder:
 
     def text(self, name: str) -> str:
         """A file's text, or "" if there is no such file."""
-        # A local listing leaves out hidden files.
-        if name in self.names or (not self._snapshot and os.path.isfile(self._root + name)):
-            return self.files([name]).content(0).decode("utf-8-sig", "replace")
-        return ""
+        is_file = remote.is_file if self.remote else os.path.isfile
+        is_unlisted = is_hidden(name) and not self._snapshot  # Only the hub lists hidden files.
+        if name in self.names:
+            file = self.files([name])
+        elif is_unlisted and is_file(self._root + name):
+            file = one_file(self._root + name)
+        else:
+            return ""
+        return file.content(0).decode("utf-8-sig", "replace")
 
     def files(self, names: Sequence[str]) -> FileSet:
         """These files, downloaded if they are on the hub."""
