@@ -110,8 +110,11 @@ def _parts(
             title = f"{name}/{part.name}" if name else part.name
             own, in_rows = given_by(part, carry), is_packed or mix.is_packed
             parts.append(list(_parts(title, *_start(part, carry), carry, own, in_rows)))
-    if tokens is None and isinstance(node, MixNode):
-        tokens = _total(tuple(found[0][1].tokens for found in parts))
+    of_parts = [found[0][1] for found in parts] if isinstance(node, MixNode) else []
+    if tokens is None and of_parts:
+        tokens = _total(tuple(part.tokens for part in of_parts))
+    if node.gives_batches:  # Its cursor counts batches, so only a mix's parts know their samples.
+        samples = _total(tuple(part.samples for part in of_parts)) if of_parts else None
     yield name, PartProgress(samples, epochs, tokens)
     yield from chain(*parts)
 

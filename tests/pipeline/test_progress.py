@@ -51,3 +51,10 @@ def test_progress_counts_the_parts_of_every_mix_in_a_concat():
 def test_the_parts_of_a_filtered_mix_have_no_count_of_tokens():
     pipeline = fl.mix({"a": numbers(9)}, {"a": 1}).filter(lambda n: True).batch(2)
     assert pipeline.progress(take(pipeline, 3)[1])["a"] == (6, 6 / 9, None)
+
+
+def test_batches_are_not_counted_as_samples():
+    fours, twos = numbers(100).batch(4), numbers(50).batch(2)
+    mixed, first_ten = fl.mix({"fours": fours, "twos": twos}, {"fours": 1, "twos": 1}), fours[:10]
+    assert mixed.progress(take(mixed, 6)[1])[""].samples == 3 * 4 + 3 * 2
+    assert first_ten.progress(take(first_ten, 6)[1])[""] == (None, 0.6, None)
