@@ -90,7 +90,7 @@ def apply_and_store(
     program = program_of(pipeline, "fl.cache")
     _check_can_apply(pipeline, program, request)
     streams = [
-        files for stream in program.find(FromStream).values() for files in stream_files(stream)
+        files for stream in program.stages_of(FromStream).values() for files in stream_files(stream)
     ]
     present = Present([*program.stages_by_id.values(), _Apply(fn)], streams)
     folder = open_folder(path, private=not present.is_public())

@@ -154,14 +154,14 @@ class Program:
         self.stages_by_id: dict[str, Stage] = dict(every_stage(stages, branch))
         self._fresh_choices: dict[str, Carry] = {}  # Caches one value for all its copies.
         self.draws = Watch(self.stages_by_id)
-        self.observer = observer or (Observer if self.find(Profile) else None)
+        self.observer = observer or (Observer if self.stages_of(Profile) else None)
         self._use(node or build(stages, branch), ())
 
     def _use(self, node: Node, choices: Carry) -> None:
         """Sets all that depends on the choices."""
         self.node, self.choices = node, choices
         self.members = {each.id: each for each in every_member(self.stages, node, self.branch)}
-        members, excludes = self.members.values(), self.find(Exclude)
+        members, excludes = self.members.values(), self.stages_of(Exclude)
         self._reads_ranges = any(member.names_ranges for member in members)
         skips = {at: stage for at, stage in excludes.items() if stage.skip}
         self.skipped = excluded_by(skips, members)
@@ -230,7 +230,7 @@ class Program:
         """The choice `unchunked`, for each source whose blocks it changes."""
         names = [
             Choices.name(branch_of_stage(at), "unchunked")
-            for at, stage in self.find(FromSource).items()
+            for at, stage in self.stages_of(FromSource).items()
             if unchunked(stage.source) is not stage.source
         ]
         return as_entries(dict.fromkeys(names, 1))
@@ -250,7 +250,7 @@ class Program:
 
     def _for_new_parts(self, state: State, choices: Carry) -> Carry:
         """What `init` would choose for the parts that join a mix in a run that has choices."""
-        mixes = self.find(Mix)
+        mixes = self.stages_of(Mix)
         has_only_choices = len(choices) == len(state.carry)  # `init` is still making this state.
         if not mixes or not choices or has_only_choices:
             return ()
@@ -275,7 +275,7 @@ class Program:
         """The state before the first batch of a run with this seed and these choices."""
         return self.adopt(State(seed, carry=choices))
 
-    def find(self, kind: type[S]) -> dict[str, S]:
+    def stages_of(self, kind: type[S]) -> dict[str, S]:
         """The stages of this kind by their ids, those in the parts included."""
         return {at: stage for at, stage in self.stages_by_id.items() if isinstance(stage, kind)}
 
@@ -286,14 +286,14 @@ class Program:
     @property
     def sources(self) -> list[Any]:
         """The data of every `fl.source`, those in the parts included."""
-        return [stage.source for stage in self.find(FromSource).values()]
+        return [stage.source for stage in self.stages_of(FromSource).values()]
 
     @property
     def profiles(self) -> dict[str, tuple[str, int]]:
         """By the id of each `profile` stage: its label, and the items in one measurement."""
         return {
             at: (stage.title or stage.name or "", stage.iters_per_measurement)
-            for at, stage in self.find(Profile).items()
+            for at, stage in self.stages_of(Profile).items()
         }
 
     def block_edges(self) -> Array | None:
@@ -574,7 +574,10 @@ class Program:
 
     def can_skip(self, error: BaseException) -> bool:
         """Whether any `on_error` of the pipeline might pass over this failure."""
-        stages: list[Skip | Replace] = [*self.find(Skip).values(), *self.find(Replace).values()]
+        stages: list[Skip | Replace] = [
+            *self.stages_of(Skip).values(),
+            *self.stages_of(Replace).values(),
+        ]
         return not self.strict or any(is_about_the_record(error, s.errors) for s in stages)
 
     def record(self, address: Address) -> Record:

@@ -47,7 +47,7 @@ def _of_streams(program: Program) -> dict[str, int]:
     feeds = [node.feed for node in windows if isinstance(node.feed, StreamFeed)]
     shuffled = {feed.info.id: feed for feed in feeds if feed.shuffles}  # One of each's lanes.
     chosen = {}
-    for at, stage in program.find(FromStream).items():
+    for at, stage in program.stages_of(FromStream).items():
         if at not in shuffled:
             continue
         branch, lanes = shuffled[at].info.branch, shuffled[at].parts.lane.count
@@ -73,7 +73,7 @@ def _dealing(stream: FromStream, lanes: int) -> int | None:
 def _of_mixes(program: Program) -> dict[str, int]:
     """The mean length of each part of a mix by tokens, which `fl.mix` has estimated already."""
     chosen = {}
-    for at, mix in program.find(Mix).items():
+    for at, mix in program.stages_of(Mix).items():
         for part, mean in mix.tokens.chosen.items() if mix.tokens else ():
             chosen[Choices.name(branch_below(branch_of_stage(at), part), "mean")] = mean
     return chosen

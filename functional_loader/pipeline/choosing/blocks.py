@@ -90,9 +90,9 @@ def stops_choosing(program: Program, error: BaseException) -> bool:
 
 def _shuffled_subset(program: Program, questions: dict[str, BlockQuestion]) -> IndexedNode | None:
     """The records upstream of the shuffle, if the user picked them, and alike for all hosts."""
-    has_picks = any(not pick.is_split for pick in program.find(Pick).values())
+    has_picks = any(not pick.is_split for pick in program.stages_of(Pick).values())
     shuffled = [q.records for name, q in questions.items() if name.endswith("blocks")]
-    if not shuffled or not (has_picks or program.find(Slice)):
+    if not shuffled or not (has_picks or program.stages_of(Slice)):
         return None
     records = shuffled[0]
     is_fixed = not records.order.seeded and records.partition.count == 1

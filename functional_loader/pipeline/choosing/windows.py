@@ -201,11 +201,11 @@ def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int) -> in
 def _probe(program: Program) -> Program:
     """The pipeline, set to read as little as it can for a few samples."""
     stages = _for_probing(in_one_lane(program.stages))
-    if any(shuffle.lanes > 1 for shuffle in program.find(Shuffle).values()):
+    if any(shuffle.lanes > 1 for shuffle in program.stages_of(Shuffle).values()):
         stages = tuple(map(never_short, stages))  # Lanes have no last batch, but one lane has.
     plain = Program(stages, branch=program.branch)
     choices = single_blocks(plain) | dict.fromkeys(_windows(plain), _PROBE_WINDOW)
-    for at in plain.find(FromStream):
+    for at in plain.stages_of(FromStream):
         choices[Choices.name(branch_of_stage(at), "interleave")] = _PROBE_WINDOW
     return plain.with_choices(as_entries(choices))
 
