@@ -190,6 +190,30 @@ def test_a_chat_that_teaches_nothing_is_named_and_can_be_skipped(smollm, message
     assert len(epoch(chats.on_error("skip"))) == 1
 
 
+PARTS_TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}:{% for part in m.content %}"
+    "{{ part.text or '<media>' }}{% endfor %}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        {"type": "image"},
+        {"type": "image_url", "image_url": {"url": "a.jpg"}},
+        {"type": "input_audio"},
+        {"video": "a.mp4"},
+    ],
+)
+def test_a_chat_with_media_is_refused_and_works_without_that_part(smollm, part):
+    text = {"type": "text", "text": "a", "image": None}  # As a table stores it.
+    with pytest.raises(fl.SampleError, match=r"record 0.*message 0.*processor"):
+        learnt(smollm, [user([part, text]), assistant([text])], chat_template=PARTS_TEMPLATE)
+    found = learnt(smollm, [user([text]), assistant([text])], chat_template=PARTS_TEMPLATE)
+    assert found == ["a<|im_end|>"]
+
+
 def test_a_template_that_cannot_be_followed_is_refused(smollm, gpt2):
     counting = "{% for m in messages %}{{ m.content | length }}:{{ m.content }};{% endfor %}"
     with pytest.raises(fl.SampleError, match=r"cannot be found.*generation"):

@@ -32,6 +32,7 @@ _READS_CLOCK = re.compile(r"""strftime_now\(\s*["']([^"']*)["']\s*\)""")
 _THINK_TAG = re.compile(r"(</?think>)")
 _UNFINISHED_TAG = re.compile(r"<[^<>]*\Z")
 _TAG = re.compile(r"\s*<[^<>]*>")
+_MEDIA = re.compile(r"(input_)?(image|audio|video)(_url)?")
 _REASONING_FIELDS = "reasoning_content", "reasoning", "thinking"
 _QUESTION = {"role": "user", "content": "?"}
 
@@ -42,7 +43,8 @@ def chat(tokenizer: Any, *, drop_reasoning: bool = False, **template_arguments: 
     The mask is 1 on what the model writes itself: each of the assistant's turns, from the end of
     the generation prompt through the token that ends the turn. If the template has
     `{% generation %}` marks, they decide. A chat fails if the template leaves out any part of it,
-    or if it has nothing to learn.
+    if it has nothing to learn, or if it holds an image, a sound or a video, which only the model's
+    processor can turn into tokens.
 
     Args:
         tokenizer: A tokenizer of transformers, with the model's chat template.
@@ -72,7 +74,8 @@ class Chat:
             raise PipelineError(
                 "chat takes a fast tokenizer of transformers, which tells where each token lies in "
                 f"the text, not a {type(tokenizer).__name__}. Use AutoTokenizer.from_pretrained, "
-                "or a processor's .tokenizer."
+                "or a processor's .tokenizer if the chats hold only text. For chats with images, "
+                "call the processor in a map or a collate function."
             )
         templates = arguments.get("chat_template") or tokenizer.chat_template
         if not templates:
@@ -133,10 +136,29 @@ def _messages(stored: Any, template: "_Template") -> list[Message]:
         # A table gives every message every field, and templates only ask whether a field is there.
         message = {key: value for key, value in given.items() if value is not None and value != []}
         message.setdefault("content", "")
+        _check_only_text(message["content"], number)
         if "tool_calls" in message:
             message["tool_calls"] = [_tool_call(call, template) for call in message["tool_calls"]]
         messages.append(message)
     return messages
+
+
+def _check_only_text(content: Any, number: int) -> None:
+    """Refuses media, for which a template writes at most a placeholder, without any error."""
+    if not isinstance(content, list | tuple):
+        return
+    for part in content:
+        if not isinstance(part, Mapping):
+            continue
+        # Some formats name the kind in "type", and others only by a key, as in {"image": path}.
+        names = [part.get("type"), *(key for key, value in part.items() if value is not None)]
+        for name in names:
+            if isinstance(name, str) and _MEDIA.fullmatch(name):
+                raise Unfit(
+                    f"message {number} has a part of the kind {name!r}, which the model would "
+                    "never see, since chat gives only the tokens of text. Call the model's "
+                    "processor in place of chat, or remove that part in a map upstream."
+                )
 
 
 def _tool_call(call: Message, template: "_Template") -> Message:
