@@ -334,6 +334,7 @@ ADVICE = [
         gives(ODD),
     ),
     (lambda: TWELVE.shuffle(blocks=2), "Leave out blocks=", TWELVE.shuffle(), gives(ALL)),
+    (lambda: TWELVE.shuffle(1000), "needs no buffer size", TWELVE.shuffle(), gives(ALL)),
     (
         lambda: TWO_PARTS.shuffle(blocks=2),
         "interleave=",

@@ -209,7 +209,8 @@ def _check_regroups(upstream: IndexedNode, info: StageInfo) -> None:
     if _storage(upstream).blocks is None:
         raise info.refuse(
             "has no storage blocks to permute: a source offers no `blocks`, or a side of a zip is "
-            "out of their order. Leave out blocks=."
+            "out of their order. Leave out blocks=, its first argument: a full shuffle needs no "
+            "buffer size, and its seed is the one given to init or to the loader."
         )
     if upstream.length > _MOST_REGROUPED:
         raise info.refuse(
