@@ -115,7 +115,11 @@ def with_webdataset(data, workers, transform=None, collate=as_columns):
     from torch.utils.data import DataLoader
 
     urls = [f"{ADDRESS}/bench/{tar}" for tar in TARS]
-    samples = webdataset.WebDataset(urls, resampled=True, shardshuffle=False).shuffle(1000)
+    # Its workers together mix as many records as we do. A buffer that is full from the start
+    # keeps it from reading two records for each one while it is timed.
+    mixed = 8 * RECORDS // workers
+    samples = webdataset.WebDataset(urls, resampled=True, shardshuffle=False)
+    samples = samples.shuffle(mixed, initial=mixed)
     samples = samples.map(transform) if transform else samples
     return DataLoader(samples, BATCH, num_workers=workers, collate_fn=collate)
 

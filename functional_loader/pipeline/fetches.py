@@ -69,14 +69,14 @@ class FetchPlanner:
     def fits(self, room: float, of_lanes: float) -> bool:
         """Whether `room` holds a useful part of a group, for a host with this share of the lanes.
 
-        It warns once if that is not the whole group.
+        It warns once unless that is two groups, since the steps under way may need both.
         """
         needed = self._group / self._density * of_lanes * self._bytes_each
-        if needed > room and not self._has_warned:
+        if 2 * needed > room and not self._has_warned:
             self._has_warned = True
             log.warning(
                 "A shuffle mixes about %.0f MB of remote records at a time, but only %.0f MB may "
-                "be fetched ahead, so records are requested one by one. That is slower. Use fewer "
+                "be fetched ahead, so some are requested one by one. That is slower. Use fewer "
                 "blocks=, or a Loader with a memory_limit of at least %.0f MB.",
                 *(needed / 1e6, room / 1e6, 12 * needed / 1e6),
             )
