@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _Receive: TypeAlias = Callable[["GetResult"], memoryview]
 _LEAST_CHUNK = 2**17
+_WRITTEN = memoryview(b"")  # Stands for a reply that has been checked and passed on already.
 
 
 class Request(NamedTuple):
@@ -113,32 +114,29 @@ def prefetch(request: Request) -> Future[memoryview]:
     return io_threads.start(functools.partial(_fetch_once, request))
 
 
-def fetch_into(request: Request, place: memoryview, report_progress: Callable[[], None]) -> None:
-    """As `fetch`, but the bytes go to `place`. A bucket's reply is written there as it arrives."""
+def fetch_into(request: Request, write: Callable[[int, memoryview], None]) -> None:
+    """As `fetch`, but calls `write(offset, data)`: for a bucket, as each part of the reply arrives.
 
-    receive = functools.partial(_stream_into, place, report_progress)
+    A retry writes all the bytes again. None lies outside the request's range.
+    """
+    size = request.stop - request.start
+
+    def receive(reply: "GetResult") -> memoryview:
+        filled = 0
+        for chunk in reply.stream(_LEAST_CHUNK):
+            data = memoryview(chunk)
+            if filled + len(data) <= size:
+                write(filled, data)
+            filled += len(data)
+        _check_length(filled, size)
+        return _WRITTEN
 
     def attempt() -> None:
         data = _fetch_once(request, functools.partial(_from_bucket, receive=receive))
-        if data is not place:
-            place[:] = data
-        report_progress()
+        if data is not _WRITTEN:
+            write(0, data)
 
     retry.outlast(request.url, attempt, listed=True)
-
-
-def _stream_into(
-    place: memoryview, report_progress: Callable[[], None], reply: "GetResult"
-) -> memoryview:
-    filled = 0
-    for chunk in reply.stream(_LEAST_CHUNK):
-        data = memoryview(chunk)
-        if filled + len(data) <= len(place):
-            place[filled : filled + len(data)] = data
-        filled += len(data)
-        report_progress()
-    _check_length(filled, len(place))
-    return place
 
 
 def _whole_body(reply: "GetResult") -> memoryview:
@@ -191,7 +189,8 @@ def _fetch_once(
         if failure.code == errno.ERANGE:
             raise _ends_early(request) from None
         raise
-    _check_length(len(data), request.stop - request.start)
+    if data is not _WRITTEN:
+        _check_length(len(data), request.stop - request.start)
     return data
 
 

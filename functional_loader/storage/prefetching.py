@@ -5,7 +5,11 @@ A reader takes part by offering `_stored_ranges(indices)`. That yields the range
 readers' rounds are fetched side by side.
 """
 
+import operator
+import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import CancelledError
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -121,16 +125,30 @@ def _joined(starts: Array, stops: Array, gap: int) -> tuple[Array, Array]:
 
 
 def _fill(fetched: Fetched, report_progress: Callable[[], None]) -> None:
-    """Writes each reply straight to its place."""
-    parts = []
+    """Writes each reply straight to its place. Nothing is written once this has ended."""
+    lock, has_ended = threading.Lock(), False
+
+    def write(place: int, offset: int, data: memoryview) -> None:
+        # After one request has failed, others go on, while the memory may be given to a batch.
+        with lock:
+            if has_ended:
+                raise CancelledError
+            fetched.data.data[place + offset : place + offset + len(data)] = data
+            report_progress()
+
+    actions = []
     for url, stat, *columns in fetched.files:
-        for start, stop, offset in zip(*columns, strict=True):
+        for start, stop, place in zip(*columns, strict=True):
             count = -(-(stop - start) // _REQUEST_BYTES)
             cuts = [(stop - start) * number // count for number in range(count + 1)]
             for first, last in pairwise(cuts):
-                place = fetched.data.data[offset + first : offset + last]
-                parts.append((Request(url, stat, start + first, start + last), place))
-    concurrently(lambda part: fetch_into(part[0], part[1], report_progress), parts)
+                request = Request(url, stat, start + first, start + last)
+                actions.append(partial(fetch_into, request, partial(write, place + first)))
+    try:
+        concurrently(operator.call, actions)
+    finally:
+        with lock:
+            has_ended = True
 
 
 def _fill_through_cache(fetched: Fetched, ranges: StoredRanges) -> None:
