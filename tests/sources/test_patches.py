@@ -149,7 +149,7 @@ def test_none_keeps_an_axis_whole():
 
 def test_a_volume_is_loaded_once_for_all_the_patches_drawn_from_it():
     volumes = [Chunked(numbered(n, 6, 5), (n, 6, 5)) for n in (4, 7, 5)]
-    patches = Patches(volumes, (3, 3, 3), stride=(1, 1, 1))
+    patches = Patches(volumes, (3, 3, 3), stride=1)
     numbers, starts = patches.locate()
     drawn = fl.source(patches).sample(starts[:, 0] == 1, 40).shuffle(blocks=2)
     (batch,) = epoch(drawn.batch(40), *(volume.decoded for volume in volumes))

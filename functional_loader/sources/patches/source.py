@@ -35,7 +35,8 @@ class Patches:
             each volume.
         size: A patch's length on each of the leading axes, with None for a whole one. Or a dict of
             lengths by the dimensions' names or numbers.
-        stride: The distance from one patch to the next, in the same form. By default, `size`.
+        stride: The distance from one patch to the next, in the same form, or one number for all
+            axes. By default, `size`.
         edge: "drop" leaves out a patch that would reach past the end of an axis. "pad" adds the
             patches that cover the rest. They repeat the last values, and `"is_pad"` marks those.
         too_short: What becomes of a volume that is too small for any patch: "error" or "skip".
@@ -62,7 +63,7 @@ class Patches:
         data: Any,
         size: Lengths,
         *,
-        stride: Lengths | None = None,
+        stride: Lengths | int | None = None,
         edge: Literal["drop", "pad"] = "drop",
         too_short: Literal["error", "skip"] = "error",
         gaps: Literal["error", "split", "ignore"] = "error",
@@ -274,6 +275,8 @@ def _lengths(what: str, given: Any) -> dict[Any, int | None]:
 
 def _strides(stride: Any, size: dict[Any, int | None]) -> dict[Any, int | None]:
     """The stride on each of the axes of `size`, or None where it is the patch's own length."""
+    if isinstance(stride, int | np.integer):
+        stride = {axis: stride for axis, length in size.items() if length}
     given = {} if stride is None else _lengths("stride", stride)
     if isinstance(stride, tuple | list) and len(stride) == len(size):
         return dict(zip(size, given.values(), strict=True))
