@@ -67,17 +67,17 @@ class State:
         """Reads what `to_dict` gave.
 
         Raises:
-            StateError: The data is damaged, or in a newer format.
+            StateError: The data is corrupt, or in a newer format.
         """
         if not isinstance(data, Mapping):
-            raise damaged(f"it is a {type(data).__name__}, not the dict that to_dict() gives")
+            raise corrupt_state(f"it is a {type(data).__name__}, not the dict that to_dict() gives")
         if "format" in data:
             check_format(_number("format", data["format"]))
         expected = {"format", "carry", *_NUMBERS}
         if missing := expected - data.keys():
-            raise damaged(f"it has no {min(missing)!r}")
+            raise corrupt_state(f"it has no {min(missing)!r}")
         if unknown := data.keys() - expected:
-            raise damaged(f"it has the unknown key {min(map(str, unknown))!r}")
+            raise corrupt_state(f"it has the unknown key {min(map(str, unknown))!r}")
         numbers = {name: _number(name, data[name]) for name in _NUMBERS}
         return cls(carry=_carry(data["carry"]), **numbers)
 
@@ -154,8 +154,8 @@ def deferred(leaf: Any, decode: Callable[[Any], State]) -> State:
     return state
 
 
-def damaged(why: str) -> StateError:
-    return StateError(f"The state is damaged: {why}. Resume from another checkpoint.")
+def corrupt_state(why: str) -> StateError:
+    return StateError(f"The state is corrupt: {why}. Resume from another checkpoint.")
 
 
 def check_format(number: int) -> None:
@@ -165,14 +165,14 @@ def check_format(number: int) -> None:
             f"reads format {FORMAT}. Upgrade the package."
         )
     if number < 1:
-        raise damaged(f"there is no format {number}")
+        raise corrupt_state(f"there is no format {number}")
 
 
 def _number(name: str, value: Any) -> int:
     # Checkpoint libraries hand integers back as NumPy scalars or as tensors of no dimensions.
     number = value.item() if getattr(value, "shape", None) == () else value
     if type(number) is not int or not 0 <= number < 2**64:
-        raise damaged(f"{name!r} is {value!r:.60}, not an integer from 0 to 2**64 - 1")
+        raise corrupt_state(f"{name!r} is {value!r:.60}, not an integer from 0 to 2**64 - 1")
     return number
 
 
@@ -180,10 +180,10 @@ def _carry(data: Any) -> Carry:
     if isinstance(data, list):  # Pairs, for checkpoint libraries that would flatten a dict.
         data = _from_pairs(data)
     if not isinstance(data, Mapping):
-        raise damaged(f"'carry' is a {type(data).__name__}, not a dict")
+        raise corrupt_state(f"'carry' is a {type(data).__name__}, not a dict")
     for name, numbers in data.items():
         if not isinstance(name, str) or not isinstance(numbers, list | tuple):
-            raise damaged(f"the carry's entry {name!r} is not a named list of integers")
+            raise corrupt_state(f"the carry's entry {name!r} is not a named list of integers")
     return tuple((name, tuple(_number(name, n) for n in data[name])) for name in sorted(data))
 
 
@@ -191,4 +191,4 @@ def _from_pairs(pairs: list[Any]) -> dict[Any, Any]:
     with contextlib.suppress(TypeError, ValueError):
         if len(entries := dict(pairs)) == len(pairs):
             return entries
-    raise damaged("'carry' is a list, but not of [name, integers] pairs with distinct names")
+    raise corrupt_state("'carry' is a list, but not of [name, integers] pairs with distinct names")

@@ -59,7 +59,7 @@ def test_what_checkpoint_libraries_hand_back_is_read(change):
     ],
 )
 def test_damage_is_named(data, why):
-    with pytest.raises(fl.StateError, match=f"damaged: .*{why}"):
+    with pytest.raises(fl.StateError, match=f"corrupt: .*{why}"):
         fl.State.from_dict(data)
 
 

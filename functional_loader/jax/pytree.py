@@ -24,7 +24,7 @@ import numpy as np
 from functional_loader._util.tensors import Array
 from functional_loader.errors import StateError, StateMismatch
 from functional_loader.pipeline import difference
-from functional_loader.state import FORMAT, State, check_format, damaged, deferred
+from functional_loader.state import FORMAT, State, check_format, corrupt_state, deferred
 
 SEED, EPOCH, CURSOR, FINGERPRINT, CARRY = 1, 3, 5, 7, 9
 """Where each field begins in the leaf."""
@@ -112,9 +112,9 @@ def decode(leaf: Any) -> State:
             carry[name] = struct.unpack_from(f"<{count}Q", data, at)
             at += 8 * count
     except (struct.error, UnicodeDecodeError):
-        raise damaged("its leaf's carry is truncated or corrupt") from None
+        raise corrupt_state("its leaf's carry is truncated or corrupt") from None
     if "" in carry:
-        raise damaged("its leaf was padded with zeros")
+        raise corrupt_state("its leaf was padded with zeros")
     return State(seed, epoch, cursor, tuple(sorted(carry.items())), fingerprint)
 
 
@@ -131,7 +131,9 @@ def _refused(why: Refusal, cursor: int, fingerprint: int, expected: int) -> Stat
             "are void. Finish that epoch with pipeline.step or a loader."
         )
     if why is Refusal.CURSOR:
-        return damaged(f"a traceable step found its cursor, {cursor}, past the end of an epoch")
+        return corrupt_state(
+            f"a traceable step found its cursor, {cursor}, past the end of an epoch"
+        )
     return StateError(
         f"From cursor {cursor} the epoch's last batch is short, and a traceable step has one "
         'shape, so its batches from there on are void. Use another remainder than "keep".'

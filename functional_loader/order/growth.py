@@ -25,7 +25,7 @@ from functional_loader.order.orders import (
     Sliced,
 )
 from functional_loader.order.permutation import MAX_LENGTH
-from functional_loader.state import damaged
+from functional_loader.state import corrupt_state
 
 GROWN = "grown"
 """The entry of the carry that holds the deliveries to an indexed node or a stream."""
@@ -60,7 +60,7 @@ def deliveries_in(carry: Mapping[str, tuple[int, ...]], name: str, epoch: int = 
     """Those in the carry's entry `name` that matter from `epoch` on."""
     numbers = carry.get(name, ())
     if len(numbers) % _WIDTH:
-        raise damaged(f"its entry {name!r} does not have {_WIDTH} integers for each delivery")
+        raise corrupt_state(f"its entry {name!r} does not have {_WIDTH} integers for each delivery")
     listed = (Delivery(*numbers[at : at + _WIDTH]) for at in range(0, len(numbers), _WIDTH))
     return tuple(delivery for delivery in listed if delivery.epoch >= epoch)
 
@@ -80,7 +80,7 @@ def admit_deliveries(
     if all(before < after for before, after in pairwise(sizes)):
         return
     if not adopt:
-        raise damaged(f"its entry {name!r} names records that the data does not have")
+        raise corrupt_state(f"its entry {name!r} names records that the data does not have")
     del carry[name]
 
 

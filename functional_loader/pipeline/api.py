@@ -681,7 +681,7 @@ class Pipeline:
         """The batch that `state` stands for, and the state after it.
 
         Raises:
-            StateError: The state is damaged or belongs to another pipeline.
+            StateError: The state is corrupt or belongs to another pipeline.
             SampleError: A record failed. The state can be used again.
         """
         inline = self._borrow()

@@ -43,7 +43,7 @@ from functional_loader.pipeline.plan import (
 )
 from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import WHOLE, Shard, StageInfo
-from functional_loader.state import damaged
+from functional_loader.state import corrupt_state
 
 if TYPE_CHECKING:
     from functional_loader.storage.file_set import StoredRanges
@@ -228,7 +228,9 @@ class Node:
             return cursor
         if adopt:
             return self.length
-        raise damaged(f"its cursor, {cursor}, lies past the {self.length} samples of an epoch")
+        raise corrupt_state(
+            f"its cursor, {cursor}, lies past the {self.length} samples of an epoch"
+        )
 
     def needs(self, seed: int, spans: list[Span], rows: Rows, results: Results) -> tuple[Task, ...]:
         """The tasks whose results `load` uses."""

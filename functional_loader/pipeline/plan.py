@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeAlias, TypeVar
 
 from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError
-from functional_loader.state import Carry, damaged
+from functional_loader.state import Carry, corrupt_state
 
 T = TypeVar("T")
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ def entry(carry: Entries, name: str, first: tuple[int, ...], adopt: bool) -> tup
     """The carry's entry `name`. With `adopt`, it becomes `first` unless it has that length."""
     if len(carry.get(name, ())) != len(first):
         if not adopt:
-            raise damaged(f"its carry lacks the {len(first)} integers of the entry {name!r}")
+            raise corrupt_state(f"its carry lacks the {len(first)} integers of the entry {name!r}")
         carry[name] = first
     return carry[name]
 

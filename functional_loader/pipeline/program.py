@@ -80,7 +80,7 @@ from functional_loader.pipeline.windows.origins import origins_of
 from functional_loader.pipeline.windows.outputs import Outputs
 from functional_loader.pipeline.windows.window_node import Taken, WindowNode
 from functional_loader.sources.adapters.description import describe, unchunked
-from functional_loader.state import Carry, State, choices_in, damaged, is_choice
+from functional_loader.state import Carry, State, choices_in, corrupt_state, is_choice
 from functional_loader.storage.held_bytes import fetched_among, holding
 
 T = TypeVar("T")
@@ -366,7 +366,7 @@ class Program:
         adopt = adopt or state == State(state.seed)  # A bare seed begins any pipeline.
         carry = {name: tuple(map(int, numbers)) for name, numbers in state.carry}
         if max(state.epoch, state.cursor, *chain(*carry.values())) > MAX_LENGTH:
-            raise damaged("it has counted past 2**62")
+            raise corrupt_state("it has counted past 2**62")
         saved = dict(carry)
         carry.update(self.choices)
         try:

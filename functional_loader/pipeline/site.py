@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from functional_loader._util.arguments import integer
 from functional_loader.errors import PipelineError
-from functional_loader.state import Carry, damaged
+from functional_loader.state import Carry, corrupt_state
 
 T = TypeVar("T")
 
@@ -47,7 +47,7 @@ class Choices:
         self._values = dict(entries)
         for name, numbers in entries:
             if len(numbers) != 1 or not numbers[0]:
-                raise damaged(f"its entry {name!r} is not one positive integer")
+                raise corrupt_state(f"its entry {name!r} is not one positive integer")
 
     @staticmethod
     def name(branch: str, kind: str) -> str:

@@ -40,7 +40,7 @@ from functional_loader.pipeline.sample import Address, Record, Sample
 from functional_loader.pipeline.site import WHOLE, Choices, Shard, StageInfo
 from functional_loader.pipeline.windows.feeds import WindowInput, WindowSpec
 from functional_loader.pipeline.windows.outputs import Outputs
-from functional_loader.state import damaged
+from functional_loader.state import corrupt_state
 
 if TYPE_CHECKING:
     from functional_loader.storage.locations import Stat
@@ -364,7 +364,7 @@ class StreamFeed(Member):
         if turn < len(ordinals) and max(ordinals) <= opened <= most_parts:
             return True
         if not adopt:
-            raise damaged(
+            raise corrupt_state(
                 f"its entry {self.entry_name!r} names parts that the stream does not have"
             )
         self.restart(carry)

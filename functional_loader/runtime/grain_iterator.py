@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from functional_loader.errors import PipelineError, StateError
 from functional_loader.runtime.loader import Loader
-from functional_loader.state import State, damaged
+from functional_loader.state import State, corrupt_state
 
 
 class GrainIterator:
@@ -80,7 +80,7 @@ class GrainIterator:
         """Goes to a place from `get_state`, or to a `State`, and takes over its seed.
 
         Raises:
-            StateError: The state is damaged or belongs to another pipeline. The place stays.
+            StateError: The state is corrupt or belongs to another pipeline. The place stays.
         """
         place = state if isinstance(state, State) else _parsed(state)
         self._steps = self._steps_from(place)
@@ -135,7 +135,7 @@ def _parsed(text: bytes) -> State:
     try:
         data = json.loads(text)
     except (TypeError, ValueError):
-        raise damaged(f"{text!r:.60} is not the JSON that get_state() gives") from None
+        raise corrupt_state(f"{text!r:.60} is not the JSON that get_state() gives") from None
     if isinstance(data, dict) and not data.keys() & {"format", "cursor"}:
         raise StateError(
             "This state was not saved by functional_loader. One from Grain cannot be converted, "

@@ -162,7 +162,7 @@ class Loader:
         """The batch that `state` stands for, and the state after it. Any state will do at any time.
 
         Raises:
-            StateError: The state is damaged or belongs to another pipeline.
+            StateError: The state is corrupt or belongs to another pipeline.
             SampleError: A record of this batch failed. The state can be used again.
             WorkerError: A worker cannot start, hung, or died three times on one record.
         """

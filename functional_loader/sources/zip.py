@@ -110,7 +110,7 @@ class ZipMembers(FileSet):
         info = zipfile.ZipInfo(self.name(member))
         fields = self._rows[member, 2:].tolist()
         info.compress_type, info.compress_size, info.file_size, info.CRC = fields
-        with blaming(lambda: f"{self.shown(member)} is damaged"):
+        with blaming(lambda: f"{self.shown(member)} is corrupt"):
             # The local header's fields may have other sizes than the directory's.
             signature, name_size, extra_size = _LOCAL_HEADER.unpack_from(stored)
             if signature != b"PK\x03\x04":
@@ -146,7 +146,7 @@ def _scan(stream: io.BufferedReader, where: str, size: int, raw_names: bool = Fa
     """A row is a member's byte range, its method, its two sizes and its checksum."""
     if stream.read(4) == b"PK\x05\x06":  # It is empty: zipfile would seek before its start.
         return Index.of_file(array("q"), 6)
-    with blaming(lambda: f"{where} is cut off, damaged or not a zip archive"):
+    with blaming(lambda: f"{where} is truncated, corrupt or not a zip archive"):
         archive = zipfile.ZipFile(stream)
     _unwrap_offsets(archive, where)
     starts = sorted({*(info.header_offset for info in archive.infolist()), archive.start_dir})

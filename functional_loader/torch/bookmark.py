@@ -22,7 +22,7 @@ from typing import Any
 
 from functional_loader.errors import PipelineError, StateMismatch
 from functional_loader.pipeline import Exchange, Step
-from functional_loader.state import State, damaged
+from functional_loader.state import State, corrupt_state
 from functional_loader.torch.call_sites import CallSite, call_site, is_in_no_loop
 from functional_loader.torch.epochs import Epochs, Place
 from functional_loader.torch.ranks import Agreement, exchange_for
@@ -378,9 +378,9 @@ def _needs_data_module(what: str) -> PipelineError:
 def _read(saved: Any) -> Place:
     """The place in a dict from `state_dict` or `State.to_dict`."""
     if not isinstance(saved, Mapping):
-        raise damaged(f"it is a {type(saved).__name__}, not the dict that state_dict() gives")
+        raise corrupt_state(f"it is a {type(saved).__name__}, not the dict that state_dict() gives")
     data = dict(saved)
     steps = data.pop("steps", 0)
     if type(steps) is not int or steps < 0:
-        raise damaged(f"'steps' is {steps!r:.60}, not a count")
+        raise corrupt_state(f"'steps' is {steps!r:.60}, not a count")
     return Place(State.from_dict(data), steps)

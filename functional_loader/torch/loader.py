@@ -142,7 +142,7 @@ class PipelineLoader:
         """Goes to a place from `state_dict`, a `State` or its `to_dict`, and takes over its seed.
 
         Raises:
-            StateError: The state is damaged or belongs to another pipeline.
+            StateError: The state is corrupt or belongs to another pipeline.
         """
         self._bookmark.load(state_dict)
 

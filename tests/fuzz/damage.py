@@ -1,4 +1,4 @@
-"""Gives a build of the image module damaged files and odd boxes. Usage: library, seed, rounds."""
+"""Gives a build of the image module corrupt files and odd boxes. Usage: library, seed, rounds."""
 
 import ctypes
 import io
@@ -17,7 +17,7 @@ FILES += [encode(photo(40, 30), restart_marker_blocks=1, optimize=True), encode(
 TELLING = [*b"\x00\x01\x02\x03\x0f\x10\x11\x21\x41\x44\xc0\xc2\xc4\xc9\xd0\xd3\xd9\xda\xdd\xf0\xff"]
 
 
-def damaged(data, rng):
+def corrupt(data, rng):
     """Returns the file, and whether its header is as it was."""
     data, scan = bytearray(data), data.rindex(b"\xff\xda") + 14
     first, stop = (2, scan) if rng.random() < 0.5 else (scan, len(data))
@@ -38,7 +38,7 @@ def by_pillow(data, shrink):
 
 
 def decode_one(native, rng):
-    data, has_its_header = damaged(FILES[rng.integers(len(FILES))], rng)
+    data, has_its_header = corrupt(FILES[rng.integers(len(FILES))], rng)
     shrink = int(rng.choice([1, 1, 2, 4, 8]))
     (left, right), (top, bottom) = np.sort(rng.integers(0, 90 // shrink, (2, 2))).tolist()
     pixels = compiled.decode(native, data, (left, top, right + 1, bottom + 1), shrink)

@@ -45,8 +45,8 @@ def test_a_window_has_the_pixels_of_a_whole_decode(kind, shrink, decoder, monkey
 def test_damage_within_a_scan_gives_what_pillow_gives(kind, decoder):
     data = JPEGS[kind]
     for at in range(len(data) - 2000, len(data) - 20, 97):
-        for damaged in data[:at] + b"\xff\0" * 4 + data[at + 8 :], data[:at] + data[-10:]:
-            assert_array_equal(decode(damaged), by_pillow(damaged))
+        for corrupt in data[:at] + b"\xff\0" * 4 + data[at + 8 :], data[:at] + data[-10:]:
+            assert_array_equal(decode(corrupt), by_pillow(corrupt))
 
 
 def sampled(across, down):

@@ -178,7 +178,7 @@ def test_adopting_goes_on_from_the_same_place_when_a_window_comes_or_goes(around
     ],
 )
 def test_a_damaged_state_is_named(pipeline, change, why):
-    with pytest.raises(fl.StateError, match=f"damaged.*{why}"):
+    with pytest.raises(fl.StateError, match=f"corrupt.*{why}"):
         pipeline.step(dataclasses.replace(pipeline.init(), **change))
 
 

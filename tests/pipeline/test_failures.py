@@ -199,7 +199,7 @@ def test_a_damaged_block_fails_only_the_steps_that_need_it():
 
         def read_block(self, start, stop):
             if start // 2 == 1:
-                raise fl.SourceError("data.bin is damaged")
+                raise fl.SourceError("data.bin is corrupt")
             return np.arange(start, stop)
 
     pipeline = fl.source(Damaged())

@@ -63,13 +63,13 @@ def test_what_cannot_travel_back_is_a_sample_error_and_costs_no_worker(journal):
         if n == 2:
             raise only_here()
         if n == 3:
-            raise fl.SourceError("damaged", threading.Lock())
+            raise fl.SourceError("corrupt", threading.Lock())
         return [threading.Lock, only_here, None, None, str][n]()
 
     pipeline = numbers(work, count=5, size=1)
     with fl.Loader(pipeline, 1, worker_init=lambda _: started.note(0)) as loader:
         *errors, last = outcomes(loader, pipeline, 5)
-    texts = "cannot be sent back.*lock", "cannot be unpickled", "record 2.*from afar", "damaged"
+    texts = "cannot be sent back.*lock", "cannot be unpickled", "record 2.*from afar", "corrupt"
     for error, text in zip(errors, texts, strict=True):
         with pytest.raises(fl.SampleError, match=text):
             raise error

@@ -156,10 +156,10 @@ def test_a_document_with_its_records_in_a_field_is_one_record_only_among_others(
 @pytest.mark.parametrize("at", [0, 1, 7, 12, -6])
 def test_a_damaged_stream_among_several_never_ends_the_file_early(path, kind, at):
     stream = COMPRESSORS[kind](b"1\n" * 100)
-    damaged = bytearray(stream)
-    damaged[at] ^= 0xFF
+    corrupt = bytearray(stream)
+    corrupt[at] ^= 0xFF
     try:
-        records = list(read_json_lines(write(path, stream + damaged + stream)))
+        records = list(read_json_lines(write(path, stream + corrupt + stream)))
     except SourceError as error:
         assert "x.jsonl" in str(error)
     else:  # gzip checks no time stamp, and these zstd and lz4 streams have no checksum.

@@ -186,11 +186,11 @@ def test_a_compressed_archive_streams_and_tar_says_so(path, kind):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda data: b"", "cut off, or is not a tar archive"),
+        (lambda data: b"", "truncated, or is not a tar archive"),
         (lambda data: b"text " * 200, "not a tar archive"),
         (lambda data: b"PK\3\4" + data, "zip archive"),
-        (lambda data: data[:1000], r"cut off: it ends at offset 1000, in the member a\.jpg"),
-        (lambda data: data[:2560], "cut off: it ends at offset 2560"),
+        (lambda data: data[:1000], r"truncated: it ends at offset 1000, in the member a\.jpg"),
+        (lambda data: data[:2560], "truncated: it ends at offset 2560"),
         (lambda data: data[:2560] + b"?" + data[2561:], "bad header at offset 2560"),
         (lambda data: data[:1536] + bytes(1024) + data[2560:], "bad header at offset 1536"),
         (lambda data: data[:2560] + bytes(2**23), "zeros before the end"),

@@ -210,14 +210,14 @@ def test_a_signature_reaches_the_server_and_no_message(tmp_path):
         source = TensorStore(f"{server.url}/a.zarr?signature=SECRET")
         assert source[0].tolist() == DATA[0].tolist()
         (tmp_path / "a.zarr" / "c" / "1" / "0").write_bytes(b"junk")
-        with pytest.raises(SourceError, match="c/1/0") as damaged:
+        with pytest.raises(SourceError, match="c/1/0") as corrupt:
             source[4]
         server.query = "signature=renewed"
         with pytest.raises(SourceError, match="403") as refused:
             source[8]
-    said = checks.everything_said(damaged.value) + checks.everything_said(refused.value)
+    said = checks.everything_said(corrupt.value) + checks.everything_said(refused.value)
     assert "SECRET" not in said + repr(source) + source.record_name(0)
-    assert checks.is_outage(refused.value) and not checks.is_outage(damaged.value)
+    assert checks.is_outage(refused.value) and not checks.is_outage(corrupt.value)
 
 
 @pytest.mark.parametrize("kind", FORMATS)

@@ -15,12 +15,12 @@ def jpeg(colour, size=(24, 16)):
     return file.getvalue()
 
 
-def photos(root, count, damaged=()):
+def photos(root, count, corrupt=()):
     data = jpeg("red")
     for number in range(count):
         path = root / f"class{number % 2}" / f"{number:04}.jpg"
         path.parent.mkdir(exist_ok=True, parents=True)
-        path.write_bytes(data[:-40] if number in damaged else data)
+        path.write_bytes(data[:-40] if number in corrupt else data)
     return root
 
 

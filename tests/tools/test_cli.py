@@ -71,7 +71,7 @@ def run(tmp_path):
 
 
 def test_three_damaged_jpegs_among_1000_are_found_by_name(run, tmp_path):
-    photos(tmp_path / "photos", 1000, damaged=[4, 6, 999])
+    photos(tmp_path / "photos", 1000, corrupt=[4, 6, 999])
     (tmp_path / "images.py").write_text(
         "import functional_loader as fl\n"
         "from functional_loader import images, sources\n"

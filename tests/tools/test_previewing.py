@@ -61,7 +61,7 @@ def test_encoded_ragged_large_and_single_images(page, tmp_path):
 
 
 def test_pictures_are_labelled_and_a_substitute_is_not_taken_for_its_record(page, tmp_path):
-    source = fl.source(ImageFolder(photos(tmp_path / "photos", 3, damaged=[2])))
+    source = fl.source(ImageFolder(photos(tmp_path / "photos", 3, corrupt=[2])))
     shown = page(source.map(decode, field="image").on_error("replace").batch(4, "pad"))
     assert shown.every("img", "alt") == [
         "0  class0/0000.jpg",

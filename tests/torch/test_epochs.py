@@ -309,7 +309,7 @@ def test_the_state_dict_survives_torch_load_with_weights_only():
 )
 def test_a_damaged_state_is_refused_and_changes_nothing(change):
     loader = load(FINITE["keep"])
-    with pytest.raises(fl.StateError, match="damaged"):
+    with pytest.raises(fl.StateError, match="corrupt"):
         loader.load_state_dict({**loader.state_dict(), "epoch": 3, **change})
     assert take(loader) == epochs(FINITE["keep"], 1)[0]
 

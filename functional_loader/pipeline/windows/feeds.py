@@ -27,7 +27,7 @@ from functional_loader.pipeline.plan import (
 )
 from functional_loader.pipeline.sample import Sample
 from functional_loader.pipeline.site import Shard
-from functional_loader.state import damaged, is_note
+from functional_loader.state import corrupt_state, is_note
 
 
 class WindowInput(NamedTuple, Generic[Own]):
@@ -157,7 +157,7 @@ class RangeFeed:
             carry[self.name] = start, start
             return False
         if not fits:
-            raise damaged(f"its window, from {start} to {stop}, is none of this pipeline's")
+            raise corrupt_state(f"its window, from {start} to {stop}, is none of this pipeline's")
         raise StateMismatch(
             "The state's open window draws on a part that the mix no longer has. Keep the part, "
             "with a weight of 0, or begin that window again with "

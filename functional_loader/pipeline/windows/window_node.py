@@ -45,7 +45,7 @@ from functional_loader.pipeline.windows.outputs import (
     Store,
     WindowStep,
 )
-from functional_loader.state import damaged
+from functional_loader.state import corrupt_state
 
 _BARREN_SAMPLES, _BARREN_WINDOWS = 2_000_000, 256
 """This many in a row with no output are an error. Without a limit, the loader could hang."""
@@ -217,7 +217,7 @@ class WindowNode(Node, Member):
             return ()
         numbers = carry[self.resized][1:]
         if len(numbers) % 2 or not all(numbers):
-            raise damaged(f"its entry {self.resized!r} holds no pairs of row length and rows")
+            raise corrupt_state(f"its entry {self.resized!r} holds no pairs of row length and rows")
         return tuple(zip(numbers[::2], numbers[1::2], strict=True))
 
     def has_begun(self, carry: Entries) -> bool:

@@ -43,12 +43,12 @@ class Folder(DatasetFolder):
         """A pyarrow `ParquetFile`."""
         import pyarrow.parquet as pq
 
-        with blaming(lambda: f"{name} of {self.shown} is cut off or damaged"):
+        with blaming(lambda: f"{name} of {self.shown} is truncated or corrupt"):
             return pq.ParquetFile(io.BytesIO(self.files([name]).content(0)), pre_buffer=False)
 
 
 def json_of(file: FileSet) -> Any:
-    with blaming(lambda: f"{file.shown(0)} is damaged"):
+    with blaming(lambda: f"{file.shown(0)} is corrupt"):
         return json.loads(file.content(0))
 
 
@@ -86,7 +86,7 @@ class Metadata(NamedTuple):
 def read_metadata(folder: Folder) -> Metadata:
     """The metadata of a data set in any of the formats."""
     info = json_of(folder.files(["meta/info.json"]))
-    with blaming(lambda: f"meta/ of {folder.shown} is damaged, or lacks an entry"):
+    with blaming(lambda: f"meta/ of {folder.shown} is corrupt, or lacks an entry"):
         version, features = str(info["codebase_version"]), dict(info["features"])
         if not version.startswith(("v2.", "v3.")):
             raise SourceError(
@@ -155,7 +155,7 @@ def find_stats(folder: Folder) -> FileSet | None:
 
 def read_stats(file: FileSet) -> Stats:
     """The statistics of the whole data set, by feature and then by kind, such as "mean"."""
-    with blaming(lambda: f"{file.shown(0)} is damaged, or lacks an entry"):
+    with blaming(lambda: f"{file.shown(0)} is corrupt, or lacks an entry"):
         if file.name(0).endswith(".jsonl"):
             each = [row["stats"] for row in parsed_lines(file, 0)]
             names = dict.fromkeys(name for stats in each for name in stats)

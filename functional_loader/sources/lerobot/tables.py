@@ -52,7 +52,7 @@ def load_tables(
 def _load(files: FileSet, file: int, names: list[str], images: list[str]) -> dict[str, Array]:
     import pyarrow.parquet as pq
 
-    with blaming(lambda: f"{files.shown(file)} is cut off, damaged or not a Parquet file"):
+    with blaming(lambda: f"{files.shown(file)} is truncated, corrupt or not a Parquet file"):
         # One request for a file of numbers, but none for the bytes of pictures.
         content = files.open(file) if images else io.BytesIO(files.content(file))
         reader = pq.ParquetFile(content, pre_buffer=False)

@@ -1,6 +1,6 @@
 """Walks a tar archive's members, and accepts only a whole archive.
 
-`tarfile` parses any unusual header, but does not do the walking: it takes a damaged or missing
+`tarfile` parses any unusual header, but does not do the walking: it takes a corrupt or missing
 header for the archive's end, and allocates whatever a long name's header claims.
 """
 
@@ -69,9 +69,9 @@ class Archive:
                 info = _parsed(header)
                 size = info.size if info.type in _METADATA else int(fields.get("size", info.size))
             except (tarfile.HeaderError, ValueError) as error:
-                raise self._damaged(start, str(error)) from None
+                raise self._corrupt(start, str(error)) from None
             if size < 0:
-                raise self._damaged(start, "negative size")
+                raise self._corrupt(start, "negative size")
             if info.type == tarfile.GNUTYPE_SPARSE:
                 self._skip_sparse_map(header)
                 start = self._position
@@ -157,7 +157,7 @@ class Archive:
             self._start = self._position - len(header)
             self._gap = self._start - zeros
             if not 2 * BLOCK <= zeros <= _PADDING_LIMIT:
-                raise self._damaged(self._gap + BLOCK, "zeros before the end")
+                raise self._corrupt(self._gap + BLOCK, "zeros before the end")
         return header
 
     def _check_joins(self, zeros: int) -> None:
@@ -168,13 +168,13 @@ class Archive:
         """
         whole, last = self._position, self._position - self._start
         if zeros > 2 * BLOCK and not whole % tarfile.RECORDSIZE and last % tarfile.RECORDSIZE:
-            raise self._damaged(self._gap + BLOCK, "zeros before the end")
+            raise self._corrupt(self._gap + BLOCK, "zeros before the end")
 
     def _metadata(self, info: tarfile.TarInfo) -> dict[str, str]:
         """The fields that a long name's or a pax header sets for the next member."""
         start = self._position
         if info.size > _METADATA_LIMIT:
-            raise self._damaged(start, f"it claims {info.size:,} bytes of names")
+            raise self._corrupt(start, f"it claims {info.size:,} bytes of names")
         data = self._read(info.size, "a long name")
         if info.type in _GNU_FIELDS:
             return {_GNU_FIELDS[info.type]: decode(data.partition(b"\0")[0])}
@@ -183,18 +183,18 @@ class Archive:
             record = _PAX_RECORD.match(data, at)
             end = at + int(record[1]) if record else at
             if not record or end <= record.end() or data[end - 1 : end] != b"\n":
-                raise self._damaged(start, "bad pax record")
+                raise self._corrupt(start, "bad pax record")
             if record[2] in (b"path", b"linkpath", b"size") or record[2].startswith(b"GNU.sparse"):
                 fields[decode(record[2])] = decode(data[record.end() : end - 1])
             at = end
         return {} if info.type == tarfile.XGLTYPE else fields
 
     def _cut_off(self, end: int, what: str) -> SourceError:
-        kind = "cut off" if end >= BLOCK else "cut off, or is not a tar archive"
+        kind = "truncated" if end >= BLOCK else "truncated, or is not a tar archive"
         return SourceError(f"{self._where} is {kind}: it ends at offset {end}, in {what}.")
 
-    def _damaged(self, data_start: int, problem: str) -> SourceError:
-        kind = "damaged" if data_start > BLOCK else "damaged, or is not a tar archive"
+    def _corrupt(self, data_start: int, problem: str) -> SourceError:
+        kind = "corrupt" if data_start > BLOCK else "corrupt, or is not a tar archive"
         return SourceError(
             f"{self._where} is {kind}: bad header at offset {data_start - BLOCK} ({problem})."
         )

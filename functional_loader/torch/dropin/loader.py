@@ -176,7 +176,7 @@ class DataLoader(TorchDataLoader[T_co], metaclass=ABCMeta):  # type: ignore[misc
         """Makes the next iterator go on from a `state_dict`, or with `{}` begin a new epoch.
 
         Raises:
-            StateError: The state is damaged, or belongs to another loader or rank.
+            StateError: The state is corrupt, or belongs to another loader or rank.
         """
         if self._runs_on_torch():
             raise StateError(

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from functional_loader.errors import StateError
 from functional_loader.pipeline import state_from_json, state_to_json
-from functional_loader.state import damaged
+from functional_loader.state import corrupt_state
 from functional_loader.torch.dropin.reading import Mark
 from functional_loader.torch.dropin.seeding import States, Streams
 
@@ -102,7 +102,7 @@ def from_dict(state: Any) -> Saved:
     try:
         return _read(json.loads(state["loader"]), state["own"])
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise damaged(f"{type(error).__name__}: {error}") from error
+        raise corrupt_state(f"{type(error).__name__}: {error}") from error
 
 
 def _read(data: dict[str, Any], own: Any) -> Saved:

@@ -35,7 +35,7 @@ def test_it_survives_torchs_checkpoints(kind, tmp_path):
 
 @pytest.mark.parametrize(
     ("change", "message"),
-    [({"loader": "{}"}, "damaged"), ({"own": []}, "damaged"), ({"format": 2}, "newer")],
+    [({"loader": "{}"}, "corrupt"), ({"own": []}, "corrupt"), ({"format": 2}, "newer")],
 )
 def test_a_damaged_state_is_refused(change, message):
     loader = DataLoader(range(9), 2)
