@@ -237,7 +237,16 @@ class SourceReader(Member):
         leaves = zip(self._leaves, fetched, strict=True)
         are_copies = all(leaf.reads_alone or records is not None for leaf, records in leaves)
         owned = are_copies and not self.has_tasks
-        for row, (index, position) in enumerate(zip(indices.tolist(), positions, strict=True)):
+        places = zip(indices.tolist(), positions, strict=True)
+        is_read = owned and not self.offers.columns and fetched[0] is not None
+        if is_read and not load.one_by_one and not load.seeding.stages:
+            # No user code is left to run and nothing can fail, so `sample` would only cost time.
+            mark = load.workspace.mark
+            for (index, position), value in zip(places, fetched[0], strict=True):
+                mark(address := (self.id, index))
+                yield Sample(value, (address,), epoch, position, (), None, True)
+            return
+        for row, (index, position) in enumerate(places):
             yield self.sample(index, epoch, position, load, fetched, row, owned)
 
     def sample(
