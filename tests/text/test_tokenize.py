@@ -154,3 +154,16 @@ def test_a_tokenizer_whose_added_tokens_cannot_be_placed_is_refused():
     tokenizer = begins_with_token_0(models.WordLevel({"<s>": 0}, unk_token="<s>"))
     with pytest.raises(fl.PipelineError, match="before a text and which after"):
         fl.tokenize(tokenizer, end=0)
+
+
+def test_only_a_fast_tokenizer_alone_gets_windows_of_about_a_million_tokens(gpt2):
+    texts = fl.source([{"text": "word " * 1000}] * 5000)
+
+    def tokens_in_a_window(documents):
+        state = documents.pack(2048, split=True).batch(8).map(fl.causal_lm).init()
+        return 1000 * dict(state.carry)["=window"][0]
+
+    fast, slow = LIBRARIES["gigatoken"](gpt2), LIBRARIES["tokenizers"](gpt2)
+    assert tokens_in_a_window(texts.map(fast)) >= 10**6
+    assert tokens_in_a_window(texts.map(slow)) < 300_000
+    assert tokens_in_a_window(texts.filter(bool).map(fast)) < 300_000

@@ -38,10 +38,12 @@ from functional_loader.pipeline.site import (
 )
 from functional_loader.pipeline.stages.base import Stage, Stages
 from functional_loader.pipeline.stages.batch import never_short
+from functional_loader.pipeline.stages.maps import UserStage
 from functional_loader.pipeline.stages.pack import Pack
 from functional_loader.pipeline.stages.shuffle import Shuffle, in_one_lane
 from functional_loader.pipeline.stages.sources import FromStream
 from functional_loader.pipeline.streams import StreamFeed
+from functional_loader.pipeline.text.tokenize import Tokenize
 from functional_loader.pipeline.windows.by_lengths import ByLengthsNode
 from functional_loader.pipeline.windows.grouping import Grouping
 from functional_loader.pipeline.windows.window_node import WindowNode
@@ -58,6 +60,8 @@ _FEWEST_ROWS, _ROWS = 40, 80
 """A packed window's last row is half empty, so these many rows have 1.25% and 0.6% of padding."""
 _TOKENS = 2**17
 """A window of short rows still gets this many tokens, so that its task repays being sent."""
+_CHEAP_TOKENS = 2**20
+"""The same under a fast tokenizer, beside which the fixed costs of a task weigh far more."""
 _SHUFFLED_DOCUMENTS = 64
 """Where rows are shuffled, a window has this many documents to mix, if their bytes allow."""
 _MOST_DOCUMENTS = 2**16
@@ -94,7 +98,7 @@ def choose_windows(program: Program) -> dict[str, int]:
             continue
         budget = min(_budget(node), _BYTES_IN_ALL / len(windows) / lanes)
         if node.row_length:
-            window = _for_packing(node, size, budget, lanes)
+            window = _for_packing(node, size, budget, lanes, _tokens_for_a_task(program))
         else:
             window = _halved(node.window, budget / size.bytes, _fewest(node))
         if window != node.window:
@@ -175,7 +179,16 @@ def _halved(window: int, most: float, fewest: float) -> int:
     return window
 
 
-def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int) -> int:
+def _tokens_for_a_task(program: Program) -> int:
+    """More if fast tokenizers are the only functions before the last pack. Others may be slow."""
+    stages = list(program.stages_by_id.values())  # A part's come before those that it feeds.
+    last = max(number for number, stage in enumerate(stages) if isinstance(stage, Pack))
+    functions = [stage.fn for stage in stages[:last] if isinstance(stage, UserStage)]
+    is_cheap = all(isinstance(fn, Tokenize) and fn.is_fast for fn in functions)
+    return _CHEAP_TOKENS if functions and is_cheap else _TOKENS
+
+
+def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int, tokens: int) -> int:
     """About as few documents as fill the rows well, which is also the soonest first batch."""
     if not size.tokens:
         return node.window
@@ -183,7 +196,7 @@ def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int) -> in
     assert isinstance(pack, Grouping)
     in_a_row = node.row_length / size.tokens
     fewest = _FEWEST_ROWS * in_a_row
-    wanted = fewest if lanes > 1 else max(_ROWS * in_a_row, _TOKENS / size.tokens)
+    wanted = fewest if lanes > 1 else max(_ROWS * in_a_row, tokens / size.tokens)
     if pack.salts or node.feed.shuffles:
         wanted = max(wanted, _SHUFFLED_DOCUMENTS)
     if not pack.splits:  # Whole documents that are long for their rows need more to choose among.

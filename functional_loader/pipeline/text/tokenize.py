@@ -65,6 +65,11 @@ class Tokenize(BatchedFunction):
         self._before, after = _frame(self._encoder, end)
         self._between = np.concatenate([after, self._before])
 
+    @property
+    def is_fast(self) -> bool:
+        """Whether it gives a million tokens in a small part of a second."""
+        return self._encoder.is_fast
+
     def __call__(self, samples: list[Any]) -> list[Array]:
         if not isinstance(samples, list):
             raise final(Unfit("tokenize takes a list of samples. Write .map(fl.tokenize(...))."))
@@ -171,6 +176,7 @@ class _Encoder:
 
     end: int | None = None
     """The end token's id, if the tokenizer names one."""
+    is_fast = False
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
@@ -266,6 +272,8 @@ class _Tiktoken(_Encoder):
 class _Gigatoken(_Encoder):
     """Its objects do not pickle, so it travels as the tokenizer.json that it was loaded from."""
 
+    is_fast = True
+
     def __init__(self, tokenizer: Any) -> None:
         super().__init__(tokenizer)
         self._json = getattr(tokenizer, "_hf_json", None)
@@ -295,6 +303,8 @@ class _Gigatoken(_Encoder):
 
 
 class _Fastokens(_Encoder):
+    is_fast = True
+
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.truncation or tokenizer.padding:
             raise PipelineError(
@@ -324,7 +334,7 @@ class _Made(_Encoder):
 
     def __init__(self, make: Any) -> None:
         self._make = make
-        self.end = self._made.end
+        self.end, self.is_fast = self._made.end, self._made.is_fast
 
     @cached_property
     def _made(self) -> _Encoder:
@@ -340,4 +350,4 @@ class _Made(_Encoder):
         return self._made.id_of(token)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_make": self._make, "end": self.end}
+        return {"_make": self._make, "end": self.end, "is_fast": self.is_fast}
