@@ -1,4 +1,4 @@
-"""Documents a second that are tokenised and stored, with the workers' start: medians of 3 rounds.
+"""Documents a second that are tokenised and stored, with the workers' start: medians of 7 rounds.
 
 All read one saved Hugging Face data set, and run one BPE tokeniser on one thread in each worker.
 """
@@ -18,7 +18,7 @@ import functional_loader as fl
 from bench import data
 from bench.contenders import CORES
 
-SIZES, WORDS = (24_000, 120_000), 250
+DOCUMENTS, WORDS = 24_000, 250
 
 
 def prepare(folder, documents):
@@ -68,7 +68,7 @@ def contenders(folder):
     }
 
 
-def race(documents, rounds):
+def run(documents=DOCUMENTS, rounds=7):
     quiet = {"TOKENIZERS_PARALLELISM": "false", "HF_HUB_OFFLINE": "1", "TQDM_DISABLE": "1"}
     with tempfile.TemporaryDirectory() as name:
         prepare(folder := Path(name), documents)
@@ -82,13 +82,8 @@ def race(documents, rounds):
     medians = {who: statistics.median(found) for who, found in rates.items()}
     ours = medians["fl.cache"]
     return {
-        f"{who}, {documents:,}": {"documents/s": rate, "fl.cache ÷ this": ours / rate}
-        for who, rate in medians.items()
+        who: {"documents/s": rate, "fl.cache ÷ this": ours / rate} for who, rate in medians.items()
     }
-
-
-def run(rounds=3):
-    return {who: row for size in SIZES for who, row in race(size, rounds).items()}
 
 
 if __name__ == "__main__":

@@ -190,7 +190,7 @@ def race(case, count, rounds):
     return {**figures, "speed-up": figures["ours, samples/s"] / figures["torch, samples/s"]}
 
 
-def run(scale=1.0, rounds=5, only=""):
+def run(scale=0.5, rounds=7, only=""):
     warnings.simplefilter("ignore")
     chosen = {name: each for name, each in CASES.items() if only in name}
     return {name: race(case, int(n * scale), rounds) for name, (case, n) in chosen.items()}
@@ -199,5 +199,5 @@ def run(scale=1.0, rounds=5, only=""):
 if __name__ == "__main__":
     from bench.report import figures_table
 
-    scale, rounds, only = [*sys.argv[1:], *["1", "5", ""][len(sys.argv) - 1 :]]
+    scale, rounds, only = [*sys.argv[1:], *["0.5", "7", ""][len(sys.argv) - 1 :]]
     print(figures_table(run(float(scale), int(rounds), only)))

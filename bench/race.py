@@ -15,6 +15,7 @@ from bench.contenders import Contender
 
 _LOOPBACK_ONLY = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 _WARM_UP = 1.0
+_ROUNDS_FOR_ALL = 3
 
 
 def race(name: str, data: dict[str, str], rounds: int, seconds: float, only: str) -> list[Any]:
@@ -24,15 +25,26 @@ def race(name: str, data: dict[str, str], rounds: int, seconds: float, only: str
     chosen = [n for n, each in enumerate(contenders) if not n or only in each.name]
     times = getattr(workload, "WARM_UP", _WARM_UP), seconds
     runs: dict[int, list[dict[str, float]]] = {number: [] for number in chosen}
-    for number in tqdm(chosen * rounds, name, leave=False, disable=None):
-        for key in getattr(workload, "FILES", ()):
-            _bring_into_the_page_cache(data[key])
-        runs[number].append(_run(name, number, contenders[number], data, times))
+    for done in tqdm(range(rounds), name, leave=False, disable=None):
+        if done == _ROUNDS_FOR_ALL:
+            chosen = _without_slow_peers(contenders, runs)
+        for number in chosen:
+            for key in getattr(workload, "FILES", ()):
+                _bring_into_the_page_cache(data[key])
+            runs[number].append(_run(name, number, contenders[number], data, times))
     return [
         {"name": contenders[number].name, "role": contenders[number].role}
         | {figure: spread([run[figure] for run in own]) for figure in own[0]}
         for number, own in runs.items()
     ]
+
+
+def _without_slow_peers(contenders: list[Contender], runs: dict[int, Any]) -> list[int]:
+    """Leaves out each peer whose fastest run was slower than every run of another peer."""
+    peers = [number for number in runs if contenders[number].role == "peer"]
+    rates = {number: [run["rate"] for run in runs[number]] for number in peers}
+    to_beat = max(map(min, rates.values()), default=0)
+    return [number for number in runs if number not in peers or max(rates[number]) >= to_beat]
 
 
 def _bring_into_the_page_cache(location: str) -> None:

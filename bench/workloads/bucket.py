@@ -18,7 +18,7 @@ from bench.data import add, image_paths
 
 BATCH, SHARDS, DISTINCT, RECORDS = 64, 128, 4, 560
 UNIT = "records"
-SECONDS, WARM_UP = 3, 2  # The bytes fetched for each record show if a run lived on its prefetch.
+SECONDS, WARM_UP = 4, 2  # The bytes fetched for each record show if a run lived on its prefetch.
 FILES = ["bucket_originals"]
 PORT = 9000  # Each contender has a network of its own, so the port is free.
 ADDRESS = f"http://127.0.0.1:{PORT}"

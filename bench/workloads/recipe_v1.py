@@ -11,4 +11,5 @@ def with_v1(data):
     return recipe.Recipe(data["images"], transforms, records=10**6)
 
 
-CONTENDERS = recipe.contenders(with_v1)
+_PIPELINE, _, _TORCH = recipe.contenders(with_v1)
+CONTENDERS = [_PIPELINE, _TORCH]

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.contenders import CORES, Contender, ours
 
-RATE, SECONDS = 16_000, 128
+RATE, SECONDS_IN_A_BATCH = 16_000, 128
 UNIT = "seconds of sound"
 FILES = ["speech"]
 
@@ -34,7 +34,7 @@ def from_manifest(data):
     import functional_loader as fl
     from functional_loader.sources import JsonLines
 
-    sizes = {longest: SECONDS // longest for longest in range(2, 17, 2)}
+    sizes = {longest: SECONDS_IN_A_BATCH // longest for longest in range(2, 17, 2)}
     rows = fl.source(JsonLines(f"{data['speech']}/manifest.jsonl")).shuffle()
     pipeline = (
         rows.group(duration_bin, sizes, remainder="keep").map(load).batch(collate=fl.PadToLongest())
@@ -62,7 +62,7 @@ def with_lhotse(data):
     )
     sampler = DynamicBucketingSampler(
         cuts.resample(RATE).repeat(),
-        max_duration=SECONDS,
+        max_duration=SECONDS_IN_A_BATCH,
         duration_bins=list(range(2, 16, 2)),
         shuffle=True,
         buffer_size=2000,

@@ -13,7 +13,7 @@ from bench.workloads import packing
 
 BATCH, LENGTH, END = 32, 2048, 50256
 UNIT = "tokens"
-SECONDS = 10
+SECONDS = 4
 consume = packing.consume
 
 

@@ -10,7 +10,7 @@ from bench.contenders import CORES, Contender
 from bench.workloads import text
 
 UNIT, consume = text.UNIT, text.consume
-SECONDS = 15  # A window takes half a second to tokenise, and then gives its rows all at once.
+SECONDS = 8  # A window takes half a second to tokenise, and then gives its rows all at once.
 
 
 def tokenizer_alone(data):
