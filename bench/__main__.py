@@ -11,17 +11,13 @@ from bench import data, defaults, media_data, report
 from bench.race import race
 from bench.workloads import bucket, images_cached, patches, text, volumes
 
-RACES = ["images", "tokens", "small", "zarr", "big", "packing", "packing_2048", "variants"]
-RACES += ["recipe", "recipe_v1", "table", "patches", "volumes"]
-RACES += ["photos", "images_cached"]
-RACES += ["text", "text_hf"]
-RACES += ["bucket", "bucket_crop"]
-OTHERS = ["trainer", "start", "mixes", "profiling", "scan", "scaling"]
-OTHERS += ["cache_building", "cache_reading", "cache_memory"]
-OTHERS += ["time_windows", "hosts", "waves", "evaluation", "defaults"]
-OTHERS += ["dropin"]
+RACES = ["images", "photos", "images_cached", "variants", "recipe", "recipe_v1", "small", "big"]
+RACES += ["bucket", "bucket_crop", "text", "text_hf", "tokens", "packing", "packing_2048"]
+RACES += ["table", "zarr", "patches", "volumes"]
+OTHERS = ["defaults", "dropin", "trainer", "waves", "start", "mixes", "profiling", "scan"]
+OTHERS += ["cache_building", "cache_reading", "cache_memory", "time_windows", "steering"]
+OTHERS += ["hosts", "scaling", "evaluation"]
 ON_REQUEST = ["evaluation", "dropin"]  # They need other libraries.
-OTHERS += ["steering"]
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
