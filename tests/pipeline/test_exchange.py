@@ -31,7 +31,7 @@ class Host:
 @pytest.fixture
 def store(monkeypatch):
     monkeypatch.setattr(exchange, "PATIENCE_SECONDS", 0)
-    exchange._runs.clear()
+    exchange._recent_posts.clear()
     return {}
 
 

@@ -14,9 +14,12 @@ SCRIPT = Path(__file__).with_name("read_and_save.py")
 
 
 def written(*folders):
-    """A file that is stored again is renamed into place, and so has another inode."""
+    """Each file's name and inode. One that is stored again has another inode.
+
+    A cached range keeps both when it is moved into its data set's folder.
+    """
     paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    return {path: path.stat().st_ino for path in paths}
+    return sorted((path.name, path.stat().st_ino) for path in paths)
 
 
 @pytest.fixture(autouse=True)

@@ -23,7 +23,7 @@ ctypes.CDLL.__getattr__ = without_linux
 LIKE_WINDOWS = f"""{LIKE_CONDA}
 import mmap, select, signal, socket, sys
 import concurrent.futures.thread, logging, random, subprocess  # These look for themselves.
-for name in '''fork register_at_fork setsid killpg posix_fallocate pread pwrite
+for name in '''fork register_at_fork setsid killpg posix_fallocate pread preadv pwrite
         sysconf sched_getaffinity getuid'''.split():
     delattr(os, name)
 for name in "SIGUSR1 SIGUSR2 SIGHUP SIGKILL SIGURG pthread_sigmask".split():
