@@ -51,6 +51,19 @@ def test_a_cached_range_of_version_1_is_used(tmp_path):
         assert sources.Files(f"{server.url}/a", cache=tmp_path / "cache")[0]["data"] == b"kept"
 
 
+def test_a_cached_range_in_its_data_sets_folder_is_used(tmp_path):
+    from tests.sources.http_server import serve, tag
+
+    (path := tmp_path / "a").write_bytes(b"data")
+    with serve(tmp_path) as server:
+        version = "tag " + tag(path).strip('"')
+        name = sha(repr((f"{server.url}/a", 4, version, 0, 4))).hexdigest()[:40]
+        folder = tmp_path / "cache/ranges-v1" / sha(f"{server.url}/").hexdigest()[:16] / name[:2]
+        folder.mkdir(parents=True)
+        (folder / name).write_bytes(struct.pack("<I", zlib.crc32(b"kept")) + b"kept")
+        assert sources.Files(f"{server.url}/a", cache=tmp_path / "cache")[0]["data"] == b"kept"
+
+
 def csv(folder):
     for name, rows in {"a.csv": "0\n1\n2", "b.csv": "3", "c.csv": "4\n5"}.items():
         (folder / name).write_text(f"n\n{rows}\n")
