@@ -14,12 +14,12 @@ SCRIPT = Path(__file__).with_name("read_and_save.py")
 
 
 def written(*folders):
-    """Each file's name and inode. One that is stored again has another inode.
+    """Each file's inode, which changes if it is stored again.
 
-    A cached range keeps both when it is moved into its data set's folder.
+    A cached range goes by its name alone, since it is moved into its data set's folder.
     """
     paths = [path for folder in folders for path in folder.rglob("*") if path.is_file()]
-    return sorted((path.name, path.stat().st_ino) for path in paths)
+    return {Path(p.name) if "ranges-v1" in p.parts else p: p.stat().st_ino for p in paths}
 
 
 @pytest.fixture(autouse=True)
