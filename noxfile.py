@@ -79,7 +79,7 @@ def newest(session):
         "tests/storage/test_checksums.py",
     )
     ignored = [f"--ignore={path}" for path in needing_it]
-    pytest(session, *QUICK, *ignored, "-k", "not a.array_record")
+    pytest(session, *QUICK, *ignored, "-k", "not a.array_record and not array_records")
 
 
 @nox.session(python=PYTHONS)

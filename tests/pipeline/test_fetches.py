@@ -12,7 +12,6 @@ import zipfile
 
 import numpy as np
 import pytest
-from array_record.python.array_record_module import ArrayRecordWriter
 
 import functional_loader as fl
 from functional_loader import sources
@@ -70,6 +69,9 @@ def documents(folder):
 
 
 def array_records(folder):
+    # The newest Python lacks it, and runs the other tests here.
+    from array_record.python.array_record_module import ArrayRecordWriter
+
     for file in range(FILES):
         writer = ArrayRecordWriter(str(folder / f"{file}.array_record"), "group_size:1")
         for text in texts(file):
