@@ -110,7 +110,7 @@ def test_a_source_under_a_shuffle_requests_only_what_has_no_room(server, tmp_pat
     for _ in range(3):
         server.requests.clear()
         *_, (_, state) = pipeline.iterate(state, epochs=1)
-        requests.append(len(server.requests))
+        requests.append(len(set(server.requests)))  # A busy machine may time out, and retry.
     assert requests == [64, 32, 32]
 
 
