@@ -21,7 +21,7 @@ ON_REQUEST = ["evaluation", "dropin"]  # They need other libraries.
 MEDIA = ["clips", "robots", "speech"]  # Their peers are in the session `bench_media`.
 GPU = ["gpu_images", "gpu_big"]
 ON_IMAGES = {"images", "photos", "images_cached", "recipe", "variants", "profiling", "gpu_images"}
-ON_IMAGES |= {"evaluation", "bucket", "bucket_crop"}
+ON_IMAGES |= {"recipe_v1", "evaluation", "bucket", "bucket_crop"}
 
 
 def arguments() -> argparse.Namespace:
