@@ -219,7 +219,7 @@ def simd(session):
 
 @nox.session
 def fuzz(session):
-    """The compiled image module on damaged JPEGs, under sanitisers. Needs gcc and libjpeg-turbo."""
+    """The compiled image module on corrupt JPEGs, under sanitisers. Needs gcc and libjpeg-turbo."""
     session.install("-e", ".[images]", "hatchling", *PYTEST)
     pytest(session, "tests/fuzz", parallel=False)
 
