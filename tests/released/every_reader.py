@@ -1,9 +1,9 @@
 """Run by both versions: `every_reader.py <readers> [states]` prints states and what follows."""
 
-import json
 import sys
 
 import numpy as np
+from resuming import print_runs
 
 import functional_loader as fl
 from functional_loader import sources
@@ -25,18 +25,12 @@ READERS = {
 IN_BLOCKS = {"ArrayRecord", "Arrow", "Parquet", "TensorStore", "Tokens", "Clips", "Csv", "Zip"}
 
 names, *saved = sys.argv[1:]
-states, batches = {}, {}
+pipelines = {}
 for name in names.split():
     reader = READERS[name]()
     orders = {"plain": fl.source(reader).shuffle()}
     if name in IN_BLOCKS:
         orders["blocks"] = fl.source(reader).shuffle(blocks=2)
     for order, shuffled in orders.items():
-        key, pipeline = f"{name}, {order}", shuffled.map(repr).batch(3)
-        if saved:
-            state = fl.State.from_dict(json.loads(saved[0])[key])
-        else:
-            state = pipeline.skip(pipeline.init(5), 2)
-        states[key] = state.to_dict()
-        batches[key] = [batch for batch, _ in pipeline.iterate(state, steps=15)]
-print(json.dumps({"package": fl.__path__[0], "states": states, "batches": batches}))
+        pipelines[f"{name}, {order}"] = shuffled.map(repr).batch(3)
+print_runs(pipelines, saved, skipped=2, steps=15)

@@ -1,9 +1,9 @@
 """Run by both versions: `manifest_and_caches.py <URL> [states]` prints states and batches."""
 
-import json
 import sys
 
 import numpy as np
+from resuming import print_runs
 
 import functional_loader as fl
 from functional_loader import sources
@@ -29,12 +29,4 @@ pipelines = {
     "indexed": cached(fl.source(sources.JsonLines("data/*.jsonl")), "indexed"),
     "stream": cached(fl.stream("data/*.jsonl", sources.read_json_lines), "stream"),
 }
-states, batches = {}, {}
-for name, pipeline in pipelines.items():
-    if saved:
-        state = fl.State.from_dict(json.loads(saved[0])[name])
-    else:
-        state = pipeline.skip(pipeline.init(5), 3)
-    states[name] = state.to_dict()
-    batches[name] = [batch for batch, _ in pipeline.iterate(state, steps=30)]
-print(json.dumps({"package": fl.__path__[0], "states": states, "batches": batches}))
+print_runs(pipelines, saved, skipped=3, steps=30)
