@@ -88,6 +88,7 @@ def choose_windows(program: Program) -> dict[str, int]:
         return {}
     samples = program.batches.samples
     lanes = samples.count if isinstance(samples, LanesNode) else 1
+    tokens = _tokens_for_a_task(program)
     probe = _probe(program)
     probes = _windows(probe)
     chosen = {}
@@ -98,7 +99,7 @@ def choose_windows(program: Program) -> dict[str, int]:
             continue
         budget = min(_budget(node), _BYTES_IN_ALL / len(windows) / lanes)
         if node.row_length:
-            window = _for_packing(node, size, budget, lanes, _tokens_for_a_task(program))
+            window = _for_packing(node, size, budget, lanes, tokens)
         else:
             window = _halved(node.window, budget / size.bytes, _fewest(node))
         if window != node.window:
@@ -182,7 +183,8 @@ def _halved(window: int, most: float, fewest: float) -> int:
 def _tokens_for_a_task(program: Program) -> int:
     """More if fast tokenizers are the only functions before the last pack. Others may be slow."""
     stages = list(program.stages_by_id.values())  # A part's come before those that it feeds.
-    last = max(number for number, stage in enumerate(stages) if isinstance(stage, Pack))
+    packs = [number for number, stage in enumerate(stages) if isinstance(stage, Pack)]
+    last = max(packs, default=0)
     functions = [stage.fn for stage in stages[:last] if isinstance(stage, UserStage)]
     is_cheap = all(isinstance(fn, Tokenize) and fn.is_fast for fn in functions)
     return _CHEAP_TOKENS if functions and is_cheap else _TOKENS
