@@ -171,7 +171,7 @@ class _Call(Op):
 class _PreparedCall(_Call):
     """Makes the generators of many samples in one loop, and then calls the function on each.
 
-    Taking turns thrashes the processor's caches, which on small samples costs a third of the time.
+    Taking turns thrashes the processor's caches, which on small samples costs a sixth of the time.
     """
 
     batched = True
