@@ -1,11 +1,15 @@
-"""The hash that every order comes from. Changing any line here changes what stored states mean.
+"""The hashes that orders and draws come from. Any change here changes what stored states mean.
 
-It works on 32-bit words, so the same code runs on Python integers and on the `uint32` arrays of
-NumPy and of JAX. Every constant is below 2**31, which JAX needs when 64-bit types are off.
+The orders' hash works on 32-bit words, so the same code runs on Python integers and on the `uint32`
+arrays of NumPy and of JAX. Every constant is below 2**31, which JAX needs when 64-bit types are
+off.
 """
 
 import hashlib
 import json
+import struct
+from collections.abc import Callable
+from functools import cache
 from typing import Any, TypeAlias
 
 Words: TypeAlias = Any
@@ -15,6 +19,7 @@ Key: TypeAlias = tuple[Words, Words]
 
 _MASK = 0xFFFFFFFF
 _ORIGIN: Key = (0x243F6A88, 0x13198A2E)
+_BLANK = hashlib.blake2b(digest_size=32)
 
 
 def _wrap(words: Words) -> Words:
@@ -58,3 +63,15 @@ def digest(*values: Any) -> int:
 
 def digest_bytes(data: bytes | memoryview) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def entropy(*numbers: int) -> bytes:
+    """The 32 bytes, called a draw, that follow from these unsigned 64-bit numbers."""
+    hasher = _BLANK.copy()
+    hasher.update(_packer(len(numbers))(*numbers))
+    return hasher.digest()
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"<{count}Q").pack

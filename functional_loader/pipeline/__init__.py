@@ -17,19 +17,9 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.batches.padding import PadToLongest
     from functional_loader.pipeline.checking import Checker, Fault
     from functional_loader.pipeline.constructors import source
-    from functional_loader.pipeline.draws import entropy
     from functional_loader.pipeline.exchange import Exchange
     from functional_loader.pipeline.explain import Placed
     from functional_loader.pipeline.failures import Fatal, Unfit, verdict
-    from functional_loader.pipeline.generators import (
-        Generator,
-        as_generator,
-        global_generators,
-        held_generators,
-        reduce_global,
-        state_from_json,
-        state_to_json,
-    )
     from functional_loader.pipeline.inline import Horizon, Inline, iterate
     from functional_loader.pipeline.lineage import Handover, Lineage, hand_over
     from functional_loader.pipeline.load import Workspace, log
@@ -39,7 +29,6 @@ if TYPE_CHECKING:
     from functional_loader.pipeline.program import Program, Step
     from functional_loader.pipeline.readers import Block
     from functional_loader.pipeline.sample import Address, Record, Sample, bytes_in
-    from functional_loader.pipeline.seeding import seed_all, seeded
     from functional_loader.pipeline.sharding import (
         check_each_record_once,
         flagged,
@@ -68,7 +57,6 @@ __all__ = [
     "FromRequests",
     "FromSource",
     "FromStream",
-    "Generator",
     "Handover",
     "Horizon",
     "Inline",
@@ -96,16 +84,12 @@ __all__ = [
     "Unfit",
     "Work",
     "Workspace",
-    "as_generator",
     "bytes_in",
     "check_each_record_once",
     "difference",
-    "entropy",
     "flagged",
-    "global_generators",
     "hand_over",
     "has_other_ordering",
-    "held_generators",
     "is_padded",
     "is_within",
     "iterate",
@@ -113,13 +97,8 @@ __all__ = [
     "part_of",
     "pipeline_of",
     "program_of",
-    "reduce_global",
-    "seed_all",
-    "seeded",
     "sharded",
     "source",
-    "state_from_json",
-    "state_to_json",
     "verdict",
     "windows_among",
     "with_shard",
@@ -135,19 +114,9 @@ _NAMES_BY_MODULE = {
     "batches.padding": ["PadToLongest"],
     "checking": ["Checker", "Fault"],
     "constructors": ["source"],
-    "draws": ["entropy"],
     "exchange": ["Exchange"],
     "explain": ["Placed"],
     "failures": ["Fatal", "Unfit", "verdict"],
-    "generators": [
-        "Generator",
-        "as_generator",
-        "global_generators",
-        "held_generators",
-        "reduce_global",
-        "state_from_json",
-        "state_to_json",
-    ],
     "inline": ["Horizon", "Inline", "iterate"],
     "lineage": ["Handover", "Lineage", "hand_over"],
     "load": ["Workspace", "log"],
@@ -157,7 +126,6 @@ _NAMES_BY_MODULE = {
     "program": ["Program", "Step"],
     "readers": ["Block"],
     "sample": ["Address", "Record", "Sample", "bytes_in"],
-    "seeding": ["seed_all", "seeded"],
     "sharding": [
         "check_each_record_once",
         "flagged",

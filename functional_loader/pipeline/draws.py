@@ -5,31 +5,14 @@ So it is the same on every worker and after a resume. `seeding.py` uses draws fo
 its numbers from other generators.
 """
 
-import struct
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, cached_property
-from hashlib import blake2b
 from typing import Any
 
 import numpy as np
 
 from functional_loader.pipeline.site import Shard
 from functional_loader.seeds import Seeds
-
-_BLANK = blake2b(digest_size=32)
-
-
-def entropy(*numbers: int) -> bytes:
-    """The draw for these unsigned 64-bit numbers."""
-    hasher = _BLANK.copy()
-    hasher.update(_packer(len(numbers))(*numbers))
-    return hasher.digest()
-
-
-@cache
-def _packer(count: int) -> Callable[..., bytes]:
-    return struct.Struct(f"<{count}Q").pack
 
 
 class _DrawSequence:

@@ -15,14 +15,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from functional_loader._util.hashing import Key, epoch_key
+from functional_loader._util.hashing import Key, entropy, epoch_key
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
 from functional_loader.order import growth
 from functional_loader.order.arithmetic import NUMPY
 from functional_loader.order.blocks import side_by_side
 from functional_loader.order.orders import InPlace, Lanes, OneLane, Order, Ranges
-from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.fetches import FetchPlanner
 from functional_loader.pipeline.load import LoadContext, Op, columns_in, join_parts, run, run_each
 from functional_loader.pipeline.node import Member, Node, Read, Rows, interleave

@@ -17,9 +17,9 @@ import numpy as np
 
 from functional_loader._util.arrays import stacks
 from functional_loader._util.columns import from_parts, from_records
+from functional_loader._util.hashing import entropy
 from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError, MissingExtra, SampleError, SourceError
-from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import FAILURES, Fatal, Unfit, final, is_about_the_record
 from functional_loader.pipeline.observer import Observer, Tally
 from functional_loader.pipeline.record_sets import NOTHING, Excluded

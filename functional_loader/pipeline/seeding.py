@@ -15,16 +15,15 @@ that stage. A stage's first call is careful too, so most stages that draw never 
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakKeyDictionary
 
-from functional_loader.pipeline.draws import entropy
+from functional_loader._util.generator_search import search
+from functional_loader._util.generators import Generator, Snapshot, global_generators, seeded
 from functional_loader.pipeline.failures import FAILURES
-from functional_loader.pipeline.generators import Generator, global_generators, search
 from functional_loader.pipeline.observer import Tally
 from functional_loader.pipeline.site import StageInfo
 from functional_loader.pipeline.v2_transforms import refusing_arrays
@@ -52,44 +51,6 @@ def _renew_lock() -> None:
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_lock)
-
-
-class Snapshot:
-    """The states of some generators at one moment."""
-
-    def __init__(self, generators: Iterable[Generator]) -> None:
-        self._states = [(generator, generator.state()) for generator in generators]
-
-    def moved(self) -> list[Generator]:
-        return [generator for generator, state in self._states if generator.state() != state]
-
-    def restore(self, only: list[Generator] | None = None) -> None:
-        for generator, state in self._states:
-            if only is None or generator in only:
-                generator.restore(state)
-
-
-@contextmanager
-def seeded(generators: Mapping[Any, Generator], draw: bytes) -> Iterator[None]:
-    """Seeds the generators for the block, as docs/formats.md defines, and then restores them."""
-    saved = Snapshot(generators.values())
-    try:
-        seed_all(generators, draw)
-        yield
-    finally:
-        saved.restore()
-
-
-def seed_all(generators: Mapping[Any, Generator], draw: bytes) -> None:
-    """Seeds global generators, which go by their names, and held ones, which go by number."""
-    for name, generator in generators.items():
-        generator.seed(draw if isinstance(name, str) else _held_draw(draw, name))
-
-
-def _held_draw(draw: bytes, number: int) -> bytes:
-    """A separate seed for each held generator, so that two of them do not give equal numbers."""
-    words = (int.from_bytes(draw[start : start + 8], "little") for start in range(0, 32, 8))
-    return entropy(*words, number)
 
 
 class StageDraws:

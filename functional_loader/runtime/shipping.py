@@ -23,10 +23,11 @@ import cloudpickle
 import numpy as np
 
 from functional_loader._util.callers import warn
+from functional_loader._util.generators import reduce_global
 from functional_loader._util.pickling import SharedList, is_swapped_array, reduce_swapped
 from functional_loader._util.tensors import Array, is_plain_tensor, to_numpy, to_tensor
 from functional_loader.errors import PipelineError, SourceError
-from functional_loader.pipeline import Handover, Lineage, Program, Stage, reduce_global
+from functional_loader.pipeline import Handover, Lineage, Program, Stage
 from functional_loader.runtime import environment, shared_memory
 from functional_loader.runtime.code_snapshot import Snapshot, needed
 from functional_loader.runtime.results import set_aside

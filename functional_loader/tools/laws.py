@@ -14,6 +14,8 @@ import numpy as np
 
 from functional_loader._util import trees
 from functional_loader._util.arguments import integer
+from functional_loader._util.generators import global_generators, seeded
+from functional_loader._util.hashing import entropy
 from functional_loader._util.tensors import Array, is_tensor, to_numpy
 from functional_loader.errors import LoaderError, PipelineError, SampleError, SourceError, printable
 from functional_loader.pipeline import (
@@ -24,13 +26,10 @@ from functional_loader.pipeline import (
     Sample,
     StageInfo,
     Task,
-    entropy,
-    global_generators,
     is_within,
     part_of,
     pipeline_of,
     program_of,
-    seeded,
 )
 from functional_loader.runtime.loader import Loader
 from functional_loader.state import State

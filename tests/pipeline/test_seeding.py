@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.pipeline import generators
+from functional_loader._util import generator_search, generators
 from tests.laws import arithmetic as ar
 
 NUMBERS = fl.source(range(64))
@@ -172,12 +172,12 @@ def test_a_generator_is_found_beside_what_cannot_be_pickled():
 
 def test_a_long_list_is_searched_in_full_only_if_its_items_hold_generators(monkeypatch):
     many = [random.Random() for _ in range(2001)]
-    assert len(generators.search(Records(many)).generators) == 2001
+    assert len(generator_search.search(Records(many)).generators) == 2001
 
     visited = []
-    monkeypatch.setattr(generators, "is_tensor", visited.append)
+    monkeypatch.setattr(generator_search, "is_tensor", visited.append)
     holder = Records([random.Random(), [Records(None) for _ in range(20_000)]])
-    assert len(generators.search(holder).generators) == 1
+    assert len(generator_search.search(holder).generators) == 1
     assert len(visited) < 200
 
 

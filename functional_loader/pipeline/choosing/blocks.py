@@ -13,15 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from functional_loader._util.generators import global_generators, seeded
 from functional_loader.errors import LoaderError, SampleError
 from functional_loader.pipeline.failures import FAILURES, verdict
-from functional_loader.pipeline.generators import global_generators
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.node import every_node
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.readers import SourceReader, blocks_of
 from functional_loader.pipeline.sample import bytes_in
-from functional_loader.pipeline.seeding import seeded
 from functional_loader.pipeline.site import Choices, branch_of_stage
 from functional_loader.pipeline.stages.base import build
 from functional_loader.pipeline.stages.grown_split import GrownSplit

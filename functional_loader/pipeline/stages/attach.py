@@ -13,10 +13,9 @@ from typing import Any
 import numpy as np
 
 from functional_loader._util import trees
-from functional_loader._util.hashing import epoch_key, fold, split
+from functional_loader._util.hashing import entropy, epoch_key, fold, split
 from functional_loader._util.tensors import Array
 from functional_loader.order.permutation import permute
-from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import Unfit, final
 from functional_loader.pipeline.indexed import IndexedNode
 from functional_loader.pipeline.load import LoadContext, Op

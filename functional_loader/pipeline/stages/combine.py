@@ -12,9 +12,10 @@ from typing import Any
 
 from functional_loader._util import trees
 from functional_loader._util.arguments import amount, function, is_integer
+from functional_loader._util.hashing import entropy
 from functional_loader.errors import PipelineError
 from functional_loader.order.packing import Arrangement, Piece, budgeted_rows, in_units
-from functional_loader.pipeline.draws import entropy, generator
+from functional_loader.pipeline.draws import generator
 from functional_loader.pipeline.failures import Unfit, final
 from functional_loader.pipeline.load import LoadContext
 from functional_loader.pipeline.node import Node

@@ -10,9 +10,10 @@ from typing import Any
 
 from functional_loader._util import trees
 from functional_loader._util.arguments import function
+from functional_loader._util.hashing import entropy
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.batches.collate import Padded
-from functional_loader.pipeline.draws import Context, entropy, generator
+from functional_loader.pipeline.draws import Context, generator
 from functional_loader.pipeline.failures import FAILURES, Unfit, final, verdict
 from functional_loader.pipeline.load import LoadContext, Op, log, run
 from functional_loader.pipeline.node import Node

@@ -13,9 +13,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from functional_loader._util import trees
+from functional_loader._util.hashing import entropy
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError, SampleError
-from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import final, is_about_the_record
 from functional_loader.pipeline.indexed import IndexedNode, Leaf
 from functional_loader.pipeline.load import LoadContext, Op, log, run_each

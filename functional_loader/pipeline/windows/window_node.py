@@ -14,8 +14,8 @@ from math import ceil
 from operator import attrgetter
 from typing import Any, NamedTuple, TypeAlias
 
+from functional_loader._util.hashing import entropy
 from functional_loader.errors import PipelineError, StateMismatch
-from functional_loader.pipeline.draws import entropy
 from functional_loader.pipeline.failures import verdict
 from functional_loader.pipeline.load import LoadContext, Op, run_each
 from functional_loader.pipeline.node import Member, Node, Rows

@@ -17,7 +17,8 @@ from torch._utils import ExceptionWrapper
 from torch.utils.data import IterableDataset, TensorDataset, default_collate
 from torch.utils.data._utils import worker as torch_worker
 
-from functional_loader.pipeline import Lent, global_generators
+from functional_loader._util.generators import global_generators
+from functional_loader.pipeline import Lent
 from functional_loader.runtime.settings import WorkerInfo
 from functional_loader.torch.dropin.reading import Grouping, Mark, Reader
 from functional_loader.torch.dropin.seeding import BatchDraws, seed_worker

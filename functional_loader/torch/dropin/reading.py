@@ -11,8 +11,8 @@ from contextlib import suppress
 from itertools import repeat
 from typing import Any, NamedTuple
 
+from functional_loader._util.generators import Generator
 from functional_loader.errors import StateMismatch
-from functional_loader.pipeline import Generator
 from functional_loader.torch.dropin.seeding import States, capture, restore
 
 

@@ -14,8 +14,8 @@ from typing import Any
 from torch.utils import data
 from torch.utils.data import BatchSampler, Sampler
 
+from functional_loader._util.generators import Generator, as_generator, global_generators
 from functional_loader.errors import StateMismatch
-from functional_loader.pipeline import Generator, as_generator, global_generators
 from functional_loader.torch.dropin.reading import Grouping, Reader, is_stateful
 from functional_loader.torch.dropin.seeding import Streams
 from functional_loader.torch.dropin.state import Place

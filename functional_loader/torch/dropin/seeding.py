@@ -14,13 +14,9 @@ import numpy as np
 import torch
 from torch.utils.data._utils.worker import _generate_state
 
-from functional_loader.pipeline import (
-    Generator,
-    entropy,
-    global_generators,
-    held_generators,
-    seed_all,
-)
+from functional_loader._util.generator_search import held_generators
+from functional_loader._util.generators import Generator, global_generators, seed_all
+from functional_loader._util.hashing import entropy
 
 T = TypeVar("T")
 States: TypeAlias = dict[str, Any]

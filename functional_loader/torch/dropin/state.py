@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from functional_loader._util.generators import state_from_json, state_to_json
 from functional_loader.errors import StateError
-from functional_loader.pipeline import state_from_json, state_to_json
 from functional_loader.state import corrupt_state
 from functional_loader.torch.dropin.reading import Mark
 from functional_loader.torch.dropin.seeding import States, Streams
