@@ -23,7 +23,6 @@ from functional_loader._util.tensors import Array
 from functional_loader.errors import LoaderError, SourceError
 from functional_loader.storage import local, remote, retry
 from functional_loader.storage.fetching import Request, lacks_ranges
-from functional_loader.storage.held_bytes import held_bytes
 from functional_loader.storage.locations import Stat, is_http, is_url, plain, shown
 from functional_loader.storage.range_cache import RangeCache
 
@@ -173,7 +172,6 @@ class FileSet:
             rows_of[file].append(row)
         results = [b""] * len(ranges)
         requests: dict[int, Request] = {}
-        held = held_bytes() if self.remote else None
         for file, rows in rows_of.items():
             location, stat = self.location(file), self.stat(file)
             wanted = [ranges[row] for row in rows]
@@ -184,13 +182,9 @@ class FileSet:
                         f"but bytes {start} to {stop} are needed."
                     )
             if is_url(location):
-                found = held.read_all(location, stat, wanted) if held else None
-            else:
-                found = local.read_ranges(location, stat, wanted)
-            if found is None:
                 requests |= {row: Request(location, stat, *ranges[row]) for row in rows}
             else:
-                for row, data in zip(rows, found, strict=True):
+                for row, data in zip(rows, local.read_ranges(location, stat, wanted), strict=True):
                     results[row] = data
         if requests:
             fetched = remote.read_ranges(list(requests.values()), self._cache)

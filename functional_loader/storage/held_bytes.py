@@ -63,16 +63,6 @@ class HeldBytes:
     def add_replies(self, replies: dict["Request", bytes]) -> None:
         self._replies.update(replies.items())
 
-    def read_all(self, url: str, stat: "Stat", ranges: list[tuple[int, int]]) -> list[bytes] | None:
-        """Copies of these ranges of one file, or None unless all of them are held."""
-        found = []
-        for start, stop in ranges:
-            data = self.find(url, stat, start, stop)
-            if data is None:
-                return None
-            found.append(bytes(data))
-        return found
-
     def find(self, url: str, stat: "Stat", start: int, stop: int) -> bytes | memoryview | None:
         """The range's bytes, uncopied, or None unless all of them are held."""
         for (_, own_stat, starts, stops, offsets), data in self._extents.get(url, ()):

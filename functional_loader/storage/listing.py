@@ -165,8 +165,13 @@ def with_ending(location: str, old: str, new: str) -> str:
 def find_beside(location: str, old: str, new: str) -> FileSet | None:
     """The file whose name ends with `new` in place of `old`, if there is one that may be read."""
     other = with_ending(location, re.escape(old), new)
-    is_file = remote.is_file if is_url(other) else os.path.isfile
-    return one_file(other) if other != location and is_file(other) else None
+    return file_if_present(other) if other != location else None
+
+
+def file_if_present(location: str) -> FileSet | None:
+    """The file at this location, or None if it is missing or may not be read."""
+    is_file = remote.is_file if is_url(location) else os.path.isfile
+    return one_file(location) if is_file(location) else None
 
 
 def folder_if_present(folder: str) -> FileSet | None:

@@ -15,9 +15,9 @@ from urllib.parse import unquote
 
 from functional_loader._util.extras import require
 from functional_loader.errors import SourceError
-from functional_loader.storage import local, remote
+from functional_loader.storage import local
 from functional_loader.storage.file_set import FileSet
-from functional_loader.storage.listing import PathLike, find_below, location_of, one_file
+from functional_loader.storage.listing import PathLike, file_if_present, find_below, location_of
 from functional_loader.storage.locations import Stat, is_hidden, is_http, is_url, shown
 from functional_loader.storage.range_cache import RangeCache
 
@@ -166,15 +166,12 @@ class DatasetFolder:
 
     def text(self, name: str) -> str:
         """A file's text, or "" if there is no such file."""
-        is_file = remote.is_file if self.remote else os.path.isfile
-        is_unlisted = is_hidden(name) and not self._snapshot  # Only the hub lists hidden files.
+        file = None
         if name in self.names:
             file = self.files([name])
-        elif is_unlisted and is_file(self._root + name):
-            file = one_file(self._root + name)
-        else:
-            return ""
-        return file.content(0).decode("utf-8-sig", "replace")
+        elif is_hidden(name) and not self._snapshot:  # Only the hub lists hidden files.
+            file = file_if_present(self._root + name)
+        return file.content(0).decode("utf-8-sig", "replace") if file else ""
 
     def files(self, names: Sequence[str]) -> FileSet:
         """These files, downloaded if they are on the hub."""
