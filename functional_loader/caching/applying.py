@@ -36,8 +36,8 @@ from functional_loader.caching.inputs import (
 from functional_loader.caching.origin import ORIGIN, Present
 from functional_loader.caching.recipe import (
     RECIPE,
+    Arguments,
     Recipe,
-    Request,
     file_sizes,
     is_unused,
     read_recipe,
@@ -82,32 +82,36 @@ class _Overtaken(Exception):
 
 
 def apply_and_store(
-    pipeline: Pipeline, path: PathLike, fn: Callable[[Any], Any], seed: int | None, request: Request
+    pipeline: Pipeline,
+    path: PathLike,
+    fn: Callable[[Any], Any],
+    seed: int | None,
+    arguments: Arguments,
 ) -> Folder:
     """Builds what is missing of a cache of the rows of `fn(batch)`."""
     function("fl.cache's apply", fn)
     seed = None if seed is None else checked_seed(seed)
     program = program_of(pipeline, "fl.cache")
-    _check_can_apply(pipeline, program, request)
+    _check_can_apply(pipeline, program, arguments)
     streams = [
         files for stream in program.stages_of(FromStream).values() for files in stream_files(stream)
     ]
     present = Present([*program.stages_by_id.values(), _Apply(fn)], streams)
     folder = open_folder(path, private=not present.is_public())
-    recipe = _agree_on_recipe(folder, pipeline, source_files(program) + streams, seed, request)
-    present.check(folder, request.allow_change)
+    recipe = _agree_on_recipe(folder, pipeline, source_files(program) + streams, seed, arguments)
+    present.check(folder, arguments.allow_change)
     if is_finished(folder, recipe.digest):
         return folder
     first = program.first_state(seed or 0, State.from_dict(recipe.cuts["choices"]).carry)
-    with importers_sent_by_value(), Loader(pipeline, **request.options) as loader:
+    with importers_sent_by_value(), Loader(pipeline, **arguments.options) as loader:
         builder = _Builder(folder, recipe, pipeline, loader, fn, present)
         names = builder.build(first)
     finish(folder, recipe.digest, [Built(0, builder, names)])
     return folder
 
 
-def _check_can_apply(pipeline: Pipeline, program: Program, request: Request) -> None:
-    if request.append:
+def _check_can_apply(pipeline: Pipeline, program: Program, arguments: Arguments) -> None:
+    if arguments.append:
         raise PipelineError(
             "fl.cache cannot append with apply=. Give each delivery of data a path of its own, and "
             "join the caches with fl.concat."
@@ -139,14 +143,18 @@ def _check_unseeded(pipeline: Pipeline) -> None:
 
 
 def _agree_on_recipe(
-    folder: Folder, pipeline: Pipeline, file_sets: list[FileSet], seed: int | None, request: Request
+    folder: Folder,
+    pipeline: Pipeline,
+    file_sets: list[FileSet],
+    seed: int | None,
+    arguments: Arguments,
 ) -> Recipe:
     """The folder's recipe, if the pipeline fits it. One with no result yet gets the pipeline's."""
     program = program_of(pipeline, "fl.cache")
     sizes, settings = file_sizes(file_sets), {"batch": program.batches.size, "seed": seed}
     if not is_unused(folder):
         stored = read_recipe(folder)
-        why = why_different(stored, request.version, sizes, program.fingerprint)
+        why = why_different(stored, arguments.version, sizes, program.fingerprint)
         why = why or _other_setting(stored, settings)
         if not why:
             return stored
@@ -154,9 +162,11 @@ def _agree_on_recipe(
         if folder.exists(ORIGIN) or any(name.endswith(".msgpack") for name in folder.names()):
             raise stale(folder, why)
     if seed is None:
-        on_one_worker(partial(_check_unseeded, pipeline), request.options)
+        on_one_worker(partial(_check_unseeded, pipeline), arguments.options)
     choices = replace(State(0), carry=choices_in(pipeline.init().carry)).to_dict()
-    made = Recipe(request.version, program.fingerprint, sizes, [], settings | {"choices": choices})
+    made = Recipe(
+        arguments.version, program.fingerprint, sizes, [], settings | {"choices": choices}
+    )
     folder.write(RECIPE, to_json(made._asdict()))
     return made
 

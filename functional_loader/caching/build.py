@@ -20,7 +20,7 @@ from functional_loader.caching.finishing import Built, finish, is_finished
 from functional_loader.caching.inputs import Inputs
 from functional_loader.caching.origin import Present
 from functional_loader.caching.read import Cache
-from functional_loader.caching.recipe import Request, agree_on_recipes
+from functional_loader.caching.recipe import Arguments, agree_on_recipes
 from functional_loader.caching.workers import Jobs, on_workers
 from functional_loader.errors import PipelineError, SourceError
 from functional_loader.pipeline import Pipeline, program_of, source
@@ -115,11 +115,13 @@ def cache(
         )
     # A finished cache needs no Loader, and a misspelt option must be an error then too.
     inspect.signature(Loader).bind(pipeline, **loader_options)
-    request = Request(version, allow_change, switch("fl.cache's append", append), loader_options)
+    arguments = Arguments(
+        version, allow_change, switch("fl.cache's append", append), loader_options
+    )
     if apply is not None:
-        folder = apply_and_store(pipeline, path, apply, seed, request)
+        folder = apply_and_store(pipeline, path, apply, seed, arguments)
     elif seed is None:
-        folder = _store(pipeline, path, request)
+        folder = _store(pipeline, path, arguments)
     else:
         raise PipelineError(
             "fl.cache takes a seed only with apply=. To store a pipeline that draws, end it with "
@@ -128,14 +130,14 @@ def cache(
     return source(Cache(folder.root))
 
 
-def _store(pipeline: Pipeline, path: PathLike, request: Request) -> Folder:
+def _store(pipeline: Pipeline, path: PathLike, arguments: Arguments) -> Folder:
     """Builds what is missing of a cache of the pipeline's samples."""
     inputs, program = Inputs(pipeline), program_of(pipeline, "fl.cache")
-    if request.append:
+    if arguments.append:
         inputs.check_can_append()
     present = Present(program.stages_by_id.values(), inputs.files() if inputs.stream else ())
     folder = open_folder(path, private=not present.is_public())
-    deliveries = agree_on_recipes(folder, inputs, program.stages, present, request)
+    deliveries = agree_on_recipes(folder, inputs, program.stages, present, arguments)
     recipe = deliveries[0].recipe.digest
     if is_finished(folder, recipe, len(deliveries)):
         return folder
@@ -143,7 +145,7 @@ def _store(pipeline: Pipeline, path: PathLike, request: Request) -> Folder:
     for delivery in deliveries:
         chunks = Chunks(folder, inputs, delivery, first_job)
         with _showing_progress(chunks):
-            built.append(Built(delivery.start, chunks, _build(chunks, request.options)))
+            built.append(Built(delivery.start, chunks, _build(chunks, arguments.options)))
         first_job = chunks.jobs.stop
     finish(folder, recipe, built)
     return folder

@@ -67,7 +67,7 @@ class Delivery(NamedTuple):
     recipe: Recipe
 
 
-class Request(NamedTuple):
+class Arguments(NamedTuple):
     """The arguments of `fl.cache` that decide whether a stored cache will do."""
 
     version: str
@@ -77,40 +77,40 @@ class Request(NamedTuple):
 
 
 def agree_on_recipes(
-    folder: Folder, inputs: Inputs, stages: Sequence[Stage], present: Present, request: Request
+    folder: Folder, inputs: Inputs, stages: Sequence[Stage], present: Present, arguments: Arguments
 ) -> list[Delivery]:
     """The folder's deliveries, if the pipeline fits them. Inputs that it lacks become a new one."""
     if is_unused(folder):
-        begun = _begin_delivery(folder, 0, inputs, present, request)
+        begun = _begin_delivery(folder, 0, inputs, present, arguments)
         if begun:
             return [begun]
     found = [re.fullmatch(rf"{ADDED}(\d+)/{RECIPE}", name) for name in folder.names()]
     starts = sorted([0, *(int(match[1]) for match in found if match)])
     recipes = [read_recipe(folder, start) for start in starts]
-    stop = _check_fit(folder, recipes[-1], inputs, request)
+    stop = _check_fit(folder, recipes[-1], inputs, arguments)
     deliveries = list(map(Delivery, starts, [*starts[1:], stop], recipes))
     origin = delivery_folder(starts[-1]) + ORIGIN
     if stop == inputs.length:
-        _check_probes(folder, deliveries[-1], inputs, request.options)
-        present.check(folder, request.allow_change, origin)
+        _check_probes(folder, deliveries[-1], inputs, arguments.options)
+        present.check(folder, arguments.allow_change, origin)
         return deliveries
     earlier_stages = [earlier_stage(stages[0], stop), *stages[1:]]
     earlier = Present(earlier_stages, inputs.files() if inputs.stream else (), has_grown=True)
-    _check_probes(folder, deliveries[-1], inputs, request.options)
-    earlier.check(folder, request.allow_change, origin)
-    begun = _begin_delivery(folder, stop, inputs, present, request)
+    _check_probes(folder, deliveries[-1], inputs, arguments.options)
+    earlier.check(folder, arguments.allow_change, origin)
+    begun = _begin_delivery(folder, stop, inputs, present, arguments)
     if begun:
         return [*deliveries, begun]
-    return agree_on_recipes(folder, inputs, stages, present, request)
+    return agree_on_recipes(folder, inputs, stages, present, arguments)
 
 
 def _begin_delivery(
-    folder: Folder, start: int, inputs: Inputs, present: Present, request: Request
+    folder: Folder, start: int, inputs: Inputs, present: Present, arguments: Arguments
 ) -> Delivery | None:
     """Stores the recipe for the inputs from `start` on, unless another builder is faster."""
-    probes = on_one_worker(partial(_first_probes, inputs, start), request.options)
+    probes = on_one_worker(partial(_first_probes, inputs, start), arguments.options)
     sizes, cuts = file_sizes(inputs.files()), _cuts(inputs, start)
-    made = Recipe(request.version, inputs.fingerprint, sizes, probes, cuts)
+    made = Recipe(arguments.version, inputs.fingerprint, sizes, probes, cuts)
     origin, own = present.origin(), delivery_folder(start)
     if folder.exists(own + RECIPE):
         return None
@@ -161,17 +161,17 @@ def why_different(
     return None
 
 
-def _check_fit(folder: Folder, stored: Recipe, inputs: Inputs, request: Request) -> int:
+def _check_fit(folder: Folder, stored: Recipe, inputs: Inputs, arguments: Arguments) -> int:
     """Raises unless the cache fits, or may be appended to. Returns how many inputs it covers."""
     if isinstance(stored.cuts, dict):
         raise stale(folder, "it was built with apply=")
     file_sets = inputs.files()
     sizes = file_sizes(file_sets)
-    why = why_different(stored, request.version, sizes, inputs.fingerprint)
+    why = why_different(stored, arguments.version, sizes, inputs.fingerprint)
     if not why:
         return inputs.length
     old_sizes = {name: size for name, size in sizes.items() if name in stored.files}
-    if stored.version != request.version:
+    if stored.version != arguments.version:
         raise stale(folder, why)
     changed = _other_file(stored.files, old_sizes or sizes)
     if changed:
@@ -187,7 +187,7 @@ def _check_fit(folder: Folder, stored: Recipe, inputs: Inputs, request: Request)
     if covered is None:
         raise stale(folder, why)
     inputs.check_can_append()
-    if not request.append:
+    if not arguments.append:
         raise PipelineError(
             f"The cache at {folder.shown()} lacks data that was added at the end: {why}. To "
             "compute only what is new, give fl.cache append=True. To read it as it is, use "

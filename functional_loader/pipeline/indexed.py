@@ -112,8 +112,8 @@ class IndexedNode(Node):
 
     @cached_property
     def has_block_tasks(self) -> bool:
-        """Whether a reader has `has_tasks`. Orders depend on this, and never on fetches."""
-        return any(leaf.reader.has_tasks for leaf in self.leaves)
+        """Whether tasks decode or fetch its blocks. Orders depend on this, not on `_fetches`."""
+        return any(leaf.reader.has_block_tasks for leaf in self.leaves)
 
     @cached_property
     def has_tasks(self) -> bool:
@@ -297,7 +297,7 @@ class IndexedNode(Node):
     def _few(self) -> int:
         """Up to how many rows are read one by one. A wide mix asks each part for very few."""
         reader = self.leaves[0].reader
-        if len(self.leaves) > 1 or not isinstance(reader, SourceReader) or reader.has_tasks:
+        if len(self.leaves) > 1 or not isinstance(reader, SourceReader) or reader.has_block_tasks:
             return 0
         return _FEW_ARRAY_ROWS if reader.offers.is_array and not reader.remote else 1
 
@@ -430,9 +430,10 @@ class Zipped:
         self.size = self.parts[0].length
         self._compressed = [part for part in self.parts if part.has_block_tasks]
         self.has_columns = all(part.has_columns for part in self.parts)
-        self.has_tasks = bool(self._compressed)
+        self.has_block_tasks = bool(self._compressed)
         readers = [leaf.reader for part in self._compressed for leaf in part.leaves]
-        self.is_kept = self.has_tasks and all(r.is_kept for r in readers if r.has_tasks)
+        decoded = [reader for reader in readers if reader.has_block_tasks]
+        self.is_kept = bool(decoded) and all(reader.is_kept for reader in decoded)
         self.blocks = side_by_side([part.order.blocks for part in self._compressed or self.parts])
 
     def members(self) -> Iterator[Member]:

@@ -76,7 +76,7 @@ def fixed_means(parts: Mapping[str, Stages]) -> list[float]:
         node = build(stages)
         lengths: Any = _stated(node)
         if lengths is None:
-            by_blocks = any(reader.has_tasks for reader in _readers(node))
+            by_blocks = any(reader.has_block_tasks for reader in _readers(node))
             lengths = _read(Program(_shuffled(in_one_lane(stages), by_blocks)), name)
         means.append(float(np.mean(lengths)))
     return means

@@ -299,9 +299,8 @@ class Program:
     def block_edges(self) -> Array | None:
         """For indexed, compressed data: the positions where blocks begin, and then the length."""
         node = self.node
-        if isinstance(node, IndexedNode) and node.order.blocks:
-            is_compressed = any(leaf.reader.has_tasks for leaf in node.leaves)
-            return node.order.blocks.all_edges() if is_compressed else None
+        if isinstance(node, IndexedNode) and node.order.blocks and node.has_block_tasks:
+            return node.order.blocks.all_edges()
         return None
 
     @property

@@ -38,7 +38,7 @@ class Reader(Protocol):
 
     size: int
     blocks: Blocks | None
-    has_tasks: bool
+    has_block_tasks: bool
     """Whether any of its leaves has `read_block`, so that tasks decode or fetch its blocks."""
     is_kept: bool
     """Whether one task decodes all of it, as `init` chooses for small data read at random."""
@@ -96,17 +96,18 @@ class SourceReader(Member):
         self.is_kept = bool(info.chosen("keep"))
         self._compressed: dict[int, CompressedLeaf] = {}
         self._ranged: list[Description] = []
-        self.has_tasks = False
+        self.has_block_tasks = False
         for number, leaf in enumerate(self._leaves):
             blocks = blocks_of(leaf) if leaf.read_block else None
             if blocks:
-                self.has_tasks = True
+                self.has_block_tasks = True
                 blocks = Blocks.of(self.size, self.size) if self.is_kept else blocks
             # A single block serves any order, even one that fetches do not.
             if blocks and (blocks.count == 1 or not leaf.stored_ranges):
                 self._compressed[number] = CompressedLeaf(self.id, number, leaf, blocks)
             elif leaf.stored_ranges:
                 self._ranged.append(leaf)
+        self.has_tasks = self.has_block_tasks  # Its node decides whether there are fetches too.
         self.names_ranges = bool(self._ranged)
         self.has_columns = all(leaf.read_columns for leaf in self._leaves)
         # A decoded block may turn out to be an array, whose rows are a column too.
@@ -236,7 +237,7 @@ class SourceReader(Member):
         # alone is one only if its leaf says so.
         leaves = zip(self._leaves, fetched, strict=True)
         are_copies = all(leaf.reads_alone or records is not None for leaf, records in leaves)
-        owned = are_copies and not self.has_tasks
+        owned = are_copies and not self.has_block_tasks
         places = zip(indices.tolist(), positions, strict=True)
         is_read = owned and not self.offers.columns and fetched[0] is not None
         if is_read and not load.one_by_one and not load.seeding.stages:

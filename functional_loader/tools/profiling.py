@@ -82,7 +82,7 @@ class _Unit(Observer):
         self.tally.findings.append(self)
 
 
-class Run:
+class Measurement:
     """Takes steps under observation, and adds up their costs."""
 
     def __init__(self, stages: Stages) -> None:
@@ -273,22 +273,26 @@ def profile(
     steps = integer("profile's steps", steps)
     step_times = _STEP_TIMES if step_time is None else (amount("step_time", step_time),)
     state = pipeline.init() if state is None else state
-    run, image_calls = Run(stages), _image_calls()
+    measured, image_calls = Measurement(stages), _image_calls()
     with progress_bar("Profiling", steps + 1, "step") as bar:
         Inline(Program(stages)).step(state)  # Imports and opened files are paid for only once.
         bar.update(1)
         for _ in range(steps):
-            state = run.advance(state)
+            state = measured.advance(state)
             bar.update(1)
 
-    costs = run.costs()
+    costs = measured.costs()
     total = sum(cost.seconds for cost in costs.values())
     rows, remarks = [], []
-    names = {at: stage.name or stage.label for at, stage in run.program.stages_by_id.items()}
+    names = {at: stage.name or stage.label for at, stage in measured.program.stages_by_id.items()}
     for at, name in {**names, OWN: "(ordering and hand-over)"}.items():
         cost = costs.get(at, Cost())
         records = sum(c.records for s, c in costs.items() if is_within(s, at))
-        figures = cost.seconds / run.samples, cost.seconds / total, cost.bytes / run.samples
+        figures = (
+            cost.seconds / measured.samples,
+            cost.seconds / total,
+            cost.bytes / measured.samples,
+        )
         rows.append(StageProfile(name, part_of(at), *figures, cost.calls / (records or 1)))
         if cost.records and (times := rows[-1].calls_per_record) >= _REPEATED:
             remarks.append(f"{rows[-1].title} reads or decodes each record {times:,.1f} times.")
@@ -296,7 +300,7 @@ def profile(
         remarks.append(_image_remark())
     serial = max((cost.seconds for cost in costs.values() if cost.serial), default=0.0) / steps
     return Profile(
-        tuple(rows), steps, run.samples, total / steps, step_times, serial, tuple(remarks)
+        tuple(rows), steps, measured.samples, total / steps, step_times, serial, tuple(remarks)
     )
 
 

@@ -104,7 +104,7 @@ def _uses_every_block(subset: IndexedNode) -> bool:
     by_leaf = np.split(records, np.searchsorted(records, subset.firsts[1:-1]))
     for leaf, first, own in zip(subset.leaves, subset.firsts, by_leaf, strict=False):
         blocks = leaf.reader.blocks
-        if blocks and leaf.reader.has_tasks:
+        if blocks and leaf.reader.has_block_tasks:
             used = np.unique(blocks.containing(own - first))
             if len(used) < blocks.count:
                 return False

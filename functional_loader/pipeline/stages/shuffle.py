@@ -246,7 +246,7 @@ def warn_of_repeated_decoding(node: Node) -> None:
             continue
         is_full_shuffle = isinstance(upstream.order, Shuffled)
         for reader in upstream.members():
-            if not isinstance(reader, SourceReader) or not reader.has_tasks or reader.is_kept:
+            if not isinstance(reader, SourceReader) or not reader.has_block_tasks or reader.is_kept:
                 continue
             is_fetched = not any(leaf.is_compressed for leaf in reader.offers.leaves)
             count = reader.blocks.count if reader.blocks else 0

@@ -34,7 +34,7 @@ from functional_loader.runtime.process.notes import Notes
 from functional_loader.runtime.process.signals import CANNOT_START
 from functional_loader.runtime.process.slots import whole_grains
 from functional_loader.runtime.process.template import WorkerFiles
-from functional_loader.runtime.process.worker import Reply, Request
+from functional_loader.runtime.process.worker import Assignment, Reply
 from functional_loader.runtime.server import Answer
 
 
@@ -72,7 +72,7 @@ class Child(Worker):
         inputs = {key: (held.serial, held.placed) for key, held in job.inputs.items()}
         careful = bool(job.accidents)
         update = self.unsent_update()
-        self.tell(Request(job.items, inputs, update, slot.number, slot.size, careful, job.fatal))
+        self.tell(Assignment(job.items, inputs, update, slot.number, slot.size, careful, job.fatal))
 
     def tell(self, message: Any) -> None:
         self.channel.send(message)

@@ -30,7 +30,7 @@ _LEAST_SHARED = 2048
 """Smaller arrays are cheaper within the pickle, and then keep no buffer taken."""
 
 
-class Request(NamedTuple):
+class Assignment(NamedTuple):
     """A job, with the slot in which its results are to be written."""
 
     items: list[Any]

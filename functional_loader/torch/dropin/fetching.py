@@ -20,7 +20,7 @@ from torch.utils.data._utils import worker as torch_worker
 from functional_loader._util.generators import global_generators
 from functional_loader.pipeline import Lent
 from functional_loader.runtime.settings import WorkerInfo
-from functional_loader.torch.dropin.reading import Grouping, Mark, Reader
+from functional_loader.torch.dropin.reading import Batching, Mark, Reader
 from functional_loader.torch.dropin.seeding import BatchDraws, seed_worker
 
 OPEN = -1
@@ -53,7 +53,7 @@ class Fetcher:
     dataset: Any
     collate: Callable[[Any], Any]
     is_batched: bool
-    grouping: Grouping
+    batching: Batching
     every: int
     is_inline: bool
 
@@ -62,7 +62,7 @@ class Fetcher:
 
     def open_reader(self, mark: Mark | None) -> Reader:
         """Begins or resumes a pass over an `IterableDataset`."""
-        reader = Reader(self.dataset, self.grouping, global_generators(), self.every)
+        reader = Reader(self.dataset, self.batching, global_generators(), self.every)
         reader.open(mark)
         if mark is None:
             reader.take_point()
@@ -118,7 +118,7 @@ def _marked(index: Any, lent: Lent) -> Any:
 
 
 @dataclass(eq=False)
-class Server:
+class DatasetWorker:
     """What a worker does. `start` and `answer` run in the worker.
 
     Attributes:

@@ -22,8 +22,8 @@ from torch.utils.data._utils.pin_memory import pin_memory
 from functional_loader.errors import LoaderError
 from functional_loader.runtime.read_ahead import DEPTH
 from functional_loader.runtime.requests import Ticket, Workers
-from functional_loader.torch.dropin.fetching import OPEN, Answer, Fetcher, Request, Server
-from functional_loader.torch.dropin.reading import Grouping, Mark, Reader
+from functional_loader.torch.dropin.fetching import OPEN, Answer, DatasetWorker, Fetcher, Request
+from functional_loader.torch.dropin.reading import Batching, Mark, Reader
 from functional_loader.torch.dropin.sampling import SamplerPass, Samplers, check_replay
 from functional_loader.torch.dropin.seeding import draw_seed, restore
 from functional_loader.torch.dropin.state import History, Place, Saved
@@ -57,10 +57,10 @@ class DatasetIterator:
         method = context.get_start_method() if context else _default_start_method()
         self._forks = method == "fork"
         is_batched = loader.batch_sampler is not None
-        grouping = Grouping(loader.batch_size, loader.drop_last, loader.collate_fn)
+        batching = Batching(loader.batch_size, loader.drop_last, loader.collate_fn)
         every = loader.snapshot_every_n_steps or 0
         self._fetcher = Fetcher(
-            loader.dataset, loader.collate_fn, is_batched, grouping, every, not self._count
+            loader.dataset, loader.collate_fn, is_batched, batching, every, not self._count
         )
         self._pinner = _Pinner.of(loader)
         self._workers: Workers | None = None
@@ -158,8 +158,8 @@ class DatasetIterator:
 
     def _start_workers(self, place: Place, marks: tuple[Mark, ...]) -> Place:
         if self._workers is None:
-            server = Server(self._fetcher, place.seed, self._worker_init_fn, marks)
-            self._workers = Workers(server.answer, self._count, server.start, self._forks)
+            each = DatasetWorker(self._fetcher, place.seed, self._worker_init_fn, marks)
+            self._workers = Workers(each.answer, self._count, each.start, self._forks)
             self._serial = 0
         else:
             self._serial += 1

@@ -29,7 +29,7 @@ class Mark(NamedTuple):
         return Mark(self.generators, self.own, self.since + 1)
 
 
-class Grouping(NamedTuple):
+class Batching(NamedTuple):
     """How a source's items become steps."""
 
     size: int | None = None
@@ -47,15 +47,15 @@ class Reader:
 
     Args:
         source: What to iterate.
-        grouping: Makes its steps.
+        batching: Makes its steps.
         generators: Those that the source may draw from.
         every: The steps between two calls of its `state_dict`, or 0 to rely on replay.
     """
 
     def __init__(
-        self, source: Any, grouping: Grouping, generators: Mapping[str, Generator], every: int
+        self, source: Any, batching: Batching, generators: Mapping[str, Generator], every: int
     ) -> None:
-        self._source, self._grouping, self._generators = source, grouping, generators
+        self._source, self._batching, self._generators = source, batching, generators
         self._every = every
         self._items: Iterator[Any] = iter(())
         self._is_exhausted = False
@@ -116,7 +116,7 @@ class Reader:
         return step
 
     def _read(self) -> Any:
-        size, drop_last, collate = self._grouping
+        size, drop_last, collate = self._batching
         if size is None:
             step = next(self._items)
         else:

@@ -16,7 +16,7 @@ from torch.utils.data import BatchSampler, Sampler
 
 from functional_loader._util.generators import Generator, as_generator, global_generators
 from functional_loader.errors import StateMismatch
-from functional_loader.torch.dropin.reading import Grouping, Reader, is_stateful
+from functional_loader.torch.dropin.reading import Batching, Reader, is_stateful
 from functional_loader.torch.dropin.seeding import Streams
 from functional_loader.torch.dropin.state import Place
 
@@ -92,12 +92,12 @@ class SamplerPass:
 
     def __init__(self, samplers: Samplers, streams: Streams) -> None:
         self._samplers, self._streams = samplers, streams
-        source, grouping = samplers.outermost, Grouping()
+        source, batching = samplers.outermost, Batching()
         inner = source.sampler if type(source) is BatchSampler else source
         if inner is not source and is_stateful(inner):
             # torch's batch sampler would hide the iterator, which may hold part of the state.
-            source, grouping = inner, Grouping(source.batch_size, source.drop_last)
-        self._reader = Reader(source, grouping, samplers.generators(), int(is_stateful(source)))
+            source, batching = inner, Batching(source.batch_size, source.drop_last)
+        self._reader = Reader(source, batching, samplers.generators(), int(is_stateful(source)))
         self._draws_at_once = type(inner) in _DRAW_AT_ONCE
 
     def begin(self, first_place: Callable[[], Place]) -> None:
