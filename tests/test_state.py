@@ -58,7 +58,7 @@ def test_what_checkpoint_libraries_hand_back_is_read(change):
         (STORED | {"carry": {"mix": [0.5]}}, "'mix' is 0.5"),
     ],
 )
-def test_damage_is_named(data, why):
+def test_corruption_is_named(data, why):
     with pytest.raises(fl.StateError, match=f"corrupt: .*{why}"):
         fl.State.from_dict(data)
 

@@ -91,7 +91,7 @@ def test_one_record_of_a_batch_is_decoded_here_and_over_a_network(tmp_path, monk
             decoded.clear()
 
 
-def test_damage_is_named_in_a_batch_of_columns(tmp_path):
+def test_corruption_is_named_in_a_batch_of_columns(tmp_path):
     stored = table(tmp_path)
     chunk = tmp_path / "chunks/000001-000000.msgpack"
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"!")

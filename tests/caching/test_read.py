@@ -44,7 +44,7 @@ def test_a_block_shuffle_fetches_each_block_once_in_a_large_range(tmp_path, monk
     assert blocks == 11 and len(server.requests) - before <= blocks + chunks - 1
 
 
-def test_damage_in_a_fetched_block_names_the_chunk(tmp_path):
+def test_corruption_in_a_fetched_block_names_the_chunk(tmp_path):
     inline(documents(8), tmp_path)
     chunk = tmp_path / "chunks/000003-000000.msgpack"
     chunk.write_bytes(chunk.read_bytes()[:-1] + b"!")
@@ -166,7 +166,7 @@ def replace_with_zeros(chunk):
 
 
 @pytest.mark.parametrize(
-    ("damage", "is_open"),
+    ("spoil", "is_open"),
     [
         (flip_a_bit, True),
         (lambda chunk: os.truncate(chunk, 100), True),
@@ -174,12 +174,12 @@ def replace_with_zeros(chunk):
         (os.unlink, False),
     ],
 )
-def test_damage_to_a_large_record_names_the_chunk(tmp_path, damage, is_open):
+def test_corruption_of_a_large_record_names_the_chunk(tmp_path, spoil, is_open):
     pipeline = pictures(tmp_path).map(lambda sample: sample["label"])
     chunk = tmp_path / "chunks/000002-000000.msgpack"
     if is_open:
         samples(pipeline)
-    damage(chunk)
+    spoil(chunk)
     with pytest.raises(fl.SourceError, match=chunk.name):
         samples(pipeline)
     assert samples(pipeline[:3]) == [0, 1, 2]

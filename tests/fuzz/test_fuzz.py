@@ -45,7 +45,7 @@ def test_no_file_makes_the_compiled_module_misbehave(tmp_path, monkeypatch):
     runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
     # Python frees little as it exits, and its own allocator would hide the ends of its buffers.
     settings = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0", "PYTHONMALLOC": "malloc"}
-    command = [sys.executable, "-m", "tests.fuzz.damage", library]
+    command = [sys.executable, "-m", "tests.fuzz.corruption", library]
     command += [os.environ.get("FUZZ_SEED", "0"), rounds]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | settings, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()

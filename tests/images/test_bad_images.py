@@ -87,7 +87,7 @@ def test_a_huge_image_is_refused_by_its_header(side, pillows_limit, monkeypatch)
     kind=st.sampled_from(sorted(JPEGS)),
     edits=st.dictionaries(st.integers(2, 700), st.sampled_from(b"\0\1\2\xc0\xc2\xd9\xda\xff")),
 )
-def test_a_jpeg_with_a_damaged_header_decodes_or_is_refused(kind, edits):
+def test_a_jpeg_with_a_corrupt_header_decodes_or_is_refused(kind, edits):
     data = bytearray(JPEGS[kind])
     for offset, byte in edits.items():
         data[offset] = byte

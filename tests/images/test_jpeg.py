@@ -42,7 +42,7 @@ def test_a_window_has_the_pixels_of_a_whole_decode(kind, shrink, decoder, monkey
 
 
 @pytest.mark.parametrize("kind", ["4:2:0", "restart markers"])
-def test_damage_within_a_scan_gives_what_pillow_gives(kind, decoder):
+def test_corruption_within_a_scan_gives_what_pillow_gives(kind, decoder):
     data = JPEGS[kind]
     for at in range(len(data) - 2000, len(data) - 20, 97):
         for corrupt in data[:at] + b"\xff\0" * 4 + data[at + 8 :], data[:at] + data[-10:]:

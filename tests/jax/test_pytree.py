@@ -78,7 +78,7 @@ def test_reading_a_field_under_jit_says_what_to_do():
         (lambda leaf: leaf + 1, "newer format 2"),
     ],
 )
-def test_a_damaged_leaf_is_a_state_error(change, message):
+def test_a_corrupt_leaf_is_a_state_error(change, message):
     pipeline = packed_mix("a")
     with pytest.raises(fl.StateError, match=message):
         pipeline.step(jax.tree.map(change, pipeline.init()))

@@ -142,7 +142,7 @@ def test_a_bad_file_is_named_and_can_be_skipped(make, message, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["WAV", "FLAC", "OGG", "MP3"])
-def test_any_damage_gives_samples_or_the_records_own_error(kind):
+def test_any_corruption_gives_samples_or_the_records_own_error(kind):
     for data in mutations(written(noise(200), 8000, kind), 150):
         try:
             assert audio.decode(data, 4000).ndim == 1
@@ -167,7 +167,7 @@ def test_mistaken_arguments_say_what_is_expected():
             audio.decode(file("wav"), rate, start=1500)
 
 
-def test_from_a_url_only_the_segment_is_fetched_and_an_outage_is_no_damage(tmp_path):
+def test_from_a_url_only_the_segment_is_fetched_and_an_outage_is_no_corruption(tmp_path):
     (tmp_path / "a.wav").write_bytes(data := written(noise(2_000_000), 8000))
     with serve(tmp_path) as server:
         segment = audio.decode(f"{server.url}/a.wav", 8000, start=100, seconds=1)

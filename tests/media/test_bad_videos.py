@@ -48,7 +48,7 @@ def test_a_bad_file_is_named_and_can_be_skipped(fault, tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["h264.mp4", "vp9.webm", "mpeg4.avi"])
-def test_any_damage_gives_frames_or_the_records_own_error(kind):
+def test_any_corruption_gives_frames_or_the_records_own_error(kind):
     refused = 0
     for data in mutations(film(kind, 6), 120):
         try:
@@ -98,7 +98,7 @@ def test_from_a_url_only_the_index_and_the_clip_are_fetched(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["h264.mp4", "h264.matroska"])
-def test_a_failure_of_the_store_is_not_taken_for_damage_or_remembered(kind, tmp_path):
+def test_a_failure_of_the_store_is_not_taken_for_corruption_or_remembered(kind, tmp_path):
     (tmp_path / "a").write_bytes(data := encode(scenes(9), kind))
     with serve(tmp_path) as server:
         server.faults = [None, 403]

@@ -55,7 +55,7 @@ def test_missing_files_are_named_by_episode_and_camera_and_the_advice_works(tmp_
     assert len(source) == 9 and source[8].keys() == {"cam", "action", "action_is_pad", "task"}
 
 
-def test_a_video_that_is_short_or_damaged_fails_its_own_frames(tmp_path):
+def test_a_video_that_is_short_or_corrupt_fails_its_own_frames(tmp_path):
     write(tmp_path, "v2.1")
     (tmp_path / "videos/chunk-000/cam/episode_000001.mp4").write_bytes(encode(scenes(8)))
     (tmp_path / "videos/chunk-001/cam/episode_000002.mp4").write_bytes(b"")

@@ -177,7 +177,7 @@ def test_adopting_goes_on_from_the_same_place_when_a_window_comes_or_goes(around
         (STREAM, {"carry": (("offset", (0,)), ("stream", (0, 0, 2, 0, 0)))}, "names parts"),
     ],
 )
-def test_a_damaged_state_is_named(pipeline, change, why):
+def test_a_corrupt_state_is_named(pipeline, change, why):
     with pytest.raises(fl.StateError, match=f"corrupt.*{why}"):
         pipeline.step(dataclasses.replace(pipeline.init(), **change))
 
@@ -188,7 +188,7 @@ def test_a_stored_dict_is_no_state():
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_any_damage_to_a_states_numbers_is_a_step_or_one_of_our_errors(name):
+def test_any_corruption_of_a_states_numbers_is_a_step_or_one_of_our_errors(name):
     pipeline, dice = build(RECIPES[name]), random.Random(name)
     for _ in range(20):
         data = take(pipeline, dice.randint(1, 4))[1].to_dict()

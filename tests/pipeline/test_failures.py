@@ -187,8 +187,8 @@ def test_a_streams_reader_cannot_be_skipped_since_the_rest_of_its_part_would_go(
         take(arrange(SHAPES["stream"](failing_on(4))).on_error("skip"), 8)
 
 
-def test_a_damaged_block_fails_only_the_steps_that_need_it():
-    class Damaged:
+def test_a_corrupt_block_fails_only_the_steps_that_need_it():
+    class Corrupt:
         blocks = 2
 
         def __len__(self):
@@ -202,7 +202,7 @@ def test_a_damaged_block_fails_only_the_steps_that_need_it():
                 raise fl.SourceError("data.bin is corrupt")
             return np.arange(start, stop)
 
-    pipeline = fl.source(Damaged())
+    pipeline = fl.source(Corrupt())
     samples, state = take(pipeline, 2)
     assert samples == [0, 1]
     with pytest.raises(fl.SourceError, match=r"data\.bin"):

@@ -1,4 +1,4 @@
-"""Starts, damages and stops the tests' cluster. It ends only the processes that it started."""
+"""Starts, disrupts and stops the tests' cluster. It ends only the processes that it started."""
 
 import socket
 import tempfile

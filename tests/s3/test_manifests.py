@@ -106,7 +106,7 @@ def test_a_large_folder_is_not_listed_and_says_so(server, tmp_path, elsewhere, m
     assert not is_skippable(caught.value)
 
 
-def test_a_damaged_manifest_is_refused_or_still_right(tmp_path, elsewhere):
+def test_a_corrupt_manifest_is_refused_or_still_right(tmp_path, elsewhere):
     data = write(tmp_path / "a", b"1\n23\n")
     reopen = elsewhere(lambda: JsonLines(data))
     refused = 0

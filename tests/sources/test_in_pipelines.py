@@ -173,7 +173,7 @@ def test_a_rechunked_array_no_longer_fits_a_block_shuffles_state(tmp_path):
         new.shuffle(blocks=2).step(old.shuffle(blocks=2).init())
 
 
-def test_a_damaged_line_is_named_and_can_be_skipped_only_where_there_is_an_index(tmp_path):
+def test_a_corrupt_line_is_named_and_can_be_skipped_only_where_there_is_an_index(tmp_path):
     path = write(tmp_path / "a.jsonl", b"1\n{oops\n3\n")
     indexed, streamed = fl.source(sources.JsonLines(path)), fl.stream(path, sources.read_json_lines)
     for pipeline in (indexed, streamed.on_error("skip")):

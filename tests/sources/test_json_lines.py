@@ -154,7 +154,7 @@ def test_a_document_with_its_records_in_a_field_is_one_record_only_among_others(
 
 @pytest.mark.parametrize("kind", COMPRESSORS)
 @pytest.mark.parametrize("at", [0, 1, 7, 12, -6])
-def test_a_damaged_stream_among_several_never_ends_the_file_early(path, kind, at):
+def test_a_corrupt_stream_among_several_never_ends_the_file_early(path, kind, at):
     stream = COMPRESSORS[kind](b"1\n" * 100)
     corrupt = bytearray(stream)
     corrupt[at] ^= 0xFF

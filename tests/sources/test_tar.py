@@ -198,7 +198,7 @@ def test_a_compressed_archive_streams_and_tar_says_so(path, kind):
         (lambda data: tar_bytes([("a.x", tarfile.GNUTYPE_SPARSE, "")]), "sparse"),
     ],
 )
-def test_a_damaged_archive_is_never_a_shorter_one(path, reader, edit, message):
+def test_a_corrupt_archive_is_never_a_shorter_one(path, reader, edit, message):
     with pytest.raises(SourceError, match=rf"x\.tar.*{message}"):
         list(reader(write(path, edit(tar_bytes(MEMBERS)))))
 

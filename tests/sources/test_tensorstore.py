@@ -142,7 +142,7 @@ def test_identity_is_pinned_and_follows_the_bounds_but_not_the_place(tmp_path):
     assert len({source.identity for source in [TensorStore(store), *others]}) == 4
 
 
-def test_a_damaged_chunk_is_named_and_spares_the_others(tmp_path):
+def test_a_corrupt_chunk_is_named_and_spares_the_others(tmp_path):
     write(tmp_path)
     chunk = tmp_path / "c" / "1" / "0"
     chunk.write_bytes(chunk.read_bytes()[:-5])

@@ -87,7 +87,7 @@ def test_a_stream_reads_a_folder_of_files_that_may_be_compressed(tmp_path, pack)
         (zlib.compress, "compressed with zlib"),
     ],
 )
-def test_a_stream_notices_damage(tmp_path, spoil, said):
+def test_a_stream_notices_corruption(tmp_path, spoil, said):
     path = write(tmp_path / "a.tfrecord", spoil(tfrecord_bytes([b"one", b"two"])))
     with pytest.raises(SourceError, match=said):
         list(read_tfrecord(path))

@@ -109,7 +109,7 @@ def test_members_that_cannot_be_read_are_refused_on_opening(tmp_path, field, val
         sources.Zip(tmp_path / "a.zip")
 
 
-def test_damage_never_gives_other_bytes(tmp_path):
+def test_corruption_never_gives_other_bytes(tmp_path):
     sound, refused = zipped(tmp_path / "a.zip", FILES).read_bytes(), 0
     for number, data in enumerate([sound[:-30], *mutations(sound, 60)]):
         try:

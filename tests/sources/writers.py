@@ -1,4 +1,4 @@
-"""Writes each format as its own tools do, and damages files in repeatable ways."""
+"""Writes each format as its own tools do, and corrupts files in repeatable ways."""
 
 import bz2
 import gzip

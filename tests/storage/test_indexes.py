@@ -53,7 +53,7 @@ def test_a_rewrite_that_keeps_size_and_time_is_noticed(tmp_path):
     assert list(JsonLines(path)) == [1, 2, 3]
 
 
-def test_a_damaged_index_is_built_again(tmp_path, index_folder):
+def test_a_corrupt_index_is_built_again(tmp_path, index_folder):
     path = write(tmp_path / "a", b"1\n\n23\n")
     JsonLines(path)
     (stored,) = index_folder.glob("*.v1")

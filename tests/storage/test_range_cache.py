@@ -61,7 +61,7 @@ def test_urls_that_differ_in_more_than_a_signature_share_nothing(server, tmp_pat
 
 
 @pytest.mark.parametrize("edit", [lambda data: b"", lambda data: data[:-1], bytes.swapcase])
-def test_a_damaged_entry_is_fetched_again(server, tmp_path, edit):
+def test_a_corrupt_entry_is_fetched_again(server, tmp_path, edit):
     write(tmp_path / "a", b"data")
     source = Files(f"{server.url}/a", cache=tmp_path / "cache")
     source[0]

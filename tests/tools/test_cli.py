@@ -70,7 +70,7 @@ def run(tmp_path):
     return run
 
 
-def test_three_damaged_jpegs_among_1000_are_found_by_name(run, tmp_path):
+def test_three_corrupt_jpegs_among_1000_are_found_by_name(run, tmp_path):
     photos(tmp_path / "photos", 1000, corrupt=[4, 6, 999])
     (tmp_path / "images.py").write_text(
         "import functional_loader as fl\n"

@@ -307,7 +307,7 @@ def test_the_state_dict_survives_torch_load_with_weights_only():
 @pytest.mark.parametrize(
     "change", [{"carry": [1]}, {"carry": [["a", 1]]}, {"steps": -1}, {"cursor": 12}, {"x": 1}]
 )
-def test_a_damaged_state_is_refused_and_changes_nothing(change):
+def test_a_corrupt_state_is_refused_and_changes_nothing(change):
     loader = load(FINITE["keep"])
     with pytest.raises(fl.StateError, match="corrupt"):
         loader.load_state_dict({**loader.state_dict(), "epoch": 3, **change})

@@ -36,10 +36,10 @@ def test_the_compiled_module_runs_on_the_libjpeg_turbo_3_in_the_wheel():
     assert re.search(rb"libjpeg-turbo version 3\.", libjpeg.read_bytes())
 
 
-def test_damaged_files_give_the_pixels_of_pillow_or_are_left_to_it():
+def test_corrupt_files_give_the_pixels_of_pillow_or_are_left_to_it():
     """The module replaces a private function of libjpeg, so each version needs this check."""
     (module,) = [file.locate() for file in INSTALLED.files if file.name == "libimages.so"]
-    command = [sys.executable, "-m", "tests.fuzz.damage", module, "0", "3000"]
+    command = [sys.executable, "-m", "tests.fuzz.corruption", module, "0", "3000"]
     assert int(subprocess.check_output(command)) > 150, "Each outcome must be common."
 
 

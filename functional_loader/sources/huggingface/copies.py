@@ -28,7 +28,7 @@ def decompressed_copies(files: FileSet) -> list[str]:
 
 
 def _chunks(files: FileSet, file: int) -> Iterator[bytes]:
-    """A generator, so that `decompressed` cannot take a failure to write for damage."""
+    """A generator, so that `decompressed` cannot take a failure to write for corruption."""
     with decompressed(files, file) as stream:
         while chunk := stream.read(2**20):
             yield chunk

@@ -125,7 +125,7 @@ def test_new_weights_leave_an_inner_mix_alone():
     assert 15 <= sum(n >= 50 for n in drawn) <= 25
 
 
-def test_damaged_weights_are_refused():
+def test_corrupt_weights_are_refused():
     mix = mix_of_ranges("a", "b")
     stored = mix.reweigh(mix.init(), {"a": 1, "b": 3}).to_dict()
     stored["carry"]["weights"][1] //= 2

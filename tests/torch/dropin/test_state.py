@@ -37,7 +37,7 @@ def test_it_survives_torchs_checkpoints(kind, tmp_path):
     ("change", "message"),
     [({"loader": "{}"}, "corrupt"), ({"own": []}, "corrupt"), ({"format": 2}, "newer")],
 )
-def test_a_damaged_state_is_refused(change, message):
+def test_a_corrupt_state_is_refused(change, message):
     loader = DataLoader(range(9), 2)
     take(loader, 2)
     with pytest.raises(fl.StateError, match=message):

@@ -48,7 +48,7 @@ def decode_one(native, rng):
         return "decoded"
     try:
         expected = by_pillow(data, shrink)[top : bottom + 1, left : right + 1]
-    except ValueError:  # Damage below the window.
+    except ValueError:  # Corruption below the window.
         return "decoded"
     assert np.array_equal(pixels, expected), (data.hex(), left, top, right, bottom, shrink)
     return "equal"
