@@ -155,17 +155,53 @@ def test_a_template_that_drops_part_of_a_chat_fails(with_template, name, message
         learnt(with_template(name), messages, tools)
 
 
-def test_a_template_writes_the_day_on_which_the_map_was_made(with_template, monkeypatch):
+@pytest.fixture
+def earlier_chat(with_template, monkeypatch):
+    """A map under a template that writes the date, made on 3 February 2001."""
+
     class Earlier(datetime.date):
         @classmethod
         def today(cls):
-            return cls(2001, 2, 3)
+            return datetime.date(2001, 2, 3)
 
-    llama = with_template("llama3_2")
     with monkeypatch.context() as patch:
         patch.setattr("functional_loader.pipeline.text.chat.date", Earlier)
-        chat = fl.chat(llama)
-    assert "Today Date: 03 Feb 2001" in llama.decode(chat(ECHO)["input_ids"])
+        return fl.chat(with_template("llama3_2"))
+
+
+def test_a_template_writes_the_day_on_which_the_map_was_made(earlier_chat, with_template):
+    text = with_template("llama3_2").decode(earlier_chat(ECHO)["input_ids"])
+    assert "Today Date: 03 Feb 2001" in text
+
+
+def mixed_and_packed(chats):
+    return fl.mix({"a": chats, "b": chats}, {"a": 1, "b": 1}).pack(256)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("arrange", [fl.Pipeline.shuffle, mixed_and_packed])
+def test_a_resume_on_a_later_day_has_the_runs_date(earlier_chat, with_template, arrange, workers):
+    llama = with_template("llama3_2")
+    chats = fl.source([{"messages": ECHO}] * 8)
+    then, now = (arrange(chats.map(chat)) for chat in (earlier_chat, fl.chat(llama)))
+    state = fl.State.from_dict(then.step(then.init())[1].to_dict())
+    with fl.Loader(now, workers=workers) as loader:
+        resumed, fresh = (loader.step(each)[0]["input_ids"] for each in (state, now.init()))
+    assert resumed.tolist() == then.step(state)[0]["input_ids"].tolist()
+    assert "03 Feb 2001" in llama.decode(resumed) and "2001" not in llama.decode(fresh)
+
+
+def test_a_stored_day_is_written_and_a_corrupt_one_is_refused(with_template):
+    llama = with_template("llama3_2")
+    pipeline = fl.source([{"messages": ECHO}]).map(fl.chat(llama))
+    sample, _ = pipeline.step(fl.State(0, carry=(("=day", (730_120,)),)))
+    assert "Today Date: 01 Jan 2000" in llama.decode(sample["input_ids"])
+    with pytest.raises(fl.StateError, match="no day with the number"):
+        pipeline.step(fl.State(0, carry=(("=day", (2**40,)),)))
+
+
+def test_a_template_with_no_date_adds_nothing_to_the_state(smollm):
+    assert fl.source([{"messages": ECHO}]).map(fl.chat(smollm)).init().carry == ()
 
 
 def test_unusual_orders_of_turns_and_empty_ones(smollm):

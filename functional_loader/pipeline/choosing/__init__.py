@@ -11,6 +11,7 @@ from functional_loader.pipeline.choosing.windows import choose_windows, with_new
 from functional_loader.pipeline.node import every_node
 from functional_loader.pipeline.program import Program
 from functional_loader.pipeline.site import Choices, as_entries, branch_below, branch_of_stage
+from functional_loader.pipeline.stages.maps import DatedFunction, Map
 from functional_loader.pipeline.stages.mix import Mix
 from functional_loader.pipeline.stages.sources import FromStream
 from functional_loader.pipeline.streams import BY_SIZE, EQUAL_PARTS, StreamFeed
@@ -32,7 +33,7 @@ def choose(program: Program) -> Carry:
     another host might not meet it, and would then choose otherwise. One that an `on_error` names
     counts as the record's failure.
     """
-    chosen = _of_streams(program) | _of_mixes(program)
+    chosen = _of_streams(program) | _of_mixes(program) | _days(program)
     return as_entries(chosen | choose_blocks(program) | choose_windows(program))
 
 
@@ -76,4 +77,13 @@ def _of_mixes(program: Program) -> dict[str, int]:
     for at, mix in program.stages_of(Mix).items():
         for part, mean in mix.tokens.chosen.items() if mix.tokens else ():
             chosen[Choices.name(branch_below(branch_of_stage(at), part), "mean")] = mean
+    return chosen
+
+
+def _days(program: Program) -> dict[str, int]:
+    """The day of each function whose results hold the date."""
+    chosen = {}
+    for at, stage in program.stages_of(Map).items():
+        if isinstance(stage.fn, DatedFunction) and stage.fn.day:
+            chosen[Choices.name(branch_of_stage(at), "day")] = stage.fn.day.toordinal()
     return chosen

@@ -3,10 +3,12 @@
 Each adds an `Op` to the node upstream. A map's function always gets a value that it may edit.
 """
 
+import copy
 import inspect
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from datetime import date
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 from functional_loader._util import trees
 from functional_loader._util.arguments import function
@@ -20,6 +22,7 @@ from functional_loader.pipeline.node import Node
 from functional_loader.pipeline.sample import Sample, kept
 from functional_loader.pipeline.site import Shard, StageInfo
 from functional_loader.pipeline.stages.base import Stage
+from functional_loader.state import corrupt_state
 
 _MOST_IN_A_CALL = 256
 """Samples for one call of a batched map. It bounds memory, and changes no result."""
@@ -108,6 +111,28 @@ class BatchedFunction:
     """
 
 
+class DatedFunction:
+    """The base of the package's functions whose results may hold the date.
+
+    `init` writes `day` into the state, and a map gives the function the state's day. So a run that
+    is resumed on a later day gives the same results.
+    """
+
+    day: date | None = None
+    """None if the results hold no date."""
+
+    def for_run(self, info: StageInfo) -> Self:
+        """The function with the day that the state has for this stage, if it has one."""
+        number = info.chosen("day") if self.day else None
+        if number is None:
+            return self
+        if number > date.max.toordinal():
+            raise corrupt_state(f"there is no day with the number {number}")
+        other = copy.copy(self)
+        other.day = date.fromordinal(number)
+        return other
+
+
 class BatchedMap(Map):
     """`map(batched=True)`. It has a plain map's kind, so it changes no order and no draw."""
 
@@ -134,6 +159,8 @@ class _Call(Op):
 
     def __init__(self, stage: Map, info: StageInfo, shard: Shard | None) -> None:
         self._stage, self.info, self._call = stage, info, stage.call
+        if isinstance(self._call, DatedFunction):
+            self._call = self._call.for_run(info)
         self.shard = shard or info.partition
         # After `shard`, each host has other rows, and so needs other draws.
         self.spawn = tuple(shard) if shard and shard.count > 1 else ()

@@ -22,7 +22,7 @@ import numpy as np
 from functional_loader._util.tensors import Array
 from functional_loader.errors import PipelineError
 from functional_loader.pipeline.failures import Unfit
-from functional_loader.pipeline.stages.maps import no_field
+from functional_loader.pipeline.stages.maps import DatedFunction, no_field
 
 Message: TypeAlias = dict[str, Any]
 
@@ -58,13 +58,14 @@ def chat(tokenizer: Any, *, drop_reasoning: bool = False, **template_arguments: 
     tool that it calls, so such a chat needs a template with generation marks. Fields that are None
     are left out, and JSON text is parsed where the template needs a list or a dict.
 
-    A template that writes the date gets the day on which `chat` was called. So that a later resume
-    gives the same tokens, state it, as with `date_string` for Llama 3.2.
+    A template that writes the date gets the day on which the run began, which its states remember.
+    Called from a function of your own, or in `fl.cache`, it gets the day on which `chat` was
+    called. There, state the date, as with `date_string` for Llama 3.2.
     """
     return Chat(tokenizer, drop_reasoning, template_arguments)
 
 
-class Chat:
+class Chat(DatedFunction):
     """The function that `chat` returns."""
 
     __name__ = "chat"
@@ -84,7 +85,7 @@ class Chat:
                 "instruction-tuned model, or give chat_template=."
             )
         # The day is fixed here, or the tokens would depend on when a worker gets to a chat.
-        self._day = date.today() if "strftime_now" in str(templates) else None
+        self.day = date.today() if "strftime_now" in str(templates) else None
         self._tokenizer, self._drop_reasoning = tokenizer, drop_reasoning
         self._arguments = arguments
 
@@ -96,7 +97,7 @@ class Chat:
         arguments = {**self._arguments, **(sample.get("chat_template_kwargs") or {})}
         if tools := _parsed(sample.get("tools") or None, "its tools"):
             arguments["tools"] = tools
-        template = _Template(self._tokenizer, arguments, self._day)
+        template = _Template(self._tokenizer, arguments, self.day)
         messages = _messages(sample["messages"], template)
         marked = _MarkedChat(messages, template)
         marked.check_nothing_is_dropped(self._drop_reasoning)
