@@ -12,3 +12,8 @@ assert "functional_loader.{name}" not in sys.modules
 assert fl.{name} is sys.modules["functional_loader.{name}"]
 """
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_importing_the_package_leaves_numpy_for_its_first_use():
+    code = "import sys, functional_loader as fl; fl.Seeds(0); assert 'numpy' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,8 +12,6 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from functional_loader.errors import PipelineError
 
 Check = Callable[[str, Any], Any]
@@ -109,6 +107,8 @@ def _bounds(what: str, pair: Any, ceiling: float, rule: str) -> tuple[float, flo
 
 
 def switch(what: str, value: Any) -> bool:
+    import numpy as np  # Not at the top, so that importing the package does not wait for it.
+
     if not isinstance(value, bool | np.bool_):
         raise refusal(what, value, "True or False")
     return bool(value)
