@@ -71,6 +71,16 @@ def test_a_library_that_a_fork_would_spoil_is_imported_by_each_worker(module, ha
     assert found == [True, False, True]
 
 
+def test_a_worker_imports_nothing_for_its_first_batch():
+    def note_modules(_):
+        sys.modules_at_start = set(sys.modules)
+
+    late = in_a_worker(
+        lambda _: " ".join(sys.modules.keys() - sys.modules_at_start), worker_init=note_modules
+    )
+    assert late == ""
+
+
 def test_the_template_has_one_thread_even_where_numpy_is_given_more():
     pipeline = images()
     with fl.Loader(pipeline, 1, worker_env={"OPENBLAS_NUM_THREADS": "2"}) as loader:
