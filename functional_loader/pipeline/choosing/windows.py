@@ -58,6 +58,8 @@ _BYTES_IN_ALL = 2**28
 
 _FEWEST_ROWS, _ROWS = 40, 80
 """A packed window's last row is half empty, so these many rows have 1.25% and 0.6% of padding."""
+_WINDOWS_IN_A_BATCH = 8
+"""Every host plans all of a batch's windows, so a large global batch gets larger ones."""
 _TOKENS = 2**17
 """A window of short rows still gets this many tokens, so that its task repays being sent."""
 _CHEAP_TOKENS = 2**20
@@ -89,6 +91,7 @@ def choose_windows(program: Program) -> dict[str, int]:
     samples = program.batches.samples
     lanes = samples.count if isinstance(samples, LanesNode) else 1
     tokens = _tokens_for_a_task(program)
+    rows = max(_ROWS, program.batches.size / len(windows) / _WINDOWS_IN_A_BATCH)
     probe = _probe(program)
     probes = _windows(probe)
     chosen = {}
@@ -99,7 +102,7 @@ def choose_windows(program: Program) -> dict[str, int]:
             continue
         budget = min(_budget(node), _BYTES_IN_ALL / len(windows) / lanes)
         if node.row_length:
-            window = _for_packing(node, size, budget, lanes, tokens)
+            window = _for_packing(node, size, budget, lanes, max(tokens, rows * node.row_length))
         else:
             window = _halved(node.window, budget / size.bytes, _fewest(node))
         if window != node.window:
@@ -190,15 +193,15 @@ def _tokens_for_a_task(program: Program) -> int:
     return _CHEAP_TOKENS if functions and is_cheap else _TOKENS
 
 
-def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int, tokens: int) -> int:
-    """About as few documents as fill the rows well, which is also the soonest first batch."""
+def _for_packing(node: WindowNode, size: _Size, budget: float, lanes: int, tokens: float) -> int:
+    """About as few documents as have `tokens` and fill the rows well: the soonest first batch."""
     if not size.tokens:
         return node.window
     pack = [step for _, step in node.steps if step.row_length][-1]
     assert isinstance(pack, Grouping)
     in_a_row = node.row_length / size.tokens
     fewest = _FEWEST_ROWS * in_a_row
-    wanted = fewest if lanes > 1 else max(_ROWS * in_a_row, tokens / size.tokens)
+    wanted = fewest if lanes > 1 else tokens / size.tokens
     if pack.salts or node.feed.shuffles:
         wanted = max(wanted, _SHUFFLED_DOCUMENTS)
     if not pack.splits:  # Whole documents that are long for their rows need more to choose among.

@@ -39,6 +39,12 @@ def test_the_first_packed_batch_needs_few_documents():
     assert len(calls) < 400  # The fixed default is 8,192.
 
 
+def test_a_large_global_batch_is_planned_from_few_windows():
+    rows = documents(256).pack(2048, split=True)
+    small, large = (chosen(rows.batch(size))["window"] for size in (64, 4096))
+    assert small < 1024 and 4096 * 8 / large < 10  # About eight documents make a row.
+
+
 @pytest.mark.parametrize(
     ("mean", "length", "options"),
     [
