@@ -83,3 +83,9 @@ def test_an_error_of_user_code_is_quoted_without_secrets():
 )
 def test_only_logins_and_queries_are_cut_from_text(text, expected):
     assert without_secrets(text) == expected
+
+
+@pytest.mark.parametrize(("parts", "more"), [(6, []), (7, ["and 1 more"])])
+def test_the_parts_of_a_wide_mix_are_counted_and_not_shown(parts, more):
+    lines = repr(fl.concat([fl.source([1])] * parts)).splitlines()
+    assert [line.strip() for line in lines if "more" in line] == more

@@ -37,3 +37,37 @@ def test_a_fresh_copy_shares_nothing_that_can_be_edited():
 def test_what_cannot_be_copied_is_handed_on():
     lock = threading.Lock()
     assert trees.fresh({"lock": lock})["lock"] is lock
+
+
+class Holder:
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
+
+
+def test_an_object_of_plain_values_is_copied():
+    original = Holder(tags=["a"])
+    trees.fresh(original).tags.append("b")
+    assert original.tags == ["a"]
+
+
+def test_an_object_with_a_handle_is_copied_only_if_it_holds_an_array():
+    client, sample = Holder(lock=threading.Lock()), Holder(lock=threading.Lock(), x=np.zeros(2))
+    assert trees.fresh(client) is client
+    copy = trees.fresh(sample)
+    copy.x += 1
+    assert sample.x.tolist() == [0, 0] and copy.lock is sample.lock
+
+
+def test_an_object_within_another_is_copied_with_it_even_if_it_has_a_handle():
+    original = Holder(inner=Holder(lock=threading.Lock(), tags=[]), x=np.zeros(2))
+    trees.fresh(original).inner.tags.append("a")
+    assert original.inner.tags == []
+
+
+def test_an_object_that_cleans_up_after_itself_is_not_copied():
+    class Temporary(Holder):
+        def __del__(self):
+            self.removed.append(True)
+
+    original = Temporary(removed=[])
+    assert trees.fresh(original) is original

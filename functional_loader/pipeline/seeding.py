@@ -166,7 +166,7 @@ class Watch:
         """The stages that might draw, by id. They are searched only in a process that loads."""
         watched = {}
         for stage_id, stage in self._stages.items():
-            if stage.runs_user_code or stage.uses_globals:
+            if stage.runs_user_code:
                 if stage not in _known:
                     _known[stage] = StageDraws(stage)
                 if _known[stage].can_draw:

@@ -21,6 +21,7 @@ NUMBERS = fl.source(range(1000))
 SCRIPTS = {
     "the code of keep": "def keep(n): return n != {}",
     "the code of <lambda>": "keep = lambda n: all(n != bad for bad in [{}])",
+    "the code of outer": "def outer(n): return (lambda: n != {})()\nkeep = outer",
     "BAD, which keep uses": "BAD = {{{}, 'a'}}\ndef keep(n): return n not in BAD",
     "the code of bad": "def bad(n): return n == {}\ndef keep(n): return not bad(n)",
     "the code of cached": "@functools.cache\ndef cached(n): return n != {}\nkeep = cached",

@@ -77,3 +77,12 @@ def test_after_a_rollback_the_earlier_posts_are_not_merged(store):
         merge()
     hosts[1].take(2)
     assert merge() == whole(evens(), 2)
+
+
+def test_a_host_that_posts_an_earlier_step_later_still_meets_the_other(store):
+    pipeline = evens()
+    hosts = [Host(store, pipeline, index) for index in range(2)]
+    for steps in 1, 3, 2:
+        merge = hosts[0].exchange.post(whole(hosts[0].pipeline, steps))
+    hosts[1].take(2)
+    assert merge() == whole(pipeline, 2)

@@ -407,3 +407,12 @@ def test_the_parts_of_a_mix_or_concat_wait_for_their_records_at_once(server, fol
     server.barrier = threading.Barrier(len(server.requests))
     assert pipeline.step(state)[0] == batch
     assert not server.barrier.broken
+
+
+def test_remote_files_that_are_records_are_read_in_order(tmp_path, monkeypatch):
+    for name in "abc":
+        write(tmp_path / f"bucket/{name}.bin", name.encode())
+    with serve(tmp_path) as server:
+        as_s3(server, monkeypatch)
+        pipeline = fl.source(sources.Files("s3://bucket/")).batch(3)
+        assert pipeline.step(pipeline.init())[0]["data"] == [b"a", b"b", b"c"]

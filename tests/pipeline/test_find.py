@@ -85,3 +85,10 @@ def test_records_that_attach_draws_are_found():
     expected = np.argwhere(np.array([batch["noise"] for batch in batches]) == 2).tolist()
     found = pipeline.find([("noise", 2)], pipeline.init(), 4)
     assert [[each.step, each.row] for each in found] == expected and len(expected) == 3
+
+
+def test_a_record_is_found_in_a_concat_that_also_has_a_zip():
+    pairs = fl.zip({"x": numbers(4), "y": numbers(4)})
+    pipeline = fl.concat([pairs, fl.source(range(4), name="last")]).batch(2, collate=list)
+    (found,) = pipeline.find([("last", 3)], pipeline.init(), 4)
+    assert (found.step, found.row) == (3, 1)

@@ -58,3 +58,14 @@ def test_batches_are_not_counted_as_samples():
     mixed, first_ten = fl.mix({"fours": fours, "twos": twos}, {"fours": 1, "twos": 1}), fours[:10]
     assert mixed.progress(take(mixed, 6)[1])[""].samples == 3 * 4 + 3 * 2
     assert first_ten.progress(take(first_ten, 6)[1])[""] == (None, 0.6, None)
+
+
+def test_a_delivery_is_still_counted_after_another_adopt():
+    def records(count):
+        return fl.source(np.arange(count)).shuffle().batch(10)
+
+    _, state = take(records(20), 4)
+    grown = records(30)
+    for _ in range(2):
+        state = grown.adopt(state)
+        assert grown.progress(state)[""].samples == 40

@@ -199,3 +199,32 @@ def test_an_outage_that_a_reader_has_given_up_on_is_not_met_again_for_a_record()
     with pytest.raises(fl.SourceError, match="no answer"):
         first(fl.source(Remote()).batch(4))
     assert len(tried) == 1
+
+
+def test_a_map_cannot_edit_a_decoded_block():
+    class Lists(Numbers):
+        blocks = 8
+
+        def read_block(self, start, stop):
+            return [[number] for number in range(start, stop)]
+
+    class Alone(Numbers):
+        __getitems__ = None
+        records = [[number] for number in range(8)]  # noqa: RUF012
+
+        def __getitem__(self, index):
+            return self.records[index]
+
+    for source in Lists(), Alone():
+        pipeline = fl.source(source).map(lambda row: row.append(-1) or row).batch(2)
+        assert [first(pipeline).tolist() for _ in range(2)] == [[[0, -1], [1, -1]]] * 2
+
+
+def test_blocks_of_empty_rows_make_a_batch():
+    class Empty(Numbers):
+        blocks = 4
+
+        def read_block(self, start, stop):
+            return np.zeros((stop - start, 2, 0))
+
+    assert first(fl.source(Empty()).batch(6)).shape == (6, 2, 0)

@@ -359,3 +359,14 @@ def test_a_dict_may_grow_while_it_is_searched_for_generators():
     pipeline = fl.source(range(4)).map(lambda _: cache["rng"].random()).batch(4)
     first, again = (pipeline.step(pipeline.init())[0].tolist() for _ in range(2))
     assert first == again and len(cache) > 4
+
+
+def test_a_generator_is_found_behind_a_dict_that_holds_itself():
+    holder = {}
+    holder |= {"itself": holder, "rng": random.Random()}
+    assert [each.wrapped for each in generator_search.search(holder).generators] == [holder["rng"]]
+
+
+def test_a_librarys_own_generator_is_left_alone(monkeypatch):
+    monkeypatch.setattr(np, "own_generator", random.Random(), raising=False)
+    assert not generator_search.search(lambda: np.own_generator.random()).generators

@@ -143,3 +143,9 @@ def test_the_habits_of_other_loaders_get_advice():
         iter(fl.Loader(images(), 0))
     with pytest.raises(TypeError, match="Save its state"):
         pickle.dumps(fl.Loader(images(), 0))
+
+
+def test_a_timeout_may_be_under_a_second():
+    pipeline = fl.source(range(3))
+    with fl.Loader(pipeline, 0, timeout=0.5) as loader:
+        assert loader.step(pipeline.init())[0] == 0

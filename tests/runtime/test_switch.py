@@ -208,3 +208,11 @@ def test_new_weights_make_no_stream_read_anything_again(tmp_path, packs, options
                 batch, state = loader.step(state)
                 assert state == after and (not packs or same(batch, expected))
     assert most_often(tmp_path / "log") == 1
+
+
+def test_workers_with_a_worker_init_stay_for_a_switch_that_brings_no_function():
+    pipeline = fl.source(range(8)).map(lambda _: os.getpid())
+    with fl.Loader(pipeline.batch(2), 1, worker_init=lambda _: None) as loader:
+        before, state = loader.step(pipeline.batch(2).init())
+        state = loader.switch(pipeline.batch(3), state)
+        assert loader.step(state)[0][0] == before[0]

@@ -376,3 +376,32 @@ def test_one_mark_for_missing_values_needs_no_list(tmp_path):
         {"a": None},
         {"a": 9},
     ]
+
+
+QUOTED_UNEVENLY = b'text\n"one"\ntwo\nsaid "three"\n'
+
+
+@pytest.mark.parametrize("name", ["a.tsv", "A.TSV"])
+def test_doubtful_quotes_are_refused_in_a_tsv_file_of_one_column(tmp_path, name):
+    with pytest.raises(fl.SourceError, match="quoting=False"):
+        sources.Csv(write(tmp_path / name, QUOTED_UNEVENLY))
+
+
+@pytest.mark.parametrize("name", ["a.csv", "from.tsv/a.csv"])
+def test_quotes_enclose_cells_in_a_csv_file_of_one_column(tmp_path, name):
+    assert sources.Csv(write(tmp_path / name, QUOTED_UNEVENLY))[0] == {"text": "one"}
+
+
+def test_empty_rows_at_the_end_of_a_table_of_numbers_are_left_out(tmp_path):
+    assert len(read(tmp_path, "x,y\n1,2\n3,4\n,\n,\n")) == 2
+
+
+def test_two_different_words_among_numbers_are_refused_and_three_are_text(tmp_path):
+    numbers = "id,x\n" + "a,1\n" * 9 + "a,unknown\na,refused\n"
+    with pytest.raises(fl.SourceError, match=r"missing=\['unknown'\]"):
+        read(tmp_path, numbers)
+    assert read(tmp_path, numbers + "a,other\n")[0]["x"] == "1"
+
+
+def test_a_name_of_three_words_shows_a_header(tmp_path):
+    assert len(read(tmp_path, "the dog name\nold grey rex\nbig black tom\nsmall red ada\n")) == 3

@@ -144,3 +144,11 @@ def test_a_chmod_is_no_change(tmp_path):
     source = ImageFolder(tmp_path)
     (tmp_path / "cat/a.jpg").chmod(0o600)
     assert contents(source) == [("cat/a.jpg", 0)]
+
+
+def test_a_bucket_named_for_a_split_is_not_compared_with_another_bucket(tmp_path, monkeypatch):
+    touch_all(tmp_path, ["train/cat/1.jpg", "train/dog/1.jpg", "val/dog/1.jpg"])
+    with serve(tmp_path) as server:
+        as_s3(server, monkeypatch)
+        assert list(ImageFolder("s3://val").classes) == ["dog"]
+        assert not any(path.startswith("/train") for _, path, _ in server.requests)

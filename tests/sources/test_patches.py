@@ -235,3 +235,8 @@ def test_a_split_by_record_is_refused_as_soon_as_two_patches_overlap():
         fl.source(Patches(np.zeros((3, 4)), (2, 2), stride=(1, 2))).split([0.5, 0.5])
     halves = fl.source(Patches(np.zeros((2, 4)), (2, 2), stride=(1, 2))).split([0.5, 0.5])
     assert [half.steps_per_epoch for half in halves] == [1, 1]
+
+
+def test_two_volumes_are_counted_when_one_is_too_small():
+    with pytest.raises(fl.PipelineError, match="1 of the 2 volumes"):
+        Patches([numbered(4, 4), numbered(1, 4)], (2, 4))

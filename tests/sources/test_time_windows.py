@@ -224,3 +224,11 @@ def test_a_batch_of_a_table_is_gathered_without_a_record_for_each_window(
     assert list(found) == list(expected)
     for name, values in expected.items():
         np.testing.assert_array_equal(found[name], values, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("times", "windows"), [([0, 2, 4, 7, 9], 4), ([0, 2, 4, 8, 10], 3), ([9, 7, 5, 1], 2)]
+)
+def test_a_gap_is_a_step_of_over_one_and_a_half_of_the_usual(times, windows):
+    table = {"x": np.arange(len(times)), "time": np.array(times, "M8[s]")}
+    assert len(TimeWindows(table, {"x": [0, 1]}, gaps="split")) == windows

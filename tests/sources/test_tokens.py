@@ -257,3 +257,9 @@ def test_a_mutated_index_loses_no_token(tmp_path):
             assert "a.idx" in str(error)
         else:
             assert b"".join(map(bytes, documents)) == (tmp_path / "a.bin").read_bytes()
+
+
+def test_an_index_of_the_older_kind_states_the_type(tmp_path):
+    write(tmp_path / "a.idx", b"TNTIDX\0\0" + struct.pack("<4Q", 1, 4, 4, 1))
+    write(tmp_path / "a.bin", np.array([1, 70000], "<i4").tobytes())
+    assert Tokens(tmp_path / "a.bin", 2)[0].tolist() == [1, 70000]

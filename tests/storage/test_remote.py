@@ -14,7 +14,7 @@ from functional_loader.sources import Files, ImageFolder, JsonLines, Tar, Tokens
 from functional_loader.storage import remote
 from tests.sources import formats
 from tests.sources.formats import plain
-from tests.sources.http_server import serve
+from tests.sources.http_server import as_s3, serve
 from tests.sources.writers import COMPRESSORS, chain, is_skippable, tar_bytes, write
 
 DATA = np.random.default_rng(0).bytes(2**20)
@@ -205,3 +205,12 @@ def test_any_number_of_signed_urls_share_their_connections(server, tmp_path):
     before = len(server.connections)
     assert [record["data"] for record in source] == [b"data"] * 300
     assert len(server.connections) == before <= 64
+
+
+def test_a_folder_in_a_bucket_may_have_a_dot_in_its_name_or_stand_in_a_list(tmp_path, monkeypatch):
+    for folder in "v1.0", "a", "b":
+        write(tmp_path / f"bucket/{folder}/0.jsonl", b"1\n")
+    with serve(tmp_path) as server:
+        as_s3(server, monkeypatch)
+        assert len(JsonLines("s3://bucket/v1.0")) == 1
+        assert len(JsonLines(["s3://bucket/a", "s3://bucket/b"])) == 2

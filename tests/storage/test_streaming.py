@@ -318,3 +318,13 @@ def test_a_loader_that_is_closed_as_python_ends_says_nothing(tmp_path, workers):
     print(next(fl.kept)[0])
     """
     assert output_of(tmp_path, code) == "[0 1]"
+
+
+def test_a_server_without_ranges_is_not_asked_for_them_ahead_again(server, tmp_path, monkeypatch):
+    paths = write_parts(tmp_path, [60] * 6)
+    server.RequestHandlerClass = functools.partial(SimpleHTTPRequestHandler, directory=tmp_path)
+    pipeline = fl.stream([f"{server.url}/bucket/{p.name}" for p in paths], sources.read_text_lines)
+    state, prefetch, asked = pipeline.batch(4).init(), fetching.prefetch, []
+    monkeypatch.setattr(fetching, "prefetch", lambda r: asked.append(r) or prefetch(r))
+    assert len(epoch(pipeline, state)) == 360
+    assert not any(request.url.endswith("005.x") for request in asked)

@@ -4,10 +4,11 @@ import hashlib
 import itertools
 import struct
 
+import numpy as np
 import pytest
 
 import functional_loader as fl
-from functional_loader.sources import Files, ImageFolder, Tokens
+from functional_loader.sources import ChunkedArray, Files, ImageFolder, Tokens
 
 BUDGET = 4 * 2**20
 
@@ -56,3 +57,9 @@ def test_the_checksum_of_whole_files(tmp_path):
     expected = summed(*sizes, contents[1], contents[3])
     assert note(Files(tmp_path)) == (*head, expected)
     assert note(ImageFolder(tmp_path, ["b", "c"])) == (*head, summed(expected, 1, 1, 1, 1))
+
+
+def test_the_checksum_of_an_array_store():
+    values = np.arange(300 * 4).reshape(300, 4)
+    runs = [values[start : start + 64].tobytes() for start in (0, 118, 236)]
+    assert note(ChunkedArray(values)) == (0, 0, summed(values[0].tobytes(), *runs))

@@ -157,3 +157,9 @@ def test_what_cannot_reach_the_workers():
 def test_a_bad_record_is_raised_as_it_is():
     with pytest.raises(fl.SampleError, match="record 0: ZeroDivisionError"):
         check_pipeline(numbers().map(lambda n: 1 / n).batch(4))
+
+
+def test_a_batched_map_whose_results_depend_on_their_company_is_found():
+    pipeline = numbers(8).map(lambda some: [len(some)] * len(some), batched=True).batch(4)
+    with pytest.raises(fl.LoaderError, match="read one by one"):
+        check_pipeline(pipeline, workers=0)

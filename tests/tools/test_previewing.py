@@ -183,3 +183,25 @@ def test_what_a_collator_did_not_stack_is_captioned_with_its_own_record(
 ):
     shown = page(with_masks(*counts).batch(len(counts), collate=collate))
     assert shown.every("img", "alt") == [f"{row}  record {row}" for row in records]
+
+
+def test_a_mask_with_a_few_classes_is_stretched(page):
+    mask = np.arange(64, dtype=np.uint8).reshape(1, 8, 8) % 3
+    assert np.unique(page(fl.source(mask).batch(1)).pictures()).tolist() == [0, 128, 255]
+
+
+def test_lists_are_not_taken_for_microbatches_or_for_columns(page):
+    def collate(samples):
+        return {"names": [["ant", "bee"]] * 4, "pair": np.zeros(2)}
+
+    divided = fl.source(range(4)).batch(4, microbatches=2).map(collate)
+    assert page(divided).texts.count("['ant', 'bee']") == 4
+    listed = fl.source([(1, 2), (3, 4)]).batch(2, collate=lambda samples: ["ant", "bee"])
+    texts = page(listed).texts
+    assert texts[texts.index("batch") + 1] == "[2]"
+
+
+def test_a_picture_of_a_row_that_is_not_shown_is_left_out(page):
+    pictures = [np.full((8, 8, 3), number, np.uint8) for number in range(70)]
+    shown = page(fl.source(pictures).batch(70, collate=lambda samples: samples[-1]))
+    assert not shown.pictures()

@@ -156,7 +156,8 @@ class TextTable:
 
         Most files with tabs or bars have no quoting, and their quotes can pair up by chance.
         """
-        is_tsv = self.separator in "\t|" or (table.num_columns == 1 and ".tsv" in self._where)
+        is_named_so = ".tsv" in self._where.rpartition("/")[2].lower()
+        is_tsv = self.separator in "\t|" or (table.num_columns == 1 and is_named_so)
         if not is_tsv or self._dialect.quote.encode() not in data:
             return
         opening = re.search(self._pattern("{start}{quote}"), data)

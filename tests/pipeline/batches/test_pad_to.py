@@ -92,3 +92,7 @@ def test_a_sample_that_cannot_be_padded_says_why(sample, options, message):
 def test_bad_arguments_are_refused_at_once(options):
     with pytest.raises(fl.PipelineError, match="PadTo"):
         fl.PadTo(**{"lengths": {"x": 2}, **options})
+
+
+def test_an_item_of_a_tuple_gets_its_own_value():
+    assert fl.PadTo({1: 3}, value={1: -1})(("name", [7]))[1].tolist() == [7, -1, -1]

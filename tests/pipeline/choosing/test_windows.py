@@ -176,3 +176,14 @@ def test_a_part_that_joins_a_mix_gets_choices_of_its_own():
     _, state = take(mix("a"), 2)
     assert mix("a", "b").step(state)[1] == mix("a", "b").step(mix("a", "b").adopt(state))[1]
     assert dict(mix("a", "b").step(state)[1].carry)["=/b:window"] == (192,)
+
+
+def test_a_resumed_mix_measures_nothing_again():
+    def mixed(calls):
+        parts = {name: documents(1000, calls=calls).pack(2048, split=True) for name in "ab"}
+        return fl.mix(parts, {"a": 1, "b": 1}).batch(2)
+
+    _, state = take(mixed([]), 1)
+    calls = []
+    mixed(calls).step(state)
+    assert len(calls) == sum(chosen(mixed([])).values())

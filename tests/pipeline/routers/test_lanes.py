@@ -9,11 +9,13 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader.sources import read_text_lines
 from functional_loader.tools import check_pipeline, profile
 from tests.laws.compare import through_json
 from tests.laws.material import Log
 from tests.laws.test_counting import Chunks
-from tests.pipeline.running import even_mix, first, flat, numbers, take
+from tests.pipeline.running import chosen, even_mix, first, flat, numbers, take
+from tests.sources.http_server import serve
 
 
 def tokens(number):
@@ -173,3 +175,23 @@ def test_one_of_very_many_hosts_gets_its_rows_of_a_mix(microbatches):
     for host in (0, 617, 999):
         rows, own = pipeline.shard(host, 1000).step(state)
         assert (rows.tolist(), own) == (np.split(whole, 1000, axis=-1)[host].tolist(), after)
+
+
+def test_filler_in_an_epochs_last_batch_goes_to_the_lanes_that_are_short():
+    pipeline = numbers(13).shuffle(lanes=4).batch(8, "pad")
+    _, last = take(pipeline, 2)[0]
+    assert last.valid.tolist() == [True, True, True, False, True, False, True, False]
+
+
+def test_two_unequal_files_are_dealt_to_lanes_by_size(tmp_path):
+    for name, count in ("a", 3), ("b", 30):
+        (tmp_path / f"{name}.txt").write_text("line\n" * count)
+    lanes = fl.stream(tmp_path, read_text_lines).shuffle(lanes=2).batch(2)
+    assert chosen(lanes)["dealing"] == 2
+
+
+def test_init_asks_no_server_about_the_urls_of_a_users_own_read(tmp_path):
+    with serve(tmp_path) as server:
+        urls = [f"{server.url}/{name}" for name in "abc"]
+        fl.stream(urls, lambda url: range(9)).shuffle(lanes=2).batch(2).init()
+        assert not server.requests

@@ -83,3 +83,14 @@ def test_weights_by_tokens_are_the_shares_of_tokens_in_packed_rows(kind):
     rows = fl.mix(parts, {"a": 60, "b": 30, "c": 10}, by="tokens").pack(256, split=True)
     counts = np.bincount(first(rows.batch(200))["tokens"].ravel())[1:]
     assert counts / counts.sum() == pytest.approx([0.6, 0.3, 0.1], abs=0.02)
+
+
+def test_one_pipeline_serves_two_seeds():
+    def owners(pipeline, seed):
+        return pipeline.step(pipeline.init(seed))[0].tolist()
+
+    def mixed():
+        return fl.mix({"a": fl.source([0]), "b": fl.source([1])}, {"a": 1, "b": 2}).batch(64)
+
+    shared = mixed()
+    assert owners(shared, 1) != owners(shared, 2) == owners(mixed(), 2)

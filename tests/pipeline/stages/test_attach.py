@@ -149,3 +149,8 @@ def test_explain_lists_what_is_attached_within_a_side_of_a_zip():
     state = pipeline.skip(pipeline.init(), 2)
     pair, _ = pipeline.step(state)
     assert [placed.index for placed in pipeline.explain(state)] == [2, pair["left"]["extra"], 2]
+
+
+def test_a_pipeline_in_lanes_cannot_be_attached():
+    with pytest.raises(fl.PipelineError, match="Leave out its lanes="):
+        fl.source([{"x": 1}]).attach("noise", numbers(8).shuffle(lanes=2))

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
+from functional_loader.tools.checking import Findings, check
 from tests.pipeline.running import epoch, first, flat, numbers, odd, take
 
 SIZES = {4: 8, 8: 4, 16: 2}
@@ -152,3 +153,14 @@ def test_a_new_run_refuses_to_drop_every_sample_of_a_key(batches):
     assert not any(n % 10 == 0 for n in flat(epoch(accepted)))
     _, stored = take(accepted, 1)
     assert flat(take(starved, 60, stored)[0]) == flat(take(accepted, 60, stored)[0])
+
+
+def test_a_check_goes_on_where_a_run_would_lose_a_key():
+    groups = numbers(40).group(lambda n: n == 0, 8, remainder="drop").batch()
+    assert check(groups, 0, 0) == Findings(records=40)
+
+
+def test_three_lost_keys_are_named_at_most():
+    with pytest.raises(fl.PipelineError) as caught:
+        first(numbers(40).group(lambda n: min(n, 5), 8, remainder="drop").batch())
+    assert str(caught.value).count("samples for a batch") == 3

@@ -1,4 +1,5 @@
 import json
+from collections import UserList
 
 import numpy as np
 import pytest
@@ -218,3 +219,14 @@ def test_a_batch_is_packed_at_once_with_the_bytes_of_its_single_rows(split, stat
         assert list(found) == list(expected)
         for field, array in expected.items():
             np.testing.assert_array_equal(found[field], array, strict=True)
+
+
+def test_a_source_is_asked_for_the_lengths_of_the_packed_field():
+    class Pairs(UserList):
+        lengths = np.full(4, 9)
+
+        def lengths_of(self, field):
+            return np.array([len(record[field]) for record in self])
+
+    source = fl.source(Pairs([{"short": [1, 2], "long": [3] * 9}] * 4))
+    assert first(source.pack(4, fields=["short"], lengths=True))["short"].tolist() == [1, 2, 1, 2]

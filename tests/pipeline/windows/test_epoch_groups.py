@@ -141,3 +141,13 @@ def test_a_substitute_draws_anew_and_the_other_rows_draw_as_before():
     pipeline = grouped.random_map(lambda n, rng: rng.random()).batch()
     before, after = first(pipeline), first(pipeline.exclude([1]))
     assert (before == after).tolist() == [True, False, True, True] and len(set(after)) == 4
+
+
+def test_only_a_new_run_is_refused_for_a_key_that_fills_no_batch():
+    def groups(**options):
+        return numbers(33).group(np.arange(33) == 0, 8, remainder="drop", **options).batch()
+
+    with pytest.raises(fl.PipelineError, match="drop_rare"):
+        first(groups())
+    _, stored = take(groups(drop_rare=True), 1)
+    assert len(flat(take(groups(), 7, stored)[0])) == 56
