@@ -96,6 +96,8 @@ def choose_windows(program: Program) -> dict[str, int]:
     probes = _windows(probe)
     chosen = {}
     for name, node in open_windows.items():
+        if name not in probes:  # Such as that of `repeat_each`, which needs one only in lanes.
+            continue
         with _no_logging():
             size = _measure(probe, probes[name])
         if size is None:

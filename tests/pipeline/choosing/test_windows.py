@@ -114,6 +114,11 @@ def test_lanes_are_measured_where_a_short_batch_would_be_refused(batched):
     assert chosen(batched(frames)) == {"window": 2}
 
 
+def test_repeats_in_lanes_stay_together():
+    (batch,), _ = take(numbers(30).shuffle(lanes=2).repeat_each(2).batch(8), 1)
+    assert batch[::2].tolist() == batch[1::2].tolist()
+
+
 def test_each_part_of_a_mix_gets_its_own_window():
     parts = {"web": documents(1000), "books": documents(20_000)}
     packed = {name: part.pack(2048, split=True) for name, part in parts.items()}
