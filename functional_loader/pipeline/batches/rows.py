@@ -53,9 +53,8 @@ def items_at(slots: Rows, spans: list[Span], size: int, lanes: int) -> Rows:
     if len(spans) == 1 and size % lanes == 0:
         lane, turn = np.divmod(slots, size // lanes)
         return list((turn * lanes + (lane - spans[0].start) % lanes).tolist())
-    # Only at the end of an epoch do the lanes have unequal shares.
+    # Only at the end of an epoch do the lanes have unequal shares. Such a batch has no filler.
     positions = [np.arange(span.start, span.start + span.size) for span in spans]
-    positions.append(positions[-1][-1] + np.arange(1, size - total(spans) + 1))
     by_lane = np.argsort(np.concatenate(positions) % lanes, kind="stable")
     return list(by_lane[np.asarray(slots)].tolist())
 
