@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 import functional_loader as fl
+from functional_loader._util.display import brief
 from functional_loader.errors import without_secrets
 from functional_loader.tools import preview
 
@@ -89,3 +90,8 @@ def test_only_logins_and_queries_are_cut_from_text(text, expected):
 def test_the_parts_of_a_wide_mix_are_counted_and_not_shown(parts, more):
     lines = repr(fl.concat([fl.source([1])] * parts)).splitlines()
     assert [line.strip() for line in lines if "more" in line] == more
+
+
+def test_a_partial_shows_its_function_within_a_few_others():
+    shown = brief(partial(partial(map, partial(map, partial(map, fetch))), []))
+    assert "fetch" in shown

@@ -71,3 +71,9 @@ def test_an_object_that_cleans_up_after_itself_is_not_copied():
 
     original = Temporary(removed=[])
     assert trees.fresh(original) is original
+
+
+def test_an_array_within_six_lists_of_an_object_is_copied():
+    array = np.zeros(1)
+    trees.fresh(Holder(x=[[[[[[array]]]]]])).x[0][0][0][0][0][0] += 1
+    assert array.tolist() == [0]

@@ -8,6 +8,7 @@ import pytest
 
 import functional_loader as fl
 from functional_loader import sources
+from functional_loader.sources import JsonLines
 from tests.laws.compare import through_json
 from tests.pipeline.running import (
     DOCUMENTS,
@@ -156,3 +157,14 @@ def test_a_ramp_between_windows_is_exact(split):
     before, state = take(pipeline(16), 4)
     after, _ = take(pipeline(32), 6, pipeline(32).adopt(state))
     assert sorted(tokens(before + after)) == np.arange(1, 65).repeat(4).tolist()
+
+
+def test_a_file_of_the_same_size_with_other_contents_is_not_adopted_silently(tmp_path):
+    def lines(text):
+        (tmp_path / "a.jsonl").write_text(text)
+        return fl.source(JsonLines(tmp_path / "a.jsonl")).batch(1)
+
+    before = lines("1\n2\n3\n")
+    _, state = before.step(before.init())
+    with pytest.raises(fl.StateMismatch, match="files that have changed"):
+        lines("3\n2\n1\n").adopt(state)

@@ -416,3 +416,10 @@ def test_remote_files_that_are_records_are_read_in_order(tmp_path, monkeypatch):
         as_s3(server, monkeypatch)
         pipeline = fl.source(sources.Files("s3://bucket/")).batch(3)
         assert pipeline.step(pipeline.init())[0]["data"] == [b"a", b"b", b"c"]
+
+
+def test_a_full_shuffle_plans_no_fetches(tmp_path):
+    tokens(tmp_path)
+    with serve(tmp_path) as server:
+        records = fl.source(sources.Tokens(f"{server.url}/0.bin", SIZE, "u1"))
+        assert records.shuffle(blocks=2)._node.has_tasks and not records.shuffle()._node.has_tasks

@@ -465,3 +465,13 @@ def test_a_mix_whose_blocks_are_shuffled_downstream_takes_in_a_block_of_another_
 
     seen, _, _ = deliver(web, [(200, 7), (284, 64)])
     assert sorted(seen) == list(range(284))
+
+
+def test_the_old_blocks_are_still_decoded_once_in_a_grown_epoch():
+    data = Compressed(500)
+    _, state, _ = deliver(lambda n: blocks(n).shuffle(blocks=3), [(400, 50)])
+    pipeline = batched(fl.source(data).shuffle(blocks=3))
+    adopted = pipeline.adopt(state)
+    data.decoded.clear()
+    list(pipeline.iterate(adopted, epochs=1))
+    assert all(start % data.blocks == 0 for start in data.decoded)

@@ -228,3 +228,14 @@ def test_blocks_of_empty_rows_make_a_batch():
             return np.zeros((stop - start, 2, 0))
 
     assert first(fl.source(Empty()).batch(6)).shape == (6, 2, 0)
+
+
+def test_blocks_of_different_dtypes_are_not_cast_to_the_first():
+    class Mixed(Numbers):
+        blocks = 4
+
+        def read_block(self, start, stop):
+            return np.arange(start, stop) + (0.5 if start else 0)
+
+    with pytest.raises(fl.SampleError, match="int64"):
+        first(fl.source(Mixed()).batch(8))

@@ -370,3 +370,8 @@ def test_a_generator_is_found_behind_a_dict_that_holds_itself():
 def test_a_librarys_own_generator_is_left_alone(monkeypatch):
     monkeypatch.setattr(np, "own_generator", random.Random(), raising=False)
     assert not generator_search.search(lambda: np.own_generator.random()).generators
+
+
+def test_the_packages_own_functions_are_known_not_to_draw():
+    assert not generator_search.search(fl.PadToLongest()).has_outside_code
+    assert generator_search.search(lambda: None).has_outside_code

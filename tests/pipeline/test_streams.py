@@ -186,3 +186,11 @@ def test_files_are_dealt_alike_from_a_url_on_any_host_and_after_a_resume(tmp_pat
         assert rows(server.url).init() == rows(tmp_path).init()
         own, _ = take(rows(server.url).shard(1, 2), 20, state)
     assert flat(own) == flat(batch[200:] for batch in batches[20:])
+
+
+def test_two_iterators_that_take_turns_each_keep_their_reader():
+    opened = []
+    pipeline = fl.stream([0], lambda part: opened.append(part) or range(1000), window=4).batch(4)
+    iterators = [pipeline.iterate(pipeline.init(seed), steps=20) for seed in (0, 1)]
+    assert len(list(zip(*iterators, strict=True))) == 20
+    assert len(opened) == 2

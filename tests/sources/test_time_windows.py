@@ -1,3 +1,4 @@
+import datetime
 import itertools
 import tracemalloc
 
@@ -232,3 +233,15 @@ def test_a_batch_of_a_table_is_gathered_without_a_record_for_each_window(
 def test_a_gap_is_a_step_of_over_one_and_a_half_of_the_usual(times, windows):
     table = {"x": np.arange(len(times)), "time": np.array(times, "M8[s]")}
     assert len(TimeWindows(table, {"x": [0, 1]}, gaps="split")) == windows
+
+
+def test_windows_with_another_stride_have_another_identity():
+    table = {"x": np.arange(9)}
+    assert len({TimeWindows(table, {"x": [0]}, stride=n).identity for n in (1, 2, 3)}) == 3
+
+
+def test_a_missing_date_ends_the_windows_around_it():
+    days = [datetime.date(2020, 1, day) for day in range(1, 7)]
+    table = pa.table({"x": range(6), "day": [*days[:2], None, *days[3:]]})
+    windows = TimeWindows(table, {"x": [0, 1]}, gaps="split")
+    assert [window["x"].tolist() for window in windows] == [[0, 1], [3, 4], [4, 5]]

@@ -6,6 +6,7 @@ import pytest
 from functional_loader.errors import SourceError
 from functional_loader.sources import Tokens
 from functional_loader.storage import prefetching
+from functional_loader.storage.held_bytes import holding
 from tests.sources.http_server import serve
 from tests.sources.writers import write
 
@@ -51,3 +52,10 @@ def test_a_late_reply_is_not_written_after_another_has_failed(ranges, monkeypatc
     failed.set()
     ended.wait()
     assert not memory.any()
+
+
+def test_a_range_beyond_its_file_is_left_for_the_reader_to_refuse(ranges):
+    (sound,) = ranges
+    with holding(()) as held:
+        prefetching.fetch_scattered([iter([sound._replace(stops=sound.stops + 4096)])])
+    assert not held

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -215,3 +216,16 @@ def test_bad_options_are_refused(tmp_path, monkeypatch, options):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(PipelineError, match="cache"):
         Files(write(tmp_path / "a", b""), **options)
+
+
+def test_a_limit_must_fit_the_counts_on_disk(tmp_path):
+    with pytest.raises(PipelineError, match="cache_limit"):
+        RangeCache.optional(tmp_path, 2**63)
+
+
+def test_counts_of_misses_that_are_all_zeros_are_begun_again(tmp_path):
+    cache = RangeCache.optional(tmp_path, 3 * 4096).of_dataset("data/", 10**6)
+    write(Path(cache.folder, cache.dataset, "misses"), bytes(4))  # As a power cut may leave it.
+    for key in "abcd":
+        cache.put(key, b"x")
+    assert cache.get("a") == b"x"

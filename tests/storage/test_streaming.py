@@ -328,3 +328,16 @@ def test_a_server_without_ranges_is_not_asked_for_them_ahead_again(server, tmp_p
     monkeypatch.setattr(fetching, "prefetch", lambda r: asked.append(r) or prefetch(r))
     assert len(epoch(pipeline, state)) == 360
     assert not any(request.url.endswith("005.x") for request in asked)
+
+
+def test_a_closed_file_is_forgotten_and_a_folder_is_not_asked_for_its_size(server, tmp_path):
+    (path,) = write_parts(tmp_path, [30])
+    url, prefetcher = f"s3://bucket/{path.name}", streaming.Prefetcher(slots=1)
+    prefetcher.expect([url, "s3://bucket/later/"], [None, None])
+    with prefetcher.open(url, fetching.stat(url)) as file:
+        assert file.read(9) == path.read_bytes()[:9]
+        download = weakref.ref(file._download)
+    del file
+    settle()
+    assert download() is None
+    assert not any("later" in path for _, path, _ in server.requests)

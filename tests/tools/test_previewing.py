@@ -205,3 +205,11 @@ def test_a_picture_of_a_row_that_is_not_shown_is_left_out(page):
     pictures = [np.full((8, 8, 3), number, np.uint8) for number in range(70)]
     shown = page(fl.source(pictures).batch(70, collate=lambda samples: samples[-1]))
     assert not shown.pictures()
+
+
+def test_a_list_with_an_array_for_each_field_is_shown_by_fields(page):
+    pairs = fl.source([(PIXELS[row], row) for row in range(3)])
+    shown = page(
+        pairs.batch(3, collate=lambda rows: [np.array(each) for each in zip(*rows, strict=True)])
+    )
+    assert np.array_equal(shown.pictures(), PIXELS)

@@ -408,7 +408,7 @@ class _PackingInStep(_Packing):
             length = token_count(value)
             arrays = {field: value[field] for field in self._writer.form(value)}
             learnt = learnt_tokens(arrays, (length,))
-            if length <= width or learnt[1:width].any() or not learnt[width:].any():
+            if learnt[1:width].any() or not learnt[width:].any():
                 return
         raise self.info.refuse(
             f"would leave no token to learn: in all {len(documents):,} documents of a window, "

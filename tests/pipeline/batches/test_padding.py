@@ -102,3 +102,9 @@ def test_a_vector_of_fixed_size_is_not_rounded_up():
 def test_a_field_with_its_own_pad_value_may_have_its_own_length():
     batch = padded([{"input_ids": [1] * 5, "labels": [2]}], {"labels": NO}, multiple_of=4)
     assert (batch["input_ids"].shape, batch["labels"].shape) == ((1, 8), (1, 4))
+
+
+def test_two_fields_of_several_axes_get_the_advice_to_name_one():
+    pairs = fl.source([{"mel": np.zeros((5, 3)), "video": np.zeros((2, 4))}])
+    with pytest.raises(fl.SampleError, match="name the fields to pad"):
+        first(pairs.bucket({8: 1}))

@@ -192,3 +192,9 @@ def test_a_resumed_mix_measures_nothing_again():
     calls = []
     mixed(calls).step(state)
     assert len(calls) == sum(chosen(mixed([])).values())
+
+
+def test_several_parts_of_a_stream_are_measured():
+    opened = set()
+    fl.stream(range(8), lambda part: opened.add(part) or range(999)).init()
+    assert len(opened) == 4

@@ -195,3 +195,8 @@ def test_init_asks_no_server_about_the_urls_of_a_users_own_read(tmp_path):
         urls = [f"{server.url}/{name}" for name in "abc"]
         fl.stream(urls, lambda url: range(9)).shuffle(lanes=2).batch(2).init()
         assert not server.requests
+
+
+def test_two_lanes_are_refused_where_all_samples_are_needed():
+    with pytest.raises(fl.PipelineError, match="Leave out lanes="):
+        numbers(8).shuffle(lanes=2).partition(0, 2)

@@ -6,7 +6,7 @@ import pytest
 import functional_loader as fl
 from functional_loader.pipeline.choosing import blocks
 from tests.laws.material import Compressed, Stored
-from tests.pipeline.running import epoch, flat, numbers, odd
+from tests.pipeline.running import epoch, even_mix, flat, numbers, odd
 
 
 def ids(source):
@@ -214,3 +214,9 @@ def test_a_split_refuses_copies_of_a_record_unless_they_are_accepted(copies):
 def test_a_split_takes_rearranged_records_that_come_once(once):
     train, test = (set(epoch(part.repeat_each(2))) for part in once.split([0.5, 0.5]))
     assert train and test and not train & test
+
+
+def test_a_stored_run_with_a_slice_that_repeats_a_mixs_samples_goes_on_in_any_epoch():
+    pipeline = even_mix(numbers(50), numbers(50), length=40).filter(odd)[:4]
+    later = pipeline.adopt(fl.State(0, epoch=1))
+    assert len(list(pipeline.iterate(later, steps=8))) == 8

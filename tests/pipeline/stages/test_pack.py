@@ -230,3 +230,14 @@ def test_a_source_is_asked_for_the_lengths_of_the_packed_field():
 
     source = fl.source(Pairs([{"short": [1, 2], "long": [3] * 9}] * 4))
     assert first(source.pack(4, fields=["short"], lengths=True))["short"].tolist() == [1, 2, 1, 2]
+
+
+def test_max_segments_holds_where_each_field_has_its_length():
+    rows = fl.source([{"a": [1], "b": [2]}] * 6).pack({"a": 8, "b": 8}, max_segments=2)
+    assert [row["a_segment_ids"].max() for row in epoch(rows)] == [2, 2, 2]
+
+
+@pytest.mark.parametrize("fields", [["positions"], ["tokens", "segment_ids"]])
+def test_fields_cannot_be_those_that_a_pack_adds(fields):
+    with pytest.raises(fl.PipelineError, match="and none of"):
+        fl.source([{"tokens": [1]}]).pack(4, fields=fields)
