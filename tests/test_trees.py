@@ -73,7 +73,8 @@ def test_an_object_that_cleans_up_after_itself_is_not_copied():
     assert trees.fresh(original) is original
 
 
-def test_an_array_within_six_lists_of_an_object_is_copied():
-    array = np.zeros(1)
-    trees.fresh(Holder(x=[[[[[[array]]]]]])).x[0][0][0][0][0][0] += 1
-    assert array.tolist() == [0]
+def test_an_object_with_a_list_that_holds_itself_is_copied():
+    original = Holder(x=np.zeros(1), cycle=[])
+    original.cycle.append(original.cycle)
+    trees.fresh(original).x += 1
+    assert original.x.tolist() == [0]
