@@ -82,7 +82,7 @@ def _of_mixes(program: Program) -> dict[str, int]:
 
 def _days(program: Program) -> dict[str, int]:
     """The day of each function whose results hold the date."""
-    chosen = {}
+    chosen: dict[str, int] = {}
     for at, stage in program.stages_of(Map).items():
         if isinstance(stage.fn, DatedFunction) and stage.fn.day:
             chosen[Choices.name(branch_of_stage(at), "day")] = stage.fn.day.toordinal()
