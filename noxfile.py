@@ -59,18 +59,25 @@ def loopback_only(*options):
 
 @nox.session
 def tests(session):
-    """Lint, types, and all tests that need no framework and no server."""
+    """Lint, types, and the tests that need no framework and no server, but for the slow ones."""
     session.install("-e", f".[{FORMATS}]", "pandas", "requests", *PYTEST, *LINTERS)
     session.run("ruff", "check")
     session.run("ruff", "format", "--check")
     session.run("mypy")
     session.run("lint-imports")
-    pytest(session, *QUICK)
+    pytest(session, *QUICK, "-m", "not slow")
+
+
+@nox.session
+def slow(session):
+    """The rest of those tests, such as the laws on worker processes."""
+    session.install("-e", f".[{FORMATS}]", "pandas", "requests", *PYTEST)
+    pytest(session, *QUICK, "-m", "slow")
 
 
 @nox.session(python=PYTHONS[-1])
 def newest(session):
-    """The quick tests on the newest Python, but for those of ArrayRecord, which lacks wheels."""
+    """`tests` and `slow` on the newest Python, but for those of ArrayRecord, which lacks wheels."""
     formats = FORMATS.replace("array-record,", "")
     session.install("-e", f".[{formats}]", "pandas", "requests", *PYTEST)
     needing_it = (

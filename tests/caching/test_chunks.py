@@ -61,6 +61,7 @@ def whole(data, tmp_path):
     return contents(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_build_that_is_killed_at_any_moment_is_finished_by_the_next(data, whole, tmp_path):
     subprocess.run([sys.executable, "-c", KILLED, data, tmp_path / "killed"], check=True)
     paths = list((tmp_path / "killed").iterdir())

@@ -36,6 +36,7 @@ def passes(path, wanted):
     return all(any(word in stage for stage in stages) for word in wanted)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* decompresses")
 def test_the_generator_reaches_every_stage_and_the_hard_combinations():
     methods = {name for name, _ in inspect.getmembers(fl.Pipeline, inspect.isfunction)}

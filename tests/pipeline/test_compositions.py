@@ -122,10 +122,12 @@ def count_working(source, chains):
     return working
 
 
+@pytest.mark.slow
 def test_every_pair_of_stages_works_or_is_refused():
     assert count_working("list", itertools.product(STAGES, repeat=2)) > len(STAGES) ** 2 / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", SOURCES)
 def test_longer_chains_work_or_are_refused(source):
     rng = random.Random(source)

@@ -159,6 +159,7 @@ def rows_made(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_columns_give_the_bytes_and_the_errors_of_rows(tmp_path, rows_made):
     by_columns = errors = 0

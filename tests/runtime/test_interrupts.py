@@ -48,6 +48,7 @@ def windowed():
     return fl.source(range(400)).shuffle().filter(lambda n: n % 3, window=16).map(image).batch(4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("executor", "points"),
     [("thread", range(1, 600, 2)), ("process", random.Random(0).sample(range(1, 500), 16))],
@@ -73,6 +74,7 @@ def test_ctrl_c_at_any_point_of_a_step_changes_no_batch(executor, points, make):
         assert (batch == pipeline.step(state)[0]).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("executor", "points"),
     [("thread", range(1, 300, 3)), ("process", range(3, 200, 19))],

@@ -240,6 +240,7 @@ def descriptors_named(text):
     return [name for name in names if text in os.path.realpath(f"/proc/self/fd/{name}")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["strings", "dicts"])
 def test_a_long_list_exists_once_for_all_workers(kind):
     if kind == "strings":

@@ -121,6 +121,7 @@ def test_a_file_cut_off_under_an_open_source_is_never_skipped(source, example, t
     assert not is_skippable(caught.value)
 
 
+@pytest.mark.slow
 def test_many_files_and_sources_need_few_descriptors(tmp_path):
     for number in range(10_000):
         write(tmp_path / f"{number:05}", b"%05d\n" % (number + 10_000))

@@ -86,6 +86,7 @@ def test_an_evaluation_counts_every_record_but_the_excluded(batched):
     assert flat(data[valid] for data, valid in batches) == [0, 1, 3, 4, 5, 6, 7]
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.* decompresses")
 def test_in_any_pipeline_the_rows_without_an_excluded_record_and_the_states_stay():
     tried = 0

@@ -67,6 +67,7 @@ def test_a_window_ends_at_the_first_failure_that_nothing_can_skip(arrange):
     assert tried == [0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("remainder", ["keep", "drop"])
 def test_a_rare_filter_keeps_nothing_of_the_windows_that_gave_nothing(remainder):
     def is_rare(number):
