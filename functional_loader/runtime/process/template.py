@@ -86,6 +86,7 @@ def _prepare(files: Files, refused: list[str]) -> None:
     snapshot.install()
     environment.unpacking = True
     share(_WORKER)  # Meanwhile the trainer pickles the pipeline. Then it sends the first request.
+    share("numpy.random")  # Or each worker would import it, to watch its global generator.
     _await(files.requests)
     for name in _read(files.setup).rpartition(b"\0")[2].decode().split():
         share(name)

@@ -13,7 +13,6 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
-import numpy.random  # Once in the template, or each worker would import it for its first batch.
 
 from functional_loader._util.pickling import Written
 from functional_loader._util.tensors import Array
@@ -137,7 +136,8 @@ def start(own: WorkerFiles, shipment: int, arena: int) -> ProcessServer:
     for file in *own, shipment, arena:
         os.set_inheritable(file, False)
     # Or all forks would draw the same numbers. Python's own generator sees to that itself.
-    numpy.random.seed()
+    if "numpy.random" in sys.modules:
+        np.random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     with suppress(AttributeError):
