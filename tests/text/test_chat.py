@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import functional_loader as fl
-from tests.pipeline.running import epoch, first
+from tests.pipeline.running import chosen, epoch, first
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
 SPECIAL = ["<|eot_id|>", "<|start_header_id|>", "<|end_header_id|>", "<|end|>", "<end_of_turn>"]
@@ -201,7 +201,7 @@ def test_a_stored_day_is_written_and_a_corrupt_one_is_refused(with_template):
 
 
 def test_a_template_with_no_date_adds_nothing_to_the_state(smollm):
-    assert fl.source([{"messages": ECHO}]).map(fl.chat(smollm)).init().carry == ()
+    assert chosen(fl.source([{"messages": ECHO}]).map(fl.chat(smollm))) == {}
 
 
 def test_unusual_orders_of_turns_and_empty_ones(smollm):
